@@ -94,25 +94,42 @@ def guest_root(cache: Cache, finish: Callable[[Path], None]) -> Path:
 
     Their installation scripts are not run. `finish` does what is wanted of those, once.
     """
-    pinned = pins.load().guest
+    return _root(cache, "guest", "QEMU and a kernel", pins.load().guest, guest_closure, finish)
+
+
+def nvidia_root(cache: Cache, finish: Callable[[Path], None]) -> Path:
+    """Return a root folder with `pins.NVIDIA_PACKAGES`, made as `guest_root` is."""
+    pinned = pins.load().nvidia[pins.architecture().debian]
+    return _root(cache, "nvidia", "NVIDIA's libraries", pinned, lambda _: list(pinned), finish)
+
+
+def _root(
+    cache: Cache,
+    name: str,
+    description: str,
+    pinned: dict[str, pins.DebianPackage],
+    current: Callable[[list[str]], list[str]],
+    finish: Callable[[Path], None],
+) -> Path:
+    """Unpack whole packages into one folder. `current` names them for apt, if a pin is gone."""
 
     def fetch(folder: Path) -> None:
         if not (address := mirror()):
             raise LabError(f"this machine uses no Debian mirror: set {MIRROR_VARIABLE}")
         size = sum(pin.size for pin in pinned.values())
-        cache.report(f"Fetching QEMU and a kernel from Debian ({size / 1e6:.0f} MB)")
-        packages = [_download(address, name, pin) for name, pin in pinned.items()]
+        cache.report(f"Fetching {description} from Debian ({size / 1e6:.0f} MB)")
+        packages = [_download(address, package, pin) for package, pin in pinned.items()]
         if not all(packages):  # all or none, since they must fit each other
             cache.report("Fetching the current ones with apt, since a pinned one is not there")
             with private_apt(address, folder) as (apt, at):
-                run([*apt, "download", *guest_closure(apt)], cwd=at)
+                run([*apt, "download", *current(apt)], cwd=at)
                 packages = [file.read_bytes() for file in at.glob("*.deb")]
         for package in filter(None, packages):
             with _contents(package) as files:
                 files.extractall(folder, filter="tar")
         finish(folder)
 
-    return cache.folder("guest", digest(pinned), fetch)
+    return cache.folder(name, digest(pinned), fetch)
 
 
 def guest_closure(apt: list[str]) -> list[str]:
@@ -191,7 +208,8 @@ def private_apt(address: str | None, folder: Path) -> Iterator[tuple[list[str], 
         (private / "empty").mkdir()
         settings = {"Dir::State::Lists": private / "lists", "Dir::Cache": private}
         if address:
-            source = f"deb [signed-by={_KEYRING}] {address} {pins.DEBIAN_SUITE} main\n"
+            components = " ".join(pins.DEBIAN_COMPONENTS)
+            source = f"deb [signed-by={_KEYRING}] {address} {pins.DEBIAN_SUITE} {components}\n"
             (private / "sources.list").write_text(source)
             settings["Dir::Etc::SourceList"] = private / "sources.list"
             settings["Dir::Etc::SourceParts"] = private / "empty"

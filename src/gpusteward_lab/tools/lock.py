@@ -23,9 +23,11 @@ from gpusteward_lab.tools import debian, pins, rattle
 def debian_pins(
     mirror: str, architecture: str, names: Collection[str]
 ) -> dict[str, pins.DebianPackage]:
-    index = f"{mirror}/dists/{pins.DEBIAN_SUITE}/main/binary-{architecture}/Packages.xz"
-    with urllib.request.urlopen(index, timeout=60) as response:
-        stanzas = lzma.decompress(response.read()).decode().split("\n\n")
+    stanzas = []
+    for component in pins.DEBIAN_COMPONENTS:
+        index = f"{mirror}/dists/{pins.DEBIAN_SUITE}/{component}/binary-{architecture}/Packages.xz"
+        with urllib.request.urlopen(index, timeout=60) as response:
+            stanzas += lzma.decompress(response.read()).decode().split("\n\n")
     packages = (dict(re.findall(r"(?m)^(\w+): (.*)$", stanza)) for stanza in stanzas)
     return {
         fields["Package"]: pins.DebianPackage(
@@ -43,6 +45,9 @@ def _renew_debian(renewed: pins.Pins) -> None:
     for architecture in pins.ARCHITECTURES.values():
         renewed.debian[architecture.debian] = debian_pins(
             mirror, architecture.debian, pins.DEBIAN_PACKAGES
+        )
+        renewed.nvidia[architecture.debian] = debian_pins(
+            mirror, architecture.debian, pins.NVIDIA_PACKAGES
         )
     with debian.private_apt(mirror, Path(tempfile.gettempdir())) as (apt, _):
         renewed.guest = debian_pins(mirror, "amd64", debian.guest_closure(apt))

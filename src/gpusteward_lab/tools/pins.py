@@ -30,6 +30,27 @@ GUEST_PACKAGES = (
     "mount",
     "util-linux",
 )
+# NVIDIA's real user space, which only tests fetch, and a C library to make a root that it runs in.
+NVIDIA_PACKAGES = (
+    "libc6",
+    "libc-bin",
+    "libcuda1",
+    "libnvidia-ml1",
+    "libnvidia-ptxjitcompiler1",
+    "nvidia-smi",
+    "nvidia-cuda-mps",
+    "libnvcuvid1",
+    "libnvidia-encode1",
+    "nvidia-vdpau-driver",
+    "libegl-nvidia0",
+    "libglx-nvidia0",
+    "libnvidia-allocator1",
+    "libnvidia-eglcore",
+    "nvidia-egl-common",
+    "nvidia-vulkan-common",
+    "xserver-xorg-video-nvidia",
+)
+DEBIAN_COMPONENTS = ("main", "non-free")
 
 
 class Architecture(msgspec.Struct, frozen=True):
@@ -106,6 +127,7 @@ class Pins(msgspec.Struct):
     conda: dict[str, dict[str, list[CondaPackage]]] = {}  # by subdir, then by environment
     debian: dict[str, dict[str, DebianPackage]] = {}  # by architecture, then by name
     guest: dict[str, DebianPackage] = {}  # by name
+    nvidia: dict[str, dict[str, DebianPackage]] = {}  # by architecture, then by name
 
 
 @functools.cache
