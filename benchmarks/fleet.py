@@ -16,7 +16,7 @@ from benchmarks.figures import Figure
 from gpusteward.api import names
 from gpusteward.kube.api import MERGE, Api
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE
-from gpusteward_lab.cluster import audit
+from gpusteward_lab.cluster import audit, settling
 
 SMALL, LARGE = 500, 5000
 _CHANGES = 12
@@ -151,8 +151,9 @@ async def _change(api: Api, crowd: Crowd, name: str, pid: int) -> float:
 async def _settled(api: Api, size: int) -> None:
     async with asyncio.timeout(900):
         while True:
-            status = msgspec.json.decode(await api.get(GPU_POLICY.path("default")))["status"]
-            if status["readyNodes"] == size and status["conditions"][0]["status"] == "True":
+            policy = msgspec.json.decode(await api.get(GPU_POLICY.path("default")))
+            settled = settling.condition(policy, names.SETTLED).get("status") == "True"
+            if settled and policy["status"]["readyNodes"] == size:
                 return
             await asyncio.sleep(1)
 

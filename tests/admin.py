@@ -2,6 +2,7 @@
 
 import json
 
+from gpusteward_lab.cluster import settling
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.workloads import SHELL, VECTORADD, pod
 from tests.support import eventually
@@ -80,6 +81,9 @@ class Cluster:
     def set_policy(self, spec):
         self.kubectl("patch", "gpupolicy/default", "--type=merge", "-p", json.dumps({"spec": spec}))
 
+    def policy_condition(self, type):
+        return settling.condition(self.get("gpupolicy/default"), type)
+
     def probe_often(self):
         """For a fault that only a probe can find."""
         self.set_policy({"validation": {"interval": "5s"}})
@@ -88,9 +92,9 @@ class Cluster:
     def settle(self):
         def settled():
             policy = self.get("gpupolicy/default")
-            ready = policy.get("status", {}).get("conditions", [{}])[0]
-            current = ready.get("observedGeneration") == policy["metadata"]["generation"]
-            return ready["message"] if current else "an older generation"
+            shown = settling.condition(policy, "Settled")
+            current = shown.get("observedGeneration") == policy["metadata"]["generation"]
+            return shown["message"] if current else "an older generation"
 
         eventually(settled, "every node has reached its request")
         self.lab.wait_settled()

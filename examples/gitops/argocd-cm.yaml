@@ -1,5 +1,5 @@
-# Merge this into Argo CD's own ConfigMap. One broken node of many is Progressing, and only
-# settings that cannot work are Degraded.
+# Merge this into Argo CD's own ConfigMap. One broken node leaves the policy Healthy, and only
+# settings that cannot work make it Degraded. A profile is Progressing until its nodes reach it.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,13 +11,14 @@ data:
     if status.observedGeneration ~= obj.metadata.generation then
       return {status = "Progressing", message = "waiting for the controller"}
     end
-    local health = {status = "Healthy", message = ""}
+    local message = ""
     for _, condition in ipairs(status.conditions or {}) do
-      if condition.status ~= "True" and condition.type == "OperandsValid" then
-        return {status = "Degraded", message = condition.message}
-      elseif condition.status ~= "True" then
-        health = {status = "Progressing", message = condition.message}
+      if condition.status ~= "True" and condition.type == "Ready" then
+        local health = obj.kind == "GPUPolicy" and "Degraded" or "Progressing"
+        return {status = health, message = condition.message}
+      elseif condition.status ~= "True" and condition.type == "Settled" then
+        message = condition.message
       end
     end
-    return health
+    return {status = "Healthy", message = message}
   resource.customizations.health.gpusteward.io_GPUProfile: *health

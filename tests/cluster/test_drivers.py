@@ -42,7 +42,7 @@ class World:
         api.may_write = self._count_write
         self.host_drivers, self.missing, self.undying = set(), set(), set()
         self.ran = {}  # by node, the driver pods that it has had: their images by uid
-        self.readiness = []  # of the policy: each generation and status that it has shown
+        self.readiness = []  # each generation and status that the policy's Settled has shown
         self.broken_promises = []
         self._changing, self._wake = {}, asyncio.Event()
         self._seen = {
@@ -64,7 +64,7 @@ class World:
         for each in (
             new.get("status", {}).get("conditions", ()) if kind is GPU_POLICY and new else ()
         ):
-            if each["type"] == "Ready":
+            if each["type"] == "Settled":
                 self.readiness.append((each["observedGeneration"], each["status"] == "True"))
         if kind is POD and new and (node := new["spec"].get("nodeName")):
             if len(pods := self.pods(node)) > 1:
@@ -230,7 +230,7 @@ async def started(world, *nodes, **driver):
     await world.settled(*nodes)
 
 
-async def test_a_version_reaches_every_system_and_ready_is_false_until_the_last_node(world):
+async def test_a_version_reaches_every_system_and_settled_is_false_until_the_last_node(world):
     world.host_drivers.add("host")
     await world.join("r1", "r2", os=RHEL)
     await started(world, "u1", "u2", "host")

@@ -121,8 +121,7 @@ class Rig:
 
     @property
     def valid(self):
-        (condition,) = self.keeper.conditions()
-        return condition
+        return self.keeper.valid_condition()
 
     @property
     def listed(self):
@@ -291,6 +290,7 @@ async def test_broken_operands_are_named_and_the_others_roll_out(rig):
     await rig.daemon_set(VGPU)
     await rig.drain()
     assert not rig.valid.holds
+    assert not rig.keeper.ready_condition().holds
     causes = dict(each.split(": ", 1) for each in rig.valid.message.split("; "))
     assert "not a valid image reference" in causes[DRIVER]
     assert "version is not" in causes[EXPORTER]
@@ -402,6 +402,7 @@ async def test_a_driver_that_cannot_be_pulled_is_named_and_replaced_once_correct
     assert rig.valid.message == (
         f"{DRIVER}: image r.example/private:1 cannot be pulled (on {NODE_NAME})"
     )
+    assert rig.keeper.ready_condition().holds
     await rig.drain()
     assert not terminating(await rig.pod(DRIVER))
 

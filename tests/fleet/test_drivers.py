@@ -63,7 +63,8 @@ def test_a_version_rolls_from_a_canary_and_evicts_only_pods_with_a_gpu(cluster):
     cluster.kubectl("delete", "pdb", f"keep-idle-{canary}")
     cluster.awaits(other, notebooks[other])
     assert versions(cluster, canary, other) == [NEW_VERSION, OLD_VERSION]
-    assert cluster.get("gpupolicy/default")["status"]["conditions"][0]["status"] == "False"
+    assert cluster.policy_condition("Settled")["status"] == "False"
+    assert cluster.policy_condition("Ready")["status"] == "True"
 
     cluster.kubectl("delete", "pdb", f"keep-idle-{other}")
     cluster.settle()

@@ -55,16 +55,17 @@ def conditions(generation, **states):
     [
         ({}, "Progressing waiting for the controller"),
         (conditions(1, Ready="True"), "Progressing waiting for the controller"),
-        (conditions(2, Ready="False", OperandsValid="True"), "Progressing Ready"),
-        (conditions(2, Ready="False", OperandsValid="False"), "Degraded OperandsValid"),
-        (conditions(2, Ready="True", OperandsValid="True"), "Healthy"),
+        (conditions(2, Ready="True", Settled="False", OperandsValid="False"), "Healthy Settled"),
+        (conditions(2, Ready="False", Settled="False", OperandsValid="False"), "Degraded Ready"),
+        (conditions(2, Ready="True", Settled="True", OperandsValid="True"), "Healthy"),
+        (conditions(2, Ready="False") | {"kind": "GPUProfile"}, "Progressing Ready"),
     ],
 )
 def test_argo_cds_health_check(status, health):
     [script] = set(
         yaml.safe_load((EXAMPLES / "gitops/argocd-cm.yaml").read_text())["data"].values()
     )
-    program = f"obj = {lua({'metadata': {'generation': 2}, **status})}\n"
+    program = f"obj = {lua({'kind': 'GPUPolicy', 'metadata': {'generation': 2}, **status})}\n"
     program += f"local h = (function() {script} end)() print(h.status, h.message)"
     printed = succeed(conda.environment(CACHE, "lua") / "bin/lua", "-", input=program)
     assert printed.split() == health.split()

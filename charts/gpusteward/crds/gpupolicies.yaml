@@ -28,6 +28,9 @@ spec:
     - name: Ready-Nodes
       type: integer
       jsonPath: .status.readyNodes
+    - name: Settled
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Settled")].status
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

@@ -114,6 +114,7 @@ def crds() -> list[Schema]:
         _column("Ready", _condition("Ready")),
         _column("Nodes", ".status.nodes", "integer"),
         _column("Ready-Nodes", ".status.readyNodes", "integer"),
+        _column("Settled", _condition(names.SETTLED)),
     ]
     node_columns = [
         _column("State", ".status.state"),

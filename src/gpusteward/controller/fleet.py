@@ -60,10 +60,10 @@ class Fleet:
         return set() if before == after else {each[0] for each in (before, after) if each}
 
     def status(
-        self, policy: GPUPolicy, others: Sequence[Condition], now: str, rollouts: str = ""
+        self, policy: GPUPolicy, ready: Condition, operands: Condition, now: str, rollouts: str = ""
     ) -> PolicyStatus:
         generation = policy.metadata.generation
-        wanted = [self._condition(others, rollouts), *others]
+        wanted = [ready, self._settled([ready, operands], rollouts), operands]
         return PolicyStatus(
             observed_generation=generation,
             nodes=sum(map(len, self._in_state.values())),
@@ -85,17 +85,17 @@ class Fleet:
         conditions = stamp_conditions([ready], profile.status.conditions, now, generation)
         return ProfileStatus(generation, total, applied, conditions)
 
-    def _condition(self, others: Sequence[Condition], rollouts: str) -> Condition:
+    def _settled(self, others: Sequence[Condition], rollouts: str) -> Condition:
         if broken := next((each for each in others if not each.holds), None):
-            return condition("Ready", False, broken.reason, broken.message)
+            return condition(names.SETTLED, False, broken.reason, broken.message)
         if rollouts and not self._in_state["failed"]:
-            return condition("Ready", False, "DriverRollout", rollouts)
+            return condition(names.SETTLED, False, "DriverRollout", rollouts)
         for state, members in self._in_state.items():
             if members and state != "success":
                 some = ", ".join(sorted(islice(members, 5))) + ", ..." * (len(members) > 5)
                 message = f"{len(members)} {state} ({some}); `gpusteward status` says why"
-                return condition("Ready", False, f"Nodes{state.title()}", message)
-        return condition("Ready", True, "Settled", "every node has reached its request")
+                return condition(names.SETTLED, False, f"Nodes{state.title()}", message)
+        return condition(names.SETTLED, True, "Settled", "every node has reached its request")
 
 
 def _state(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) -> State:

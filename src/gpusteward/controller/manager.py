@@ -206,8 +206,9 @@ class Manager:
 
     async def _reconcile_policy_status(self, name: str) -> None:
         if policy := self._policies.items.get(name):
-            others, rollouts = self._operands.conditions(), self._operands.drivers.progress()
-            status = self._fleet.status(policy, others, timestamp(), rollouts)
+            ready, valid = self._operands.ready_condition(), self._operands.valid_condition()
+            rollouts = self._operands.drivers.progress()
+            status = self._fleet.status(policy, ready, valid, timestamp(), rollouts)
             if status != policy.status:
                 await self._write_status(GPU_POLICY, policy.metadata, status)
 

@@ -134,18 +134,26 @@ class Operands:
         self._census.nodes_known = True
         self._plan()
 
-    def conditions(self) -> list[Condition]:
+    def ready_condition(self) -> Condition:
+        """Return the policy's Ready. Helm and Flux wait on it, so no one node may make it false."""
+        if faults := self._settings_faults():
+            return condition("Ready", False, *_summary(faults))
+        return condition("Ready", True, "Valid", "the policy is valid and the operator works")
+
+    def valid_condition(self) -> Condition:
+        """Return the policy's OperandsValid, which also tells of single pods that cannot start."""
         faults = {name: ("PodsStuck", self._census.why_stuck(name)) for name in self._census.stuck}
-        faults |= {name: ("ConfigMissing", why) for name, why in self._missing_configs()}
+        if faults := faults | self._settings_faults():
+            return condition(OPERANDS_VALID, False, *_summary(faults))
+        return condition(OPERANDS_VALID, True, "Valid", "no operand is known to be broken")
+
+    def _settings_faults(self) -> dict[str, tuple[str, str]]:
+        """Return a reason and a cause for each DaemonSet that cannot work on any node."""
+        faults = {name: ("ConfigMissing", why) for name, why in self._missing_configs()}
         faults |= {name: ("DaemonSetRefused", why) for name, why in self._refused.items()}
         for name, why in self._invalid.items():
             faults[name] = "ConfigMissing" if name in self._unconfigured else "InvalidSettings", why
-        if not faults:
-            return [condition(OPERANDS_VALID, True, "Valid", "no operand is known to be broken")]
-        room = min(_LONGEST_CAUSE, 960 // len(faults))
-        parts = (f"{name}: {why}" for name, (_, why) in sorted(faults.items()))
-        message = "; ".join(each if len(each) <= room else f"{each[:room]}..." for each in parts)
-        return [condition(OPERANDS_VALID, False, faults[min(faults)][0], message)]
+        return faults
 
     def _found(self, name: str) -> DaemonSet | None:
         return self._daemon_sets.items.get(f"{self._namespace}/{object_name(name)}")
@@ -336,3 +344,11 @@ class Operands:
                 revision = found.pod_annotations.get(render.REVISION)
                 if not pod.started and pod.revision != revision:
                     await self._writer.evict(key.partition("/")[2], pod.uid)
+
+
+def _summary(faults: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
+    """Return the first fault's reason, and a message that names every fault."""
+    room = min(_LONGEST_CAUSE, 960 // len(faults))
+    parts = (f"{name}: {why}" for name, (_, why) in sorted(faults.items()))
+    message = "; ".join(part if len(part) <= room else f"{part[:room]}..." for part in parts)
+    return faults[min(faults)][0], message
