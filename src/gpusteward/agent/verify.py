@@ -102,12 +102,18 @@ class Verifier:
             if subject.problem and not proof:
                 _log(card, subject, subject.problem)
                 proof = Proof(subject.fingerprint, subject.problem, timestamp())
-            if not subject.fingerprint:  # the survey may yet show that nothing has changed
-                proof = self.proofs.get(subject.key)
             if proof:
                 kept[subject.key] = proof
-        self.proofs = kept
-        keys = {subject.key for _, subject in picture.subjects()}
+        # The survey may yet show that nothing has changed. A GPU that is divided on demand has a
+        # proof of its own, by its address, beside those of its partitions.
+        awaited = {
+            key
+            for card, subject in picture.subjects()
+            if not subject.fingerprint
+            for key in (subject.key, card.address)
+        }
+        self.proofs = kept | {key: self.proofs[key] for key in awaited & self.proofs.keys()}
+        keys = awaited | {subject.key for _, subject in picture.subjects()}
         self.faults = {key: each for key, each in self.faults.items() if key in keys}
         for card in picture.cards:
             if card.subjects and (whole := card.subjects[0]).overall and not whole.problem:

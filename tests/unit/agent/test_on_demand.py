@@ -137,6 +137,34 @@ async def test_an_agent_killed_at_each_write_of_a_prepare_leaks_no_instance(node
     assert (len(node.instances()), node.records()) == (pod_stays, {"pod"} if pod_stays else set())
 
 
+async def test_success_waits_until_the_trial_instance_is_gone(shop):
+    beside_success = set()
+
+    async def watch(node):
+        report = node._report
+
+        def watched(status):
+            if status.state == "success":
+                beside_success.add(len(node.machine.gpus[0].instances))
+            report(status)
+
+        node._report = watched
+
+    node = await shop("a100", ON_DEMAND, prepare=watch)
+    assert (beside_success, node.machine.launches[0]) == ({0}, 1)
+
+
+async def test_an_agent_killed_as_it_removes_the_last_instance_needs_no_new_trial(node):
+    await node.prepare("pod", place(node, "3g-40gb-4"))
+    writes = len(node.machine.journal)
+    node.die_at_each_write()
+    await node.end("pod")
+    await node.until(lambda: node.deaths and not node.instances())
+    await node.more_passes()
+    await node.settled()
+    assert not [write for write in node.machine.journal[writes:] if "Create" in write.path]
+
+
 async def test_an_instance_that_is_only_half_made_is_finished(node):
     node.machine.fault("mig-create-fails", 0)
     await node.prepare("pod", place(node, "3g-40gb-4"))

@@ -32,6 +32,20 @@ def carvings(wares: Collection[Ware], wanted: Collection[str]) -> Iterator[Step]
             yield Step("Carve", text, card.vendor.name, (card.address,), slices=tuple(places))
 
 
+def unclaimed(wares: Collection[Ware], claimed: Collection[str]) -> Iterator[str]:
+    """Yield the partitions of working GPUs that exist although no claim has them.
+
+    Each is a trial partition that has served its purpose, or was left by a crash.
+    """
+    for ware in wares:
+        verdict = ware.gpu_finding
+        if ware.shape and ware.name not in claimed and verdict and verdict.passed:
+            place = ware.shape.place
+            present = {(each.profile, each.start) for each in ware.card.gpu.slices}
+            if (place.profile, place.start) in present:
+                yield ware.name
+
+
 def _shapes(own: Sequence[Ware], wanted: Collection[str]) -> list[Shape]:
     card, verdict = own[0].card, own[0].gpu_finding
     may_make = not (own[0].withheld or card.subjects[0].problem)

@@ -4,12 +4,12 @@ import asyncio
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from gpusteward.agent.dra import claims
-from gpusteward.agent.dra.carving import carvings
+from gpusteward.agent.dra.carving import carvings, unclaimed
 from gpusteward.agent.dra.choice import asks_for_dra, asks_on_demand
 from gpusteward.agent.dra.claims import Shop
 from gpusteward.agent.dra.cluster import Cluster, refused
@@ -133,14 +133,14 @@ class DraOutlet:
         return Stock(
             len(listed),
             not shown if self.support.obstacle else self._cluster.confirmed,
-            self._wait(shop, obstacle) if shop.wares or shown else None,
+            self._wait(shop, obstacle, wanted) if shop.wares or shown else None,
             steps,
             self.desk.orphans,
             self.claimed,
             serving=self._plugin.registered and any(each.name in shown for each in listed),
         )
 
-    def _wait(self, shop: Shop, obstacle: str) -> Wait | None:
+    def _wait(self, shop: Shop, obstacle: str, wanted: Collection[str]) -> Wait | None:
         if obstacle:
             return Wait("Publishing", f"waiting for CDI to work: {obstacle}")
         if not self._plugin.registered:
@@ -154,6 +154,9 @@ class DraOutlet:
                 return Wait(
                     "Held", f"waiting for {ware.name} to be free for claims: {ware.withheld}"
                 )
+        # A partition that a claim has just given back is routine, and leaves the node settled.
+        if name := next(unclaimed(shop.wares.values(), {*wanted, *self.desk.spent}), None):
+            return Wait("Proving", f"waiting for {name}, which no claim has, to be removed")
         return None
 
     def _lacks_something(self) -> bool:
