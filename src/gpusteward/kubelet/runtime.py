@@ -24,7 +24,8 @@ _SOCKETS = (
 
 
 class _Config(msgspec.Struct):
-    enabled: bool = msgspec.field(default=False, name="enableCDI")
+    # Absent before containerd 1.7, which has no CDI, and from 2.4, which cannot turn it off.
+    enabled: bool | None = msgspec.field(default=None, name="enableCDI")
     folders: list[str] | None = msgspec.field(default=None, name="cdiSpecDirs")
 
 
@@ -72,7 +73,8 @@ async def _ask_containerd(runtime: str, sockets: Iterable[Path], cdi_dir: Path) 
                     continue
                 status = await rpc.call(stub.Status(wire.StatusRequest(verbose=True)))
             config = msgspec.json.decode(status.info["config"], type=_Config)
-            return config.enabled and _in_run(cdi_dir) in map(_in_run, config.folders or ())
+            enabled = _cdi_by_default(runtime) if config.enabled is None else config.enabled
+            return enabled and _in_run(cdi_dir) in map(_in_run, config.folders or ())
     return None
 
 

@@ -1,4 +1,4 @@
-"""What the agent learns about CDI from a containerd that has it turned on."""
+"""What the agent learns about CDI from a containerd."""
 
 import json
 import tempfile
@@ -17,18 +17,18 @@ RUNTIME = "containerd://1.7.27"
 
 class Containerd(RuntimeServiceBase):
     def __init__(self, root):
-        self.root, self.asked = root, 0
+        self.root, self.asked, self.version = root, 0, "v1.7.27"
+        self.config = {"enableCDI": True, "cdiSpecDirs": ["/etc/cdi", "/var/run/cdi"]}
 
     async def Version(self, stream):
         await stream.recv_message()
         self.asked += 1
-        version = wire.VersionResponse(runtime_name="containerd", runtime_version="v1.7.27")
+        version = wire.VersionResponse(runtime_name="containerd", runtime_version=self.version)
         await stream.send_message(version)
 
     async def Status(self, stream):
         await stream.recv_message()
-        config = {"enableCDI": True, "cdiSpecDirs": ["/etc/cdi", "/var/run/cdi"]}
-        await stream.send_message(wire.StatusResponse(info={"config": json.dumps(config)}))
+        await stream.send_message(wire.StatusResponse(info={"config": json.dumps(self.config)}))
 
 
 @pytest.fixture
@@ -61,3 +61,20 @@ async def test_a_socket_that_the_host_does_not_show_is_left_alone(containerd):
     support = CdiSupport(containerd.root, lambda path: None, CDI_DIR)
     assert "is not known to read" in await support.obstacle(RUNTIME)
     assert containerd.asked == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "config", "reads"),
+    [
+        ("2.4.0", {"cdiSpecDirs": ["/var/run/cdi"]}, True),
+        ("2.4.0", {"cdiSpecDirs": ["/etc/cdi"]}, False),
+        ("2.2.0", {"enableCDI": None, "cdiSpecDirs": ["/var/run/cdi"]}, True),
+        ("2.1.0", {"enableCDI": False, "cdiSpecDirs": ["/var/run/cdi"]}, False),
+        ("1.6.20", {}, False),
+    ],
+)
+async def test_from_version_2_cdi_is_on_unless_it_is_turned_off(containerd, version, config, reads):
+    containerd.version, containerd.config = version, config
+    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR)
+    obstacle = await support.obstacle(f"containerd://{version}")
+    assert obstacle == "" if reads else "does not read" in obstacle
