@@ -1,16 +1,23 @@
 """Asks the kubelet which devices it can hand out, and which pods have them."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from grpclib.client import Channel
+from grpclib.client import Channel, UnaryUnaryMethod
 
 from gpusteward.api.names import DRA_DRIVER, is_gpu_resource
+from gpusteward.backoff import backoff
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.proto import podresources_pb2 as wire
 from gpusteward.kubelet.proto.podresources_grpc import PodResourcesListerStub
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+_RETRIES = 8  # over about a second and a half
 
 
 class Holder(NamedTuple):
@@ -54,9 +61,8 @@ class PodResources:
     async def read(self) -> KubeletView:
         stub = PodResourcesListerStub(self._channel)
         try:
-            pods = await rpc.call(stub.List(wire.ListPodResourcesRequest()))
-            request = wire.AllocatableResourcesRequest()
-            offered = await rpc.call(stub.GetAllocatableResources(request))
+            pods = await _call(stub.List, wire.ListPodResourcesRequest())
+            offered = await _call(stub.GetAllocatableResources, wire.AllocatableResourcesRequest())
         except rpc.RpcError as error:
             self._channel.close()  # the next call connects afresh
             silent = f"{self._socket} does not answer: {error}"
@@ -78,6 +84,16 @@ class PodResources:
 
     def close(self) -> None:
         self._channel.close()
+
+
+async def _call(method: UnaryUnaryMethod[Request, Response], request: Request) -> Response:
+    """Retry a call that is rate limited. The kubelet allows all its clients 100 a second in all."""
+    for failures in range(1, _RETRIES + 1):
+        try:
+            return await rpc.call(method(request))
+        except rpc.RateLimitedError:
+            await asyncio.sleep(backoff(failures, 0.01, 0.5))
+    return await rpc.call(method(request))
 
 
 def _uses(answer: wire.ListPodResourcesResponse) -> Iterator[Use]:

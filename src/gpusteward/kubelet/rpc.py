@@ -1,4 +1,4 @@
-"""gRPC over local sockets. Calls have one deadline and one kind of error."""
+"""gRPC over local sockets. Calls have one deadline, and fail with RpcError."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -17,6 +17,10 @@ class RpcError(Exception):
     """A call failed. The message says how."""
 
 
+class RateLimitedError(RpcError):
+    """The server works, but has had too many calls."""
+
+
 async def call(request: Coroutine[Any, Any, T]) -> T:
     # grpclib ends a broken call by cancelling the task that made it, and can then swallow a real
     # cancellation. A task of its own keeps that away from the caller.
@@ -31,7 +35,8 @@ async def call(request: Coroutine[Any, Any, T]) -> T:
     try:
         return task.result()
     except GRPCError as error:
-        raise RpcError(error.message or error.status.name) from error
+        kind = RateLimitedError if error.status is Status.RESOURCE_EXHAUSTED else RpcError
+        raise kind(error.message or error.status.name) from error
     except (OSError, ProtocolError, StreamTerminatedError) as error:
         raise RpcError(str(error) or type(error).__name__) from error
 

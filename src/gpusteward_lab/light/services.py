@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
@@ -46,6 +47,24 @@ class Registration(RegistrationBase):
         await stream.send_message(Empty())
 
 
+class RateLimit:
+    """The token bucket that all clients of the pod resources API share."""
+
+    RATE, BURST = 100, 10
+
+    def __init__(self) -> None:
+        self._tokens = float(self.BURST)
+        self._counted_at = time.monotonic()
+
+    def admit(self) -> None:
+        now = time.monotonic()
+        self._tokens = min(self.BURST, self._tokens + (now - self._counted_at) * self.RATE)
+        self._counted_at = now
+        if self._tokens < 1:
+            raise GRPCError(Status.RESOURCE_EXHAUSTED, "rejected by rate limit")
+        self._tokens -= 1
+
+
 class PodResources(PodResourcesListerBase):
     def __init__(
         self,
@@ -57,11 +76,13 @@ class PodResources(PodResourcesListerBase):
         self._held = held
         self._claimed = claimed
         self._allocatable = allocatable
+        self._limit = RateLimit()
 
     async def List(
         self, stream: Stream[pb.ListPodResourcesRequest, pb.ListPodResourcesResponse]
     ) -> None:
         await stream.recv_message()
+        self._limit.admit()
         answer = pb.ListPodResourcesResponse()
         claimed = self._claimed()
         for pod, containers in self._held().items():
@@ -78,6 +99,7 @@ class PodResources(PodResourcesListerBase):
         self, stream: Stream[pb.AllocatableResourcesRequest, pb.AllocatableResourcesResponse]
     ) -> None:
         await stream.recv_message()
+        self._limit.admit()
         devices = _entries(self._allocatable())
         await stream.send_message(pb.AllocatableResourcesResponse(devices=devices))
 
