@@ -35,6 +35,8 @@ class _Status(Model, frozen=True):
     reason: str = ""
     start_time: str | None = None
     conditions: tuple[AnyCondition, ...] = ()
+    # The claim that the scheduler has made for extended resources. The spec does not name it.
+    extended_resource_claim_status: dict[str, Any] | None = None
 
     def holds(self, type: str) -> bool:
         return any((each.type, each.status) == (type, "True") for each in self.conditions)
@@ -65,7 +67,8 @@ def gpu_pod(raw: Json) -> GpuPod | None:
     """Return None for a pod that has ended, or that has neither a GPU nor a claim."""
     pod = msgspec.json.decode(raw, type=_Pod)
     metadata, spec, status = pod.metadata, pod.spec, pod.status
-    may_have_gpus = spec.resource_claims or _gpus(spec.containers + spec.init_containers)
+    has_claims = bool(spec.resource_claims or status.extended_resource_claim_status)
+    may_have_gpus = has_claims or _gpus(spec.containers + spec.init_containers)
     if status.phase in ("Succeeded", "Failed") or not may_have_gpus:
         return None
     return GpuPod(
@@ -78,7 +81,7 @@ def gpu_pod(raw: Json) -> GpuPod | None:
         vm=_VM_LABEL in metadata.labels.items(),
         do_not_disrupt=_DO_NOT_DISRUPT in metadata.annotations.items(),
         initialising_on=_gpus(() if status.holds("Initialized") else spec.init_containers),
-        awaits_claims=bool(spec.resource_claims) and not status.holds("PodReadyToStartContainers"),
+        awaits_claims=has_claims and not status.holds("PodReadyToStartContainers"),
         shares_claims=any(each.get("resourceClaimName") for each in spec.resource_claims),
     )
 

@@ -72,10 +72,23 @@ class _Restarts(Model, frozen=True):
     state: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
+class _RequestMapping(Model, frozen=True):
+    container_name: str
+    request_name: str
+
+
+class _ExtendedResourceClaim(Model, frozen=True):
+    """The claim that the scheduler makes for extended resources that a DeviceClass provides."""
+
+    resource_claim_name: str = ""
+    request_mappings: tuple[_RequestMapping, ...] = ()
+
+
 class PodStatus(Model, frozen=True):
     phase: str = "Pending"
     container_statuses: tuple[_Restarts, ...] = ()
     resource_claim_statuses: tuple[_PodClaim, ...] = ()  # those that were made from templates
+    extended_resource_claim_status: _ExtendedResourceClaim = _ExtendedResourceClaim()
 
 
 class Pod(Model, frozen=True):
@@ -94,8 +107,15 @@ class Pod(Model, frozen=True):
     @property
     def claims(self) -> dict[str, str]:
         """Return the name of each ResourceClaim, by the pod's own name for it."""
-        every = (*self.spec.resource_claims, *self.status.resource_claim_statuses)
+        extended = _PodClaim("", self.status.extended_resource_claim_status.resource_claim_name)
+        every = (*self.spec.resource_claims, *self.status.resource_claim_statuses, extended)
         return {each.name: each.resource_claim_name for each in every if each.resource_claim_name}
+
+    def claims_of(self, container: Container) -> list[tuple[str, str]]:
+        """Add its extended resources to a container's claims. The pod has no name for those."""
+        mappings = self.status.extended_resource_claim_status.request_mappings
+        own = (mapping for mapping in mappings if mapping.container_name == container.name)
+        return [*container.claims, *(("", mapping.request_name) for mapping in own)]
 
     @property
     def finished(self) -> bool:

@@ -134,7 +134,8 @@ class _Worker:
             claims[own_name] = Claim(namespace=pod.metadata.namespace, name=name, uid=uid)
         if claims:
             containers = (*pod.spec.init_containers, *pod.spec.containers)
-            await self._claims.prepare(pod.key, claims, {c.name: c.claims for c in containers})
+            wants = {container.name: pod.claims_of(container) for container in containers}
+            await self._claims.prepare(pod.key, claims, wants)
 
     async def _unprepare(self) -> None:
         await self._claims.unprepare(self.pod.key)
