@@ -66,9 +66,11 @@ class Endpoint(DevicePluginBase):
         self.listings: tuple[Listing, ...] = ()
         self.revision = ""  # new for each list and each registration
         self.ever_listed: set[str] = set()
+        self.asked_for_foreign_ids = False  # the kubelet sends pods here with another's list
         # A digest, because socket paths are limited to 108 bytes and resource names are long.
-        digest = hashlib.sha256(resource.encode()).hexdigest()[:8]
-        self._socket = folder / f"{SOCKET_PREFIX}{digest}.sock"
+        self._stem = SOCKET_PREFIX + hashlib.sha256(resource.encode()).hexdigest()[:8]
+        self._folder = folder
+        self._socket = self._new_socket()
         self._allocator = allocator
         self._wake = wake
         self._server: Server | None = None
@@ -94,6 +96,10 @@ class Endpoint(DevicePluginBase):
         await self.close()
         self.revision = secrets.token_hex(4)
         self._watched.clear()
+        self.asked_for_foreign_ids = False
+        for left_behind in self._folder.glob(f"{self._stem}*"):  # by an agent that was killed
+            left_behind.unlink(missing_ok=True)
+        self._socket = self._new_socket()
         server = Server([self])
         await server.start(path=str(self._socket))
         self._server = server
@@ -106,6 +112,10 @@ class Endpoint(DevicePluginBase):
         async with Channel(path=str(self._socket.with_name(KUBELET_SOCKET))) as channel:
             await RegistrationStub(channel).Register(request)
             await self._watched.wait()
+
+    def _new_socket(self) -> Path:
+        """From 1.37, the kubelet refuses a path until it has seen the last connection to it end."""
+        return self._folder / f"{self._stem}-{secrets.token_hex(3)}.sock"
 
     async def close(self) -> None:
         if server := self._server:
@@ -157,6 +167,9 @@ class Endpoint(DevicePluginBase):
     async def Allocate(self, stream: Stream[wire.AllocateRequest, wire.AllocateResponse]) -> None:
         response = wire.AllocateResponse()
         for each in (await rpc.receive(stream)).container_requests:
+            if not self.ever_listed.issuperset(each.ids):
+                self.asked_for_foreign_ids = True
+                self._wake()
             self._insist(each.ids, held=False)
             response.container_responses.append(_response(self._allocator.allocate(each.ids)))
         await stream.send_message(response)

@@ -3,13 +3,16 @@
 The kubelet lets the last plugin to register win, and drops that one when an earlier one hangs
 up. So beside a rival we neither register nor disconnect: we only fall silent. A rival that has
 our devices under another resource's name displaces nobody, so there we withdraw them.
+
+From 1.37 the kubelet falls back on us when the rival goes, but keeps the rival's list. So the
+list cannot tell whether a rival is still there. Only its socket can.
 """
 
 import contextlib
 import logging
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # A kubelet that disagrees with a list for this long has lost track of us.
 _PATIENCE = 10.0
+# A plugin registers within this time of making its socket.
+_REGISTRATION_LAG = 10.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,10 @@ class Outlet:
         self._endpoints: dict[str, Endpoint] = {}
         # For each registered resource, since when the kubelet shows another list; None if not.
         self._differs_since: dict[str, float | None] = {}
+        # For each resource, when the kubelet last showed our list, on the clock of file times.
+        self._confirmed_at: dict[str, float] = {}
+        # For each resource that shows a rival's list, the sockets that cannot be the rival's.
+        self._unrelated: dict[str, set[str]] = {}
 
     async def sync(
         self, wanted: Mapping[str, tuple[Listing, ...]], kubelet: KubeletView
@@ -92,6 +101,8 @@ class Outlet:
         if endpoint.connected and resource in self._differs_since:
             if shown == healthy:
                 self._differs_since[resource] = None
+                self._confirmed_at[resource] = time.time()
+                endpoint.asked_for_foreign_ids = False
                 return Delivery(resource, listings, endpoint.revision, serving=bool(healthy))
             since = self._differs_since[resource] = self._differs_since[resource] or now
             if now - since < _PATIENCE:
@@ -107,16 +118,23 @@ class Outlet:
 
     def _rival(self, endpoint: Endpoint, kubelet: KubeletView) -> str:
         """A socket does not tell what it serves, so go by its name or by the kubelet's list."""
-        known = self._known_rivals.get(endpoint.resource)
+        resource = endpoint.resource
+        known = self._known_rivals.get(resource)
         if known and _listening(self._folder / known):
             return known
-        return self._other_sockets() if self._not_ours(endpoint.resource, kubelet) else ""
+        if endpoint.asked_for_foreign_ids or not self._not_ours(resource, kubelet):
+            self._unrelated.pop(resource, None)
+            return ""
+        sockets = self._other_sockets()
+        if resource not in self._unrelated:
+            self._unrelated[resource] = _unrelated(sockets, self._confirmed_at.get(resource, 0.0))
+        return _either(sockets.keys() - self._unrelated[resource])
 
     def _rival_by_another_name(self, resource: str, kubelet: KubeletView) -> str:
         others = filter(is_gpu_resource, kubelet.allocatable.keys() - {resource})
         theirs = {id for other in others for id in self._not_ours(other, kubelet)}
         shared = theirs and self._allocator.shares_devices(resource, theirs)
-        return self._other_sockets() if shared else ""
+        return _either(self._other_sockets()) if shared else ""
 
     def _not_ours(self, resource: str, kubelet: KubeletView) -> frozenset[str]:
         shown, endpoint = (
@@ -125,13 +143,28 @@ class Outlet:
         )
         return shown - endpoint.ever_listed if endpoint and endpoint.connected else shown
 
-    def _other_sockets(self) -> str:
-        others = (
-            path
-            for path in sorted(self._folder.glob("*"))
-            if path.name != KUBELET_SOCKET and not path.name.startswith(SOCKET_PREFIX)
-        )
-        return " or ".join(path.name for path in others if _listening(path))
+    def _other_sockets(self) -> dict[str, float]:
+        """Return when each listening socket of another plugin was made, by its name."""
+        sockets = {}
+        for path in self._folder.glob("*"):
+            is_other = path.name != KUBELET_SOCKET and not path.name.startswith(SOCKET_PREFIX)
+            if is_other and _listening(path):
+                with contextlib.suppress(FileNotFoundError):
+                    sockets[path.name] = path.stat().st_mtime
+        return sockets
+
+
+def _unrelated(sockets: Mapping[str, float], confirmed_at: float) -> set[str]:
+    """Return the sockets that were there long before the rival came, such as KubeVirt's.
+
+    If all were, one of them has sent its list again, and it could be any.
+    """
+    older = {name for name, made in sockets.items() if made < confirmed_at - _REGISTRATION_LAG}
+    return older if len(older) < len(sockets) else set()
+
+
+def _either(sockets: Collection[str]) -> str:
+    return " or ".join(sorted(sockets))
 
 
 def _listening(path: Path) -> bool:

@@ -44,10 +44,13 @@ class DeviceManager:
         self.devices: dict[str, dict[str, Device]] = {}  # by resource, then by id
         self.history: list[Listing] = []
         self.on_listing: Callable[[Listing], None] = lambda _: None
+        # Kubernetes 1.37 keeps every plugin of a resource, and falls back on one that remains.
+        self.keeps_endpoints = False
         self._claimed = claimed
         self._plugin_dir = plugin_dir
         self._pod_resources_dir = pod_resources_dir
         self._plugins: dict[str, Plugin] = {}
+        self._endpoints: dict[str, dict[str, Plugin]] = {}  # by resource, then by socket
         self._stopped_at: dict[str, float] = {}
         self._pods: dict[str, dict[str, Grant]] = {}
         self._listeners: list[Listener] = []
@@ -83,6 +86,7 @@ class DeviceManager:
             watch.cancel()
         await asyncio.gather(*self._watches, return_exceptions=True)
         self._plugins.clear()
+        self._endpoints.clear()
 
     async def restart(self) -> None:
         await self.stop()
@@ -172,19 +176,22 @@ class DeviceManager:
         self._listeners.append(listener)
 
     async def _connect(self, resource: str, endpoint: str) -> None:
+        endpoints = self._endpoints.setdefault(resource, {})
+        if self.keeps_endpoints and endpoint in endpoints:
+            raise PluginError(f"device plugin already connected: {endpoint}")
         plugin = Plugin(self._plugin_dir / endpoint)
         try:
             await plugin.connect()
         except BaseException:
             plugin.close()
             raise
-        self._plugins[resource] = plugin
+        self._plugins[resource] = endpoints[endpoint] = plugin
         self._stopped_at.pop(resource, None)
-        self._watches.add(watch := asyncio.create_task(self._watch(resource, plugin)))
+        self._watches.add(watch := asyncio.create_task(self._watch(resource, endpoint, plugin)))
         watch.add_done_callback(self._watches.discard)
         watch.add_done_callback(lambda _: plugin.close())
 
-    async def _watch(self, resource: str, plugin: Plugin) -> None:
+    async def _watch(self, resource: str, endpoint: str, plugin: Plugin) -> None:
         def on_list(devices: dict[str, Device]) -> None:
             self.devices[resource] = devices
             self.history.append(Listing(resource, devices))
@@ -193,8 +200,13 @@ class DeviceManager:
 
         with suppress(PluginError):
             await plugin.watch(on_list)
-        # The kubelet disconnects by resource name, so an old stream's end cuts off a newer plugin.
-        if current := self._plugins.pop(resource, None):
+        remaining = self._endpoints[resource]
+        remaining.pop(endpoint, None)
+        if self.keeps_endpoints and remaining:
+            # The devices stay as they were last listed, even by the plugin that has gone.
+            self._plugins[resource] = next(iter(remaining.values()))
+        # Older kubelets disconnect by resource name, so an old stream's end cuts off a newer one.
+        elif current := self._plugins.pop(resource, None):
             current.close()
             self._stopped_at[resource] = time.monotonic()
             last = self.devices.get(resource, {})

@@ -182,8 +182,8 @@ async def test_stands_back_for_another_plugin_and_takes_over_after_it(bench, soc
 
     async def add_rival(node):
         rival = Endpoint(GPU, node.options.plugin_dir, None, lambda: None)
-        rival._socket = node.options.plugin_dir / socket
-        assert not rival._socket.name.startswith(endpoint.SOCKET_PREFIX)
+        rival._new_socket = lambda: node.options.plugin_dir / socket
+        assert not socket.startswith(endpoint.SOCKET_PREFIX)
         rival.publish((Listing("theirs", True, None),))
         await rival.register()
         await node.kubelet.until(lambda: node.kubelet.healthy(GPU) == ["theirs"])

@@ -1,10 +1,14 @@
 """Taking a node over from a vendor's operator, under running pods."""
 
+import os
+import socket
+
 import pytest
 
 from gpusteward.api.change import Build, Purpose
 from gpusteward.api.profile import PASSTHROUGH
-from gpusteward.kubelet.endpoint import Answer, Endpoint, Listing
+from gpusteward.kubelet.endpoint import SOCKET_PREFIX, Answer, Endpoint, Listing
+from gpusteward_lab.light.devices import AdmissionError
 from tests.healing import DRIVER, GPU
 
 
@@ -19,12 +23,12 @@ class Obliging:
         return list(available)[:size]
 
 
-def theirs(resource, socket, ids_of):
+def theirs(resource, socket_name, ids_of):
     """Start the vendor's plugin, and give a pod one of its devices."""
 
     async def prepare(node):
         node.rival = Endpoint(resource, node.options.plugin_dir, Obliging(), lambda: None)
-        node.rival._socket = node.options.plugin_dir / socket
+        node.rival._new_socket = lambda: node.options.plugin_dir / socket_name
         node.rival.publish(tuple(Listing(id, True, None) for id in ids_of(node.machine.gpus)))
         await node.rival.register()
         await node.kubelet.until(lambda: node.kubelet.healthy(resource))
@@ -96,3 +100,66 @@ async def test_another_operators_driver_container_serves_until_it_is_stopped(ben
     node.kubelet.release("job")
     await node.until(lambda: (node.status.state, node.driver_starts) == ("success", 1))
     assert node.status.gpus[0].driver_version == build.version
+
+
+@pytest.fixture
+async def displace(bench):
+    """Return a function that has a rival register after us, beside an unrelated plugin."""
+
+    async def start(*, unrelated_is_old, keeps_endpoints=True):
+        node = await bench("t4")
+        node.kubelet.keeps_endpoints = keeps_endpoints
+        await node.settled()
+        unrelated.bind(str(node.options.plugin_dir / "kubevirt-kvm.sock"))
+        unrelated.listen(socket.SOMAXCONN)
+        if unrelated_is_old:
+            os.utime(unrelated.getsockname(), (0, 0))
+        await theirs(GPU, "nvidiaGPU-1.sock", lambda _: ["nvidia0"])(node)
+        node.kubelet.release("job")
+        assert "nvidiaGPU-1.sock" in await node.waits("AnotherPlugin")
+        return node
+
+    with socket.socket(socket.AF_UNIX) as unrelated:
+        yield start
+
+
+async def serves_again(node):
+    await node.until(lambda: node.status.state == "success")
+    assert (await node.kubelet.admit("next", {GPU: 1})).ids == {GPU: [node.machine.gpus[0].uuid]}
+
+
+@pytest.mark.parametrize("keeps_endpoints", [False, True])
+async def test_an_unrelated_plugin_is_not_taken_for_a_rival_that_has_gone(
+    displace, keeps_endpoints
+):
+    node = await displace(unrelated_is_old=True, keeps_endpoints=keeps_endpoints)
+    assert "kubevirt" not in node.condition("Settled").message
+    await node.rival.close()
+    await serves_again(node)
+
+
+async def test_a_call_with_the_rivals_ids_shows_that_it_has_gone(displace):
+    node = await displace(unrelated_is_old=False)
+    await node.rival.close()
+    await node.until(lambda: "nvidiaGPU" not in node.condition("Settled").message)
+    await node.more_passes()
+    assert node.kubelet.healthy(GPU) == ["nvidia0"]
+    with pytest.raises(AdmissionError, match="nvidia0 is not a"):
+        await node.kubelet.admit("refused", {GPU: 1})
+    await serves_again(node)
+
+
+async def test_each_registration_has_a_new_socket_and_the_old_ones_are_removed(bench):
+    def sockets():
+        return list(node.options.plugin_dir.glob(f"{SOCKET_PREFIX}*"))
+
+    node = await bench("t4")
+    node.kubelet.keeps_endpoints = True
+    await node.settled()
+    [first] = sockets()
+    await node.stop()
+    first.touch()  # as an agent that is killed leaves it
+    node.start()
+    await serves_again(node)
+    [second] = sockets()
+    assert second != first
