@@ -395,3 +395,12 @@ async def test_a_lack_is_asked_about_only_while_it_matters(shop, monkeypatch):
     asked = node.api.questions
     await node.more_passes(10)
     assert (node.status.state, node.api.questions) == ("success", asked)
+
+
+@pytest.mark.parametrize(("hardware", "expected"), [("t4", [None]), ("t4:8", [0] * 4 + [1] * 4)])
+async def test_the_standard_numa_attribute_is_there_only_where_the_machine_tells(
+    shop, hardware, expected
+):
+    node = await shop(hardware)
+    devices = [attributes(device) for _, device in sorted(node.api.devices().items())]
+    assert [device.get("resource.kubernetes.io/numaNode") for device in devices] == expected

@@ -1,6 +1,7 @@
 """DRA's tie to the API server: what it supports, the node's ResourceSlices, and claims."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -21,6 +22,9 @@ from gpusteward.kubelet.dra import ClaimRef
 _NO_API = f"the cluster does not serve {RESOURCE_SLICE.api_version}, as Kubernetes 1.34 does"
 _NO_COUNTERS = "the API server's feature gate DRAPartitionableDevices is off"
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+_LAST_MINOR_WITH_MIXED_SLICES = 34
+
+VERSION_POLL = 30.0
 
 
 def refused(error: ApiError) -> DraSupport:
@@ -68,6 +72,10 @@ class _Claim(Model, frozen=True):
     status: _ClaimStatus = _ClaimStatus()
 
 
+class _Version(Model, frozen=True):
+    minor: str  # some providers add a +
+
+
 _decode_slice = msgspec.json.Decoder(_Slice).decode
 
 
@@ -99,6 +107,7 @@ class Cluster:
             if error.code in _REFUSALS:
                 return refused(error)
             raise
+        self._queue.add(self._node)  # the counters may belong in other slices now
         return DraSupport(on_demand_obstacle="" if kept else _NO_COUNTERS)
 
     async def claim(self, ref: ClaimRef) -> Claim | None:
@@ -151,7 +160,22 @@ class Cluster:
             group.create_task(self._slices.run())
             await self._slices.synced.wait()
             wake()
+            group.create_task(self._follow_upgrade())
             await self._queue.run()
+
+    async def _follow_upgrade(self) -> None:
+        """Move counters into slices of their own when the control plane leaves Kubernetes 1.34.
+
+        It goes on serving a stored slice that has both, but its scheduler ignores the devices.
+        """
+        while True:
+            await asyncio.sleep(VERSION_POLL)
+            has_counters = any(pool.counters for pool in (self._pools or {}).values())
+            if has_counters and not self._counters_apart:
+                with contextlib.suppress(ApiError):
+                    version = msgspec.json.decode(await self._api.get("/version"), type=_Version)
+                    if int(version.minor.rstrip("+")) > _LAST_MINOR_WITH_MIXED_SLICES:
+                        await self.support()
 
     def _changed(self, *_: object) -> None:
         self._queue.add(self._node)

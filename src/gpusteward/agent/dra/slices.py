@@ -1,7 +1,7 @@
 """Words the wares as the pools of ResourceSlices. No I/O.
 
 A selector that names a missing attribute is an error, which keeps its pod off every node. So
-every device has every attribute, empty if need be.
+every device has every attribute, empty if need be. Only the standard numaNode may be missing.
 """
 
 import re
@@ -77,6 +77,8 @@ def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
     }
     attributes: Json = {name: {"string": _clipped(value)} for name, value in strings.items()}
     attributes["numaNode"] = {"int": -1 if function.numa_node is None else function.numa_node}
+    if function.numa_node is not None:  # Kubernetes forbids -1: such devices would match each other
+        attributes[f"{_STANDARD}/numaNode"] = {"int": function.numa_node}
     attributes["driverVersion"] = {"version": _semantic(gpu.driver_version)}
     device = {"name": ware.name, "attributes": attributes}
     device["capacity"] = {"memory": {"value": _quantity(memory_mib)}}
