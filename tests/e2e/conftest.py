@@ -10,7 +10,7 @@ from gpusteward_lab.lab import Lab
 from tests.admin import Cluster
 from tests.support import eventually
 
-NODES = ("a=h100:8", "b=mi300x:8", "c=flex-170:1", "d=none")
+NODES = ("a=h100:8", "b=mi300x:8,containerd=1.7", "c=flex-170:1", "d=none")
 
 
 @pytest.fixture(scope="package")

@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -43,15 +42,11 @@ class FullNodes:
     record: Record
     cache: Cache
 
-    @cached_property
-    def _tools(self) -> assemble.NodeTools:
-        return assemble.NodeTools.fetch(self.cache)
-
     def numbers(self) -> Iterable[int]:
         return network.NODE_NUMBERS
 
     def assemble(self, node: NodeRecord) -> None:
-        assemble.assemble(self.home, self.record, node, self._tools)
+        assemble.assemble(self.home, self.record, node, self.cache)
 
     def service(self, node: NodeRecord) -> services.Service:
         return assemble.service(self.home, node)

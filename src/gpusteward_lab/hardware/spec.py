@@ -32,13 +32,15 @@ _OPTIONS = {
     "rdma": "host|container",
     "console": "gpu",
     "kubelet": "/var/lib/FOLDER",
+    "containerd": "1.7",
 }
 _PATTERNS = {"vfio": r"all|[0-9]{1,2}(\+[0-9]{1,2})*", "vfs": "[1-9][0-9]?"}  # where not as above
 _PATTERNS["services"] = r"[a-z][-a-z0-9]*(\+[a-z][-a-z0-9]*)*"
 _PATTERNS["os"] = r"([a-z]+)([0-9]+(?:\.[0-9]+)*)"
 _PATTERNS["kernel"] = r"[0-9][-+.0-9A-Za-z_]{0,63}"
 _PATTERNS["kubelet"] = r"/var/lib(/[a-z0-9][-a-z0-9]{0,20}){1,4}"
-_NEED_NO_GPU = ("os", "kernel", "rdma", "kubelet")
+_PATTERNS["containerd"] = r"1\.7"
+_NEED_NO_GPU = ("os", "kernel", "rdma", "kubelet", "containerd")
 _MIG_TERM = r"[1-9]g\.[0-9]{1,3}gb(\.me)?(:[1-9])?"
 _PATTERNS["mig"] = rf"on|{_MIG_TERM}(\+{_MIG_TERM})*"
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -87,6 +89,7 @@ class NodeSpec:
     rdma: str = ""  # where the network card's RDMA driver comes from: host or container
     gpu_console: bool = False  # there is no BMC, and the first card with a display is the console
     kubelet_root: str = ""  # of a full node, if it is not the usual one
+    old_containerd: bool = False  # a full node runs containerd 1.7, not 2
     # Only the copy of a real machine has these. No command line can tell them, so it is stored.
     places: tuple[Place, ...] = ()  # one for each GPU
     nvidia_version: str = ""
@@ -143,6 +146,7 @@ def parse_node(text: str) -> NodeSpec:
         rdma=options.get("rdma", ""),
         gpu_console="console" in options,
         kubelet_root=options.get("kubelet", ""),
+        old_containerd="containerd" in options,
     )
 
 

@@ -14,11 +14,12 @@ from gpusteward_lab.cluster import control_plane, network, pki
 from gpusteward_lab.cluster.home import Home, NodeRecord, Record
 from gpusteward_lab.cluster.services import REBOOT, Service, python_env
 from gpusteward_lab.errors import run
-from gpusteward_lab.hardware.spec import parse_node
+from gpusteward_lab.hardware.spec import NodeSpec, parse_node
 from gpusteward_lab.images import given
 from gpusteward_lab.node import config, plan
-from gpusteward_lab.tools import conda, debian, simulator
+from gpusteward_lab.tools import conda, containerd, simulator
 from gpusteward_lab.tools.cache import Cache
+from gpusteward_lab.tools.containerd import Containerd
 
 # A starting kubelet now and then dies of a data race of its own, and systemd would restart it.
 _GO_CRASHED = 2
@@ -27,20 +28,20 @@ _GO_CRASHED = 2
 @dataclass(frozen=True)
 class NodeTools:
     runtime: Path
-    containerd: Path
+    containerd: Containerd
     simulator: Path
 
     @classmethod
-    def fetch(cls, cache: Cache) -> "NodeTools":
+    def fetch(cls, cache: Cache, spec: NodeSpec) -> "NodeTools":
         return cls(
             conda.environment(cache, "runtime"),
-            debian.programs(cache, "containerd"),
+            containerd.version_1(cache) if spec.old_containerd else containerd.newest(cache),
             simulator.compiled(cache),
         )
 
     @property
     def search_path(self) -> str:
-        return f"{self.containerd}:{self.runtime}/bin:{os.environ.get('PATH', os.defpath)}"
+        return f"{self.containerd.programs}:{self.runtime}/bin:{os.environ.get('PATH', os.defpath)}"
 
 
 def disk(home: Home, node: NodeRecord) -> Path:
@@ -57,7 +58,9 @@ def service(home: Home, node: NodeRecord) -> Service:
     return Service(node.service, argv, str(log), python_env(), signal.SIGTERM, REBOOT)
 
 
-def assemble(home: Home, lab: Record, node: NodeRecord, tools: NodeTools) -> None:
+def assemble(home: Home, lab: Record, node: NodeRecord, cache: Cache) -> None:
+    spec = parse_node(f"{node.name}={node.hardware}")
+    tools = NodeTools.fetch(cache, spec)
     folder = home.node_folder(node.number)
     _write_etc(folder / "etc", node, tools)
 
@@ -72,13 +75,13 @@ def assemble(home: Home, lab: Record, node: NodeRecord, tools: NodeTools) -> Non
         *("--root", plan.HOST_ROOT, "--kernel-dir", plan.KERNEL_DIR, "--shims", tools.simulator),
         env=python_env() | {"FUSE_LIBRARY_PATH": str(tools.runtime / "lib/libfuse3.so")},
     )
-    ctr = (tools.containerd / "ctr", "--namespace=k8s.io")
-    drivers = program("driver-images", *ctr, "images", "import", home.driver_images)
-    imports = [program("images", *ctr, "images", "import", home.images)]
+    # Without --local, containerd 2 imports through its transfer service, which 1.7 does not.
+    load = (tools.containerd.programs / "ctr", "--namespace=k8s.io", "images", "import", "--local")
+    drivers = program("driver-images", *load, home.driver_images)
+    imports = [program("images", *load, home.images)]
     if home.given_image.exists():
         named = f"--index-name={given.NAME}"  # whatever the archive calls it
-        imports.append(program("given-image", *ctr, "images", "import", named, home.given_image))
-    spec = parse_node(f"{node.name}={node.hardware}")
+        imports.append(program("given-image", *load, named, home.given_image))
     moved = [f"--root-dir={spec.kubelet_root}"] if spec.kubelet_root else []
     kubelet = program(
         "kubelet", Path(lab.programs) / "kubelet", *_kubelet_flags(home, node), *moved
@@ -94,7 +97,7 @@ def assemble(home: Home, lab: Record, node: NodeRecord, tools: NodeTools) -> Non
         socket=str(home.node_socket(node)),
         hardware_socket=str(home.hardware_socket(node)),
         hardware=hardware,
-        containerd=program("containerd", tools.containerd / "containerd"),
+        containerd=program("containerd", tools.containerd.programs / "containerd"),
         image_imports=imports,
         driver_import=drivers if spec.driver_container else None,
         kubelet=msgspec.structs.replace(kubelet, restart_status=_GO_CRASHED),
@@ -107,9 +110,10 @@ def _plan_file(home: Home, node: NodeRecord) -> Path:
 
 
 def _write_etc(etc: Path, node: NodeRecord, tools: NodeTools) -> None:
-    default_spec = json.loads(run([tools.containerd / "ctr", "oci", "spec"]))
+    default_spec = json.loads(run([tools.containerd.programs / "ctr", "oci", "spec"]))
+    runtime_config = config.containerd_1 if tools.containerd.major == 1 else config.containerd_2
     files = {
-        plan.RUNTIME_CONFIG: config.containerd(tools.runtime),
+        plan.RUNTIME_CONFIG: runtime_config(tools.runtime),
         config.BASE_SPEC: json.dumps(config.base_spec(default_spec), indent=2),
         f"{config.CNI_DIR}/lab.conflist": json.dumps(config.cni(node.number), indent=2),
         "/etc/hostname": f"{node.name}\n",

@@ -14,7 +14,42 @@ BASE_SPEC = "/etc/containerd/base-spec.json"
 CNI_DIR = "/etc/containerd/net.d"
 
 
-def containerd(runtime: Path) -> str:
+def containerd_2(runtime: Path) -> str:
+    """CDI is left as it comes, which is on, so that the lab shows what a stock node does."""
+    cri = 'plugins."io.containerd.cri.v1.runtime"'
+    return f"""\
+version = 3
+disabled_plugins = [
+  "io.containerd.internal.v1.opt",
+  "io.containerd.snapshotter.v1.btrfs",
+  "io.containerd.snapshotter.v1.devmapper",
+  "io.containerd.snapshotter.v1.erofs",
+  "io.containerd.snapshotter.v1.zfs",
+]
+
+# It would start the machine's own plugins.
+[plugins."io.containerd.nri.v1.nri"]
+disable = true
+
+[plugins."io.containerd.cri.v1.images".pinned_images]
+sandbox = "{PAUSE}"
+
+[{cri}]
+restrict_oom_score_adj = true
+# A profile would be loaded into the machine's kernel, and stay there.
+disable_apparmor = true
+
+[{cri}.cni]
+bin_dirs = [{json.dumps(str(runtime / "lib/cni"), ensure_ascii=False)}]
+conf_dir = "{CNI_DIR}"
+
+[{cri}.containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+base_runtime_spec = "{BASE_SPEC}"
+"""
+
+
+def containerd_1(runtime: Path) -> str:
     cri = 'plugins."io.containerd.grpc.v1.cri"'
     return f"""\
 version = 2

@@ -183,8 +183,9 @@ def _download(address: str, name: str, pin: pins.DebianPackage) -> bytes | None:
 
 
 def _unpack_current(address: str | None, name: str, folder: Path) -> None:
-    with private_apt(address, folder) as (apt, private):
-        run([*apt, "download", name], cwd=private)
+    suite, package = pins.DEBIAN_PACKAGES[name]
+    with private_apt(address, folder, suite) as (apt, private):
+        run([*apt, "download", package], cwd=private)
         # Ubuntu compresses with zstd, which only dpkg can be counted on to read.
         run(["dpkg-deb", "--extract", next(private.glob("*.deb")), private / "files"])
         for place in _PROGRAM_FOLDERS:
@@ -194,7 +195,9 @@ def _unpack_current(address: str | None, name: str, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def private_apt(address: str | None, folder: Path) -> Iterator[tuple[list[str], Path]]:
+def private_apt(
+    address: str | None, folder: Path, suite: str = pins.DEBIAN_SUITE
+) -> Iterator[tuple[list[str], Path]]:
     """Yield an apt-get command with fresh lists of its own, and a folder to work in."""
     if not shutil.which("apt-get") or (address and not _KEYRING.exists()):
         raise LabError(
@@ -209,7 +212,7 @@ def private_apt(address: str | None, folder: Path) -> Iterator[tuple[list[str], 
         settings = {"Dir::State::Lists": private / "lists", "Dir::Cache": private}
         if address:
             components = " ".join(pins.DEBIAN_COMPONENTS)
-            source = f"deb [signed-by={_KEYRING}] {address} {pins.DEBIAN_SUITE} {components}\n"
+            source = f"deb [signed-by={_KEYRING}] {address} {suite} {components}\n"
             (private / "sources.list").write_text(source)
             settings["Dir::Etc::SourceList"] = private / "sources.list"
             settings["Dir::Etc::SourceParts"] = private / "empty"

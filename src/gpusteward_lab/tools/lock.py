@@ -7,6 +7,7 @@ With --only, just the named environments are renewed.
 
 import argparse
 import asyncio
+import functools
 import lzma
 import re
 import sys
@@ -20,12 +21,12 @@ import msgspec
 from gpusteward_lab.tools import debian, pins, rattle
 
 
-def debian_pins(
-    mirror: str, architecture: str, names: Collection[str]
-) -> dict[str, pins.DebianPackage]:
+@functools.cache
+def _index(mirror: str, suite: str, architecture: str) -> dict[str, pins.DebianPackage]:
+    """Return every package of a suite, by name."""
     stanzas = []
     for component in pins.DEBIAN_COMPONENTS:
-        index = f"{mirror}/dists/{pins.DEBIAN_SUITE}/{component}/binary-{architecture}/Packages.xz"
+        index = f"{mirror}/dists/{suite}/{component}/binary-{architecture}/Packages.xz"
         with urllib.request.urlopen(index, timeout=60) as response:
             stanzas += lzma.decompress(response.read()).decode().split("\n\n")
     packages = (dict(re.findall(r"(?m)^(\w+): (.*)$", stanza)) for stanza in stanzas)
@@ -34,8 +35,15 @@ def debian_pins(
             fields["Version"], fields["Filename"], int(fields["Size"]), fields["SHA256"]
         )
         for fields in packages
-        if fields.get("Package") in names
+        if fields
     }
+
+
+def debian_pins(
+    mirror: str, architecture: str, names: Collection[str]
+) -> dict[str, pins.DebianPackage]:
+    index = _index(mirror, pins.DEBIAN_SUITE, architecture)
+    return {name: pin for name, pin in index.items() if name in names}
 
 
 def _renew_debian(renewed: pins.Pins) -> None:
@@ -43,9 +51,10 @@ def _renew_debian(renewed: pins.Pins) -> None:
     if not mirror:
         sys.exit(f"This machine uses no Debian mirror: set {debian.MIRROR_VARIABLE}.")
     for architecture in pins.ARCHITECTURES.values():
-        renewed.debian[architecture.debian] = debian_pins(
-            mirror, architecture.debian, pins.DEBIAN_PACKAGES
-        )
+        renewed.debian[architecture.debian] = {
+            name: _index(mirror, suite, architecture.debian)[package]
+            for name, (suite, package) in pins.DEBIAN_PACKAGES.items()
+        }
         renewed.nvidia[architecture.debian] = debian_pins(
             mirror, architecture.debian, pins.NVIDIA_PACKAGES
         )

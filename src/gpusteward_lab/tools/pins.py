@@ -20,7 +20,16 @@ PYTHON = "3.12"
 # the result to load on the machine too.
 GLIBC = "2.28"
 DEBIAN_SUITE = "trixie"
-DEBIAN_PACKAGES = ("busybox-static", "containerd", "etcd-server", "prometheus", "promtool")
+# The suite and the package, by the lab's name for the programs in it.
+DEBIAN_PACKAGES = {
+    "busybox-static": (DEBIAN_SUITE, "busybox-static"),
+    "containerd": (DEBIAN_SUITE, "containerd"),
+    "containerd-2": ("forky", "containerd"),
+    "etcd-server": (DEBIAN_SUITE, "etcd-server"),
+    "prometheus": (DEBIAN_SUITE, "prometheus"),
+    "promtool": (DEBIAN_SUITE, "promtool"),
+    "runc-1.1.5": ("bookworm", "runc"),  # tells systemd only of devices with a /dev/char link
+}
 # For the tests against a real kernel. tiny-initramfs is the least that satisfies its dependency.
 GUEST_PACKAGES = (
     "qemu-system-x86",
@@ -29,6 +38,9 @@ GUEST_PACKAGES = (
     "kmod",
     "mount",
     "util-linux",
+    "systemd-sysv",
+    "dbus",
+    "runc",
 )
 # NVIDIA's real user space, which only tests fetch, and a C library to make a root that it runs in.
 NVIDIA_PACKAGES = (
@@ -102,6 +114,8 @@ def environments(subdir: str) -> dict[str, list[str]]:
         "actionlint": ["actionlint", "shellcheck"],  # without which it skips the scripts
         "buildah": ["buildah >=1.40", "netavark"],  # which it wants even with no network
         "lua": ["lua 5.1.*"],  # the version that Argo CD embeds
+        "ptxas-12": ["cuda-nvcc-tools 12.9.*"],  # the last with Maxwell, Pascal and Volta
+        "ptxas-13": ["cuda-nvcc-tools 13.*"],
         "shells": ["zsh", "fish"],
     }
 
