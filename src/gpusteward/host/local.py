@@ -19,10 +19,15 @@ from gpusteward.host.child import Job
 from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# NVML sizes two tables by the limit on open files, 52 bytes for each. containerd 1.x can give a
+# container a limit of a billion, so a host's program gets no more than this.
+OPEN_FILES = 16384
 # A program of its own, because code between fork and exec is unsafe in a process with threads.
-_CHROOT = """
-import os, sys
+_CHROOT = f"""
+import os, resource, sys
 _, root, program, *argv = sys.argv
+soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, {OPEN_FILES}), hard))
 if root != "/":
     os.chroot(root)
 os.chdir("/")

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import resource
 from pathlib import Path
 
 import pytest
 
+from gpusteward.host import local
 from gpusteward.host.local import LocalHost
 from gpusteward.host.native import TaskError, TaskTimeoutError, View
 from tests.support import CHECKOUT, until
@@ -46,6 +48,18 @@ async def test_a_hung_task_is_killed_at_its_deadline_or_when_cancelled(host, tmp
     assert process.exists()
     running.cancel()
     await until(lambda: not process.exists())
+
+
+async def test_a_hosts_program_does_not_inherit_a_huge_limit_on_open_files(host):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard <= local.OPEN_FILES:
+        pytest.skip("this process cannot raise its own limit that far")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        limit = await host.execute(["sh", "-c", "ulimit -n"], deadline=60)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert int(limit) == 16384
 
 
 def test_links_never_lead_out_of_a_root(tmp_path):

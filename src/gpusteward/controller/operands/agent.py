@@ -133,6 +133,8 @@ def agent_blueprint(settings: AgentSettings, paths: HostPaths, log_level: str) -
         "nodeSelector": {"kubernetes.io/os": "linux"},
         "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}},
         "tolerations": [{"operator": "Exists"}],
+        # The host's programs run over the host's /proc, where CUDA must find its own threads.
+        "hostPID": True,
         "terminationGracePeriodSeconds": 10,
         "containers": [container],
         "volumes": [
