@@ -26,6 +26,7 @@ STALLED = "DriverStalled"
 UNRESPONSIVE = "DriverUnresponsive"
 MISMATCH = "VersionMismatch"
 WRONG_VERSION = "WrongDriverVersion"
+CUDA_INIT_FAILED = "CUDAInitFailed"
 FABRIC = "FabricNotReady"
 NO_PEER_MEMORY = "PeerMemoryMissing"
 

@@ -19,6 +19,7 @@ MIB = 1 << 20
 @pytest.fixture(autouse=True)
 def every_scrape_samples(monkeypatch):
     monkeypatch.setattr(sampler, "FRESH", 0)
+    monkeypatch.setattr(sampler, "PAUSE_FACTOR", 0)
     monkeypatch.setattr(sampler, "PATIENCE", 60)
 
 
@@ -197,3 +198,12 @@ async def test_the_vendors_own_exporter_is_not_doubled(bench):
 def test_rates_come_from_totals(before, now, power, utilization):
     found = with_rates(now, before, 10)
     assert (found.power, found.utilization) == (power, utilization)
+
+
+async def test_a_sample_that_took_long_serves_scrapes_for_longer(bench, monkeypatch):
+    monkeypatch.setattr(sampler, "PAUSE_FACTOR", 1e6)
+    node = await bench("t4,persistenced=off")
+    await node.settled("1/1")
+    idle = (await scrape(node))("DCGM_FI_DEV_GPU_UTIL")
+    node.machine.fault("busy")
+    assert (await scrape(node))("DCGM_FI_DEV_GPU_UTIL") == idle == [0]

@@ -36,7 +36,11 @@ CASES = {
     ),
     "no compiler": ("cuModuleLoadData", 221, DEFAULT, "CouldNotCheck", "CompilerUnusable"),
     "no fabric": ("cuInit", 802, DEFAULT, "CouldNotCheck", "FabricNotReady"),
-    "no device": ("cuInit", 100, DEFAULT, "Fault", "DriverFailed"),
+    "no device is the host's": ("cuInit", 100, DEFAULT, "CouldNotCheck", "CUDAInitFailed"),
+    "so is a broken nvidia_uvm": ("cuInit", 999, DEFAULT, "CouldNotCheck", "CUDAInitFailed"),
+    "and a failed start": ("cuInit", 3, DEFAULT, "CouldNotCheck", "CUDAInitFailed"),
+    "an error of memory at the start": ("cuInit", 214, DEFAULT, "Fault", "DriverFailed"),
+    "an unknown error later": ("cuCtxCreate_v2", 999, DEFAULT, "Fault", "ComputeFailed"),
     "an uncorrectable error": ("cuCtxSynchronize", 214, DEFAULT, "Fault", "ComputeFailed"),
     "a kernel that did nothing": ("", 0, DEFAULT, "Fault", "WrongResult"),
 }

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpusteward.api.policy import Rdma
-from gpusteward.vendors.nvidia import reset
+from gpusteward.vendors.nvidia import nvml, reset
 from gpusteward.vendors.nvidia.health import Health, judge
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
 
@@ -95,6 +95,14 @@ async def test_only_a_host_with_switches_waits_for_its_fabric(rig):
     assert "fabric" in gpu.problem.message
     board.machine.fault("fabric-down", clear=True)
     assert await problems(board) == [None] * 8
+
+
+async def test_without_persistence_mode_the_survey_waits_for_the_fabric(rig, monkeypatch):
+    node = rig("h100:8,persistenced=off")
+    assert await problems(node) == [None] * 8
+    monkeypatch.setattr(nvml, "FABRIC_TIMEOUT", 1)
+    node.machine.fault("fabric-down", 2)
+    assert await problems(node) == [None, None, FABRIC, *[None] * 5]
 
 
 async def test_before_hopper_cuda_tells_of_the_fabric(rig):

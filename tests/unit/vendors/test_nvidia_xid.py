@@ -7,6 +7,7 @@ from gpusteward.vendors.nvidia.vendor import Nvidia
 
 ADDRESS = "0000:3b:00.0"
 ECC, RESET = "UncorrectableECC", "RecoverableXID"
+LINK = "149, NETIR_LINK_EVT Fatal XC0 i0 Link 00"
 ACTION = "154, GPU recovery action changed from"
 
 
@@ -32,6 +33,13 @@ CLASSES = {
     "a remap, for NVML to judge": ("63, Row Remapper: New row", "passing", "PassingXID"),
     "firmware timeout": ("119, Timeout after 6s of waiting for RPC", "recoverable", RESET),
     "fatal link": ("149, NETIR_LINK_EVT Fatal XC0 i0 Link 00 (0x025001c6)", "recoverable", RESET),
+    "a link taken down by software": (f"{LINK} (0x026001c6 0x0)", "passing", "PassingXID"),
+    "by the host, newer encoding": (f"{LINK} (0x02800011 0x0)", "passing", "PassingXID"),
+    "another event with those bits": (f"{LINK} (0x02600246 0x0)", "recoverable", RESET),
+    "fatal PCIe timeout": ("167, PCIE_FATAL_TIMEOUT", "recoverable", RESET),
+    "dead link to the CPU": ("173, C2C link failure", "recoverable", RESET),
+    "firmware timeout, from memory": ("175, Timeout after 6s of waiting", "recoverable", RESET),
+    "a process is ended": ("174, pid=7, name=train, Ch 8", "application", "ApplicationXID"),
     "off the bus": ("79, GPU has fallen off the bus.", "fatal", "OffBus"),
     "no power": ("54, Auxiliary power", "fatal", "FatalXID"),
     "asks for a reset": (f"{ACTION} 0x0 (None) to 0x4 (Drain and Reset)", "recoverable", RESET),

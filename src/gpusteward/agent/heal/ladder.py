@@ -28,6 +28,7 @@ _OF_THE_DRIVER = (
     reasons.UNRESPONSIVE,
     reasons.MISMATCH,
     reasons.WRONG_VERSION,
+    reasons.CUDA_INIT_FAILED,
     reasons.FABRIC,
     reasons.STALLED,
 )

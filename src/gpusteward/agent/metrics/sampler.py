@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 FRESH = 5.0  # so that several scrapers share one sample
 PATIENCE = 3.0  # of a scrape, which then takes the sample before
-_TOO_OLD = 90.0
+_TOO_OLD = 90.0  # once the next sample is due
+# Without persistence mode, a sample starts every idle NVIDIA GPU, and can take half a minute. The
+# pause after a sample is this many times as long as it took, up to a limit.
+PAUSE_FACTOR, _LONGEST_PAUSE = 10, 300.0
 
 
 @dataclass
@@ -28,7 +31,8 @@ class _Dial:
     meter: Meter
     gpus: Mapping[str, Gpu] = field(default_factory=dict)  # those that may be read, by address
     readings: Mapping[str, Reading] = field(default_factory=dict)
-    read_at: float = -_TOO_OLD
+    read_at: float = 0.0
+    due_at: float = 0.0
     task: asyncio.Task[None] | None = None
     failure: str = ""
 
@@ -62,7 +66,7 @@ class Sampler:
         """Return the newest of each GPU, by address."""
         now, changing = time.monotonic(), self._changing()
         for name, dial in self._dials.items():
-            due = dial.gpus and now - dial.read_at >= FRESH and name not in changing
+            due = dial.gpus and now >= dial.due_at and name not in changing
             if due and (dial.task is None or dial.task.done()):
                 dial.task = asyncio.create_task(self._sample(name, dial, list(dial.gpus.values())))
         if tasks := [dial.task for dial in self._dials.values() if dial.task]:
@@ -70,13 +74,13 @@ class Sampler:
         return {
             address: reading
             for dial in self._dials.values()
-            if time.monotonic() - dial.read_at < _TOO_OLD
+            if time.monotonic() - dial.due_at < _TOO_OLD
             for address, reading in dial.readings.items()
             if address in dial.gpus
         }
 
     async def finished(self, vendor: str) -> None:
-        """Return once no sample has this vendor's driver open. One is never long."""
+        """Return once no sample has this vendor's driver open."""
         if (dial := self._dials.get(vendor)) and dial.task:
             await asyncio.wait([dial.task])
 
@@ -86,6 +90,7 @@ class Sampler:
                 dial.task.cancel()
 
     async def _sample(self, name: str, dial: _Dial, gpus: Sequence[Gpu]) -> None:
+        began = time.monotonic()
         try:
             found, dial.failure = await dial.meter.sample(self._site, gpus), ""
         except TaskError as error:  # It is for the probes to judge the GPUs.
@@ -100,6 +105,7 @@ class Sampler:
             for address, each in found.items()
         }
         dial.read_at = now
+        dial.due_at = now + min(max(FRESH, PAUSE_FACTOR * (now - began)), _LONGEST_PAUSE)
 
 
 def _answers(card: Card, proofs: Mapping[str, Proof]) -> bool:

@@ -47,6 +47,9 @@ PTX = b"""
 """
 
 _OUT_OF_MEMORY, _DEVICE_UNAVAILABLE, _SYSTEM_NOT_READY = 2, 46, 802
+# From cuInit, these come from nvidia_uvm, the device cgroup or the libraries. A GPU that cannot
+# be reached has been reported by NVML before any probe.
+_INIT_ERRORS_OF_THE_HOST = (3, 100, 999)  # NOT_INITIALIZED, NO_DEVICE, UNKNOWN
 _ATTRIBUTE_COMPUTE_MODE, _ATTRIBUTE_MPS_ENABLED = 20, 133
 _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
 
@@ -76,8 +79,9 @@ class CudaRequest(msgspec.Struct):
 
 
 class _CudaError(Exception):
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, function: str, code: int, name: str) -> None:
+        super().__init__(f"{function} gave {name} ({code})")
+        self.function = function
         self.code = code
 
 
@@ -90,7 +94,7 @@ class _Cuda:
             name = ctypes.c_char_p()
             self._library.cuGetErrorName(code, byref(name))
             spelt = (name.value or b"an unknown error").decode(errors="replace")
-            raise _CudaError(code, f"{function} gave {spelt} ({code})")
+            raise _CudaError(function, code, spelt)
 
 
 def probe(native: Native, request: CudaRequest) -> Finding:
@@ -110,6 +114,9 @@ def probe(native: Native, request: CudaRequest) -> Finding:
     except _CudaError as error:
         if error.code == _OUT_OF_MEMORY:
             return unchecked("nodes", reasons.NOT_READY, str(error))
+        if error.function == "cuInit" and error.code in _INIT_ERRORS_OF_THE_HOST:
+            message = f"{error}; check nvidia_uvm, and that the libraries match the driver"
+            return unchecked("nodes", reasons.CUDA_INIT_FAILED, message)
         return _blame("driver", "DriverFailed", error)
     if mode.value == _PROHIBITED:
         message = "its compute mode is Prohibited; `nvidia-smi -c DEFAULT` lifts that"
@@ -150,7 +157,10 @@ def _blame(depth: Depth, reason: str, error: _CudaError) -> Finding:
         reached: Depth = "driver" if depth == "compute" else "nodes"
         message = str(error)
         if error.code == _SYSTEM_NOT_READY:  # before Hopper, NVML does not tell
-            message = f"the NVSwitch fabric is not ready; see Fabric Manager: {message}"
+            message += (
+                ": the NVSwitch fabric is not ready (see Fabric Manager), or a GPU for "
+                "confidential computing has not been set ready (see `nvidia-smi conf-compute`)"
+            )
         return unchecked(reached, _NOT_THE_GPU[error.code], message)
     return fault(depth, reason, str(error))
 

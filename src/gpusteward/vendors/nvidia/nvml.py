@@ -1,6 +1,7 @@
 """The task that asks NVML about each GPU."""
 
 import contextlib
+import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from gpusteward.vendors.nvidia.mig.query import MigReport, describe_mig
 
 SWITCH = "switch"
 CHILD_IMPORTS = ("pynvml",)
+FABRIC_TIMEOUT = 16.0  # the driver repeats its request to the fabric every five seconds
 
 
 class VgpuType(msgspec.Struct, frozen=True):
@@ -38,6 +40,8 @@ class NvmlGpu(msgspec.Struct):
     links: dict[str, int] = {}  # by the peer's address, or SWITCH
     vgpu_types: list[VgpuType] = []
     state: health.Health = msgspec.field(default_factory=health.Health)
+    persistent: bool = True
+    unified_memory: bool = False  # it has no memory of its own, and uses the host's
     problem: Finding | None = None  # why NVML does not describe it
 
     @property
@@ -65,14 +69,15 @@ def query(native: Native, request: list[str]) -> NvmlReport:
         mismatch = error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         reason = reasons.MISMATCH if mismatch else reasons.NOT_READY
         return NvmlReport(problem=unchecked("nodes", reason, f"NVML cannot start: {error}"))
-    report = NvmlReport(gpus={address: _describe(nvml, address) for address in request})
+    deadline = time.monotonic() + FABRIC_TIMEOUT
+    report = NvmlReport(gpus={address: _describe(nvml, address, deadline) for address in request})
     with contextlib.suppress(nvml.NVMLError):
         report.cuda_version = nvml.nvmlSystemGetCudaDriverVersion()
     nvml.nvmlShutdown()
     return report
 
 
-def _describe(nvml: Any, address: str) -> NvmlGpu:
+def _describe(nvml: Any, address: str, fabric_deadline: float) -> NvmlGpu:
     gpu = NvmlGpu()
     try:
         handle = nvml.nvmlDeviceGetHandleByPciBusId(address)
@@ -85,7 +90,7 @@ def _describe(nvml: Any, address: str) -> NvmlGpu:
             gpu.problem = fault(
                 "driver", reasons.RECOVERABLE_XID, "NVML says that it needs a reset"
             )
-        elif error.value == nvml.NVML_ERROR_NO_PERMISSION:
+        elif error.value in (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM):
             gpu.problem = unchecked("nodes", "PermissionDenied", "NVML may not use the GPU")
         else:
             gpu.problem = fault("driver", "DriverFailed", f"NVML cannot reach the GPU: {error}")
@@ -95,20 +100,38 @@ def _describe(nvml: Any, address: str) -> NvmlGpu:
     optional = contextlib.suppress(nvml.NVMLError)
     with optional:
         gpu.name = nvml.nvmlDeviceGetName(handle)
-    with optional:
+    try:
         gpu.memory_mib = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+    except nvml.NVMLError as error:
+        gpu.unified_memory = error.value == nvml.NVML_ERROR_NOT_SUPPORTED
     with optional:
         gpu.capability = nvml.nvmlDeviceGetCudaComputeCapability(handle)
     with optional:
         gpu.mig = describe_mig(nvml, handle)
     with optional:
-        info = nvml.c_nvmlGpuFabricInfo_t()
-        nvml.nvmlDeviceGetGpuFabricInfo(handle, byref(info))
+        gpu.persistent = bool(nvml.nvmlDeviceGetPersistenceMode(handle))
+    with optional:
+        cold = not (gpu.persistent or gpu.divided)  # MIG mode turns a GPU's NVLinks off
+        info = _fabric_info(nvml, handle, fabric_deadline if cold else 0)
         gpu.clique, gpu.state.fabric = _clique(nvml, info), health.fabric_trouble(nvml, info)
     with optional:
         gpu.vgpu_types = list(_vgpu_types(nvml, handle))
     gpu.links = dict(Counter(_link_peers(nvml, handle)))
     return gpu
+
+
+def _fabric_info(nvml: Any, handle: Any, deadline: float) -> Any:
+    """Read the GPU's registration with the fabric, waiting until `deadline` for it to finish.
+
+    Without persistence mode, this task may have started the GPU, and each start registers anew.
+    """
+    unfinished = (nvml.NVML_GPU_FABRIC_STATE_NOT_STARTED, nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS)
+    while True:
+        info = nvml.c_nvmlGpuFabricInfo_t()
+        nvml.nvmlDeviceGetGpuFabricInfo(handle, byref(info))
+        if info.state not in unfinished or time.monotonic() > deadline:
+            return info
+        time.sleep(0.05)
 
 
 def _vgpu_types(nvml: Any, handle: Any) -> Iterator[VgpuType]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpusteward.host.native import Native, View
-from gpusteward.vendors import sensors
+from gpusteward.vendors import model
 from gpusteward.vendors.model import Gpu, Site
 from gpusteward.vendors.nvidia import driver
 from gpusteward.vendors.nvidia.mig import caps
@@ -39,7 +39,7 @@ async def sample(site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
         for gpu in gpus
     }
     view = await asyncio.to_thread(_view, site, gpus)
-    return await site.host.run(read, request, view, sensors.DEADLINE)
+    return await site.host.run(read, request, view, model.DEADLINE)
 
 
 def _view(site: Site, gpus: Sequence[Gpu]) -> View:

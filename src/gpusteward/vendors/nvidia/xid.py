@@ -24,6 +24,7 @@ _APPLICATION = {
     69: "graphics engine class error",
     78: "a vGPU could not start",
     109: "context switch timeout",  # the catalogue resets for it; NVIDIA's device plugin does not
+    174: "a process was ended when its channel was reset",
 }
 _PASSING = {
     **dict.fromkeys((37, 38), "firmware error"),
@@ -38,7 +39,11 @@ _PASSING = {
     92: "high rate of corrected ECC errors",
     94: "contained memory error",
     **dict.fromkeys((157, 161), "a faulty unit could not be retired"),
+    159: "error on the link to the CPU",
     160: "a memory channel was marked for retirement",
+    **dict.fromkeys((166, 170), "error on an encrypted NVLink"),
+    168: "its memory has shrunk after errors in a protected region",
+    176: "too many corrected PCIe errors",
 }
 _NVLINK5 = range(144, 151)
 _RECOVERABLE = {
@@ -56,6 +61,9 @@ _RECOVERABLE = {
     143: "the GPU failed to initialise",
     156: "a faulty unit was marked for retirement",
     158: "fatal timeout",
+    167: "fatal PCIe timeout",
+    173: "the link to the CPU has failed",
+    175: "a memory error made the GPU's system processor time out",  # in place of 119
 }
 _FATAL = {
     54: "auxiliary power is not connected",
@@ -64,7 +72,9 @@ _FATAL = {
 }
 # They ask for nothing, or only add detail to another code.
 _INFORMATIONAL = {66, 67, 93, 106, 107, 121, 137, 141, 152, 153, *range(162, 166), 171, 172}
-_CONTAINED, _ACTION_CHANGED = 94, 154
+_CONTAINED, _LINK_EVENT, _ACTION_CHANGED = 94, 149, 154
+# The causes of a link going down that are logged as Fatal, but that the catalogue ignores.
+_HARMLESS_LINK_DOWN = (0b100110, 0b101000)
 
 _CLASSES: tuple[tuple[dict[int, str], Severity, str], ...] = (
     (_APPLICATION, "application", APPLICATION),
@@ -83,6 +93,7 @@ _XID = re.compile(
 )
 _OFF_BUS = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_SLOT}.*fallen off the bus", re.DOTALL)
 _ASKS_FOR_RESET = re.compile(r"RST: (Yes, D-RST: \w+|No, D-RST: Yes)\W*$")
+_INTERRUPT_INFO = re.compile(r"Link \d+ \(0x([0-9a-f]{8})")
 _NEW_ACTION = re.compile(r" to 0x([0-9a-f]+) \([^)]*\)\W*$")
 
 
@@ -105,6 +116,8 @@ def _classify(code: int, detail: str) -> tuple[Severity, str, str] | None:
         return None
     if code == _CONTAINED and _ASKS_FOR_RESET.search(detail):
         return "recoverable", reasons.UNCORRECTABLE_ECC, "contained memory error that needs a reset"
+    if code == _LINK_EVENT and _link_down_cause(detail) in _HARMLESS_LINK_DOWN:
+        return "passing", PASSING, "an NVLink went down for a reason that needs no reset"
     if code == _ACTION_CHANGED:
         return _asked_for(detail)
     for meanings, severity, reason in _CLASSES:
@@ -112,6 +125,14 @@ def _classify(code: int, detail: str) -> tuple[Severity, str, str] | None:
             return severity, _OWN_REASONS.get(code, reason), meanings[code]
     # No pod is evicted on a guess. The new proof, and NVML's recovery action, tell if it matters.
     return "passing", PASSING, "a code that gpusteward does not know"
+
+
+def _link_down_cause(detail: str) -> int | None:
+    """Return bits 20 to 25 of the interrupt information, if its low bits say "link down"."""
+    match = _INTERRUPT_INFO.search(detail)
+    info = int(match[1], 16) if match else 0
+    is_link_down = info & 0x3FF == 0x1C6 or info & 0x7F == 0x11  # the older and newer encodings
+    return info >> 20 & 0x3F if is_link_down else None
 
 
 def _asked_for(detail: str) -> tuple[Severity, str, str]:

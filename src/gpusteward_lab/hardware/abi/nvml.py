@@ -1,6 +1,7 @@
 """libnvidia-ml.so.1. Codes and layouts are those of NVIDIA's own Python binding."""
 
 import struct
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
@@ -28,6 +29,7 @@ FIRST_HANDLE = 0x7E00_0000_1000  # wider than an int, so that a truncated handle
 _INIT_FLAG_NO_ATTACH = 2
 _LINK_TO_GPU, _LINK_TO_SWITCH = 0, 2
 _FABRIC_IN_PROGRESS, _FABRIC_COMPLETED = 2, 3
+_FABRIC_REGISTRATION_SECONDS = 0.3
 _UNCORRECTED = 1
 _MEMORY_CLOCK, _MEMORY_MEGAHERTZ = 2, 1593
 _REMAPS_FROM = 8  # Ampere's compute capability. Older GPUs retire pages.
@@ -78,6 +80,7 @@ class Nvml(Library):
     def __init__(self, machine: Machine, caller: Caller) -> None:
         super().__init__(machine, caller)
         self._users = 0
+        self._registered_at: dict[int | None, float] = {}  # with the fabric, by the GPU's minor
         self._gpus: list[Gpu] = []
         self._files: dict[int | None, OpenFile] = {}  # by the GPU's minor; None is nvidiactl
 
@@ -211,7 +214,9 @@ class Nvml(Library):
     def fabric(self, handle: Word, result: Word) -> None:
         if not model_of(gpu := self._gpu(handle)).fabric:
             raise StatusError(Status.NOT_SUPPORTED)
-        down = self.machine.has(Fault.FABRIC_DOWN, gpu)
+        down = self.machine.has(
+            Fault.FABRIC_DOWN, gpu
+        ) or time.monotonic() < self._registered_at.get(gpu.minor, 0)
         cluster, state = (b"", _FABRIC_IN_PROGRESS) if down else (_CLUSTER_UUID, _FABRIC_COMPLETED)
         self.caller.pack("16sIIB", result, cluster, Status.SUCCESS, 0, state)
 
@@ -335,6 +340,10 @@ class Nvml(Library):
 
     def _attach(self, gpu: Gpu) -> None:
         if gpu.minor not in self._files:
+            # The first open starts a GPU, and each start registers it with the fabric anew.
+            number = (self.machine.boot.majors.nvidia, gpu.minor)
+            if all(file.number != number for file in self.machine.boot.open_files):
+                self._registered_at[gpu.minor] = time.monotonic() + _FABRIC_REGISTRATION_SECONDS
             try:
                 self._files[gpu.minor] = open_gpu(self.machine, self.caller, gpu)
             except OSError:
