@@ -4,7 +4,7 @@ PARALLEL := --numprocesses=logical --maxprocesses=8 --dist=worksteal
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 
-.PHONY: help setup demo bench soak soak-reboots test test-unit test-kernel lint format generate picture lock
+.PHONY: help setup demo bench soak soak-reboots test test-unit test-release test-kernel lint format generate picture lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -28,16 +28,19 @@ soak-reboots: setup ## Reboot nodes and recreate driver pods at random. ARGS="--
 	@$(BIN)/python -m gpusteward_lab.soak $(ARGS)
 
 # Unit tests share the cores. Those with a lab have the machine to themselves.
-test: setup ## Run the tests, end to end included
+test: setup ## Test every feature, end to end included
 ifeq ($(ARGS),)
-	$(BIN)/pytest tests/unit $(PARALLEL)
-	$(BIN)/pytest --ignore=tests/unit
+	$(BIN)/pytest -m "not release" tests/unit $(PARALLEL)
+	$(BIN)/pytest -m "not release" --ignore=tests/unit --durations=20
 else
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not release" $(ARGS)
 endif
 
+test-release: setup ## Run the slow tests that `make test` leaves out: chaos, soaks, scale, packaging
+	$(BIN)/pytest -m release --durations=20 $(ARGS)
+
 test-unit: setup ## Run the tests that need no cluster
-	$(BIN)/pytest tests/unit $(PARALLEL) $(ARGS)
+	$(BIN)/pytest -m "not release" tests/unit $(PARALLEL) $(ARGS)
 
 test-kernel: setup ## Run the VFIO and SR-IOV tests on a real kernel, under QEMU
 	$(BIN)/python -m tests.kernel.guest $(ARGS)

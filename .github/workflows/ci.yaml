@@ -5,6 +5,9 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -20,9 +23,20 @@ jobs:
       # The lab's full nodes need root.
       - run: sudo --preserve-env=CI .ci/run
 
+  # Nightly, before a tag is published, and on request.
+  release-tests:
+    if: github.ref_type == 'tag' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
+        with:
+          persist-credentials: false
+      - run: sudo --preserve-env=CI make test-release
+
   publish:
     if: github.ref_type == 'tag'
-    needs: check
+    needs: [check, release-tests]
     runs-on: ubuntu-24.04
     permissions:
       contents: read

@@ -7,6 +7,7 @@ from gpusteward_lab.chaos.run import endure, start_lab
 from gpusteward_lab.chaos.steps import schedule
 
 
+@pytest.mark.release
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("light", "size", "steps"), [(True, 30, 30), (False, 2, 10)])
 def test_the_promises_hold_under_faults_and_outages(request, tmp_path, light, size, steps):

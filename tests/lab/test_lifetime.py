@@ -130,7 +130,9 @@ def test_a_lab_listens_only_on_loopback_and_leaves_nothing(request, machine, lab
     assert os.listdir(tmp_path) == ["mine"]
 
 
-@pytest.mark.parametrize("kind", ["real kubelets", "light nodes"])
+@pytest.mark.parametrize(
+    "kind", ["real kubelets", pytest.param("light nodes", marks=pytest.mark.release)]
+)
 def test_the_demo_runs_a_pod_on_each_vendor(request, machine, tmp_path, kind):
     if kind == "real kubelets":
         request.getfixturevalue("full_nodes")
@@ -152,6 +154,7 @@ def test_the_demo_runs_a_pod_on_each_vendor(request, machine, tmp_path, kind):
     assert (machine.new(), os.listdir(tmp_path)) == (set(), [])
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("moment", ["Installing", "2. A pod"])
 def test_ctrl_c_tears_the_demo_down(machine, tmp_path, moment):
     with subprocess.Popen(

@@ -14,6 +14,8 @@ from tests import builds
 from tests.admin import Cluster
 from tests.support import gpusteward
 
+pytestmark = pytest.mark.release
+
 MOVED = "/var/lib/snap/kubelet"
 
 

@@ -7,6 +7,7 @@ from benchmarks import fleet
 from tests.support import CHECKOUT
 
 
+@pytest.mark.release
 @pytest.mark.timeout(600)
 def test_neither_memory_nor_requests_run_away_with_the_fleet():
     costs = fleet.measure(1000, changes=2, quiet=3)

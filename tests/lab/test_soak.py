@@ -5,6 +5,7 @@ import pytest
 from gpusteward_lab.soak.run import LIGHT_NODES, soak, start_lab
 
 
+@pytest.mark.release
 @pytest.mark.timeout(900)
 def test_nothing_is_offered_unproven_and_no_node_stays_broken(tmp_path):
     lab = start_lab(tmp_path, light=True)
