@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpusteward.host.native import Request, Result, Task, View
+from gpusteward.host.native import ProgramResult, Request, Result, Task, View
 from gpusteward.host.threads import detached
 
 MAX_LINKS = 40  # as the kernel allows
@@ -94,6 +94,13 @@ class Host(ABC):
         """Run one of the machine's programs, confined to `root`, and return its output.
 
         Raises HostError if it is missing, fails or is late. Cancelling ends it.
+        """
+
+    @abstractmethod
+    async def execute_in(self, view: View, argv: Sequence[str], deadline: float) -> ProgramResult:
+        """Run the program at the path `argv[0]` as a task is run: in a view, and unprivileged.
+
+        Raises TaskError if it cannot start or is late.
         """
 
     def clock(self) -> float:

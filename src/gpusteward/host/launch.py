@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import json
 import os
-import resource
 import shutil
 import signal
 import sys
@@ -18,7 +17,6 @@ from typing import NamedTuple, Protocol
 
 from gpusteward.host import sandbox
 from gpusteward.host.base import HostError
-from gpusteward.host.local import OPEN_FILES
 from gpusteward.host.native import View
 
 _SELINUX = Path("/sys/fs/selinux/enforce")
@@ -129,6 +127,5 @@ async def _run(
 
 if __name__ == "__main__":
     sandbox.isolate(*json.loads(sys.argv[1]))
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, OPEN_FILES), hard))
+    sandbox.limit_open_files()
     os.execvp(sys.argv[2], sys.argv[2:])

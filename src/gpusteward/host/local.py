@@ -16,12 +16,19 @@ import msgspec
 from gpusteward.host import kmsg
 from gpusteward.host.base import Host, HostError, ProgramFailedError, Stat
 from gpusteward.host.child import Job
-from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
+from gpusteward.host.native import (
+    ProgramResult,
+    Request,
+    Result,
+    Task,
+    TaskError,
+    TaskTimeoutError,
+    View,
+)
+from gpusteward.host.program import run_program
+from gpusteward.host.sandbox import OPEN_FILES
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# NVML sizes two tables by the limit on open files, 52 bytes for each. containerd 1.x can give a
-# container a limit of a billion, so a host's program gets no more than this.
-OPEN_FILES = 16384
 # A program of its own, because code between fork and exec is unsafe in a process with threads.
 _CHROOT = f"""
 import os, resource, sys
@@ -127,6 +134,9 @@ class LocalHost(Host):
         if child.returncode:
             raise ProgramFailedError(f"`{command}` {_cause_of_death(child.returncode, output)}")
         return output.decode(errors="replace")
+
+    async def execute_in(self, view: View, argv: Sequence[str], deadline: float) -> ProgramResult:
+        return await self.run(run_program, [self._root + argv[0], *argv[1:]], view, deadline)
 
     def _find_program(self, name: str, root: str) -> str:
         places = [name] if "/" in name else [f"{folder}/{name}" for folder in _PATH.split(":")]

@@ -25,6 +25,14 @@ class View(msgspec.Struct, frozen=True):
     folders: dict[str, str] = {}  # by the path that the task sees
 
 
+class ProgramResult(msgspec.Struct, frozen=True):
+    """How a program ended that ran in a view."""
+
+    status: int
+    output: str  # with its standard error
+    isolated: bool  # as in `Native`
+
+
 class DeviceFile(Protocol):
     def ioctl(self, request: int, argument: ctypes.Structure) -> int | None:
         """Issue an ioctl, which may write to `argument`. Returns its result, or raises OSError."""

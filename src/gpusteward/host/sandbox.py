@@ -6,6 +6,7 @@ therefore pass on a node where every pod fails.
 
 import ctypes
 import os
+import resource
 import signal
 from pathlib import Path
 
@@ -16,6 +17,10 @@ _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MNT_DETACH = 2, 4, 8, 2
 _PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
 _CAPABILITY_VERSION_3 = 0x2008_0522
 
+# NVML sizes two tables by the limit on open files, 52 bytes for each. containerd 1.x can give a
+# container a limit of a billion, so whatever may load NVML gets no more than this.
+OPEN_FILES = 16384
+
 _IN_EVERY_CONTAINER = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,10 +29,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def confine(nodes: dict[str, str], folders: dict[str, str]) -> bool:
     """Leave only `nodes` in /dev, mount `folders`, and drop every capability.
 
-    Return False if this process may not have a mount namespace, and so keeps the /dev it had.
+    Return False if this process may not have a mount namespace, or may not mount in it.
+    It then keeps the /dev that it had.
     """
     try:
         _enter_mount_namespace()
+        _try_mounting()
     except OSError:
         isolated = False
     else:
@@ -36,8 +43,18 @@ def confine(nodes: dict[str, str], folders: dict[str, str]) -> bool:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)  # or running nvidia-modprobe would bring privileges back
     header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
     _check(_libc.capset(header, nothing))
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
+    limit_open_files()
     return isolated
+
+
+def limit_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, OPEN_FILES), hard))
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def isolate(nodes: dict[str, str], folders: dict[str, str]) -> None:
@@ -70,6 +87,19 @@ def _enter_mount_namespace() -> None:
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     _mount("none", "/", _MS_REC | _MS_PRIVATE)
+
+
+def _try_mounting() -> None:
+    """Build a /dev and take it down again. Raises OSError, and leaves /dev as it was.
+
+    A sandbox or a security policy may grant the namespace, and then refuse one of the mounts.
+    """
+    original = os.stat("/dev").st_dev
+    try:
+        _replace_dev({"/dev/null": "/dev/null"})
+    finally:
+        if os.stat("/dev").st_dev != original:
+            unmount("/dev")
 
 
 def _replace_dev(nodes: dict[str, str]) -> None:

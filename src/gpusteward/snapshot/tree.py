@@ -5,9 +5,11 @@ import os
 import posixpath
 import stat
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import NoReturn
 
 from gpusteward.host.base import MAX_LINKS, Host, Stat
+from gpusteward.host.native import ProgramResult, TaskError, View
 from gpusteward.snapshot.format import Entry, named_error
 
 TYPES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK, "char": stat.S_IFCHR}
@@ -29,9 +31,12 @@ class ReadOnlyHost(Host):
     def make_link(self, path: str, target: str) -> None:
         _refuse(path)
 
+    async def execute_in(self, view: View, argv: Sequence[str], deadline: float) -> ProgramResult:
+        raise TaskError(f"{argv[0]} is not run on a host that is only read")
+
 
 def _refuse(path: str) -> NoReturn:
-    raise OSError(errno.EROFS, "a snapshot changes nothing", path)
+    raise OSError(errno.EROFS, "this command changes nothing", path)
 
 
 class TreeHost(ReadOnlyHost):

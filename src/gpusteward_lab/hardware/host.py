@@ -12,11 +12,21 @@ import msgspec
 
 from gpusteward.host import kmsg
 from gpusteward.host.base import Host, HostError, ProgramFailedError, Stat
-from gpusteward.host.native import Native, Request, Result, Task, TaskError, TaskTimeoutError, View
+from gpusteward.host.native import (
+    Native,
+    ProgramResult,
+    Request,
+    Result,
+    Task,
+    TaskError,
+    TaskTimeoutError,
+    View,
+)
 from gpusteward_lab.hardware import programs
 from gpusteward_lab.hardware.kernel import log
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process
+from gpusteward_lab.hardware.programs import smi_query
 from gpusteward_lab.hardware.tree import CharDevice, Link, mode_of
 
 T = TypeVar("T")
@@ -24,6 +34,8 @@ _PATH = ("/usr/sbin", "/usr/bin")
 
 
 class SimulatedHost(Host):
+    isolates = True  # whether its tasks may have a mount namespace
+
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
@@ -54,12 +66,24 @@ class SimulatedHost(Host):
         def main(native: Native) -> bytes:
             return msgspec.json.encode(task(native, msgspec.json.decode(sent, type=request_type)))
 
+        answer = await self._run_in(view, main, deadline)
+        return typing.cast(Result, msgspec.json.decode(answer, type=result_type))
+
+    async def execute_in(self, view: View, argv: Sequence[str], deadline: float) -> ProgramResult:
+        if not (self.find(argv[0]) and argv[0].endswith("/nvidia-smi")):
+            raise TaskError(f"the lab cannot run {argv[0]} in a view")
+
+        def main(native: Native) -> ProgramResult:
+            return ProgramResult(*smi_query.nvidia_smi(native, argv[1:]), native.isolated)
+
+        return await self._run_in(view, main, deadline)
+
+    async def _run_in(self, view: View, main: Callable[[Native], T], deadline: float) -> T:
         try:
             async with asyncio.timeout(deadline):
-                answer = await run_process(self.machine, view, main)
+                return await run_process(self.machine, view, main, isolated=self.isolates)
         except TimeoutError:
             raise TaskTimeoutError(f"no answer within {deadline:g} s") from None
-        return typing.cast(Result, msgspec.json.decode(answer, type=result_type))
 
     def write(self, path: str, text: str) -> None:
         self.machine.write(path, text.encode())
@@ -112,9 +136,14 @@ async def run_process(
     *,
     name: str = "python3",
     cgroup: str = "/",
+    isolated: bool = True,
 ) -> T:
     """Run `main` as a process of the machine. A crash raises TaskError; cancelling kills it."""
+    if not isolated:
+        nodes = {p: p for p, node in machine.tree.walk("/dev") if isinstance(node, CharDevice)}
+        view = msgspec.structs.replace(view, nodes=nodes, folders={})
     process = Process(machine, view, name, cgroup)
+    process.isolated = isolated
 
     def work() -> T:
         try:
