@@ -52,7 +52,6 @@ def release(root: Path) -> str:
 
 
 def index_modules(root: Path) -> None:
-    (root / "lib").symlink_to("usr/lib")
     run([*program(root, "sbin/depmod"), "--basedir", root, release(root)])
 
 
