@@ -1,7 +1,7 @@
 """NVIDIA's device nodes, which programs make. The kernel neither makes nor removes them."""
 
 from gpusteward_lab.hardware.boot import MODESET_MINOR, NVIDIACTL_MINOR, Boot
-from gpusteward_lab.hardware.kernel import caps, dev
+from gpusteward_lab.hardware.kernel import caps, dev, mig
 from gpusteward_lab.hardware.tree import CharDevice, Link
 
 UVM = ("nvidia-uvm", "nvidia-uvm-tools")
@@ -27,7 +27,12 @@ def make(boot: Boot, root: str, *names: str, linked: bool = False) -> None:
 
 
 def make_for_nvml(boot: Boot, root: str) -> None:
-    """Make what NVML does when it runs with privilege."""
+    """Make what NVML does when it runs with privilege and lists the MIG devices.
+
+    A GPU instance with no compute instance is no device, so its node is not made.
+    """
     names = ["nvidiactl", *(f"nvidia{gpu.minor}" for gpu in boot.driven_by("nvidia"))]
-    names += [f"{caps.NODE_PREFIX}{minor}" for minor in caps.present(boot).values()]
+    devices = [device for gpu in boot.driven_by("nvidia") for device in mig.devices(gpu)]
+    minors = (caps.CONFIG, caps.MONITOR, *(minor for device in devices for minor in device.minors))
+    names += [f"{caps.NODE_PREFIX}{minor}" for minor in minors]
     make(boot, root, *names)

@@ -10,10 +10,12 @@ import pytest
 
 from gpusteward.host.base import HostError
 from gpusteward.host.native import View
+from gpusteward_lab.hardware import nvidia_nodes
 from gpusteward_lab.hardware.abi import LIBRARIES
 from gpusteward_lab.hardware.boot import DRIVER_ROOT, Gpu
 from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.host import SimulatedHost
+from gpusteward_lab.hardware.kernel.caps import NODE_PREFIX, node_path, possible
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process
 from gpusteward_lab.hardware.spec import SpecError, parse_node
@@ -21,6 +23,7 @@ from gpusteward_lab.light.vectoradd import vectoradd
 
 CAPS = "/proc/driver/nvidia/capabilities"
 ONE, ONE_MEDIA, ONE_DOUBLE, TWO, THREE, FOUR = 19, 20, 15, 14, 9, 5  # profile ids
+ANY_INSTANCE = "the capability of each GPU instance that there could be"
 HALVES = "a=a100,mig=3g.40gb:2"
 
 
@@ -36,7 +39,12 @@ def access(instance):
 def view_of(machine, *caps, env=None):
     root = machine.boot.nvidia_root
     nodes = ["/dev/nvidiactl", "/dev/nvidia-uvm", *(f"/dev/nvidia{g.minor}" for g in machine.gpus)]
-    nodes += [cap_node(machine, name) for name in caps]
+    nodes += [cap_node(machine, name) for name in caps if name != ANY_INSTANCE]
+    if ANY_INSTANCE in caps:
+        minors = [minor for name, minor in possible().items() if re.match(r"gpu0/gi\d+/acc", name)]
+        with machine.changing() as boot:
+            nvidia_nodes.make(boot, root, *(f"{NODE_PREFIX}{minor}" for minor in minors))
+        nodes += map(node_path, minors)
     return View(
         {path: root + path for path in nodes},
         {name: f"{root}/usr/lib/x86_64-linux-gnu/{name}" for name in LIBRARIES},
@@ -48,7 +56,7 @@ def run(machine, view, main):
     return Process(machine, view, "test", "/").run(main)
 
 
-def nvml(machine, work, caps=("mig/config", "mig/monitor")):
+def nvml(machine, work, caps=("mig/config", "mig/monitor", ANY_INSTANCE)):
     """Call `work` with the first GPU's handle, in a process that has these capabilities."""
 
     def main(native):
@@ -255,6 +263,7 @@ def test_a_process_sees_and_changes_only_what_its_capabilities_allow():
         (lambda gpu: nv.nvmlDeviceGetGpuInstanceRemainingCapacity(gpu, ONE), ["mig/monitor"]),
         (partial(count_instances, profile=THREE), ["mig/monitor"]),
         (partial(destroy, number=2), ["mig/monitor", *access(2)]),
+        (partial(destroy, number=2), ["mig/config", "mig/monitor", *access(1)]),
         (partial(placements, profile=THREE), access(2)),
         (nv.nvmlDeviceGetMemoryInfo, access(2)),
     ):
@@ -308,7 +317,7 @@ def test_a_cuda_process_has_its_instances_memory_and_pins_only_that_instance():
         with pytest.raises(nv.NVMLError_InUse):
             destroy(gpu, 2)
 
-    run(machine, view_of(machine, "mig/config", *access(2)), main)
+    run(machine, view_of(machine, "mig/config", access(1)[0], *access(2)), main)
     nvml(machine, partial(destroy, number=2))
     assert machine.gpus[0].instances == ()
 

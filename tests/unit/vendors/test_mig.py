@@ -1,5 +1,7 @@
 """MIG instances on simulated GPUs: finding them, making them, and changing the mode."""
 
+import errno
+
 import pytest
 
 from gpusteward.api.change import Purpose
@@ -13,6 +15,7 @@ from gpusteward.vendors.abilities import Offering
 from gpusteward.vendors.nvidia.mig import build, profiles
 from gpusteward_lab.hardware.abi import nvml_mig
 from gpusteward_lab.hardware.abi.library import StatusError
+from gpusteward_lab.hardware.kernel import mig as simulated_mig
 
 WHOLE = Mig(enabled=False)
 
@@ -85,6 +88,50 @@ async def test_a_gpu_is_divided_and_made_whole_again(rig, hardware):
     # What is known while the mode is off is what the driver says once it is on.
     assert gpu.mig.profiles == whole.mig.profiles
     assert await divide(node, WHOLE) == whole
+
+
+@pytest.mark.parametrize("hardware", ["a100,mig=on", "h100,mig=on,driver=container"])
+async def test_seven_instances_are_made_with_no_failed_attempt(rig, hardware):
+    node = rig(hardware)
+    if "container" in hardware:
+        node.machine.start_driver("compute")
+    assert len((await divide(node, {"1g.10gb": 7})).devices) == 7
+    pair = ["nvmlDeviceCreateGpuInstance", "nvmlGpuInstanceCreateComputeInstance"]
+    assert [write.path for write in calls(node, "nvml")] == pair * 7
+
+
+async def test_an_empty_gpu_instance_with_no_node_is_found_and_finished(rig):
+    node = rig("h100,mig=on,driver=container")  # whose nvidia-smi makes no node for it
+    node.machine.start_driver("compute")
+    with node.machine.changing() as boot:
+        [gpu] = boot.gpus
+        simulated_mig.create_instance(boot, gpu.address, gpu.model.mig.whole)
+    assert [each.profile for each in (await node.gpu()).slices] == ["7g.80gb"]
+    assert (await divide(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
+
+
+async def test_no_instance_is_made_if_its_node_cannot_be(rig, monkeypatch):
+    node = rig("a100,mig=on")
+
+    def read_only(path, *_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(node.host, "make_node", read_only)
+    with pytest.raises(HostError, match=r"cannot make /dev/nvidia-caps/\S+: Read-only"):
+        await divide(node, {"7g.80gb": 1})
+    assert calls(node, "nvml") == []
+
+
+async def test_a_user_who_may_not_make_nodes_still_sees_the_instances(rig, monkeypatch):
+    node = rig("a100,mig=3g.40gb")
+    [device] = (await node.gpu()).devices
+    node.host.remove_file(device.access.nodes[1].source)
+
+    def not_root(path, *_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(node.host, "make_node", not_root)
+    assert (await node.gpu()).devices == (device,)
 
 
 async def test_an_old_driver_that_lists_no_profiles_is_planned_for_all_the_same(rig, monkeypatch):

@@ -92,9 +92,10 @@ async def test_capability_nodes_get_their_own_modes(rig):
     node = rig("a100,driver=container")
     await divide(node, {"7g.80gb": 1})
     folder = f"{ROOT}/dev/nvidia-caps"
-    before = {name: mode_of(node, f"{folder}/{name}") for name in node.host.names(folder)}
+    in_use = [f"nvidia-cap{minor}" for minor in (1, 2, 3, 4)]  # config, monitor, gi0 and its ci0
+    before = {name: mode_of(node, f"{folder}/{name}") for name in in_use}
     assert set(before.values()) == {0o400, 0o444}
-    for name in before:
+    for name in node.host.names(folder):
         node.host.remove_file(f"{folder}/{name}")
     await mend(node)
     assert {name: mode_of(node, f"{folder}/{name}") for name in before} == before

@@ -1,8 +1,9 @@
 """Makes the driver's device nodes and their /dev/char links, which udev knows nothing of."""
 
 import asyncio
+import contextlib
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors, is_node
@@ -14,8 +15,46 @@ from gpusteward.vendors.nvidia.permissions import Permissions
 
 async def make(site: Site, addresses: Sequence[str]) -> list[str]:
     """Put right the control nodes and these GPUs' own. Return a sentence for each that is not."""
-    host, complaints = site.host, []
-    for node, wanted in (await asyncio.to_thread(_wrong, site, addresses)).items():
+    return await _put(site.host, await asyncio.to_thread(_wrong, site, addresses))
+
+
+async def make_capabilities(site: Site, minor: int) -> bool:
+    """Make the missing nodes of a GPU's MIG instances. Return whether any were missing.
+
+    Whoever then needs a node that could not be made says so.
+    """
+    host, found = site.host, driver.find_driver(site)
+    missing = {
+        path: node
+        for path, node in caps.nodes(host, found, caps.needed(host, [minor])).items()
+        if node.numbers and not is_node(host, node.source, node.numbers)
+    }
+    wanted = {node: permissions.read(host, path) for path, node in missing.items()}
+    # For a user who is not root, the driver's setuid program makes them.
+    if await _put(host, wanted) and driver.has_program(host, found, "nvidia-modprobe"):
+        with contextlib.suppress(HostError):
+            arguments = (word for path in missing for word in ("-f", path))
+            await driver.run(site, "nvidia-modprobe", *arguments)
+    return bool(missing)
+
+
+async def make_future_capabilities(site: Site, minor: int) -> dict[str, str]:
+    """Make the nodes of the GPU instances that a GPU could be given, and return them for a view.
+
+    Only a process that opens a GPU instance's own node may give it compute instances, and a task
+    can neither make a node nor see one that is made after it began. Raises HostError.
+    """
+    host = site.host
+    nodes = await asyncio.to_thread(caps.of_future_instances, host, driver.find_driver(site), minor)
+    wrong = [node for node in nodes if node.numbers and not _is_right(host, node)]
+    if complaints := await _put(host, dict.fromkeys(wrong, Permissions(caps.ACCESS_MODE))):
+        raise HostError(complaints[0])
+    return {node.path: node.source for node in nodes if node.numbers}
+
+
+async def _put(host: Host, nodes: Mapping[Node, Permissions]) -> list[str]:
+    complaints = []
+    for node, wanted in nodes.items():
         assert node.numbers
         if not wanted.managed:
             complaints.append(

@@ -19,6 +19,7 @@ from gpusteward.vendors.drm import drm_nodes
 from gpusteward.vendors.finding import Finding, unchecked
 from gpusteward.vendors.model import Access, Device, Gpu, Site, Survey
 from gpusteward.vendors.nvidia import (
+    devfiles,
     driver,
     health,
     kernel,
@@ -86,8 +87,8 @@ async def _inquire(
 
     userland, report = await ask()
     made = [
-        await caps.make_nodes(site, address, gpu.minor)
-        for address, gpu in report.gpus.items()
+        await devfiles.make_capabilities(site, gpu.minor)
+        for gpu in report.gpus.values()
         if gpu.divided and gpu.minor is not None
     ]
     return await ask() if any(made) else (userland, report)

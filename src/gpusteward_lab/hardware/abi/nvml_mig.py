@@ -131,12 +131,12 @@ class NvmlWithMig(Nvml):
 
     @export("nvmlGpuInstanceGetComputeInstancePossiblePlacements")
     def compute_placements(self, handle: Word, profile_id: int, result: Word, count: Word) -> None:
-        profile = _compute_profile(*self._instance(handle), profile_id)
+        profile = _compute_profile(*self._subscribe(handle), profile_id)
         self._write_placements(result, count, profile.starts, profile.slices)
 
     @export("nvmlGpuInstanceGetComputeInstanceRemainingCapacity")
     def compute_capacity(self, handle: Word, profile_id: int, result: Word) -> None:
-        gpu, instance = self._instance(handle)
+        gpu, instance = self._subscribe(handle)
         free = mig.free_compute_starts(instance, _compute_profile(gpu, instance, profile_id))
         self.caller.pack("I", result, len(free))
 
@@ -151,6 +151,7 @@ class NvmlWithMig(Nvml):
     @export("nvmlComputeInstanceDestroy")
     def destroy_compute(self, handle: Word) -> None:
         gpu, instance, compute = self._device(handle, _COMPUTE)
+        self._subscribe(_INSTANCE + instance.serial)
         what = f"gi{instance.id} ci{compute.id}"
         with self._change("nvmlComputeInstanceDestroy", gpu, what) as boot:
             self._fail_if(Fault.MIG_DESTROY_BUSY, gpu, Status.IN_USE)
@@ -158,14 +159,14 @@ class NvmlWithMig(Nvml):
 
     @export("nvmlGpuInstanceGetComputeInstances")
     def computes(self, handle: Word, profile_id: int, result: Word, count: Word) -> None:
-        gpu, instance = self._instance(handle)
+        gpu, instance = self._subscribe(handle)
         profile = _compute_profile(gpu, instance, profile_id)
         handles = [_COMPUTE + each.serial for each in instance.computes if each.profile == profile]
         self._write_handles(result, count, handles)
 
     @export("nvmlGpuInstanceGetComputeInstanceById")
     def compute_by_id(self, handle: Word, number: int, result: Word) -> None:
-        computes = self._instance(handle)[1].computes
+        computes = self._subscribe(handle)[1].computes
         self._write_found(result, [_COMPUTE + c.serial for c in computes if c.id == number])
 
     @export("nvmlComputeInstanceGetInfo_v2")
@@ -263,7 +264,7 @@ class NvmlWithMig(Nvml):
     def _create_compute(
         self, handle: int, profile_id: int, place: Sequence[int] | None, result: int
     ) -> None:
-        gpu, instance = self._instance(handle)
+        gpu, instance = self._subscribe(handle)
         profile = _compute_profile(gpu, instance, profile_id)
         start = _start(place, profile.slices, result)
         what = f"gi{instance.id} {_at(profile.name, start)}"
@@ -336,6 +337,15 @@ class NvmlWithMig(Nvml):
         gpu, instance = self._find_instance(handle)
         return self._gpu(self._handle_of(gpu)), instance
 
+    def _subscribe(self, handle: int) -> tuple[Gpu, GpuInstance]:
+        """Every command on compute instances goes through a subscription to their GPU instance.
+
+        The kernel grants one only for that instance's own capability: mig/config is not enough.
+        """
+        gpu, instance = self._instance(handle)
+        self._require(caps.minor_of(gpu, instance))
+        return gpu, instance
+
     def _device(self, handle: int, kind: int) -> MigDevice:
         self._require_init()
         device = self._find_device(handle, kind)
@@ -351,7 +361,7 @@ class NvmlWithMig(Nvml):
         return device
 
     def _compute_fields(self, handle: int, constant: int, engines: int) -> tuple[int | bytes, ...]:
-        gpu, instance = self._instance(handle)
+        gpu, instance = self._subscribe(handle)
         if engines or constant >= _COMPUTE_CONSTANTS:
             raise StatusError(Status.INVALID_ARGUMENT)
         profile = _compute_profile(gpu, instance, constant)

@@ -8,6 +8,7 @@ from gpusteward.api.layout import Slice
 from gpusteward.api.mig import MigProfile
 from gpusteward.host.base import HostError
 from gpusteward.vendors.model import Site
+from gpusteward.vendors.nvidia import devfiles
 from gpusteward.vendors.nvidia.mig import caps, placement, profiles, task
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.mode import set_mode
@@ -69,8 +70,12 @@ async def rebuild(gpu: Handle, choose: Chooser) -> None:
         work = choose(report, table)
         if work == Work():
             return
-        outcome = await gpu.run(task.carry_out, task.Order(gpu.address, report.profile_ids, work))
-        await caps.make_nodes(gpu.site, gpu.address, gpu.minor)
+        future: dict[str, str] = {}
+        if any(creation.instance is None for creation in work.creations):
+            future = await devfiles.make_future_capabilities(gpu.site, gpu.minor)
+        order = task.Order(gpu.address, report.profile_ids, work)
+        outcome = await gpu.run(task.carry_out, order, future)
+        await devfiles.make_capabilities(gpu.site, gpu.minor)
         if not outcome.failure:
             return
         if not outcome.in_use:

@@ -1,19 +1,20 @@
 """The driver's capabilities: device nodes that a process must open to see or use an instance."""
 
-import contextlib
 import re
 from collections.abc import Iterable
 
-from gpusteward.host.base import Host, HostError
+from gpusteward.host.base import Host
 from gpusteward.host.devices import character_majors, is_node
-from gpusteward.vendors.model import Node, Site
-from gpusteward.vendors.nvidia import driver, kernel, permissions
+from gpusteward.vendors.model import Node
+from gpusteward.vendors.nvidia import kernel, permissions
 from gpusteward.vendors.nvidia.driver import Driver
 
 NODES = "/dev/nvidia-caps/"
+ACCESS_MODE = 0o444  # what the driver gives the capability of a new instance
 
 _FOLDER = "/proc/driver/nvidia/capabilities"
 _OF_ALL_GPUS = (f"{_FOLDER}/mig/config", f"{_FOLDER}/mig/monitor")
+_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 
 
 def path(minor: int, instance: int, compute: int | None = None) -> str:
@@ -53,33 +54,36 @@ def nodes(host: Host, found: Driver, capabilities: Iterable[str]) -> dict[str, N
     major, known = character_majors(host).get("nvidia-caps"), {}
     for each in capabilities:
         if match := re.search(r"^DeviceFileMinor: (\d+)$", host.text(each) or "", re.MULTILINE):
-            name = f"{NODES}nvidia-cap{match[1]}"
-            numbers = None if major is None else (major, int(match[1]))
             key = "compute-instance" if "/ci" in each else "gpu-instance"
-            mode = permissions.read(host, each).least
-            known[each] = Node(key, name, found.dev_root + name, numbers, mode)
+            known[each] = _node(
+                found, key, major, int(match[1]), permissions.read(host, each).least
+            )
     return known
+
+
+def of_future_instances(host: Host, found: Driver, minor: int) -> list[Node]:
+    """Return the node of each GPU instance that this GPU could be given, and does not have yet.
+
+    The driver sets a minor aside for every possible instance, so its node can be made first.
+    """
+    major, existing = character_majors(host).get("nvidia-caps"), of_instances(host, minor)
+    listed = re.findall(rf"^gpu{minor}/gi(\d+)/access (\d+)$", host.text(_MINORS) or "", re.M)
+    return [
+        _node(found, "gpu-instance", major, int(number), ACCESS_MODE)
+        for instance, number in listed
+        if path(minor, int(instance)) not in existing
+    ]
+
+
+def _node(found: Driver, key: str, major: int | None, minor: int, mode: int | None) -> Node:
+    name = f"{NODES}nvidia-cap{minor}"
+    return Node(key, name, found.dev_root + name, None if major is None else (major, minor), mode)
 
 
 def in_view(host: Host, found: Driver, gpus: Iterable[int]) -> dict[str, str]:
     """Return the nodes that let a task see and change the instances of these GPUs."""
     every = nodes(host, found, needed(host, gpus)).values()
     return {node.path: node.source for node in every if is_node(host, node.source, node.numbers)}
-
-
-async def make_nodes(site: Site, address: str, minor: int) -> bool:
-    """Have the driver's programs make the nodes that are missing. Return whether any were."""
-    host, found = site.host, driver.find_driver(site)
-    every = nodes(host, found, needed(host, [minor]))
-    missing = [each for each, node in every.items() if not is_node(host, node.source, node.numbers)]
-    if not missing:
-        return False
-    argv = ["nvidia-smi", "-i", address]  # a driver container has no nvidia-modprobe
-    if driver.has_program(host, found, "nvidia-modprobe"):
-        argv = ["nvidia-modprobe", *(word for each in missing for word in ("-f", each))]
-    with contextlib.suppress(HostError):  # whoever needs a node says that it is missing
-        await driver.run(site, *argv)
-    return True
 
 
 def needed(host: Host, gpus: Iterable[int]) -> list[str]:

@@ -1,7 +1,7 @@
 """One GPU while it is being changed. No other is opened, so none is kept busy or can hang it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gpusteward.api.mig import MigProfile
@@ -11,7 +11,7 @@ from gpusteward.host.devices import character_majors
 from gpusteward.host.holders import holders
 from gpusteward.host.native import Request, Result, Task, TaskError, View
 from gpusteward.vendors.model import DEADLINE, Site
-from gpusteward.vendors.nvidia import driver, handover, kernel, nvml
+from gpusteward.vendors.nvidia import devfiles, driver, handover, kernel, nvml
 from gpusteward.vendors.nvidia.mig import caps, devices
 from gpusteward.vendors.nvidia.mig.query import MigReport
 
@@ -39,14 +39,16 @@ class Handle:
 
     async def read(self) -> tuple[MigReport, tuple[MigProfile, ...]]:
         """Return the instances and the profiles of a GPU that is in MIG mode."""
-        await caps.make_nodes(self.site, self.address, self.minor)
+        await devfiles.make_capabilities(self.site, self.minor)
         answer, report = await self._ask()
         if report.failure:
             raise HostError(f"NVML lists no MIG instances: {report.failure}")
         return report, devices.table_of(answer, self.function.device_id or 0)
 
-    async def run(self, task: Task[Request, Result], request: Request) -> Result:
-        view = await asyncio.to_thread(self._view)
+    async def run(
+        self, task: Task[Request, Result], request: Request, more_nodes: Mapping[str, str] = {}
+    ) -> Result:
+        view = await asyncio.to_thread(self._view, more_nodes)
         try:
             return await self.site.host.run(task, request, view, DEADLINE)
         except TaskError as error:
@@ -76,8 +78,8 @@ class Handle:
             raise HostError(f"{self.address} has no MIG mode")
         return answer, answer.mig
 
-    def _view(self) -> View:
+    def _view(self, more_nodes: Mapping[str, str]) -> View:
         host, found, minor = self.site.host, driver.find_driver(self.site), self.minor
         own = ("/dev/nvidiactl", f"/dev/nvidia{minor}")
         nodes = {path: found.dev_root + path for path in own} | caps.in_view(host, found, [minor])
-        return View(nodes, driver.shared_access(host, found).view().libraries)
+        return View({**nodes, **more_nodes}, driver.shared_access(host, found).view().libraries)

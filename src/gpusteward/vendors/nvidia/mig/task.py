@@ -1,4 +1,7 @@
-"""The task that destroys and creates instances. It needs the mig/config capability, not root."""
+"""The task that destroys and creates instances.
+
+It needs no root, but the mig/config capability and that of each GPU instance that it works in.
+"""
 
 import contextlib
 from collections.abc import Iterator
