@@ -54,6 +54,15 @@ def test_the_servers_defaults_are_the_models(control_plane):
         ({"validation": {"interval": "soon"}}, "such as 30s"),
         ({"validation": {"taintKey": "a b"}}, "spec.validation.taintKey"),
         ({"validation": {"taintKey": "node.kubernetes.io/unschedulable"}}, "own taints"),
+        ({"nodeSelectorExpressions": [{"key": "a", "operator": "In"}]}, "need values"),
+        (
+            {"nodeSelectorExpressions": [{"key": "a", "operator": "Exists", "values": ["b"]}]},
+            "take none",
+        ),
+        (
+            {"nodeSelectorExpressions": [{"key": "gpusteward.io/ready", "operator": "Exists"}]},
+            "a label that gpusteward sets",
+        ),
         ({"defaultMode": "vm"}, 'supported values: "container", "vm-passthrough"'),
         ({"disruption": {"maxUnavailable": 0}}, "spec.disruption.maxUnavailable"),
         ({"disruption": {"maxUnavailable": "0%"}}, "spec.disruption.maxUnavailable"),

@@ -65,6 +65,48 @@ spec:
                   maxLength: 63
                   pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?$
                   type: string
+              nodeSelectorExpressions:
+                description: A node must also match all of these to be managed.
+                maxItems: 16
+                type: array
+                items:
+                  description: As an entry of a label selector's matchExpressions.
+                  type: object
+                  properties:
+                    key:
+                      description: A label's key.
+                      maxLength: 317
+                      pattern: ^([a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                      x-kubernetes-validations:
+                      - rule: '!(self in [''dcm.amd.com/gpu-config-profile-state'', ''gpusteward.io/applied-mode'',
+                          ''gpusteward.io/applied-profile'', ''gpusteward.io/present'', ''gpusteward.io/ready'',
+                          ''gpusteward.io/state'', ''nvidia.com/mig.config.state'', ''nvidia.com/vgpu.config.state''])
+                          && !self.startsWith(''gpusteward.io/model.'') && !self.startsWith(''gpusteward.io/deploy.'')'
+                        message: cannot be a label that gpusteward sets
+                      type: string
+                    operator:
+                      description: NotIn also matches a node without the label.
+                      enum:
+                      - DoesNotExist
+                      - Exists
+                      - In
+                      - NotIn
+                      type: string
+                    values:
+                      description: For In and NotIn.
+                      maxItems: 64
+                      type: array
+                      items:
+                        maxLength: 63
+                        pattern: ^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?$
+                        type: string
+                  required:
+                  - key
+                  - operator
+                  x-kubernetes-validations:
+                  - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
+                      > 0)
+                    message: In and NotIn need values, and Exists and DoesNotExist take none
               defaultMode:
                 enum:
                 - container

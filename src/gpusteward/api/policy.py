@@ -1,6 +1,7 @@
 """GPUPolicy: the settings of the whole cluster."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import field
@@ -310,8 +311,18 @@ ResourceNames = Annotated[
 ]
 
 
+def _is_not_ours(key: str) -> str:
+    """Return CEL that is true unless `key` names a label that gpusteward sets."""
+    return (
+        f"!({key} in {sorted(names.STATE_LABELS)}) && !{key}.startsWith("
+        f"'{names.MODEL_PREFIX}') && !{key}.startsWith('{names.DEPLOY_PREFIX}')"
+    )
+
+
+_LabelValue = Annotated[str, schema(maxLength=63, pattern=names.LABEL_VALUE_PATTERN)]
+
 NodeSelector = Annotated[
-    dict[str, Annotated[str, schema(maxLength=63, pattern=names.LABEL_VALUE_PATTERN)]],
+    dict[str, _LabelValue],
     doc("Labels that a node must have to be managed. Empty: every Linux node."),
     schema(maxProperties=16),
     rule(
@@ -319,10 +330,45 @@ NodeSelector = Annotated[
         "each key must be a label's, such as example.com/pool",
     ),
     rule(
-        f"self.all(key, !(key in {sorted(names.STATE_LABELS)}) && !key.startsWith("
-        f"'{names.MODEL_PREFIX}') && !key.startsWith('{names.DEPLOY_PREFIX}'))",
+        f"self.all(key, {_is_not_ours('key')})",
         "cannot use a label that gpusteward sets, since no node would ever get it",
     ),
+]
+
+
+class LabelExpression(Model, frozen=True):
+    """As an entry of a label selector's matchExpressions."""
+
+    key: Annotated[
+        str,
+        doc("A label's key."),
+        schema(maxLength=317, pattern=names.LABEL_KEY_PATTERN),
+        rule(_is_not_ours("self"), "cannot be a label that gpusteward sets"),
+    ]
+    operator: Annotated[
+        Literal["In", "NotIn", "Exists", "DoesNotExist"],
+        doc("NotIn also matches a node without the label."),
+    ]
+    values: Annotated[tuple[_LabelValue, ...], doc("For In and NotIn."), schema(maxItems=64)] = ()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        listed = labels.get(self.key) in self.values if self.values else self.key in labels
+        return listed == (self.operator in ("In", "Exists"))
+
+
+NodeSelectorExpressions = Annotated[
+    tuple[
+        Annotated[
+            LabelExpression,
+            rule(
+                "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+                "In and NotIn need values, and Exists and DoesNotExist take none",
+            ),
+        ],
+        ...,
+    ],
+    doc("A node must also match all of these to be managed."),
+    schema(maxItems=16),
 ]
 
 
@@ -330,6 +376,7 @@ class PolicySpec(Model, frozen=True):
     """The settings. Every one has a default."""
 
     node_selector: NodeSelector = field(default_factory=dict)
+    node_selector_expressions: NodeSelectorExpressions = ()
     default_mode: Annotated[
         Mode | Literal[""], doc("The mode of a node with no mode label. Empty: as found.")
     ] = ""
@@ -359,6 +406,12 @@ class PolicySpec(Model, frozen=True):
     operands: Operands = field(default_factory=dict)
     operand_defaults: OperandDefaults = field(default_factory=OperandDefaults)
     agent: AgentOverrides = field(default_factory=Overrides)
+
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        """Whether a node with these labels is to be managed."""
+        return self.node_selector.items() <= labels.items() and all(
+            expression.matches(labels) for expression in self.node_selector_expressions
+        )
 
 
 class PolicyStatus(Model, frozen=True, omit_defaults=False):
