@@ -1981,6 +1981,14 @@ spec:
                       maxLength: 1024
                       description: What a driver container cannot start without.
                       type: string
+                    needsReload:
+                      description: gpusteward has unbound one of its GPUs, so none computes until it is
+                        reloaded.
+                      type: boolean
+                    cannotReload:
+                      maxLength: 1024
+                      description: Why its module cannot be reloaded from the host.
+                      type: string
                   required:
                   - vendor
               steps:
@@ -2035,6 +2043,11 @@ spec:
                     disruptive:
                       description: Those GPUs must be emptied first.
                       type: boolean
+                    bystanders:
+                      description: Those of the GPUs that it does not change, but whose work it stops.
+                      type: array
+                      items:
+                        type: string
                     operands:
                       description: The operands that it stops or starts.
                       type: array

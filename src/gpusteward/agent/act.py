@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpusteward.agent.picture import Card
+from gpusteward.agent.reloads import UNBINDING
 from gpusteward.api.change import Step
 from gpusteward.api.meta import timestamp
 from gpusteward.api.policy import Rdma
 from gpusteward.backoff import backoff
-from gpusteward.host import power, services, sriov, vfio
+from gpusteward.host import pci, power, services, sriov, vfio
 from gpusteward.host.base import HostError
 from gpusteward.vendors.abilities import (
     Carver,
@@ -21,6 +22,7 @@ from gpusteward.vendors.abilities import (
     Healer,
     Multiplexer,
     Partitioner,
+    Reloader,
     Virtualizer,
 )
 from gpusteward.vendors.model import Site
@@ -36,6 +38,8 @@ ON_HARDWARE = frozenset(
 Closed = Callable[[str], Awaitable[None]]  # returns once we have a vendor's driver open no more
 
 _DEADLINE = 300.0
+# These may unload and load a driver, which stops and starts all its GPUs and may reset them.
+_LONGER_DEADLINES = {"ReloadDriver": 1500.0, "ResetGPU": 1500.0}
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 300.0
 
 
@@ -56,6 +60,11 @@ async def _on_gpu(site: Site, step: Step, cards: Sequence[Card]) -> None:
     own = [card for card in cards if card.vendor.name == step.vendor]
     card = next((each for each in own if each.address in step.gpus[:1]), own[0])
     host, vendor, function = site.host, card.vendor, card.gpu.function
+    if step.action in UNBINDING and isinstance(vendor, Reloader):
+        # The driver may have taken a GPU since the plan was made.
+        drivers = [pci.driver_of(host, address) for address in step.gpus]
+        if vendor.module in drivers:
+            await vendor.before_unbind(site)
     match step.action:
         case "MendNodes" if isinstance(vendor, Healer):
             ours = (each for each in own if each.address in step.gpus)
@@ -84,7 +93,9 @@ async def _on_gpu(site: Site, step: Step, cards: Sequence[Card]) -> None:
             for address in (*card.wiring.companions, card.address):
                 await vfio.bind(host, address)
         case "Restore":
-            for address in (card.address, *card.wiring.companions):
+            # A driver that awaits its reload may have no room for the GPU. The next load takes it.
+            await vfio.restore(host, card.address, probe=not card.survey.needs_reload)
+            for address in card.wiring.companions:
                 await vfio.restore(host, address)
             if isinstance(vendor, DriverKeeper):
                 await vendor.adopt(site, function)
@@ -176,15 +187,16 @@ class Actor:
         self._wake()
 
     async def _try(self, step: Step, cards: Sequence[Card]) -> HostError | None:
+        deadline = _LONGER_DEADLINES.get(step.action, _DEADLINE)
         try:
-            async with asyncio.timeout(_DEADLINE):
+            async with asyncio.timeout(deadline):
                 if self._closed:
                     await self._closed(step.vendor)
                 await perform(self._site, step, cards)
         except HostError as error:
             return error
         except TimeoutError:
-            return HostError(f"the kernel has not finished it within {_DEADLINE:g}s")
+            return HostError(f"the kernel has not finished it within {deadline:g}s")
         except Exception as error:  # the other GPUs must go on being served
             log.exception("a step ended unexpectedly")
             return HostError(repr(error))

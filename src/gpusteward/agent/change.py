@@ -11,6 +11,7 @@ from typing import get_args
 from gpusteward.agent.daemons import daemon_operands, daemon_steps, wanted_clients
 from gpusteward.agent.inventory import Inventory, Target, makes_vgpus
 from gpusteward.agent.layouts import named, plan_layouts, unused_sharing
+from gpusteward.agent.reloads import plan_reload
 from gpusteward.agent.sharing import share_step
 from gpusteward.agent.target import as_served, targets
 from gpusteward.agent.vgpus import describe, only_adds
@@ -57,7 +58,8 @@ class Plan:
 
     @property
     def written(self) -> frozenset[str]:
-        return frozenset(gpu for step in writing(self.steps) for gpu in step.gpus)
+        steps = writing(self.steps)
+        return frozenset(gpu for step in steps for gpu in step.gpus if gpu not in step.bystanders)
 
     @property
     def keeps(self) -> dict[str, int]:
@@ -107,9 +109,16 @@ def plan_change(node: Inventory, purpose: Purpose) -> Plan:
         layouts = plan_layouts(gpus, wanted, purpose)
         wanted |= named(gpus, wanted, layouts, purpose)
         clients |= {g.address: wanted_clients(node, g, wanted[g.address], layouts) for g in gpus}
-        steps += (*_vendor_steps(node, vendor, wanted, operands), *layouts.steps)
-        services += layouts.services if any(step.disruptive for step in layouts.steps) else ()
-        warnings += (*layouts.warnings, *unused_sharing(gpus, wanted, layouts, purpose))
+        own = [*_vendor_steps(node, vendor, wanted, operands), *layouts.steps]
+        reload = plan_reload(node, vendor, wanted, purpose, operands, own)
+        if reload.restarts:
+            restarting = replace(node, restarts={**reload.restarts, **node.restarts})
+            own = [*_vendor_steps(restarting, vendor, wanted, operands), *layouts.steps]
+        steps += (*own, *reload.steps)
+        if any(step.disruptive for step in (*layouts.steps, *reload.steps)):
+            services += layouts.services
+        warnings += (*layouts.warnings, *reload.warnings)
+        warnings += unused_sharing(gpus, wanted, layouts, purpose)
     steps += [*_offer_steps(node, wanted, steps), *_service_steps(node, services), *node.repairs]
     steps += daemon_steps(node, clients, Plan(wanted, tuple(steps)).written)
     steps += _operand_steps(node, [*operands, *daemon_operands(node, clients)], steps)

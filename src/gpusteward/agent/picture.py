@@ -142,6 +142,7 @@ class Picture:
 
     @property
     def drivers(self) -> tuple[DriverStatus, ...]:
+        surveys = {card.vendor.name: card.survey for card in self.cards}
         return tuple(
             DriverStatus(
                 vendor,
@@ -152,6 +153,8 @@ class Picture:
                 each.version,
                 each.digest,
                 each.awaits,
+                needs_reload=surveys.get(vendor, Survey()).needs_reload,
+                cannot_reload=surveys.get(vendor, Survey()).cannot_reload,
             )
             for vendor, each in self.installations.items()
         )

@@ -141,6 +141,9 @@ class Step(Model, frozen=True):
     vendor: Annotated[str, doc("Whose GPUs or driver it concerns.")] = ""
     gpus: Annotated[tuple[str, ...], doc("The PCI addresses of the GPUs that it concerns.")] = ()
     disruptive: Annotated[bool, doc("Those GPUs must be emptied first.")] = False
+    bystanders: Annotated[
+        tuple[str, ...], doc("Those of the GPUs that it does not change, but whose work it stops.")
+    ] = ()
     operands: Annotated[tuple[str, ...], doc("The operands that it stops or starts.")] = ()
     vgpus: Annotated[dict[str, int], doc("The vGPUs to end up with.")] = field(default_factory=dict)
     vfs: Annotated[int, doc("The virtual functions to end up with.")] = 0

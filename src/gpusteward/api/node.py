@@ -195,6 +195,10 @@ class DriverStatus(Model, frozen=True):
     version: Annotated[str, doc("The loaded module's, if a container may bring it.")] = ""
     digest: Annotated[str, doc("The digest of the build that loaded it, if a container did.")] = ""
     awaits: Annotated[Message, doc("What a driver container cannot start without.")] = ""
+    needs_reload: Annotated[
+        bool, doc("gpusteward has unbound one of its GPUs, so none computes until it is reloaded.")
+    ] = False
+    cannot_reload: Annotated[Message, doc("Why its module cannot be reloaded from the host.")] = ""
 
 
 Count = Annotated[int, schema(minimum=0, maximum=65536)]

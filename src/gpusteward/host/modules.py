@@ -11,17 +11,17 @@ def loaded(host: Host, name: str) -> bool:
     return host.find(_folder(name)) is not None
 
 
-async def load(host: Host, name: str) -> None:
+async def load(host: Host, name: str, deadline: float = _DEADLINE) -> None:
     if not loaded(host, name):
-        await host.execute(["modprobe", name], deadline=_DEADLINE)
+        await host.execute(["modprobe", name], deadline=deadline)
 
 
-async def unload(host: Host, name: str) -> None:
+async def unload(host: Host, name: str, deadline: float = _DEADLINE) -> None:
     if not loaded(host, name):
         return
     try:
         # Not `modprobe -r`, which knows only the modules whose files are on the host.
-        await host.execute(["rmmod", name], deadline=_DEADLINE)
+        await host.execute(["rmmod", name], deadline=deadline)
     except HostError as error:
         if references := host.number(f"{_folder(name)}/refcnt"):
             holders = ", ".join(host.names(f"{_folder(name)}/holders")) or "no other module"

@@ -137,13 +137,16 @@ async def bind(host: Host, address: str) -> None:
         raise
 
 
-async def restore(host: Host, address: str) -> None:
-    """Offer a function to the kernel's own drivers again, from any state. None need take it."""
+async def restore(host: Host, address: str, *, probe: bool = True) -> None:
+    """Offer a function to the kernel's own drivers again, from any state. None need take it.
+
+    Without `probe` it is only set free, for a driver that is about to be loaded.
+    """
     if await _settled_override(host, address):
         await host.set(f"{DEVICES}/{address}/driver_override", "\n")
     if is_vfio(driver_of(host, address)):
         await _unbind(host, address)
-    if not driver_of(host, address):
+    if probe and not driver_of(host, address):
         await host.set("/sys/bus/pci/drivers_probe", address)
     if is_vfio(driver := driver_of(host, address)):
         raise HostError(

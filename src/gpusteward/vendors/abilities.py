@@ -64,6 +64,19 @@ class Partitioner(Protocol):
 
 
 @runtime_checkable
+class Reloader(Partitioner, Protocol):
+    """Has a kernel driver on which unbinding one GPU stops compute on all, until it is reloaded.
+
+    `partition` takes every ReloadDriver step. One that names no modes keeps the GPUs' own.
+    """
+
+    module: str
+
+    async def before_unbind(self, site: Site) -> None:
+        """See that no process computes. Surveys then say `needs_reload`, until the next load."""
+
+
+@runtime_checkable
 class Carver(Protocol):
     """Has GPUs with `shapes`."""
 

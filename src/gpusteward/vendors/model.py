@@ -130,6 +130,8 @@ class Gpu:
     partition: PartitionStatus | None = None
     daemon: DaemonStatus | None = None
     reset_with: tuple[str, ...] = ()  # the other GPUs that its reset takes with it
+    reset_stops: tuple[str, ...] = ()  # GPUs that are not reset with it, but whose work stops
+    cannot_reset: str = ""  # why it has no means of reset here
     architecture: str = ""
     shapes: tuple[Shape, ...] = ()  # smallest first, and each size's best places first
     room: Mapping[str, int] = field(default_factory=dict)  # what they are made of
@@ -155,6 +157,8 @@ class Survey:
     labels: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     computes: bool = False  # a runtime is installed with which a probe can run a kernel
+    needs_reload: bool = False  # these two are as in DriverStatus
+    cannot_reload: str = ""
 
 
 @dataclass(frozen=True)

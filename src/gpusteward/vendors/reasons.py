@@ -28,6 +28,7 @@ MISMATCH = "VersionMismatch"
 WRONG_VERSION = "WrongDriverVersion"
 CUDA_INIT_FAILED = "CUDAInitFailed"
 FABRIC = "FabricNotReady"
+KFD_LOCKED = "KFDLocked"
 NO_PEER_MEMORY = "PeerMemoryMissing"
 
 # It is ready to be divided, and has no partitions.

@@ -68,16 +68,22 @@ async def patiently(call: Callable[..., T], *arguments: Hashable) -> T:
         raise HostError(f"the reset did not finish within {PATIENCE:g}s") from None
 
 
+def reset_function(host: Host, address: str) -> None:
+    """Reset a PCI function that is off its driver. It blocks, and raises OSError."""
+    try:
+        host.write(f"{pci.DEVICES}/{address}/reset", "1")
+    except OSError as error:
+        # Where the bus has no way to, the driver's own reset as it starts must do.
+        if error.errno not in (errno.ENOENT, errno.ENOTTY):
+            raise
+
+
 def _cycle(host: Host, address: str, driver: str, with_reset: bool) -> None:
     """If the agent dies in here, `give_drivers` finishes the job."""
     host.write(f"{pci.DRIVERS}/{driver}/unbind", address)
     try:
         if with_reset:
-            host.write(f"{pci.DEVICES}/{address}/reset", "1")
-    except OSError as error:
-        # Where the bus has no way to, the driver's own reset as it starts must do.
-        if error.errno not in (errno.ENOENT, errno.ENOTTY):
-            raise
+            reset_function(host, address)
     finally:
         if not pci.driver_of(host, address):
             host.write(f"{pci.DRIVERS}/{driver}/bind", address)

@@ -104,17 +104,20 @@ async def test_a_reset_that_amdgpu_reports_as_failed_is_an_error(rig):
     assert incidents(node)[-1][1] == "GPUWedged"
 
 
-async def test_without_debugfs_a_lone_gpu_is_rebound(rig):
-    node = rig("mi210")
+@pytest.mark.parametrize("hardware", ["mi210", "mi300x,partition=cpx"])
+async def test_without_debugfs_a_lone_gpu_is_reset_during_a_reload(rig, hardware):
+    node = rig(hardware)
     node.machine.override("/sys/kernel/debug", None)
+    layout = (await node.gpu()).layout
     node.machine.fault("ecc")
     await reset(node)
-    assert node.machine.usable(0)
+    written = [write.path.rpartition("/")[2] for write in node.machine.journal]
+    assert written[:3] == ["rmmod", "reset", "modprobe"]
+    assert (node.machine.usable(0), (await node.gpu()).layout) == (True, layout)
 
 
-@pytest.mark.parametrize("hardware", ["mi210:2", "mi300x,partition=cpx"])
-async def test_without_debugfs_a_hive_or_a_partitioned_gpu_is_left_alone(rig, hardware):
-    node = rig(hardware)
+async def test_without_debugfs_a_hive_is_left_alone(rig):
+    node = rig("mi210:2")
     node.machine.override("/sys/kernel/debug", None)
     with pytest.raises(HostError, match="needs debugfs"):
         await reset(node)

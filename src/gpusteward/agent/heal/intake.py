@@ -125,7 +125,8 @@ class Intake:
             ledger.reboot_failed(result.cards, error)
         for card in result.cards:
             case, remedy = ledger.case(card), begins(step, card)
-            if remedy == "ResetGPU" or (remedy == "MendNodes" and remedy in case.attempts):
+            tried = step.action in ("MendNodes", "ReloadDriver") and remedy in case.attempts
+            if remedy == "ResetGPU" or tried:
                 result.afresh(card)
                 case = _cured(case) if remedy == "ResetGPU" and not error else case
                 ledger.set(card, replace(case, error=error if case.trouble else ""))

@@ -31,6 +31,7 @@ _OF_THE_DRIVER = (
     reasons.CUDA_INIT_FAILED,
     reasons.FABRIC,
     reasons.STALLED,
+    reasons.KFD_LOCKED,
 )
 
 _FOR_FAULTS: Mapping[str, Ladder] = {
@@ -101,6 +102,13 @@ def reset_scope(card: Card, now: Assignment) -> list[Card]:
     return physical + [each for each in now.picture.cards if each.wiring.parent in addresses]
 
 
+def reload_scope(card: Card, now: Assignment) -> list[Card]:
+    """Return the GPUs that a reload of this one's driver stops; none if it is not on its driver."""
+    driver = card.gpu.function.driver
+    on_driver = (other for other in now.picture.cards if other.gpu.function.driver == driver)
+    return list(on_driver) if driver in card.vendor.drivers else []
+
+
 def _may_mend(finding: Finding, card: Card, now: Assignment) -> bool:
     # A change may have taken the driver away on purpose.
     changing = finding.reason == reasons.NOT_LOADED and card.address in now.plan.touched
@@ -118,6 +126,10 @@ def _may_restart(
         if each.mode or not card.gpu.function.virtual
     }
     operands = driver_operands(now, card.vendor.name)
+    if finding.reason == reasons.KFD_LOCKED:  # then no GPU works, whatever proof a held one has
+        scope = reload_scope(card, now)
+        may_reload = not card.survey.cannot_reload and _may_disturb(scope, now)
+        return bool(scope) and (bool(operands) or may_reload)
     if finding.reason == reasons.STALLED:  # the controller recreates the pod, which costs nothing
         # Only a crash can be the loaded modules' doing. Pods are not evicted for a registry.
         builds = (each for each in spec.builds if each.operand in operands)
@@ -127,6 +139,12 @@ def _may_restart(
 
 
 def _may_reset(card: Card, now: Assignment) -> bool:
+    driven = card.gpu.mode == CONTAINER and card.gpu.function.driver in card.vendor.drivers
+    able = isinstance(card.vendor, Healer) and driven and not card.wiring.lost
+    return able and not card.gpu.cannot_reset and _may_disturb(reset_scope(card, now), now)
+
+
+def _may_disturb(cards: Collection[Card], now: Assignment) -> bool:
     rules = now.plan.purpose.rules if now.plan.purpose else ()
 
     def may_disturb(each: Card) -> bool:
@@ -135,6 +153,4 @@ def _may_reset(card: Card, now: Assignment) -> bool:
         ours = each.mode or now.plan.targets[each.address].unreported
         return bool(ours) and not rule.exclude and (rule.allow_reset or not guarded)
 
-    driven = card.gpu.mode == CONTAINER and card.gpu.function.driver in card.vendor.drivers
-    able = isinstance(card.vendor, Healer) and driven and not card.wiring.lost
-    return able and all(map(may_disturb, reset_scope(card, now)))
+    return all(map(may_disturb, cards))

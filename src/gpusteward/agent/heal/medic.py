@@ -114,6 +114,9 @@ class Medic:
             case, drained = self._ledger.case(card), card.address in self._ledger.book.drained
             if case != Case() or drained:
                 outlook = cases.outlook(case, self._ladders.get(card.address, ()), rules, clock)
+                resettable = case.trouble and "ResetGPU" in remedies(case.trouble)
+                if resettable and card.gpu.cannot_reset:
+                    outlook += f"; {card.gpu.cannot_reset}"
                 outlook = "it stays out until it is released" if drained else clip(outlook)
                 quarantined = bool(case.quarantine)
                 found[card.address] = Repairs(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.change import Plan, in_order, plan_change
-from gpusteward.agent.heal.ladder import driver_operands, reset_scope
+from gpusteward.agent.heal.ladder import driver_operands, reload_scope, reset_scope
 from gpusteward.agent.picture import Card
 from gpusteward.api.change import Step
 from gpusteward.api.health import Remedy
@@ -39,12 +39,13 @@ def with_repairs(
         for vendor, own in _by_vendor(ordering("RestartDriver"))
         for operand in driver_operands(now, vendor)
     }
+    reloads = list(_reloads(ordering("RestartDriver"), now))
     resets = list(_resets(ordering("ResetGPU"), now))
     if idle := [step for step in resets if held.isdisjoint(step.gpus)]:
         return _ahead(_merged(now, [*mends, *idle], {}), idle)
-    if mends or drains or restarts or resets:
-        plan = _merged(now, [*mends, *drains, *resets], restarts)
-        return replace(plan, repair=bool(restarts or resets))
+    if mends or drains or restarts or reloads or resets:
+        plan = _merged(now, [*mends, *drains, *reloads, *resets], restarts)
+        return replace(plan, repair=bool(restarts or reloads or resets))
     return now.plan
 
 
@@ -73,10 +74,33 @@ def _resets(cards: Sequence[Card], now: Assignment) -> Iterator[Step]:
     for card in cards:
         if card.address not in covered:
             _, *others = scope = reset_scope(card, now)
-            also = f", and with it {_titles(others)}" if others else ""
-            addresses = _addresses(scope)
-            covered.update(addresses)
-            yield Step("ResetGPU", f"reset {card.title}{also}", card.vendor.name, addresses, True)
+            covered.update(_addresses(scope))
+            stopped = [
+                other
+                for other in now.picture.cards
+                if other.mode and other.address in card.gpu.reset_stops
+            ]
+            text = f"reset {card.title}"
+            text += f", and with it {_titles(others)}" if others else ""
+            text += f", which stops compute on {_titles(stopped)}" if stopped else ""
+            yield Step(
+                "ResetGPU",
+                text,
+                card.vendor.name,
+                _addresses([*scope, *stopped]),
+                disruptive=True,
+                bystanders=_addresses(stopped),
+            )
+
+
+def _reloads(cards: Sequence[Card], now: Assignment) -> Iterator[Step]:
+    """A driver that no operand brings is restarted by reloading the host's module."""
+    planned = {step.vendor for step in now.plan.steps if step.action == "ReloadDriver"}
+    for vendor, own in _by_vendor(cards):
+        scope = reload_scope(own[0], now)
+        if scope and vendor not in planned and not driver_operands(now, vendor):
+            text = f"reload {scope[0].gpu.function.driver} to repair {_titles(own)}"
+            yield Step("ReloadDriver", text, vendor, _addresses(scope), disruptive=True)
 
 
 def _by_vendor(cards: Sequence[Card]) -> Iterator[tuple[str, list[Card]]]:

@@ -38,8 +38,10 @@ def begins(step: Step, card: Card) -> Remedy | None:
     match step.action:
         case "StopDriver" if step.vendor == card.vendor.name:
             return "RestartDriver"
+        case "ReloadDriver" if card.address in step.gpus:
+            return "RestartDriver"
         case "MendNodes" | "ResetGPU" | "Reboot" if card.address in step.gpus:
-            return step.action
+            return None if card.address in step.bystanders else step.action
     return None
 
 

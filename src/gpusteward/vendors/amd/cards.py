@@ -1,6 +1,5 @@
 """Ties KFD's nodes to AMD's GPUs and their partitions."""
 
-import errno
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -35,14 +34,6 @@ class _Card:
 
 def layout_of(host: Host, function: pci.Function) -> str:
     return modes.layout(*state.current(host, function.address))
-
-
-def _resetting(host: Host, function: pci.Function) -> bool:
-    try:
-        host.read_bytes(state.path(function.address, "compute"))
-    except OSError as error:
-        return error.errno == errno.EPERM
-    return False
 
 
 def drm_folders(host: Host, functions: Sequence[pci.Function]) -> list[str]:
@@ -96,7 +87,7 @@ def _card(
     problem = None
     if not devices:
         problem = unchecked("nodes", "DriverNotReady", f"{kfd.TOPOLOGY} has no node for the GPU")
-    if _resetting(host, function):
+    if state.is_resetting(host, function.address):
         devices, problem = {}, unchecked("bus", "DriverNotReady", "the driver is resetting it")
 
     nodes, layout, product = tuple(devices), layout_of(host, function), product_of(host, function)

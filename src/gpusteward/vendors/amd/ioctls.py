@@ -10,10 +10,12 @@ import msgspec
 
 from gpusteward.host import ioctl
 from gpusteward.host.native import DeviceFile, Native
-from gpusteward.vendors.finding import Finding, fault, proven, refused
+from gpusteward.vendors import reasons
+from gpusteward.vendors.finding import Finding, fault, proven, refused, unchecked
 
 KFD_NODE = "/dev/kfd"
 _LOCKED_FOR = 5.0
+_LOCKED = (errno.EINVAL, errno.EAGAIN)  # the second on older kernels, such as Linux 6.1
 
 
 class _Info(ctypes.Structure):
@@ -77,7 +79,7 @@ def describe(native: Native, request: str) -> DriverFacts | None:
 
 
 def _kfd_version(native: Native) -> _KfdVersion:
-    """While any GPU is being repartitioned KFD takes no new process, which is no fault of this."""
+    """KFD takes no new process while any GPU is being repartitioned or reset, so wait a little."""
     version, give_up_at = _KfdVersion(), time.monotonic() + _LOCKED_FOR
     while True:
         try:
@@ -85,7 +87,7 @@ def _kfd_version(native: Native) -> _KfdVersion:
                 device.ioctl(KFD_GET_VERSION, version)
                 return version
         except OSError as error:
-            if error.errno != errno.EINVAL or time.monotonic() >= give_up_at:
+            if error.errno not in _LOCKED or time.monotonic() >= give_up_at:
                 raise
         time.sleep(0.1)
 
@@ -100,11 +102,25 @@ def probe(native: Native, request: AmdRequest) -> Finding:
         if request.device_id not in (None, device_id):
             message = f"{path} is device {device_id:04x}, not {request.device_id:04x}"
             return fault("driver", "WrongDevice", message)
-        path = KFD_NODE
-        version = _kfd_version(native)
     except OSError as error:
         return refused(path, error)
+    return _probe_kfd(native)
+
+
+def _probe_kfd(native: Native) -> Finding:
+    """All GPUs share /dev/kfd, so nothing that is wrong with it is the fault of one of them."""
+    try:
+        version = _kfd_version(native)
+    except PermissionError as error:
+        return refused(KFD_NODE, error)
+    except OSError as error:
+        message = f"{KFD_NODE} does not answer: {error.strerror}"
+        if error.errno not in _LOCKED:
+            return unchecked("driver", reasons.NOT_READY, message)
+        cause = "amdgpu locks it during any GPU's reset, and after an unbind until it is reloaded"
+        return unchecked("driver", reasons.KFD_LOCKED, f"{message}; {cause}")
     spelt = f"KFD {version.major}.{version.minor}"
     if version.major != 1:
-        return fault("driver", "DriverFailed", f"{spelt} is not the version 1 that ROCm needs")
+        message = f"{spelt} is not the version 1 that ROCm needs"
+        return unchecked("driver", reasons.NOT_READY, message)
     return proven("driver", f"amdgpu and {spelt} answer")

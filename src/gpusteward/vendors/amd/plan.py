@@ -8,11 +8,11 @@ from gpusteward.api.node import GPUStatus
 from gpusteward.api.partition import Compute, Memory, Partition, PartitionStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import singles_out
 from gpusteward.vendors.abilities import Layouts
 from gpusteward.vendors.amd import modes
 from gpusteward.vendors.amd.reloads import MODULE
 from gpusteward.vendors.amd.wanted import Wish, wishes
+from gpusteward.vendors.reloads import reload_obstacles
 
 _NO_WISH = Wish(Partition(), "")
 
@@ -169,15 +169,8 @@ def _check_reload(
         message = f"memory mode {first.memory} needs a reload of {MODULE}, but {obstacle}"
         return RefusalError(reason, f"{message}; {hint}, or stay with {first.now.memory}")
 
-    if first.now.cannot_reload:
-        raise refusal("CannotReload", first.now.cannot_reload, "install the driver on the host")
-    for gpu in hit:
-        if (rule := rules.get(gpu.address)) is None:
-            obstacle = f"that would stop {gpu.title}, which is not for pods"
-            raise refusal("ReloadTooWide", obstacle, "put it in mode container")
-        if gpu.pci.console and not singles_out(rule.select):
-            obstacle = f"that would unbind {gpu.title}, which has the console"
-            raise refusal("ReloadTooWide", obstacle, "select it by address in a GPUProfile rule")
+    if obstacles := list(reload_obstacles(hit, rules, first.now.cannot_reload)):
+        raise refusal(*obstacles[0])
     # The new mode comes with a reset of the hive, which waits until the driver has all its GPUs.
     models = {goal.gpu.device_id for goal in changing if goal.now.hive}
     for gpu in gpus:

@@ -1,4 +1,8 @@
-"""Whether amdgpu can be reloaded, and what the hardware cannot tell about the last reload."""
+"""Whether amdgpu can be reloaded, whether it has to be, and what is known of the last reload.
+
+Removing a GPU from amdgpu suspends KFD for the whole module: the queues of every process stop, and
+up to Linux 6.18 at least /dev/kfd refuses to open from then on. Only a new load undoes that.
+"""
 
 import msgspec
 
@@ -6,6 +10,7 @@ from gpusteward.api.meta import Model
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
+from gpusteward.host.devices import module_load
 
 MODULE = "amdgpu"
 FOLDER = f"/sys/module/{MODULE}"
@@ -26,6 +31,7 @@ class Record(Model, frozen=True):
 
     under_way: bool = False
     gpus: dict[str, Before] = msgspec.field(default_factory=dict)  # by PCI address
+    stale_load: int | None = None  # the load of the module that has to be replaced
 
 
 def read(host: Host) -> Record:
@@ -34,6 +40,16 @@ def read(host: Host) -> Record:
 
 def write(host: Host, record: Record) -> None:
     records.write(host, _RECORD, msgspec.json.encode(record))
+
+
+def mark_stale(host: Host) -> None:
+    """Note that this load of the module has to be replaced. Raises HostError."""
+    write(host, msgspec.structs.replace(read(host), stale_load=module_load(host, MODULE)))
+
+
+def is_stale(host: Host, record: Record) -> bool:
+    """A reload by anyone ends this, since the module's folder in sysfs is then a new one."""
+    return record.stale_load is not None and record.stale_load == module_load(host, MODULE)
 
 
 async def obstacle(host: Host) -> str:

@@ -1,18 +1,27 @@
-"""Resets a GPU through amdgpu, which knows the method for each chip and keeps the partitions."""
+"""Resets a GPU through amdgpu, which knows the method for each chip and keeps the partitions.
+
+A VF has no trigger for that, and neither has a host without debugfs. Those are reset by a reload of
+the module, since unbinding the one GPU would lock /dev/kfd for all. Either way, KFD stops the
+queues of the processes on every GPU, and does not start them again.
+"""
 
 import asyncio
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import remedies
-from gpusteward.vendors.amd import labels, ras
+from gpusteward.vendors.amd import labels, ras, switch
+from gpusteward.vendors.amd.reloads import Before
 from gpusteward.vendors.drm import drm_nodes
 from gpusteward.vendors.model import Gpu
 
 _DEBUGFS = "/sys/kernel/debug"
+_NEEDS_DEBUGFS = f"the reset of a hive needs debugfs, which the host must mount at {_DEBUGFS}"
 
 
 def hive_mates(function: pci.Function, hives: Mapping[str, int]) -> tuple[str, ...]:
@@ -22,17 +31,38 @@ def hive_mates(function: pci.Function, hives: Mapping[str, int]) -> tuple[str, .
     return tuple(each for each in sorted(hives) if hives[each] == hive and each != function.address)
 
 
-async def reset(host: Host, gpu: Gpu) -> None:
+def with_reach(host: Host, gpu: Gpu, on_driver: Sequence[str], cannot_reload: str) -> Gpu:
+    """Add to a GPU, whose `reset_with` is its hive, all that its reset reaches on this host."""
+    others = tuple(address for address in on_driver if address != gpu.function.address)
+    if _trigger(host, gpu.function):
+        outside_hive = (address for address in others if address not in gpu.reset_with)
+        return replace(gpu, reset_stops=tuple(outside_hive))
+    if gpu.reset_with:  # only amdgpu can reset the GPUs of a hive together
+        return replace(gpu, cannot_reset=_NEEDS_DEBUGFS)
+    obstacle = cannot_reload and f"its reset is a reload of amdgpu, but {cannot_reload}"
+    return replace(gpu, reset_with=others, cannot_reset=obstacle)
+
+
+async def reset(host: Host, gpu: Gpu, now: Mapping[str, Before]) -> None:
+    """`now` has the GPU and those of its `reset_with`, as they are."""
     function = gpu.function
+    if gpu.cannot_reset:
+        raise HostError(gpu.cannot_reset)
+    await switch.until_no_compute(host)
     if trigger := await asyncio.to_thread(_trigger, host, function):
         await _recover(host, trigger)
-    elif not labels.is_virtual(function) and (gpu.reset_with or gpu.partition):
-        # Rebinding would lose the compute mode, and take one GPU out of a hive that runs.
-        raise HostError(f"amdgpu's reset needs debugfs, which the host must mount at {_DEBUGFS}")
-    else:  # a VF has no trigger: the hypervisor resets it when the driver asks for it anew
-        await remedies.rebind(host, function)
+    else:
+        await switch.reload(host, list(now), {}, now, partial(_reset_unbound, host, function))
     for address in (function.address, *gpu.reset_with):
         await asyncio.to_thread(ras.settle, host, address)
+
+
+def _reset_unbound(host: Host, function: pci.Function) -> None:
+    try:
+        if not function.console:  # the firmware's setup of the display would not survive it
+            remedies.reset_function(host, function.address)
+    except OSError as error:
+        raise HostError(f"cannot reset {function.address}: {error.strerror}") from error
 
 
 def _trigger(host: Host, function: pci.Function) -> str | None:

@@ -1,12 +1,13 @@
 """Reads a GPU's partition modes from its PCI folder."""
 
+import errno
 import re
 
 from msgspec.structs import replace
 
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.host.base import Host
-from gpusteward.host.pci import DEVICES
+from gpusteward.host.pci import DEVICES, is_asleep
 from gpusteward.vendors.amd import modes
 from gpusteward.vendors.amd.reloads import Record
 
@@ -15,8 +16,28 @@ def path(address: str, kind: str) -> str:
     return f"{DEVICES}/{address}/current_{kind}_partition"
 
 
+def is_resetting(host: Host, address: str) -> bool:
+    """Whether amdgpu is resetting a GPU that has partition modes, or another of its hive.
+
+    Linux 6.12 reads the compute mode from a register even then, and gets nonsense. But every
+    kernel refuses its power settings during a reset, so those are asked first.
+    """
+    folder = f"{DEVICES}/{address}"
+    if not host.find(path(address, "compute")) or is_asleep(host, folder):
+        return False
+    for file in (f"{folder}/power_dpm_force_performance_level", path(address, "compute")):
+        try:
+            host.read_bytes(file)
+        except OSError as error:
+            if error.errno in (errno.EPERM, errno.EBUSY):
+                return True
+    return False
+
+
 def current(host: Host, address: str) -> tuple[str, str]:
     """Return the compute mode and the memory mode. One that cannot be read is empty."""
+    if is_resetting(host, address):
+        return "", ""
     return host.text(path(address, "compute")) or "", host.text(path(address, "memory")) or ""
 
 

@@ -1,16 +1,17 @@
-"""Changes partition modes, starting from whatever the hardware shows."""
+"""Changes partition modes and reloads amdgpu, starting from whatever the hardware shows."""
 
 import asyncio
 import errno
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.api.partition import Partition
+from gpusteward.api.partition import Partition, PartitionStatus
 from gpusteward.host import holders, modules, pci
 from gpusteward.host.base import Host, HostError
-from gpusteward.host.devices import sysfs_numbers
+from gpusteward.host.devices import module_load, sysfs_numbers
+from gpusteward.vendors import remedies
 from gpusteward.vendors.amd import kfd, reloads, state
 from gpusteward.vendors.amd.reloads import MODULE, Before, Record
 from gpusteward.vendors.drm import drm_nodes
@@ -18,11 +19,14 @@ from gpusteward.vendors.drm import drm_nodes
 # KFD lets go of a GPU a little after its process has ended, and our own probes come and go.
 PATIENCE = 5.0
 _PAUSE = 0.1
+# modprobe starts the GPUs one by one, and after a change of memory mode it also resets their hive.
+_MODULE_DEADLINE = 600.0
 
 
 async def set_compute(host: Host, address: str, mode: str) -> None:
     give_up_at = time.monotonic() + PATIENCE
     while (await asyncio.to_thread(state.current, host, address))[0] != mode:
+        await _check_not_resetting(host, address)
         try:
             await host.set(state.path(address, "compute"), mode)
             return
@@ -41,32 +45,61 @@ async def until_steady(host: Host) -> None:
         await asyncio.sleep(_PAUSE)
 
 
-async def reload(host: Host, wanted: Mapping[str, Partition], now: Mapping[str, Before]) -> None:
-    """Set memory modes, and then the compute modes that fit. `now` has every GPU on amdgpu."""
+async def until_no_compute(host: Host) -> None:
+    """An unbind or a reset of any GPU stops the queues of every process that has /dev/kfd open."""
+    give_up_at = time.monotonic() + PATIENCE
+    while processes := await asyncio.to_thread(_kfd_processes, host):
+        if time.monotonic() >= give_up_at:
+            users = ", ".join(_describe(host, processes))
+            raise HostError(f"that would stop {users}, which has /dev/kfd open")
+        await asyncio.sleep(_PAUSE)
+
+
+async def reload(
+    host: Host,
+    addresses: Sequence[str],
+    wanted: Mapping[str, Partition],
+    now: Mapping[str, Before],
+    while_unloaded: Callable[[], None] | None = None,
+) -> None:
+    """Reload amdgpu, or finish a reload, and leave the GPUs in the modes that are wanted.
+
+    `now` has those of `addresses` that are on amdgpu. A GPU that is not in `wanted` gets the
+    compute mode back that it had. `while_unloaded` may block, and is called in a thread.
+    """
     requests = {
         address: each.memory
         for address, each in wanted.items()
         if each.memory and address in now and now[address].status.memory != each.memory
     }
-    if requests:
-        await _unload(host, requests, now)
-    if (record := reloads.read(host)).under_way:
-        await modules.load(host, MODULE)
-        for address, each in wanted.items():
-            if each.compute and each.compute in state.available(host, address, "compute"):
-                await set_compute(host, address, each.compute)
-        reloads.write(host, replace(record, under_way=False))
+    record = reloads.read(host)
+    only_finishing = record.under_way and not reloads.is_stale(host, record)
+    if requests or while_unloaded or not only_finishing:
+        driverless = dict.fromkeys(addresses, Before(PartitionStatus()))
+        record = await _unload(host, requests, {**driverless, **now})
+    try:
+        if while_unloaded:
+            await remedies.patiently(while_unloaded)
+    finally:
+        await modules.load(host, MODULE, _MODULE_DEADLINE)
+    earlier = {address: before.status.compute for address, before in record.gpus.items()}
+    for address, compute in (earlier | {a: modes.compute for a, modes in wanted.items()}).items():
+        if compute and compute in state.available(host, address, "compute"):
+            await set_compute(host, address, compute)
+    reloads.write(host, replace(record, under_way=False, stale_load=None))
     for address, mode in requests.items():
         if (found := state.current(host, address)[1]) != mode:
             what = f"has {found}" if found else "has not come back"
             raise HostError(f"after the reload {address} {what}; see the kernel's log")
 
 
-async def _unload(host: Host, requests: Mapping[str, str], now: Mapping[str, Before]) -> None:
+async def _unload(host: Host, requests: Mapping[str, str], now: Mapping[str, Before]) -> Record:
     """The kernel cannot take a request back, so make none unless the reload will work."""
     if obstacle := await reloads.obstacle(host):
         raise HostError(obstacle)
     await _until_unused(host)
+    for address in now:
+        await _check_not_resetting(host, address)
     earlier = reloads.read(host)
     gpus = {
         address: replace(each, status=replace(each.status, compute=each.status.earlier))
@@ -74,16 +107,24 @@ async def _unload(host: Host, requests: Mapping[str, str], now: Mapping[str, Bef
         else each
         for address, each in now.items()
     }
-    reloads.write(host, Record(under_way=True, gpus=gpus))
+    record = Record(under_way=True, gpus=gpus, stale_load=module_load(host, MODULE))
+    reloads.write(host, record)
     try:
         for address, mode in requests.items():
             await host.set(state.path(address, "memory"), mode)
-        await modules.unload(host, MODULE)
+        await modules.unload(host, MODULE, _MODULE_DEADLINE)
     except HostError:
         # An rmmod that is only late may yet finish, and then the driver is ours to load.
         if host.text(f"{reloads.FOLDER}/initstate") == "live":
             reloads.write(host, earlier)
         raise
+    return record
+
+
+async def _check_not_resetting(host: Host, address: str) -> None:
+    """Linux 6.12 takes a new mode during a reset, and then switches without telling KFD."""
+    if await asyncio.to_thread(state.is_resetting, host, address):
+        raise HostError(f"{MODULE} is resetting {address}")
 
 
 async def _until_unused(host: Host) -> None:

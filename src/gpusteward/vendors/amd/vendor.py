@@ -45,6 +45,7 @@ class Amd:
     unfit_drivers: tuple[str, ...] = ()
     deepest: Depth = "driver"
     exporter = operand.AMD_EXPORTER
+    module = reloads.MODULE
     layout_field = "partition"
     replica_mark = "::"
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
@@ -54,6 +55,8 @@ class Amd:
         layouts = {each.address: layout_of(host, each) for each in model.working(self, functions)}
         if (record := reloads.read(host)).under_way:
             layouts |= {each: f"{layouts.get(each, '')} reloading" for each in record.gpus}
+        elif reloads.is_stale(host, record):
+            layouts = {address: f"{layout} stale" for address, layout in layouts.items()}
         return Glance(
             driver=module_load(host, "amdgpu"),
             layouts=layouts | guests.stamps(host, functions),
@@ -64,7 +67,15 @@ class Amd:
         host = site.host
         cards = await asyncio.to_thread(read_cards, host, model.working(self, functions))
         unloaded = await asyncio.to_thread(_unloaded, host, functions)
-        gpus = await _with_reload_obstacle(host, [card.gpu for card in cards])
+        needs_reload = reloads.is_stale(host, reloads.read(host))
+        # Find out now, so that no pod is evicted for a change that needs a reload in vain.
+        cannot_reload = clip(await reloads.obstacle(host)) if cards or needs_reload else ""
+        on_driver = [function.address for function in functions if function.driver == self.module]
+        gpus = [
+            await asyncio.to_thread(resets.with_reach, host, card.gpu, on_driver, cannot_reload)
+            for card in cards
+        ]
+        gpus = [_with_reload_obstacle(gpu, cannot_reload) for gpu in gpus]
         answers = await ask_each(host, ioctls.describe, gpus)
         described = [
             replace(card.described, facts=facts) for card, facts in zip(cards, answers, strict=True)
@@ -76,6 +87,8 @@ class Amd:
             gpus=(*(replace(gpu, driver_version=version) for gpu in gpus), *unloaded),
             shared=Access((_kfd_node(host),)),
             computes=bool(await asyncio.to_thread(hip.installed, host)),
+            needs_reload=needs_reload,
+            cannot_reload=cannot_reload,
             labels=labels.describe(functions, described, version, source),
             warnings=tuple(
                 f"the family of the GPU at {each.function.address} is unknown"
@@ -113,7 +126,13 @@ class Amd:
         remedies.remake_nodes(host, (_kfd_node(host), *nodes))
 
     async def reset(self, site: Site, gpu: Gpu) -> None:
-        await resets.reset(site.host, gpu)
+        addresses = (gpu.function.address, *gpu.reset_with)
+        now = await asyncio.to_thread(self._before_reload, site.host, addresses)
+        await resets.reset(site.host, gpu, now)
+
+    async def before_unbind(self, site: Site) -> None:
+        await switch.until_no_compute(site.host)
+        reloads.mark_stale(site.host)
 
     async def sample(self, site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
         return await from_sysfs(site.host, gpus, sensors.read)
@@ -133,7 +152,7 @@ class Amd:
         if step.action == "ReloadDriver":
             await switch.until_steady(site.host)
             now = await asyncio.to_thread(self._before_reload, site.host, step.gpus)
-            await switch.reload(site.host, step.partitions, now)
+            await switch.reload(site.host, step.gpus, step.partitions, now)
         elif step.partition and step.partition.compute:
             await switch.set_compute(site.host, step.gpus[0], step.partition.compute)
 
@@ -167,14 +186,7 @@ def _unloaded(host: Host, functions: Sequence[pci.Function]) -> list[Gpu]:
     ]
 
 
-async def _with_reload_obstacle(host: Host, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
-    """Find out now, so that no pod is evicted for a memory mode that cannot be had."""
-    if not any(gpu.partition and len(gpu.partition.modes) > 1 for gpu in gpus):
-        return gpus
-    obstacle = clip(await reloads.obstacle(host))
-    return [
-        replace(gpu, partition=structs.replace(gpu.partition, cannot_reload=obstacle))
-        if gpu.partition
-        else gpu
-        for gpu in gpus
-    ]
+def _with_reload_obstacle(gpu: Gpu, obstacle: str) -> Gpu:
+    if not (gpu.partition and len(gpu.partition.modes) > 1):
+        return gpu
+    return replace(gpu, partition=structs.replace(gpu.partition, cannot_reload=obstacle))
