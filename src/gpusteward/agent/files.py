@@ -14,10 +14,15 @@ def read(links: Path, specs: Iterable[Path]) -> set[File]:
     for path in links.glob("*/*"):
         with contextlib.suppress(OSError):
             found.add(Link(path, os.readlink(path)))
-    for path in specs:
+    return found | contents(specs)
+
+
+def contents(paths: Iterable[Path]) -> set[Write]:
+    readable = set()
+    for path in paths:
         with contextlib.suppress(OSError):
-            found.add(Write(path, path.read_bytes()))
-    return found
+            readable.add(Write(path, path.read_bytes()))
+    return readable
 
 
 def write(files: Iterable[File]) -> dict[type[File], str]:

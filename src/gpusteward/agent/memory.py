@@ -105,6 +105,7 @@ class Claim(Model, frozen=True):
     picks: tuple[Pick, ...]
     pods: dict[str, str] = msgspec.field(default_factory=dict)  # by UID, as when it was prepared
     boot_id: str = ""  # the boot that it was prepared in
+    pod_claim_name: str = ""  # its pod's name for it, if it was made from a template
 
 
 class Memory(Model, frozen=True):

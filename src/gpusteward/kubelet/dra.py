@@ -9,14 +9,16 @@ from typing import NamedTuple, Protocol
 from grpclib.server import Server, Stream
 
 from gpusteward.api.names import DRA_DRIVER
-from gpusteward.kubelet import rpc
+from gpusteward.kubelet import health, rpc
 from gpusteward.kubelet.proto import dra_pb2 as wire
 from gpusteward.kubelet.proto import registration_pb2 as registry
 from gpusteward.kubelet.proto.dra_grpc import DRAPluginBase
 from gpusteward.kubelet.proto.registration_grpc import RegistrationBase
 
 # With no endpoint named, the kubelet looks for the plugin on the socket of its registration.
-_INFO = registry.PluginInfo(type="DRAPlugin", name=DRA_DRIVER, supported_versions=["v1.DRAPlugin"])
+_INFO = registry.PluginInfo(
+    type="DRAPlugin", name=DRA_DRIVER, supported_versions=["v1.DRAPlugin", *health.SERVICES]
+)
 # A kubelet that has not called within this time has missed the socket, or has refused it.
 _PATIENCE = 10.0
 
@@ -31,7 +33,7 @@ class Prepared(NamedTuple):
     request: str
     pool: str
     device: str
-    cdi_device: str
+    cdi_devices: Sequence[str]
 
 
 class PrepareError(Exception):
@@ -64,6 +66,7 @@ class DraPlugin(DRAPluginBase):
     def __init__(self, folder: Path, preparer: Preparer, wake: Callable[[], None]) -> None:
         self.registered = False
         self.error = ""  # why it is not, unless that is only a matter of moments
+        self.health = health.HealthService()
         self._socket = folder / f"{DRA_DRIVER}-reg.sock"
         self._preparer = preparer
         self._wake = wake
@@ -76,7 +79,8 @@ class DraPlugin(DRAPluginBase):
                 return
             self.error = self.error or f"it has not taken up {self._socket}"
         await self.close()
-        server, self._opened_at = Server([self, _Registration(self._hear)]), time.monotonic()
+        server = Server([self, self.health, _Registration(self._hear)])
+        self._opened_at = time.monotonic()
         try:
             await server.start(path=str(self._socket))
         except OSError as error:
@@ -121,7 +125,7 @@ class DraPlugin(DRAPluginBase):
                     request_names=[each.request],
                     pool_name=each.pool,
                     device_name=each.device,
-                    cdi_device_ids=[each.cdi_device],
+                    cdi_device_ids=each.cdi_devices,
                 )
                 for each in prepared
             ]

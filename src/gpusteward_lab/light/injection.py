@@ -28,7 +28,10 @@ def with_cdi(answer: ContainerAllocateResponse, folder: Path) -> ContainerAlloca
         with contextlib.suppress(FileNotFoundError):
             specs.append(json.loads(path.read_bytes()))
     known = {
-        f"{spec['kind']}={device['name']}": (spec["containerEdits"], device["containerEdits"])
+        f"{spec['kind']}={device['name']}": (
+            spec.get("containerEdits", {}),
+            device["containerEdits"],
+        )
         for spec in specs
         for device in spec["devices"]
     }
@@ -46,6 +49,16 @@ def with_cdi(answer: ContainerAllocateResponse, folder: Path) -> ContainerAlloca
     return edited
 
 
+def mounted_files(answer: ContainerAllocateResponse, real: Path) -> dict[str, Path]:
+    """Return the files that the agent has written for a container, by their paths in it."""
+    sources = {mount.container_path: Path(mount.host_path) for mount in answer.mounts}
+    return {
+        path: source
+        for path, source in sources.items()
+        if source.is_relative_to(real) and not source.is_symlink() and source.is_file()
+    }
+
+
 def container_view(
     machine: Machine, answer: ContainerAllocateResponse, env: dict[str, str], real: Path
 ) -> View:
@@ -53,8 +66,10 @@ def container_view(
     nodes, libraries = _nvidia_runtime(machine, answer.envs.get("NVIDIA_VISIBLE_DEVICES", "void"))
     for device in answer.devices:
         nodes[device.container_path] = _host_path(machine, device.host_path, real)
-    folders = {}
+    folders, written = {}, mounted_files(answer, real)
     for mount in answer.mounts:
+        if mount.container_path in written:
+            continue
         source = _host_path(machine, mount.host_path, real)
         folder, name = posixpath.split(mount.container_path)
         if folder in _LOADER_PATH:

@@ -25,7 +25,7 @@ from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light import operands
 from gpusteward_lab.light.credentials import write_kubeconfig
 from gpusteward_lab.light.devices import Grant
-from gpusteward_lab.light.injection import CreateError, container_view, with_cdi
+from gpusteward_lab.light.injection import CreateError, container_view, mounted_files, with_cdi
 from gpusteward_lab.light.objects import (
     LOOPBACK,
     Container,
@@ -97,7 +97,7 @@ class Runtime:
         if container.image == workloads.VECTORADD:
             return partial(self._vectoradd, view)
         if container.image == workloads.VM:
-            return partial(vm, self.machine, view, args)
+            return partial(vm, self.machine, view, args, files=mounted_files(answer, self.state))
         if build := DRIVER_IMAGES.get(container.image):
             return self._driver(pod, build, args, env)
         if container.image == image(VGPU_DEVICE_MANAGER):

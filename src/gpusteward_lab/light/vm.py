@@ -1,8 +1,10 @@
 """The stand-in for virt-launcher in process. It mirrors images/programs/vm.c, output included."""
 
 import ctypes
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
 
 from gpusteward.host.native import Native, View
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -11,8 +13,15 @@ from gpusteward_lab.hardware.process import Process
 from gpusteward_lab.light.program import Exit, SetReady, idle
 
 _BUSES = {"PCI_RESOURCE_": "pci", "MDEV_PCI_RESOURCE_": "mdev"}
+_METADATA = "/var/run/kubernetes.io/dra-device-attributes"
+_METADATA_VERSION = "metadata.resource.k8s.io/v1alpha1"
+_CLAIM_FOLDERS = {"claim": "resourceclaims", "template": "resourceclaimtemplates"}
+# A mediated device has its parent's PCI address too, so its UUID is tried first.
+_ADDRESS_ATTRIBUTES = {"mdevUUID": "mdev", "resource.kubernetes.io/pciBusID": "pci"}
 _GET_API_VERSION, _GROUP_GET_STATUS = 0x3B64, 0x3B67
 _VIABLE = 1
+
+_Given = tuple[str, str, str]  # a variable or an argument, a bus, and devices joined by commas
 
 
 class _FailedError(Exception):
@@ -23,35 +32,67 @@ class _GroupStatus(ctypes.Structure):
     _fields_ = (("argsz", ctypes.c_uint32), ("flags", ctypes.c_uint32))
 
 
-async def vm(machine: Machine, view: View, args: Sequence[str], set_ready: SetReady) -> Exit:
+async def vm(
+    machine: Machine,
+    view: View,
+    args: Sequence[str],
+    set_ready: SetReady,
+    files: Mapping[str, Path] | None = None,
+) -> Exit:
     process = Process(machine, view, "vm", "/kubepods/vm")
     with ExitStack() as held:
         held.callback(process.kill)
         try:
-            if list(args) not in ([], ["hold"]):
-                raise _FailedError("the only argument is hold")
-            variables, groups = _given(SimulatedHost(machine), view)
+            claimed = [_claimed(arg, files or {}) for arg in args if arg != "hold"]
+            given = [*claimed, *_in_variables(view)]
+            groups = _groups(SimulatedHost(machine), given)
             nodes = _take(process, view, groups, held)
         except (_FailedError, OSError) as error:
             return 1, f"VM FAILED: {error}\n"
-        if args:
+        if "hold" in args:
             await idle(set_ready)
-    return 0, f"VM started with {' '.join(variables)} through {' '.join(nodes)}\n"
+    sources = " ".join(f"{source}={devices}" for source, _, devices in given)
+    return 0, f"VM started with {sources} through {' '.join(nodes)}\n"
 
 
-def _given(host: SimulatedHost, view: View) -> tuple[list[str], list[str]]:
-    """Return KubeVirt's variables, and the groups of the devices that they name."""
-    variables, groups = [], []
+def _in_variables(view: View) -> Iterator[_Given]:
     for name, value in view.env.items():
-        for bus in (bus for prefix, bus in _BUSES.items() if name.startswith(prefix)):
-            variables.append(f"{name}={value}")
-            for device in filter(None, value.split(",")):
-                if not (group := host.link_name(f"/sys/bus/{bus}/devices/{device}/iommu_group")):
-                    raise _FailedError(f"{device} has no IOMMU group")
-                groups.append(f"/dev/vfio/{group}")
+        yield from ((name, bus, value) for key, bus in _BUSES.items() if name.startswith(key))
+
+
+def _claimed(argument: str, files: Mapping[str, Path]) -> _Given:
+    """Read a request's metadata file by the rules of KubeVirt 1.9."""
+    kind, _, reference = argument.partition("=")
+    if kind not in _CLAIM_FOLDERS or "/" not in reference:
+        raise _FailedError("an argument is hold, claim=NAME/REQUEST or template=NAME/REQUEST")
+    pattern = f"{_METADATA}/{_CLAIM_FOLDERS[kind]}/{reference}/*-metadata.json"
+    paths = [path for path in files if PurePosixPath(path).match(pattern)]
+    if len(paths) != 1:
+        raise _FailedError(f"{len(paths)} files match {pattern}")
+    metadata = json.loads(files[paths[0]].read_bytes())
+    if metadata.get("apiVersion") != _METADATA_VERSION:
+        raise _FailedError(f"{paths[0]} is not of {_METADATA_VERSION}")
+    name = reference.partition("/")[2]
+    requests = (request for request in metadata["requests"] if request["name"] == name)
+    devices = next(requests, {}).get("devices", [])
+    if len(devices) != 1:
+        raise _FailedError(f"{paths[0]} has {len(devices)} devices for its request")
+    for attribute, bus in _ADDRESS_ATTRIBUTES.items():
+        if address := devices[0]["attributes"].get(attribute, {}).get("string"):
+            return argument, bus, address
+    raise _FailedError(f"{paths[0]} has no mdevUUID or pciBusID")
+
+
+def _groups(host: SimulatedHost, given: Sequence[_Given]) -> list[str]:
+    groups = []
+    for _, bus, devices in given:
+        for device in filter(None, devices.split(",")):
+            if not (group := host.link_name(f"/sys/bus/{bus}/devices/{device}/iommu_group")):
+                raise _FailedError(f"{device} has no IOMMU group")
+            groups.append(f"/dev/vfio/{group}")
     if not groups:
         raise _FailedError("no PCI_RESOURCE_* or MDEV_PCI_RESOURCE_* variable names a device")
-    return variables, list(dict.fromkeys(groups))
+    return list(dict.fromkeys(groups))
 
 
 def _take(native: Native, view: View, groups: list[str], held: ExitStack) -> list[str]:

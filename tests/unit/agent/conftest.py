@@ -9,7 +9,7 @@ from gpusteward.api.change import Purpose
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward.kubelet.proto.dra_pb2 import Claim
 from gpusteward_lab.light import claims
-from gpusteward_lab.light.injection import container_view, with_cdi
+from gpusteward_lab.light.injection import container_view, mounted_files, with_cdi
 from gpusteward_lab.light.plugin import PluginError
 
 
@@ -50,10 +50,16 @@ class Shop:
 
     def view(self, pod):
         """Return what a runtime would give the pod's container now."""
+        return container_view(self.node.machine, self._edits(pod), {}, self.node.options.state_dir)
+
+    def files(self, pod):
+        """Return the agent's files that would be mounted in the pod's container."""
+        return mounted_files(self._edits(pod), self.node.options.state_dir)
+
+    def _edits(self, pod):
         names = self.node.claims.cdi_devices(f"default/{pod}", "main")
         answer = ContainerAllocateResponse(cdi_devices=[{"name": each} for each in names])
-        edited = with_cdi(answer, self.node.options.cdi_dir)
-        return container_view(self.node.machine, edited, {}, self.node.options.state_dir)
+        return with_cdi(answer, self.node.options.cdi_dir)
 
     def instances(self, gpu=0):
         return self.node.machine.gpus[gpu].instances

@@ -23,6 +23,7 @@ _NO_API = f"the cluster does not serve {RESOURCE_SLICE.api_version}, as Kubernet
 _NO_COUNTERS = "the API server's feature gate DRAPartitionableDevices is off"
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 _LAST_MINOR_WITH_MIXED_SLICES = 34
+_POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 
 VERSION_POLL = 30.0
 
@@ -67,8 +68,12 @@ class _ClaimStatus(Model, frozen=True):
     reserved_for: tuple[_Consumer, ...] = ()
 
 
+class _ClaimMetadata(Metadata, frozen=True):
+    annotations: dict[str, str] = msgspec.field(default_factory=dict)
+
+
 class _Claim(Model, frozen=True):
-    metadata: Metadata
+    metadata: _ClaimMetadata
     status: _ClaimStatus = _ClaimStatus()
 
 
@@ -130,8 +135,10 @@ class Cluster:
         )
         consumers = (each for each in found.status.reserved_for if each.resource == "pods")
         pods = {each.uid: f"{ref.namespace}/{each.name}" for each in consumers}
-        is_ours = picks and ref.uid in ("", found.metadata.uid)
-        return Claim(f"{ref.namespace}/{ref.name}", picks, pods) if is_ours else None
+        if not picks or ref.uid not in ("", found.metadata.uid):
+            return None
+        pod_claim_name = found.metadata.annotations.get(_POD_CLAIM_NAME, "")
+        return Claim(f"{ref.namespace}/{ref.name}", picks, pods, pod_claim_name=pod_claim_name)
 
     def publish(self, pools: Mapping[str, Pool], owner: str) -> None:
         """`owner` is the GPUNode's UID. The slices go when it does."""

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from gpusteward.agent.cdi import claim_device
 from gpusteward.agent.dra.claims import Shop, allot, shown_claims
 from gpusteward.agent.dra.cluster import Cluster
-from gpusteward.agent.memory import Claim
+from gpusteward.agent.dra.metadata import is_for_vm, metadata_device
+from gpusteward.agent.dra.wares import Ware
+from gpusteward.agent.memory import Claim, Pick
 from gpusteward.kube.api import ApiError
 from gpusteward.kubelet.dra import ClaimRef, Prepared, PrepareError
 from gpusteward.kubelet.podresources import Use
@@ -151,6 +153,12 @@ class ClaimDesk:
                 request.refuse(request.waits_for)
         return taken.keys() - self.spent
 
+    def hold_back_vms(self, wares: Mapping[str, Ware], why: str) -> None:
+        """Answer no claim for a VM's device in this pass."""
+        for request in self._requests.values():
+            if request.ready and any(is_for_vm(wares[pick.name]) for pick in request.claim.picks):
+                request.ready, request.waits_for = (), why
+
     def answer(self, unsaved: str) -> None:
         """`unsaved` says why the records are not on disk."""
         for uid, request in list(self._requests.items()):
@@ -169,10 +177,7 @@ class ClaimDesk:
         self.records.pop(record.key, None)
         self.records[uid] = record
         self._on_prepare([each.id for each in record.picks])
-        return [
-            Prepared(each.request, each.pool, each.name, claim_device(shop.wares[each.name]))
-            for each in record.picks
-        ]
+        return [_prepared(record, pick, shop.wares[pick.name]) for pick in record.picks]
 
     def _forget(self, id: str) -> None:
         if request := self._requests.pop(id, None):
@@ -192,6 +197,12 @@ class ClaimDesk:
         if claim is None:
             raise PrepareError("the claim is gone, or has been given no device of this driver")
         return claim
+
+
+def _prepared(claim: Claim, pick: Pick, ware: Ware) -> Prepared:
+    """The device comes first, since a pod's status names it by its first CDI device."""
+    metadata = [metadata_device(claim, pick.request)] if is_for_vm(ware) else []
+    return Prepared(pick.request, pick.pool, pick.name, (claim_device(ware), *metadata))
 
 
 def _places(claim: Claim) -> set[tuple[str, str]]:

@@ -14,6 +14,8 @@ from gpusteward.agent.dra.choice import asks_for_dra, asks_on_demand
 from gpusteward.agent.dra.claims import Shop
 from gpusteward.agent.dra.cluster import Cluster, refused
 from gpusteward.agent.dra.desk import ClaimDesk
+from gpusteward.agent.dra.health import claimed_health
+from gpusteward.agent.dra.metadata import MetadataFiles
 from gpusteward.agent.dra.slices import pools
 from gpusteward.agent.dra.stock import Stock
 from gpusteward.agent.dra.wares import EMPTYING, prefix
@@ -53,6 +55,7 @@ class DraOutlet:
         self._cluster = cluster
         self._wake = wake
         self._plugin = DraPlugin(options.registry_dir, self.desk, wake)
+        self._metadata = MetadataFiles(options.state_dir / "metadata", options.cdi_dir)
         self._purpose = Purpose()
         self._needed = asyncio.Event()
         self._kubelet = KubeletView(silent="it has not been asked")
@@ -116,6 +119,7 @@ class DraOutlet:
             return Stock(confirmed=False, wait=wait, claimed=self.claimed)
         await self._plugin.keep_open()
         wanted = self.desk.consider(dataclasses.replace(shop, spent=self.desk.spent), obstacle)
+        self._plugin.health.publish(claimed_health(self.desk.prepared(shop.picture.boot_id), shop))
         shut, no_shapes = obstacle or self.support.obstacle, self.support.on_demand_obstacle
         listed = [
             each
@@ -130,7 +134,7 @@ class DraOutlet:
             cluster.publish(pools(going_on, shop.picture.cards), owner)
         steps = () if self._kubelet.silent else tuple(carvings(shop.wares.values(), wanted))
         shown = self._cluster.shown
-        return Stock(
+        stock = Stock(
             len(listed),
             not shown if self.support.obstacle else self._cluster.confirmed,
             self._wait(shop, obstacle, wanted) if shop.wares or shown else None,
@@ -139,6 +143,10 @@ class DraOutlet:
             self.claimed,
             serving=self._plugin.registered and any(each.name in shown for each in listed),
         )
+        records = dict(self.desk.records)
+        if failure := await asyncio.to_thread(self._metadata.sync, records, shop.wares):
+            self.desk.hold_back_vms(shop.wares, failure)
+        return stock
 
     def _wait(self, shop: Shop, obstacle: str, wanted: Collection[str]) -> Wait | None:
         if obstacle:

@@ -59,7 +59,6 @@ def trial_pool() -> Pool:
 def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
     card, gpu, function = ware.card, ware.card.gpu, ware.card.gpu.function
     kind, profile, memory_mib = _nature(ware)
-    guest = ware.device.guest if ware.device else None
     parent = function.parent or card.address
     strings = {
         "vendor": card.vendor.name,
@@ -71,8 +70,7 @@ def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
         "parent": parent,
         "parentUUID": gpu.uuid,
         "fabric": fabrics.get(parent, parent),
-        "mdevUUID": guest.address if guest and guest.mediated else "",
-        f"{_STANDARD}/pciBusID": guest.address if guest and not guest.mediated else card.address,
+        **address_attributes(ware),
         f"{_STANDARD}/pcieRoot": function.route[0] if function.route else "",
     }
     attributes: Json = {name: {"string": _clipped(value)} for name, value in strings.items()}
@@ -86,6 +84,16 @@ def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
         needs = {"counterSet": _COUNTER_SET, "counters": _counters(ware.shape.needs)}
         return device | {"consumesCounters": [needs]}
     return device
+
+
+def address_attributes(ware: Ware) -> dict[str, str]:
+    """Return the attributes by which KubeVirt finds a device."""
+    guest = ware.device.guest if ware.device else None
+    pci_address = guest.address if guest and not guest.mediated else ware.card.address
+    return {
+        "mdevUUID": guest.address if guest and guest.mediated else "",
+        f"{_STANDARD}/pciBusID": pci_address,
+    }
 
 
 def _nature(ware: Ware) -> tuple[str, str, int]:

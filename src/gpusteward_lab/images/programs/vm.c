@@ -1,6 +1,7 @@
 /*
- * A stand-in for KubeVirt's virt-launcher. It takes the devices that its variables name as QEMU
- * would: it finds each one's IOMMU group in sysfs, opens the group and asks whether it is viable.
+ * A stand-in for KubeVirt's virt-launcher. Its devices are named by its variables, or by the
+ * metadata files of the claims in its arguments. It takes them as QEMU would: it finds each one's
+ * IOMMU group in sysfs, opens the group and asks whether it is viable.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,6 +19,8 @@
 
 #define SYS "/run/gpusim/sys" /* the simulated one */
 #define MAX_GROUPS 256
+#define METADATA "/var/run/kubernetes.io/dra-device-attributes"
+#define METADATA_VERSION "metadata.resource.k8s.io/v1alpha1"
 
 static int groups[MAX_GROUPS], group_count;
 
@@ -53,6 +56,45 @@ static void note_group(const char *bus, const char *device) {
     groups[group_count++] = group;
 }
 
+/* Returns the string that follows the first `key` in JSON, also from inside {"string": ...}. */
+static char *string_after(const char *json, const char *key) {
+    char *value;
+    const char *rest = strstr(json, key);
+    if (!rest) return NULL;
+    rest += strlen(key);
+    if (sscanf(rest, " : { \"string\" : \"%m[^\"]", &value) == 1) return value;
+    return sscanf(rest, " : \"%m[^\"]", &value) == 1 ? value : NULL;
+}
+
+/* Reads a request's metadata file by the rules of KubeVirt 1.9. */
+static void note_claim(const char *argument, FILE *report) {
+    const char *folder = strstr(argument, "claim=") == argument      ? "resourceclaims"
+                         : strstr(argument, "template=") == argument ? "resourceclaimtemplates"
+                                                                     : NULL;
+    if (!folder || !strchr(argument, '/'))
+        fail("an argument is hold, claim=NAME/REQUEST or template=NAME/REQUEST");
+    char pattern[PATH_MAX], json[1 << 16] = {0};
+    snprintf(pattern, sizeof pattern, METADATA "/%s/%s/*-metadata.json", folder,
+             strchr(argument, '=') + 1);
+    glob_t files = {0};
+    if (glob(pattern, 0, NULL, &files) || files.gl_pathc != 1)
+        fail("%zu files match %s", files.gl_pathc, pattern);
+    const char *path = files.gl_pathv[0];
+    int fd = open(path, O_RDONLY);
+    if (fd < 0 || read(fd, json, sizeof json - 1) < 0) fail("%s: %s", path, strerror(errno));
+    const char *version = string_after(json, "\"apiVersion\"");
+    if (!version || strcmp(version, METADATA_VERSION)) fail("%s is not of " METADATA_VERSION, path);
+    int devices = 0;
+    for (const char *rest = json; (rest = strstr(rest, "\"driver\":")); rest++) devices++;
+    if (devices != 1) fail("%s has %d devices for its request", path, devices);
+    /* A mediated device has its parent's PCI address too, so its UUID is tried first. */
+    const char *uuid = string_after(json, "\"mdevUUID\"");
+    const char *address = uuid ? uuid : string_after(json, "\"resource.kubernetes.io/pciBusID\"");
+    if (!address) fail("%s has no mdevUUID or pciBusID", path);
+    note_group(uuid ? "mdev" : "pci", address);
+    fprintf(report, " %s=%s", argument, address);
+}
+
 static void take_group(int group, FILE *report) {
     char path[32];
     snprintf(path, sizeof path, "/dev/vfio/%d", group);
@@ -73,7 +115,6 @@ static void try_iommufd(FILE *report) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 2 || (argc == 2 && strcmp(argv[1], "hold"))) fail("the only argument is hold");
     /* A container's first process gets only the signals that it blocks or handles. */
     sigset_t stop;
     sigemptyset(&stop);
@@ -83,6 +124,11 @@ int main(int argc, char **argv) {
     char *line;
     size_t length;
     FILE *report = open_memstream(&line, &length);
+    int hold = 0;
+    for (int index = 1; index < argc; index++) {
+        if (strcmp(argv[index], "hold")) note_claim(argv[index], report);
+        else hold = 1;
+    }
     for (char **variable = environ; *variable; variable++) {
         const char *bus = bus_of(*variable);
         if (!bus) continue;
@@ -100,6 +146,6 @@ int main(int argc, char **argv) {
     fclose(report);
     printf("VM started with%s\n", line);
     fflush(stdout);
-    if (argc == 2) sigwait(&stop, &(int){0});
+    if (hold) sigwait(&stop, &(int){0});
     return 0;
 }

@@ -1,0 +1,106 @@
+"""The device metadata files (KEP 5304), from which KubeVirt learns the address of a VM's device.
+
+Each request of a claim that has devices for VMs gets one file, and a CDI spec that mounts it.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from gpusteward.agent import files
+from gpusteward.agent.dra.slices import Json, address_attributes
+from gpusteward.agent.dra.wares import Ware
+from gpusteward.agent.memory import Claim
+from gpusteward.agent.plan import Write
+from gpusteward.api.names import DRA_DRIVER
+
+_CDI_KIND = f"{DRA_DRIVER}/metadata"
+_SPEC_PREFIX = f"{DRA_DRIVER}-metadata-"
+_STANDARD_FOLDER = "/var/run/kubernetes.io/dra-device-attributes"
+_KUBEVIRT_1_8_FOLDER = "/var/run/dra-device-attributes"  # up to 1.8.2
+
+
+def metadata_device(claim: Claim, request: str) -> str:
+    """Return the CDI device that mounts a request's file."""
+    return f"{_CDI_KIND}={_name(claim, request)}"
+
+
+def is_for_vm(ware: Ware | None) -> bool:
+    return bool(ware and ware.device and ware.device.guest)
+
+
+@dataclass(frozen=True)
+class MetadataFiles:
+    folder: Path  # has the same path on the node
+    cdi_dir: Path
+
+    def sync(self, claims: Mapping[str, Claim], wares: Mapping[str, Ware]) -> str:
+        """Write the files of these claims, given by UID, and remove all others. Return any error.
+
+        A claim keeps the files that it has while they cannot be worked out, as when its device
+        is away or only the kubelet has told of it.
+        """
+        paths = [*self.folder.glob("*.json"), *self.cdi_dir.glob(f"{_SPEC_PREFIX}*.json")]
+        owners = tuple(_name(claim, "") for claim in claims.values())
+        stale = (p for p in paths if not p.name.removeprefix(_SPEC_PREFIX).startswith(owners))
+        wanted = dict.fromkeys(stale, b"")
+        for uid, claim in claims.items():
+            for request, devices in _vm_requests(claim, wares):
+                name = _name(claim, request)
+                file = self.folder / f"{name}.json"
+                wanted[file] = _metadata(uid, claim, request, devices)
+                wanted[self.cdi_dir / f"{_SPEC_PREFIX}{name}.json"] = _spec(claim, request, file)
+        on_disk = files.contents(paths)
+        writes = (Write(path, content) for path, content in wanted.items())
+        return files.write(write for write in writes if write not in on_disk).get(Write, "")
+
+
+def _name(claim: Claim, request: str) -> str:
+    """The kubelet does not tell a claim's UID, and its namespace and name can be too long."""
+    return f"{hashlib.sha256(claim.key.encode()).hexdigest()[:24]}-{request}"
+
+
+def _vm_requests(claim: Claim, wares: Mapping[str, Ware]) -> Iterator[tuple[str, list[Ware]]]:
+    for request in sorted({pick.request for pick in claim.picks if pick.request}):
+        devices = [wares.get(pick.name) for pick in claim.picks if pick.request == request]
+        if all(devices) and any(map(is_for_vm, devices)):
+            yield request, list(filter(None, devices))
+
+
+def _metadata(uid: str, claim: Claim, request: str, wares: Iterable[Ware]) -> bytes:
+    """Return one JSON object. The format allows one for each API version, but not KubeVirt 1.8."""
+    namespace, _, name = claim.key.partition("/")
+    content = {
+        "apiVersion": "metadata.resource.k8s.io/v1alpha1",
+        "kind": "DeviceMetadata",
+        "metadata": {"name": name, "namespace": namespace, "uid": uid, "generation": 1},
+        **({"podClaimName": claim.pod_claim_name} if claim.pod_claim_name else {}),
+        "requests": [{"name": request, "devices": list(map(_device, wares))}],
+    }
+    return msgspec.json.encode(content)
+
+
+def _device(ware: Ware) -> Json:
+    addresses = address_attributes(ware).items()
+    attributes = {name: {"string": address} for name, address in addresses if address}
+    return {"driver": DRA_DRIVER, "pool": ware.pool, "name": ware.name, "attributes": attributes}
+
+
+def _spec(claim: Claim, request: str, file: Path) -> bytes:
+    claim_name = claim.key.partition("/")[2]
+    standard = f"resourceclaims/{claim_name}"
+    if claim.pod_claim_name:
+        standard = f"resourceclaimtemplates/{claim.pod_claim_name}"
+    mounts = [
+        {
+            "containerPath": f"{folder}/{request}/{DRA_DRIVER}-metadata.json",
+            "hostPath": str(file),
+            "options": ["ro", "nosuid", "nodev", "bind"],
+        }
+        for folder in (f"{_STANDARD_FOLDER}/{standard}", f"{_KUBEVIRT_1_8_FOLDER}/{claim_name}")
+    ]
+    device = {"name": _name(claim, request), "containerEdits": {"mounts": mounts}}
+    return msgspec.json.encode({"cdiVersion": "0.5.0", "kind": _CDI_KIND, "devices": [device]})

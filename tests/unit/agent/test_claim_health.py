@@ -1,0 +1,85 @@
+"""What the kubelet is told about the health of claimed devices."""
+
+import asyncio
+import contextlib
+
+import pytest
+from grpclib.client import Channel
+
+from gpusteward.api.change import Purpose
+from gpusteward.api.mig import Mig
+from gpusteward.api.profile import PASSTHROUGH, Rule
+from gpusteward.kubelet import health
+from gpusteward.kubelet.proto import health_alpha_grpc, health_grpc, registration_pb2
+from gpusteward.kubelet.proto.health_pb2 import HealthStatus, NodeWatchResourcesRequest
+from gpusteward.kubelet.proto.registration_grpc import RegistrationStub
+from tests.healing import OFF
+
+STUBS = {
+    "v1.DRAResourceHealth": health_grpc.DRAResourceHealthStub,
+    "v1alpha1.DRAResourceHealth": health_alpha_grpc.DRAResourceHealthStub,
+}
+
+
+@contextlib.asynccontextmanager
+async def watching(node, service="v1alpha1.DRAResourceHealth"):
+    """Open the stream as a kubelet does, if the registration names the service."""
+    [socket] = node.options.registry_dir.iterdir()
+    async with Channel(path=str(socket)) as channel:
+        info = await RegistrationStub(channel).GetInfo(registration_pb2.InfoRequest())
+        assert service in info.supported_versions
+        async with STUBS[service](channel).NodeWatchResources.open() as stream:
+            await stream.send_message(NodeWatchResourcesRequest(), end=True)
+            yield stream
+            await stream.cancel()
+
+
+async def hears(stream, status):
+    """Return the one device of the next message in which it has this status."""
+    async with asyncio.timeout(8):  # sooner than the list is sent again
+        async for message in stream:
+            if [HealthStatus.Name(device.health) for device in message.devices] == [status]:
+                return message.devices[0]
+    pytest.fail("the stream has ended")
+
+
+@pytest.mark.parametrize("service", STUBS)
+async def test_a_claimed_device_is_reported_again_and_again(shop, monkeypatch, service):
+    monkeypatch.setattr(health, "RESEND_INTERVAL", 0.01)
+    node = await shop("t4:2")
+    name = min(node.api.shown)
+    await node.prepare("train", name)
+    async with watching(node, service) as stream:
+        for _ in range(3):
+            device = (await hears(stream, "HEALTHY")).device
+            assert (device.pool_name, device.device_name) == ("n", name)
+
+
+@pytest.mark.parametrize("rule", [Rule(), Rule(mig=Mig(on_demand=True))], ids=["whole", "MIG"])
+@pytest.mark.parametrize(
+    ("fault", "gpu", "status", "words"),
+    [
+        ("xid:48", 0, "UNHEALTHY", "48"),
+        ("off-bus", 0, "UNHEALTHY", "bus"),
+        ("library-missing", None, "UNKNOWN", "libcuda"),
+    ],
+)
+async def test_only_a_fault_of_the_gpu_makes_it_unhealthy(shop, rule, fault, gpu, status, words):
+    node = await shop("h100", rule, healing=OFF)
+    await node.prepare("train", min(node.api.shown))
+    async with watching(node) as stream:
+        await hears(stream, "HEALTHY")
+        node.machine.fault(fault, gpu)
+        while words not in (await hears(stream, status)).message:
+            pass
+
+
+async def test_a_device_that_is_being_emptied_stays_healthy(shop):
+    node = await shop("t4")
+    await node.prepare("train", *node.api.shown)
+    node.amend(purpose=Purpose(PASSTHROUGH, default_allocation="dra"))
+    await node.waits("Emptying")
+    assert not node.api.shown
+    async with watching(node) as stream:
+        [device] = (await stream.recv_message()).devices
+    assert device.health == HealthStatus.HEALTHY
