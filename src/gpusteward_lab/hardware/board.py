@@ -23,7 +23,7 @@ class Function:
     driver: str | None  # the one that takes it unless told otherwise
     numa_node: int
     revision: int = 0
-    boot_vga: bool = False
+    boot_vga: bool = False  # it has the console; only the VGA class has the file that says so
     model: Model | None = None  # set for a GPU, and for its VFs
     physical: str = ""  # the address of a VF's GPU
 
@@ -191,7 +191,10 @@ def _chipset(integrated: Model | None, numa_node: int, *, bmc: bool) -> Iterator
     yield Function(_below(root, 0), _INTEL, 0x09A2, 0x060000, None, numa_node)
     yield (port := _root_port(_below(root, 0, 0x1C), numa_node))
     yield Function(_below(port.path, 1), _MELLANOX, 0x101D, 0x020000, "mlx5_core", numa_node)
-    if integrated:
+    if isinstance(integrated, AmdModel):  # an APU's GPU is behind a bridge, like a card
+        yield (port := _root_port(_below(root, 0, 8), numa_node))
+        yield from _card(_below(port.path, 0xC5), integrated, numa_node)
+    elif integrated:
         yield from _card(_below(root, 0, 2), integrated, numa_node)
     if integrated or not bmc:
         return

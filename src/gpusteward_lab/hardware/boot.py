@@ -175,6 +175,9 @@ class Boot:
         self.unbind_locks: set[str] = set()
         self.nps_requests: dict[str, tuple[str, int]] = {}  # the mode, and amdgpu's serial then
         self.meters: dict[str, tuple[float, float, float]] = {}  # when, joules, idle seconds
+        self.xcp_configs: dict[str, str] = {}  # the compute mode that amdgpu was last asked about
+        self.bad_page_users: dict[str, set[Task]] = {}  # whose buffers may lie on the bad page
+        self.sleeping_reads = Counter[str]()  # of the RAS counters, while the GPU had no power
         self.kfd_serials: dict[str, int] = {}  # of when KFD last made the GPU's nodes
         self.kfd_refusals: dict[str, int] = {}  # switches refused for a process that has ended
 

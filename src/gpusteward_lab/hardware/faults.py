@@ -36,6 +36,12 @@ class Fault(StrEnum):
     XID = "xid"  # A GPU has it after an XID that leaves CUDA failing until a reset.
     ECC = "ecc"
     REMAP_FAILED = "remap-failed"
+    BAD_PAGE = "bad-page"
+    BAD_PAGE_LIMIT = "bad-page-limit"
+    ASLEEP = "asleep"
+    NO_KFD = "no-kfd"
+    FIRMWARE_MISSING = "firmware-missing"
+    VIDEO_BUSY = "video-busy"
     WEDGED = "wedged"
     GPU_RESET = "gpu-reset"
     FABRIC_DOWN = "fabric-down"
@@ -66,6 +72,12 @@ _NVIDIA_ONLY = _NVIDIA_WIDE | {Fault.COMPUTE_STALLED, Fault.XID, Fault.REMAP_FAI
 _BY_DRIVER = {
     Fault.ECC: (("nvidia", "amdgpu"), "an NVIDIA or AMD GPU"),
     Fault.MODULE_MISSING: (("amdgpu",), "an AMD GPU"),
+    Fault.BAD_PAGE: (("amdgpu",), "an AMD GPU"),
+    Fault.BAD_PAGE_LIMIT: (("amdgpu",), "an AMD GPU"),
+    Fault.ASLEEP: (("amdgpu",), "an AMD GPU"),
+    Fault.NO_KFD: (("amdgpu",), "an AMD GPU"),
+    Fault.FIRMWARE_MISSING: (("i915",), "an Intel GPU on i915"),
+    Fault.VIDEO_BUSY: (("i915", "xe"), "an Intel GPU"),
     Fault.WEDGED: (("i915", "xe"), "an Intel GPU"),
     Fault.GPU_RESET: (("amdgpu", "i915", "xe"), "an AMD or Intel GPU"),
 }

@@ -22,6 +22,7 @@ from gpusteward_lab.hardware.faults import (
     affected,
     split_name,
 )
+from gpusteward_lab.hardware.kernel import ras
 
 _Case = tuple[Fault, int]  # with the index of the GPU
 
@@ -33,7 +34,7 @@ class Processes(Protocol):
 
 
 class Lasting:
-    """The faults that outlast a reboot: a failed remap, and a race that has yet to strike."""
+    """The faults that outlast a reboot: worn-out memory, and a race that has yet to strike."""
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
@@ -64,8 +65,10 @@ class Injector:
 
     def begin(self, faults: Iterable[FaultSpec]) -> None:
         for fault, index in self._lasting.cases:
-            if fault is Fault.REMAP_FAILED:
+            if fault in (Fault.REMAP_FAILED, Fault.BAD_PAGE_LIMIT):
                 self._boot.faults[fault] |= {index}
+            if fault is Fault.BAD_PAGE_LIMIT:
+                messages.bad_page_limit(self._boot, self._boot.gpus[index], at_start=True)
         self.follow_driver()
         for name, gpu in faults:
             self.set(name, gpu, clear=False)
@@ -88,6 +91,7 @@ class Injector:
             elif fault is not Fault.GPU_RESET:
                 self._switch(fault, chosen, on=not clear)
             elif not clear:
+                ras.recover_unasked(self._boot, chosen)
                 messages.recovered(self._boot, chosen)
 
     def strikes(self, fault: Fault, gpu: Gpu) -> bool:
@@ -137,6 +141,15 @@ class Injector:
                 self._processes.end_process(self._pids.pop(case))
             case Fault.ECC, True:
                 messages.ecc(boot, gpu)
+            case Fault.BAD_PAGE, True:
+                boot.bad_page_users[gpu.address] = ras.users(boot, gpu)
+                messages.bad_page(boot, gpu)
+            case Fault.BAD_PAGE_LIMIT, _:
+                self._lasting.keep(case, kept=on)
+                if on:
+                    messages.bad_page_limit(boot, gpu, at_start=False)
+            case Fault.FIRMWARE_MISSING, True:
+                messages.firmware_missing(boot, gpu)
             case Fault.WEDGED, True:
                 messages.wedged(boot, gpu)
             case Fault.REMAP_FAILED, _:

@@ -27,10 +27,12 @@ def load(boot: Boot, gpu: Gpu) -> Load:
     return _BUSY if boot.has(Fault.BUSY, gpu) else _IDLE
 
 
-def totals(boot: Boot, gpu: Gpu) -> tuple[float, float]:
-    """Return its joules and its idle seconds. The time since the last look counts as it is now."""
-    now, state = time.monotonic(), load(boot, gpu)
-    since, joules, idle = boot.meters.get(gpu.address, (now, 0.0, 0.0))
-    joules, idle = joules + state.watts * (now - since), idle + (now - since) * (not state.percent)
-    boot.meters[gpu.address] = now, joules, idle
+def totals(boot: Boot, gpu: Gpu, gt: int = 0) -> tuple[float, float]:
+    """Return its joules, and a GT's idle seconds. The time since the last look counts as now."""
+    now, state, meter = time.monotonic(), load(boot, gpu), f"{gpu.address} gt{gt}"
+    video = boot.has(Fault.VIDEO_BUSY, gpu) and gt == int(gpu.model.media_gt)
+    working = video or (state.percent and gt == 0)
+    since, joules, idle = boot.meters.get(meter, (now, 0.0, 0.0))
+    joules, idle = joules + state.watts * (now - since), idle + (now - since) * (not working)
+    boot.meters[meter] = now, joules, idle
     return joules, idle

@@ -179,9 +179,10 @@ class Machine:
         """Write an attribute, which may block. The journal has the attempt, by its real path."""
         text = data.decode(errors="replace")
         with self.changing():
+            node = None
             with suppress(OSError):
-                path = self.tree.lookup(path)[0]
-            if not path.startswith("/run/"):
+                path, node = self.tree.lookup(path)
+            if not (path.startswith("/run/") or (isinstance(node, File) and node.selector)):
                 self.record(path, text)
             node = self.tree.lookup(path)[1]
             if not isinstance(node, File) or not node.store:

@@ -32,6 +32,28 @@ def ecc(boot: Boot, gpu: Gpu) -> None:
         _say(boot, gpu, INFO, "amdgpu: 1 uncorrectable hardware errors detected in umc block")
 
 
+def bad_page(boot: Boot, gpu: Gpu) -> None:
+    message = "socket: 0, die: 1, 1 new deferred hardware errors detected in umc block"
+    _say(boot, gpu, INFO, f"amdgpu: {{1}}{message}")
+
+
+def bad_page_limit(boot: Boot, gpu: Gpu, *, at_start: bool) -> None:
+    """By default, Linux 7.2 carries on, and at its next start only warns of 90 percent."""
+    if at_start:
+        _say(boot, gpu, ERROR, "amdgpu: RAS records:144 exceeds 90% of threshold:128")
+    else:
+        _say(boot, gpu, ERROR, "amdgpu: Saved bad pages 144 reaches threshold value 128")
+
+
+def firmware_missing(boot: Boot, gpu: Gpu) -> None:
+    for message in (
+        "GuC firmware i915/dg2_guc_70.bin: fetch failed -ENOENT",
+        "GuC initialization failed -ENOENT",
+        "Failed to initialize GPU, declaring it wedged!",
+    ):
+        _say(boot, gpu, ERROR, f"[drm] *ERROR* GT0: {message}")
+
+
 def wedged(boot: Boot, gpu: Gpu) -> None:
     if gpu.model.driver == "i915":
         _say(boot, gpu, ERROR, "[drm] *ERROR* GT0: Failed to reset chip")

@@ -31,6 +31,7 @@ class _Model(msgspec.Struct, frozen=True, kw_only=True, tag_field="driver"):
     memory_mib: int
     audio_id: int | None = None  # of the card's second PCI function
     integrated: bool = False
+    media_gt: bool = False  # Intel: the video engines are in a GT of their own
     sriov: Sriov | None = None
 
     @property
@@ -104,6 +105,7 @@ class AmdModel(_Model, frozen=True, kw_only=True, tag="amdgpu"):
     compute_units: int
     gfx_target: int
     hive_size: int  # how many GPUs one xGMI hive joins
+    family: int = 141  # AMDGPU_FAMILY_AI, which every Instinct GPU reports
     firmware: dict[str, int]
     dies: int = 1
     compute_modes: dict[str, int] = {}  # partitions, by mode

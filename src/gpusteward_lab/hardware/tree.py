@@ -26,6 +26,7 @@ class File:
     # As in sysfs: what gives the content when it is read, and what takes a write.
     show: Callable[[], str] | None = field(default=None, compare=False)
     store: Callable[[str], None] | None = field(default=None, compare=False)
+    selector: bool = False  # a write only chooses what other files show, and changes no hardware
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ _DISABLING = (
     Fault.XID,
     Fault.ECC,
     Fault.WEDGED,
+    Fault.NO_KFD,
+    Fault.FIRMWARE_MISSING,
     Fault.REMAP_FAILED,
     Fault.FABRIC_DOWN,
 )

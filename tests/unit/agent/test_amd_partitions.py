@@ -172,7 +172,7 @@ async def test_64_partitions_are_offered_and_a_missing_one_is_reported(bench):
     [
         (profile("DPX"), "DPX/NPS1", 4),
         (profile("/NPS4"), "QPX/NPS4", 8),
-        (config("CPX/NPS2", services=("gpuagent",)), "CPX/NPS2", 16),
+        (config("QPX/NPS4", services=("gpuagent",)), "QPX/NPS4", 8),
     ],
     ids=["compute", "memory", "services"],
 )
@@ -306,7 +306,7 @@ async def test_services_are_restored_when_a_first_request_turns_bad(bench):
     await node.until(lambda: writes(node) == [STOP, START])
 
 
-PAIRS = {"NPS1": ["SPX", "DPX", "QPX", "CPX"], "NPS2": ["DPX", "CPX"], "NPS4": ["QPX", "CPX"]}
+PAIRS = {"NPS1": ["SPX", "DPX", "QPX", "CPX"], "NPS2": ["DPX"], "NPS4": ["QPX", "CPX"]}
 LAYOUTS = st.sampled_from(list(PAIRS)).flatmap(
     lambda memory: st.lists(
         st.sampled_from([f"{each}/{memory}" for each in PAIRS[memory]]), min_size=2, max_size=2

@@ -71,7 +71,7 @@ def test_a_mode_that_the_gpu_lacks_is_invalid(kind, text):
 
 
 @pytest.mark.parametrize(
-    ("memory", "first", "available"), [("NPS2", "DPX", "DPX, CPX"), ("NPS4", "CPX", "QPX, CPX")]
+    ("memory", "first", "available"), [("NPS2", "DPX", "DPX"), ("NPS4", "CPX", "QPX, CPX")]
 )
 async def test_a_memory_mode_reaches_its_whole_hive_at_the_next_load(memory, first, available):
     node = Node("mi300x:9,partition=qpx")

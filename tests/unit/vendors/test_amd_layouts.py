@@ -23,7 +23,7 @@ from tests.unit.vendors.conftest import Rig
 
 POD = "/kubepods/pod11111111-2222-3333-4444-555555555555"
 MODULE = "/sys/module/amdgpu"
-PAIRS = {"NPS1": ["SPX", "DPX", "QPX", "CPX"], "NPS2": ["DPX", "CPX"], "NPS4": ["QPX", "CPX"]}
+PAIRS = {"NPS1": ["SPX", "DPX", "QPX", "CPX"], "NPS2": ["DPX"], "NPS4": ["QPX", "CPX"]}
 
 
 class KilledError(Exception):

@@ -34,7 +34,6 @@ _DRM_VERSIONS = {
     "ast": (0, 1, 0, "ast", "AST"),
 }
 _AMDGPU_INFO_FW_VERSION, _AMDGPU_INFO_DEV_INFO = 0x0E, 0x16
-_AMDGPU_FAMILY_AI = 141
 _AMDGPU_DEVICE_INFO_SIZE = 368
 _AMDGPU_FIRMWARE = {
     **dict(enumerate(("vce", "uvd", "mc", "me", "pfp", "ce", "rlc", "mec"), start=1)),
@@ -42,7 +41,8 @@ _AMDGPU_FIRMWARE = {
     0x0B: "sdma",
 }
 _I915_PARAM_CHIPSET_ID, _I915_PARAM_REVISION = 4, 32
-_I915_GEM_THROTTLE = 0x6458
+_I915_GEM_THROTTLE, _I915_QUERY = 0x6458, 0xC0106479
+_I915_QUERY_ENGINE_INFO, _I915_QUERY_MEMORY_REGIONS = 2, 4
 _XE_QUERY_MEM_REGIONS, _XE_QUERY_CONFIG = 1, 2
 _XE_OWN_MEMORY = 32 * MIB
 _VFIO_GET_API_VERSION, _VFIO_CHECK_EXTENSION, _VFIO_GROUP_GET_STATUS = 0x3B64, 0x3B65, 0x3B67
@@ -52,8 +52,10 @@ _VFIO_TYPE1_IOMMUS = (1, 3)
 def open_file(machine: Machine, file: OpenFile) -> None:
     """Open a device, which is then in use until the machine closes `file`. Raises OSError."""
     with machine.lock:
-        device_behind(machine, file.number)
+        gpu = device_behind(machine, file.number)
         machine.open(file)
+        if gpu and machine.has(Fault.ASLEEP, gpu):
+            machine.fault(Fault.ASLEEP, gpu.index, clear=True)
 
 
 def device_behind(machine: Machine, number: DeviceNumber) -> Gpu | None:
@@ -82,8 +84,10 @@ def ioctl(machine: Machine, caller: Caller, number: DeviceNumber, request: int, 
     elif request == _DRM_IOCTL_VERSION:
         _drm_version(caller, gpu.model.driver if gpu else "ast", at)
     elif gpu and (gpu.model.driver, request) == ("i915", _I915_GEM_THROTTLE):
-        if machine.has(Fault.WEDGED, gpu):
+        if machine.has(Fault.WEDGED, gpu) or machine.has(Fault.FIRMWARE_MISSING, gpu):
             raise os_error(errno.EIO)
+    elif gpu and (gpu.model.driver, request) == ("i915", _I915_QUERY):
+        _i915_query(caller, gpu, at, started=not machine.has(Fault.FIRMWARE_MISSING, gpu))
     elif gpu and (answer := _DRIVER_IOCTLS.get((gpu.model.driver, request))):
         # Where the host can run a kernel, that is where this fault shows.
         if machine.has(Fault.COMPUTE_BROKEN, gpu) and not machine.spec.runtime:
@@ -167,7 +171,7 @@ def _amdgpu_info(caller: Caller, gpu: Gpu, at: int, now: Load) -> None:
     if not result or not room:
         raise os_error(errno.EINVAL)
     if query == _AMDGPU_INFO_DEV_INFO:
-        head = struct.pack("<5I", model.device_id, 0, 0, model.revision, _AMDGPU_FAMILY_AI)
+        head = struct.pack("<5I", model.device_id, 0, 0, model.revision, model.family)
         answer = head.ljust(48, b"\0") + struct.pack("<I", model.compute_units)
         answer = answer.ljust(_AMDGPU_DEVICE_INFO_SIZE, b"\0")
     elif query == _AMDGPU_INFO_FW_VERSION and firmware_type in _AMDGPU_FIRMWARE and not instance:
@@ -183,6 +187,33 @@ def _i915_getparam(caller: Caller, gpu: Gpu, at: int, now: Load) -> None:
     if parameter not in values:
         raise os_error(errno.EINVAL)
     caller.pack("i", result, values[parameter])
+
+
+def _i915_query(caller: Caller, gpu: Gpu, at: int, *, started: bool) -> None:
+    """Each item has its own result, in its length. A GPU that did not start has no engines."""
+    count, flags, items = caller.unpack("IIQ", at)
+    if flags:
+        raise os_error(errno.EINVAL)
+    vram = gpu.model.memory_mib * MIB
+    regions = [(0, 64 << 30), *([(1, vram)] if vram else [])]  # the class and the size
+    entries = {
+        _I915_QUERY_ENGINE_INFO: [struct.pack("<H54x", kind) for kind in range(4 * started)],
+        # Without CAP_PERFMON, all of a region shows as unallocated.
+        _I915_QUERY_MEMORY_REGIONS: [
+            struct.pack("<H6xQQ64x", kind, size, size) for kind, size in regions
+        ],
+    }
+    for item in range(items, items + 24 * count, 24):
+        query, room, item_flags, result = caller.unpack("QiIQ", item)
+        answer = struct.pack("<I12x", len(entries.get(query, ()))) + b"".join(
+            entries.get(query, ())
+        )
+        length = len(answer)
+        if query not in entries or item_flags or (room and room < length):
+            length = -errno.EINVAL
+        elif room:
+            caller.write(result, answer)
+        caller.pack("i", item + 8, length)
 
 
 def _xe_device_query(caller: Caller, gpu: Gpu, at: int, now: Load) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gpusteward_lab.hardware.board import domain, split_address
-from gpusteward_lab.hardware.boot import Boot, Gpu
+from gpusteward_lab.hardware.boot import Boot, Gpu, digest
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
 from gpusteward_lab.hardware.kernel import amdgpu, ras
 from gpusteward_lab.hardware.models import MIB, AmdModel
@@ -46,12 +46,19 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManag
         assert isinstance(gpu.model, AmdModel)
         folder = f"/sys/bus/pci/devices/{gpu.address}"
         tree.add_attributes(folder, _attributes(gpu, gpu.model))
-        _add_ras(tree, boot, gpu, lock)
+        _add_recovery(tree, boot, gpu, lock)
+        if gpu.model.integrated:  # it has no EEPROM with its name, and no ECC
+            line = f"{gpu.model.device_id:04X},\t{gpu.model.revision:02X},\t{gpu.model.product}"
+            tree.add("/usr/share/libdrm/amdgpu.ids", attribute(f"1.0.0\n{line}"))
+        else:
+            _add_ras(tree, boot, gpu, lock)
         if gpu.partition:
             tree.folder(folder).entries.update(_mode_files(boot, gpu, gpu.model, faults))
+        if gpu.index in faults[Fault.NO_KFD]:
+            continue
         # With DRM minors one short, it is the last slot that goes without.
         slots = len(gpu.drm) - (gpu.index in faults[Fault.PARTITION_MISSING])
-        nodes += _partitions(gpu, gpu.model, _hive_id(gpu, boot))[:slots]
+        nodes += _partitions(boot, gpu, gpu.model)[:slots]
     tree.add(f"{_KFD}/dev", attribute(f"{boot.majors.kfd}:0"))
     generation = len(nodes) + _MOST_NODES * max(boot.kfd_serials.values(), default=0)
     tree.add(f"{_KFD}/topology/generation_id", attribute(generation))
@@ -62,43 +69,58 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManag
 
 
 def _attributes(gpu: Gpu, model: AmdModel) -> dict[str, object]:
-    return {
-        "product_name": model.product,
-        "unique_id": f"{gpu.unique_id:016x}",
-        "mem_info_vram_total": model.memory_mib * MIB,
-    }
+    identity = {"product_name": model.product, "unique_id": f"{gpu.unique_id:016x}"}
+    return {"mem_info_vram_total": model.memory_mib * MIB, **({} if model.integrated else identity)}
 
 
 def _add_ras(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
-    """A read resets the GPU, and so changes these files within one tree."""
+    """A reset, or the end of a process, changes these files within one tree."""
 
     def counts() -> str:
         with lock:
-            return f"ue: {sum(ras.errors(boot, gpu))}\nce: 0\nde: 0\n"
+            # The read wakes nothing. Registers without power are all ones, which means an error.
+            boot.sleeping_reads[gpu.address] += boot.has(Fault.ASLEEP, gpu)
+            errors = sum(ras.errors(boot, gpu)) + boot.sleeping_reads[gpu.address]
+            return f"ue: {errors}\nce: 0\nde: {int(boot.has(Fault.BAD_PAGE, gpu))}\n"
 
     def bad_pages() -> str:
         with lock:
-            retired, pending = ras.errors(boot, gpu)
-        flags = enumerate("R" * retired + "P" * pending, _FIRST_BAD_PAGE)
-        return "".join(f"{page:#010x} : 0x00001000 : {flag}\n" for page, flag in flags)
-
-    def recover() -> str:
-        with lock:
-            return f"{ras.recover(boot, gpu)}\n"
+            flags = "R" * sum(ras.errors(boot, gpu))
+            if boot.has(Fault.BAD_PAGE, gpu):
+                flags += "P" if ras.page_is_pending(boot, gpu) else "R"
+        pages = enumerate(flags, _FIRST_BAD_PAGE)
+        return "".join(f"{page:#010x} : 0x00001000 : {flag}\n" for page, flag in pages)
 
     folder = f"/sys/bus/pci/devices/{gpu.address}/ras"
     tree.add(f"{folder}/gfx_err_count", attribute("ue: 0\nce: 0"))
     tree.add(f"{folder}/umc_err_count", File(show=counts))
     tree.add(f"{folder}/gpu_vram_bad_pages", File(show=bad_pages))
+
+
+def _add_recovery(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
+    def recover() -> str:
+        with lock:
+            return f"{ras.recover(boot, gpu)}\n"
+
     for device in gpu.drm[:1]:
         tree.add(f"/sys/kernel/debug/dri/{device.card}/amdgpu_gpu_recover", File(show=recover))
 
 
-def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> dict[str, File]:
+def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> dict[str, Node]:
     lingering = gpu.index in faults[Fault.KFD_LINGERS]
     switch = partial(amdgpu.set_compute, boot, gpu.address, lingering=lingering)
     request = partial(amdgpu.request_memory, boot, gpu.address)
+    select, selected = (
+        partial(amdgpu.select_config, boot, gpu.address),
+        boot.xcp_configs[gpu.address],
+    )
+    config: dict[str, Node] = {
+        "xcp_config": replace(setting(selected, select), selector=True),
+        "supported_xcp_configs": attribute(", ".join(model.compute_modes)),
+        "supported_nps_configs": attribute(", ".join(amdgpu.memory_modes(model, selected))),
+    }
     return {
+        "compute_partition_config": Folder(config.copy),
         "current_compute_partition": setting(gpu.partition, switch),
         "available_compute_partition": attribute(", ".join(amdgpu.compute_modes(gpu))),
         "current_memory_partition": setting(gpu.memory_mode, request),
@@ -112,7 +134,16 @@ def _hive_id(gpu: Gpu, boot: Boot) -> int:
     return hive[0].unique_id ^ hive[1].unique_id if len(hive) > 1 else 0
 
 
-def _partitions(gpu: Gpu, model: AmdModel, hive_id: int) -> list[_KfdNode]:
+def _kfd_unique_id(boot: Boot, gpu: Gpu, partition: int) -> int:
+    """Since Linux 6.12, a partition has come to go by the serial number of its first die."""
+    if gpu.partition in (None, "SPX"):
+        return 0 if gpu.model.integrated else gpu.unique_id
+    assert isinstance(gpu.model, AmdModel)
+    first_die = partition * gpu.model.dies // gpu.model.compute_modes[gpu.partition]
+    return int.from_bytes(digest(gpu.unique_id, first_die)[:8])
+
+
+def _partitions(boot: Boot, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
     renders = [device.render for device in gpu.drm if device.active and device.render]
     bus, device, _ = split_address(gpu.address)
     common = {
@@ -125,17 +156,18 @@ def _partitions(gpu: Gpu, model: AmdModel, hive_id: int) -> list[_KfdNode]:
         "vendor_id": model.vendor_id,
         "device_id": model.device_id,
         "domain": domain(gpu.address),
-        "hive_id": hive_id,
+        "hive_id": _hive_id(gpu, boot),
         "fw_version": model.firmware["mec"],
         "sdma_fw_version": model.firmware["sdma"],
-        "unique_id": gpu.unique_id,
         "num_xcc": model.dies // len(renders),
     }
     return [
         _KfdNode(
             max(gpu.numa_node, 0),
             model.memory_mib * MIB // len(renders),
-            common | {"location_id": bus << 8 | device << 3 | number, "drm_render_minor": render},
+            common
+            | {"location_id": bus << 8 | device << 3 | number, "drm_render_minor": render}
+            | {"unique_id": _kfd_unique_id(boot, gpu, number)},
             gpu.index,
         )
         for number, render in enumerate(renders)

@@ -1,5 +1,7 @@
 """DRM cards and render nodes, in sysfs and in /dev."""
 
+import re
+
 from gpusteward_lab.hardware.boot import Boot, DrmDevice
 from gpusteward_lab.hardware.models import MIB, I915Model, XeModel
 from gpusteward_lab.hardware.tree import CharDevice, Tree, attribute
@@ -23,13 +25,26 @@ def add(tree: Tree, boot: Boot) -> None:
             _add_device(tree, f"/sys/devices/platform/{name}", f"platform-{name}", slot, major)
         if (gpu.model.integrated or gpu.model.audio_id) and gpu in boot.gpus:
             _add_connector(tree, path, card, "DP-1")
+        if boot.functions[gpu.address].boot_vga:
+            _add_console(tree, path, card, boot.spec.kernel)
         if isinstance(gpu.model, XeModel):
             tree.folder(f"{path}/tile0/gt0")
         if isinstance(gpu.model, I915Model):
             tree.folder(f"{path}/drm/{card}/gt/gt0")
-            # Only Intel's own build of i915, which its data centre cards need, has this file.
+            # Only Intel's own builds of i915 have these.
             if size := gpu.model.memory_mib * MIB:
                 tree.add(f"{path}/drm/{card}/lmem_total_bytes", attribute(size))
+            if gpu in boot.gpus:
+                tree.folder(f"{path}/drm/{card}/{'iov' if gpu.model.integrated else 'prelim_iov'}")
+
+
+def _add_console(tree: Tree, parent: str, card: str, kernel: str) -> None:
+    """The driver takes over the firmware's framebuffer, and lights the monitor."""
+    tree.folder(f"{parent}/graphics/fb0")
+    connector = {"status": "connected", "enabled": "enabled"}
+    tree.add_attributes(f"{parent}/drm/{card}/{card}-DP-1", connector)
+    if [int(part) for part in re.findall(r"\d+", kernel)[:2]] >= [6, 18]:
+        tree.add(f"{parent}/drm/{card}/boot_display", attribute(1))
 
 
 def _add_device(tree: Tree, parent: str, udev_path: str, device: DrmDevice, major: int) -> None:
@@ -51,6 +66,6 @@ def _add_device(tree: Tree, parent: str, udev_path: str, device: DrmDevice, majo
 
 def _add_connector(tree: Tree, parent: str, card: str, port: str) -> None:
     folder = f"{parent}/drm/{card}/{card}-{port}"
-    tree.add(f"{folder}/status", attribute("disconnected"))
+    tree.add_attributes(folder, {"status": "disconnected", "enabled": "disabled"})
     tree.add_link(f"{folder}/device", f"{parent}/drm/{card}")
     tree.add_link(f"/sys/class/drm/{card}-{port}", folder)

@@ -34,6 +34,8 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
         if gpu.index in faults[Fault.OFF_BUS]:
             # The other attributes were cached at boot; only this one asks the device.
             tree.add(f"{folder}/config", File(b"\xff" * _CONFIG_SIZE, 0o644))
+        if gpu.index in faults[Fault.ASLEEP]:
+            tree.add(f"{folder}/power/runtime_status", attribute("suspended"))
         if gpu.index in faults[Fault.PCI_ID_UNREADABLE]:
             tree.add(f"{folder}/device", File(error=errno.EIO))
 

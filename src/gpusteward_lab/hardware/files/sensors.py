@@ -38,22 +38,25 @@ def _add_amd(tree: Tree, boot: Boot, gpu: Gpu) -> None:
 
 
 def _add_intel(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
-    def running(total: Callable[[float, float], float]) -> File:
+    def running(total: Callable[[float, float], float], gt: int = 0) -> File:
         def show() -> str:
             with lock:
-                return f"{int(total(*totals(boot, gpu)))}\n"
+                return f"{int(total(*totals(boot, gpu, gt)))}\n"
 
         return File(show=show)
 
     path, now, size = boot.functions[gpu.address].path, load(boot, gpu), gpu.model.memory_mib * MIB
-    idle, degrees = running(lambda _, idle: idle * 1000), now.degrees * 1000
+    idle = [running(lambda _, idle: idle * 1000, gt) for gt in range(1 + gpu.model.media_gt)]
+    degrees = now.degrees * 1000
     if gpu.driver == "xe":
-        tree.add(f"{path}/tile0/gt0/gtidle/idle_residency_ms", idle)
+        for gt, file in enumerate(idle):
+            tree.add(f"{path}/tile0/gt{gt}/gtidle/idle_residency_ms", file)
         files = {"temp2_label": "pkg", "temp2_input": degrees}
         files |= {"temp3_label": "vram", "temp3_input": degrees - 4000}
     else:
         card, files = f"{path}/drm/card{gpu.drm[0].card}", {"temp1_input": degrees}
-        tree.add(f"{card}/gt/gt0/rc6_residency_ms", idle)
+        for gt, file in enumerate(idle):
+            tree.add(f"{card}/gt/gt{gt}/rc6_residency_ms", file)
         if size:
             tree.add_attributes(card, {"lmem_avail_bytes": size - now.memory_used(size)})
     if not gpu.model.integrated:

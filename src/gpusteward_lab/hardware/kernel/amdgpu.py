@@ -10,6 +10,7 @@ from gpusteward_lab.hardware.models import AmdModel
 from gpusteward_lab.hardware.tree import os_error
 
 _LINGERING_TRIES = 3
+_GFX950 = 90500
 
 
 def probe(boot: Boot, address: str) -> None:
@@ -23,20 +24,29 @@ def probe(boot: Boot, address: str) -> None:
         memory, _ = boot.nps_requests.pop(address)
     compute = {"NPS1": "SPX", "NPS2": "DPX"}.get(memory, "CPX")
     boot.cards[address] = replace(gpu, partition=compute, memory_mode=memory)
+    boot.xcp_configs[address] = compute
+
+
+def memory_modes(model: AmdModel, compute: str) -> list[str]:
+    """Return those that go with a compute mode, as Linux 7.2 has them."""
+    fitting = {"SPX": [], "DPX": ["NPS2"]}.get(compute, ["NPS4"])
+    if compute in ("QPX", "CPX") and model.gfx_target == _GFX950:
+        fitting.append("NPS2")
+    return [mode for mode in model.memory_modes if mode in ("NPS1", *fitting)]
 
 
 def compute_modes(gpu: Gpu) -> list[str]:
     """Return those that go with the GPU's present memory mode."""
-    assert isinstance(gpu.model, AmdModel)
-    ranges = int(gpu.memory_mode.removeprefix("NPS"))
-    fits = {
-        "SPX": ranges == 1,
-        "DPX": ranges <= 2,
-        "TPX": ranges in (1, 3),
-        "QPX": ranges in (1, 4),
-        "CPX": gpu.model.dies % ranges == 0,
-    }
-    return [mode for mode in gpu.model.compute_modes if fits[mode]]
+    model = gpu.model
+    assert isinstance(model, AmdModel)
+    return [mode for mode in model.compute_modes if gpu.memory_mode in memory_modes(model, mode)]
+
+
+def select_config(boot: Boot, address: str, written: str) -> None:
+    """Choose the compute mode that `compute_partition_config` describes. Nothing is switched."""
+    model = boot.cards[address].model
+    assert isinstance(model, AmdModel)
+    boot.xcp_configs[address] = _named(written, model.compute_modes)
 
 
 def hive(boot: Boot, gpu: Gpu) -> list[Gpu]:

@@ -4,7 +4,7 @@ import errno
 from collections import Counter
 from weakref import WeakKeyDictionary
 
-from gpusteward_lab.hardware.boot import Boot, Gpu
+from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, Task
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import amdgpu, reset
 from gpusteward_lab.hardware.kernel.log import INFO
@@ -17,6 +17,23 @@ def errors(boot: Boot, gpu: Gpu) -> tuple[int, int]:
     """Return how many errors a reset has dealt with, and how many await one."""
     survived = _survived.get(boot, Counter())[boot.bindings[gpu.address]]
     return survived, int(boot.has(Fault.ECC, gpu))
+
+
+def page_is_pending(boot: Boot, gpu: Gpu) -> bool:
+    """The driver reserves a bad page once the buffer on it is freed. A reset frees none."""
+    return bool(users(boot, gpu) & boot.bad_page_users.get(gpu.address, set()))
+
+
+def users(boot: Boot, gpu: Gpu) -> set[Task]:
+    own = {DeviceNumber(boot.majors.drm, device.render or 0) for device in gpu.drm}
+    return {file.task for file in boot.open_files if file.number in own}
+
+
+def recover_unasked(boot: Boot, gpu: Gpu) -> None:
+    """End an uncorrectable error, as the reset does that amdgpu starts by itself."""
+    if gpu.driver == "amdgpu" and boot.has(Fault.ECC, gpu):
+        _survived.setdefault(boot, Counter())[boot.bindings[gpu.address]] += 1
+        boot.faults[Fault.ECC] -= {gpu.index}
 
 
 def recover(boot: Boot, gpu: Gpu) -> int:
