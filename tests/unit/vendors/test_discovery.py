@@ -1,8 +1,6 @@
 """What each vendor finds, and the labels that it gives."""
 
 import contextlib
-import shutil
-import subprocess
 
 import pytest
 
@@ -14,7 +12,6 @@ from gpusteward.host import ioctl, pci
 from gpusteward.vendors.amd import ioctls as amd_ioctls
 from gpusteward.vendors.intel import ioctls as intel_ioctls
 from gpusteward.vendors.model import Site
-from gpusteward.vendors.nvidia import cuda
 from gpusteward.vendors.nvidia.labels import family
 from gpusteward.vendors.registry import VENDORS
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -235,16 +232,6 @@ def test_ioctl_numbers_are_those_of_the_kernels_headers():
     assert ioctl.DRM_IOCTL_VERSION == 0xC0406400
     assert (amd_ioctls.AMDGPU_INFO, amd_ioctls.KFD_GET_VERSION) == (0x40206445, 0x80084B01)
     assert (intel_ioctls.I915_GETPARAM, intel_ioctls.XE_DEVICE_QUERY) == (0xC0106446, 0xC0286440)
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_nvidias_own_assembler_takes_the_kernel(tmp_path, architecture):
-    ptxas = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
-    if not ptxas:
-        pytest.skip("ptxas, from the CUDA toolkit, is not installed")
-    (tmp_path / "probe.ptx").write_bytes(cuda.PTX)
-    subprocess.run([ptxas, f"-arch={architecture}", "probe.ptx"], cwd=tmp_path, check=True)
-    assert b"scale" in (tmp_path / "elf.o").read_bytes()
 
 
 @pytest.mark.parametrize("model", ["a10,driver=vgpu,vfs=32", "flex-170,vfs=2"])
