@@ -61,7 +61,7 @@ def up(
     ] = None,
     feature_gate: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=BOOL", help="A gate of the API server and the scheduler."),
+        typer.Option(metavar="NAME=BOOL", help="A gate of the control plane and the kubelets."),
     ] = None,
     image: Annotated[
         Path | None, typer.Option(help="An archive of gpusteward's image, to run on full nodes.")

@@ -84,7 +84,7 @@ class Lab:
                     given.check(image, why_light)
                 report(_describe(why_light))
                 etcd = startup.fetch_etcd(cache, light=why_light is not None)
-                lab = cls(place, startup.decide(place, cache, why_light), cache)
+                lab = cls(place, startup.decide(place, cache, why_light, gates), cache)
                 values = lab._helm_arguments(nodes, helm_values, tag) if install else []
                 lab._tie, ports = startup.start_supervisor(place, lab._record, lock)
             finally:
@@ -92,7 +92,7 @@ class Lab:
             if image:
                 shutil.copyfile(image, place.given_image)  # nodes read it at every boot
             report("Starting the control plane")
-            startup.start_control_plane(place, lab._record, etcd, ports, gates)
+            startup.start_control_plane(place, lab._record, etcd, ports)
             lab._populate(nodes, values, report)
         except BaseException as error:
             lifetime.end(place, keep_logs=isinstance(error, LabError))

@@ -30,6 +30,7 @@ class Record(msgspec.Struct, frozen=True):
     cgroups: list[str]
     borrowed_controllers: list[str]
     shortcut: str | None  # a short link to the `cluster` folder
+    feature_gates: str = ""  # of every Kubernetes component, as the flag takes them
 
 
 class NodeRecord(msgspec.Struct, frozen=True):

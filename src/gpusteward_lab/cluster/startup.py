@@ -19,7 +19,7 @@ def fetch_etcd(cache: Cache, *, light: bool) -> Path:
     return conda.environment(cache, "etcd") / "bin/etcd"
 
 
-def decide(home: Home, cache: Cache, why_light: str | None) -> Record:
+def decide(home: Home, cache: Cache, why_light: str | None, gates: str) -> Record:
     name = f"gpusteward-lab-{secrets.token_hex(4)}"
     return Record(
         why_light=why_light,
@@ -28,6 +28,7 @@ def decide(home: Home, cache: Cache, why_light: str | None) -> Record:
         cgroups=[] if why_light else [str(found.base / name) for found in cgroups.hierarchies()],
         borrowed_controllers=[] if why_light else cgroups.controllers_to_borrow(),
         shortcut=home.shortcut_for(name),
+        feature_gates=gates,
     )
 
 
@@ -44,15 +45,13 @@ def start_supervisor(home: Home, record: Record, lock: int) -> tuple[int, contro
         return lifetime.start(home, lock, listener), ports
 
 
-def start_control_plane(
-    home: Home, record: Record, etcd: Path, ports: control_plane.Ports, gates: str
-) -> None:
+def start_control_plane(home: Home, record: Record, etcd: Path, ports: control_plane.Ports) -> None:
     def start(*programs: services.Service) -> None:
         for program in programs:
             services.ask(home.socket, services.Start(program))
 
     lifetime.wait_started(home)
-    programs, watcher = Path(record.programs), Watcher(home)
+    programs, watcher, gates = Path(record.programs), Watcher(home), record.feature_gates
     start(
         control_plane.etcd(home, etcd, ports),
         control_plane.api_server(home, programs, ports, gates, light=bool(record.why_light)),

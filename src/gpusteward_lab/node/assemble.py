@@ -84,7 +84,11 @@ def assemble(home: Home, lab: Record, node: NodeRecord, cache: Cache) -> None:
         imports.append(program("given-image", *load, named, home.given_image))
     moved = [f"--root-dir={spec.kubelet_root}"] if spec.kubelet_root else []
     kubelet = program(
-        "kubelet", Path(lab.programs) / "kubelet", *_kubelet_flags(home, node), *moved
+        "kubelet",
+        Path(lab.programs) / "kubelet",
+        *_kubelet_flags(home, node),
+        *moved,
+        f"--feature-gates={lab.feature_gates}",
     )
     needed = [home.cluster, lab.cache, sys.prefix, sys.base_prefix]
     assembled = plan.Plan(

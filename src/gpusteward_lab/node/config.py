@@ -124,6 +124,7 @@ def kubelet(authority: pki.Identity, own: pki.Identity, taints: list[str]) -> di
         "makeIPTablesUtilChains": False,
         "oomScoreAdj": 0,
         "failSwapOn": False,
+        "failCgroupV1": False,  # true by default from 1.35
         # The machine's free space is not the node's concern, and no image could be pulled again.
         "evictionHard": {},
         "imageGCHighThresholdPercent": 100,
