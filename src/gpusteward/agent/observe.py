@@ -14,7 +14,7 @@ from gpusteward.api.node import Wiring
 from gpusteward.api.policy import Extras, Rdma
 from gpusteward.api.profile import CONTAINER
 from gpusteward.backoff import backoff
-from gpusteward.host import devices, pci, services, vfio
+from gpusteward.host import devices, pci, platforms, services, vfio
 from gpusteward.host.base import Host
 from gpusteward.vendors import guests, reasons
 from gpusteward.vendors.abilities import DriverKeeper, Installation, Virtualizer
@@ -70,6 +70,7 @@ class Observation:
     sightings: tuple[Sighting, ...]
     stopped_services: tuple[str, ...] = ()
     unsure_services: tuple[str, ...] = ()  # of those, the ones that may be running
+    unsupported: str = ""  # names a GPU that is not a PCI device, if there is no other
 
 
 @dataclass
@@ -85,8 +86,16 @@ class _Surveyor:
 
 
 class Observer:
-    def __init__(self, site: Site, vendors: Sequence[Vendor], wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        site: Site,
+        vendors: Sequence[Vendor],
+        wake: Callable[[], None],
+        unlisted: Sequence[pci.Function] = (),
+    ) -> None:
+        """`unlisted` are GPUs that sysfs does not show, as in some containers."""
         self._site = site
+        self._unlisted = unlisted
         self._surveyors = [_Surveyor(vendor) for vendor in vendors]
         self._wake = wake
         self._bus: list[str] = []
@@ -173,10 +182,13 @@ class Observer:
         read = (pci.read_function(host, address) for address in self._candidates)
         # A VF that was taken for a GPU would be remembered, and then missed for ever.
         functions = [each for each in read if not pci.in_transit(host, each)]
+        functions += self._unlisted
         sightings = tuple(_sight(self._site, each, functions) for each in surveyors)
         stopped = services.stopped(host)
         unsure = services.unsure(host) if stopped else ()
-        return Observation(devices.boot_id(host), sightings, stopped, unsure)
+        has_gpus = any(sighting.now.functions for sighting in sightings)
+        unsupported = "" if has_gpus else platforms.unsupported_gpu(host)
+        return Observation(devices.boot_id(host), sightings, stopped, unsure, unsupported)
 
 
 def _sight(site: Site, surveyor: _Surveyor, functions: Sequence[pci.Function]) -> Sighting:
@@ -189,7 +201,7 @@ def _sight(site: Site, surveyor: _Surveyor, functions: Sequence[pci.Function]) -
         installation = Installation(CONTAINER, ready=True)
     unseen = surveyor.outdatings, site.extras, site.rdma
     look = Look(own, vendor.glance(site, own), installation.ready, unseen) if own else Look()
-    bad_nodes = _check_nodes(site.host, survey)
+    bad_nodes = check_nodes(site.host, survey)
     wiring = {function.address: _wiring(site.host, function) for function in own}
     return Sighting(vendor, look, surveyor.surveyed, survey, bad_nodes, wiring, installation)
 
@@ -204,7 +216,7 @@ def _stands(site: Site, last: Sighting) -> bool:
     return (
         all(pci.is_as_it_was(site.host, each) for each in own)
         and vendor.glance(site, own) == last.now.glance
-        and _check_nodes(site.host, last.survey) == last.bad_nodes
+        and check_nodes(site.host, last.survey) == last.bad_nodes
     )
 
 
@@ -241,7 +253,7 @@ def _belongs(function: pci.Function, vendor: Vendor) -> bool:
     return function.vendor_id == vendor.pci_id and function.class_id in vendor.pci_classes
 
 
-def _check_nodes(host: Host, survey: Survey) -> dict[Node, Finding]:
+def check_nodes(host: Host, survey: Survey) -> dict[Node, Finding]:
     own = (node for gpu in survey.gpus for device in gpu.devices for node in device.access.nodes)
     bare = (node for gpu in survey.gpus if not gpu.devices for node in gpu.nodes)
     findings = ((node, _check_node(host, node)) for node in (*survey.shared.nodes, *own, *bare))

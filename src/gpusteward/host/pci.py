@@ -42,6 +42,12 @@ class Function:
         return "" if self.device_id is None else f"{self.device_id:04x}"
 
 
+def normal_address(text: str) -> str:
+    """Spell a tool's address as sysfs does: NVML has eight digits for the domain. Empty if none."""
+    match = re.fullmatch(r"([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
+    return f"{int(match[1], 16):04x}:{match[2]}" if match else ""
+
+
 def read_function(host: Host, address: str) -> Function:
     path = f"{DEVICES}/{address}"
     class_id = host.number(f"{path}/class", 16)

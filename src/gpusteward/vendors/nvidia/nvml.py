@@ -51,6 +51,7 @@ class NvmlGpu(msgspec.Struct):
 
 class NvmlReport(msgspec.Struct):
     cuda_version: int = 0
+    driver_version: str = ""
     gpus: dict[str, NvmlGpu] = {}
     problem: Finding | None = None
 
@@ -73,14 +74,25 @@ def query(native: Native, request: list[str]) -> NvmlReport:
     report = NvmlReport(gpus={address: _describe(nvml, address, deadline) for address in request})
     with contextlib.suppress(nvml.NVMLError):
         report.cuda_version = nvml.nvmlSystemGetCudaDriverVersion()
+    with contextlib.suppress(nvml.NVMLError):
+        report.driver_version = nvml.nvmlSystemGetDriverVersion()
     nvml.nvmlShutdown()
     return report
+
+
+def handle_of(nvml: Any, address: str) -> Any:
+    """Without sysfs, a GPU that gives no PCI address goes by its UUID, or else by its index."""
+    if address.startswith("GPU-"):
+        return nvml.nvmlDeviceGetHandleByUUID(address)
+    if address.isdecimal():
+        return nvml.nvmlDeviceGetHandleByIndex(int(address))
+    return nvml.nvmlDeviceGetHandleByPciBusId(address)
 
 
 def _describe(nvml: Any, address: str, fabric_deadline: float) -> NvmlGpu:
     gpu = NvmlGpu()
     try:
-        handle = nvml.nvmlDeviceGetHandleByPciBusId(address)
+        handle = handle_of(nvml, address)
         gpu.uuid = nvml.nvmlDeviceGetUUID(handle)
         gpu.minor = nvml.nvmlDeviceGetMinorNumber(handle)
     except nvml.NVMLError as error:

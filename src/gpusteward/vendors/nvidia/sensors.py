@@ -11,6 +11,7 @@ from gpusteward.vendors.model import Gpu, Site
 from gpusteward.vendors.nvidia import driver
 from gpusteward.vendors.nvidia.mig import caps
 from gpusteward.vendors.nvidia.mig.devices import PROFILE
+from gpusteward.vendors.nvidia.nvml import handle_of
 from gpusteward.vendors.sensors import MIB, Measured, Reading, Series
 
 CHILD_IMPORTS = ("pynvml",)
@@ -63,7 +64,7 @@ def read(native: Native, request: dict[str, list[str]]) -> dict[str, Reading]:
     found = {}
     for address, instances in request.items():
         with contextlib.suppress(nvml.NVMLError):
-            found[address] = _of_gpu(nvml, nvml.nvmlDeviceGetHandleByPciBusId(address))
+            found[address] = _of_gpu(nvml, handle_of(nvml, address))
         for uuid in instances if address in found else ():
             with contextlib.suppress(nvml.NVMLError):
                 handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
