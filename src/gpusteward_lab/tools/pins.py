@@ -38,6 +38,8 @@ GUEST_PACKAGES = (
     "kmod",
     "mount",
     "util-linux",
+    "coreutils",
+    "dash",
     "systemd-sysv",
     "dbus",
     "runc",
