@@ -1468,6 +1468,10 @@ spec:
                     uuid:
                       description: The vendor's unique id.
                       type: string
+                    formerUUID:
+                      description: The id of a partition that it once went by. Rules and annotations may
+                        name it.
+                      type: string
                     model:
                       description: The product name.
                       type: string

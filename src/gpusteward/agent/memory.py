@@ -31,6 +31,7 @@ class Identity(Model, frozen=True):
     vgpu_types: dict[str, int] | None = None
     description: Description | None = None
     architecture: str = ""
+    former_uuid: str | None = None  # as in GPUStatus. None: `uuid` may be a partition's.
 
 
 class Proof(Model, frozen=True):

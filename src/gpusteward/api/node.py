@@ -134,6 +134,9 @@ class GPUStatus(Model, frozen=True):
     index: Annotated[int, doc("Its place among this vendor's GPUs, in address order.")]
     device_id: Annotated[str, doc("The PCI device id.")] = field(default="", name="deviceID")
     uuid: Annotated[str, doc("The vendor's unique id.")] = ""
+    former_uuid: Annotated[
+        str, doc("The id of a partition that it once went by. Rules and annotations may name it.")
+    ] = field(default="", name="formerUUID")
     model: Annotated[str, doc("The product name.")] = ""
     memory_mib: Annotated[int, doc("Its own memory.")] = field(default=0, name="memoryMiB")
     numa_node: Annotated[int | None, doc("The nearest NUMA node.")] = None
@@ -172,6 +175,11 @@ class GPUStatus(Model, frozen=True):
     devices: Annotated[tuple[DeviceStatus, ...], doc("What it offers.")] = ()
     holders: Annotated[tuple[str, ...], doc("The pods that hold it, as namespace/name.")] = ()
     monitors: Annotated[tuple[str, ...], doc("The pods that monitor its vendor's GPUs.")] = ()
+
+    @property
+    def uuids(self) -> set[str]:
+        """Return those that name it, in lower case."""
+        return {uuid.lower() for uuid in (self.uuid, self.former_uuid) if uuid}
 
     @property
     def title(self) -> str:

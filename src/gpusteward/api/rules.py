@@ -20,7 +20,7 @@ def selects(select: Selector, gpu: GPUStatus) -> bool:
         select.vendor in (None, gpu.vendor)
         and (not select.index or (gpu.index in select.index and not gpu.pci.parent))
         and (not addresses or gpu.address in addresses)
-        and (not select.uuid or gpu.uuid.lower() in map(str.lower, select.uuid))
+        and (not select.uuid or not gpu.uuids.isdisjoint(map(str.lower, select.uuid)))
         and (not select.model or fnmatchcase(gpu.model.lower(), select.model.lower()))
         and (not device_ids or gpu.device_id in device_ids)
     )

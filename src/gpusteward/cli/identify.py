@@ -17,7 +17,7 @@ def typed(word: str, gpus: Sequence[GPUStatus]) -> list[GPUStatus]:
     own = [
         gpu
         for gpu in gpus
-        if word in (str(gpu.index), f"{gpu.vendor}/{gpu.index}", gpu.uuid.lower() or None)
+        if word in (str(gpu.index), f"{gpu.vendor}/{gpu.index}", *gpu.uuids)
         or spells(word, gpu.address)
     ]
     ids = word, re.sub("::[0-9]+$", "", word)  # a replica stands for its device
@@ -26,7 +26,7 @@ def typed(word: str, gpus: Sequence[GPUStatus]) -> list[GPUStatus]:
 
 def entered(entry: str, gpus: Sequence[GPUStatus]) -> list[GPUStatus]:
     """Return the GPUs that the agent takes an annotation's entry for."""
-    named = [gpu for gpu in gpus if entry.lower() in (gpu.uuid.lower() or None, gpu.address)]
+    named = [gpu for gpu in gpus if entry.lower() in (*gpu.uuids, gpu.address)]
     numbered = [gpu for gpu in gpus if entry == str(gpu.index)]
     return named or (numbered if len(numbered) == 1 else [])
 
