@@ -16,12 +16,18 @@ DRIVER_RESET = "DriverResetGPU"  # not a fault: the driver reset it unasked
 OFF_BUS = "OffBus"
 FATAL_XID = "FatalXID"
 
-# A fault that nothing puts right.
+# Faults that nothing puts right.
 REMAP_FAILED = "RowRemapFailed"
+BAD_PAGE_LIMIT = "TooManyBadPages"
+
+# A fault that ends with the processes that use the GPU. A reset does not end it.
+BAD_PAGE_IN_USE = "BadPageInUse"
 
 # The GPU could not be checked, and the driver is why.
 NOT_LOADED = "DriverNotLoaded"
 NOT_READY = "DriverNotReady"
+START_FAILED = "DriverStartFailed"
+NO_COMPUTE = "ComputeUnsupported"
 STALLED = "DriverStalled"
 UNRESPONSIVE = "DriverUnresponsive"
 MISMATCH = "VersionMismatch"
