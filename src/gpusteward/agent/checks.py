@@ -26,10 +26,10 @@ def command(check: Check, card: Card, device: Device) -> list[str]:
 async def run(host: Host, card: Card, device: Device, passed: Finding) -> Finding:
     """Return the first failure, or else `passed` with a word on the checks."""
     for check in card.checks:
-        root = card.driver_root if check.root == "driver" else "/"
+        root, env = (card.driver_root, card.driver_env) if check.root == "driver" else ("/", {})
         try:
             await host.execute(
-                command(check, card, device), root=root, deadline=seconds(check.timeout)
+                command(check, card, device), root=root, env=env, deadline=seconds(check.timeout)
             )
         except ProgramFailedError as error:
             return fault("compute", reasons.CHECK_FAILED, f"check {check.name}: {error}")

@@ -39,6 +39,7 @@ class Card:
     vgpu_types: dict[str, int] | None = None
     description: Description | None = None  # the latest, which outlasts its driver
     driver_root: str = "/"
+    driver_env: Mapping[str, str] = field(default_factory=dict)
     # Its subjects if it is divided on demand. No fingerprint among them depends on its layout.
     steady: tuple[Subject, ...] = ()
     shifted: bool = False  # its layout is all that has changed since the survey

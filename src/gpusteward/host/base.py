@@ -7,13 +7,17 @@ import posixpath
 import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gpusteward.host.native import ProgramResult, Request, Result, Task, View
 from gpusteward.host.threads import detached
 
 MAX_LINKS = 40  # as the kernel allows
+
+Env = Mapping[str, str]
+NO_ENV: Env = MappingProxyType({})
 
 
 class HostError(Exception):
@@ -32,6 +36,7 @@ class Stat(NamedTuple):
     mode: int
     inode: int
     device: int  # st_rdev
+    group: int = 0
 
 
 class Host(ABC):
@@ -90,9 +95,12 @@ class Host(ABC):
         """
 
     @abstractmethod
-    async def execute(self, argv: Sequence[str], *, root: str = "/", deadline: float) -> str:
+    async def execute(
+        self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
+    ) -> str:
         """Run one of the machine's programs, confined to `root`, and return its output.
 
+        `env` adds to its environment. A PATH in it also decides where the program is looked for.
         Raises HostError if it is missing, fails or is late. Cancelling ends it.
         """
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import stat
@@ -14,7 +15,7 @@ from typing import cast, get_type_hints
 import msgspec
 
 from gpusteward.host import kmsg
-from gpusteward.host.base import Host, HostError, ProgramFailedError, Stat
+from gpusteward.host.base import NO_ENV, Env, Host, HostError, ProgramFailedError, Stat
 from gpusteward.host.child import Job
 from gpusteward.host.native import (
     ProgramResult,
@@ -31,14 +32,14 @@ from gpusteward.host.sandbox import OPEN_FILES
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A program of its own, because code between fork and exec is unsafe in a process with threads.
 _CHROOT = f"""
-import os, resource, sys
-_, root, program, *argv = sys.argv
+import json, os, resource, sys
+_, root, env, program, *argv = sys.argv
 soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, {OPEN_FILES}), hard))
 if root != "/":
     os.chroot(root)
 os.chdir("/")
-os.execv(program, argv)
+os.execve(program, argv, json.loads(env))
 """
 
 
@@ -61,7 +62,7 @@ class LocalHost(Host):
 
     def lstat(self, path: str) -> Stat:
         found = os.lstat(self._root + path)
-        return Stat(found.st_mode, found.st_ino, found.st_rdev)
+        return Stat(found.st_mode, found.st_ino, found.st_rdev, found.st_gid)
 
     def write(self, path: str, text: str) -> None:
         descriptor = os.open(self._root + path, os.O_WRONLY | os.O_TRUNC)
@@ -108,16 +109,20 @@ class LocalHost(Host):
         finally:
             draft.unlink(missing_ok=True)
 
-    async def execute(self, argv: Sequence[str], *, root: str = "/", deadline: float) -> str:
+    async def execute(
+        self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
+    ) -> str:
         command = " ".join(argv)
-        program = self._find_program(argv[0], root)
+        env = {"PATH": _PATH, "LC_ALL": "C", **env}
+        program = self._find_program(argv[0], root, env["PATH"])
+        launcher = (sys.executable, "-IS", "-c", _CHROOT, self._root + root, json.dumps(env))
         try:
             child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-IS", "-c", _CHROOT, self._root + root, program, *argv),
+                *(*launcher, program, *argv),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
-                env={"PATH": _PATH, "LC_ALL": "C"},
+                env={"LC_ALL": "C"},  # the program's LD_LIBRARY_PATH is not for Python
                 start_new_session=True,  # so that a script's own children can be ended with it
             )
         except OSError as error:
@@ -138,8 +143,8 @@ class LocalHost(Host):
     async def execute_in(self, view: View, argv: Sequence[str], deadline: float) -> ProgramResult:
         return await self.run(run_program, [self._root + argv[0], *argv[1:]], view, deadline)
 
-    def _find_program(self, name: str, root: str) -> str:
-        places = [name] if "/" in name else [f"{folder}/{name}" for folder in _PATH.split(":")]
+    def _find_program(self, name: str, root: str, path: str) -> str:
+        places = [name] if "/" in name else [f"{folder}/{name}" for folder in path.split(":")]
         for place in places:
             if self.locate(place, root):
                 return place

@@ -10,7 +10,7 @@ from typing import Any, cast, get_type_hints
 
 import msgspec
 
-from gpusteward.host.base import Host, HostError, Stat
+from gpusteward.host.base import NO_ENV, Env, Host, HostError, Stat
 from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
 from gpusteward.host.threads import detached
 from gpusteward.snapshot import tap
@@ -90,12 +90,14 @@ class RecordingHost(TreeHost):
     def clock(self) -> float:
         return self._began
 
-    async def execute(self, argv: Sequence[str], *, root: str = "/", deadline: float) -> str:
+    async def execute(
+        self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
+    ) -> str:
         if list(argv[:2]) not in _HARMLESS:
             raise HostError(f"a snapshot does not run {argv[0]}")
         program = Program(list(argv), root)
         try:
-            program.output = await self.live.execute(argv, root=root, deadline=deadline)
+            program.output = await self.live.execute(argv, root=root, env=env, deadline=deadline)
         except HostError as error:
             program.error = str(error)
             raise

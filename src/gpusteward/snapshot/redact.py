@@ -4,6 +4,9 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from gpusteward.host import ldcache
+from gpusteward.vendors.nvidia.driver import MODULE_ALIAS, NVML
+
 _WHOLE = re.compile(
     r"/sys/.*|/proc/(driver/.*|devices|sys/kernel/(osrelease|random/boot_id))"
     r"|/run/(gpusteward/.*|nvidia/(validations/)?[^/]+|mellanox/drivers/[^/]+)"
@@ -26,6 +29,10 @@ def content(path: str, data: bytes, devices: Collection[str], driver_root: str) 
         return _pci_names(data, devices)
     if name == "os-release":  # An image's build may add anything.
         return _lines(data, rb"(PRETTY_NAME|NAME|ID|ID_LIKE|VERSION_ID)=.*")
+    if name == "ld.so.cache":  # The rest tells what else the machine is used for.
+        return ldcache.reduced(data, NVML)
+    if name == "modules.alias":
+        return _lines(data, rb"# .*|%s.*" % MODULE_ALIAS.encode())
     if path == "/proc/1/mountinfo":
         return _mounts(data, driver_root)
     if name == "config":

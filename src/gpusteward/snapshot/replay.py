@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.host.base import HostError
+from gpusteward.host.base import NO_ENV, Env, HostError
 from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
 from gpusteward.snapshot import calls
 from gpusteward.snapshot.format import Entry, Process, Snapshot, named_error, unpack
@@ -56,7 +56,9 @@ class ReplayHost(TreeHost):
     def clock(self) -> float:
         return self.snapshot.clock
 
-    async def execute(self, argv: Sequence[str], *, root: str = "/", deadline: float) -> str:
+    async def execute(
+        self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
+    ) -> str:
         for program in self.snapshot.programs:
             if (program.argv, program.root) == (list(argv), root):
                 if program.error:

@@ -154,7 +154,8 @@ class Installation:
     version: str = ""  # these three are as in DriverStatus
     digest: str = ""
     awaits: str = ""
-    root: str = "/"  # of its programs
+    root: str = "/"  # in which its programs run
+    env: Mapping[str, str] = field(default_factory=dict)  # which they need there
 
 
 @runtime_checkable

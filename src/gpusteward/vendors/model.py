@@ -18,6 +18,7 @@ from gpusteward.vendors.finding import Finding, unchecked
 
 # Without persistence mode, starting NVIDIA's driver takes several seconds for each GPU.
 DEADLINE = 90.0
+_LOADER_FOLDERS = ("/usr/lib64", "-linux-gnu")  # how the folders that a loader searches end
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Node:
     numbers: Numbers | None = None  # None if the kernel has no such device
     # The permission bits that it must at least have. Stored fingerprints hash the repr.
     mode: int | None = field(default=None, repr=False)
+    # These two matter only to injection: the group that may open it if not everyone may, and a
+    # second path that the host has for it.
+    group: int | None = field(default=None, repr=False, compare=False)
+    alias: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,10 @@ class Access:
 
     def view(self, **env: str) -> View:
         """Return the same access for a task, so that a probe sees what a pod would."""
-        files = {mount.path.rpartition("/")[2]: mount.source for mount in self.mounts}
-        libraries = {name: source for name, source in files.items() if ".so" in name}
+        files = ((*mount.path.rsplit("/", 1), mount.source) for mount in self.mounts)
+        libraries = {
+            name: source for folder, name, source in files if folder.endswith(_LOADER_FOLDERS)
+        }
         nodes = {node.path: node.source for node in self.nodes}
         folders = {folder.path: folder.source for folder in self.folders}
         return View(nodes, libraries, dict(self.env) | env, folders)
@@ -147,6 +154,7 @@ class Toolkit:
     hooks: tuple[tuple[str, ...], ...]  # the arguments of each call
     list_variable: str  # tells the vendor's runtime which devices to add
     list_nothing: str
+    env_without_hooks: tuple[tuple[str, str], ...] = ()  # makes up for hooks that do not run
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from gpusteward.host import kmsg
-from gpusteward.host.base import Host, HostError, ProgramFailedError, Stat
+from gpusteward.host.base import NO_ENV, Env, Host, HostError, ProgramFailedError, Stat
 from gpusteward.host.native import (
     Native,
     ProgramResult,
@@ -26,11 +26,11 @@ from gpusteward_lab.hardware import programs
 from gpusteward_lab.hardware.kernel import log
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process
-from gpusteward_lab.hardware.programs import smi_query
+from gpusteward_lab.hardware.programs import loader, smi_query
 from gpusteward_lab.hardware.tree import CharDevice, Link, mode_of
 
 T = TypeVar("T")
-_PATH = ("/usr/sbin", "/usr/bin")
+_PATH = "/usr/sbin:/usr/bin"
 
 
 class SimulatedHost(Host):
@@ -107,16 +107,19 @@ class SimulatedHost(Host):
             records = [ring.record(n) for n in range(max(after + 1, ring.first), ring.next)]
         return [message for record in records if (message := kmsg.parse(record))]
 
-    async def execute(self, argv: Sequence[str], *, root: str = "/", deadline: float) -> str:
+    async def execute(
+        self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
+    ) -> str:
         name, command = argv[0], " ".join(argv)
-        places = [name] if "/" in name else [f"{folder}/{name}" for folder in _PATH]
+        folders = env.get("PATH", _PATH).split(":")
+        places = [name] if "/" in name else [f"{folder}/{name}" for folder in folders]
         if not any(self.locate(place, root) for place in places):
             where = "on the host" if root == "/" else f"in {root}"
             raise HostError(f"{name} is not installed {where}")
         ended = threading.Event()
         try:
             async with asyncio.timeout(deadline):
-                status, output = await _in_thread(
+                status, output = loader.failure(self, name, root, env) or await _in_thread(
                     lambda: programs.execute(self.machine, argv, root, lambda: not ended.is_set())
                 )
         except TimeoutError:

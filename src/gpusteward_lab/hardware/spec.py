@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpusteward_lab.hardware.layouts import DEBIAN, LAYOUTS, Layout
 from gpusteward_lab.hardware.models import VGA, AmdModel, Model, NvidiaModel, catalogue
 
 SYNTAX = "NAME=MODEL[:COUNT][+MODEL[:COUNT]]...[,OPTION=VALUE]..."
@@ -28,6 +29,7 @@ _OPTIONS = {
     "vfs": "COUNT",
     "runtime": "yes",
     "os": "ID+VERSION_ID (as in ubuntu22.04)",
+    "host": "|".join(LAYOUTS),
     "kernel": "RELEASE",
     "rdma": "host|container",
     "console": "gpu",
@@ -40,7 +42,7 @@ _PATTERNS["os"] = r"([a-z]+)([0-9]+(?:\.[0-9]+)*)"
 _PATTERNS["kernel"] = r"[0-9][-+.0-9A-Za-z_]{0,63}"
 _PATTERNS["kubelet"] = r"/var/lib(/[a-z0-9][-a-z0-9]{0,20}){1,4}"
 _PATTERNS["containerd"] = r"1\.7"
-_NEED_NO_GPU = ("os", "kernel", "rdma", "kubelet", "containerd")
+_NEED_NO_GPU = ("os", "host", "kernel", "rdma", "kubelet", "containerd")
 _MIG_TERM = r"[1-9]g\.[0-9]{1,3}gb(\.me)?(:[1-9])?"
 _PATTERNS["mig"] = rf"on|{_MIG_TERM}(\+{_MIG_TERM})*"
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -85,6 +87,7 @@ class NodeSpec:
     runtime: bool = False  # the host has ROCm for its AMD GPUs, and Level Zero for Intel's
     os_id: str = "debian"
     os_version: str = "12"
+    host: str = ""  # the cloud's system whose folders it has
     kernel: str = KERNEL_RELEASE
     rdma: str = ""  # where the network card's RDMA driver comes from: host or container
     gpu_console: bool = False  # there is no BMC, and the first card with a display is the console
@@ -97,6 +100,10 @@ class NodeSpec:
     @property
     def driver_container(self) -> bool:
         return self.driver == "container"
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS.get(self.host, DEBIAN)
 
 
 def store_copy(spec: NodeSpec, state: Path) -> None:
@@ -122,7 +129,8 @@ def parse_node(text: str) -> NodeSpec:
     cards, *settings = hardware.split(",")
     models = _parse_models(cards)
     options = _parse_options(settings, models)
-    system = re.fullmatch(_PATTERNS["os"], options.get("os", ""))
+    host = options.get("host", "")
+    system = re.fullmatch(_PATTERNS["os"], options.get("os", LAYOUTS.get(host, DEBIAN).os))
     return NodeSpec(
         name,
         hardware,
@@ -142,6 +150,7 @@ def parse_node(text: str) -> NodeSpec:
         runtime="runtime" in options,
         os_id=system[1] if system else NodeSpec.os_id,
         os_version=system[2] if system else NodeSpec.os_version,
+        host=host,
         kernel=options.get("kernel", KERNEL_RELEASE),
         rdma=options.get("rdma", ""),
         gpu_console="console" in options,
@@ -214,6 +223,8 @@ def _check_combination(options: dict[str, str], models: tuple[Model, ...]) -> No
         raise SpecError(f"option {key!r} needs an IOMMU, so it cannot go with iommu=off")
     if options.get("group") == "pairs" and len(models) < 2:
         raise SpecError("group=pairs needs at least two GPUs")
+    if options.get("driver") == "container" and options.get("host", "rhcos") != "rhcos":
+        raise SpecError(f"host={options['host']} has its own driver, so no driver=container")
     if "vfs" not in options:
         return
     able = [model for model in models if enables_vfs(model, options.get("driver", ""))]

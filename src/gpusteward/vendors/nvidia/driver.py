@@ -1,63 +1,23 @@
-"""Finds the user-space driver, on the host or in a driver container, and what pods need of it."""
+"""Finds the user-space driver, on the host or in a driver container, and runs its programs."""
 
-import contextlib
-import platform
 import posixpath
-import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from gpusteward.host import modules
+from gpusteward.host import ldcache, modules
 from gpusteward.host.base import Host
 from gpusteward.host.devices import character_majors
-from gpusteward.vendors.model import DEADLINE, Access, Mount, Node, Site, Toolkit
-from gpusteward.vendors.nvidia import permissions
+from gpusteward.vendors.model import DEADLINE, Access, Node, Site
+from gpusteward.vendors.nvidia import layout, mounts, permissions
+from gpusteward.vendors.nvidia.layout import CUDA as CUDA
+from gpusteward.vendors.nvidia.layout import NVML as NVML
+from gpusteward.vendors.nvidia.layout import Driver as Driver
 
-CUDA = "libcuda.so.1"
-NVML = "libnvidia-ml.so.1"
 VGPU_MODULE = "nvidia_vgpu_vfio"
 UVM_NODES = ("nvidia-uvm", "nvidia-uvm-tools")  # by minor
 PERSISTENCE_DAEMON = "nvidia-persiste"  # the kernel cuts a process's name to 15 bytes
-
-_MULTIARCH = f"/usr/lib/{platform.machine()}-linux-gnu"
-_LIBRARY_FOLDERS = (
-    f"{_MULTIARCH}/nvidia/current",  # Debian
-    _MULTIARCH,
-    "/usr/lib64",
-    _MULTIARCH.removeprefix("/usr"),
-    "/lib64",
-    "/usr/lib",
-    "/usr/local/glibc/usr/lib",  # Talos
-    "/usr/local/lib",
-)
-# An image's loader looks in one of these without any help from its cache.
-_CONTAINER_FOLDERS = (_MULTIARCH, "/usr/lib64")
-# These carry their own versions; every other library of the driver ends in the driver's.
-_OWN_VERSION = re.compile(r"libnvidia-(nvvm70|egl-[a-z0-9]+)\.so\.[\d.]+")
-
-_PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/opt/bin")
-_PROGRAMS = ("smi", "debugdump", "persistenced", "cuda-mps-control", "cuda-mps-server", "imex-ctl")
-_SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
-# How the Vulkan, EGL and OpenCL loaders find the driver. Each is under /etc or /usr/share.
-_LOADER_FILES = (
-    "glvnd/egl_vendor.d/10_nvidia.json",
-    "egl/egl_external_platform.d/10_nvidia_wayland.json",
-    "egl/egl_external_platform.d/15_nvidia_gbm.json",
-    "vulkan/icd.d/nvidia_icd.json",
-    "vulkan/implicit_layer.d/nvidia_layers.json",
-    "OpenCL/vendors/nvidia.icd",
-    "nvidia/nvoptix.bin",
-)
-
-_HOOK = "nvidia-cdi-hook"
-_HOOK_FOLDERS = ("/usr/bin", "/usr/local/bin", "/usr/local/nvidia/toolkit")
-
-
-@dataclass(frozen=True)
-class Driver:
-    root: str = "/"
-    folder: str = ""  # of the libraries, under the root; empty if none were found
-    version: str = ""  # of the libraries
-    dev_root: str = ""  # what /dev hangs from on the host
+PID_FILE = "/run/nvidia/nvidia-driver.pid"  # a driver container writes it before it loads modules
+# It marks the module under any name, such as Debian's nvidia-current.
+MODULE_ALIAS = "alias char-major-195-"
 
 
 def module_version(host: Host) -> str:
@@ -66,19 +26,49 @@ def module_version(host: Host) -> str:
 
 def find_driver(site: Site) -> Driver:
     """Prefer the libraries that match the loaded module, and then the host's own."""
-    host, loaded = site.host, module_version(site.host)
-    found = []
-    for root in ("/", site.driver_root.rstrip("/") or "/"):
-        for folder in _LIBRARY_FOLDERS:
-            library = host.locate(f"{folder}/{NVML}", root)
-            if library is None:
-                continue
+    loaded, fallback = module_version(site.host), None
+    for candidate in _candidates(site):
+        if _is_stray(site.host, candidate, loaded):
+            continue
+        if candidate.version == loaded or not loaded:
+            return candidate
+        fallback = fallback or candidate
+    return fallback or Driver()
+
+
+def _roots(site: Site) -> list[str]:
+    return list(dict.fromkeys(("/", site.driver_root.rstrip("/") or "/", layout.GKE_ROOT)))
+
+
+def _candidates(site: Site) -> Iterator[Driver]:
+    """Yield each copy of NVML: those in the usual folders, and then those in a linker cache."""
+    host, roots = site.host, _roots(site)
+
+    def places() -> Iterator[tuple[str, str]]:
+        yield from ((root, folder) for root in roots for folder in layout.LIBRARY_FOLDERS)
+        for root in roots:
+            yield from ((root, folder) for folder in ldcache.folders(host, root, NVML))
+
+    seen = set()
+    for root, folder in places():
+        if (library := host.locate(f"{folder}/{NVML}", root)) and library not in seen:
+            seen.add(library)
             real_folder = posixpath.relpath(posixpath.dirname(library), root)
             version = library.rpartition(".so.")[2]
-            found.append(Driver(root, f"/{real_folder}", version, _dev_root(host, root)))
-            if version == loaded:
-                return found[-1]
-    return found[0] if found else Driver()
+            yield Driver(root, f"/{real_folder}", version, _dev_root(host, root))
+
+
+def _is_stray(host: Host, driver: Driver, loaded: str) -> bool:
+    """Whether these are libraries on a host with no kernel module, as a package may leave them.
+
+    A driver container may replace what is not a host's driver, so in doubt they are not stray.
+    """
+    if driver.root != "/":
+        return False
+    if driver.version == loaded and not host.find(PID_FILE):
+        return False  # the host has loaded their module
+    aliases = modules.alias_table(host)
+    return bool(aliases) and MODULE_ALIAS not in aliases
 
 
 def _dev_root(host: Host, root: str) -> str:
@@ -93,9 +83,23 @@ def _dev_root(host: Host, root: str) -> str:
     return root if has_others or not host.find("/dev/nvidiactl") else ""
 
 
+def program_setting(host: Host, driver: Driver) -> tuple[str, dict[str, str]]:
+    """Return the root in which the driver's programs run, and their environment.
+
+    A root that holds only the driver's files, as on GKE, has no C library. Its programs then run
+    on the host's, and are told where their own libraries are.
+    """
+    root, folders = driver.root, driver.program_folders
+    if root == "/" or from_container(host, driver) or layout.has_c_library(host, root):
+        return root, {"PATH": ":".join(folders)}
+    path = ":".join((*map(driver.on_host, folders), *folders))
+    return "/", {"PATH": path, "LD_LIBRARY_PATH": driver.on_host(driver.folder)}
+
+
 async def run(site: Site, *argv: str) -> str:
-    """Run one of the driver's programs, in its root. Raises HostError."""
-    return await site.host.execute(argv, root=find_driver(site).root, deadline=DEADLINE)
+    """Run one of the driver's programs. Raises HostError."""
+    root, env = program_setting(site.host, find_driver(site))
+    return await site.host.execute(argv, root=root, env=env, deadline=DEADLINE)
 
 
 async def smi(site: Site, address: str, *words: str) -> str:
@@ -103,7 +107,7 @@ async def smi(site: Site, address: str, *words: str) -> str:
 
 
 def has_program(host: Host, driver: Driver, name: str) -> bool:
-    return any(host.locate(f"{folder}/{name}", driver.root) for folder in _PROGRAM_FOLDERS)
+    return layout.find_program(host, driver, name) is not None
 
 
 def from_container(host: Host, driver: Driver) -> bool:
@@ -121,9 +125,9 @@ def serves_vgpus(host: Host, driver: Driver) -> bool:
 
 def missing_library(site: Site, driver: Driver, name: str) -> str:
     if driver.folder:
-        return f"{name} is not beside {NVML}; searched {driver.root.rstrip('/')}{driver.folder}"
-    folders = ", ".join(_LIBRARY_FOLDERS)
-    return f"{name} was not found; searched {folders} under / and under {site.driver_root}"
+        return f"{name} is not beside {NVML}; searched {driver.on_host(driver.folder)}"
+    folders, roots = ", ".join(layout.LIBRARY_FOLDERS), ", ".join(_roots(site))
+    return f"{name} was not found; searched {folders} and the linker cache under {roots}"
 
 
 def _node(
@@ -156,86 +160,15 @@ def control_nodes(host: Host, driver: Driver) -> tuple[Node, ...]:
 
 
 def shared_access(host: Host, driver: Driver) -> Access:
-    mounts = _libraries(host, driver) + _other_files(host, driver) if driver.folder else []
-    return Access(control_nodes(host, driver), tuple(mounts))
-
-
-def _libraries(host: Host, driver: Driver) -> list[Mount]:
-    """Mount each library under the names of its links, since a container has none of them."""
-    links: dict[str, set[str]] = {}
-    # Debian keeps the libraries that have rivals in a folder of their own, and the rest above it.
-    for folder in dict.fromkeys((driver.folder, driver.folder.removesuffix("/nvidia/current"))):
-        names = host.names(driver.root.rstrip("/") + folder)
-        for name in filter(re.compile("cuda|nv").search, names):
-            source = host.locate(f"{folder}/{name}", driver.root) or ""
-            file = posixpath.basename(source)
-            if file.endswith(f".so.{driver.version}") or _OWN_VERSION.fullmatch(file):
-                links.setdefault(source, set()).update({name} - {file})
-    return [
-        Mount(posixpath.basename(source).partition(".so")[0] + ".so", f"{folder}/{name}", source)
-        for source, names in links.items()
-        for name in sorted(names) or [posixpath.basename(source)]
-        for folder in _CONTAINER_FOLDERS
-    ]
-
-
-def _other_files(host: Host, driver: Driver) -> list[Mount]:
-    firmware = f"/lib/firmware/nvidia/{driver.version}"
-    candidates = {
-        f"/usr/bin/nvidia-{name}": [f"{folder}/nvidia-{name}" for folder in _PROGRAM_FOLDERS]
-        for name in _PROGRAMS
-    }
-    if folder := host.locate(firmware, driver.root):
-        candidates |= {f"{firmware}/{name}": [f"{firmware}/{name}"] for name in host.names(folder)}
-    for name in _LOADER_FILES:
-        # Vulkan would count the GPUs twice if an image had the same file under /etc.
-        inside = "/etc" if name.startswith(("vulkan", "OpenCL")) else "/usr/share"
-        candidates[f"{inside}/{name}"] = [f"/etc/{name}", f"/usr/share/{name}"]
-    candidates |= {socket: [socket, f"/var{socket}"] for socket in _SOCKETS}
-
-    mounts = []
-    for path, places in candidates.items():
-        if source := next(filter(None, (host.locate(each, driver.root) for each in places)), None):
-            key = path.replace(f"/{driver.version}", "").strip("/").replace("/", "-")
-            mounts.append(Mount(key, path, source, read_only=path not in _SOCKETS))
-    return mounts
-
-
-def hook_program(host: Host) -> str | None:
-    return next(filter(None, (host.locate(f"{each}/{_HOOK}") for each in _HOOK_FOLDERS)), None)
+    files = mounts.driver_files(host, driver) if driver.folder else []
+    return Access(control_nodes(host, driver), tuple(files))
 
 
 def daemon_sockets(host: Host, driver: Driver) -> list[str | None]:
     """These come and go with their daemons, and a mount of a missing one stops a container."""
-    return [host.locate(var + each, driver.root) for each in _SOCKETS for var in ("", "/var")]
+    return [host.locate(var + path, driver.root) for path in mounts.SOCKETS for var in ("", "/var")]
 
 
 def persistence_daemon_runs(host: Host, driver: Driver) -> bool:
     listens = any("persistenced" in (each or "") for each in daemon_sockets(host, driver))
     return listens or from_container(host, driver)  # which always starts it
-
-
-def _knows(host: Host, program: str, command: str) -> bool:
-    """An old hook program fails on a command that it lacks, and the container fails with it."""
-    for path in (program, f"{program}.real"):  # NVIDIA's operator installs a wrapper
-        with contextlib.suppress(OSError):
-            if command.encode() in host.read_bytes(path):
-                return True
-    return False
-
-
-def toolkit(host: Host, driver: Driver) -> Toolkit:
-    folders = [word for folder in _CONTAINER_FOLDERS for word in ("--folder", folder)]
-    hooks = [("update-ldcache", *folders)]
-    program = hook_program(host)
-    if program and _knows(host, program, "enable-cuda-compat"):  # from toolkit 1.17.5
-        # It only adds a folder to the loader's configuration, so it goes before the refresh.
-        hooks.insert(0, ("enable-cuda-compat", f"--host-driver-version={driver.version}"))
-    return Toolkit(
-        cdi_kind="nvidia.gpusteward.io/gpu",
-        hook_program=program,
-        hook_name=_HOOK,
-        hooks=tuple(hooks),
-        list_variable="NVIDIA_VISIBLE_DEVICES",
-        list_nothing="void",
-    )

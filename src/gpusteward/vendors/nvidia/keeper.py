@@ -8,7 +8,7 @@ from gpusteward.host import modules
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.model import Site
-from gpusteward.vendors.nvidia import driver, rdma
+from gpusteward.vendors.nvidia import driver, hooks, rdma
 from gpusteward.vendors.nvidia.driver import Driver
 
 _VALIDATIONS = "/run/nvidia/validations"
@@ -19,10 +19,9 @@ _HOST_MANAGER_READY = f"{_VALIDATIONS}/host-vgpu-manager-ready"
 NOTICES = (_DRIVER_READY, _TOOLKIT_READY, _MANAGER_READY, _HOST_MANAGER_READY)
 
 # What a driver container writes, and leaves behind if it is killed.
-_PID_FILE = "/run/nvidia/nvidia-driver.pid"
 _DAEMONS_STATUS = f"{_VALIDATIONS}/.driver-daemons-status"
 _PROBE_PASSED = f"{_VALIDATIONS}/.driver-ctr-ready"
-_FILES = (_PID_FILE, _DAEMONS_STATUS, _PROBE_PASSED)
+_FILES = (driver.PID_FILE, _DAEMONS_STATUS, _PROBE_PASSED)
 _VGPU_PID_FILE = "/run/nvidia/nvidia-vgpu-manager.pid"
 # It outlives a clean stop too, where it is in nobody's way: it only counts with the module loaded.
 _STATE_FILE = "/run/nvidia/nvidia-driver.state"
@@ -38,7 +37,7 @@ _MODULES = (
 def installation(site: Site) -> Installation:
     host, found = site.host, driver.find_driver(site)
     on_host = bool(found.folder) and not driver.from_container(host, found)
-    known = Installation(version=driver.module_version(host), root=found.root)
+    known = Installation(version=driver.module_version(host))
     if not on_host:
         digest = (host.text(_STATE_FILE) or "") if modules.loaded(host, "nvidia") else ""
         known = replace(
@@ -46,6 +45,7 @@ def installation(site: Site) -> Installation:
         )
     if not found.folder:
         return known
+    root, env = driver.program_setting(host, found)
     vgpu = driver.serves_vgpus(host, found)
     ready = modules.loaded(host, driver.VGPU_MODULE if vgpu else "nvidia") and (
         on_host or _container_serves(host, found, vgpu=vgpu)
@@ -55,7 +55,9 @@ def installation(site: Site) -> Installation:
         mode=VGPU if vgpu else CONTAINER,
         on_host=on_host,
         ready=ready,
-        notices=_notices(host, found, vgpu=vgpu) if ready else {},
+        root=root,
+        env=env,
+        notices=_notices(site, found, vgpu=vgpu) if ready else {},
     )
 
 
@@ -68,7 +70,7 @@ def container_run(host: Host, found: Driver) -> Hashable:
     lines = (line.split(" ") for line in (host.text("/proc/1/mountinfo") or "").splitlines())
     # Its id and device, and the options, which name the container's own layer.
     mounts = tuple((each[0], each[2], each[-1]) for each in lines if each[4:5] == [root])
-    return mounts, host.text(_PID_FILE), host.text(_VGPU_PID_FILE)
+    return mounts, host.text(driver.PID_FILE), host.text(_VGPU_PID_FILE)
 
 
 async def clear(site: Site) -> None:
@@ -99,7 +101,7 @@ def _container_serves(host: Host, found: Driver, *, vgpu: bool) -> bool:
     if vgpu:
         return _runs(host, host.locate(_MANAGER_PID_FILE, found.root), "nvidia-vgpu-mgr")
     started = host.text(_DAEMONS_STATUS) in (None, "Ready")  # older images write no status
-    return started and _runs(host, _PID_FILE, "nvidia-driver", driver.PERSISTENCE_DAEMON)
+    return started and _runs(host, driver.PID_FILE, "nvidia-driver", driver.PERSISTENCE_DAEMON)
 
 
 def _runs(host: Host, pid_file: str | None, *names: str) -> bool:
@@ -121,12 +123,14 @@ def _in_the_way(site: Site) -> tuple[str, ...]:
     )
 
 
-def _notices(host: Host, found: Driver, *, vgpu: bool) -> dict[str, str]:
+def _notices(site: Site, found: Driver, *, vgpu: bool) -> dict[str, str]:
     if vgpu:
         return {_HOST_MANAGER_READY if found.root == "/" else _MANAGER_READY: ""}
 
     def in_container(root: str) -> str:
-        return "/host" if root == "/" else "/driver-root"
+        if root != "/" and root == site.driver_root.rstrip("/"):
+            return "/driver-root"
+        return f"/host{root}".rstrip("/")
 
     dev_root = found.dev_root or "/"
     variables = {
@@ -137,4 +141,4 @@ def _notices(host: Host, found: Driver, *, vgpu: bool) -> dict[str, str]:
         "DEV_ROOT_CTR_PATH": in_container(dev_root),
     }
     notices = {_DRIVER_READY: "".join(f"{name}={value}\n" for name, value in variables.items())}
-    return notices | ({_TOOLKIT_READY: ""} if driver.hook_program(host) else {})
+    return notices | ({_TOOLKIT_READY: ""} if hooks.hook_program(site.host) else {})

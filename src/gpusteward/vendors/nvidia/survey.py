@@ -22,6 +22,7 @@ from gpusteward.vendors.nvidia import (
     devfiles,
     driver,
     health,
+    hooks,
     kernel,
     labels,
     mps,
@@ -163,7 +164,7 @@ def _survey(
             gpus=tuple(_divided(host, gpu, existing[gpu.function.address], report) for gpu in gpus),
             labels={key: value for key, value in described.items() if "/cuda." not in key},
         )
-    return Survey(gpus, userland.shared, driver.toolkit(host, userland.driver), described)
+    return Survey(gpus, userland.shared, hooks.toolkit(host, userland.driver), described)
 
 
 def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.NvmlReport) -> Gpu:

@@ -1,5 +1,6 @@
 """NVIDIA as a vendor: each of its abilities, and the module that has it."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -25,9 +26,11 @@ from gpusteward.vendors.nvidia import (
     divide,
     driver,
     handover,
+    hooks,
     keeper,
     mps,
     mps_operand,
+    node_access,
     present,
     rdma,
     repair,
@@ -70,19 +73,21 @@ class Nvidia:
             stamp += (keeper.container_run(host, found),)
         layouts = guests.stamps(host, functions)
         working = model.working(self, functions)
-        hints: list[object] = [driver.hook_program(host), *driver.daemon_sockets(host, found)]
+        hints: list[object] = [hooks.hook_program(host), *driver.daemon_sockets(host, found)]
         if driver.serves_vgpus(host, found):
             existing = vgpus.instances(host, (each.address for each in working))
             layouts |= {address: vgpus.stamp(host, each) for address, each in existing.items()}
             hints += (bool(host.find(f"{each.path}/mdev_supported_types")) for each in working)
         else:
             layouts |= caps.stamps(host, (each.address for each in working))
+            hints.append(node_access.drm_stamp(host, working))
             hints += [rdma.problem(site)] if site.rdma.enabled else []
         layouts = mps.stamped(host, [each.address for each in functions], layouts)
         return Glance(stamp, layouts, tuple(hints))
 
     async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
-        return await take_survey(site, functions, model.working(self, functions))
+        survey = await take_survey(site, functions, model.working(self, functions))
+        return await asyncio.to_thread(node_access.added, site.host, survey)
 
     async def probe(
         self, host: Host, gpu: Gpu, device: Device, access: Access, depth: Depth

@@ -34,6 +34,8 @@ def add(tree: Tree, boot: Boot, lock: AbstractContextManager[object]) -> None:
         for name in modules.available(boot)
         if MODULES[name].vfio_alias
     ]
+    if "nvidia" in modules.available(boot):
+        aliases.append("alias char-major-195-* nvidia")
     text = "\n".join(["# Aliases extracted from modules themselves.", *aliases])
     tree.add(f"/usr/lib/modules/{boot.spec.kernel}/modules.alias", attribute(text))
 

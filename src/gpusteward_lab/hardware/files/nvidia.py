@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from gpusteward_lab.hardware import driver_container
+from gpusteward_lab.hardware import driver_container, layouts
 from gpusteward_lab.hardware.boot import DRIVER_ROOT, Boot, Flavour, Gpu
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
-from gpusteward_lab.hardware.files import capabilities
+from gpusteward_lab.hardware.files import capabilities, ld_cache
 from gpusteward_lab.hardware.files.system import add_root, program
 from gpusteward_lab.hardware.kernel import vgpu
 from gpusteward_lab.hardware.tree import File, Link, Tree, attribute, setting
@@ -16,6 +16,7 @@ _LIBRARIES = {
     "vgpu": ("libnvidia-ml",),
 }
 _PARAMETERS = f"ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: {0o666}"
+_VULKAN_ICD = '{"file_format_version": "1.0.1", "ICD": {"library_path": "libGLX_nvidia.so.0"}}'
 _VERSION_FILE = (
     "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  "
     "Tue Apr  8 12:41:17 UTC 2025\nGCC version:  gcc version 12.2.0 (Debian 12.2.0-14) "
@@ -53,7 +54,8 @@ def _add_proc(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
 def _add_installation(tree: Tree, boot: Boot, flavour: Flavour, faults: ActiveFaults) -> None:
     root = boot.nvidia_root
     add_root(tree, root)
-    folder = f"{root}/usr/lib/x86_64-linux-gnu"
+    layout = boot.spec.layout
+    folder, programs = root + layout.libraries, root + layout.programs
     version = _UPGRADED if faults[Fault.VERSION_MISMATCH] else boot.library_version
     for library in _LIBRARIES[flavour]:
         if library == "libcuda" and faults[Fault.LIBRARY_MISSING]:
@@ -62,18 +64,32 @@ def _add_installation(tree: Tree, boot: Boot, flavour: Flavour, faults: ActiveFa
         tree.add(f"{folder}/{versioned}", program(soname))
         tree.add(f"{folder}/{soname}", Link(versioned))
         tree.add(f"{folder}/{library}.so", Link(soname))
-    tree.add(f"{root}/usr/bin/nvidia-smi", program())
+        if layout.libraries_32_bit:  # No 64-bit process can load these.
+            tree.add(f"{root}{layout.libraries_32_bit}/{versioned}", File(b"\x7fELF\x01"))
+            tree.add(f"{root}{layout.libraries_32_bit}/{soname}", Link(versioned))
+    if layout.in_linker_cache:
+        _add_linker_cache(tree, layout)
+    if layout.vulkan_icd:
+        tree.add(root + layout.vulkan_icd, attribute(_VULKAN_ICD))
+    tree.add(f"{programs}/nvidia-smi", program())
     if not root:  # A driver container tells the installer to leave it out.
-        tree.add("/usr/bin/nvidia-modprobe", program())
+        tree.add(f"{programs}/nvidia-modprobe", program())
     if flavour == "compute":
-        tree.add(f"{root}/usr/bin/nvidia-cuda-mps-control", program("nvidia-cuda-mps-control"))
-        tree.add(f"{root}/usr/bin/nvidia-cuda-mps-server", program())
+        tree.add(f"{programs}/nvidia-cuda-mps-control", program("nvidia-cuda-mps-control"))
+        tree.add(f"{programs}/nvidia-cuda-mps-server", program())
     if flavour == "vgpu":
         tree.add(f"{root}/usr/lib/nvidia/sriov-manage", program())
-    elif not root:
+    elif not root and layout.has_toolkit:
         # The hook is part of the container toolkit, which a driver container does not bring.
         commands = b"create-symlinks\0enable-cuda-compat\0update-ldcache\0"
         tree.add("/usr/bin/nvidia-cdi-hook", program("nvidia-cdi-hook", commands))
+
+
+def _add_linker_cache(tree: Tree, layout: layouts.Layout) -> None:
+    tree.add("/etc/ld.so.conf.d/nvidia.conf", attribute(layout.libraries))
+    sonames = (name for name in tree.names(layout.libraries) if name.endswith(".so.1"))
+    cache = ld_cache.content([f"{layout.libraries}/{soname}" for soname in sonames])
+    tree.add(ld_cache.PATH, File(cache))
 
 
 def _information(gpu: Gpu, *, lost: bool) -> str:

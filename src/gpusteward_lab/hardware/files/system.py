@@ -1,5 +1,8 @@
 """Files about the machine as a whole."""
 
+import posixpath
+
+from gpusteward_lab.hardware import layouts
 from gpusteward_lab.hardware.boot import DRIVER_ROOT, Boot
 from gpusteward_lab.hardware.spec import NodeSpec
 from gpusteward_lab.hardware.tree import File, Folder, Link, Tree, attribute
@@ -16,6 +19,9 @@ _OS_NAMES = {
 
 
 def add(tree: Tree, boot: Boot) -> None:
+    for path, target in boot.spec.layout.links.items():
+        tree.folder(posixpath.normpath(posixpath.join(posixpath.dirname(path), target)))
+        tree.add(path, Link(target))
     for path in _FOLDERS:
         tree.add(path, Folder())
     add_root(tree, "")
@@ -45,9 +51,10 @@ def program(artifact: str = "host-program", strings: bytes = b"") -> File:
 
 
 def add_root(tree: Tree, root: str) -> None:
-    """Add what the host and a driver container both have: a merged /usr, and kmod."""
-    for name in ("lib", "bin", "sbin"):
+    """Add what the host and a driver container both have: a merged /usr, a loader and kmod."""
+    for name in ("lib", "lib64", "bin", "sbin"):
         tree.add(f"{root}/{name}", Link(f"usr/{name}"))
+    tree.add(f"{root}/usr{layouts.LOADER}", File(_ELF, 0o755))
     for name in ("modinfo", "modprobe", "rmmod"):
         tree.add(f"{root}/usr/sbin/{name}", program())
 

@@ -13,11 +13,11 @@ from gpusteward_lab.hardware.tree import os_error
 def available(boot: Boot, root: str = "") -> list[str]:
     """Return the modules whose files are under a root. A driver container has only its own."""
     absent = {"iommufd": not boot.spec.iommufd, "gim": boot.spec.driver != "gim"}
+    installed = boot.installed(root) if boot.spec.layout.in_module_tree else None
     return [
         name
         for name, module in MODULES.items()
-        if (boot.installed(root) in module.flavours if module.flavours else not root)
-        and not absent.get(name)
+        if (installed in module.flavours if module.flavours else not root) and not absent.get(name)
     ]
 
 
