@@ -27,6 +27,10 @@ class HostError(Exception):
 class ProgramFailedError(HostError):
     """A program has run, and ended with a failure."""
 
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output  # all of it; the message has only the last line
+
 
 class RebootNeededError(HostError):
     """The change has been accepted, and only a reboot will bring it about."""

@@ -137,7 +137,8 @@ class LocalHost(Host):
                 raise HostError(f"`{command}` did not finish within {deadline:g}s") from None
             raise
         if child.returncode:
-            raise ProgramFailedError(f"`{command}` {_cause_of_death(child.returncode, output)}")
+            message = f"`{command}` {_cause_of_death(child.returncode, output)}"
+            raise ProgramFailedError(message, output.decode(errors="replace"))
         return output.decode(errors="replace")
 
     async def execute_in(self, view: View, argv: Sequence[str], deadline: float) -> ProgramResult:

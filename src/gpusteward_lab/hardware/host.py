@@ -128,7 +128,8 @@ class SimulatedHost(Host):
             ended.set()
         if status:
             last_line = output.strip().rpartition("\n")[2]
-            raise ProgramFailedError(f"`{command}` failed: {last_line or f'exit status {status}'}")
+            message = f"`{command}` failed: {last_line or f'exit status {status}'}"
+            raise ProgramFailedError(message, output)
         return output
 
 
