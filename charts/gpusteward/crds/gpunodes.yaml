@@ -1478,6 +1478,9 @@ spec:
                     memoryMiB:
                       description: Its own memory.
                       type: integer
+                    unifiedMemoryMiB:
+                      description: The host's memory, if it uses that and has none of its own.
+                      type: integer
                     numaNode:
                       type: integer
                       description: The nearest NUMA node.
@@ -1751,6 +1754,9 @@ spec:
                             earlier:
                               description: The compute mode from before that reload.
                               type: string
+                        unifiedMemoryMiB:
+                          description: The host's memory, if it uses that and has none of its own.
+                          type: integer
                     naming:
                       description: The strategy that its devices are named by.
                       enum:

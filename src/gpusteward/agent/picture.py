@@ -101,6 +101,7 @@ class Card:
             uuid=gpu.uuid,
             model=gpu.model,
             memory_mib=gpu.memory_mib,
+            unified_memory_mib=gpu.unified_memory_mib,
             numa_node=function.numa_node,
             driver=function.driver or "",
             driver_version=gpu.driver_version,
@@ -188,6 +189,8 @@ def digest(*facts: object) -> str:
 
 
 def description_of(gpu: Gpu) -> Description | None:
-    if gpu.memory_mib or gpu.mig or gpu.partition:
-        return Description(gpu.memory_mib, gpu.width, gpu.mig, gpu.partition)
+    if gpu.usable_memory_mib or gpu.mig or gpu.partition:
+        return Description(
+            gpu.memory_mib, gpu.width, gpu.mig, gpu.partition, gpu.unified_memory_mib
+        )
     return None

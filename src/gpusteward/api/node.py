@@ -117,6 +117,9 @@ class DaemonStatus(Model, frozen=True):
     stopping: Annotated[bool, doc("It has been told to stop.")] = False
 
 
+UnifiedMemory = Annotated[int, doc("The host's memory, if it uses that and has none of its own.")]
+
+
 class Description(Model, frozen=True):
     """What a GPU's own driver last said of its layouts. The fields are those of the GPU."""
 
@@ -124,6 +127,7 @@ class Description(Model, frozen=True):
     width: Annotated[int, doc("The room that its slices are placed in.")] = 0
     mig: MigStatus | None = None
     partition: PartitionStatus | None = None
+    unified_memory_mib: UnifiedMemory = field(default=0, name="unifiedMemoryMiB")
 
 
 class GPUStatus(Model, frozen=True):
@@ -139,6 +143,7 @@ class GPUStatus(Model, frozen=True):
     ] = field(default="", name="formerUUID")
     model: Annotated[str, doc("The product name.")] = ""
     memory_mib: Annotated[int, doc("Its own memory.")] = field(default=0, name="memoryMiB")
+    unified_memory_mib: UnifiedMemory = field(default=0, name="unifiedMemoryMiB")
     numa_node: Annotated[int | None, doc("The nearest NUMA node.")] = None
     driver: Annotated[str, doc("The kernel driver that holds it.")] = ""
     driver_version: Annotated[str, doc("That driver's version.")] = ""
