@@ -162,6 +162,8 @@ class Boot:
         self.faults = dict.fromkeys(Fault, frozenset[int]())  # the indices of the GPUs with each
         self.recoveries: dict[int, int] = {}  # by index, how often its driver has reset a GPU
         self.resets = Counter[str]()  # by address, those that a program asked for
+        self.kfd_stops = 0  # how often KFD has stopped the queues of all its processes
+        self.xcp_devices = 0  # the partition devices that this load of amdgpu has taken
         self.reboot_requests = 0  # that the init system has accepted
 
         # By PCI address.

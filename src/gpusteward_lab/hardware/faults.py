@@ -25,6 +25,8 @@ class Fault(StrEnum):
     LIBRARY_MISSING = "library-missing"
     PARTITION_MISSING = "partition-missing"
     KFD_LINGERS = "kfd-lingers"
+    KFD_LOCKED = "kfd-locked"  # Every AMD GPU has it after an unbind, until amdgpu is reloaded.
+    RESETTING = "resetting"
     MODULE_MISSING = "module-missing"
     MIG_RESET_IGNORED = "mig-reset-ignored"
     MIG_CREATE_FAILS = "mig-create-fails"
@@ -72,6 +74,8 @@ _NVIDIA_ONLY = _NVIDIA_WIDE | {Fault.COMPUTE_STALLED, Fault.XID, Fault.REMAP_FAI
 _BY_DRIVER = {
     Fault.ECC: (("nvidia", "amdgpu"), "an NVIDIA or AMD GPU"),
     Fault.MODULE_MISSING: (("amdgpu",), "an AMD GPU"),
+    Fault.KFD_LOCKED: (("amdgpu",), "an AMD GPU"),
+    Fault.RESETTING: (("amdgpu",), "an AMD GPU"),
     Fault.BAD_PAGE: (("amdgpu",), "an AMD GPU"),
     Fault.BAD_PAGE_LIMIT: (("amdgpu",), "an AMD GPU"),
     Fault.ASLEEP: (("amdgpu",), "an AMD GPU"),
@@ -82,7 +86,7 @@ _BY_DRIVER = {
     Fault.GPU_RESET: (("amdgpu", "i915", "xe"), "an AMD or Intel GPU"),
 }
 _AMD_PARTITIONS = {Fault.PARTITION_MISSING, Fault.KFD_LINGERS}
-_DRIVER_WIDE = _NVIDIA_WIDE | {Fault.MODULE_MISSING, Fault.REBOOT_FAILS}
+_DRIVER_WIDE = _NVIDIA_WIDE | {Fault.MODULE_MISSING, Fault.KFD_LOCKED, Fault.REBOOT_FAILS}
 _MIG = {Fault.MIG_RESET_IGNORED, Fault.MIG_CREATE_FAILS, Fault.MIG_DESTROY_BUSY}
 # These end by themselves, after making so many calls fail.
 STRIKES = {Fault.MIG_CREATE_FAILS: 1, Fault.MIG_DESTROY_BUSY: 2}

@@ -22,7 +22,7 @@ from gpusteward_lab.hardware.faults import (
     affected,
     split_name,
 )
-from gpusteward_lab.hardware.kernel import ras
+from gpusteward_lab.hardware.kernel import kfd, ras
 
 _Case = tuple[Fault, int]  # with the index of the GPU
 
@@ -150,6 +150,9 @@ class Injector:
                     messages.bad_page_limit(boot, gpu, at_start=False)
             case Fault.FIRMWARE_MISSING, True:
                 messages.firmware_missing(boot, gpu)
+            case Fault.RESETTING, _ if on != boot.has(fault, gpu):
+                kfd.stop_processes(boot)
+                messages.amdgpu_reset(boot, gpu, ended=not on)
             case Fault.WEDGED, True:
                 messages.wedged(boot, gpu)
             case Fault.REMAP_FAILED, _:

@@ -80,5 +80,11 @@ def recovered(boot: Boot, gpu: Gpu) -> None:
         _say(boot, gpu, INFO, line)
 
 
+def amdgpu_reset(boot: Boot, gpu: Gpu, *, ended: bool) -> None:
+    count = boot.recoveries[gpu.index] = boot.recoveries.get(gpu.index, 0) + (not ended)
+    message = f"GPU reset({count}) succeeded!" if ended else "GPU reset begin!"
+    _say(boot, gpu, INFO, f"amdgpu: {message}")
+
+
 def _say(boot: Boot, gpu: Gpu, priority: int, message: str) -> None:
     boot.log.print(f"{gpu.model.driver} {gpu.address}: {message}", priority, gpu.address)

@@ -107,6 +107,7 @@ class AmdModel(_Model, frozen=True, kw_only=True, tag="amdgpu"):
     hive_size: int  # how many GPUs one xGMI hive joins
     family: int = 141  # AMDGPU_FAMILY_AI, which every Instinct GPU reports
     firmware: dict[str, int]
+    virtual: bool = False  # It is a VF, as the guest that was given it sees it.
     dies: int = 1
     compute_modes: dict[str, int] = {}  # partitions, by mode
     memory_modes: tuple[str, ...] = ()

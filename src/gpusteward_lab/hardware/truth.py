@@ -7,7 +7,7 @@ import msgspec
 from gpusteward_lab.hardware import nvidia_nodes, users
 from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.kernel import caps, mig
+from gpusteward_lab.hardware.kernel import caps, kfd, mig
 from gpusteward_lab.hardware.tree import CharDevice, Tree
 
 _DISABLING = (
@@ -50,9 +50,12 @@ def standing(boot: Boot, tree: Tree, gpu: Gpu, launches: int) -> Standing:
     partitions = [each for each in gpu.drm if each.active] if gpu.partition else []
     instances = frozenset(each.serial for each in gpu.instances)
     setup = boot.bindings.get(address), boot.resets[address], gpu.partition, gpu.mig, len(vfs)
+    kfd_stops = boot.kfd_stops if gpu.driver == "amdgpu" else 0
     parts = len(instances) if gpu.mig else len(vfs or partitions) or 1
     works = usable(boot, tree, gpu)
-    return Standing(gpu.driver or "", parts, repr(setup), works, launches, instances, address)
+    return Standing(
+        gpu.driver or "", parts, repr((setup, kfd_stops)), works, launches, instances, address
+    )
 
 
 def usable(boot: Boot, tree: Tree, gpu: Gpu) -> bool:
@@ -60,6 +63,8 @@ def usable(boot: Boot, tree: Tree, gpu: Gpu) -> bool:
     if nodes := users.vm_nodes(boot, gpu):
         return not boot.has(Fault.OFF_BUS, gpu) and _present(tree, "", nodes, 0)
     if gpu.driver != gpu.model.driver or any(boot.has(fault, gpu) for fault in _DISABLING):
+        return False
+    if gpu.driver == "amdgpu" and kfd.is_locked(boot):
         return False
     nodes = users.compute_nodes(boot, gpu)
     if gpu.driver != "nvidia":

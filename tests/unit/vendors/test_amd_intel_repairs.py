@@ -203,7 +203,8 @@ async def test_a_gpu_that_was_left_unbound_is_bound(rig, hardware):
     node = rig(hardware)
     unbind(node)
     await mend(node)
-    assert node.machine.usable(0)
+    assert node.function().driver == node.machine.gpus[0].model.driver
+    assert node.machine.usable(0) == (hardware != "mi210")  # /dev/kfd is locked until a reload
 
 
 async def test_a_gpu_on_its_way_to_vfio_and_a_guests_vfs_are_left_alone(rig):

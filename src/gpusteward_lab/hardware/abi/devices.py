@@ -16,7 +16,7 @@ from gpusteward_lab.hardware.boot import (
     OpenFile,
 )
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.kernel import caps, vfio
+from gpusteward_lab.hardware.kernel import caps, kfd, vfio
 from gpusteward_lab.hardware.load import Load, load
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import MIB, AmdModel
@@ -53,6 +53,7 @@ def open_file(machine: Machine, file: OpenFile) -> None:
     """Open a device, which is then in use until the machine closes `file`. Raises OSError."""
     with machine.lock:
         gpu = device_behind(machine, file.number)
+        kfd.check_open(machine.boot, file.number)
         machine.open(file)
         if gpu and machine.has(Fault.ASLEEP, gpu):
             machine.fault(Fault.ASLEEP, gpu.index, clear=True)

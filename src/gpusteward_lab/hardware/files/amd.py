@@ -1,5 +1,6 @@
 """What amdgpu adds to sysfs: its attributes, and the KFD topology."""
 
+import errno
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from functools import partial
 from gpusteward_lab.hardware.board import domain, split_address
 from gpusteward_lab.hardware.boot import Boot, Gpu, digest
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
-from gpusteward_lab.hardware.kernel import amdgpu, ras
+from gpusteward_lab.hardware.kernel import amdgpu, kfd, ras
 from gpusteward_lab.hardware.models import MIB, AmdModel
 from gpusteward_lab.hardware.tree import CharDevice, File, Folder, Node, Tree, attribute, setting
 
@@ -46,7 +47,8 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManag
         assert isinstance(gpu.model, AmdModel)
         folder = f"/sys/bus/pci/devices/{gpu.address}"
         tree.add_attributes(folder, _attributes(gpu, gpu.model))
-        _add_recovery(tree, boot, gpu, lock)
+        if not gpu.model.virtual:  # only the hypervisor resets a VF
+            _add_recovery(tree, boot, gpu, lock)
         if gpu.model.integrated:  # it has no EEPROM with its name, and no ECC
             line = f"{gpu.model.device_id:04X},\t{gpu.model.revision:02X},\t{gpu.model.product}"
             tree.add("/usr/share/libdrm/amdgpu.ids", attribute(f"1.0.0\n{line}"))
@@ -119,9 +121,13 @@ def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> 
         "supported_xcp_configs": attribute(", ".join(model.compute_modes)),
         "supported_nps_configs": attribute(", ".join(amdgpu.memory_modes(model, selected))),
     }
+    # Linux 6.12 refuses the power settings during a reset, but reads the mode from a dead register.
+    resetting = kfd.is_resetting(boot, gpu)
+    level = File(error=errno.EPERM) if resetting else attribute("auto")
     return {
+        "power_dpm_force_performance_level": level,
         "compute_partition_config": Folder(config.copy),
-        "current_compute_partition": setting(gpu.partition, switch),
+        "current_compute_partition": setting("SPX" if resetting else gpu.partition, switch),
         "available_compute_partition": attribute(", ".join(amdgpu.compute_modes(gpu))),
         "current_memory_partition": setting(gpu.memory_mode, request),
         "available_memory_partition": attribute(", ".join(model.memory_modes)),

@@ -8,6 +8,7 @@ from gpusteward_lab.hardware.boot import Boot, DrmDevice
 from gpusteward_lab.hardware.models import AmdModel
 
 _PARTITION_SLOTS = 7
+_PARTITION_DEVICES = 64  # in all. AMD's DKMS driver frees them only when the module is unloaded.
 
 
 def register(boot: Boot, address: str) -> None:
@@ -24,11 +25,11 @@ def register(boot: Boot, address: str) -> None:
 
     devices = [DrmDevice(take(0), take(128))]
     if isinstance(gpu.model, AmdModel) and gpu.partition:
-        used = {device.slot for device in existing}
-        slots = (slot for slot in itertools.count() if slot not in used)
-        for partition in range(1, 1 + _PARTITION_SLOTS):
+        slots = range(boot.xcp_devices, _PARTITION_DEVICES)[:_PARTITION_SLOTS]
+        boot.xcp_devices += len(slots)
+        for partition, slot in enumerate(slots, 1):
             active = partition < gpu.model.compute_modes[gpu.partition]
-            devices.append(DrmDevice(take(0), take(128), next(slots), active))
+            devices.append(DrmDevice(take(0), take(128), slot, active))
     boot.cards[address] = msgspec.structs.replace(gpu, drm=tuple(devices))
 
 

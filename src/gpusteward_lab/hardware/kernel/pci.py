@@ -7,7 +7,7 @@ import msgspec
 
 from gpusteward_lab.hardware.board import PCI_BRIDGE, Function, iommu_groups, virtual_function
 from gpusteward_lab.hardware.boot import Boot, lowest_free
-from gpusteward_lab.hardware.kernel import amdgpu, dev, drm, mig, reset, text, vfio, vgpu
+from gpusteward_lab.hardware.kernel import amdgpu, dev, drm, kfd, mig, reset, text, vfio, vgpu
 from gpusteward_lab.hardware.kernel.catalogue import (
     BUILT_IN_DRIVERS,
     HARMLESS_DRIVERS,
@@ -60,6 +60,8 @@ def probe(boot: Boot, written: str) -> None:
 
 def register_driver(boot: Boot, driver: str) -> None:
     """Offer a new driver every function that is free, GPUs in an order that the boot decides."""
+    if driver == "amdgpu":
+        kfd.load(boot)
     free = [f for f in boot.functions.values() if _matches(boot, driver, f)]
     for function in boot.reorder(free, "minor"):
         _offer(boot, driver, function)
@@ -78,6 +80,8 @@ def detach(boot: Boot, address: str) -> None:
         mig.unbound(boot, address)
     elif driver in VFIO_DRIVERS:
         vfio.unregister(boot, address)
+    elif driver == "amdgpu":
+        kfd.remove(boot, address)
     elif driver in ("i915", "xe", "gim"):
         disable_vfs(boot, address)
     for device in boot.cards[address].drm if address in boot.cards else ():

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, Task
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.kernel import amdgpu, reset
+from gpusteward_lab.hardware.kernel import amdgpu, kfd, reset
 from gpusteward_lab.hardware.kernel.log import INFO
 
 # By the serial of a GPU's bind, since the driver counts from there.
@@ -41,6 +41,7 @@ def recover(boot: Boot, gpu: Gpu) -> int:
     members = [each for each in amdgpu.hive(boot, gpu) if each.driver == "amdgpu"]
     result = 0
     _say(boot, gpu, "GPU reset begin!")
+    kfd.stop_processes(boot)
     for each in members:
         count = boot.recoveries[each.index] = boot.recoveries.get(each.index, 0) + 1
         _, waiting = errors(boot, each)
