@@ -29,6 +29,8 @@ class Fault(StrEnum):
     RESETTING = "resetting"
     MODULE_MISSING = "module-missing"
     MIG_RESET_IGNORED = "mig-reset-ignored"
+    MODE_REFUSED = "mode-refused"  # nvidia-smi sets no MIG or compute mode, and exits with 0
+    KERNEL_CLIENT = "kernel-client"  # a module keeps it in use, where no process shows it
     MIG_CREATE_FAILS = "mig-create-fails"
     MIG_DESTROY_BUSY = "mig-destroy-busy"
     HELD = "held"  # a process of the host has the GPU open: a VM, if the GPU is offered to VMs
@@ -70,6 +72,7 @@ _NVIDIA_WIDE = _RACES | {
     Fault.NETWORK_DRIVER_LATE,
 }
 _NVIDIA_ONLY = _NVIDIA_WIDE | {Fault.COMPUTE_STALLED, Fault.XID, Fault.REMAP_FAILED}
+_NVIDIA_ONLY |= {Fault.MODE_REFUSED, Fault.KERNEL_CLIENT}
 # The drivers that a fault can strike, and how to say so.
 _BY_DRIVER = {
     Fault.ECC: (("nvidia", "amdgpu"), "an NVIDIA or AMD GPU"),
