@@ -31,10 +31,12 @@ from gpusteward.vendors.amd import (
     switch,
 )
 from gpusteward.vendors.amd.cards import RESOURCE, drm_folders, layout_of, product_of, read_cards
+from gpusteward.vendors.amd.tool import AmdSmi
 from gpusteward.vendors.drm import ask_each, drm_nodes
 from gpusteward.vendors.finding import Finding
 from gpusteward.vendors.model import Access, Device, Glance, Gpu, Node, Site, Survey
 from gpusteward.vendors.sensors import Measured, Reading, Series, from_sysfs
+from gpusteward.vendors.tools import Tool
 
 
 class Amd:
@@ -139,6 +141,9 @@ class Amd:
 
     def familiar(self, measured: Measured) -> Iterable[Series]:
         return sensors.familiar(measured)
+
+    def tool(self, site: Site) -> Tool:
+        return AmdSmi(site)
 
     def memory_users(self, host: Host, device: Device) -> set[int]:
         return kfd.memory_users(host, [node.path for node in device.access.nodes])

@@ -1,0 +1,134 @@
+"""amd-smi, for the cross-check. Its JSON has changed in most releases since ROCm 6.0.
+
+It lists each partition as a GPU, with the partition's number as the PCI function.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from gpusteward.host import pci
+from gpusteward.vendors import tools
+from gpusteward.vendors.amd import modes
+from gpusteward.vendors.model import Access, Device, Gpu, Site
+from gpusteward.vendors.sensors import MIB, Reading
+from gpusteward.vendors.tools import Tool, ToolError, ToolGpu, pick
+
+_FOLDERS = ("/opt/rocm/bin", "/usr/bin", "/usr/local/bin")
+_METRICS = ("--usage", "--power", "--temperature", "--ecc", "--mem-usage")
+_MISSPELT = {"gfx9010": "gfx90a", "gfx9012": "gfx90c"}  # by releases that print it in decimal
+_BY_PARTITION = "amd-smi counts a partitioned GPU's memory differently in each release"
+
+Row = dict[str, Any]
+
+
+class AmdSmi(Tool):
+    name = "amd-smi"
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, tools.find_program(site, self.name, _FOLDERS))
+
+    def expected(self, gpu: Gpu) -> dict[str, str]:
+        """The model is left out: the board's own name and libdrm's differ on most cards."""
+        return {
+            "UUID": gpu.uuid,
+            "device id": gpu.function.device_hex,
+            "architecture": gpu.architecture,
+            "partition mode": gpu.layout,
+            "partitions": str(len(gpu.devices)),
+            # With the kernel's own amdgpu, which has no version, amd-smi prints the kernel's.
+            **({"driver version": gpu.driver_version} if gpu.driver_version else {}),
+        }
+
+    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
+        listed = await self._ask("list", "-e")
+        if not listed:
+            return []
+        static = await self._ask("static", "--asic", "--driver", "--partition")
+        metrics = await self._ask("metric", *_METRICS)
+        partitions: dict[str, dict[str, Row]] = {}
+        for id, row in listed.items():
+            address = pci.normal_address(str(pick(row, "bdf")))
+            if address and address not in addresses:
+                address = f"{address[:-1]}0"
+            partitions.setdefault(address or f"index {id}", {})[id] = row
+        return [_gpu(address, rows, static, metrics) for address, rows in partitions.items()]
+
+    async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
+        metrics = await self._ask("metric", *_METRICS)
+        return {gpu.address: _reading(metrics.get(gpu.ids[0], {})) for gpu in gpus}
+
+    async def pod_view(
+        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+    ) -> tuple[str, str]:
+        """amd-smi reads sysfs, so in a pod's view it would still list every GPU."""
+        if not listed.nodes:
+            raise ToolError("this amd-smi does not name render nodes; `amd-smi list -e` would")
+        given = " ".join(node.source for node in access.nodes if node.key == "render")
+        return given, given if given in listed.nodes else " ".join(listed.nodes)
+
+    async def _ask(self, command: str, *options: str) -> dict[str, Row]:
+        """Return each GPU's row by its index. Old releases and those in VMs lack options."""
+        try:
+            answer = await self.ask_json(command, *options, "--json")
+        except ToolError:
+            answer = await self.ask_json(command, "--json")
+        if isinstance(answer, dict):  # newer releases have the CPUs' rows beside the GPUs'
+            answer = answer.get("gpu_data", [answer])
+        rows = tools.rows(answer)
+        if not all("gpu" in row for row in rows):
+            raise ToolError(f"`amd-smi {command}` printed JSON of an unknown form")
+        return {str(row["gpu"]): row for row in rows}
+
+
+def _gpu(
+    address: str, listed: dict[str, Row], static: dict[str, Row], metrics: dict[str, Row]
+) -> ToolGpu:
+    first = next(iter(listed))
+    details = static.get(first)
+    partition = pick(details, "partition")
+    compute = pick(partition, "accelerator_partition") or pick(partition, "compute_partition")
+    memory = pick(partition, "memory_partition")
+    target = str(pick(details, "asic", "target_graphics_version") or "")
+    version = pick(details, "driver", "version") or pick(details, "driver", "driver_version")
+    layout = modes.layout(str(compute), str(memory or "")) if compute in modes.COMPUTE else ""
+    divided = len(listed) > 1 or compute not in (None, "SPX")
+    renders = [pick(row, "render") for row in listed.values()]
+    return ToolGpu(
+        address=address,
+        properties={
+            "UUID": str(pick(listed[first], "hip_uuid") or "").replace(f"GPU-{0:016}", ""),
+            "device id": tools.device_id(pick(details, "asic", "device_id")),
+            "architecture": _MISSPELT.get(target, target),
+            "partition mode": layout,
+            "partitions": str(len(listed)),
+            "driver version": str(version or ""),
+        },
+        memory_mib=_value(metrics.get(first), "mem_usage", "total_vram"),
+        skipped=dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED) * divided, _BY_PARTITION),
+        ids=tuple(listed),
+        nodes=tuple(f"/dev/dri/{name}" for name in renders) if all(renders) else (),
+    )
+
+
+def _reading(row: Row) -> Reading:
+    def errors(kind: str) -> int | None:
+        return tools.count(_value(row, "ecc", f"total_{kind}_count", f"total_{kind}"))
+
+    return Reading(
+        utilization=tools.share(_value(row, "usage", "gfx_activity", "gfx_usage")),
+        memory_used=tools.count(_value(row, "mem_usage", "used_vram"), MIB),  # labelled MB
+        temperature=_value(row, "temperature", "hotspot", "edge"),
+        power=_value(row, "power", "socket_power", "current_power"),
+        corrected=errors("correctable"),
+        uncorrected=errors("uncorrectable"),
+    )
+
+
+def _value(row: Row | None, section: str, *names: str) -> float | None:
+    """Return the first of these that has a value. Since ROCm 6.1, a value comes with its unit."""
+    for name in names:
+        value = pick(row, section, name)
+        amount = tools.number(pick(value, "value") if isinstance(value, dict) else value)
+        if amount is not None:
+            return amount
+    return None

@@ -1,0 +1,134 @@
+"""What a vendor's own tool says, in terms that fit every vendor. `--cross-check` compares it."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from gpusteward.host.base import HostError, ProgramFailedError
+from gpusteward.vendors.model import DEADLINE, Access, Device, Gpu, Site
+from gpusteward.vendors.sensors import Reading
+
+# The checks that a tool may have a reason to skip.
+MEMORY_SIZE, MEMORY_USED, UTILIZATION = "memory size", "memory used", "utilization"
+_SERIAL = re.compile(r'("\w*serial\w*": *)"[^"]*"')
+
+
+class ToolError(Exception):
+    """The tool gave no answer that can be used. The message says why."""
+
+
+class ToolRun(msgspec.Struct, frozen=True):
+    """One call of a tool, kept for a bug report, without serial numbers."""
+
+    command: str
+    output: str
+
+
+@dataclass(frozen=True)
+class ToolGpu:
+    """A GPU as the tool lists it."""
+
+    address: str
+    properties: Mapping[str, str]  # spelt as `Tool.expected` spells them; empty for N/A
+    memory_mib: float | None = None
+    trouble: str = ""  # what the tool says is wrong with it
+    skipped: Mapping[str, str] = field(default_factory=dict)  # why a check makes no sense here
+    ids: tuple[str, ...] = ()  # the tool's own, for the GPU and then its other partitions
+    nodes: tuple[str, ...] = ()  # the device node of each of those, if it names them
+
+
+class Tool(ABC):
+    """One vendor's tool on one host. The coroutines only read, and raise ToolError."""
+
+    name: str
+    memory_tolerance = 0.0  # as a share of the memory's size
+
+    def __init__(self, site: Site, path: str | None) -> None:
+        self.site = site
+        self.path = path  # on the host; None if it is not installed
+        self.runs: list[ToolRun] = []
+
+    @abstractmethod
+    def expected(self, gpu: Gpu) -> dict[str, str]:
+        """No I/O. Return the properties that the tool should give, by the check's name."""
+
+    @abstractmethod
+    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
+        """`addresses` are those that discovery found. They tell a GPU from a partition."""
+
+    @abstractmethod
+    async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
+        """Return a reading for each address."""
+
+    @abstractmethod
+    async def pod_view(
+        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+    ) -> tuple[str, str]:
+        """Return what a pod with this access should have, and what it has by the tool's word."""
+
+    def _keep(self, command: str, output: str) -> None:
+        self.runs.append(ToolRun(command, _SERIAL.sub(r'\1"(removed)"', output)))
+
+    async def ask_json(self, *arguments: str) -> Any:
+        """Run the tool on the host, and return the JSON that follows any warnings."""
+        assert self.path
+        command = " ".join((self.name, *arguments))
+        try:
+            output = await self.site.host.execute([self.path, *arguments], deadline=DEADLINE)
+        except HostError as error:
+            output = error.output if isinstance(error, ProgramFailedError) else str(error)
+            self._keep(command, output)
+            raise ToolError(str(error)) from None
+        self._keep(command, output)
+        start = re.search(r"^(\{|\[\s*[\]{])", output, re.MULTILINE)
+        try:
+            return json.JSONDecoder().raw_decode(output, start.start() if start else 0)[0]
+        except ValueError:
+            raise ToolError(f"`{command}` printed no JSON: {first_line(output)}") from None
+
+
+def find_program(site: Site, name: str, folders: Sequence[str]) -> str | None:
+    """Return the path by which to call a program. A script may depend on its link's place."""
+    paths = (f"{folder}/{name}" for folder in folders)
+    return next((path for path in paths if site.host.locate(path)), None)
+
+
+def first_line(output: str) -> str:
+    return output.strip().partition("\n")[0] or "(nothing)"
+
+
+def pick(value: Any, *keys: str) -> Any:
+    """Follow keys into JSON. The tools print "N/A" in place of any part, so None is the answer."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return None if value == "N/A" else value
+
+
+def rows(value: Any) -> list[dict[str, Any]]:
+    """Return the objects in a JSON list."""
+    return [row for row in value if isinstance(row, dict)] if isinstance(value, list) else []
+
+
+def number(value: Any) -> float | None:
+    """Read a number that may be text, have a unit after it, or be words such as [N/A]."""
+    match = re.fullmatch(r"(-?\d+(?:\.\d+)?)(?: \S+)?", str(value))
+    return float(match[1]) if match else None
+
+
+def count(value: Any, unit: int = 1) -> int | None:
+    return None if (amount := number(value)) is None else round(amount * unit)
+
+
+def share(percent: Any) -> float | None:
+    return None if (amount := number(percent)) is None else amount / 100
+
+
+def device_id(value: Any) -> str:
+    """Spell a PCI device id as `Function.device_hex` does."""
+    match = re.fullmatch(r"(?:0x)?([0-9a-f]{1,4})", str(value).lower())
+    return match[1].zfill(4) if match else ""
