@@ -9,6 +9,7 @@ from gpusteward_lab import operands
 from tests.support import eventually, gpusteward
 
 GPU = "nvidia.com/gpu"
+NO_REFRESH = "; pods' linker caches are not refreshed"
 LIST_NODES = "find /dev -name 'nvidia*' -o -name kfd -o -name 'card*' -o -name 'renderD*' | sort"
 
 
@@ -102,6 +103,7 @@ def test_cdi_needs_no_change_to_the_runtime_and_a_deleted_spec_returns(cluster):
 def test_auto_leaves_cdi_when_the_runtime_does_not_read_its_folder(cluster):
     cluster.set_policy({"hostPaths": {"cdi": "/var/run/unread"}})
     why = "native: the runtime (containerd://{}) does not read CDI specs in /var/run/unread"
+    why += NO_REFRESH
     version = cluster.get("node", "a")["status"]["nodeInfo"]["containerRuntimeVersion"]
     eventually(
         lambda: cluster.report("a").get("injection"), why.format(version.partition("://")[2])
@@ -170,7 +172,9 @@ def test_a_driver_container_and_mixed_models_serve_pods(cluster):
     cluster.settle()
     assert cluster.allocatable("e") == {GPU: 1, "nvidia.com/t4": 2, "gpu.intel.com/xe": 1}
     assert cluster.labels("e")["gpusteward.io/model.Tesla-T4"] == "2"
-    assert cluster.report("e")["injection"] == "native: nvidia-cdi-hook is not installed"
+    assert (
+        cluster.report("e")["injection"] == f"native: nvidia-cdi-hook is not installed{NO_REFRESH}"
+    )
     cluster.start("add", {"nvidia.com/t4": 1})
     cluster.start("xe", {"gpu.intel.com/xe": 1})
     assert "Tesla T4" in cluster.output("add")

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from gpusteward.agent.dra.wares import Ware
+from gpusteward.kubelet.runtime import takes_cdi_groups
 from gpusteward.vendors.model import Access, Mount, Survey
 
 OnNode = Callable[[str], str]  # turns a path on the host into the one that the runtime sees
@@ -13,8 +14,12 @@ OnNode = Callable[[str], str]  # turns a path on the host into the one that the 
 CLAIM_CLASS = "claim"
 
 
-def spec(kind: str, survey: Survey, devices: Mapping[str, Access], on_node: OnNode) -> bytes:
-    common = _edits(survey.shared, on_node)
+def spec(
+    kind: str, survey: Survey, devices: Mapping[str, Access], on_node: OnNode, runtime: str
+) -> bytes:
+    nodes = (node for access in (survey.shared, *devices.values()) for node in access.nodes)
+    groups = any(node.group for node in nodes) and takes_cdi_groups(runtime)
+    common = _edits(survey.shared, on_node, groups=groups)
     if toolkit := survey.toolkit:
         common["env"] = [f"{toolkit.list_variable}={toolkit.list_nothing}"]
         if toolkit.hook_program:
@@ -23,13 +28,19 @@ def spec(kind: str, survey: Survey, devices: Mapping[str, Access], on_node: OnNo
                 {"hookName": "createContainer", "path": path, "args": [toolkit.hook_name, *words]}
                 for words in toolkit.hooks
             ]
-    own = [{"name": k, "containerEdits": _edits(each, on_node)} for k, each in devices.items()]
-    # 0.5.0 is the first version with hostPath; a newer one would shut out older runtimes.
-    content = {"cdiVersion": "0.5.0", "kind": kind, "containerEdits": common, "devices": own}
+        else:
+            common["env"] += (f"{name}={value}" for name, value in toolkit.env_without_hooks)
+    own = [
+        {"name": name, "containerEdits": _edits(access, on_node, groups=groups)}
+        for name, access in devices.items()
+    ]
+    # hostPath came in 0.5.0, and additionalGids in 0.7.0. A runtime refuses a newer version.
+    version = "0.7.0" if groups else "0.5.0"
+    content = {"cdiVersion": version, "kind": kind, "containerEdits": common, "devices": own}
     return msgspec.json.format(msgspec.json.encode(content))
 
 
-def claim_specs(wares: Iterable[Ware], on_node: OnNode) -> dict[str, bytes]:
+def claim_specs(wares: Iterable[Ware], on_node: OnNode, runtime: str) -> dict[str, bytes]:
     """Return them by kind. Only proven devices are in them.
 
     The kubelet restarts a container without a word to us, and the runtime then refuses it a
@@ -40,7 +51,7 @@ def claim_specs(wares: Iterable[Ware], on_node: OnNode) -> dict[str, bytes]:
         if ware.device and ware.usable:
             survey = Survey() if ware.device.guest else ware.card.survey
             kinds.setdefault(_kind(ware), (survey, {}))[1][ware.name] = ware.device.access
-    return {kind: spec(kind, *each, on_node) for kind, each in kinds.items()}
+    return {kind: spec(kind, *each, on_node, runtime) for kind, each in kinds.items()}
 
 
 def claim_device(ware: Ware) -> str:
@@ -52,13 +63,20 @@ def _kind(ware: Ware) -> str:
     return f"{owner}.gpusteward.io/{CLAIM_CLASS}"
 
 
-def _edits(access: Access, on_node: OnNode) -> dict[str, Any]:
-    nodes = [{"path": each.path, "hostPath": on_node(each.source)} for each in access.nodes]
+def _edits(access: Access, on_node: OnNode, *, groups: bool) -> dict[str, Any]:
+    nodes = [
+        {"path": path, "hostPath": on_node(node.source)}
+        | ({"gid": node.group} if groups and node.group else {})
+        for node in access.nodes
+        for path in filter(None, (node.path, node.alias))
+    ]
+    gids = sorted({node.group for node in access.nodes if groups and node.group})
     mounts = [
         {"containerPath": each.path, "hostPath": on_node(each.source), "options": _options(each)}
         for each in access.mounts
     ]
-    return {"deviceNodes": nodes} | ({"mounts": mounts} if mounts else {})
+    optional = {"mounts": mounts, "additionalGids": gids}
+    return {"deviceNodes": nodes} | {key: value for key, value in optional.items() if value}
 
 
 def _options(mount: Mount) -> list[str]:

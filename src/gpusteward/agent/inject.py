@@ -14,7 +14,7 @@ from typing import Literal
 from gpusteward.agent import cdi
 from gpusteward.agent.dra.wares import Ware
 from gpusteward.agent.picture import Card, Picture
-from gpusteward.agent.plan import File, Link, Write
+from gpusteward.agent.plan import File, Link, OpenNode, Write
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.policy import Injection
 from gpusteward.api.profile import CONTAINER
@@ -28,18 +28,32 @@ class Choice:
     method: Literal["cdi", "native", "envvar"]
     why: str
     refused: bool = False  # the policy asked for something else
+    refreshes_cache: bool = False  # NVIDIA's hook or runtime runs ldconfig for the container
+
+    def __str__(self) -> str:
+        note = "" if self.refreshes_cache else "; pods' linker caches are not refreshed"
+        return f"{self.method}: {self.why}{note}"
 
 
-def choose(wanted: Injection, toolkit: Toolkit, cdi_obstacle: str) -> Choice:
+def choose(wanted: Injection, toolkit: Toolkit, cdi_obstacle: str, *, groups: bool) -> Choice:
+    """`groups` says that some device node is open only to a group."""
     if wanted in ("native", "envvar"):
-        return Choice(wanted, "as the policy asks")
+        return Choice(wanted, "as the policy asks", refreshes_cache=wanted == "envvar")
     if cdi_obstacle:
         return Choice("native", cdi_obstacle, refused=wanted == "cdi")
     if toolkit.hook_program:
-        return Choice("cdi", f"the runtime reads CDI specs, and {toolkit.hook_name} is installed")
+        why = f"the runtime reads CDI specs, and {toolkit.hook_name} is installed"
+        return Choice("cdi", why, refreshes_cache=True)
     if wanted == "cdi":
         return Choice("cdi", f"as the policy asks, but with no {toolkit.hook_name} to run hooks")
+    if groups:
+        return Choice("cdi", f"for the device nodes' groups, but with no {toolkit.hook_name}")
     return Choice("native", f"{toolkit.hook_name} is not installed")
+
+
+def has_groups(picture: Picture) -> bool:
+    accesses = (card.access(device) for card, device in _for_containers(picture))
+    return any(node.group for access in accesses for node in access.nodes)
 
 
 Linked = Collection[type[Node | Mount]]
@@ -59,26 +73,42 @@ class Injector:
     links: Path
     cdi_dir: Path
 
-    def files(self, picture: Picture, on_disk: Collection[File]) -> list[File]:
+    @property
+    def nodes(self) -> Path:
+        return self.links.with_name("nodes")
+
+    def files(self, picture: Picture, on_disk: Collection[File], runtime: str) -> list[File]:
         parts = dict(part for each in _for_containers(picture) for part in _parts(*each))
-        links = {
-            self._link_path(owner, item): self._on_node(item.source)
-            for owner, access in parts.items()
-            for item in access.items
-        }
+        links: dict[Path, str] = {}
+        nodes: list[OpenNode] = []
+        for owner, access in parts.items():
+            for item in access.items:
+                target = self._on_node(item.source)
+                if node := self._open_node(item):
+                    nodes.append(node)
+                    target = str(node.path)
+                links[self._link_path(owner, item)] = target
         if picture.labels is None:  # more is yet to be found
-            return [Link(path, target) for path, target in links.items()]
+            return [*nodes, *(Link(path, target) for path, target in links.items())]
         # An old answer that names a missing file would stop its container from starting.
         retired = {each.path: "/dev/null" for each in on_disk if isinstance(each, Link)}
-        specs = self._cdi_specs(picture)
+        specs = self._cdi_specs(picture, runtime)
         served = (card for card in picture.cards if card.allocation == PLUGIN)
         if not specs and not any(card.mode == CONTAINER for card in served):
             specs = [Write(path, b"") for path in _specs_among(on_disk, for_claims=False)]
-        return [*(Link(path, target) for path, target in (retired | links).items()), *specs]
+        return [*nodes, *(Link(path, target) for path, target in (retired | links).items()), *specs]
 
-    def claim_files(self, wares: Iterable[Ware], on_disk: Collection[File]) -> list[File]:
+    def _open_node(self, item: Node | Mount) -> OpenNode | None:
+        """Allocate cannot add a pod to a node's group, but the runtime copies the node's mode."""
+        if isinstance(item, Node) and item.group and item.numbers:
+            return OpenNode(_joined(self.nodes, "{}-{}".format(*item.numbers)), item.numbers)
+        return None
+
+    def claim_files(
+        self, wares: Iterable[Ware], on_disk: Collection[File], runtime: str
+    ) -> list[File]:
         stale = dict.fromkeys(_specs_among(on_disk, for_claims=True), b"")
-        specs = cdi.claim_specs(wares, self._on_node)
+        specs = cdi.claim_specs(wares, self._on_node, runtime)
         wanted = stale | {self._spec_path(kind): content for kind, content in specs.items()}
         return [Write(path, content) for path, content in wanted.items()]
 
@@ -115,10 +145,17 @@ class Injector:
                 if method == "cdi":
                     cdi_devices.append(f"{toolkit.cdi_kind}={device.id}")
                     continue
+                if method == "native":
+                    env |= toolkit.env_without_hooks
             for owner, access in _parts(card, device):
                 # Nodes go with envvar too: unlisted, a systemd reload would revoke them.
                 nodes |= {each.path: Bind(each.path, source(owner, each)) for each in access.nodes}
                 if method == "native":
+                    for node in (node for node in access.nodes if node.alias):
+                        host_path = (
+                            source(owner, node) if Node in linked else self._on_node(node.alias)
+                        )
+                        nodes[node.alias] = Bind(node.alias, host_path)
                     mounts |= {
                         each.path: Bind(each.path, source(owner, each), each.read_only)
                         for each in access.mounts
@@ -141,13 +178,13 @@ class Injector:
     def _on_node(self, path: str) -> str:
         return self.root_on_node.rstrip("/") + path
 
-    def _cdi_specs(self, picture: Picture) -> list[Write]:
+    def _cdi_specs(self, picture: Picture, runtime: str) -> list[Write]:
         kinds: dict[str, tuple[Survey, dict[str, Access]]] = {}
         for card, device in _for_containers(picture):
             if device.access.nodes and (toolkit := card.survey.toolkit):
                 kinds.setdefault(toolkit.cdi_kind, (card.survey, {}))[1][device.id] = device.access
         return [
-            Write(self._spec_path(kind), cdi.spec(kind, *each, self._on_node))
+            Write(self._spec_path(kind), cdi.spec(kind, *each, self._on_node, runtime))
             for kind, each in kinds.items()
         ]
 

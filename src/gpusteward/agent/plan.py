@@ -12,6 +12,7 @@ from gpusteward.agent.picture import Card, Picture, Subject
 from gpusteward.api.node import Depth
 from gpusteward.api.profile import CONTAINER
 from gpusteward.backoff import backoff
+from gpusteward.host.devices import Numbers
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Write:
 
 
 @dataclass(frozen=True)
+class OpenNode:
+    """Make a device node that any user may open, in a folder that only root may enter."""
+
+    path: Path
+    numbers: Numbers
+
+
+@dataclass(frozen=True)
 class Probe:
     """Check a device in a child process."""
 
@@ -40,7 +49,7 @@ class Probe:
     idle: bool = True  # or it has a fault that only a full probe can clear
 
 
-File = Link | Write
+File = Link | Write | OpenNode
 Chore = File | Probe
 
 

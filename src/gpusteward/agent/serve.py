@@ -12,7 +12,7 @@ from gpusteward.agent.dra.cluster import Cluster
 from gpusteward.agent.dra.outlet import DraOutlet
 from gpusteward.agent.dra.wares import Ware, make_wares
 from gpusteward.agent.facts import Facts
-from gpusteward.agent.inject import Choice, Injector, choose, linkable
+from gpusteward.agent.inject import Choice, Injector, choose, has_groups, linkable
 from gpusteward.agent.memory import Course, Memory, Proof, Request
 from gpusteward.agent.offer import Desk, listings, make_offers
 from gpusteward.agent.options import AgentOptions
@@ -93,7 +93,7 @@ class Server:
 
         choice: Choice | None = None
         for toolkit in {card.survey.toolkit for card in picture.cards if card.survey.toolkit}:
-            choice = choose(spec.injection, toolkit, cdi_obstacle)
+            choice = choose(spec.injection, toolkit, cdi_obstacle, groups=has_groups(picture))
         offers = make_offers(picture, proofs, self.held(said), course, self.dra.barred(picture))
         self.desk.allocation = spec.purpose.allocation
         self.desk.stock(offers, choice, linkable(self._runtime, links_written=Link not in failures))
@@ -113,15 +113,17 @@ class Server:
 
     async def _chores(self, moment: Moment, wares: Collection[Ware]) -> list[Chore]:
         now, course, injector = moment.now, moment.course, self._injector
-        on_disk = await asyncio.to_thread(files.read, injector.links, injector.specs())
+        on_disk = await asyncio.to_thread(
+            files.read, injector.links, injector.nodes, injector.specs()
+        )
         picture, given = now.picture, self.held(moment.kubelet)
         held, clock = held_devices(picture, given), time.monotonic()
         # While a repair waits for a pod, the GPU may yet recover by itself.
         watched = {*course.keeps, *(held if now.plan.repair else ())}
         full = held.difference(*(open_devices(card, given) for card in picture.cards))
-        wanted = injector.files(picture, on_disk)
+        wanted = injector.files(picture, on_disk, self._runtime)
         if picture.labels is not None:  # or the agent has only just started
-            wanted += injector.claim_files(wares, on_disk)
+            wanted += injector.claim_files(wares, on_disk, self._runtime)
         situation = Situation(
             picture, moment.proofs, full, on_disk, clock, course.withheld, watched
         )

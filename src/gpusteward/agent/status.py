@@ -39,7 +39,7 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
         state=progress.state,
         mode=facts.plan.mode,
         summary=f"{usable}/{len(managed)}",
-        injection=clip(f"{choice.method}: {choice.why}") if choice else "",
+        injection=clip(str(choice)) if choice else "",
         gpus=gpus,
         drivers=picture.drivers,
         steps=tuple(replace(step, text=clip(step.text)) for step in facts.plan.steps),

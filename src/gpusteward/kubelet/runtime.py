@@ -55,6 +55,15 @@ class CdiSupport:
         return f"the runtime ({runtime or 'unknown'}) {verb} CDI specs in {self._cdi_dir}"
 
 
+def takes_cdi_groups(runtime: str) -> bool:
+    """Whether it reads CDI 0.7.0, as containerd does from 1.7.16 and CRI-O from 1.30."""
+    match = re.match(r"(containerd|cri-o)://v?(\d+)\.(\d+)\.(\d+)", runtime)
+    if not match:
+        return False
+    first = (1, 7, 16) if match[1] == "containerd" else (1, 30, 0)
+    return tuple(map(int, match.groups()[1:])) >= first
+
+
 def _cdi_by_default(runtime: str) -> bool:
     """Judge by a Node's containerRuntimeVersion alone, such as `containerd://2.0.4`."""
     match = re.match(r"containerd://v?(\d+)", runtime)

@@ -53,7 +53,8 @@ class SimulatedHost(Host):
         tree = self.machine.tree
         real_path, node = tree.lookup(path, follow=False)
         device = os.makedev(node.major, node.minor) if isinstance(node, CharDevice) else 0
-        return Stat(mode_of(node), tree.inode(real_path), device)
+        group = node.group if isinstance(node, CharDevice) else 0
+        return Stat(mode_of(node), tree.inode(real_path), device, group)
 
     async def run(
         self, task: Task[Request, Result], request: Request, view: View, deadline: float

@@ -39,6 +39,7 @@ class CharDevice:
     major: int
     minor: int
     permissions: int = 0o666
+    group: int = 0
 
 
 class Folder:

@@ -10,11 +10,11 @@ from gpusteward.host.native import View
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward_lab.hardware.abi import LIBRARIES
 from gpusteward_lab.hardware.kernel import caps, mig
+from gpusteward_lab.hardware.layouts import MULTIARCH
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.tree import Folder
 
-_LIBRARY_FOLDER = "/usr/lib/x86_64-linux-gnu"
-_LOADER_PATH = (_LIBRARY_FOLDER, "/lib/x86_64-linux-gnu", "/usr/lib", "/lib")  # as in Debian
+_LOADER_PATH = (MULTIARCH, "/lib/x86_64-linux-gnu", "/usr/lib", "/lib")  # as in Debian
 
 
 class CreateError(Exception):
@@ -106,5 +106,5 @@ def _nvidia_runtime(machine: Machine, visible: str) -> tuple[dict[str, str], dic
     root = machine.boot.nvidia_root
     return (
         {f"/dev/{name}": f"{root}/dev/{name}" for name in names},
-        {soname: f"{root}{_LIBRARY_FOLDER}/{soname}" for soname in LIBRARIES},
+        {soname: f"{root}{machine.spec.layout.libraries}/{soname}" for soname in LIBRARIES},
     )

@@ -8,6 +8,7 @@ import pytest
 from gpusteward.api.policy import ResourceName
 from gpusteward.kubelet import endpoint
 from gpusteward.kubelet.endpoint import Endpoint, Listing
+from gpusteward.vendors.nvidia.layout import MULTIARCH
 from gpusteward_lab.hardware.tree import Link
 
 GPU = "nvidia.com/gpu"
@@ -53,7 +54,7 @@ async def test_native_lists_one_gpu_and_mounts_libraries_under_their_sonames(ben
     assert len(cuda) == 2
     assert "/usr/lib64/libcuda.so.1" in cuda
     assert mounts["/usr/bin/nvidia-smi"] == "/run/nvidia/driver/usr/bin/nvidia-smi"
-    assert dict(given.envs) == {"NVIDIA_VISIBLE_DEVICES": "void"}
+    assert dict(given.envs) == {"NVIDIA_VISIBLE_DEVICES": "void", "TRITON_LIBCUDA_PATH": MULTIARCH}
 
 
 async def test_envvar_names_the_gpus_and_mounts_nothing(bench):
