@@ -7,7 +7,7 @@ links in its own folder. Both are kept whichever method is in use, for the sake 
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -131,6 +131,9 @@ class Injector:
                 return str(self._link_path(owner, item))
             return self._on_node(item.source)
 
+        def alias(owner: str, node: Node) -> Bind:
+            return Bind(node.alias, source(owner, replace(node, source=node.alias)))
+
         for card, device in picks:
             toolkit = card.survey.toolkit
             method = choice.method if toolkit and choice else "native"
@@ -151,11 +154,7 @@ class Injector:
                 # Nodes go with envvar too: unlisted, a systemd reload would revoke them.
                 nodes |= {each.path: Bind(each.path, source(owner, each)) for each in access.nodes}
                 if method == "native":
-                    for node in (node for node in access.nodes if node.alias):
-                        host_path = (
-                            source(owner, node) if Node in linked else self._on_node(node.alias)
-                        )
-                        nodes[node.alias] = Bind(node.alias, host_path)
+                    nodes |= {node.alias: alias(owner, node) for node in access.nodes if node.alias}
                     mounts |= {
                         each.path: Bind(each.path, source(owner, each), each.read_only)
                         for each in access.mounts
