@@ -7,3 +7,9 @@ from gpusteward.host.native import Native
 def probe_while_open(native: Native, request: str) -> vfio.Probed:
     with native.open(request):
         return vfio.probe(native, request)
+
+
+def eat_memory(native: Native, request: str) -> str:
+    eaten = []
+    while True:
+        eaten.append(b"x" * (8 << 20))

@@ -10,6 +10,7 @@ from gpusteward.agent.dra.cluster import Cluster
 from gpusteward.agent.loop import Agent
 from gpusteward.agent.options import AgentOptions, parse
 from gpusteward.agent.report import Reporter
+from gpusteward.host import oom
 from gpusteward.host.base import Host
 from gpusteward.host.local import LocalHost
 from gpusteward.kube.api import Api
@@ -21,7 +22,13 @@ _STUCK = 120.0
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
     with logs.about(node=options.node):
-        service.run(serve(options, LocalHost(options.root)), options.log_level, options.log_format)
+        service.run(_serve_in_container(options), options.log_level, options.log_format)
+
+
+async def _serve_in_container(options: AgentOptions) -> None:
+    async with asyncio.TaskGroup() as group:
+        group.create_task(oom.keep_group_kill_off())
+        group.create_task(serve(options, LocalHost(options.root)))
 
 
 async def serve(options: AgentOptions, host: Host) -> None:

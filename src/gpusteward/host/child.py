@@ -13,7 +13,7 @@ from typing import get_type_hints
 
 import msgspec
 
-from gpusteward.host import sandbox
+from gpusteward.host import oom, sandbox
 
 
 class Job(msgspec.Struct):
@@ -56,6 +56,7 @@ def _given(sources: dict[str, str], name: str) -> str:
 
 
 def main() -> None:
+    oom.prefer_this_process()
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     # Vendor libraries print to standard output, where they would spoil the result.
     results = os.fdopen(os.dup(1), "wb")

@@ -138,6 +138,8 @@ class LocalHost(Host):
             raise
         if child.returncode:
             message = f"`{command}` {_cause_of_death(child.returncode, output)}"
+            if child.returncode == -signal.SIGKILL:  # from outside, so it is no verdict of its own
+                raise HostError(message)
             raise ProgramFailedError(message, output.decode(errors="replace"))
         return output.decode(errors="replace")
 
