@@ -85,3 +85,17 @@ def test_what_a_runtime_would_refuse(tmp_path, answer, reason):
         container_view(
             Machine("a=t4"), with_cdi(ContainerAllocateResponse(**answer), tmp_path), {}, tmp_path
         )
+
+
+def test_the_claim_for_extended_resources_goes_to_the_container_that_asked():
+    containers = [{"name": name, "image": "any"} for name in ("main", "sidecar")]
+    mapping = {"containerName": "main", "resourceName": "a.org/gpu", "requestName": "request-0"}
+    claim = {"resourceClaimName": "made", "requestMappings": [mapping]}
+    raw = {
+        "metadata": {"name": "p", "namespace": "n", "uid": "u"},
+        "spec": {"nodeName": "a", "containers": containers},
+        "status": {"extendedResourceClaimStatus": claim},
+    }
+    pod = msgspec.convert(raw, Pod)
+    [(name, request)], unasked = map(pod.claims_of, pod.spec.containers)
+    assert (pod.claims[name], request, unasked) == ("made", "request-0", [])
