@@ -193,7 +193,7 @@ class Machine:
     def put_file(self, path: str, content: bytes | None) -> None:
         """Write an ordinary file under /run, or with None remove it, or a device node."""
         path = posixpath.normpath(path)
-        if content is None and dev.holds(path):
+        if content is None and (dev.holds(path) or path in self.boot.dev):
             self.put_node(path, None)
             return
         if not path.startswith("/run/"):

@@ -17,8 +17,9 @@ def holds(path: str) -> bool:
 
 
 def put(boot: Boot, path: str, node: CharDevice | Link | Folder | None) -> None:
-    """Replace what is at a path, or with None remove it."""
-    if not holds(path):
+    """Replace what is at a path, or with None remove it. A link may also be in /run."""
+    link_in_run = isinstance(node, Link) and path.startswith("/run/")
+    if not (holds(path) or link_in_run or path in boot.dev):
         raise os_error(errno.EROFS, path)
     path = posixpath.normpath(path)
     forget(boot, path)
