@@ -195,8 +195,9 @@ spec:
                 type: object
                 properties:
                   injection:
-                    description: How a container is given its GPUs. auto takes cdi where the runtime and
-                      nvidia-cdi-hook allow it, and otherwise native. envvar needs NVIDIA's runtime.
+                    description: How a container is given its GPUs. auto takes cdi if the runtime has
+                      it and either nvidia-cdi-hook is installed or a device node has a group, and otherwise
+                      native. envvar needs NVIDIA's runtime.
                     enum:
                     - auto
                     - cdi

@@ -105,8 +105,9 @@ class Nvidia(Model, frozen=True):
     injection: Annotated[
         Injection,
         doc(
-            "How a container is given its GPUs. auto takes cdi where the runtime and "
-            "nvidia-cdi-hook allow it, and otherwise native. envvar needs NVIDIA's runtime."
+            "How a container is given its GPUs. auto takes cdi if the runtime has it and either "
+            "nvidia-cdi-hook is installed or a device node has a group, and otherwise native. "
+            "envvar needs NVIDIA's runtime."
         ),
     ] = "auto"
     vgpu_config: Annotated[
