@@ -13,7 +13,7 @@ from typing import get_type_hints
 
 import msgspec
 
-from gpusteward.host import oom, sandbox
+from gpusteward.host import sandbox
 
 
 class Job(msgspec.Struct):
@@ -55,8 +55,14 @@ def _given(sources: dict[str, str], name: str) -> str:
     return sources[name]
 
 
+def _raise_oom_score() -> None:
+    """Be killed before the agent when memory runs out, however small this process looks."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+
+
 def main() -> None:
-    oom.prefer_this_process()
+    _raise_oom_score()
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     # Vendor libraries print to standard output, where they would spoil the result.
     results = os.fdopen(os.dup(1), "wb")

@@ -6,7 +6,6 @@ uses, so it cannot start under RLIMIT_AS.
 """
 
 import asyncio
-import contextlib
 import logging
 from pathlib import Path
 
@@ -31,12 +30,6 @@ async def keep_group_kill_off(mount: Path = Path("/sys/fs/cgroup")) -> None:
         pass  # cgroup v1 kills one process at a time anyway
     except OSError as error:
         log.warning("a probe that runs out of memory will end the agent too: %s", error)
-
-
-def prefer_this_process() -> None:
-    """Be the kernel's first choice when memory runs out. A driver's memory counts for nobody."""
-    with contextlib.suppress(OSError):  # some sandboxes have no such file
-        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _own_cgroup(mount: Path) -> Path:
