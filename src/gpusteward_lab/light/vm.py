@@ -73,8 +73,8 @@ def _claimed(argument: str, files: Mapping[str, Path]) -> _Given:
     if metadata.get("apiVersion") != _METADATA_VERSION:
         raise _FailedError(f"{paths[0]} is not of {_METADATA_VERSION}")
     name = reference.partition("/")[2]
-    requests = (request for request in metadata["requests"] if request["name"] == name)
-    devices = next(requests, {}).get("devices", [])
+    requests = {request["name"]: request["devices"] for request in metadata["requests"]}
+    devices = requests.get(name, [])
     if len(devices) != 1:
         raise _FailedError(f"{paths[0]} has {len(devices)} devices for its request")
     for attribute, bus in _ADDRESS_ATTRIBUTES.items():
