@@ -1,12 +1,14 @@
 """The metadata file from which KubeVirt learns the device of a VM's claim."""
 
 import json
+import os
 import shutil
 
 import pytest
 from msgspec.structs import replace
 
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule
+from gpusteward.host import selinux
 from gpusteward_lab.light.injection import CreateError
 from gpusteward_lab.light.vm import vm
 
@@ -130,3 +132,17 @@ async def test_a_containers_claim_gets_no_file(shop):
     node = await shop("t4")
     await node.prepare("train", *node.api.shown)
     assert (node.files("train"), leftovers(node)) == ({}, [])
+
+
+async def test_under_selinux_the_folder_is_labelled_before_a_file_is_made(shop, monkeypatch):
+    def label(folder, name, value):
+        labelled.append((folder, name, value, os.listdir(folder)))
+
+    labelled = []
+    monkeypatch.setattr(selinux, "is_enabled", lambda: True)
+    monkeypatch.setattr(os, "setxattr", label)
+    node = await shop("t4", WHOLE)
+    await node.prepare("vm", *node.api.shown)
+    await node.more_passes()
+    [folder] = {file.parent for file in node.files("vm").values()}
+    assert labelled == [(folder, "security.selinux", b"system_u:object_r:container_file_t:s0", [])]

@@ -4,7 +4,7 @@ Each request of a claim that has devices for VMs gets one file, and a CDI spec t
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from gpusteward.agent.dra.wares import Ware
 from gpusteward.agent.memory import Claim
 from gpusteward.agent.plan import Write
 from gpusteward.api.names import DRA_DRIVER
+from gpusteward.host import selinux
 
 _CDI_KIND = f"{DRA_DRIVER}/metadata"
 _SPEC_PREFIX = f"{DRA_DRIVER}-metadata-"
@@ -55,7 +56,15 @@ class MetadataFiles:
                 wanted[self.cdi_dir / f"{_SPEC_PREFIX}{name}.json"] = _spec(claim, request, file)
         on_disk = files.contents(paths)
         writes = (Write(path, content) for path, content in wanted.items())
-        return files.write(write for write in writes if write not in on_disk).get(Write, "")
+        return self._write([write for write in writes if write not in on_disk])
+
+    def _write(self, writes: Collection[Write]) -> str:
+        try:
+            if any(write.content for write in writes):
+                selinux.share_folder(self.folder)
+        except OSError as error:
+            return f"cannot write {self.folder}: {error.strerror}"
+        return files.write(writes).get(Write, "")
 
 
 def _name(claim: Claim, request: str) -> str:
