@@ -1,10 +1,12 @@
 """How commands print, and how they end."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from typing import Annotated, NoReturn
+from pathlib import Path
+from typing import Annotated, NoReturn, TextIO
 
 import msgspec
 import typer
@@ -88,6 +90,25 @@ def section(heading: str, lines: Sequence[str], style: str = "") -> list[Text]:
 
 def numbered(lines: Iterable[str]) -> list[str]:
     return [f"{place}. {line}" for place, line in enumerate(lines, 1)]
+
+
+@contextlib.contextmanager
+def new_file(file: Path, advice: str = "") -> Iterator[TextIO]:
+    """Open it first, so that a wrong name is not found out after minutes on a hung driver."""
+    try:
+        opened = file.open("x")
+    except FileExistsError:
+        refuse(f"{file} exists already; name another file, or remove it")
+    except OSError as error:
+        refuse(f"cannot write {file}: {error.strerror}{advice}")
+    try:
+        with opened:
+            yield opened
+    except BaseException as error:
+        file.unlink()
+        if isinstance(error, OSError):
+            refuse(f"cannot write {file}: {error.strerror}")
+        raise
 
 
 def warn(message: str) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -44,25 +43,9 @@ def snapshot(
         output.warn(f"no verdicts were saved: {state_dir} holds no state of an agent")
 
 
-@contextlib.contextmanager
-def _destination(file: Path | None) -> Iterator[TextIO]:
-    """Open it first, so that a wrong name is not found out after minutes on a hung driver."""
-    if file is None or str(file) == "-":
-        if sys.stdout.isatty():
-            output.refuse("name a FILE, or redirect the output; give `kubectl exec` no -t")
-        yield sys.stdout
-        return
-    try:
-        opened = file.open("x")
-    except FileExistsError:
-        output.refuse(f"{file} exists already; name another file, or remove it")
-    except OSError as error:
-        output.refuse(f"cannot write {file}: {error.strerror}; without FILE it goes to the output")
-    try:
-        with opened:
-            yield opened
-    except BaseException as error:
-        file.unlink()
-        if isinstance(error, OSError):
-            output.refuse(f"cannot write {file}: {error.strerror}")
-        raise
+def _destination(file: Path | None) -> contextlib.AbstractContextManager[TextIO]:
+    if file is not None and str(file) != "-":
+        return output.new_file(file, advice="; without FILE it goes to the output")
+    if sys.stdout.isatty():
+        output.refuse("name a FILE, or redirect the output; give `kubectl exec` no -t")
+    return contextlib.nullcontext(sys.stdout)

@@ -3,6 +3,7 @@
 It lists each partition as a GPU, with the partition's number as the PCI function.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from gpusteward.vendors.tools import Tool, ToolError, ToolGpu, pick
 _FOLDERS = ("/opt/rocm/bin", "/usr/bin", "/usr/local/bin")
 _METRICS = ("--usage", "--power", "--temperature", "--ecc", "--mem-usage")
 _MISSPELT = {"gfx9010": "gfx90a", "gfx9012": "gfx90c"}  # by releases that print it in decimal
-_BY_PARTITION = "amd-smi counts a partitioned GPU's memory differently in each release"
+_BY_PARTITION = ("UUID", tools.MEMORY_SIZE, tools.MEMORY_USED)
+_AMBIGUOUS = "some releases of amd-smi give the first partition's, and some the whole GPU's"
 
 Row = dict[str, Any]
 
@@ -96,7 +98,7 @@ def _gpu(
     return ToolGpu(
         address=address,
         properties={
-            "UUID": str(pick(listed[first], "hip_uuid") or "").replace(f"GPU-{0:016}", ""),
+            "UUID": _uuid(pick(listed[first], "hip_uuid")),
             "device id": tools.device_id(pick(details, "asic", "device_id")),
             "architecture": _MISSPELT.get(target, target),
             "partition mode": layout,
@@ -104,10 +106,16 @@ def _gpu(
             "driver version": str(version or ""),
         },
         memory_mib=_value(metrics.get(first), "mem_usage", "total_vram"),
-        skipped=dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED) * divided, _BY_PARTITION),
+        skipped=dict.fromkeys(_BY_PARTITION, _AMBIGUOUS) if divided else {},
         ids=tuple(listed),
         nodes=tuple(f"/dev/dri/{name}" for name in renders) if all(renders) else (),
     )
+
+
+def _uuid(printed: Any) -> str:
+    """Releases differ in its case and its padding. Zero means that the GPU has none."""
+    match = re.fullmatch(r"GPU-(?:0x)?([0-9a-f]{1,16})", str(printed), re.IGNORECASE)
+    return f"GPU-{int(match[1], 16):016x}" if match and int(match[1], 16) else ""
 
 
 def _reading(row: Row) -> Reading:

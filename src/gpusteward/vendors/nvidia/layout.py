@@ -22,6 +22,7 @@ LIBRARY_FOLDERS = (
     "/usr/local/glibc/usr/lib",  # Talos
     "/usr/local/lib",
     "/usr/lib/nvidia/tesla",  # Bottlerocket
+    "/usr/local/nvidia/lib64",  # in a pod on GKE
 )
 _PROGRAM_FOLDERS = (
     *("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/opt/bin"),

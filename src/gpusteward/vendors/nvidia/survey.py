@@ -117,6 +117,7 @@ async def _ask_nvml_singly(host: Host, addresses: list[str], view: View) -> nvml
         report = await _ask_nvml(host, [address], View(nodes, view.libraries))
         merged.gpus[address] = report.gpus.get(address) or nvml.NvmlGpu(problem=report.problem)
         merged.cuda_version = merged.cuda_version or report.cuda_version
+        merged.driver_version = merged.driver_version or report.driver_version
 
     await asyncio.gather(*map(ask, addresses))
     return merged
@@ -152,6 +153,8 @@ def _survey(
     report: nvml.NvmlReport,
 ) -> Survey:
     host, configs = site.host, []
+    if not userland.module_version:  # a sandbox may hide /sys/module
+        userland = replace(userland, module_version=report.driver_version)
     for function in working:
         with contextlib.suppress(OSError):
             configs.append(host.read_bytes(f"{function.path}/config", 256))

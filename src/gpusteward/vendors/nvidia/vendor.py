@@ -38,12 +38,15 @@ from gpusteward.vendors.nvidia import (
     sensors,
     sizing,
     vgpus,
+    visible,
     xid,
 )
 from gpusteward.vendors.nvidia.mig import build, caps, plan
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE
 from gpusteward.vendors.nvidia.survey import ask_vgpu_types, take_survey
+from gpusteward.vendors.nvidia.tool import NvidiaSmi
 from gpusteward.vendors.sensors import Measured, Reading, Series
+from gpusteward.vendors.tools import Tool
 
 _MODULES = ("nvidia", "nvidia_uvm", driver.VGPU_MODULE)
 
@@ -93,8 +96,10 @@ class Nvidia:
         self, host: Host, gpu: Gpu, device: Device, access: Access, depth: Depth
     ) -> Finding:
         view = access.view(CUDA_VISIBLE_DEVICES=device.id, CUDA_CACHE_DISABLE="1")
+        # CUDA knows no PCI address for a MIG device, and may know none where there is no sysfs.
+        unaddressed = device.id != gpu.uuid or not gpu.function.route
         request = cuda.CudaRequest(
-            gpu.function.address, depth, through_mps=bool(view.folders), instance=bool(gpu.slices)
+            gpu.function.address, depth, through_mps=bool(view.folders), instance=unaddressed
         )
         return await host.run(cuda.probe, request, mps.for_probe(view, depth), model.DEADLINE)
 
@@ -181,6 +186,21 @@ class Nvidia:
 
     def familiar(self, measured: Measured) -> Iterable[Series]:
         return sensors.familiar(measured)
+
+    def tool(self, site: Site) -> Tool:
+        return NvidiaSmi(site)
+
+    async def enumerate(self, site: Site) -> list[pci.Function]:
+        return await visible.functions(site, self.pci_id)
+
+    async def unprivileged(self, site: Site, survey: Survey) -> Survey:
+        return await visible.unprivileged(site, survey)
+
+    def nodes_of(self, site: Site, function: pci.Function) -> tuple[Node, ...]:
+        return visible.nodes_of(site, function)
+
+    def explain_node(self, node: Node, finding: Finding) -> Finding:
+        return visible.explain_node(node, finding)
 
     def link_nodes(self, host: Host, nodes: Sequence[Node], *, write: bool) -> list[str]:
         return devfiles.link(host, nodes, write=write)

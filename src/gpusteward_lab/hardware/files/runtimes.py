@@ -1,4 +1,4 @@
-"""ROCm and Level Zero, on a host that has asked for them."""
+"""ROCm and Level Zero, with amd-smi and xpu-smi, on a host that has asked for them."""
 
 from gpusteward_lab.hardware.boot import Boot
 from gpusteward_lab.hardware.files.system import program
@@ -12,7 +12,9 @@ def add(tree: Tree, boot: Boot) -> None:
     if "amdgpu" in drivers:
         tree.add("/opt/rocm", Link(_ROCM))
         _add_libraries(tree, f"/opt/{_ROCM}/lib", "libamdhip64.so.6.3", "libamd_comgr.so.2.8")
+        tree.add(f"/opt/{_ROCM}/bin/amd-smi", program())
     if drivers & {"i915", "xe"}:
+        tree.add("/usr/bin/xpu-smi", program())
         folder = "/usr/lib/x86_64-linux-gnu"
         _add_libraries(tree, folder, "libze_loader.so.1.20", "libze_intel_gpu.so.1.6")
 

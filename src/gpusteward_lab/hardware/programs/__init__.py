@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Callable, Sequence
 
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.programs import kmod, nvidia, smi, system
+from gpusteward_lab.hardware.programs import amd_smi, kmod, nvidia, smi, system, xpu_smi
 from gpusteward_lab.hardware.programs.run import ExitError, Outcome, Run
 
 
@@ -28,6 +28,7 @@ def execute(machine: Machine, argv: Sequence[str], root: str, alive: Callable[[]
 
 
 _PROGRAMS: dict[str, Callable[[Run], list[str] | None]] = {
+    "amd-smi": amd_smi.amd_smi,
     "modinfo": kmod.modinfo,
     "modprobe": kmod.modprobe,
     "rmmod": kmod.rmmod,
@@ -36,4 +37,5 @@ _PROGRAMS: dict[str, Callable[[Run], list[str] | None]] = {
     "nvidia-modprobe": nvidia.nvidia_modprobe,
     "nvidia-smi": smi.nvidia_smi,
     "sriov-manage": nvidia.sriov_manage,
+    "xpu-smi": xpu_smi.xpu_smi,
 }

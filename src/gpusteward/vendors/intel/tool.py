@@ -1,0 +1,105 @@
+"""xpu-smi, for the cross-check. Its statistics have one form in version 1, and another in 2."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from gpusteward.host import pci
+from gpusteward.vendors import tools
+from gpusteward.vendors.model import Access, Device, Gpu, Site
+from gpusteward.vendors.sensors import MIB, Reading
+from gpusteward.vendors.tools import Tool, ToolError, ToolGpu, pick
+
+_FOLDERS = ("/usr/bin", "/usr/local/bin")
+_INTEGRATED = "0000:00:02."
+_NOT_IDLE = "gpusteward counts the time awake, and xpu-smi the engines' busy time"
+_SHARED_MEMORY = "an integrated GPU has no memory of its own"
+
+
+class XpuSmi(Tool):
+    name = "xpu-smi"
+    memory_tolerance = 0.1  # it gives the physical size, of which the driver keeps some back
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, tools.find_program(site, self.name, _FOLDERS))
+
+    def expected(self, gpu: Gpu) -> dict[str, str]:
+        """The model is left out: xpu-smi calls many cards only "Intel(R) Graphics [0xe211]"."""
+        return {
+            "device id": gpu.function.device_hex,
+            "function type": "virtual" if gpu.function.virtual else "physical",
+        }
+
+    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
+        answer = await self._ask("discovery")
+        if "device_list" not in answer:
+            raise ToolError("`xpu-smi discovery` printed JSON of an unknown form")
+        return [await self._describe(row) for row in tools.rows(answer["device_list"])]
+
+    async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
+        return {gpu.address: _reading(await self._ask("stats", "-d", gpu.ids[0])) for gpu in gpus}
+
+    async def pod_view(
+        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+    ) -> tuple[str, str]:
+        """A pod gets no xpu-smi, so its card is held against the one that xpu-smi names."""
+        given = " ".join(node.source for node in access.nodes if node.key == "card")
+        if not (given and listed.nodes):
+            raise ToolError("xpu-smi names no card node that a pod would get")
+        return given, listed.nodes[0]
+
+    async def _describe(self, row: dict[str, Any]) -> ToolGpu:
+        id, node = str(row.get("device_id")), pick(row, "drm_device")
+        address = pci.normal_address(str(row.get("pci_bdf_address"))) or f"index {id}"
+        details = await self._ask("discovery", "-d", id)
+        size = tools.number(details.get("memory_physical_size_byte"))
+        skipped = {tools.UTILIZATION: _NOT_IDLE}
+        if address.startswith(_INTEGRATED):
+            skipped |= dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED), _SHARED_MEMORY)
+        return ToolGpu(
+            address=address,
+            properties={
+                "device id": tools.device_id(row.get("pci_device_id")),
+                "function type": str(pick(row, "device_function_type") or ""),
+            },
+            memory_mib=size / MIB if size else None,
+            skipped=skipped,
+            ids=(id,),
+            nodes=(str(node),) if node else (),
+        )
+
+    async def _ask(self, *arguments: str) -> dict[str, Any]:
+        answer = await self.ask_json(*arguments, "-j")
+        if not isinstance(answer, dict) or "error" in answer:
+            cause = pick(answer, "error") or "JSON of an unknown form"
+            raise ToolError(f"`xpu-smi {' '.join(arguments)}` printed {cause}")
+        return answer
+
+
+def _reading(stats: dict[str, Any]) -> Reading:
+    power = _of_tiles(stats, "XPUM_STATS_POWER", "power", "gpu_power_w")
+    degrees = _of_tiles(stats, "XPUM_STATS_GPU_CORE_TEMPERATURE", "temperature", "gpu_core_celsius")
+    used_mib = _of_tiles(stats, "XPUM_STATS_MEMORY_USED", "memory", "used_mib")
+    return Reading(
+        power=sum(power) if power else None,
+        temperature=max(degrees, default=None),
+        memory_used=round(sum(used_mib) * MIB) if used_mib else None,
+    )
+
+
+def _of_tiles(stats: dict[str, Any], metric: str, *keys: str) -> list[float]:
+    """Return the device's one value, or else each tile's. `keys` lead to those of version 2."""
+
+    def values(metrics: Any) -> list[Any]:
+        return [
+            row.get("value") for row in tools.rows(metrics) if row.get("metrics_type") == metric
+        ]
+
+    if isinstance(tiles := pick(stats, *keys), dict):
+        found = [pick(tile, "current") for tile in tiles.values()]
+    else:
+        found = values(stats.get("device_level")) or [
+            value
+            for tile in tools.rows(stats.get("tile_level"))
+            for value in values(tile.get("data_list"))
+        ]
+    return [amount for value in found if (amount := tools.number(value)) is not None]
