@@ -1,6 +1,9 @@
 """What the controller reads of a node's GPU pods, and which of them it may evict. No I/O."""
 
+import re
+import time
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -11,7 +14,11 @@ from gpusteward.api.policy import Disruption
 from gpusteward.controller.records import AnyCondition, Json, ObjectMeta
 
 _VM_LABEL = ("kubevirt.io", "virt-launcher")
-_DO_NOT_DISRUPT = ("karpenter.sh/do-not-disrupt", "true")
+_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+# Go's durations, such as 1h30m or 0.5h. Go takes either of Unicode's two letters for micro.
+_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "ns": 1e-9}
+_UNIT_SECONDS |= dict.fromkeys(("us", "\u00b5s", "\u03bcs"), 1e-6)
+_DURATION_PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|{'|'.join(_UNIT_SECONDS)})"
 _MIRROR = "kubernetes.io/config.mirror"
 
 
@@ -79,11 +86,22 @@ def gpu_pod(raw: Json) -> GpuPod | None:
         replaced=any(owner.controller for owner in metadata.owner_references),
         static=_MIRROR in metadata.annotations,
         vm=_VM_LABEL in metadata.labels.items(),
-        do_not_disrupt=_DO_NOT_DISRUPT in metadata.annotations.items(),
+        do_not_disrupt=_is_protected(metadata.annotations.get(_DO_NOT_DISRUPT, ""), status),
         initialising_on=_gpus(() if status.holds("Initialized") else spec.init_containers),
         awaits_claims=has_claims and not status.holds("PodReadyToStartContainers"),
         shares_claims=any(each.get("resourceClaimName") for each in spec.resource_claims),
     )
+
+
+def _is_protected(mark: str, status: _Status) -> bool:
+    """Read the annotation as Karpenter does: `true`, or a duration from the pod's start."""
+    if not re.fullmatch(rf"\+?({_DURATION_PART})+", mark):
+        return mark == "true"
+    parts = re.findall(_DURATION_PART, mark)
+    lasts = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts)
+    if not (lasts and status.start_time):
+        return lasts > 0
+    return time.time() < datetime.fromisoformat(status.start_time).timestamp() + lasts
 
 
 def protection(pod: GpuPod, rules: Disruption) -> str:
@@ -93,7 +111,7 @@ def protection(pod: GpuPod, rules: Disruption) -> str:
     if pod.static:
         return "it is a static pod, which only its node's manifest can remove"
     if pod.do_not_disrupt and rules.do_not_disrupt == "Wait":
-        return f"it is marked {_DO_NOT_DISRUPT[0]}, and disruption.doNotDisrupt is Wait"
+        return f"it is marked {_DO_NOT_DISRUPT}, and disruption.doNotDisrupt is Wait"
     if pod.vm:
         return "it is a VM, and disruption.vms is Wait" if rules.vms == "Wait" else ""
     if rules.gpu_pods == "Wait":
