@@ -11,6 +11,9 @@ metadata:
   name: {{ quote $name }}
   labels:
     {{- include "gpusteward.labels" . | nindent 4 }}
+  annotations:
+    # Argo CD renders without a cluster, so the class may be somebody else's after all.
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
 handler: {{ $class.handler | default "runc" | quote }}
 {{- end }}
 {{- end }}
