@@ -121,6 +121,7 @@ def test_an_agent_changes_no_spec_no_node_and_no_pod(cluster, liars):
         "gpunodes.gpusteward.io/status [] [] [update]",
         "resourceslices.resource.k8s.io [] [] [list watch create update delete]",
         "resourceclaims.resource.k8s.io [] [] [get]",
+        "securitycontextconstraints.security.openshift.io [] [privileged] [use]",
     }
     for path in (
         "apis/gpusteward.io/v1alpha1/gpunodes/one",
@@ -231,6 +232,7 @@ def test_the_controller_passes_the_restricted_profile_and_the_agent_does_not(clu
     def admit(component):
         spec = cluster.operator_pods(component)[0]["spec"]
         spec |= {"serviceAccountName": "default", "serviceAccount": "default"}
+        del spec["priorityClassName"], spec["priority"]  # this namespace has no quota for them
         metadata = {"name": component, "namespace": "strict"}
         manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         cluster.kubectl("create", "--dry-run=server", "--filename=-", input=json.dumps(manifest))

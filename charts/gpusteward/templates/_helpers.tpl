@@ -38,9 +38,16 @@ tolerations:
   {{- with .Values.controller.tolerations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
+{{- /* The image names its user. OpenShift gives one of its own, and refuses a pod that asks for another. */}}
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* GKE admits the critical priority classes only under a quota for them. The limit is never reached. */}}
+{{- define "gpusteward.quota" -}}
+hard: {pods: 1G}
+scopeSelector:
+  matchExpressions:
+    - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
 {{- end }}

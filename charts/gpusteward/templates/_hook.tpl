@@ -11,6 +11,16 @@ metadata:
   name: {{ $name }}
   namespace: {{ $namespace }}
   {{- include "gpusteward.hook.marks" (list . -2) | nindent 2 }}
+---
+# The release's quota is gone before an uninstall's Job starts, and may not exist before an upgrade's.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: {{ $name }}
+  namespace: {{ $namespace }}
+  {{- include "gpusteward.hook.marks" (list . -2) | nindent 2 }}
+spec:
+  {{- include "gpusteward.quota" . | nindent 2 }}
 {{- range $kind, $rules := dict "ClusterRole" .clusterRules "Role" .rules }}
 {{- if $rules }}
 ---

@@ -25,6 +25,27 @@ _AUDIT_POLICY = {
     "rules": [{"level": "Metadata", "userGroups": [f"system:serviceaccounts:{NAMESPACE}"]}],
 }
 
+# GKE's rule: a pod of these priority classes needs a ResourceQuota for them in its namespace.
+_CRITICAL_PODS = {
+    "scopeName": "PriorityClass",
+    "operator": "In",
+    "values": ["system-node-critical", "system-cluster-critical"],
+}
+_ADMISSION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "AdmissionConfiguration",
+    "plugins": [
+        {
+            "name": "ResourceQuota",
+            "configuration": {
+                "apiVersion": "apiserver.config.k8s.io/v1",
+                "kind": "ResourceQuotaConfiguration",
+                "limitedResources": [{"resource": "pods", "matchScopes": [_CRITICAL_PODS]}],
+            },
+        }
+    ],
+}
+
 
 @dataclass(frozen=True)
 class Ports:
@@ -102,6 +123,8 @@ def api_server(home: Home, programs: Path, ports: Ports, gates: str, *, light: b
     tokens = pki.issue(ca, home.pki / "service-accounts", "service-accounts")
     policy = home.cluster / "audit-policy.json"
     policy.write_text(json.dumps(_AUDIT_POLICY))
+    admission = home.cluster / "admission.json"
+    admission.write_text(json.dumps(_ADMISSION))
     flags: dict[str, object] = {
         "bind-address": "127.0.0.1" if light else "0.0.0.0",
         "advertise-address": "127.0.0.1" if light else network.API_ADDRESS,
@@ -123,7 +146,9 @@ def api_server(home: Home, programs: Path, ports: Ports, gates: str, *, light: b
         "service-account-key-file": tokens.certificate,
         "service-account-signing-key-file": tokens.key,
         "authorization-mode": "Node,RBAC",
-        "enable-admission-plugins": "NodeRestriction",
+        # OpenShift has the second on.
+        "enable-admission-plugins": "NodeRestriction,OwnerReferencesPermissionEnforcement",
+        "admission-control-config-file": admission,
         "allow-privileged": "true",
         "feature-gates": gates,
         "audit-policy-file": policy,

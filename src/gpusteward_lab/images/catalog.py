@@ -52,7 +52,12 @@ def write_archives(cache: Cache, path: Path, for_drivers: Path) -> None:
         oci.Image(PAUSE, [shell], ["sleep", "inf"]),
         oci.Image(workloads.SHELL, [shell], command=["sh"]),
         oci.Image(workloads.VECTORADD, [shell, glibc, program], ["vectoradd"]),
-        oci.Image(f"{REPOSITORY}/gpusteward:dev", [shell, glibc, *operator], ["gpusteward"]),
+        oci.Image(
+            f"{REPOSITORY}/gpusteward:dev",
+            [shell, glibc, *operator],
+            ["gpusteward"],
+            user="65532:65532",
+        ),
         *_stand_ins(plain, [shell, glibc, *operator, programs]),
     ]
     oci.write_archive(images, pins.architecture().debian, path)

@@ -21,6 +21,7 @@ class Image:
     entrypoint: Sequence[str] = ()
     command: Sequence[str] = ()
     env: Sequence[str] = ()
+    user: str = ""
 
 
 def layer(cache: Cache, name: str, key: str, fill: Callable[[Path], object]) -> Path:
@@ -68,6 +69,7 @@ def write_archive(images: Sequence[Image], architecture: str, path: Path) -> Non
             "config": {
                 "Entrypoint": image.entrypoint,
                 "Cmd": image.command,
+                "User": image.user,
                 "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", *image.env],
             },
             "rootfs": {"type": "layers", "diff_ids": [f"sha256:{f.stem}" for f in image.layers]},
