@@ -149,6 +149,8 @@ def _why_unmanaged(view: View, name: str) -> str:
             return "its labels do not match the policy's nodeSelector; label it to have it managed"
         case Role.WITHOUT_GPU:
             return f"no GPU was found in this boot; remove the label {names.PRESENT} to look again"
+        case Role.EXCLUDED if view.nodes[name].is_virtual:
+            return "it is a virtual node, such as Fargate's, which runs no DaemonSet"
         case Role.EXCLUDED if view.nodes[name].linux:
             return f"it is labelled {names.PRESENT}=false; remove that label to have it managed"
         case Role.EXCLUDED:

@@ -51,7 +51,7 @@ class View:
         """Return what the controller asks of a node, or will once it has seen its labels."""
         spec = self.gpu_nodes[name].spec
         catalog = replace(self.catalog, operands=spec.operands)
-        if catalog.policy and not self.nodes[name].matches(catalog.policy.node_selector):
+        if catalog.policy and not self.nodes[name].is_selected_by(catalog.policy):
             return spec  # it is about to be left as it is
         return resolve(self.nodes[name], GPUNodeRecord(spec=spec), catalog) or spec
 

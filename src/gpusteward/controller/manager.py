@@ -2,20 +2,21 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from gpusteward.api.meta import Metadata, timestamp
+from gpusteward.api.meta import Condition, Metadata, condition, timestamp
 from gpusteward.api.policy import POLICY_NAME, GPUPolicy, PolicySpec
 from gpusteward.api.profile import GPUProfile
 from gpusteward.compat import formats
 from gpusteward.controller import deploy, metrics, pods, records
 from gpusteward.controller.budget import places
 from gpusteward.controller.disruption import Disruptions
-from gpusteward.controller.fleet import Fleet
+from gpusteward.controller.fleet import Fleet, first_report_due_in
 from gpusteward.controller.nodes import NodeReconciler
 from gpusteward.controller.operands.agent import AGENT_LABELS, AgentSettings
 from gpusteward.controller.operands.keeper import Operands
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _WORKERS = 8
 _STATUS_DELAY = 0.5  # gathers a burst of node changes into one write
+_AGENT_POD_TIMEOUT = 30  # seconds in which Kubernetes creates a DaemonSet's pod, if it may
 
 
 class Manager:
@@ -39,6 +41,7 @@ class Manager:
         self._catalog = Catalog()
         self._fleet = Fleet()
         self._ready_agents = Counter[str]()  # by node
+        self._no_agent_pods_since: float | None = None
         self._informed = False
 
         self._node_queue = KeyedQueue(self._reconcile_node, "node")
@@ -131,21 +134,27 @@ class Manager:
     def _status_changed(self) -> None:
         self._status_queue.add_after(POLICY_NAME, _STATUS_DELAY)
 
-    def _node_changed(self, name: str, *_: object) -> None:
+    def _count(self, name: str) -> None:
         node, gpu_node = self._nodes.items.get(name), self._gpu_nodes.items.get(name)
-        for profile in self._fleet.count(name, node, gpu_node, self._catalog):
+        fleet, agent_ready = self._fleet, name in self._ready_agents
+        for profile in fleet.count(name, node, gpu_node, self._catalog, agent_ready=agent_ready):
             self._profile_queue.add_after(profile, _STATUS_DELAY)
+        self._operands.agents_counted(fleet.agent_nodes, fleet.nodes_without_agent)
+        self._status_changed()
+
+    def _node_changed(self, name: str, *_: object) -> None:
+        node = self._nodes.items.get(name)
+        self._count(name)
         if policy := self._policy:
             size = places(policy.disruption.max_unavailable, self._fleet.gpu_nodes)
             self._disruptions.budget.resize(size)
         self._operands.labelled(name, deploy.labelled(node) if node else frozenset())
         self._note_for_drivers(name)
         self._node_queue.add(name)
-        self._status_changed()
 
     def _note_for_drivers(self, name: str) -> None:
         node, gpu_node = self._nodes.items.get(name), self._gpu_nodes.items.get(name)
-        if node and self._policy and not node.matches(self._policy.node_selector):
+        if node and self._policy and not node.is_selected_by(self._policy):
             node = None
         self._operands.drivers.note(name, node, gpu_node, agent_ready=name in self._ready_agents)
 
@@ -185,7 +194,9 @@ class Manager:
                     del self._ready_agents[node]
                 self._node_queue.add(node)
         for node in filter(None, {was_on, is_on}):
+            self._count(node)
             self._note_for_drivers(node)
+        self._status_changed()
 
     async def _reconcile_node(self, name: str) -> None:
         node, gpu_node = self._nodes.items.get(name), self._gpu_nodes.items.get(name)
@@ -200,13 +211,33 @@ class Manager:
             agent_ready=name in self._ready_agents,
             operand_pods=self._operands.pods_on(name),
             placement=self._operands.drivers.placement(name, healing),
+            agent_pod=self._operands.agent_pod,
         )
-        if look_again_in is not None:
-            self._node_queue.add_after(name, look_again_in)
+        if (report_due_in := first_report_due_in(node, gpu_node)) == 0:
+            self._count(name)
+        if pauses := [pause for pause in (look_again_in, report_due_in) if pause]:
+            self._node_queue.add_after(name, min(pauses))
+
+    def _ready_condition(self) -> Condition:
+        """Also false if admission refuses the agent's pods, which the DaemonSet does not show."""
+        ready = self._operands.ready_condition()
+        if self._agent_pods.items or not self._fleet.agent_nodes or not ready.holds:
+            self._no_agent_pods_since = None
+            return ready
+        self._no_agent_pods_since = self._no_agent_pods_since or time.monotonic()
+        if time.monotonic() - self._no_agent_pods_since < _AGENT_POD_TIMEOUT:
+            self._status_changed()
+            return ready
+        message = (
+            "no agent pod has been created; the cause is in "
+            f"`kubectl describe daemonset gpusteward-agent --namespace {self._namespace}`"
+        )
+        return condition("Ready", False, "NoAgentPods", message)
 
     async def _reconcile_policy_status(self, name: str) -> None:
         if policy := self._policies.items.get(name):
-            ready, valid = self._operands.ready_condition(), self._operands.valid_condition()
+            ready = self._ready_condition()
+            valid = self._operands.valid_condition(self._fleet.passed_over)
             rollouts = self._operands.drivers.progress()
             status = self._fleet.status(policy, ready, valid, timestamp(), rollouts)
             if status != policy.status:

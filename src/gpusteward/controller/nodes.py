@@ -15,7 +15,7 @@ from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import find_condition, stamp_conditions, timestamp
 from gpusteward.api.node import NodeSpec
-from gpusteward.controller import deploy, news
+from gpusteward.controller import deploy, news, room
 from gpusteward.controller.disruption import Answer, Disruptions
 from gpusteward.controller.events import Event, tell
 from gpusteward.controller.partition_events import PartitionTeller
@@ -27,6 +27,8 @@ from gpusteward.kube.api import MERGE, STRATEGIC, Api
 from gpusteward.kube.kinds import GPU_NODE, NODE
 from gpusteward.kube.pods import delete_pod
 
+_ROOM_POLL = 60  # seconds; the controller does not watch other people's pods
+
 
 @dataclass
 class _Told:
@@ -36,6 +38,7 @@ class _Told:
     warnings: tuple[str, ...] = ()
     news: set[str] = field(default_factory=set)
     partitions: PartitionTeller = field(default_factory=PartitionTeller)
+    no_room: bool = False
 
 
 class NodeReconciler:
@@ -65,6 +68,7 @@ class NodeReconciler:
         agent_ready: bool,
         operand_pods: Collection[str] = (),
         placement: deploy.Placement | None = None,
+        agent_pod: room.PodSpec | None = None,
     ) -> float | None:
         """Return in how many seconds to look again, if something is awaited that sends no event."""
         node_role = role(node, gpu_node, catalog.policy)
@@ -98,6 +102,9 @@ class NodeReconciler:
         node = await self._write_status(node, wanted)
         wanted = publication(node, node_role, gpu_node, agent_ready=agent_ready)
         managed = gpu_node if node_role is Role.MANAGED else None
+        room_poll = None
+        if managed and agent_pod and await self._would_preempt(node, managed.spec, agent_pod):
+            wanted, room_poll = Publication(), _ROOM_POLL
         if managed:
             operands = deploy.deploy_labels(node, managed) | dict(placement.labels)
         else:
@@ -125,7 +132,7 @@ class NodeReconciler:
             await tell(self._api, node, (Event(True, "GPUWarning", each) for each in fresh))
             await news.pass_on(self._api, node, report.news, told.news)
             told.news = {each.id for each in report.news}
-        pauses = (answer.look_again_in, placement.look_again_in, orphans.look_again_in)
+        pauses = (answer.look_again_in, placement.look_again_in, orphans.look_again_in, room_poll)
         return min(filter(None, pauses), default=None)
 
     async def abandon(self, node: NodeRecord, operands: Iterable[OperandUse]) -> None:
@@ -136,6 +143,23 @@ class NodeReconciler:
         node = await self._write_labels(node, nothing, lasting, Report())
         taints = wanted_taints(node.taints, None, nothing, changing=False)
         await self._write_taints(node, [t for t in taints if t["key"] != names.STARTUP_TAINT], "")
+
+    async def _would_preempt(self, node: NodeRecord, spec: NodeSpec, agent: room.PodSpec) -> bool:
+        """Whether bringing the agent to a node with no sign of a GPU would cost it another pod."""
+        if node.draws_agent or room.is_meant_for_gpus(node, spec.startup_taint):
+            return False
+        lacking = room.shortages(
+            node.allocatable, [*await room.pods_on(self._api, node.name), agent]
+        )
+        told = self._told.setdefault(node.name, _Told())
+        if lacking and not told.no_room:
+            message = (
+                f"the agent waits for room ({', '.join(lacking)}) to look for GPUs; "
+                f"if the node has any, label it {names.PRESENT}=true to preempt a pod"
+            )
+            await tell(self._api, node, [Event(False, "NoRoomForAgent", message)])
+        told.no_room = bool(lacking)
+        return told.no_room
 
     async def _request(
         self, node: NodeRecord, before: GPUNodeRecord | None, spec: NodeSpec

@@ -15,6 +15,7 @@ from gpusteward.api.meta import Condition, Metadata, Model
 from gpusteward.api.node import NodeSpec, ResourceStatus, State
 from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.partition import PartitionStatus
+from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import Mode
 from gpusteward.kube.api import FIELD_MANAGER
 
@@ -24,6 +25,9 @@ OS_ID = "feature.node.kubernetes.io/system-os_release.ID"
 OS_VERSION = "feature.node.kubernetes.io/system-os_release.VERSION_ID"
 
 _NAMED_LABELS = names.STATE_LABELS | names.REQUEST_LABELS | {OS_ID, OS_VERSION}
+
+# They call themselves Linux, and run no DaemonSet's pod.
+_VIRTUAL_NODE_LABELS = ("eks.amazonaws.com/compute-type=fargate", "type=virtual-kubelet")
 
 _ORDERS = (names.DRAIN, names.RELEASE, names.REVALIDATE)
 _NO_ORDERS = Orders()
@@ -38,6 +42,7 @@ class NodeRecord:
     # Every heartbeat changes the version, and none of them is news.
     version: str = field(default="", compare=False)
     linux: bool = True
+    ready: str = "True"  # its Ready condition; Unknown once its kubelet has fallen silent
     boot_id: str = ""
     runtime: str = ""
     os_image: str = ""
@@ -52,9 +57,21 @@ class NodeRecord:
     taints: tuple[dict[str, Any], ...] = ()
     conditions: tuple[Condition, ...] = ()
     counts: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # capacity, allocatable
+    allocatable: tuple[tuple[str, str], ...] = ()  # of cpu, memory and pods
 
-    def matches(self, selector: Mapping[str, str]) -> bool:
-        return all(f"{key}={value}" in self.pairs for key, value in selector.items())
+    @property
+    def is_virtual(self) -> bool:
+        return any(label in self.pairs for label in _VIRTUAL_NODE_LABELS)
+
+    @property
+    def draws_agent(self) -> bool:
+        """Whether the agent's DaemonSet wants a pod here."""
+        return self.labels.get(names.PRESENT) in ("true", names.UNSEEN)
+
+    def is_selected_by(self, policy: PolicySpec) -> bool:
+        if not (policy.node_selector or policy.node_selector_expressions):
+            return True  # spares a large fleet the splitting
+        return policy.selects(dict(pair.split("=", 1) for pair in self.pairs))
 
     def has_taint(self, key: str) -> bool:
         return any(taint.get("key") == key for taint in self.taints)
@@ -127,6 +144,7 @@ def node_record(raw: Json) -> NodeRecord:
         uid=metadata.uid,
         version=metadata.resource_version,
         linux=metadata.labels.get("kubernetes.io/os") == "linux",
+        ready=next((held.status for held in status.conditions if held.type == "Ready"), "True"),
         boot_id=status.node_info.boot_id,
         runtime=status.node_info.container_runtime_version,
         os_image=sys.intern(status.node_info.os_image),
@@ -174,6 +192,11 @@ def node_record(raw: Json) -> NodeRecord:
             for name, count in status.capacity.items()
             if names.is_gpu_resource(name)
         },
+        allocatable=tuple(
+            (name, sys.intern(status.allocatable[name]))
+            for name in ("cpu", "memory", "pods")
+            if name in status.allocatable
+        ),
     )
 
 
@@ -216,6 +239,7 @@ class _OwnedMetadata(Model, frozen=True):
     uid: str = ""
     resource_version: str = ""
     generation: int = 0
+    creation_timestamp: str = ""
     owner_references: tuple[_Owner, ...] = ()
 
 

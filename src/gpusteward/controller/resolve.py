@@ -22,7 +22,7 @@ RuleSets = Mapping[str, tuple[Rule, ...]]
 class Role(Enum):
     MANAGED = auto()  # has GPUs, or has yet to be looked at
     WITHOUT_GPU = auto()  # the agent found none in this boot
-    EXCLUDED = auto()  # an administrator's present=false, or not Linux
+    EXCLUDED = auto()  # an administrator's present=false, a virtual node, or not Linux
     UNSELECTED = auto()  # outside the policy's nodeSelector
 
 
@@ -44,9 +44,9 @@ def role(
     node: NodeRecord, gpu_node: GPUNodeRecord | None, policy: PolicySpec | None = None
 ) -> Role:
     marked_absent = node.labels.get(names.PRESENT) == "false"
-    if not node.linux or (marked_absent and names.PRESENT not in node.owned):
+    if not node.linux or node.is_virtual or (marked_absent and names.PRESENT not in node.owned):
         return Role.EXCLUDED
-    if policy and not node.matches(policy.node_selector):
+    if policy and not node.is_selected_by(policy):
         return Role.UNSELECTED
     if marked_absent and node.absent_in_boot == node.boot_id:
         return Role.WITHOUT_GPU

@@ -4,7 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from gpusteward.api import names
+from gpusteward.api.policy import PolicySpec
 from gpusteward_lab.cluster import services, settling
 from gpusteward_lab.cluster.clients import Reader
 from gpusteward_lab.cluster.control_plane import NAMESPACE
@@ -66,15 +69,14 @@ class Watcher:
         if gpu_nodes is None or pods is None:
             return "the API server does not list GPUNodes: is the operator installed?"
         policies = self._api.by_name("/apis/gpusteward.io/v1alpha1/gpupolicies") or {}
-        selector = policies.get("default", {}).get("spec", {}).get("nodeSelector", {})
+        policy = msgspec.convert(policies.get("default", {}).get("spec", {}), PolicySpec)
         agents = {pod["spec"].get("nodeName"): pod for pod in _component(pods, "agent")}
         waits = _list(
             {
                 name: settling.awaits_kubelet(found.get(name))
                 or settling.awaits_operator(found[name], gpu_nodes.get(name), agents.get(name))
                 for name in nodes
-                if name not in found
-                or selector.items() <= found[name]["metadata"]["labels"].items()
+                if name not in found or policy.selects(found[name]["metadata"]["labels"])
             }
         )
         controllers = map(settling.describe_pod, _component(pods, "controller"))

@@ -1,6 +1,7 @@
 """Where the operands' pods and labels are, at a cost that does not grow with the fleet. No I/O."""
 
 from collections import Counter
+from collections.abc import Set
 
 from gpusteward.controller.operands.agent import AGENT
 from gpusteward.controller.operands.records import PodRecord
@@ -57,8 +58,11 @@ class Census:
             if not self.stuck[name]:
                 del self.stuck[name]
 
-    def why_stuck(self, name: str) -> str:
-        pods = self.stuck[name]
+    def why_stuck(self, name: str, passed_over: Set[str]) -> str:
+        """Say why an operand's pods cannot start; nothing if all those are on passed-over nodes."""
+        pods = {key: pod for key, pod in self.stuck[name].items() if pod.node not in passed_over}
+        if not pods:
+            return ""
         first = pods[min(pods)]
         others = f" and {len(pods) - 1} more" if len(pods) > 1 else ""
         return f"{first.stuck} (on {first.node}{others})"

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 
 import msgspec
 
@@ -26,6 +26,7 @@ from gpusteward.controller.operands.recipe import (
 )
 from gpusteward.controller.operands.records import DaemonSet, PodRecord
 from gpusteward.controller.operands.writer import Writer
+from gpusteward.controller.room import PodSpec
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, POD
@@ -75,6 +76,7 @@ class Operands:
             self._writer, self._census, node_changed, self._queue.add, status_changed
         )
         self._newest_ready_agent: PodRecord | None = None
+        self._agent_nodes = self._nodes_without_agent = 0
 
         self._daemon_sets = Informer(
             api, DAEMON_SET.path(namespace=namespace), records.daemon_set, lambda *_: self._plan()
@@ -134,15 +136,30 @@ class Operands:
         self._census.nodes_known = True
         self._plan()
 
+    @property
+    def agent_pod(self) -> PodSpec | None:
+        """What the agent's pod requests, once the API server has accepted its DaemonSet."""
+        if (wanted := self._wanted.get(AGENT)) is None or AGENT in self._refused:
+            return None
+        return msgspec.convert(wanted["spec"]["template"]["spec"], PodSpec)
+
+    def agents_counted(self, nodes: int, without_agent: int) -> None:
+        """Note how many nodes should have an agent, and how many of them cannot run one."""
+        before = self._agent_nodes, self._nodes_without_agent
+        self._agent_nodes, self._nodes_without_agent = nodes, without_agent
+        if (without_agent or before[1]) and before != (nodes, without_agent):
+            self._queue.add(AGENT)
+
     def ready_condition(self) -> Condition:
         """Return the policy's Ready. Helm and Flux wait on it, so no one node may make it false."""
         if faults := self._settings_faults():
             return condition("Ready", False, *_summary(faults))
         return condition("Ready", True, "Valid", "the policy is valid and the operator works")
 
-    def valid_condition(self) -> Condition:
+    def valid_condition(self, passed_over: Set[str] = frozenset()) -> Condition:
         """Return the policy's OperandsValid, which also tells of single pods that cannot start."""
-        faults = {name: ("PodsStuck", self._census.why_stuck(name)) for name in self._census.stuck}
+        causes = {name: self._census.why_stuck(name, passed_over) for name in self._census.stuck}
+        faults = {name: ("PodsStuck", why) for name, why in causes.items() if why}
         if faults := faults | self._settings_faults():
             return condition(OPERANDS_VALID, False, *_summary(faults))
         return condition(OPERANDS_VALID, True, "Valid", "no operand is known to be broken")
@@ -326,6 +343,8 @@ class Operands:
         mounted = wanted and generates and render.config_of(name, policy).name
         if mounted == vgpu_boards.CONFIG_MAP:
             await self._writer.keep_vgpu_config(config)
+        if wanted and name == AGENT:
+            wanted = render.allowing_for(wanted, self._agent_nodes, self._nodes_without_agent)
         if wanted:
             await self._writer.keep_daemon_set(wanted, found)
             await self._replace_stuck_drivers(name)

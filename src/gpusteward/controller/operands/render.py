@@ -6,6 +6,8 @@ or the agent. Each is rendered on its own, so that one's bad settings never reac
 
 import copy
 import hashlib
+import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -189,6 +191,22 @@ class Renderer:
             return {"type": "OnDelete"}
         pace = strategy.rolling_update or blueprint
         return {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": pace.max_unavailable}}
+
+
+def allowing_for(daemon_set: Object, nodes: int, unable: int) -> Object:
+    """Raise maxUnavailable by the number of nodes that cannot run the DaemonSet's pod.
+
+    Kubernetes counts each of them as unavailable, so a few would stop a rolling update for good.
+    The other nodes keep their pace, and no pod is restarted for this change.
+    """
+    strategy = daemon_set["spec"]["updateStrategy"]
+    pace = strategy.get("rollingUpdate", {}).get("maxUnavailable")
+    if share := re.fullmatch(r"([1-9][0-9]?|100)%", str(pace)):
+        pace = max(1, math.ceil((nodes - unable) * int(share[1]) / 100))
+    if not (unable and isinstance(pace, int) and pace > 0):  # the API server judges a bad pace
+        return daemon_set
+    strategy = strategy | {"rollingUpdate": {"maxUnavailable": pace + unable}}
+    return daemon_set | {"spec": daemon_set["spec"] | {"updateStrategy": strategy}}
 
 
 def _use_note(use: OperandUse) -> dict[str, str]:

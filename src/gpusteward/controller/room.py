@@ -1,0 +1,102 @@
+"""Whether the agent's pod fits on a node that may have no GPU.
+
+The agent is node-critical, so the scheduler would preempt a user's pod to place it. That is
+right on a GPU node, and too much to ask for a look at a node that probably has none.
+"""
+
+import string
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+import msgspec
+from msgspec import field
+
+from gpusteward.api import names
+from gpusteward.api.meta import Model
+from gpusteward.controller.records import NodeRecord
+from gpusteward.kube.api import Api
+from gpusteward.kube.kinds import POD
+
+_SUFFIXES = {
+    **{suffix: Decimal(1000) ** power for power, suffix in enumerate("num", -3)},
+    **{suffix: Decimal(1000) ** power for power, suffix in enumerate(("", *"kMGTPE"))},
+    **{f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)},
+}
+# What the clouds, Karpenter and Node Feature Discovery put on a node with GPUs.
+_GPU_LABELS = (
+    "cloud.google.com/gke-accelerator=",
+    "k8s.amazonaws.com/accelerator=",
+    "karpenter.k8s.aws/instance-gpu-count=",
+    "kubernetes.azure.com/accelerator=",
+    "feature.node.kubernetes.io/pci-10de.present=",
+)
+
+
+class _Resources(Model, frozen=True):
+    requests: dict[str, str | float] = field(default_factory=dict)
+    limits: dict[str, str | float] = field(default_factory=dict)
+
+    def request(self, resource: str) -> Decimal:
+        return quantity(self.requests.get(resource, self.limits.get(resource, 0)))
+
+
+class _Container(Model, frozen=True):
+    resources: _Resources = _Resources()
+    restart_policy: str = ""
+
+
+class PodSpec(Model, frozen=True):
+    """What the scheduler adds up of a pod."""
+
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+    resources: _Resources = _Resources()
+    overhead: dict[str, str | float] = field(default_factory=dict)
+
+    def request(self, resource: str) -> Decimal:
+        if resource == "pods":
+            return Decimal(1)
+        sidecars = peak = Decimal(0)
+        for container in self.init_containers:
+            peak = max(peak, sidecars + container.resources.request(resource))
+            if container.restart_policy == "Always":
+                sidecars += container.resources.request(resource)
+        running = sum((main.resources.request(resource) for main in self.containers), sidecars)
+        whole_pod = quantity(self.resources.requests.get(resource, 0))
+        return max(peak, running, whole_pod) + quantity(self.overhead.get(resource, 0))
+
+
+class _Pod(Model, frozen=True):
+    spec: PodSpec
+
+
+def quantity(value: str | float) -> Decimal:
+    """Read a Kubernetes quantity, such as 250m or 96Mi."""
+    number = str(value).rstrip(string.ascii_letters)
+    return Decimal(number) * _SUFFIXES[str(value).removeprefix(number)]
+
+
+def is_meant_for_gpus(node: NodeRecord, startup_taint: str) -> bool:
+    """Whether somebody has said, by a taint, a label or a resource, that the node has GPUs."""
+    return (
+        node.has_taint(startup_taint)
+        or bool(node.counts)
+        or any(key in names.REQUEST_LABELS or names.is_descriptive(key) for key in node.labels)
+        or any(pair.startswith(_GPU_LABELS) for pair in node.pairs)
+    )
+
+
+def shortages(allocatable: Iterable[tuple[str, str]], pods: Sequence[PodSpec]) -> list[str]:
+    """Name the resources of which these pods together request more than the node has."""
+    return [
+        resource
+        for resource, amount in allocatable
+        if sum(pod.request(resource) for pod in pods) > quantity(amount)
+    ]
+
+
+async def pods_on(api: Api, node: str) -> list[PodSpec]:
+    """List the pods that take up room on a node, from the API server's cache."""
+    selector = f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
+    pages = api.pages(POD.path(), {"fieldSelector": selector, "resourceVersion": "0"})
+    return [msgspec.json.decode(raw, type=_Pod).spec async for page in pages for raw in page.items]
