@@ -153,7 +153,7 @@ spec:
                     type: boolean
                     default: true
                   driverRestart:
-                    description: Replace a driver's pod.
+                    description: Replace a driver's pod, or reload amdgpu.
                     type: boolean
                     default: true
                   reset:

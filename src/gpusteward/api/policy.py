@@ -230,7 +230,7 @@ class Healing(Model, frozen=True):
     device_nodes: Annotated[
         bool, doc("Load missing modules, and make device nodes and their /dev/char links.")
     ] = True
-    driver_restart: Annotated[bool, doc("Replace a driver's pod.")] = True
+    driver_restart: Annotated[bool, doc("Replace a driver's pod, or reload amdgpu.")] = True
     reset: Annotated[bool, doc("Reset a GPU.")] = True
     reboot: Annotated[bool, doc("Reboot the node.")] = False
     attempts: Annotated[

@@ -49,6 +49,7 @@ class Kind:
     faults: tuple[str, ...]
     impossible: tuple[Object, str] | None = None  # a rule, and what its refusal must name
     hive: bool = False  # Its GPUs are reset together.
+    reloads: bool = False  # Passing one GPU through reloads the driver of both.
     sharers: int = 1  # how many pods have its tenant's claim
 
     @property
@@ -84,7 +85,7 @@ def _claimed(layout: Layout) -> Layout:
 
 
 _NO_MIG = {"mig": {"devices": {"1g.10gb": 1}}}, "mig"
-# A GPU that serves VMs is never reset, so the kind that can has no fault that needs it.
+# A GPU that serves VMs is never reset, so the kinds that can have no fault that needs it.
 KINDS = (
     Kind(
         "mig",
@@ -141,6 +142,15 @@ KINDS = (
         ({"partition": {"compute": "SPX", "memory": "NPS4"}, "allocation": "dra"}, "nps4"),
         hive=True,
         sharers=2,
+    ),
+    Kind(
+        "reload",
+        "mi210:2",
+        {"shared": _shared(2), "vm": Layout({"mode": "vm-passthrough"}, 1, for_vms=True)}
+        | {"crowded": _shared(5)},
+        ("off-bus",),
+        ({"partition": {"compute": "DPX"}}, "dpx"),
+        reloads=True,
     ),
     Kind("found", "t4:1", {}, ("xid:48", "uvm-missing")),  # never labelled
 )

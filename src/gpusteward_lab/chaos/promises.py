@@ -197,7 +197,11 @@ class Judge:
             raise _breach("4, nothing is taken from a workload", f"{write} is no eviction")
         stories = self._stories.items()
         fair_game = [f"tenant-{name}-" for name, story in stories if story.may_write]
-        fair_game += (f"bystander-{name}-" for name, story in stories if story.wide)
+        fair_game += (
+            f"bystander-{name}-"
+            for name, story in stories
+            if story.wide or (story.may_write and self.nodes[name].reloads)
+        )
         if write.resource == "pods/eviction" and not write.name.startswith(tuple(fair_game)):
             raise _breach("3, the GPU is the unit", f"there was {write}")
 
