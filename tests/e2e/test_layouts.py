@@ -62,6 +62,8 @@ def test_a_mig_change_spares_the_other_gpu_and_the_instances_that_stay(cluster):
         return apply_profile(cluster, "m", name, rule)[1]
 
     assert second_gpu("sevenths", {"1g.10gb": 7}) == {GPU: 1, small: 7}
+    attempts = [each.path for each in cluster.lab.hardware("m").journal() if "nvml" in each.path]
+    assert attempts == ["nvmlDeviceCreateGpuInstance", "nvmlGpuInstanceCreateComputeInstance"] * 7
     cluster.hold("whole", {GPU: 1}, "m")
     counts = second_gpu("some-small", {"3g.40gb": 1, "1g.10gb": 4})
     assert counts == {GPU: 1, half: 1, small: 4}

@@ -44,8 +44,11 @@ def test_pods_share_gpus_through_the_operand_until_mps_ends(cluster):
     for gpu in cluster.report("m")["gpus"]:
         assert "through MPS" in gpu["verdict"]["message"]
     # The probe has left a server on each GPU, so only a client of that can have a context.
-    cluster.start("client", {GPU: 1}, node="m")
+    # A share of a T4's 15360 MiB is a half or a third, whichever GPU the pod gets.
+    for name, mib in (("client", 5000), ("greedy", 7700)):
+        cluster.start(name, {GPU: 1}, node="m", env=[{"name": "RESERVE_MIB", "value": str(mib)}])
     assert "Test PASSED" in cluster.output("client")
+    assert "cuMemAlloc_v2: CUDA_ERROR_OUT_OF_MEMORY" in cluster.output("greedy", "Failed")
     astray = [{"name": "CUDA_MPS_PIPE_DIRECTORY", "value": "/nowhere"}]
     cluster.start("astray", {GPU: 1}, node="m", env=astray)
     assert "CUDA_ERROR_DEVICE_UNAVAILABLE" in cluster.output("astray", "Failed")
@@ -62,5 +65,5 @@ def test_pods_share_gpus_through_the_operand_until_mps_ends(cluster):
     assert cluster.offered("m") == {GPU: 2}
     eventually(lambda: cluster.operands_on("m") == set())
     assert cluster.on("m", "ls", "-A", f"{cluster.lab.host_root}/run/gpusteward/mps") == ""
-    cluster.start("alone", {GPU: 2}, node="m")
+    cluster.start("alone", {GPU: 2}, node="m", env=[{"name": "RESERVE_MIB", "value": "7700"}])
     cluster.output("alone")

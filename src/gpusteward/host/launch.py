@@ -7,10 +7,12 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -27,6 +29,7 @@ class Command(NamedTuple):
     argv: tuple[str, ...]
     programs: Mapping[str, str]  # all that is on its PATH: paths on the host, by name
     view: View
+    unlogged: re.Pattern[str] | None = None  # the lines of a daemon's output to leave out
 
 
 class Launcher(Protocol):
@@ -54,16 +57,16 @@ class LocalLauncher:
     async def serve(self, command: Command) -> None:
         view = command.view
         seen = json.dumps([self._here(view.nodes), self._here(view.folders)])
-        with self._environment(command) as env:
+        with self._environment(command) as env, _to_our_log(command.unlogged) as output:
             argv = (sys.executable, "-P", "-m", __name__, seen, *command.argv)
-            await _run(command, argv, env, None)
+            await _run(command, argv, env, None, output)
 
     async def ask(self, command: Command, text: str) -> str:
         # A view would cost a Python process each time, so its variables name the folders outright.
         folders = self._here(command.view.folders)
         with self._environment(command) as env:
             env = {name: folders.get(value, value) for name, value in env.items()}
-            return await _run(command, command.argv, env, text.encode())
+            return await _run(command, command.argv, env, text.encode(), asyncio.subprocess.PIPE)
 
     def provide(self, path: str, folders: Mapping[str, int]) -> None:
         top = Path(self._root + path)
@@ -99,15 +102,36 @@ class LocalLauncher:
             yield os.environ | command.view.env | {"PATH": links, "LD_LIBRARY_PATH": links}
 
 
+@contextlib.contextmanager
+def _to_our_log(unlogged: re.Pattern[str] | None) -> Iterator[int]:
+    """Yield a descriptor whose lines go to the container's log, but for those that match.
+
+    The pipe is not asyncio's, which would miss a daemon's end while a child of it has the pipe.
+    """
+    reading, writing = os.pipe()
+
+    def copy() -> None:
+        with open(reading, errors="replace") as lines:
+            for line in lines:
+                if not (unlogged and unlogged.search(line)):
+                    print(line, end="", flush=True)
+
+    threading.Thread(target=copy, daemon=True).start()
+    try:
+        yield writing
+    finally:
+        os.close(writing)
+
+
 async def _run(
-    command: Command, argv: tuple[str, ...], env: dict[str, str], text: bytes | None
+    command: Command, argv: tuple[str, ...], env: dict[str, str], text: bytes | None, stdout: int
 ) -> str:
     name, pipe = command.argv[0], asyncio.subprocess.PIPE
     try:
         child = await asyncio.create_subprocess_exec(
             *argv,
             stdin=asyncio.subprocess.DEVNULL if text is None else pipe,
-            stdout=None if text is None else pipe,  # a daemon's output is the container's log
+            stdout=stdout,
             stderr=asyncio.subprocess.STDOUT,
             env=env,
             start_new_session=True,

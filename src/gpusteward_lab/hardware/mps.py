@@ -1,4 +1,4 @@
-"""Compute modes and the Multi-Process Service, as NVIDIA's MPS manual describes them.
+"""Compute modes and the Multi-Process Service, as NVIDIA's manual and real daemon have them.
 
 A daemon's sockets and shared memory are empty files here. A process that sees them reaches it.
 """
@@ -45,6 +45,7 @@ class RefusedError(Exception):
 @dataclass(eq=False)
 class Server:
     daemon: "Daemon"
+    pid: int
     uid: int
     threads: float
     memory: dict[str, int]  # bytes for each client, by UUID
@@ -61,7 +62,7 @@ class Daemon:
     gpus: list[Gpu]
     multi_user: bool
     threads: float = 100.0
-    memory: dict[str, int] = field(default_factory=dict)
+    memory: dict[int, int] = field(default_factory=dict)  # in MiB, by ordinal
     server: Server | None = None
     quit: bool = False
 
@@ -147,25 +148,23 @@ def command(machine: Machine, caller: Caller, line: str) -> str:
         case ["get_default_active_thread_percentage"]:
             return f"{daemon.threads:.1f}"
         case ["set_default_active_thread_percentage", text] if text.isdecimal():
-            daemon.threads = float(text)
+            daemon.threads = float(text) if 0 < int(text) <= 100 else daemon.threads
             return f"{daemon.threads:.1f}"
         case ["set_default_device_pinned_mem_limit", device, text] if re.fullmatch(
             r"\d+[MG]", text
         ):
-            size = int(text[:-1]) << (30 if text[-1] == "G" else 20)
-            daemon.memory[_uuid(daemon, device)] = size
+            if device.isdecimal():
+                daemon.memory[int(device)] = int(text[:-1]) << (10 if text[-1] == "G" else 0)
+            else:  # A UUID is taken without a word, and leaves no limit.
+                daemon.memory.clear()
         case ["get_default_device_pinned_mem_limit", device]:
-            return f"{daemon.memory.get(_uuid(daemon, device), 0) >> 20}M"
+            if mib := device.isdecimal() and daemon.memory.get(int(device)):
+                return f"{mib}M" if mib < 1024 else f"{mib >> 10}G"
+        case ["get_server_list"]:
+            return str(daemon.server.pid) if daemon.server else ""
         case _:
             raise OSError(errno.EINVAL, f"the lab does not simulate the command {line.strip()!r}")
     return ""
-
-
-def _uuid(daemon: Daemon, device: str) -> str:
-    for ordinal, gpu in enumerate(daemon.gpus):
-        if device in (str(ordinal), gpu.uuid):
-            return gpu.uuid
-    raise OSError(errno.ENODEV, f"Invalid device {device}")
 
 
 def _await_clients(machine: Machine, daemon: Daemon, caller: Caller) -> None:
@@ -197,8 +196,9 @@ def connect(machine: Machine, caller: Caller) -> Server | None:
 
 def _start_server(machine: Machine, daemon: Daemon, uid: int) -> Server:
     """It takes the defaults as they are now, and keeps its GPUs after its last client has left."""
-    boot = machine.boot
-    daemon.server = server = Server(daemon, uid, daemon.threads, dict(daemon.memory))
+    boot, limits = machine.boot, daemon.memory
+    memory = {gpu.uuid: limits[n] << 20 for n, gpu in enumerate(daemon.gpus) if limits.get(n)}
+    daemon.server = server = Server(daemon, next(boot.pids), uid, daemon.threads, memory)
     try:
         if not daemon.gpus:
             raise RefusedError(Failure.MPS_CONNECTION_FAILED)
@@ -207,7 +207,7 @@ def _start_server(machine: Machine, daemon: Daemon, uid: int) -> Server:
     except RefusedError:
         daemon.server = None
         raise RefusedError(Failure.MPS_CONNECTION_FAILED) from None
-    task = Task(next(boot.pids), SERVER, daemon.caller.task.cgroup)
+    task = Task(server.pid, SERVER, daemon.caller.task.cgroup)
     minors = {"/dev/nvidiactl": NVIDIACTL_MINOR}
     minors |= {f"/dev/nvidia{gpu.minor}": gpu.minor or 0 for gpu in daemon.gpus}
     for path, minor in minors.items():

@@ -26,7 +26,7 @@ def vectoradd(native: Native, view: View) -> tuple[int, str]:
     lines: list[str] = []
     try:
         if any(path.startswith("/dev/nvidia") for path in view.nodes):
-            _test_nvidia(_Cuda(native.load("libcuda.so.1")), lines)
+            _test_nvidia(_Cuda(native.load("libcuda.so.1")), lines, view.env.get("RESERVE_MIB"))
         for path in sorted(view.nodes):
             if path.startswith("/dev/dri/renderD"):
                 lines += _test_render_node(native, path)
@@ -52,7 +52,7 @@ class _Cuda:
         return ctypes.cast(getattr(self._library, symbol), ctypes.CFUNCTYPE(c_int))
 
 
-def _test_nvidia(cu: _Cuda, lines: list[str]) -> None:
+def _test_nvidia(cu: _Cuda, lines: list[str], reserve: str | None) -> None:
     count, device = c_int(), c_int()
     name, identity = ctypes.create_string_buffer(96), ctypes.create_string_buffer(16)
     cu("cuInit", 0)
@@ -65,15 +65,17 @@ def _test_nvidia(cu: _Cuda, lines: list[str]) -> None:
         lines.append(
             f"GPU {ordinal}: {name.value.decode()} (UUID: {kind}-{uuid.UUID(bytes=identity.raw)})"
         )
-        _add_vectors(cu, device)
+        _add_vectors(cu, device, reserve)
 
 
-def _add_vectors(cu: _Cuda, device: c_int) -> None:
+def _add_vectors(cu: _Cuda, device: c_int, reserve: str | None) -> None:
     vectors = [(c_float * _COUNT)(*(n * step for n in range(_COUNT))) for step in (1, 0.5, 0)]
     size = c_size_t(ctypes.sizeof(vectors[0]))
     context, module, kernel = c_uint64(), c_uint64(), c_uint64()
     buffers, count = [c_uint64() for _ in vectors], c_uint32(_COUNT)
     cu("cuCtxCreate_v2", byref(context), 0, device)
+    if reserve:
+        cu("cuMemAlloc_v2", byref(c_uint64()), c_size_t(int(reserve) << 20))
     cu("cuModuleLoadData", byref(module), VECTORADD_PTX.read_bytes())
     cu("cuModuleGetFunction", byref(kernel), module, b"vectoradd")
     for buffer, vector in zip(buffers, vectors, strict=True):

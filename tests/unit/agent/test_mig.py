@@ -317,3 +317,11 @@ async def test_a_bad_request_that_a_lost_gpu_could_not_refuse_is_no_last_good_on
     await node.reboot()
     assert (await node.settled("2/2")).state == "failed"
     await node.until(lambda: node.offered() == {HALF: 2, GPU: 1})
+
+
+async def test_fabric_manager_is_not_waited_for_as_a_tenant(bench):
+    node = await bench("a100:2")
+    await node.settled("2/2")
+    node.machine.start_process("nv-fabricmanager", 0, 1)
+    await reach(node, config("all-3g.40gb"))
+    assert node.offered() == {GPU: 4}

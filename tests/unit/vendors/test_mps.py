@@ -70,6 +70,39 @@ async def test_each_client_gets_an_equal_part(shared):
     assert (daemon.server.threads, daemon.server.memory) == (25, {it.gpu.uuid: quarter})
 
 
+async def test_a_daemon_that_drops_its_memory_limit_serves_nobody(rig, monkeypatch):
+    hurry(monkeypatch)
+    answer = simulated.command
+
+    def forgetful(machine, caller, line):
+        return "" if line.startswith(mps.SET_MEMORY) else answer(machine, caller, line)
+
+    monkeypatch.setattr(simulated, "command", forgetful)
+    it = Shared(rig("t4"))
+    it.bare, operand = await it.rig.survey(), start_operand(it.machine)
+    try:
+        await it.order(4)
+        await until(lambda: "0 3840M`: it reads back as unset" in it.problem())
+    finally:
+        await end(operand)
+
+
+async def test_a_server_that_began_before_the_limits_is_not_kept(shared, monkeypatch):
+    it = await shared()
+    answer, [first], early = simulated.command, simulated.daemons(it.machine), []
+
+    def overtaken(machine, caller, line):
+        if line.startswith(mps.SET_MEMORY) and not early:
+            early.append(simulated._start_server(machine, simulated.daemons(machine)[0], 0))
+        return answer(machine, caller, line)
+
+    monkeypatch.setattr(simulated, "command", overtaken)
+    first.quit = True
+    await until(lambda: early and not early[0].alive())
+    await it.serving()
+    assert await (await it.client()).finish((it.gpu.memory_mib // 2) << 20) == OUT_OF_MEMORY
+
+
 async def test_a_process_cannot_go_round_the_server(shared):
     it = await shared()
     assert (await it.probe()).message.endswith("right through MPS")

@@ -59,7 +59,7 @@ async def set_vgpus(
         await _back(gpu, needed, in_use=bool(existing) and not afresh)
     elif mig.enabled:
         await build.empty(gpu)
-        await gpu.smi("-mig", "0")  # now, since once the VFs are gone nothing may ask for it again
+        await gpu.change("-mig", "0")  # now: once the VFs are gone, nothing may ask for it again
         await _set_vfs(site, address, 0)
         await set_mode(gpu, on=False)
     if not counts:

@@ -9,9 +9,14 @@ from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.holders import holders
 from gpusteward.vendors.model import Site
-from gpusteward.vendors.nvidia import driver, kernel
+from gpusteward.vendors.nvidia import driver, kernel, smi
 
-YIELDING = (driver.PERSISTENCE_DAEMON, "nvidia-vgpu-mgr", "nvidia-vgpud")
+# The driver's own daemons, cut to 15 bytes. They may keep a GPU open, but they are no tenants and
+# will not end. Whether one is in the way of a change is for the driver to say.
+YIELDING = (
+    *(driver.PERSISTENCE_DAEMON, "nvidia-vgpu-mgr", "nvidia-vgpud"),
+    *("nv-fabricmanage", "nvidia-gridd", "nvidia-imex", "nvidia-powerd"),
+)
 
 _LOCK_TRIES, _LOCK_PAUSE = 10, 0.5
 _DRM_LETS_GO_FROM = [580, 105]
@@ -46,13 +51,13 @@ async def adopt(site: Site, function: pci.Function) -> None:
         await driver.run(site, "nvidia-modprobe", "-u", "-c", "0")
     if driver.persistence_daemon_runs(host, found):
         with contextlib.suppress(HostError):  # without it, the GPU is only slower to start
-            await driver.smi(site, address, "-pm", "1")
+            await smi.set_persistence(site, address, on=True)
 
 
 async def end_persistence(site: Site, address: str) -> str:
     """Make nvidia-persistenced close the GPU. Return why not, which matters only if it runs."""
     try:
-        await driver.smi(site, address, "-pm", "0")
+        await smi.set_persistence(site, address, on=False)
     except HostError as error:
         return str(error)
     return ""

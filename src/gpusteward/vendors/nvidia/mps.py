@@ -21,7 +21,7 @@ from gpusteward.host.devices import module_load
 from gpusteward.host.native import View
 from gpusteward.vendors.finding import unchecked
 from gpusteward.vendors.model import Access, Gpu, Mount, Site, Survey
-from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.nvidia import smi
 
 CONTROL, SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
 PROCESS = "nvidia-cuda-mps"  # both of those, cut to 15 bytes
@@ -29,6 +29,11 @@ PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 PIPES = "/tmp/nvidia-mps"  # CUDA's default, so a program that loses the variable still finds it
 ORDER, REPORT = ".order.json", ".report.json"
 SILENCE = 15.0  # after this long, a report is from an operand that has died
+
+SET_MEMORY = "set_default_device_pinned_mem_limit"
+SET_THREADS = "set_default_active_thread_percentage"
+# A daemon sees one GPU. Given that GPU's UUID, it says nothing and sets no limit.
+ORDINAL = 0
 
 _FIRST_VOLTA = 0x1D80  # PCI device ids rise with the generations
 _STOP_DEADLINE, _STOP_POLL = 60.0, 0.05
@@ -129,8 +134,8 @@ def settings(gpu: Gpu, replicas: int) -> tuple[str, ...]:
     """Return the commands that give each client an equal part of the memory and the threads."""
     if not _has_limits(gpu.function.device_hex):
         return ()
-    memory = f"set_default_device_pinned_mem_limit {gpu.uuid} {gpu.memory_mib // replicas}M"
-    threads = f"set_default_active_thread_percentage {100 // replicas}"
+    memory = f"{SET_MEMORY} {ORDINAL} {gpu.memory_mib // replicas}M"
+    threads = f"{SET_THREADS} {100 // replicas}"
     return (memory, threads) if gpu.memory_mib else (threads,)
 
 
@@ -152,7 +157,7 @@ async def start(site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
     _place(host, address, msgspec.structs.replace(order, withdrawn=True))
     try:
         # In another mode, clients could avoid the limits.
-        await driver.smi(site, address, "-c", "EXCLUSIVE_PROCESS")
+        await smi.set_compute_mode(site, address, "EXCLUSIVE_PROCESS")
     except HostError:
         _place(host, address, earlier)
         raise
@@ -170,7 +175,8 @@ async def stop(site: Site, gpu: Gpu) -> None:
                 await asyncio.sleep(_STOP_POLL)
     except TimeoutError:
         raise HostError("its pod has not stopped the daemon; see that pod's log") from None
-    await driver.smi(site, address, "-c", order.mode_before)
+    if await _compute_mode(site, address) != order.mode_before:
+        await smi.set_compute_mode(site, address, order.mode_before)
     _place(host, address, None)
 
 
@@ -179,6 +185,5 @@ def _place(host: Host, address: str, order: Order | None) -> None:
 
 
 async def _compute_mode(site: Site, address: str) -> str:
-    said = await driver.smi(site, address, "--query-gpu=compute_mode", "--format=csv,noheader")
-    mode = said.strip().upper()
+    mode = await smi.compute_mode(site, address)
     return mode if mode in ("EXCLUSIVE_PROCESS", "PROHIBITED") else "DEFAULT"

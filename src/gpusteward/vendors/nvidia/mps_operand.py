@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import secrets
 import time
 
@@ -24,6 +25,10 @@ _LONGEST_RETRY = 10.0  # less than mps.SILENCE
 _LOGS = "/tmp/nvidia-log"
 _FOLDERS = {"pipe": 0o755, "shm": 0o1777, "log": 0o1777}  # a server runs as its clients' user
 _ARE_YOU_THERE = "get_default_active_thread_percentage"
+# The five lines that the daemon logs for each such question.
+_ROUTINE = re.compile(
+    rf"\] (Accepting connection\.+|NEW UI|Cmd:{_ARE_YOU_THERE}|[\d.]+|UI closed)$"
+)
 _STARTING = "its MPS control daemon is starting"
 
 
@@ -48,6 +53,15 @@ async def supervise(host: Host, launcher: Launcher, *, multi_user: bool) -> None
             await asyncio.sleep(POLL)
 
 
+def _agrees(answer: str, value: str) -> bool:
+    """The daemon cuts a size down to whole units of its own choice: 2000M reads as 1G."""
+    units = {"": 1, "M": 1 << 20, "G": 1 << 30}
+    read, wanted = (re.fullmatch(r"(\d+)(?:\.0+)?([MG]?)", text) for text in (answer, value))
+    if not (read and wanted):
+        return False
+    return int(read[1]) == int(wanted[1]) * units[wanted[2]] // units[read[2]] > 0
+
+
 class _Daemon:
     def __init__(
         self, host: Host, launcher: Launcher, stem: str, order: Order, multi_user: bool
@@ -59,7 +73,7 @@ class _Daemon:
             env=order.view.env | {"CUDA_MPS_LOG_DIRECTORY": _LOGS},
         )
         flags = ("-f", "-M") if multi_user else ("-f",)
-        self._daemon = Command((mps.CONTROL, *flags), order.programs, view)
+        self._daemon = Command((mps.CONTROL, *flags), order.programs, view, _ROUTINE)
         self._front_end = Command((mps.CONTROL,), order.programs, view)
         self._run = ""
         self._problem: str | None = None
@@ -102,7 +116,20 @@ class _Daemon:
                 raise HostError(complaint)
             await asyncio.wait([process], timeout=POLL / 5)
         for setting in self._order.settings:
-            await self._ask(setting)
+            await self._apply(setting)
+        # A server keeps the limits that it began with, and a running pod can start one at any time.
+        if self._order.settings and await self._ask("get_server_list"):
+            raise HostError("a client started its server before the limits were read back")
+
+    async def _apply(self, setting: str) -> None:
+        """Make a setting and read it back: the front end exits with 0 whatever the daemon did."""
+        name, *device, value = setting.split()
+        ordinal = f" {mps.ORDINAL}" if device else ""  # a stored order may name the GPU by UUID
+        said = await self._ask(f"{name}{ordinal} {value}")
+        answer = await self._ask(f"get{name.removeprefix('set')}{ordinal}")
+        if not _agrees(answer, value):
+            outcome = f"it reads back as {answer or 'unset'}" + (said and f", after {said!r}")
+            raise HostError(f"it did not take `{name}{ordinal} {value}`: {outcome}")
 
     async def _end(self, process: asyncio.Task[None]) -> None:
         try:

@@ -70,7 +70,8 @@ async def reset_gpu(site: Site, gpu: Gpu) -> None:
             await reset.trigger(site, functions)
         except reset.InUseError as error:
             named = [await asyncio.to_thread(Handle(site, each).users) for each in addresses]
-            who = ", ".join(filter(None, named)) or reset.UNSEEN_USERS
+            who = ", ".join(filter(None, named))
+            who = who or await asyncio.to_thread(Handle(site, addresses[0]).other_users)
             raise HostError(f"it cannot be reset while it is in use by {who}") from error
     await devfiles.make(site, addresses)  # the next survey tells of any that stay wrong
     if gpu.mig and gpu.mig.enabled and gpu.mode != VGPU:

@@ -8,16 +8,20 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from gpusteward.host import pci
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.model import Site
-from gpusteward.vendors.nvidia import driver, handover
+from gpusteward.vendors.nvidia import handover, smi
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
 
 IN_USE = re.compile(r"in use|being used", re.IGNORECASE)
-UNSEEN_USERS = "a kernel module or a service, such as nvidia_drm or Fabric Manager"
+_NEEDS_PEERS = "do not meet the reset criterion"
 _ALONE_FROM = 8  # Ampere's compute capability
 
 
 class InUseError(HostError):
     """Something has the GPU open."""
+
+
+class NeedsPeersError(HostError):
+    """The GPU cannot be reset alone just now."""
 
 
 @contextlib.asynccontextmanager
@@ -50,8 +54,11 @@ async def trigger(site: Site, functions: Sequence[pci.Function]) -> None:
     """Reset these GPUs together, inside `let_go`."""
     check_possible(functions)
     try:
-        await driver.smi(site, ",".join(each.address for each in functions), "-r")
-    except HostError as error:
+        await smi.change(site, ",".join(each.address for each in functions), "-r")
+    except smi.RefusedError as error:
+        if _NEEDS_PEERS in str(error):  # They have not been emptied, so they are not added.
+            hint = "Ampere GPUs on NVSwitches are reset singly only while Fabric Manager runs"
+            raise NeedsPeersError(f"{hint}: {error}") from error
         if IN_USE.search(str(error)):
             raise InUseError(str(error)) from error
         raise

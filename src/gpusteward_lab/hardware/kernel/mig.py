@@ -17,6 +17,7 @@ from gpusteward_lab.hardware.boot import (
     digest,
     lowest_free,
 )
+from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.inforom import Inforom
 from gpusteward_lab.hardware.kernel import caps
 from gpusteward_lab.hardware.mig_profiles import (
@@ -88,9 +89,14 @@ def request_mode(boot: Boot, inforom: Inforom, address: str, *, on: bool) -> Non
 
 
 def has_clients(boot: Boot, address: str, *, but: Sequence[Task | None] = ()) -> bool:
-    node = (boot.majors.nvidia, boot.cards[address].minor)
-    return any(vgpu.gpu == address for vgpu in boot.vgpus.values()) or any(
-        file.number == node and file.task not in but for file in boot.open_files
+    """Fabric Manager does not count, since it takes part in a reset."""
+    gpu = boot.cards[address]
+    node = (boot.majors.nvidia, gpu.minor)
+    users = {file.task for file in boot.open_files if file.number == node}.difference(but)
+    return (
+        boot.has(Fault.KERNEL_CLIENT, gpu)
+        or any(vgpu.gpu == address for vgpu in boot.vgpus.values())
+        or any(task.name != "nv-fabricmanager" for task in users)
     )
 
 

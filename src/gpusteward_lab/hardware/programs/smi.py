@@ -14,12 +14,18 @@ from gpusteward_lab.hardware.programs.run import ExitError, Run
 
 _IN_USE = "In use by another client"
 _REFUSED = 255  # its exit status
+_WARNED = "Treating as warning and moving on."  # after "Not Supported"; it then exits with 0
+_GAVE_UP = "Terminating early due to previous errors."
 
 
 def nvidia_smi(run: Run) -> list[str]:
     """Exit codes follow its manual."""
     if {"-c", "--query-gpu=compute_mode"} & set(run.arguments):
         return _compute_mode(run)
+    if "--query-gpu=persistence_mode" in run.arguments:
+        options, _ = run.parse("", "-i|--id --query-gpu --format")
+        states = (nvidia_driver.persistent(run.boot, gpu) for gpu in _reachable(run, options))
+        return ["Enabled" if on else "Disabled" for on in states]
     valued = "-i|--id -pm|--persistence-mode -mig|--multi-instance-gpu"
     options, operands = run.parse("-L|--list-gpus -r|--gpu-reset", valued)
     changes = options.keys() & {"-pm", "-mig", "-r"}
@@ -47,6 +53,9 @@ def nvidia_smi(run: Run) -> list[str]:
             continue
         run.record()
         if "-r" in changes:
+            _check_peers(
+                run.boot, gpu, [named for _, named in _chosen(run.boot, options.get("-i"))]
+            )
             lines.append(_reset(run.machine, gpu))
         elif "-mig" in changes:
             lines.append(_switch_mig(run.machine, gpu, on=mode))
@@ -59,19 +68,28 @@ def nvidia_smi(run: Run) -> list[str]:
 
 def _compute_mode(run: Run) -> list[str]:
     options, _ = run.parse("", "-i|--id -c|--compute-mode --query-gpu --format")
-    # Listing the GPUs fails in all the ways that this would.
-    listing = ("-L", *(("-i", options["-i"]) if "-i" in options else ()))
-    nvidia_smi(Run(run.machine, run.boot, run.name, listing, run.root, run.alive))
-    gpus = [gpu for _, gpu in _chosen(run.boot, options.get("-i"))]
+    gpus = _reachable(run, options)
     if "-c" not in options:
         return [mps.compute_mode(run.machine, gpu).name.title() for gpu in gpus]
     modes = {spelt: mode for mode in mps.ComputeMode for spelt in (mode.name, str(mode.value))}
     if (mode := modes.get(options["-c"])) is None:
         raise ExitError("Invalid combination of input arguments.", 2)
     run.record()
+    lines = []
     for gpu in gpus:
-        mps.set_compute_mode(run.machine, gpu, mode)
-    return [*(f"Set compute mode to {mode.name} for GPU {g.address}." for g in gpus), "All done."]
+        if run.machine.has(Fault.MODE_REFUSED, gpu):
+            lines += [f"Unable to set the compute mode for {_name(gpu)}: Not Supported", _WARNED]
+        else:
+            mps.set_compute_mode(run.machine, gpu, mode)
+            lines.append(f"Set compute mode to {mode.name} for {_name(gpu)}.")
+    return [*lines, "All done."]
+
+
+def _reachable(run: Run, options: dict[str, str]) -> list[Gpu]:
+    """Listing the GPUs fails in all the ways that a question about them would."""
+    listing = ("-L", *(("-i", options["-i"]) if "-i" in options else ()))
+    nvidia_smi(Run(run.machine, run.boot, run.name, listing, run.root, run.alive))
+    return [gpu for _, gpu in _chosen(run.boot, options.get("-i"))]
 
 
 def _chosen(boot: Boot, ids: str | None) -> list[tuple[int, Gpu]]:
@@ -98,16 +116,28 @@ def _mig_listing(gpu: Gpu) -> list[str]:
 
 def _switch_mig(machine: Machine, gpu: Gpu, *, on: bool) -> str:
     verb, name = "enable" if on else "disable", _name(gpu)
-    if not mig.support(gpu):
-        raise ExitError(f"Unable to {verb} MIG Mode for {name}: Not Supported", 3)
+    unable = f"Unable to {verb} MIG Mode for {name}"
+    if not mig.support(gpu) or machine.has(Fault.MODE_REFUSED, gpu):
+        return f"{unable}: Not Supported\n{_WARNED}"
     try:
         why = set_mode(machine, gpu.address, None, on=on, admin=True)
     except OSError:
-        raise ExitError(f"Unable to {verb} MIG Mode for {name}: {_IN_USE}", _REFUSED) from None
+        raise ExitError(f"{unable}: {_IN_USE}\n{_GAVE_UP}", _REFUSED) from None
     if not why:
         return f"{verb.title()}d MIG Mode for {name}"
     reason = _IN_USE if why == errno.EBUSY else "Not Supported"
     return f"Warning: MIG mode is in pending {verb} state for {name}:{reason}"
+
+
+def _check_peers(boot: Boot, gpu: Gpu, named: list[Gpu]) -> None:
+    """On Ampere's NVSwitch boards, it is Fabric Manager that lets a GPU be reset alone."""
+    offered = mig.support(gpu)
+    if not (offered and offered.needs_reset and boot.has(Fault.FABRIC_DOWN, gpu)):
+        return
+    if others := [str(each.nvml_index) for each in boot.driven_by("nvidia") if each not in named]:
+        reason = "the specified devices do not meet the reset criterion"
+        message = f"GPU Reset couldn't progress because {reason}. Add these:\n{','.join(others)}"
+        raise ExitError(message, _REFUSED)
 
 
 def _reset(machine: Machine, gpu: Gpu) -> str:

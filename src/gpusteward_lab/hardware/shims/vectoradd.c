@@ -50,6 +50,8 @@ static void add_vectors(int device) {
     uint64_t buffers[3];
     unsigned count = COUNT;
     CU(cuCtxCreate_v2, (void **, unsigned, int), &context, 0, device);
+    const char *reserve = getenv("RESERVE_MIB");
+    if (reserve) CU(cuMemAlloc_v2, (uint64_t *, size_t), buffers, (size_t)atoi(reserve) << 20);
     CU(cuModuleLoadData, (void **, const char *), &module, PTX);
     CU(cuModuleGetFunction, (void **, void *, const char *), &kernel, module, "vectoradd");
     for (int n = 0; n < 3; n++) {

@@ -8,12 +8,14 @@ from gpusteward.api.mig import MigProfile
 from gpusteward.host import pci
 from gpusteward.host.base import HostError
 from gpusteward.host.devices import character_majors
-from gpusteward.host.holders import holders
+from gpusteward.host.holders import Process, holders
 from gpusteward.host.native import Request, Result, Task, TaskError, View
 from gpusteward.vendors.model import DEADLINE, Site
-from gpusteward.vendors.nvidia import devfiles, driver, handover, kernel, nvml
+from gpusteward.vendors.nvidia import devfiles, driver, handover, kernel, nvml, smi
 from gpusteward.vendors.nvidia.mig import caps, devices
 from gpusteward.vendors.nvidia.mig.query import MigReport
+
+_AMPERE = 8  # its compute capability
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Handle:
         """Only the mode is sure to be in the answer."""
         return (await self._ask())[1]
 
+    async def keeps_mode(self) -> bool:
+        """Whether a pending mode outlasts a reboot. Only Ampere stores it on the board."""
+        capability = (await self._ask())[0].capability
+        return capability is not None and capability[0] == _AMPERE
+
     async def read(self) -> tuple[MigReport, tuple[MigProfile, ...]]:
         """Return the instances and the profiles of a GPU that is in MIG mode."""
         await devfiles.make_capabilities(self.site, self.minor)
@@ -54,20 +61,31 @@ class Handle:
         except TaskError as error:
             raise HostError(f"NVML: {error}") from error
 
-    async def smi(self, *words: str) -> str:
-        return await driver.smi(self.site, self.address, *words)
+    async def change(self, *words: str) -> str:
+        return await smi.change(self.site, self.address, *words)
 
     def users(self, capabilities: Iterable[str] | None = None) -> str:
-        """Name the processes that have these capabilities open, or else the GPU itself."""
+        """Name the processes that have these capabilities open, or else the GPU itself.
+
+        The driver's own daemons are left out.
+        """
+        return ", ".join(
+            f"process {user.pid} ({user.name})" + (user.pod_uid and f" of pod {user.pod_uid}")
+            for user in self._holders(capabilities)
+            if user.name not in handover.YIELDING
+        )
+
+    def other_users(self) -> str:
+        """Say what may keep a GPU in use that has no `users`."""
+        daemons = " or ".join(sorted({process.name for process in self._holders(None)}))
+        return "a kernel module such as nvidia_drm" + (daemons and f", or the driver's {daemons}")
+
+    def _holders(self, capabilities: Iterable[str] | None) -> list[Process]:
         host, found = self.site.host, driver.find_driver(self.site)
         nodes = [driver.gpu_node(found, character_majors(host), self.minor)]
         if capabilities is not None:
             nodes = list(caps.nodes(host, found, capabilities).values())
-        return ", ".join(
-            f"process {each.pid} ({each.name})" + (each.pod_uid and f" of pod {each.pod_uid}")
-            for each in holders(host, [node.numbers for node in nodes if node.numbers])
-            if each.name not in handover.YIELDING
-        )
+        return holders(host, [node.numbers for node in nodes if node.numbers])
 
     async def _ask(self) -> tuple[nvml.NvmlGpu, MigReport]:
         report = await self.run(nvml.query, [self.address])

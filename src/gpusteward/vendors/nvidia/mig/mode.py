@@ -6,62 +6,93 @@ Only root may set the mode, and tasks have no privileges, so nvidia-smi does it.
 """
 
 import asyncio
+import contextlib
 
 from gpusteward.host import records
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import boot_id
-from gpusteward.vendors.nvidia import reset
+from gpusteward.vendors.nvidia import reset, smi
 from gpusteward.vendors.nvidia.mig.handle import Handle
 
 _NEEDS_REBOOT = "/run/gpusteward/mig-needs-reboot"  # a file for each GPU: the boot, and why
+# A program that only looks at the GPU is gone before it can be found, and is no cause for a reboot.
+_PAUSES = (1.0, 3.0)
 
 
 async def set_mode(gpu: Handle, *, on: bool) -> None:
     """The GPU must have no instances, unless it is in that mode already."""
     now = await gpu.mode()
     if now.enabled == on and not now.pending:
-        return
+        return None
     if now.enabled != on and now.pending and (reason := _recall(gpu)):
         raise RebootNeededError(_reboot_needed(on, reason))
     _note(gpu, "")
-    await gpu.smi("-mig", str(int(on)))
-    if await _reached(gpu, on):
-        return
+    if await _request(gpu, on):
+        return None
     async with reset.let_go(gpu.site, [gpu.function]):
-        await _activate(gpu, on)
+        for pause in _PAUSES:
+            with contextlib.suppress(reset.InUseError):
+                return await _activate(gpu, on)
+            await asyncio.sleep(pause)
+        try:
+            await _activate(gpu, on)
+        except reset.InUseError as error:
+            who = await asyncio.to_thread(gpu.other_users)
+            if not await gpu.keeps_mode():
+                raise HostError(_in_use(on, who)) from error
+            # With no note, so that the next try finds out if the GPU has been let go.
+            raise RebootNeededError(_reboot_needed(on, f"the GPU stays in use by {who}")) from error
+
+
+async def _request(gpu: Handle, on: bool) -> bool:
+    """Return whether the mode is in effect; if not, it is pending. Raises HostError if refused."""
+    try:
+        said = await gpu.change("-mig", str(int(on)))
+    except smi.RefusedError as error:
+        said = str(error)
+    now = await gpu.mode()
+    coming = now.enabled != now.pending
+    # A GPU that is in use may not even take the request, until persistence has been ended.
+    if coming != on and (now.pending or not reset.IN_USE.search(said)):
+        raise HostError(f"the GPU refuses to turn MIG mode {_word(on)}: {said}")
+    return now.enabled == on
 
 
 async def _activate(gpu: Handle, on: bool) -> None:
-    said = await gpu.smi("-mig", str(int(on)))
-    if await _reached(gpu, on):
+    """Raises InUseError if the GPU is in use, and no process is to be found."""
+    if await _request(gpu, on):
         return
-    users = await asyncio.to_thread(gpu.users)
-    if users or reset.IN_USE.search(said):
+    if users := await asyncio.to_thread(gpu.users):
         raise HostError(_in_use(on, users))
-    reason = ""
+    if not (await gpu.mode()).pending:  # so a reset would change nothing
+        who = await asyncio.to_thread(gpu.other_users)
+        raise HostError(f"MIG mode cannot be turned {_word(on)} while the GPU is in use by {who}")
+    reason = "a reset of the GPU had no effect"
     try:
         await reset.trigger(gpu.site, [gpu.function])
     except reset.InUseError as error:
-        raise HostError(_in_use(on, await asyncio.to_thread(gpu.users))) from error
+        if users := await asyncio.to_thread(gpu.users):
+            raise HostError(_in_use(on, users)) from error
+        raise
+    except reset.NeedsPeersError as error:
+        raise HostError(f"{_pending(on)} and needs a reset, but {error}") from error
     except HostError as error:
         reason = str(error)
-    if not await _reached(gpu, on):
-        reason = reason or "a reset of the GPU had no effect"
+    if (await gpu.mode()).enabled != on:
         _note(gpu, reason)
         raise RebootNeededError(_reboot_needed(on, reason))
 
 
-async def _reached(gpu: Handle, on: bool) -> bool:
-    return (await gpu.mode()).enabled == on
+def _word(on: bool) -> str:
+    return "on" if on else "off"
 
 
 def _pending(on: bool) -> str:
-    return f"MIG mode is pending ({'on' if on else 'off'})"
+    return f"MIG mode is pending ({_word(on)})"
 
 
 def _in_use(on: bool, users: str) -> str:
-    who = users or reset.UNSEEN_USERS
-    return f"{_pending(on)} and needs a reset, but the GPU is in use by {who}"
+    return f"{_pending(on)} and needs a reset, but the GPU is in use by {users}"
 
 
 def _reboot_needed(on: bool, reason: str) -> str:

@@ -1,0 +1,68 @@
+"""Changes a GPU's settings with nvidia-smi, whose exit status does not tell whether it did.
+
+It takes "Not Supported" for a warning, and then ends with "All done." and status 0. After other
+failures its last line is a stock phrase. So the cause is taken from all that it prints.
+"""
+
+import re
+
+from gpusteward.host.base import HostError, ProgramFailedError
+from gpusteward.vendors.model import Site
+from gpusteward.vendors.nvidia import driver
+
+_REFUSAL = re.compile(r"^Unable to |^Treating as warning|is not supported|could not be reset", re.M)
+_NO_CAUSE = (
+    "All done.",
+    "Treating as warning",
+    "Terminating early",
+    "Warning: persistence mode is disabled",
+)
+
+
+class RefusedError(HostError):
+    """nvidia-smi has run, and has not made the change."""
+
+
+async def change(site: Site, address: str, *words: str) -> str:
+    """Ask for a change, and return what nvidia-smi says of it. The caller checks the result.
+
+    Raises RefusedError if it refuses, whatever its exit status, and HostError if it cannot run.
+    """
+    refused = f"`nvidia-smi -i {address} {' '.join(words)}` failed"
+    try:
+        output = await driver.smi(site, address, *words)
+    except ProgramFailedError as error:
+        cause = _without_stock_lines(error.output)
+        raise RefusedError(f"{refused}: {cause}" if cause else str(error)) from error
+    if _REFUSAL.search(output):
+        raise RefusedError(f"{refused}: {_without_stock_lines(output)}")
+    return _without_stock_lines(output)
+
+
+async def compute_mode(site: Site, address: str) -> str:
+    return await _query(site, address, "compute_mode")
+
+
+async def set_compute_mode(site: Site, address: str, mode: str) -> None:
+    await _set(site, address, "compute_mode", mode, "-c", mode)
+
+
+async def set_persistence(site: Site, address: str, *, on: bool) -> None:
+    await _set(site, address, "persistence_mode", "ENABLED" if on else "DISABLED", "-pm", f"{on:d}")
+
+
+async def _set(site: Site, address: str, field: str, wanted: str, *words: str) -> None:
+    said = await change(site, address, *words)
+    if (actual := await _query(site, address, field)) != wanted:
+        setting = field.replace("_", " ")
+        raise RefusedError(f"its {setting} is {actual}, not {wanted}; nvidia-smi said: {said}")
+
+
+async def _query(site: Site, address: str, field: str) -> str:
+    output = await driver.smi(site, address, f"--query-gpu={field}", "--format=csv,noheader")
+    return _without_stock_lines(output).upper()
+
+
+def _without_stock_lines(output: str) -> str:
+    lines = (line.strip() for line in output.splitlines())
+    return " ".join(line for line in lines if line and not line.startswith(_NO_CAUSE))

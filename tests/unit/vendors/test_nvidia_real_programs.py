@@ -1,0 +1,168 @@
+"""NVIDIA's real MPS control daemon and nvidia-smi, as far as they go with no GPU."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from gpusteward.host import records
+from gpusteward.host.base import HostError
+from gpusteward.host.launch import Command, LocalLauncher
+from gpusteward.host.local import LocalHost
+from gpusteward.host.native import View
+from gpusteward.vendors.model import Site
+from gpusteward.vendors.nvidia import driver, mps, mps_operand, smi
+from tests.mps import end, hurry
+from tests.support import until
+
+ADDRESS = "0000:01:00.0"
+SUCCESS, NOT_SUPPORTED, NO_PERMISSION = 0, 3, 4
+
+
+class FolderLauncher(LocalLauncher):
+    """The real launcher, but for the tmpfs that it would leave on this machine."""
+
+    def provide(self, path, folders):
+        for name in folders:
+            Path(self._root + path, name).mkdir(parents=True, exist_ok=True)
+
+    async def serve(self, command):
+        # Name the folders outright, as `ask` does, so that nothing is made under this /tmp.
+        folders = self._here(command.view.folders)
+        env = {name: folders.get(value, value) for name, value in command.view.env.items()}
+        await super().serve(command._replace(view=View(env=env)))
+
+
+class Operand:
+    def __init__(self, root):
+        self.host, self.launcher = LocalHost(root), FolderLauncher(root)
+        self.stem = mps.folder(ADDRESS)
+        self.view = View(
+            env={mps.PIPE_VARIABLE: mps.PIPES}, folders={mps.PIPES: f"{self.stem}/pipe"}
+        )
+        self.programs = {mps.CONTROL: f"/{mps.CONTROL}"}
+
+    async def order(self, *settings):
+        """Return the problem that the operand reports, once the daemon has started."""
+        order = mps.Order(None, "DEFAULT", 2, settings, self.programs, self.view)
+        self.host.put_file(self.stem + mps.ORDER, msgspec.json.encode(order))
+        await until(lambda: self._report() and "is starting" not in self._report().problem)
+        return self._report().problem
+
+    async def ask(self, line):
+        return await self.launcher.ask(Command((mps.CONTROL,), self.programs, self.view), line)
+
+    async def limits(self):
+        memory = await self.ask("get_default_device_pinned_mem_limit 0\n")
+        return memory, await self.ask("get_default_active_thread_percentage\n")
+
+    def _report(self):
+        return records.read(self.host, self.stem + mps.REPORT, mps.Report)
+
+
+@pytest.fixture
+async def operand(real_nvidia, monkeypatch):
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("this process may not have a mount namespace")
+    hurry(monkeypatch)
+    async with contextlib.AsyncExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for its sockets
+        (root / mps.CONTROL).symlink_to(real_nvidia.program(mps.CONTROL))
+        made = Operand(root)
+        supervisor = mps_operand.supervise(made.host, made.launcher, multi_user=False)
+        stack.push_async_callback(end, asyncio.create_task(supervisor))
+        yield made
+
+
+@pytest.mark.parametrize(
+    ("memory_mib", "replicas", "limits"),
+    [(15360, 4, ("3G", "25.0")), (15360, 48, ("320M", "2.0")), (183359, 3, ("59G", "33.0"))],
+)
+async def test_the_real_daemon_holds_the_limits_that_are_ordered(
+    operand, rig, memory_mib, replicas, limits
+):
+    gpu = replace(await rig("t4").gpu(), memory_mib=memory_mib)
+    assert await operand.order(*mps.settings(gpu, replicas)) == ""
+    assert await operand.limits() == limits
+
+
+async def test_the_real_daemon_drops_a_limit_by_uuid_so_a_stored_order_gets_the_ordinal(operand):
+    by_uuid = f"{mps.SET_MEMORY} GPU-12345678-1234-1234-1234-123456789012"
+    assert await operand.order(f"{by_uuid} 2000M") == ""
+    assert await operand.limits() == ("1G", "100.0")
+    assert await operand.ask(f"{by_uuid} 500M\n") == ""
+    assert await operand.limits() == ("", "100.0")
+
+
+async def test_a_limit_that_the_real_daemon_drops_is_reported(operand):
+    problem = await operand.order(f"{mps.SET_THREADS} 200")
+    assert f"did not take `{mps.SET_THREADS} 200`: it reads back as 100.0" in problem
+
+
+async def test_the_real_daemons_log_has_its_settings_and_no_health_questions(operand, capfd):
+    await operand.order(f"{mps.SET_THREADS} 50")
+    await operand.ask("the last line\n")
+    log = []
+    await until(lambda: log.append(capfd.readouterr().out) or "the last line" in "".join(log))
+    assert f"Cmd:{mps.SET_THREADS} 50" in "".join(log)
+    assert not [word for word in ("Accepting", " UI", "Cmd:get_default") if word in "".join(log)]
+
+
+@pytest.fixture
+def refusing(real_nvidia, tmp_path, monkeypatch):
+    """Return a function that gives a site whose real nvidia-smi gets this status from NVML."""
+
+    def site(status):
+        source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / driver.NVML
+        compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", f"-DSTATUS={status}"]
+        subprocess.run([*compiler, source, "-o", library], check=True)
+        env = {"PATH": str(real_nvidia.program("nvidia-smi").parent)}
+        setting = "/", env | {"LD_LIBRARY_PATH": str(tmp_path)}
+        monkeypatch.setattr(driver, "program_setting", lambda *_: setting)
+        return Site(LocalHost(Path("/")), str(tmp_path))
+
+    return site
+
+
+@pytest.mark.parametrize(
+    ("words", "refusal"),
+    [
+        (("-c", "EXCLUSIVE_PROCESS"), "Unable to set the compute mode"),
+        (("-mig", "1"), "Unable to enable MIG Mode"),
+        (("-pm", "0"), "Unable to set persistence mode"),
+    ],
+)
+async def test_a_refusal_of_the_real_nvidia_smi_is_an_error_with_its_cause(
+    refusing, words, refusal
+):
+    site = refusing(NOT_SUPPORTED)
+    assert (await driver.smi(site, ADDRESS, *words)).endswith("All done.\n")  # and status 0
+    with pytest.raises(smi.RefusedError, match=f"failed: {refusal} for .*: Not Supported$"):
+        await smi.change(site, ADDRESS, *words)
+
+    site = refusing(NO_PERMISSION)
+    with pytest.raises(HostError, match="failed: Terminating early"):
+        await driver.smi(site, ADDRESS, *words)
+    with pytest.raises(smi.RefusedError, match=f"{refusal} for .*: Insufficient Permissions$"):
+        await smi.change(site, ADDRESS, *words)
+
+
+async def test_a_setting_that_the_real_nvidia_smi_claims_to_have_made_is_read_back(refusing):
+    site = refusing(SUCCESS)
+    with pytest.raises(smi.RefusedError, match="compute mode is DEFAULT, not EXCLUSIVE_PROCESS"):
+        await smi.set_compute_mode(site, ADDRESS, "EXCLUSIVE_PROCESS")
+    with pytest.raises(smi.RefusedError, match="persistence mode is ENABLED, not DISABLED"):
+        await smi.set_persistence(site, ADDRESS, on=False)
+    await smi.set_compute_mode(site, ADDRESS, "DEFAULT")
+    await smi.set_persistence(site, ADDRESS, on=True)
+
+
+async def test_a_pending_mig_mode_is_no_refusal_of_the_real_nvidia_smi(refusing):
+    said = await smi.change(refusing(SUCCESS), ADDRESS, "-mig", "1")
+    assert said.startswith("Warning: MIG mode is in pending enable state")
