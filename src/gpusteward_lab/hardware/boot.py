@@ -273,7 +273,7 @@ class Boot:
                 nvml_index=nvml_order.get(index),
                 mig=place.mig and isinstance(model, NvidiaModel) and bool(model.mig),
                 partition="SPX" if partitioned else None,
-                memory_mode=place.memory,
+                memory_mode=place.memory or (spec.firmware_nps if partitioned else ""),
             )
 
 

@@ -18,6 +18,8 @@ _COPY = "copy.json"
 _OPTIONS = {
     "driver": "container|vgpu|gim",
     "partition": "dpx|qpx|cpx",
+    "nps": "nps1|nps2|nps4",
+    "i915": "upstream",
     "kfd": "old",
     "services": "NAME[+NAME]...",
     "mig": "on|PROFILE[:COUNT][+PROFILE[:COUNT]]...",
@@ -72,7 +74,9 @@ class NodeSpec:
     models: tuple[Model, ...]  # one for each GPU
     # container: NVIDIA's driver is not on the host. vgpu: its vGPU host driver is. gim: AMD's is.
     driver: str = ""
-    partition: str = "SPX"
+    partition: str = ""  # AMD's compute mode at boot, if it is not the driver's own choice
+    firmware_nps: str = ""  # the memory mode, under an amdgpu that cannot change it (Linux 6.12)
+    upstream_i915: bool = False  # i915 is the kernel's own, and not one of Intel's builds
     mig: bool = False
     mig_layout: tuple[str, ...] = ()  # the profiles of the instances that every boot makes
     persistenced: bool = True  # whether nvidia-persistenced runs beside the compute driver
@@ -136,7 +140,9 @@ def parse_node(text: str) -> NodeSpec:
         hardware,
         models,
         driver=options.get("driver", ""),
-        partition=options.get("partition", "spx").upper(),
+        partition=options.get("partition", "").upper(),
+        firmware_nps=options.get("nps", "").upper(),
+        upstream_i915="i915" in options,
         mig="mig" in options,
         mig_layout=_parse_layout(options, models),
         persistenced="persistenced" not in options,
@@ -201,6 +207,10 @@ def _applies(key: str, value: str, model: Model) -> bool:
     match key, value:
         case "partition", _:
             return isinstance(model, AmdModel) and value.upper() in model.compute_modes
+        case "nps", _:
+            return isinstance(model, AmdModel) and value.upper() in model.memory_modes
+        case "i915", _:
+            return model.driver == "i915"
         case "mig", _:
             return isinstance(model, NvidiaModel) and model.mig is not None
         case ("driver", "gim") | ("kfd" | "services", _):
@@ -225,8 +235,12 @@ def _check_combination(options: dict[str, str], models: tuple[Model, ...]) -> No
         raise SpecError("group=pairs needs at least two GPUs")
     if options.get("driver") == "container" and options.get("host", "rhcos") != "rhcos":
         raise SpecError(f"host={options['host']} has its own driver, so no driver=container")
+    if "nps" in options and "partition" in options:
+        raise SpecError("with nps the driver chooses the compute mode, so partition cannot be set")
     if "vfs" not in options:
         return
+    if "i915" in options:
+        raise SpecError("the kernel's own i915 makes no VFs, so vfs cannot go with i915=upstream")
     able = [model for model in models if enables_vfs(model, options.get("driver", ""))]
     if not able:
         raise SpecError(

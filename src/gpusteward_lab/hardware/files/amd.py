@@ -111,6 +111,12 @@ def _add_recovery(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager
 def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> dict[str, Node]:
     lingering = gpu.index in faults[Fault.KFD_LINGERS]
     switch = partial(amdgpu.set_compute, boot, gpu.address, lingering=lingering)
+    if boot.spec.firmware_nps:  # Linux 6.12 lists compute modes by the number of dies alone
+        return {
+            "current_compute_partition": setting(gpu.partition, switch),
+            "available_compute_partition": attribute(", ".join(model.compute_modes)),
+            "current_memory_partition": attribute(gpu.memory_mode),
+        }
     request = partial(amdgpu.request_memory, boot, gpu.address)
     select, selected = (
         partial(amdgpu.select_config, boot, gpu.address),
@@ -142,7 +148,7 @@ def _hive_id(gpu: Gpu, boot: Boot) -> int:
 
 def _kfd_unique_id(boot: Boot, gpu: Gpu, partition: int) -> int:
     """Since Linux 6.12, a partition has come to go by the serial number of its first die."""
-    if gpu.partition in (None, "SPX"):
+    if gpu.partition in (None, "SPX") or boot.spec.firmware_nps:
         return 0 if gpu.model.integrated else gpu.unique_id
     assert isinstance(gpu.model, AmdModel)
     first_die = partition * gpu.model.dies // gpu.model.compute_modes[gpu.partition]

@@ -31,6 +31,7 @@ def add(tree: Tree, boot: Boot) -> None:
             tree.folder(f"{path}/tile0/gt0")
         if isinstance(gpu.model, I915Model):
             tree.folder(f"{path}/drm/{card}/gt/gt0")
+        if isinstance(gpu.model, I915Model) and not boot.spec.upstream_i915:
             # Only Intel's own builds of i915 have these.
             if size := gpu.model.memory_mib * MIB:
                 tree.add(f"{path}/drm/{card}/lmem_total_bytes", attribute(size))

@@ -57,7 +57,7 @@ def _add_intel(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[ob
         card, files = f"{path}/drm/card{gpu.drm[0].card}", {"temp1_input": degrees}
         for gt, file in enumerate(idle):
             tree.add(f"{card}/gt/gt{gt}/rc6_residency_ms", file)
-        if size:
+        if size and not boot.spec.upstream_i915:
             tree.add_attributes(card, {"lmem_avail_bytes": size - now.memory_used(size)})
     if not gpu.model.integrated:
         folder = f"{path}/hwmon/hwmon{gpu.index + 1}"

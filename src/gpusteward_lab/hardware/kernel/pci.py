@@ -106,7 +106,9 @@ def set_vfs(boot: Boot, address: str, written: str) -> None:
     present = len(boot.vfs(address))
     if count == present:
         return
-    if boot.drivers.get(address) not in SRIOV_DRIVERS:
+    driver = boot.drivers.get(address)
+    # The kernel's own i915 has no way to configure VFs, and leaves sriov_totalvfs as it is.
+    if driver not in SRIOV_DRIVERS or (driver == "i915" and boot.spec.upstream_i915):
         raise os_error(errno.ENOENT)
     if not count:
         disable_vfs(boot, address)
