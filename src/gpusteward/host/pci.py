@@ -11,6 +11,7 @@ DRIVERS = "/sys/bus/pci/drivers"
 VGA, THREE_D, OTHER_DISPLAY, ACCELERATOR = 0x0300, 0x0302, 0x0380, 0x1200
 
 _STEP = re.compile(r"(pci)?[0-9a-f]{4,}:[0-9a-f]{2}(:[0-9a-f]{2}\.[0-7])?")
+_PORT = re.compile(r"card\d+-(?!Virtual|Writeback)")  # a connector for a real monitor
 # A device that fell off the bus stays in sysfs, but its configuration reads as all ones.
 # Of a healthy VF only the ids do, which tells it from a GPU while it has no link to its parent.
 _OFF_BUS = b"\xff" * 12
@@ -66,7 +67,7 @@ def read_function(host: Host, address: str) -> Function:
         driver=driver_of(host, address),
         numa_node=None if numa_node is None or numa_node < 0 else numa_node,
         route=route,
-        console=host.text(f"{path}/boot_vga") == "1",
+        console=_has_console(host, path),
         virtual=linked or (reachable and header.startswith(b"\xff" * 4)),
         parent=host.link_name(f"{path}/physfn") or "",
         enabled_vfs=len(virtual_functions(host, address)),
@@ -98,7 +99,24 @@ def in_transit(host: Host, function: Function) -> bool:
 
 
 def is_asleep(host: Host, path: str) -> bool:
-    return host.text(f"{path}/power/runtime_status") == "suspended"
+    """Whether runtime power management has the device off, or is turning it off or on."""
+    return host.text(f"{path}/power/runtime_status") in ("suspended", "suspending", "resuming")
+
+
+def _has_console(host: Host, path: str) -> bool:
+    """Only the VGA class has `boot_vga`. AMD's recent APUs are of another class."""
+    boot_vga = host.text(f"{path}/boot_vga")
+    cards = [f"{path}/drm/{name}" for name in host.names(f"{path}/drm") if name.startswith("card")]
+    if boot_vga == "1" or any(host.find(f"{card}/boot_display") for card in cards):  # Linux 6.18
+        return True
+    if boot_vga is not None:
+        return False
+    if not cards:  # until a driver takes over, the firmware's framebuffer is a child of its GPU
+        return any(host.find(f"{path}/{kind}-framebuffer.0") for kind in ("simple", "efi"))
+    # The driver of a VF makes up a connector, and a framebuffer for it, that nobody can see.
+    ports = [f"{card}/{name}" for card in cards for name in host.names(card) if _PORT.match(name)]
+    lit = any(host.text(f"{port}/enabled") == "enabled" for port in ports)
+    return lit or bool(ports and host.find(f"{path}/graphics/fb0"))
 
 
 def _header(host: Host, path: str) -> bytes:
