@@ -1,7 +1,7 @@
 """Makes the picture: what was observed, joined with who is remembered. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpusteward.agent.memory import Identity
@@ -63,6 +63,7 @@ def remember(picture: Picture) -> dict[str, Identity]:
             vgpu_types=card.vgpu_types,
             description=card.description,
             architecture=card.gpu.architecture,
+            former_uuid=card.former_uuid,
         )
         for card in picture.cards
         if not card.gpu.function.virtual
@@ -123,12 +124,29 @@ def _cards(sighting: Sighting, identities: Mapping[str, Identity], boot_id: str)
         wiring = sighting.wiring.get(address, Wiring(lost=True))
         description = description_of(gpu) or identity.description
         card = Card(vendor, index, gpu, sighting.survey, (), wiring, vgpus, types, description)
-        card = replace(card, driver_root=sighting.installation.root)
+        former_uuid = _former_uuid(identity, surveyed.get(address), surveyed.values())
+        card = replace(card, driver_root=sighting.installation.root, former_uuid=former_uuid)
         early = _before_driver(vendor, gpu.function, listed=address in present)
         devices: Sequence[Device | None] = gpu.devices or [None]
         subjects = (_subject(card, each, early, sighting, boot_id) for each in devices)
         card = replace(card, subjects=tuple(subjects))
         yield _with_steady(card, sighting, boot_id) if gpu.shapes and not early else card
+
+
+def _former_uuid(identity: Identity, gpu: Gpu | None, surveyed: Iterable[Gpu]) -> str | None:
+    """Return the partition's id that a state file has for this GPU, so that nothing of it is lost.
+
+    Files without `former_uuid` have KFD's id, which on newer kernels is a die's in any mode but
+    SPX. After a reboot nothing shows that id. So a new UUID there is not taken for another card.
+    """
+    if not (gpu and gpu.uuid):
+        return identity.former_uuid
+    if gpu.uuid == identity.uuid:
+        return identity.former_uuid or ""
+    modes = identity.description and identity.description.partition
+    partitioned = modes is not None and modes.compute != "SPX"
+    moved = any(other.uuid == identity.uuid for other in surveyed)
+    return identity.uuid if identity.former_uuid is None and partitioned and not moved else ""
 
 
 def _vgpus(gpu: Gpu) -> dict[str, int]:

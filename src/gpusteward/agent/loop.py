@@ -56,7 +56,7 @@ class Agent:
         self._memory, self._memory_warning = memory.load(self._memory_file)
         self._saved = self._memory
 
-        site = Site(host, options.driver_root)
+        site = Site(host, options.driver_root, may_write=True)
         self._observer = Observer(site, VENDORS, self.wake)
         self._sampler: Sampler = Sampler(site, lambda: self._changer.changing())
         self._changer = Changer(site, self._memory.course, self.wake, self._sampler.finished)

@@ -39,6 +39,7 @@ class Card:
     vgpu_types: dict[str, int] | None = None
     description: Description | None = None  # the latest, which outlasts its driver
     driver_root: str = "/"
+    former_uuid: str | None = None  # as in Identity
     driver_env: Mapping[str, str] = field(default_factory=dict)
     # Its subjects if it is divided on demand. No fingerprint among them depends on its layout.
     steady: tuple[Subject, ...] = ()
@@ -99,6 +100,7 @@ class Card:
             index=self.index,
             device_id=function.device_hex,
             uuid=gpu.uuid,
+            former_uuid=self.former_uuid or "",
             model=gpu.model,
             memory_mib=gpu.memory_mib,
             unified_memory_mib=gpu.unified_memory_mib,

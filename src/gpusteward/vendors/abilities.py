@@ -209,6 +209,22 @@ class Healer(Protocol):
 
 
 @runtime_checkable
+class ErrorCounter(Protocol):
+    """Has error counts that outlast a reset, and holds those that have risen against a GPU."""
+
+    def forget_errors(self, host: Host, address: str) -> None:
+        """Note that the driver's own reset has dealt with those so far. It asks no hardware."""
+
+
+@runtime_checkable
+class VfLimiter(Protocol):
+    """Has a driver that may not be able to make the VFs that `sriov_totalvfs` promises."""
+
+    def makes_vfs(self, host: Host, function: Function) -> bool:
+        """Read a few files. Called every pass, in a thread."""
+
+
+@runtime_checkable
 class Linker(Protocol):
     """Has device nodes that udev knows nothing of."""
 

@@ -1,7 +1,7 @@
 """Reads the lines that a driver logs about a PCI device, by a table. No I/O."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from gpusteward.vendors.abilities import Incident, Severity
@@ -16,6 +16,7 @@ class Complaint(NamedTuple):
     severity: Severity
     reason: str
     message: str  # {0} is the driver, and the pattern's groups follow
+    applies: Callable[[re.Match[str]], bool] = bool  # for what a pattern cannot check
 
 
 def read(line: str, drivers: Collection[str], table: Sequence[Complaint]) -> Incident | None:
@@ -23,7 +24,7 @@ def read(line: str, drivers: Collection[str], table: Sequence[Complaint]) -> Inc
     if not (parts := _LINE.match(line)) or parts[1] not in drivers:
         return None
     for each in table:
-        if match := re.search(each.pattern, parts[3]):
+        if (match := re.search(each.pattern, parts[3])) and each.applies(match):
             message = each.message.format(parts[1], *match.groups(""))
             return Incident(parts[2], each.severity, each.reason, message)
     return None

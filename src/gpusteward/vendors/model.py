@@ -190,6 +190,7 @@ class Site:
     driver_root: str
     extras: Extras = field(default_factory=Extras)
     rdma: Rdma = field(default_factory=Rdma)
+    may_write: bool = False  # a survey may put questions to a driver that take a write to sysfs
 
 
 class Vendor(Protocol):

@@ -28,9 +28,11 @@ class Reading(msgspec.Struct):
     power: float | None = None  # watts
     corrected: int | None = None  # memory errors since the driver started
     uncorrected: int | None = None
+    deferred: int | None = None  # uncorrectable, and found before anything used the data
+    bad_pages: int | None = None
     # Running totals. Two readings of them give the power and the utilization.
     joules: float | None = None
-    idle_seconds: float | None = None
+    idle_seconds: dict[str, float] = {}  # by group of engines; the busiest counts
     own: dict[str, float] = {}  # by its name in the vendor's exporter
     parts: dict[str, "Reading"] = {}  # of partitions, by device id
 
@@ -65,7 +67,8 @@ def with_rates(now: Reading, before: Reading, seconds: float) -> Reading:
     def rate(new: float | None, old: float | None) -> float | None:
         return None if new is None or old is None or new < old else (new - old) / seconds
 
-    idle = rate(now.idle_seconds, before.idle_seconds)
+    rates = (rate(total, before.idle_seconds.get(key)) for key, total in now.idle_seconds.items())
+    idle = min((share for share in rates if share is not None), default=None)
     return msgspec.structs.replace(
         now,
         power=rate(now.joules, before.joules) if now.power is None else now.power,

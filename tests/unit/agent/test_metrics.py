@@ -185,13 +185,17 @@ async def test_the_vendors_own_exporter_is_not_doubled(bench):
     assert page("gpusteward_gpu_temperature_celsius") == [35, 35]
 
 
+def idle(seconds, **others):
+    return Reading(idle_seconds={"gt0": seconds}, **others)
+
+
 @pytest.mark.parametrize(
     ("before", "now", "power", "utilization"),
     [
-        (Reading(joules=100, idle_seconds=1), Reading(joules=400, idle_seconds=3.5), 30, 0.75),
-        (Reading(), Reading(joules=400, idle_seconds=3), None, None),
-        (Reading(joules=900, idle_seconds=9), Reading(joules=4, idle_seconds=3), None, None),
-        (Reading(idle_seconds=0), Reading(power=7, idle_seconds=10.01), 7, 0),
+        (idle(1, joules=100), idle(3.5, joules=400), 30, 0.75),
+        (Reading(), idle(3, joules=400), None, None),
+        (idle(9, joules=900), idle(3, joules=4), None, None),
+        (idle(0), idle(10.01, power=7), 7, 0),
     ],
     ids=["means", "first", "reloaded", "rounded"],
 )

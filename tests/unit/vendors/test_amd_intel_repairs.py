@@ -65,7 +65,7 @@ async def test_only_a_count_that_has_risen_is_a_fault(rig, file):
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [("RR", None), ("RP", "RowRemapPending"), ("RPF", "RowRemapFailed"), ("FF", None)],
+    [("RR", None), ("RP", "BadPageInUse"), ("RPF", "RowRemapFailed"), ("FF", None)],
 )
 async def test_bad_pages_count_until_they_are_retired(rig, flags, reason):
     node = rig("mi210")

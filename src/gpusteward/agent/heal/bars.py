@@ -44,7 +44,7 @@ def named(cards: Collection[Card], id: str) -> list[Card]:
     found = [
         card
         for card in cards
-        if {card.address, card.gpu.uuid.lower(), str(card.index)}.intersection(spellings)
+        if {card.address, *card.described().uuids, str(card.index)}.intersection(spellings)
         or id == f"{card.vendor.name}/{card.index}"
     ]
     return found if id and len(found) == 1 else []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.vendors.abilities import Healer, Incident
+from gpusteward.vendors.reasons import BAD_PAGE_LIMIT
 
 
 class LogReader:
@@ -27,7 +28,8 @@ class LogReader:
     def read(self, boot_id: str, cursor: int | None) -> tuple[list[Incident], int | None]:
         """Return the incidents after `cursor`, and the new one. It blocks.
 
-        With none, all that is logged already is history: it may have been dealt with long ago.
+        With none, what is logged already is history: it may have been dealt with long ago. Worn-out
+        memory is the exception, since nothing deals with that and only the log tells of it.
         The cursor moves only with an incident, so that a talkative kernel causes no writes.
         """
         if self._read[0] == boot_id:
@@ -41,7 +43,8 @@ class LogReader:
             return [], cursor
         self.warning = ""
         if cursor is None:
-            return [], self._read[1]
+            worn = [incident for _, incident in found if incident.reason == BAD_PAGE_LIMIT]
+            return worn, self._read[1]
         return [incident for _, incident in found], found[-1][0] if found else cursor
 
     def _fetch(self, boot_id: str, after: int) -> list[tuple[int, Incident]]:

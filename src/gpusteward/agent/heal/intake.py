@@ -1,6 +1,7 @@
 """Takes in what has happened since the last pass: errors, repairs that have ended, and orders."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections import Counter
@@ -11,11 +12,11 @@ from msgspec.structs import replace
 
 from gpusteward.agent.act import Outcome
 from gpusteward.agent.assign import Assignment
-from gpusteward.agent.heal import reboots
+from gpusteward.agent.heal import cases, reboots
 from gpusteward.agent.heal.bars import Bars, barred, bars_of, inherited, named
 from gpusteward.agent.heal.book import Case, Errand
 from gpusteward.agent.heal.incidents import LogReader
-from gpusteward.agent.heal.ladder import NODE_FAULTS, PROBE_FAULTS
+from gpusteward.agent.heal.ladder import NEEDING_RESET, NODE_FAULTS, PROBE_FAULTS
 from gpusteward.agent.heal.ledger import Ledger
 from gpusteward.agent.heal.symptoms import begins
 from gpusteward.agent.leftovers import Leftovers
@@ -23,10 +24,10 @@ from gpusteward.agent.picture import Card
 from gpusteward.api import names
 from gpusteward.api.health import Orders
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.policy import seconds
-from gpusteward.host.base import Host, RebootNeededError
+from gpusteward.api.policy import Healing, seconds
+from gpusteward.host.base import Host, HostError, RebootNeededError
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import Healer, Incident
+from gpusteward.vendors.abilities import ErrorCounter, Healer, Incident
 from gpusteward.vendors.finding import fault
 from gpusteward.vendors.registry import VENDORS
 
@@ -76,7 +77,7 @@ class Intake:
         ledger.book = replace(ledger.book, log_cursor=cursor)
         result.warnings.append(self._log.warning)
         for incident in incidents:
-            self._take_incident(incident, result, seconds(spec.probe_interval))
+            self._take_incident(incident, result, spec)
         for outcome in outcomes:
             self._take_outcome(outcome, result)
         self._take_orders(spec.orders, result)
@@ -94,7 +95,7 @@ class Intake:
         result.now = dataclasses.replace(now, picture=barred(picture, result.bars, leftovers, spec))
         return result
 
-    def _take_incident(self, incident: Incident, result: Screening, interval: float) -> None:
+    def _take_incident(self, incident: Incident, result: Screening, spec: NodeSpec) -> None:
         card = next((each for each in result.cards if each.address == incident.address), None)
         if card is None or not (serving := result.now.picture.serving_for(card)):
             return
@@ -102,12 +103,14 @@ class Intake:
         if incident.code:
             self.last_codes[card.address] = incident.code
         self._ledger.tell(card, "GPUError", f"reports {incident.message}")
+        if incident.reason == reasons.DRIVER_RESET:
+            self._take_reset(card, result, spec.healing or Healing())
         case = self._ledger.case(card)
         if incident.severity == "passing":
             result.resurvey.add(card.vendor.name)
             # A run of corrected errors must not keep a GPU that works off the list.
             if time.monotonic() >= self._calm_at.get(card.address, 0):
-                self._calm_at[card.address] = time.monotonic() + interval
+                self._calm_at[card.address] = time.monotonic() + seconds(spec.probe_interval)
                 result.void += serving
         elif incident.severity != "application" and not _is_fatal(case):
             result.resurvey.add(card.vendor.name)
@@ -115,6 +118,22 @@ class Intake:
             if case.incident is None or incident.severity == "fatal":
                 finding = fault("driver", incident.reason, incident.message)
                 self._ledger.set(card, replace(case, incident=finding))
+
+    def _take_reset(self, card: Card, result: Screening, rules: Healing) -> None:
+        """A reset that the driver has made by itself ends the errors before it, as ours would."""
+        if isinstance(card.vendor, ErrorCounter):
+            with contextlib.suppress(HostError):  # then the counts ask for a reset of ours
+                card.vendor.forget_errors(self._host, card.address)
+        case = self._ledger.case(card)
+        if _is_fatal(case):
+            return
+        if case.incident:
+            # It is a failure all the same, so a GPU that keeps having them is quarantined.
+            case = _cured(cases.examined(case, case.incident, (), rules, time.time()))
+            result.afresh(card)
+        if case.order == "ResetGPU" and case.trouble and case.trouble.reason in NEEDING_RESET:
+            case = replace(case, order=None)
+        self._ledger.set(card, case)
 
     def _take_outcome(self, outcome: Outcome, result: Screening) -> None:
         ledger, step, error = self._ledger, outcome.step, str(outcome.error or "")
@@ -174,7 +193,7 @@ class Intake:
 
 
 def _is_fatal(case: Case) -> bool:
-    fatal = (reasons.FATAL_XID, reasons.OFF_BUS, reasons.REMAP_FAILED)
+    fatal = (reasons.FATAL_XID, reasons.OFF_BUS, reasons.REMAP_FAILED, reasons.BAD_PAGE_LIMIT)
     return case.incident is not None and case.incident.reason in fatal
 
 

@@ -27,10 +27,11 @@ class Ledger:
         """Of a GPU that has left, only a quarantine is kept: it may be put back."""
         self.pods, old = pods, self.book.cases
         kept = {key: each for key, each in old.items() if each.quarantine}
-        for card in cards:  # its UUID may have become known
-            kept.pop(card.address, None)
-            if case := old.get(case_key(card)) or old.get(card.address):
-                kept[case_key(card)] = case
+        for card in cards:  # its UUID may have become known, or have replaced a partition's
+            keys = [key for key in (card.former_uuid, case_key(card), card.address) if key in old]
+            kept = {key: case for key, case in kept.items() if key not in keys}
+            if own := [old[key] for key in keys if key]:
+                kept[case_key(card)] = max(own, key=lambda case: bool(case.quarantine))
         if cards:
             self.book = replace(self.book, cases=kept)
 

@@ -99,7 +99,12 @@ def _sensors(reading: Reading) -> Iterator[Series]:
     yield Series("memory_total_bytes", "All of its memory.", {}, reading.memory_total)
     yield Series("temperature_celsius", "The temperature of its die.", {}, reading.temperature)
     yield Series("power_watts", "The power that it draws.", {}, reading.power)
-    for kind, count in (("corrected", reading.corrected), ("uncorrected", reading.uncorrected)):
+    yield Series("bad_pages", "Pages of its memory that have failed.", {}, reading.bad_pages)
+    for kind, count in (
+        ("corrected", reading.corrected),
+        ("uncorrected", reading.uncorrected),
+        ("deferred", reading.deferred),
+    ):
         yield Series("ecc_errors_total", "Memory errors, as it counts them.", {"kind": kind}, count)
 
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.host import pci
 from gpusteward.host.base import Host
+from gpusteward.vendors import reasons
 from gpusteward.vendors.amd import (
     kfd,
     labels,
     modes,
-    ras,
     reloads,
     resets,
     state,
 )
 from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.finding import unchecked
+from gpusteward.vendors.finding import Finding, unchecked
 from gpusteward.vendors.model import Access, Device, Gpu
 
 RESOURCE = "amd.com/gpu"
@@ -84,9 +84,7 @@ def _card(
     links: Mapping[str, int],
     record: reloads.Record,
 ) -> _Card:
-    problem = None
-    if not devices:
-        problem = unchecked("nodes", "DriverNotReady", f"{kfd.TOPOLOGY} has no node for the GPU")
+    problem = None if devices else _why_not_in_kfd(host, function)
     if state.is_resetting(host, function.address):
         devices, problem = {}, unchecked("bus", "DriverNotReady", "the driver is resetting it")
 
@@ -95,7 +93,7 @@ def _card(
     own_name = modes.resource(layout)
     gpu = Gpu(
         function=function,
-        uuid=f"GPU-{nodes[0].unique_id:016x}" if nodes and nodes[0].unique_id else "",
+        uuid=_uuid(host, function, nodes),
         model=product or pci.model_name(host, function),
         memory_mib=(memory_bytes or sum(node.vram_bytes for node in nodes)) >> 20,
         layout=layout if devices else "",
@@ -108,12 +106,31 @@ def _card(
         problem=problem,
     )
     gpu = _with_partitions(host, gpu, nodes, record)
-    gpu = replace(gpu, problem=problem or ras.problem(host, function.address))
     compute, memory = (
         host.find(f"{function.path}/available_{kind}_partition") is not None
         for kind in ("compute", "memory")
     )
     return _Card(gpu, labels.Described(function, product, nodes, layout, (compute, memory), None))
+
+
+def _why_not_in_kfd(host: Host, function: pci.Function) -> Finding:
+    """KFD takes a GPU before its DRM nodes are made, and lets go only while it is repartitioned."""
+    if drm_nodes(host, function.path) and not host.find(state.path(function.address, "compute")):
+        message = (
+            "amdgpu drives it, but KFD has left it out, so ROCm cannot use it: KFD does not "
+            "support the chip, or the slot lacks PCIe atomics; `dmesg | grep kfd` says which"
+        )
+        return unchecked("nodes", reasons.NO_COMPUTE, message)
+    return unchecked("nodes", reasons.NOT_READY, f"{kfd.TOPOLOGY} has no node for the GPU")
+
+
+def _uuid(host: Host, function: pci.Function, nodes: Sequence[kfd.KfdNode]) -> str:
+    """Name the package. KFD may show a die's serial number instead, in any mode but SPX."""
+    path = f"{function.path}/unique_id"
+    if host.find(path) and host.text(path) is None:
+        return ""  # it is refused during a reset
+    serial = host.number(path, 16) or (nodes[0].unique_id if nodes else 0)
+    return f"GPU-{serial:016x}" if serial else ""
 
 
 def _with_partitions(
@@ -132,7 +149,7 @@ def _with_partitions(
         gpu,
         width=dies,
         slices=slices,
-        partition=state.status(host, address, dies, nodes[0].hive_id, record),
+        partition=state.status(host, address, dies, nodes[0], record),
         shortfall=message if len(nodes) < len(slices) else "",
     )
 

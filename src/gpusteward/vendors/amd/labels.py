@@ -26,6 +26,7 @@ FAMILIES = {
     150: "GC_11_5_0",
     151: "GC_10_3_7",
     152: "GC_12_0_0",
+    154: "GC_11_5_4",
 }
 # In a VM these look like any other function, so only the id tells.
 _VIRTUAL_IDS = {

@@ -1,7 +1,13 @@
 """What amdgpu writes to the kernel's log. The first row that fits counts."""
 
 from gpusteward.vendors.complaints import APPLICATION_FAULT, Complaint
-from gpusteward.vendors.reasons import DRIVER_RESET, OFF_BUS, UNCORRECTABLE_ECC, WEDGED
+from gpusteward.vendors.reasons import (
+    BAD_PAGE_LIMIT,
+    DRIVER_RESET,
+    OFF_BUS,
+    UNCORRECTABLE_ECC,
+    WEDGED,
+)
 
 COMPLAINTS = (
     Complaint(r"device lost from bus", "fatal", OFF_BUS, "{0} has lost it from the bus"),
@@ -11,6 +17,16 @@ COMPLAINTS = (
         UNCORRECTABLE_ECC,
         "{0} has stopped it after an uncorrectable error, and cannot reset it",
     ),
+    # By default the driver carries on. At later starts, Linux 7.2 only gives its warning for 90
+    # percent, with the true numbers. A limit of 0 means that the chip has none.
+    Complaint(
+        r"(?:Saved bad pages |RAS records:)(\d{1,10}) (?:reaches|exceed|exceeds 90% of) "
+        r"threshold(?: value |:)(\d{1,10})",
+        "fatal",
+        BAD_PAGE_LIMIT,
+        "{0} has retired {1} bad pages of its memory, and its limit is {2}",
+        applies=lambda match: 0 < int(match[2]) <= int(match[1]),
+    ),
     # A running total follows a new error, once for each die, and is not one itself.
     Complaint(
         r"\b([1-9]\d*) (?:new )?uncorrectable hardware errors detected in (\w+) block",
@@ -19,10 +35,17 @@ COMPLAINTS = (
         "{0} reports uncorrectable errors in the {2} block: {1}",
     ),
     Complaint(
-        r"uncorrectable hardware error ?\((\w+)\) detected",
+        r"[Uu]ncorrectable hardware error ?\((\w+)\) detected",
         "recoverable",
         UNCORRECTABLE_ECC,
         "{0} reports an uncorrectable error ({1})",
+    ),
+    # Nothing has read the bad data yet. The driver retires the page, which a survey shows.
+    Complaint(
+        r"\b([1-9]\d*) (?:new )?deferred hardware errors detected in (\w+) block",
+        "passing",
+        "DeferredError",
+        "{0} reports deferred errors in the {2} block: {1}",
     ),
     Complaint(
         r"GPU reset ?\(\d+\) failed|GPU reset end with ret = -|GPU Recovery Failed",

@@ -15,7 +15,8 @@ _DIES = {"74a0": 6}
 _DIES |= dict.fromkeys(("74a2", "74a8"), 4)
 _DIES |= dict.fromkeys(("74a1", "74a5", "74a9", "75a0", "75a3"), 8)
 _BY_DIES = {8: {"DPX", "QPX"}, 6: {"TPX"}, 4: {"DPX"}}  # beside SPX and CPX
-_BY_MEMORY = {"NPS1": {*_PARTITIONS}, "NPS2": {"DPX"}, "NPS4": {"TPX", "QPX"}}  # beside CPX
+_BY_MEMORY = {"NPS1": {*COMPUTE}, "NPS2": {"DPX"}, "NPS4": {"TPX", "QPX", "CPX"}}
+_GFX950_BY_MEMORY = _BY_MEMORY | {"NPS2": {"DPX", "QPX", "CPX"}}  # MI350X and MI355X
 
 
 def dies(device_hex: str, compute: str, dies_of_each: Sequence[int]) -> int:
@@ -28,10 +29,14 @@ def count(compute: str, dies: int) -> int:
     return dies if compute == "CPX" else _PARTITIONS.get(compute, 1)
 
 
-def expected_with(memory: str, dies: int) -> tuple[Compute, ...]:
-    """The kernel lists compute modes only for the present memory mode. These are its rules."""
-    possible = {"SPX", *_BY_DIES.get(dies, ())} & _BY_MEMORY.get(memory, set())
-    return tuple(mode for mode in COMPUTE if mode in possible or mode == "CPX")
+def expected_with(memory: str, dies: int, target: str) -> tuple[Compute, ...]:
+    """Return the compute modes that go with a memory mode, for a driver that has not said.
+
+    These are the rules of Linux 6.12 and 7.2. `target` is the architecture, such as gfx942.
+    """
+    by_memory = _GFX950_BY_MEMORY if target == "gfx950" else _BY_MEMORY
+    possible = {"SPX", "CPX", *_BY_DIES.get(dies, ())} & by_memory.get(memory, {"CPX"})
+    return tuple(mode for mode in COMPUTE if mode in possible)
 
 
 def after_load(memory: str) -> Compute:

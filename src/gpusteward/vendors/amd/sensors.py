@@ -30,7 +30,8 @@ def read(host: Host, function: Function) -> Reading:
     degrees = dict(temperatures(host, folder))
     now, mean = (scaled(host, f"{folder}/power1_{each}", 1e6) for each in ("input", "average"))
     busy = host.number(f"{path}/gpu_busy_percent")
-    corrected, uncorrected = (ras.counts(host, function.address, kind) for kind in ("ce", "ue"))
+    counts, bad_pages = ras.counts(host, function.address), ras.bad_pages(host, function.address)
+    errors = {kind: sum(by_block.values()) for kind, by_block in counts.items() if by_block}
     own = {
         "gfx_activity": busy,
         "umc_activity": host.number(f"{path}/mem_busy_percent"),
@@ -46,8 +47,10 @@ def read(host: Host, function: Function) -> Reading:
         memory_total=host.number(f"{path}/mem_info_vram_total"),
         temperature=degrees.get("junction", degrees.get("edge")),
         power=mean if now is None else now,
-        corrected=sum(corrected.values()) if corrected else None,
-        uncorrected=sum(uncorrected.values()) if uncorrected else None,
+        corrected=errors.get("ce"),
+        uncorrected=errors.get("ue"),
+        deferred=errors.get("de"),
+        bad_pages=None if bad_pages is None else len(bad_pages),
         own={name: value for name, value in own.items() if value is not None},
     )
 

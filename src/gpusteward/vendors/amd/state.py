@@ -8,8 +8,11 @@ from msgspec.structs import replace
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.host.base import Host
 from gpusteward.host.pci import DEVICES, is_asleep
-from gpusteward.vendors.amd import modes
+from gpusteward.vendors.amd import modes, pairs
+from gpusteward.vendors.amd.kfd import KfdNode
 from gpusteward.vendors.amd.reloads import Record
+
+_MODE = r"\b(?:[A-Z]PX|NPS\d+)\b"  # the driver may also say "Not supported"
 
 
 def path(address: str, kind: str) -> str:
@@ -42,20 +45,24 @@ def current(host: Host, address: str) -> tuple[str, str]:
 
 
 def available(host: Host, address: str, kind: str) -> list[str]:
-    return re.findall(r"\w+", host.text(f"{DEVICES}/{address}/available_{kind}_partition") or "")
+    return re.findall(_MODE, host.text(f"{DEVICES}/{address}/available_{kind}_partition") or "")
 
 
-def status(host: Host, address: str, dies: int, hive: int, record: Record) -> PartitionStatus:
+def status(host: Host, address: str, dies: int, node: KfdNode, record: Record) -> PartitionStatus:
     compute, memory = current(host, address)
     before = record.gpus[address].status if address in record.gpus else PartitionStatus()
-    # What the kernel has said since the boot counts for more than what is expected of it.
-    pairs = {
-        each: before.modes.get(each) or modes.expected_with(each, dies)
-        for each in available(host, address, "memory")
+    # What the driver has said since the boot counts for more than what is expected of it.
+    said = before.modes | pairs.known(host, address)
+    valid = {
+        mode: said.get(mode) or modes.expected_with(mode, dies, node.target)
+        for mode in available(host, address, "memory")
     }
-    listed = {compute, *available(host, address, "compute")}
-    pairs[memory] = tuple(mode for mode in modes.COMPUTE if mode in listed)
-    found = PartitionStatus(compute, memory, pairs, f"{hive:016x}" if hive else "")
+    listed = set(available(host, address, "compute"))
+    if "SPX" in listed and memory in modes.MEMORY[1:]:
+        # SPX needs NPS1. So this driver, like that of Linux 6.12, lists modes that it refuses.
+        listed &= set(modes.expected_with(memory, dies, node.target))
+    valid[memory] = tuple(mode for mode in modes.COMPUTE if mode in listed or mode == compute)
+    found = PartitionStatus(compute, memory, valid, f"{node.hive_id:016x}" if node.hive_id else "")
     if record.under_way and address in record.gpus:
         return replace(found, reloading=True, earlier=before.compute)
     return found

@@ -23,7 +23,9 @@ from gpusteward.vendors.amd import (
     kfd,
     labels,
     log,
+    pairs,
     plan,
+    ras,
     reloads,
     resets,
     sensors,
@@ -67,6 +69,8 @@ class Amd:
 
     async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
         host = site.host
+        for function in model.working(self, functions) if site.may_write else ():
+            await asyncio.to_thread(pairs.ask, host, function.address)
         cards = await asyncio.to_thread(read_cards, host, model.working(self, functions))
         unloaded = await asyncio.to_thread(_unloaded, host, functions)
         needs_reload = reloads.is_stale(host, reloads.read(host))
@@ -79,6 +83,8 @@ class Amd:
         ]
         gpus = [_with_reload_obstacle(gpu, cannot_reload) for gpu in gpus]
         answers = await ask_each(host, ioctls.describe, gpus)
+        # Those questions have woken any GPU that slept, so its counters can be read now.
+        gpus = await asyncio.to_thread(_with_memory_faults, host, gpus)
         described = [
             replace(card.described, facts=facts) for card, facts in zip(cards, answers, strict=True)
         ]
@@ -136,6 +142,9 @@ class Amd:
         await switch.until_no_compute(site.host)
         reloads.mark_stale(site.host)
 
+    def forget_errors(self, host: Host, address: str) -> None:
+        ras.forget(host, address)
+
     async def sample(self, site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
         return await from_sysfs(site.host, gpus, sensors.read)
 
@@ -188,6 +197,12 @@ def _unloaded(host: Host, functions: Sequence[pci.Function]) -> list[Gpu]:
         if each.reachable
         and not each.driver
         and (status := state.interrupted(each.address, record))
+    ]
+
+
+def _with_memory_faults(host: Host, gpus: Sequence[Gpu]) -> list[Gpu]:
+    return [
+        replace(gpu, problem=gpu.problem or ras.problem(host, gpu.function.address)) for gpu in gpus
     ]
 
 

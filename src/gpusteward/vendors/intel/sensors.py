@@ -1,6 +1,6 @@
 """Reads the sensors of i915 and xe. They count energy and idle time, and tell neither as a rate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
@@ -12,7 +12,7 @@ from gpusteward.vendors.sensors import MIB, Reading, from_sysfs, hwmon, scaled, 
 
 async def sample(host: Host, gpus: Sequence[Gpu]) -> dict[str, Reading]:
     found = await from_sysfs(host, gpus, _read)
-    awake = {address for address, each in found.items() if each.idle_seconds is not None}
+    awake = {address for address, each in found.items() if each.utilization is None}  # or it is 0
     on_xe = [
         each for each in gpus if each.function.driver == "xe" and each.function.address in awake
     ]
@@ -34,10 +34,22 @@ def _read(host: Host, function: Function) -> Reading:
         joules=next((each for each in joules if each is not None), None),  # card, else package
     )
     if function.driver == "xe":
-        reading.idle_seconds = scaled(host, f"{path}/tile0/gt0/gtidle/idle_residency_ms", 1e3)
+        tiles = (f"{path}/{name}" for name in host.names(path) if name.startswith("tile"))
+        reading.idle_seconds = _idle_seconds(host, tiles, "gtidle/idle_residency_ms")
     elif card := next((each for each in host.names(f"{path}/drm") if "card" in each), None):
-        reading.idle_seconds = scaled(host, f"{path}/drm/{card}/gt/gt0/rc6_residency_ms", 1e3)
+        reading.idle_seconds = _idle_seconds(host, [f"{path}/drm/{card}/gt"], "rc6_residency_ms")
         # Only Intel's own build of i915 has these.
         total, free = (host.number(f"{path}/drm/{card}/lmem_{e}_bytes") for e in ("total", "avail"))
         reading.memory_used = None if total is None or free is None else total - free
     return reading
+
+
+def _idle_seconds(host: Host, folders: Iterable[str], file: str) -> dict[str, float]:
+    """Read each GT. Since Meteor Lake the video engines have one of their own. A VF shows none."""
+    return {
+        name: seconds
+        for folder in folders
+        for name in host.names(folder)
+        if name.startswith("gt")
+        and (seconds := scaled(host, f"{folder}/{name}/{file}", 1e3)) is not None
+    }
