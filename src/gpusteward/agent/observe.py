@@ -17,7 +17,7 @@ from gpusteward.backoff import backoff
 from gpusteward.host import devices, pci, platforms, services, vfio
 from gpusteward.host.base import Host
 from gpusteward.vendors import guests, reasons
-from gpusteward.vendors.abilities import DriverKeeper, Installation, Virtualizer
+from gpusteward.vendors.abilities import DriverKeeper, Installation, VfLimiter, Virtualizer
 from gpusteward.vendors.finding import Finding, fault, unchecked
 from gpusteward.vendors.model import Glance, Gpu, Node, Site, Survey, Vendor, working
 
@@ -202,7 +202,7 @@ def _sight(site: Site, surveyor: _Surveyor, functions: Sequence[pci.Function]) -
     unseen = surveyor.outdatings, site.extras, site.rdma
     look = Look(own, vendor.glance(site, own), installation.ready, unseen) if own else Look()
     bad_nodes = check_nodes(site.host, survey)
-    wiring = {function.address: _wiring(site.host, function) for function in own}
+    wiring = {function.address: _wiring(site.host, vendor, function) for function in own}
     return Sighting(vendor, look, surveyor.surveyed, survey, bad_nodes, wiring, installation)
 
 
@@ -220,14 +220,17 @@ def _stands(site: Site, last: Sighting) -> bool:
     )
 
 
-def _wiring(host: Host, function: pci.Function) -> Wiring:
+def _wiring(host: Host, vendor: Vendor, function: pci.Function) -> Wiring:
     around = vfio.surroundings(host, function)
+    max_vfs = host.number(f"{function.path}/sriov_totalvfs") or 0
+    if max_vfs and isinstance(vendor, VfLimiter) and not vendor.makes_vfs(host, function):
+        max_vfs = 0
     return Wiring(
         lost=not function.reachable,
         console=function.console,
         parent=function.parent,
         vfs=function.enabled_vfs,
-        max_vfs=host.number(f"{function.path}/sriov_totalvfs") or 0,
+        max_vfs=max_vfs,
         driver_override=vfio.override(host, function.address),
         iommu_group=around.group,
         companions={each.address: each.driver or "" for each in around.companions},

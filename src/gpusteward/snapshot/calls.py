@@ -25,7 +25,10 @@ _POINTERS = {
     0xC0406400: (24, 16),  # DRM_IOCTL_VERSION
     0x40206445: (0, 8),  # DRM_IOCTL_AMDGPU_INFO
     0xC0286440: (16, 12),  # DRM_IOCTL_XE_DEVICE_QUERY
+    0xC0106479: (16, 8),  # DRM_IOCTL_I915_QUERY, in its item
 }
+# This argument only points to a list of items. The first, of 24 bytes, stands in its place.
+_I915_QUERY = 0xC0106479
 
 _thread = threading.local()
 
@@ -220,6 +223,9 @@ class _IoctlMemory:
     def __init__(self, request: int, argument: ctypes.Structure) -> None:
         self._argument, self._beyond = memoryview(argument).cast("B"), memoryview(bytearray())
         self._pointer, self._size_at = slice(0, 0), None
+        if request == _I915_QUERY:
+            item = (ctypes.c_char * 24).from_address(struct.unpack_from("=8xQ", self._argument)[0])
+            self._argument = memoryview(item).cast("B")
         if request in _POINTERS:
             at, self._size_at = _POINTERS[request]
             self._pointer = slice(at, at + 8)
@@ -243,7 +249,8 @@ class _IoctlMemory:
 
     def _size(self) -> int:
         at = self._size_at
-        return 0 if at is None else int(struct.unpack_from("=I", self._argument, at)[0])
+        size = 0 if at is None else int(struct.unpack_from("=i", self._argument, at)[0])
+        return max(size, 0)  # i915 puts a negative errno there
 
 
 def _key(name: str, args: Sequence[int | str]) -> str:

@@ -24,6 +24,8 @@ MACHINES = [
     "flex-170+arc-b60+arrow-lake,vfs=2",
     "a10:2,driver=vgpu",
     "t4:2+mi210,vfio=1,os=ubuntu22.04,kernel=5.15.0-1-generic",
+    "strix-halo",
+    "mi355x:2,partition=qpx",
     "none",
 ]
 
@@ -167,3 +169,10 @@ def test_no_file_is_overwritten(at, file):
     file.write_text("mine")
     assert "exists already" in run("snapshot", file, code=2).stderr
     assert file.read_text() == "mine"
+
+
+def test_a_snapshot_has_the_answer_to_i915s_query(at, file):
+    at("flex-170,i915=upstream")
+    run("snapshot", file)
+    [gpu] = json.loads(run("inspect", "--snapshot", file, "-ojson").stdout)["gpus"]
+    assert gpu["memoryMiB"] == 14248

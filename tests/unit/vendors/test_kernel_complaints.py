@@ -38,7 +38,10 @@ AMDGPU = {
 INTEL = {
     ("i915", "[drm] *ERROR* Failed to reset chip"): WEDGED,
     ("i915", "[drm] *ERROR* GT0: Failed to initialise HW following reset (-5)"): WEDGED,
-    ("i915", "[drm] *ERROR* Failed to initialize GPU, declaring it wedged!"): WEDGED,
+    ("i915", "[drm] *ERROR* Failed to initialize GPU, declaring it wedged!"): (
+        "passing",
+        "DriverStartFailed",
+    ),
     ("i915", "[drm] device wedged, needs recovery"): WEDGED,
     ("i915", "[drm] GT0: Resetting chip for stopped heartbeat on rcs0"): RESET,
     ("i915", "Resetting chip for hang on rcs0"): RESET,

@@ -2,19 +2,28 @@
 
 import ctypes
 import errno
+import os
 import struct
-from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from ctypes import c_int, c_int32, c_uint32, c_uint64, c_void_p
 
 import msgspec
 
 from gpusteward.host import ioctl
 from gpusteward.host.native import DeviceFile, Native
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, proven, refused
+from gpusteward.vendors.finding import Finding, fault, proven, refused, unchecked
 
 
 class _GetParam(ctypes.Structure):
     _fields_ = (("parameter", c_int), ("value", c_void_p))
+
+
+class _I915Query(ctypes.Structure):
+    _fields_ = (("count", c_uint32), ("flags", c_uint32), ("items", c_uint64))
+
+
+class _I915QueryItem(ctypes.Structure):
+    _fields_ = (("query", c_uint64), ("size", c_int32), ("flags", c_uint32), ("data", c_uint64))
 
 
 class _XeQuery(ctypes.Structure):
@@ -30,12 +39,22 @@ class _XeQuery(ctypes.Structure):
 _BOTH = ioctl.READ | ioctl.WRITE
 I915_GETPARAM = ioctl.number(_BOTH, "d", ioctl.DRM_COMMAND_BASE + 0x06, _GetParam)
 I915_THROTTLE = ord("d") << 8 | ioctl.DRM_COMMAND_BASE + 0x18  # it has no argument
+I915_QUERY = ioctl.number(_BOTH, "d", ioctl.DRM_COMMAND_BASE + 0x39, _I915Query)
 XE_DEVICE_QUERY = ioctl.number(_BOTH, "d", ioctl.DRM_COMMAND_BASE + 0x00, _XeQuery)
 
 _I915_CHIPSET_ID = 4
 _XE_MEMORY_REGIONS, _XE_CONFIG = 1, 2
-_XE_REGION = struct.Struct("=H6xQQ64x")  # class, total size and used
-_XE_VRAM = 1
+_I915_ENGINES, _I915_MEMORY_REGIONS = 2, 4
+# Both drivers give a class and a total size. Then xe gives what is used, and i915 what is free.
+_REGION = struct.Struct("=H6xQQ64x")
+_VRAM = 1
+
+_NEVER_STARTED = unchecked(
+    "driver",
+    reasons.START_FAILED,
+    "i915 could not start it, most often because the host lacks its GuC firmware; the kernel's "
+    "log names the file; install the firmware, and reboot or load i915 again",
+)
 
 
 class IntelRequest(msgspec.Struct):
@@ -55,8 +74,22 @@ def _xe_query(device: DeviceFile, query: int) -> bytes:
 
 
 def _xe_vram(device: DeviceFile, *, used: bool = False) -> int:
-    regions = _XE_REGION.iter_unpack(_xe_query(device, _XE_MEMORY_REGIONS))
-    return sum(taken if used else size for kind, size, taken in regions if kind == _XE_VRAM)
+    regions = _REGION.iter_unpack(_xe_query(device, _XE_MEMORY_REGIONS))
+    return sum(taken if used else size for kind, size, taken in regions if kind == _VRAM)
+
+
+def _i915_query(device: DeviceFile, query: int) -> bytes:
+    """Return the entries of an answer, which follow a count and its padding."""
+    item = _I915QueryItem(query=query)
+    request = _I915Query(1, 0, ctypes.addressof(item))
+    device.ioctl(I915_QUERY, request)  # with no size, the driver gives the one it needs
+    answer = ctypes.create_string_buffer(max(item.size, 0))
+    if item.size > 0:
+        item.data = ctypes.addressof(answer)
+        device.ioctl(I915_QUERY, request)
+    if item.size < 0:  # the ioctl succeeds, and the item has the error
+        raise OSError(-item.size, os.strerror(-item.size))
+    return answer.raw[16:]
 
 
 def _device_id(device: DeviceFile, driver: str) -> int:
@@ -77,10 +110,21 @@ def _i915_is_wedged(device: DeviceFile) -> bool:
     return False
 
 
-def xe_memory(native: Native, request: str) -> int:
+def _i915_never_started(device: DeviceFile) -> bool:
+    """i915 also calls a GPU wedged that it could not start. Only such a one has no engines."""
+    try:
+        return not _i915_query(device, _I915_ENGINES)
+    except OSError:
+        return False
+
+
+def memory(native: Native, request: str) -> int:
     """Return the bytes of VRAM behind a node."""
     with native.open(request) as device:
-        return _xe_vram(device) if ioctl.drm_driver(device) == "xe" else 0
+        if (driver := ioctl.drm_driver(device)) != "i915":
+            return _xe_vram(device) if driver == "xe" else 0
+        regions = _REGION.iter_unpack(_i915_query(device, _I915_MEMORY_REGIONS))
+        return sum(size for kind, size, _ in regions if kind == _VRAM)
 
 
 def xe_memory_used(native: Native, request: str) -> int:
@@ -98,7 +142,7 @@ def probe(native: Native, request: IntelRequest) -> Finding:
                 return fault("driver", "WrongDevice", message)
             device_id = _device_id(device, name)
             if name == "i915" and _i915_is_wedged(device):
-                return wedged
+                return _NEVER_STARTED if _i915_never_started(device) else wedged
     except OSError as error:
         # xe refuses every ioctl in this way, even the one for its name.
         return wedged if error.errno == errno.ECANCELED else refused(path, error)

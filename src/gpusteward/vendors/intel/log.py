@@ -1,11 +1,19 @@
 """What i915 and xe write to the kernel's log. The first row that fits counts."""
 
 from gpusteward.vendors.complaints import APPLICATION_FAULT, Complaint
-from gpusteward.vendors.reasons import DRIVER_RESET, WEDGED
+from gpusteward.vendors.reasons import DRIVER_RESET, START_FAILED, WEDGED
 
 COMPLAINTS = (
+    # The host's missing firmware causes these as well. The probe tells whether the GPU is wedged.
     Complaint(
-        r"declared device \S+ as wedged|declaring it wedged|device wedged, needs recovery",
+        r"(\w+) firmware (\S+): fetch failed",
+        "passing",
+        START_FAILED,
+        "{0} cannot load its {1} firmware from {2}",
+    ),
+    Complaint(r"Failed to initialize GPU", "passing", START_FAILED, "{0} could not start it"),
+    Complaint(
+        r"declared device \S+ as wedged|device wedged, needs recovery",
         "recoverable",
         WEDGED,
         "{0} has declared it wedged",

@@ -54,8 +54,8 @@ class Intel:
     async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
         host, working = site.host, model.working(self, functions)
         gpus = await asyncio.to_thread(lambda: [_gpu(site, function) for function in working])
-        on_xe = [gpu for gpu in gpus if gpu.function.driver == "xe"]  # only i915 tells sysfs
-        for gpu, size in zip(on_xe, await ask_each(host, ioctls.xe_memory, on_xe), strict=True):
+        unsized = [gpu for gpu in gpus if not gpu.memory_mib]  # only Intel's own i915 tells sysfs
+        for gpu, size in zip(unsized, await ask_each(host, ioctls.memory, unsized), strict=True):
             gpus[gpus.index(gpu)] = _with_memory(gpu, size or 0)
         return Survey(
             gpus=tuple(gpus),
@@ -80,6 +80,15 @@ class Intel:
         job = runtimes.Job(level_zero.LOADER, function.address)
         view = structs.replace(access.view(), libraries=libraries)
         return await runtimes.deepen(host, level_zero.probe, job, view, depth, finding)
+
+    def makes_vfs(self, host: Host, function: pci.Function) -> bool:
+        """The kernel's own i915 makes none. Intel's builds that do have a folder to set them up."""
+        if function.driver != "i915" or function.enabled_vfs:
+            return True
+        drm = f"{function.path}/drm"
+        cards = [f"{drm}/{name}" for name in host.names(drm) if name.startswith("card")]
+        folders = (f"{card}/{name}" for card in cards for name in ("iov", "prelim_iov"))
+        return not cards or any(map(host.find, folders))  # with no card, it is still starting
 
     def incident(self, line: str) -> Incident | None:
         return complaints.read(line, self.drivers, log.COMPLAINTS)
