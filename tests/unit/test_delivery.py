@@ -17,6 +17,7 @@ from tests.support import CHECKOUT
 
 EXAMPLES = CHECKOUT / "examples"
 KUBELETS = {
+    "aks": "/var/lib/kubelet",
     "k3s": "/var/lib/kubelet",
     "rke2": "/var/lib/kubelet",
     "microk8s": "/var/snap/microk8s/common/var/lib/kubelet",
@@ -75,6 +76,15 @@ def test_karpenters_taint_is_the_one_that_is_lifted():
     pool = yaml.safe_load((EXAMPLES / "gitops/karpenter.yaml").read_text())
     [taint] = pool["spec"]["template"]["spec"]["startupTaints"]
     assert taint["key"] == PolicySpec().validation.taint_key
+
+
+def test_karpenter_leaves_room_for_the_agent():
+    pool = yaml.safe_load((EXAMPLES / "gitops/karpenter.yaml").read_text())
+    labels = pool["spec"]["template"]["metadata"]["labels"]
+    agent = agent_blueprint(AgentSettings("any"), PolicySpec().host_paths, "info").template["spec"]
+    [required] = agent["affinity"]["nodeAffinity"].values()
+    [term] = required["nodeSelectorTerms"]
+    assert all(labels.get(wanted["key"]) in wanted["values"] for wanted in term["matchExpressions"])
 
 
 def test_the_workflow_and_its_scripts_pass_their_linters():
