@@ -15,7 +15,11 @@ _DIES = {"74a0": 6}
 _DIES |= dict.fromkeys(("74a2", "74a8"), 4)
 _DIES |= dict.fromkeys(("74a1", "74a5", "74a9", "75a0", "75a3"), 8)
 _BY_DIES = {8: {"DPX", "QPX"}, 6: {"TPX"}, 4: {"DPX"}}  # beside SPX and CPX
-_BY_MEMORY = {"NPS1": {*COMPUTE}, "NPS2": {"DPX"}, "NPS4": {"TPX", "QPX", "CPX"}}
+_BY_MEMORY: dict[str, set[str]] = {
+    "NPS1": {*COMPUTE},
+    "NPS2": {"DPX"},
+    "NPS4": {"TPX", "QPX", "CPX"},
+}
 _GFX950_BY_MEMORY = _BY_MEMORY | {"NPS2": {"DPX", "QPX", "CPX"}}  # MI350X and MI355X
 
 
