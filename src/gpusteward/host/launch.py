@@ -17,12 +17,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gpusteward.host import sandbox
+from gpusteward.host import sandbox, selinux
 from gpusteward.host.base import HostError
 from gpusteward.host.native import View
-
-_SELINUX = Path("/sys/fs/selinux/enforce")
-_FOR_ANY_CONTAINER = "context=system_u:object_r:container_file_t:s0"
 
 
 class Command(NamedTuple):
@@ -73,7 +70,8 @@ class LocalLauncher:
         try:
             if not top.is_mount():
                 top.mkdir(exist_ok=True)
-                sandbox.mount_memory(str(top), _FOR_ANY_CONTAINER if _SELINUX.exists() else "")
+                options = f"context={selinux.FOR_ANY_CONTAINER}" if selinux.is_enabled() else ""
+                sandbox.mount_memory(str(top), options)
             for name, mode in folders.items():
                 (top / name).mkdir(exist_ok=True)
                 (top / name).chmod(mode)
