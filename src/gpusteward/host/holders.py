@@ -10,6 +10,7 @@ from gpusteward.host.devices import Numbers, node_numbers
 # systemd's cgroup driver writes _ for -, and a static pod's UID has neither.
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
 _POD_LOGS = "/var/log/pods"  # the kubelet names each folder namespace_name_uid
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # the same number on every kernel
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ def holders(host: Host, numbers: Collection[Numbers]) -> list[Process]:
         if any(_numbers(host, pid, path) in numbers for path in _device_paths(host, pid))
     )
     return [process for process in found if process]
+
+
+def some_are_hidden(host: Host) -> bool:
+    """Whether the host's /proc leaves out processes, as on Talos with workload isolation."""
+    return host.link_name("/proc/1/ns/pid") not in (None, _INITIAL_PID_NAMESPACE)
 
 
 def pod_names(host: Host) -> dict[str, str]:

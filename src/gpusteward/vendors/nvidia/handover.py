@@ -7,7 +7,7 @@ import re
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
-from gpusteward.host.holders import holders
+from gpusteward.host.holders import holders, some_are_hidden
 from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver, kernel, smi
 
@@ -33,6 +33,8 @@ async def release(site: Site, function: pci.Function) -> None:
         await _take_lock(host, address)
     elif users := await asyncio.to_thread(_users, site, address):
         raise HostError("; ".join(filter(None, (f"{address} is open in {users}", complaint))))
+    elif complaint and _persistence_daemon_is_hidden(site):
+        raise HostError(f"nvidia-persistenced may have {address} open, unseen; {complaint}")
 
 
 async def adopt(site: Site, function: pci.Function) -> None:
@@ -76,6 +78,11 @@ def _check_modesetting(host: Host, function: pci.Function) -> None:
             f"nvidia_drm holds {function.address}: load it with modeset=0, "
             "or use driver 580.105 or later, which can let go of one GPU"
         )
+
+
+def _persistence_daemon_is_hidden(site: Site) -> bool:
+    host = site.host
+    return some_are_hidden(host) and driver.persistence_daemon_runs(host, driver.find_driver(site))
 
 
 def _users(site: Site, address: str) -> str:

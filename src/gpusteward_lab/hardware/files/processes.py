@@ -1,6 +1,7 @@
 """The folders in /proc of processes that have a simulated device open."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from gpusteward_lab.hardware.boot import OpenFile
@@ -8,12 +9,18 @@ from gpusteward_lab.hardware.tree import CharDevice, Folder, Link, Node, Tree, a
 
 _NAME_LENGTH = 15
 _FIRST_DESCRIPTOR = 3
+PID_NAMESPACE, INITIAL_PID_NAMESPACE = "/proc/1/ns/pid", Link(f"pid:[{0xEFFFFFFC}]")
 
 
 def added(tree: Tree, files: Sequence[OpenFile]) -> Tree:
+    """Where pods have a PID namespace to themselves, /proc leaves out the host's services."""
+    sandboxed = False
+    with suppress(OSError):  # a test may have damaged /proc
+        sandboxed = tree.lookup(PID_NAMESPACE, follow=False)[1] != INITIAL_PID_NAMESPACE
     by_pid: dict[str, list[OpenFile]] = {}
     for file in files:
-        by_pid.setdefault(str(file.task.pid), []).append(file)
+        if not (sandboxed and file.task.cgroup.startswith("/system.slice/")):
+            by_pid.setdefault(str(file.task.pid), []).append(file)
     return tree.extended("proc", {pid: Folder(partial(_files, own)) for pid, own in by_pid.items()})
 
 

@@ -4,6 +4,7 @@ import posixpath
 
 from gpusteward_lab.hardware import layouts
 from gpusteward_lab.hardware.boot import DRIVER_ROOT, Boot
+from gpusteward_lab.hardware.files.processes import INITIAL_PID_NAMESPACE, PID_NAMESPACE
 from gpusteward_lab.hardware.spec import NodeSpec
 from gpusteward_lab.hardware.tree import File, Folder, Link, Tree, attribute
 
@@ -29,6 +30,7 @@ def add(tree: Tree, boot: Boot) -> None:
         tree.add(f"/usr/bin/{name}", program())
     tree.add(f"/var/log/pods/kube-system_kube-proxy_{'0' * 32}", Folder())
     tree.add("/proc/1/comm", attribute("systemd"))
+    tree.add(PID_NAMESPACE, INITIAL_PID_NAMESPACE)
     tree.add("/proc/1/mountinfo", attribute(_mounts(boot)))
     if boot.container_pid:
         tree.add(f"/proc/{boot.container_pid}/comm", attribute("nvidia-driver"))
