@@ -30,7 +30,7 @@ def gpu_table(gpus: Sequence[GPUStatus], no_verdict: str, *, modes: bool = False
                 f"{gpu.vendor} {gpu.index}",
                 gpu.address,
                 gpu.model or "unknown",
-                f"{gpu.memory_mib / 1024:.0f} GiB" if gpu.memory_mib else "-",
+                _memory(gpu),
                 f"{gpu.driver or 'none'} {gpu.driver_version}".strip(),
                 *[mode_of(gpu)] * modes,
                 _devices(gpu),
@@ -89,3 +89,9 @@ def _verdict(gpu: GPUStatus, no_verdict: str) -> Text:
     word, style = _RESULTS[gpu.verdict.result]
     deferred = "".join(f", next {each} check deferred" for each in gpu.verdict.deferred)
     return text(f"{word} ({gpu.verdict.depth}){deferred}", style)
+
+
+def _memory(gpu: GPUStatus) -> str:
+    if gpu.unified_memory_mib:
+        return f"{gpu.unified_memory_mib / 1024:.0f} GiB unified"
+    return f"{gpu.memory_mib / 1024:.0f} GiB" if gpu.memory_mib else "-"

@@ -13,7 +13,7 @@ from gpusteward.snapshot.record import RecordingHost
 from gpusteward.vendors.registry import VENDORS
 
 _OF_THE_HOST = """
-    /etc/os-release /proc/devices /proc/1/mountinfo /proc/sys/kernel/osrelease
+    /etc/os-release /proc/devices /proc/meminfo /proc/1/mountinfo /proc/sys/kernel/osrelease
     /proc/sys/kernel/random/boot_id /sys/class/dmi/id/sys_vendor /sys/class/dmi/id/product_name
     /sys/devices/system/node/online /sys/class/misc/vfio/dev /sys/class/misc/iommu/dev
     /sys/class/vfio/*/dev /sys/bus/mdev/devices/*/mdev_type/name

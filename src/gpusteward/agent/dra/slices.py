@@ -11,6 +11,7 @@ from typing import Any
 
 from gpusteward.agent.dra.wares import Ware, label, place_of
 from gpusteward.agent.picture import Card
+from gpusteward.api.node import Description
 
 Json = dict[str, Any]
 
@@ -103,7 +104,8 @@ def _nature(ware: Ware) -> tuple[str, str, int]:
         return card.vendor.layout_field, ware.shape.place.profile, ware.shape.memory_mib
     assert device
     # On VFIO a GPU cannot tell its memory.
-    memory = card.gpu.memory_mib or (card.description.memory_mib if card.description else 0)
+    recalled = card.description or Description()
+    memory = card.gpu.usable_memory_mib or recalled.memory_mib or recalled.unified_memory_mib
     if device.guest and device.guest.vgpu_type:
         return "vgpu", device.guest.vgpu_type, 0
     if device.guest:

@@ -49,7 +49,9 @@ def open_errands(errands: Mapping[str, Errand], now: Assignment) -> dict[str, Er
     settled = {
         card.address
         for card in now.found.cards
-        if card.gpu.memory_mib and card.address not in now.plan.touched and not now.found.stale
+        if card.gpu.usable_memory_mib
+        and card.address not in now.plan.touched
+        and not now.found.stale
     }
     return {address: each for address, each in errands.items() if address not in settled}
 

@@ -19,7 +19,9 @@ def labels(survey: Survey, offerings: Sequence[Offering], naming: Naming) -> dic
         return found
     divided = [gpu for gpu in survey.gpus if _is_divided(gpu) and gpu.mode == "container"]
     product = found.get(f"{WHOLE}.product", "")
-    wholes = [each for each in offerings if each.gpu.memory_mib and not _is_divided(each.gpu)]
+    wholes = [
+        each for each in offerings if each.gpu.usable_memory_mib and not _is_divided(each.gpu)
+    ]
     instances: dict[str, list[Offering]] = {}
     for each in offerings:
         if PROFILE in each.device.traits:

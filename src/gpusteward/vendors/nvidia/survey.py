@@ -188,6 +188,7 @@ def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.N
         uuid=known.uuid,
         model=known.name,
         memory_mib=answer.memory_mib,
+        unified_memory_mib=_host_memory_mib(host) if answer.unified_memory else 0,
         driver_version=userland.module_version,
         devices=devices,
         nodes=nodes,
@@ -200,6 +201,11 @@ def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.N
     if answer.mig and answer.mig.enabled and minors and not userland.serves_vgpus:
         return mig_devices.for_containers(host, userland.driver, gpu, minors[0], answer.mig)
     return gpu
+
+
+def _host_memory_mib(host: Host) -> int:
+    total = re.search(r"^MemTotal: +(\d+) kB", host.text("/proc/meminfo") or "", re.MULTILINE)
+    return int(total[1]) >> 10 if total else 0
 
 
 def _divided(

@@ -35,6 +35,7 @@ def add(tree: Tree, boot: Boot) -> None:
     if boot.container_pid:
         tree.add(f"/proc/{boot.container_pid}/comm", attribute("nvidia-driver"))
     tree.add("/proc/devices", attribute(_device_majors(boot)))
+    tree.add("/proc/meminfo", attribute("MemTotal:       125506464 kB"))
     tree.add("/proc/sys/kernel/osrelease", attribute(boot.spec.kernel))
     tree.add("/proc/sys/kernel/random/boot_id", attribute(boot.id))
     # A driver container's pod mounts these.

@@ -26,7 +26,7 @@ class Wish:
 def is_described(gpu: GPUStatus) -> bool:
     """Only NVML tells a GPU's memory, so one that has memory and no MIG mode cannot have one."""
     if gpu.mig is None:
-        return bool(gpu.memory_mib)
+        return bool(gpu.memory_mib or gpu.unified_memory_mib)
     return bool(gpu.mig.profiles) or not gpu.mig.enabled
 
 
