@@ -5,11 +5,13 @@ import fnmatch
 import pytest
 
 from gpusteward.vendors.nvidia.layout import MULTIARCH
+from gpusteward_lab import operands
 from gpusteward_lab.hardware.layouts import LAYOUTS
 from gpusteward_lab.node.plan import HOST_ROOT
 from tests.support import eventually
 
 GPU = "nvidia.com/gpu"
+EXPORTER = operands.DCGM_EXPORTER
 
 
 @pytest.mark.release
@@ -26,6 +28,19 @@ def test_a_pod_computes_on_each_clouds_host(cluster, host):
     assert "Test PASSED" in cluster.output("add")
     told = cluster.output("triton") == f"{MULTIARCH}/libcuda.so.1\n"
     assert told == cluster.report("e")["injection"].endswith("not refreshed")
+
+
+@pytest.mark.release
+def test_the_exporter_loads_nvml_from_gkes_folder(cluster):
+    cluster.join_settled("e=t4,host=gke")
+    cluster.set_policy({"operands": {EXPORTER: {"enabled": True}}})
+
+    def ready():
+        pods = cluster.get("pods", "--namespace=gpusteward", "--field-selector=spec.nodeName=e")
+        statuses = (s for pod in pods["items"] for s in pod["status"].get("containerStatuses", []))
+        return [status["ready"] for status in statuses if status["name"] == EXPORTER]
+
+    eventually(ready, [True])
 
 
 @pytest.mark.release

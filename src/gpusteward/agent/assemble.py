@@ -125,7 +125,8 @@ def _cards(sighting: Sighting, identities: Mapping[str, Identity], boot_id: str)
         description = description_of(gpu) or identity.description
         card = Card(vendor, index, gpu, sighting.survey, (), wiring, vgpus, types, description)
         former_uuid = _former_uuid(identity, surveyed.get(address), surveyed.values())
-        card = replace(card, driver_root=sighting.installation.root, former_uuid=former_uuid)
+        root, env = sighting.installation.root, sighting.installation.env
+        card = replace(card, driver_root=root, driver_env=env, former_uuid=former_uuid)
         early = _before_driver(vendor, gpu.function, listed=address in present)
         devices: Sequence[Device | None] = gpu.devices or [None]
         subjects = (_subject(card, each, early, sighting, boot_id) for each in devices)

@@ -151,6 +151,7 @@ class Installation:
     ready: bool = False  # it is loaded, and has finished starting
     in_the_way: tuple[str, ...] = ()  # modules and mounts that a new driver container would meet
     notices: Mapping[str, str] = field(default_factory=dict)  # files for the vendor's containers
+    libraries: str = ""  # their folder on the host
     version: str = ""  # these three are as in DriverStatus
     digest: str = ""
     awaits: str = ""

@@ -7,9 +7,13 @@ import stat
 
 import pytest
 
+from gpusteward.api.change import OperandUse
 from gpusteward.api.mig import Mig
-from gpusteward.api.profile import Rule
+from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER
+from gpusteward.api.policy import Check
+from gpusteward.api.profile import CONTAINER, Rule
 from gpusteward.vendors.nvidia.layout import MULTIARCH
+from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.layouts import LAYOUTS
 from gpusteward_lab.hardware.tree import Link
 from gpusteward_lab.light.injection import container_view, with_cdi
@@ -181,3 +185,22 @@ async def test_on_each_clouds_host_a_gpu_is_divided_proven_and_given_to_a_pod(sh
     await node.prepare("pod", next(iter(node.api.devices())))
     library = node.view("pod").libraries["libcuda.so.1"]
     assert node.machine.tree.lookup(library)[1].artifact == "libcuda.so.1"
+
+
+async def test_an_administrators_check_can_run_nvidia_smi_on_gke(bench):
+    node = await bench("t4,host=gke", checks=(Check("asks", ("nvidia-smi", "-L"), "driver"),))
+    assert "check asks passed" in (await node.settled("1/1")).gpus[0].verdict.message
+
+
+@pytest.mark.parametrize("host", [*LAYOUTS, "rhcos,driver=container"])
+async def test_a_relative_link_leads_an_exporter_to_the_drivers_libraries(bench, host):
+    exporter = OperandUse("dcgm-exporter", "DriverClient", ("nvidia",), (CONTAINER,))
+    node = await bench(f"t4,host={host}", operands=(exporter,))
+    if node.machine.spec.driver_container:
+        node.machine.start_driver("compute")
+    await node.settled("1/1")
+    link = f"{DRIVER_LIBRARIES_FOLDER}/nvidia"
+    assert node.machine.tree.read_link(link).startswith("../")
+    assert node.machine.tree.lookup(f"{link}/libnvidia-ml.so.1")[1].artifact == "libnvidia-ml.so.1"
+    node.amend(operands=())
+    await node.until(lambda: not SimulatedHost(node.machine).find(link))

@@ -190,11 +190,15 @@ _TOOLKIT = BuiltIn(
 )
 
 # With no nvidia runtime to inject them, the exporter takes the driver's libraries from the mounts.
-# The image's own folders come first, so that it keeps its C library.
+# The image's own folders come first, so that it keeps its C library. The agent's link leads to the
+# driver wherever it is, and the usual folders serve while a node's agent is yet to be upgraded.
+_USUAL_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64")
 _LIBRARY_PATH = ":".join(
-    f"{root}/{folder}"
-    for root in ("", "/driver-root", "/host")
-    for folder in ("usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64")
+    (
+        *_USUAL_FOLDERS,
+        f"/host{names.DRIVER_LIBRARIES_FOLDER}/nvidia",
+        *(root + folder for root in ("/driver-root", "/host") for folder in _USUAL_FOLDERS),
+    )
 )
 _DCGM_EXPORTER = BuiltIn(
     OperandUse(operand.DCGM_EXPORTER, "DriverClient", ("nvidia",), (CONTAINER,)),

@@ -55,6 +55,7 @@ def installation(site: Site) -> Installation:
         mode=VGPU if vgpu else CONTAINER,
         on_host=on_host,
         ready=ready,
+        libraries=found.on_host(found.folder),
         root=root,
         env=env,
         notices=_notices(site, found, vgpu=vgpu) if ready else {},
