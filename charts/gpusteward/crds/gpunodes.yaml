@@ -1619,6 +1619,11 @@ spec:
                               memoryMiB:
                                 description: The memory of one.
                                 type: integer
+                              vgpuTypes:
+                                description: The vGPU types that run on one.
+                                type: array
+                                items:
+                                  type: string
                             required:
                             - name
                             - most
@@ -1712,6 +1717,11 @@ spec:
                                   memoryMiB:
                                     description: The memory of one.
                                     type: integer
+                                  vgpuTypes:
+                                    description: The vGPU types that run on one.
+                                    type: array
+                                    items:
+                                      type: string
                                 required:
                                 - name
                                 - most

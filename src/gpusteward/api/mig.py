@@ -32,6 +32,7 @@ class MigProfile(Model, frozen=True):
         tuple[int, ...], doc("The decoders, encoders, JPEG and optical flow engines that it takes.")
     ] = ()
     memory_mib: Annotated[int, doc("The memory of one.")] = field(default=0, name="memoryMiB")
+    vgpu_types: Annotated[tuple[str, ...], doc("The vGPU types that run on one.")] = ()
 
 
 class MigStatus(Model, frozen=True):

@@ -21,7 +21,12 @@ class Profile(msgspec.Struct, frozen=True, array_like=True):
     decoders: int
     jpeg: int
     ofa: int
-    vgpu_id: int | None = None
+    vgpu_id: int = 0
+    encoders: int = 0
+
+    @property
+    def media_engines(self) -> tuple[int, int, int, int]:
+        return self.decoders, self.encoders, self.jpeg, self.ofa
 
     @property
     def slices(self) -> int:
@@ -55,14 +60,22 @@ class MigSupport(msgspec.Struct, frozen=True):
         return range(0, self.whole.slices - profile.slices + 1, profile.size)
 
     def free_starts(self, profile: Profile, taken: Sequence[Placed]) -> list[int]:
-        if profile.ofa + sum(each.profile.ofa for each in taken) > self.whole.ofa:
+        if not self._engine_room(profile, taken):
             return []
         spans = [(each.start, each.profile.size) for each in taken]
         return unoccupied(self.starts(profile), profile.size, spans)
 
     def capacity(self, profile: Profile, taken: Sequence[Placed] = ()) -> int:
-        free = len(self.free_starts(profile, taken))
-        return min(free, self.whole.ofa) if profile.ofa else free
+        return min(len(self.free_starts(profile, taken)), self._engine_room(profile, taken))
+
+    def _engine_room(self, profile: Profile, taken: Sequence[Placed]) -> int:
+        """Return how many more instances of a profile the media engines that are left allow."""
+        room = self.whole.size
+        for kind, needed in enumerate(profile.media_engines):
+            used = sum(placed.profile.media_engines[kind] for placed in taken)
+            if needed:
+                room = min(room, (self.whole.media_engines[kind] - used) // needed)
+        return room
 
     def instance_id(self, profile: Profile, start: int) -> int:
         """Ids number the halves of the memory, then its quarters and so on; the whole is 0."""

@@ -43,7 +43,7 @@ class NvSwitch(msgspec.Struct, frozen=True):
     """The switches on a board of eight GPUs."""
 
     device_id: int
-    count: int
+    count: int  # of those on the PCI bus
 
 
 class VgpuType(NamedTuple):
@@ -65,6 +65,7 @@ class VgpuSupport(msgspec.Struct, frozen=True):
     board: str  # how every type's name begins
     gib: int
     ids: dict[str, str]  # the rest of the names, by the first of their consecutive ids
+    backed_series: str = "C"  # of its MIG-backed types
 
     def types(self) -> list[VgpuType]:
         return [
@@ -91,8 +92,9 @@ class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia"):
             return self.vgpu.types() if self.vgpu else []
         backed = []
         for profile in self.mig.profiles:
-            size, _, media = profile.name.partition(".")[2].partition("gb")
-            name = f"{self.vgpu.board}-{profile.slices}-{size}C{'ME' if media else ''}"
+            size, _, suffix = profile.name.partition(".")[2].partition("gb")
+            series = self.vgpu.backed_series + ("ME" if suffix == "+me" else "")
+            name = f"{self.vgpu.board}-{profile.slices}-{size}{series}"
             if profile.vgpu_id:
                 most = self.mig.capacity(profile)
                 backed.append(VgpuType(profile.vgpu_id, name, int(size), most, profile.id))

@@ -45,7 +45,7 @@ _PATTERNS["kernel"] = r"[0-9][-+.0-9A-Za-z_]{0,63}"
 _PATTERNS["kubelet"] = r"/var/lib(/[a-z0-9][-a-z0-9]{0,20}){1,4}"
 _PATTERNS["containerd"] = r"1\.7"
 _NEED_NO_GPU = ("os", "host", "kernel", "rdma", "kubelet", "containerd")
-_MIG_TERM = r"[1-9]g\.[0-9]{1,3}gb(\.me)?(:[1-9])?"
+_MIG_TERM = r"[1-9]g\.[0-9]{1,3}gb(\.me|\.me\.all|\.gfx|-me)?(:[1-9])?"
 _PATTERNS["mig"] = rf"on|{_MIG_TERM}(\+{_MIG_TERM})*"
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
@@ -269,7 +269,7 @@ def _parse_layout(options: dict[str, str], models: tuple[Model, ...]) -> tuple[s
     if options.get("driver") == "container":
         raise SpecError(f"mig={text} needs a driver at boot, so it cannot go with driver=container")
     terms = [term.partition(":") for term in text.split("+")]
-    names = [name.replace(".me", "+me") for name, _, count in terms for _ in range(int(count or 1))]
+    names = [name.replace("gb.", "gb+") for name, _, count in terms for _ in range(int(count or 1))]
     for model in models:
         if isinstance(model, NvidiaModel) and model.mig and not model.mig.arrange(names):
             valid = ", ".join(each.name.replace("+", ".") for each in model.mig.profiles)

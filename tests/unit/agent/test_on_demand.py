@@ -71,6 +71,19 @@ async def test_the_counters_admit_what_the_gpu_does_and_fill_it_in_any_order(nod
     assert not first_fit(pool, ["1g.10gb", "7g.80gb"])
 
 
+async def test_suffixed_profiles_are_claimed_by_name_and_share_the_media_engines(shop):
+    node = await shop("rtx-pro-6000", ON_DEMAND, allocation="devicePlugin")
+    await node.until(lambda: not node.instances())
+    [pool] = node.api.pools.values()
+    assert len({device["name"] for device in pool.devices}) == len(pool.devices) == 30
+    assert first_fit(pool, ["2g.48gb+me.all", "1g.24gb-me", "1g.24gb-me"])
+    assert not first_fit(pool, ["2g.48gb+me.all", "1g.24gb+gfx"])
+    wanted = ["1g.24gb+me", "1g.24gb-me", "2g.48gb+gfx"]
+    for number, name in enumerate(first_fit(pool, wanted)):
+        await node.prepare(f"pod-{number}", name)
+    assert sorted(instance.profile.name for instance in node.instances()) == wanted
+
+
 async def test_instances_come_and_go_with_claims_and_disturb_nothing(node):
     [pool] = node.api.pools.values()
     node.node.states.clear()

@@ -32,7 +32,7 @@ def test_reads_models_counts_and_options():
         ("a=t4,mig=on", "a100, h100"),
         ("a=mi210,partition=cpx", "mi300x"),
         ("a=none,driver=container", "rtx-4090"),
-        ("a=rtx-4090,driver=vgpu", "t4, a10, l40s, a100, h100$"),
+        ("a=rtx-4090,driver=vgpu", "t4, a10, l40s, a100, h100, rtx-pro-6000$"),
         ("a=t4:2,vfio=0+2", "valid GPUs: 0 to 1"),
         ("a=t4,vfio=all,iommu=off", "needs an IOMMU"),
         ("a=t4,group=pairs", "two GPUs"),

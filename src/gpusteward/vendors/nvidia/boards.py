@@ -32,6 +32,10 @@ _BOARDS = {
     "26b9": ("AD102GL [L40S]", "NVIDIA L40S"),
     "27b8": ("AD104GL [L4]", "NVIDIA L4"),
     "2901": ("GB100 [B200]", "NVIDIA B200"),
+    "2bb5": (
+        "GB202GL [RTX PRO 6000 Blackwell Server Edition]",
+        "NVIDIA RTX PRO 6000 Blackwell Server Edition",
+    ),
 }
 
 

@@ -415,6 +415,8 @@ def _link_ends(boot: Boot, gpu: Gpu) -> list[_LinkEnd]:
         for function in boot.board.driven_by(NVSWITCH_DRIVER)
         if model.nvswitch and function.device_id == model.nvswitch.device_id
     ]
+    if model.nvswitch and not model.nvswitch.count:  # NVML gives all ones for their address.
+        switches = [_LinkEnd(_LINK_TO_SWITCH, "ffff:ff:ff.0", model.nvswitch.device_id)]
     if switches:
         return [switches[link % len(switches)] for link in range(model.nvlinks)]
     peers = [other for other in boot.gpus if other.model == model and other.index != gpu.index]

@@ -416,8 +416,7 @@ def _profile_fields(offered: MigSupport, profile: Profile) -> tuple[int, ...]:
 
 
 def _engines(profile: Profile) -> tuple[int, ...]:
-    encoders = 0  # None of these GPUs has one.
-    return profile.copy_engines, profile.decoders, encoders, profile.jpeg, profile.ofa
+    return profile.copy_engines, *profile.media_engines
 
 
 def _start(place: Sequence[int] | None, size: int, result: int) -> int | None:

@@ -57,7 +57,12 @@ def around(
 
 
 def _profile(vgpu_type: str, table: Sequence[MigProfile]) -> MigProfile:
-    """The two names can round the memory differently, as GB200-3-95C and 3g.93gb do."""
+    """Take the driver's word: DC-1-24Q runs on a 1g.24gb+gfx, which its name does not show.
+
+    Without that, go by the names. They can round differently, as GB200-3-95C and 3g.93gb do.
+    """
+    if named := next((profile for profile in table if vgpu_type in profile.vgpu_types), None):
+        return named
     match = _TYPE.fullmatch(vgpu_type)
     assert match
     kind, gigabytes = (int(match[1]), _SUFFIXES[match[3]]), int(match[2])

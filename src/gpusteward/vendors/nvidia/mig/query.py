@@ -112,6 +112,7 @@ def _profiles(nvml: Any, gpu: Any) -> Iterator[tuple[MigProfile, int]]:
                 kind = nvml.nvmlDeviceGetGpuInstanceProfileInfo(gpu, constant, 1)
                 kinds.append((kind, _SUFFIXES.get(name.partition("_SLICE_")[2], "")))
     kinds.sort(key=lambda each: (each[0].sliceCount, each[0].memorySizeMB, each[1]))
+    backers = dict(_vgpu_backers(nvml, gpu))
 
     for kind, suffix in kinds:
         memory = profiles.eighths(kind.memorySizeMB, total)
@@ -124,7 +125,17 @@ def _profiles(nvml: Any, gpu: Any) -> Iterator[tuple[MigProfile, int]]:
         name = profiles.instance_name(kind.sliceCount, memory, suffix, total)
         media = (kind.decoderCount, kind.encoderCount, kind.jpegCount, kind.ofaCount)
         most, engines = kind.instanceCount, media * any(media)
-        yield MigProfile(name, most, size, starts, engines, kind.memorySizeMB), kind.id
+        backed = tuple(vgpu_type for vgpu_type, id in backers.items() if id == kind.id)
+        yield MigProfile(name, most, size, starts, engines, kind.memorySizeMB, backed), kind.id
+
+
+def _vgpu_backers(nvml: Any, gpu: Any) -> Iterator[tuple[str, int]]:
+    """Yield each vGPU type's short name with its profile's id. Only a vGPU host driver has any."""
+    with contextlib.suppress(nvml.NVMLError):
+        for id in nvml.nvmlDeviceGetSupportedVgpus(gpu):
+            with contextlib.suppress(nvml.NVMLError):
+                name = nvml.nvmlVgpuTypeGetName(id).rpartition(" ")[2]
+                yield name, nvml.nvmlVgpuTypeGetGpuInstanceProfileId(id)
 
 
 def _instances(nvml: Any, gpu: Any, ids: dict[str, int]) -> tuple[Instance, ...]:
