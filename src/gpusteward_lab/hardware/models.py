@@ -83,6 +83,7 @@ class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia"):
     mig: MigSupport | None = None
     nvlinks: int = 0
     nvswitch: NvSwitch | None = None
+    unified_memory: bool = False  # its memory is the host's, and NVML gives no size for it
     fabric: bool = False  # whether it registers with a fabric manager
     vgpu: VgpuSupport | None = None
 

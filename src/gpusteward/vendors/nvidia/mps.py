@@ -134,9 +134,9 @@ def settings(gpu: Gpu, replicas: int) -> tuple[str, ...]:
     """Return the commands that give each client an equal part of the memory and the threads."""
     if not _has_limits(gpu.function.device_hex):
         return ()
-    memory = f"{SET_MEMORY} {ORDINAL} {gpu.memory_mib // replicas}M"
+    memory = f"{SET_MEMORY} {ORDINAL} {gpu.usable_memory_mib // replicas}M"
     threads = f"{SET_THREADS} {100 // replicas}"
-    return (memory, threads) if gpu.memory_mib else (threads,)
+    return (memory, threads) if gpu.usable_memory_mib else (threads,)
 
 
 async def start(site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:

@@ -173,6 +173,8 @@ class Nvml(Library):
     @export("nvmlDeviceGetMemoryInfo")
     def memory(self, handle: Word, result: Word) -> None:
         gpu = self._gpu(handle)
+        if model_of(gpu).unified_memory:
+            raise StatusError(Status.NOT_SUPPORTED)
         self._write_memory(result, gpu, gpu.model.memory_mib * MIB)
 
     @export("nvmlDeviceGetUtilizationRates")
@@ -334,7 +336,7 @@ class Nvml(Library):
         """A GeForce has ECC off, unless a fault shows that somebody has turned it on."""
         gpu = self._gpu(handle)
         struck = self.machine.has(Fault.ECC, gpu) or self.machine.has(Fault.REMAP_FAILED, gpu)
-        if "GeForce" in gpu.model.product and not struck:
+        if ("GeForce" in gpu.model.product or model_of(gpu).unified_memory) and not struck:
             raise StatusError(Status.NOT_SUPPORTED)
         return gpu
 

@@ -1,0 +1,30 @@
+"""A GB10 uses the host's memory, and NVML gives no size for it."""
+
+from gpusteward.api.change import Purpose
+from gpusteward.api.mig import Mig
+from gpusteward.api.profile import Rule
+
+HOST_MIB = 122564
+
+
+async def test_it_is_offered_and_labelled_as_shared(bench):
+    node = await bench("gb10", purpose=Purpose(profile="p", rules=(Rule(replicas=4),)))
+    status = await node.settled()
+    assert (status.state, node.offered()) == ("success", {"nvidia.com/gpu": 4})
+    assert (status.gpus[0].memory_mib, status.gpus[0].unified_memory_mib) == (0, HOST_MIB)
+    assert status.labels["nvidia.com/gpu.replicas"] == "4"
+    assert status.labels["nvidia.com/gpu.product"] == "NVIDIA-GB10-SHARED"
+    assert "nvidia.com/gpu.memory" not in status.labels
+
+
+async def test_a_mig_layout_is_refused_and_not_waited_for(bench):
+    rule = Rule(mig=Mig(devices={"1g.10gb": 1}))
+    node = await bench("gb10", purpose=Purpose(profile="p", rules=(rule,)))
+    assert (await node.settled()).state == "failed"
+    assert node.condition("Settled").reason == "NoMIG"
+
+
+async def test_a_claim_can_select_it_by_the_hosts_memory(shop):
+    node = await shop("gb10")
+    [pool] = node.api.pools.values()
+    assert pool.devices[0]["capacity"]["memory"]["value"] == f"{HOST_MIB}Mi"
