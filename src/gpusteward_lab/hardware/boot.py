@@ -117,6 +117,8 @@ class Task(NamedTuple):
     pid: int
     name: str
     cgroup: str
+    started: float = 0.0  # on the monotonic clock
+    environment: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

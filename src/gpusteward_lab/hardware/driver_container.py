@@ -2,7 +2,9 @@
 
 import errno
 import re
+import time
 from contextlib import suppress
+from dataclasses import replace
 
 from gpusteward_lab.hardware import network_driver, nvidia_driver
 from gpusteward_lab.hardware.boot import DRIVER_ROOT, NVIDIA_VERSION, Boot, Flavour
@@ -16,8 +18,8 @@ _PID_FILES = {
     "vgpu": "/run/nvidia/nvidia-vgpu-manager.pid",
 }
 _USAGE = (
-    "write start compute|vgpu [version=V] [digest=D] [pod=ID] [rdma=true], "
-    "reload_nvidia_peermem [host-mofed=true], stop or kill"
+    "write start compute|vgpu [version=V] [digest=D] [pod=ID] [rdma=true] [delay=S], "
+    "enable_vfs, reload_nvidia_peermem [host-mofed=true], stop or kill"
 )
 
 
@@ -27,11 +29,13 @@ def command(boot: Boot, written: str) -> None:
     try:
         match written.split():
             case ["start", "compute" | "vgpu" as kind, *words]:
-                given = _options(words, "version", "digest", "pod", "rdma")
+                given = _options(words, "version", "digest", "pod", "rdma", "delay")
                 _init(boot, "compute" if kind == "compute" else "vgpu", given)
             case ["reload_nvidia_peermem", *words]:
                 on_host = _options(words, "host-mofed").get("host-mofed") == "true"
                 _reload_peermem(boot, host_mofed=on_host)
+            case ["enable_vfs"]:
+                _enable_vfs(boot)
             case ["stop"]:
                 _shut_down(boot)
             case ["kill"]:
@@ -79,13 +83,32 @@ def _init(boot: Boot, flavour: Flavour, given: dict[str, str]) -> None:
     boot.container_pid = next(boot.pids)
     boot.files[_PID_FILES[flavour]] = f"{boot.container_pid}\n".encode()
     if flavour == "vgpu":
-        for gpu in boot.driven_by("nvidia"):
-            nvidia_driver.manage_vfs(boot, gpu, enable=True)
+        if "delay" in given:
+            _begin_sleep(boot, given["delay"])
+        else:  # as if it had started long ago
+            _enable_vfs(boot)
         return
     if given.get("rdma") == "true" and not fast:
         with suppress(OSError):  # The script goes on without it.
             modules.load(boot, "nvidia_peermem", DRIVER_ROOT)
     boot.files[STATE_FILE] = f"{digest}\n".encode()  # Nothing but a reboot removes it.
+
+
+def _begin_sleep(boot: Boot, delay: str) -> None:
+    """Leave the vGPU manager where its script sleeps: published, but with no VFs yet."""
+    earlier, variable = boot.nvidia_daemon, f"DELAY_BEFORE_VF_CREATION={delay}"
+    assert earlier
+    boot.nvidia_daemon = daemon = earlier._replace(
+        started=time.monotonic(), environment=(variable,)
+    )
+    boot.open_files = tuple(
+        replace(file, task=daemon) if file.task == earlier else file for file in boot.open_files
+    )
+
+
+def _enable_vfs(boot: Boot) -> None:
+    for gpu in boot.driven_by("nvidia"):
+        nvidia_driver.manage_vfs(boot, gpu, enable=True)
 
 
 def _check_stall(boot: Boot, pod: str) -> None:

@@ -5,6 +5,7 @@ import pytest
 from gpusteward.api.mig import Mig
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.nvidia.mig import mode
+from gpusteward_lab.hardware.tree import Link
 from tests.unit.vendors.test_mig import calls, divide
 
 
@@ -46,6 +47,14 @@ async def test_an_a100_that_stays_in_use_with_no_process_needs_a_reboot_until_it
     assert "stays in use by a kernel module such as nvidia_drm" in message
     node.machine.fault("kernel-client", clear=True)
     assert (await divide(node, Mig())).mig.enabled
+
+
+async def test_a_user_that_may_only_be_hidden_costs_no_reboot(rig):
+    node = rig("a100")
+    node.machine.override("/proc/1/ns/pid", Link("pid:[4026532500]"))
+    node.machine.start_process("trainer", 0)
+    reboots, message = await failure(divide(node, Mig()))
+    assert (reboots, "the GPU is in use" in message) == (False, True)
 
 
 async def test_a_passing_user_that_cannot_be_found_costs_no_reboot(rig, monkeypatch):

@@ -8,7 +8,7 @@ from gpusteward.host import modules
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.model import Site
-from gpusteward.vendors.nvidia import driver, hooks, rdma
+from gpusteward.vendors.nvidia import driver, hooks, rdma, vgpu_manager
 from gpusteward.vendors.nvidia.driver import Driver
 
 _VALIDATIONS = "/run/nvidia/validations"
@@ -100,19 +100,31 @@ def _remove(host: Host, path: str) -> None:
 def _container_serves(host: Host, found: Driver, *, vgpu: bool) -> bool:
     """A container publishes its root once the driver has started, but the root outlives it."""
     if vgpu:
-        return _runs(host, host.locate(_MANAGER_PID_FILE, found.root), "nvidia-vgpu-mgr")
+        pid = _manager_pid(host, found)
+        return bool(pid) and not vgpu_manager.is_starting(host, pid)
     started = host.text(_DAEMONS_STATUS) in (None, "Ready")  # older images write no status
-    return started and _runs(host, driver.PID_FILE, "nvidia-driver", driver.PERSISTENCE_DAEMON)
+    names = ("nvidia-driver", driver.PERSISTENCE_DAEMON)
+    return started and bool(_find_process(host, driver.PID_FILE, *names))
 
 
-def _runs(host: Host, pid_file: str | None, *names: str) -> bool:
-    """The file spares a search, unless the container has a PID namespace of its own."""
+def manager_is_starting(host: Host, found: Driver) -> bool:
+    """Whether a vGPU manager's container has yet to enable its VFs. No GPU may be opened then."""
+    pid = _manager_pid(host, found) if driver.from_container(host, found) else ""
+    return bool(pid) and vgpu_manager.is_starting(host, pid)
+
+
+def _manager_pid(host: Host, found: Driver) -> str:
+    return _find_process(host, host.locate(_MANAGER_PID_FILE, found.root), vgpu_manager.DAEMON)
+
+
+def _find_process(host: Host, pid_file: str | None, *names: str) -> str:
+    """Return its pid, or "". The file spares a search, unless it is of another PID namespace."""
 
     def is_named(pid: str) -> bool:
         return pid.isdecimal() and host.text(f"/proc/{pid}/comm") in names
 
-    noted = pid_file and host.text(pid_file)
-    return is_named(noted or "") or any(map(is_named, host.names("/proc")))
+    noted = (pid_file and host.text(pid_file)) or ""
+    return noted if is_named(noted) else next(filter(is_named, host.names("/proc")), "")
 
 
 def _in_the_way(site: Site) -> tuple[str, ...]:

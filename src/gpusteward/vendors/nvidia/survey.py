@@ -23,6 +23,7 @@ from gpusteward.vendors.nvidia import (
     driver,
     health,
     hooks,
+    keeper,
     kernel,
     labels,
     mps,
@@ -140,6 +141,11 @@ def _read_userland(site: Site) -> _Userland:
     problem = None
     if missing:
         problem = unchecked("nodes", "LibraryMissing", driver.missing_library(site, found, missing))
+    elif vgpu and keeper.manager_is_starting(host, found):
+        libraries = {}  # so that NVML is not asked
+        problem = unchecked(
+            "driver", "DriverNotReady", "the vGPU manager has not finished starting"
+        )
     version, majors = driver.module_version(host), character_majors(host)
     view, mode = View(nodes, libraries), permissions.read(host).least
     return _Userland(found, version, majors, shared, view, problem, vgpu, mode)

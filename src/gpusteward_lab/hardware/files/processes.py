@@ -1,5 +1,6 @@
 """The folders in /proc of processes that have a simulated device open."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -28,6 +29,10 @@ def _files(files: Sequence[OpenFile]) -> dict[str, Node]:
     task, tree = files[0].task, Tree(epoch="")
     tree.add("/comm", attribute(task.name[:_NAME_LENGTH]))
     tree.add("/cgroup", attribute(f"0::{task.cgroup}"))
+    tree.add("/environ", attribute("".join(f"{variable}\0" for variable in task.environment)))
+    ticks = int(task.started * os.sysconf("SC_CLK_TCK"))  # the 22nd field; the others are left 0
+    stat = f"{task.pid} ({task.name[:_NAME_LENGTH]}) S {'0 ' * 18}{ticks}{' 0' * 30}"
+    tree.add("/stat", attribute(stat))
     for descriptor, file in enumerate(files, _FIRST_DESCRIPTOR):
         tree.add(f"/fd/{descriptor}", Link(file.path))
         # The real `root` leads into the process's own mounts, which only the kernel can follow.

@@ -11,6 +11,7 @@ import contextlib
 from gpusteward.host import records
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import boot_id
+from gpusteward.host.holders import some_are_hidden
 from gpusteward.vendors.nvidia import reset, smi
 from gpusteward.vendors.nvidia.mig.handle import Handle
 
@@ -38,7 +39,8 @@ async def set_mode(gpu: Handle, *, on: bool) -> None:
             await _activate(gpu, on)
         except reset.InUseError as error:
             who = await asyncio.to_thread(gpu.other_users)
-            if not await gpu.keeps_mode():
+            # Where processes are hidden from us, one of them may be the user.
+            if some_are_hidden(gpu.site.host) or not await gpu.keeps_mode():
                 raise HostError(_in_use(on, who)) from error
             # With no note, so that the next try finds out if the GPU has been let go.
             raise RebootNeededError(_reboot_needed(on, f"the GPU stays in use by {who}")) from error
