@@ -5,14 +5,16 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from gpusteward.agent import visibility
 from gpusteward.agent.assemble import assemble, remember
 from gpusteward.agent.assign import Assignment, Tenancy, assign
 from gpusteward.agent.blockers import blockers
 from gpusteward.agent.changer import Changer, Circumstances
 from gpusteward.agent.facts import Facts
 from gpusteward.agent.memory import Course, Identity, Memory
-from gpusteward.agent.observe import Observer
+from gpusteward.agent.observe import Observation, Observer
 from gpusteward.agent.offer import make_offers
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.plan import Probe, Situation, plan, proof_of
@@ -33,7 +35,7 @@ async def examine(site: Site, *, probe: bool) -> Facts:
 
     A device that is set up for a VM is shown as such, but never probed: it is someone else's.
     """
-    found = await discover(site)
+    found = await _discover_visible(site)
     now = assign(found, NodeSpec(purpose=_as_set_up(found)), Course())
     if probe or now.plan.refusal or now.plan.steps:
         now = assign(found, NodeSpec(), Course())
@@ -103,13 +105,27 @@ async def change(
 
 
 async def _survey(observer: Observer, identities: Mapping[str, Identity]) -> Picture:
+    return assemble(await _observe(observer), identities)
+
+
+async def _discover_visible(site: Site) -> Picture:
+    """Like `discover`, but in a container too, and with no sysfs or privileges."""
+    unlisted, warnings = await visibility.enumerate_without_sysfs(site)
+    with contextlib.closing(Observer(site, VENDORS, lambda: None, unlisted)) as observer:
+        observation = await _observe(observer)
+    picture = assemble(await visibility.as_visible(site, observation), {})
+    warnings += filter(None, [observation.unsupported])
+    return replace(picture, warnings=(*warnings, *picture.warnings))
+
+
+async def _observe(observer: Observer) -> Observation:
     for _ in range(_TRIES):
         await observer.observe(math.inf)
         await observer.surveys_done()
-        picture = assemble(await observer.observe(math.inf), identities)
-        if not picture.stale:
+        observation = await observer.observe(math.inf)
+        if not any(each.now.outdates(each.surveyed) for each in observation.sightings):
             break
-    return picture
+    return observation
 
 
 def _as_set_up(found: Picture) -> Purpose:

@@ -5,20 +5,24 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 from rich.text import Text
 
-from gpusteward.agent.facts import gpu_statuses
+from gpusteward.agent.facts import Facts, gpu_statuses
 from gpusteward.agent.standalone import examine
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import HostPaths
-from gpusteward.cli import output, troubles
+from gpusteward.cli import crosscheck, output, troubles
 from gpusteward.cli.gpus import gpu_table, remarks
 from gpusteward.cli.output import Format, FormatOption, section, text
+from gpusteward.crosscheck.report import Report
+from gpusteward.crosscheck.run import run_cross_check
 from gpusteward.host.local import LocalHost
-from gpusteward.snapshot.format import Snapshot, SnapshotError, load
+from gpusteward.snapshot.format import Snapshot, SnapshotError, dumps, load
 from gpusteward.snapshot.history import History, history
 from gpusteward.snapshot.replay import site_of
+from gpusteward.snapshot.take import take
 from gpusteward.vendors.model import Site
 
 Root = Annotated[Path, typer.Option(help="Where the host's /sys, /proc and /dev are.")]
@@ -38,31 +42,71 @@ def inspect(
 ) -> None:
     """Show this host's GPUs and the labels that they would give it. Runs nothing on them."""
     if snapshot is None:
-        _show(site_at(root, driver_root), format, probe=False)
+        _show(asyncio.run(examine(site_at(root, driver_root), probe=False)), format, probe=False)
         return
     saved = opened(snapshot, root, driver_root)
-    _show(site_of(saved), format, probe=False, past=history(saved))
+    facts = asyncio.run(examine(site_of(saved), probe=False))
+    _show(facts, format, probe=False, report=_saved_report(saved), past=history(saved))
 
 
 def validate(
     root: Root = Path("/"),
     driver_root: DriverRoot = DRIVER_ROOT,
+    cross_check: Annotated[
+        bool,
+        typer.Option(
+            "--cross-check",
+            help="Also compare with nvidia-smi, amd-smi and xpu-smi. Exits with 1 on a difference.",
+        ),
+    ] = False,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save the cross-check in a new, masked snapshot."),
+    ] = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Prove this host's GPUs as the agent would. Exits with 1 if one fails, or there are none."""
-    managed = [gpu for gpu in _show(site_at(root, driver_root), format, probe=True) if gpu.mode]
+    if save and not cross_check:
+        output.refuse("--save needs --cross-check; `gpusteward snapshot` saves a snapshot alone")
+    site, report = site_at(root, driver_root), None
+    if cross_check:
+        facts, report = _cross_check(site, save)
+    else:
+        facts = asyncio.run(examine(site, probe=True))
+    managed = [gpu for gpu in _show(facts, format, probe=True, report=report) if gpu.mode]
     passed = sum(gpu.usable for gpu in managed)
-    if managed and format is Format.table:
-        print(f"\n{passed} of {len(managed)} GPUs passed.")
-    if not managed or passed < len(managed):
+    if format is Format.table:
+        lines = [f"{passed} of {len(managed)} GPUs passed."] if managed else []
+        lines += [crosscheck.summary(report)] if report else []
+        lines += [f"Saved with a masked snapshot in {save}."] if save else []
+        if lines:
+            print("", *lines, sep="\n")
+    if not managed or passed < len(managed) or (report and not report.confirms):
         raise typer.Exit(output.NEGATIVE)
+
+
+def _cross_check(site: Site, save: Path | None) -> tuple[Facts, Report]:
+    if save is None:
+        return asyncio.run(run_cross_check(site))
+    with output.new_file(save) as destination:
+        facts, report = asyncio.run(run_cross_check(site))
+        destination.write(dumps(asyncio.run(take(site, None, msgspec.to_builtins(report)))))
+    return facts, report
+
+
+def _saved_report(saved: Snapshot) -> Report | None:
+    try:
+        return msgspec.convert(saved.cross_check, Report | None)
+    except msgspec.ValidationError as error:  # the hardware is worth seeing without it
+        output.warn(f"the snapshot's cross-check cannot be read: {error}")
+        return None
 
 
 def site_at(root: Path, driver_root: str) -> Site:
     host = LocalHost(root)
     if root.is_file():
         output.refuse(f"{root} is a file; `inspect` and `apply --dry-run` take one as --snapshot")
-    if not host.names("/sys"):
+    if not (host.names("/sys") or host.find("/dev/nvidiactl")):  # a sandbox may have no /sys
         output.refuse(
             f"{root} is not the root of a running Linux host: {root / 'sys'} holds nothing"
         )
@@ -87,9 +131,13 @@ def _hush() -> None:
 
 
 def _show(
-    site: Site, format: Format, *, probe: bool, past: History | None = None
+    facts: Facts,
+    format: Format,
+    *,
+    probe: bool,
+    report: Report | None = None,
+    past: History | None = None,
 ) -> tuple[GPUStatus, ...]:
-    facts = asyncio.run(examine(site, probe=probe))
     gpus, picture = gpu_statuses(facts), facts.picture
     shortfalls = (
         f"the GPU at {card.gpu.function.address}: {card.gpu.shortfall}"
@@ -100,19 +148,25 @@ def _show(
 
     if format is not Format.table:
         answer = {"gpus": gpus, "labels": labels, "warnings": warnings}
-        output.emit(answer | ({"snapshot": past} if past else {}), format)
+        extras = {"crossCheck": report, "snapshot": past}
+        output.emit(answer | {key: extra for key, extra in extras.items() if extra}, format)
+        return gpus
+    console = output.console()
+    if not gpus and warnings:
+        console.print("No GPU can be used here:", *section("", warnings, output.UNSURE), sep="\n")
     elif not gpus:
         print("This host has no NVIDIA, AMD or Intel GPU.")
     else:
-        console = output.console()
         console.print(gpu_table(gpus, no_verdict="not probed"))
         notes = [*remarks(gpus), *(text(f"warning: {each}", output.UNSURE) for each in warnings)]
         pairs = [] if probe else [text(f"{key}={value}") for key, value in labels.items()]
         for lines in (notes, pairs):
             if lines:
                 console.print("", *lines, sep="\n")
-    if past and format is Format.table:
-        output.console().print(*_recollections(past), sep="\n")
+    for part in crosscheck.sections(report) if report else ():
+        console.print(part)
+    if past:
+        console.print(*_recollections(past), sep="\n")
     return gpus
 
 

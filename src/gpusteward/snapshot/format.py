@@ -1,4 +1,4 @@
-"""The stored form. It holds what the machine answered, and nothing that we concluded from it."""
+"""The stored form. A replay uses only what the machine answered, and no conclusion of ours."""
 
 import errno
 import json
@@ -83,6 +83,7 @@ class Snapshot(_Stored, kw_only=True, omit_defaults=False):
     driver_root: Annotated[str, Meta(pattern="^/", max_length=4096)]
     gaps: list[str] = []  # what could not be saved
     agent: dict[str, Any] | None = None  # its state file, which has a format of its own
+    cross_check: dict[str, Any] | None = None  # the report of `validate --cross-check --save`
     kernel_log: list[tuple[int, str]] = []
     programs: list[Program] = []
     processes: list[Process] = []
@@ -128,7 +129,7 @@ def dumps(snapshot: Snapshot) -> str:
     return lay_out(msgspec.to_builtins(snapshot), 2) + "\n"
 
 
-_LEVELS = {"agent": 4, "processes": 2, "calls": 1}
+_LEVELS = {"agent": 4, "crossCheck": 2, "processes": 2, "calls": 1}
 
 
 def load(path: Path) -> Snapshot:

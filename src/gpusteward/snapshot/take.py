@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,8 +20,10 @@ from gpusteward.snapshot.sweep import sweep
 from gpusteward.vendors.model import Site
 
 
-async def take(site: Site, state_file: Path | None = None) -> Snapshot:
-    """`state_file` is the agent's, as this process sees it."""
+async def take(
+    site: Site, state_file: Path | None = None, cross_check: dict[str, Any] | None = None
+) -> Snapshot:
+    """`state_file` is the agent's, as this process sees it. `cross_check` is masked too."""
     host = RecordingHost(site.host)
     snapshot = Snapshot(
         taken_at=timestamp(),
@@ -28,6 +31,7 @@ async def take(site: Site, state_file: Path | None = None) -> Snapshot:
         architecture=platform.machine(),
         clock=host.clock(),
         driver_root=site.driver_root,
+        cross_check=cross_check,
         files={},
     )
 

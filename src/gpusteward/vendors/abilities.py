@@ -12,8 +12,10 @@ from gpusteward.api.profile import Mode, Rule
 from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher
 from gpusteward.host.pci import Function
+from gpusteward.vendors.finding import Finding
 from gpusteward.vendors.model import Access, Device, Gpu, Node, Site, Survey
 from gpusteward.vendors.sensors import Measured, Reading, Series
+from gpusteward.vendors.tools import Tool
 
 
 @runtime_checkable
@@ -260,3 +262,28 @@ class Impersonator(Protocol):
 
     def familiar(self, measured: Measured) -> Iterable[Series]:
         """No I/O."""
+
+
+@runtime_checkable
+class Enumerator(Protocol):
+    """Has a driver that lists its GPUs to any process, which the commands use in a container."""
+
+    async def enumerate(self, site: Site) -> list[Function]:
+        """Return the GPUs that this process may use, without sysfs. Raises HostError."""
+
+    async def unprivileged(self, site: Site, survey: Survey) -> Survey:
+        """Complete a survey that a container or a plain user has taken."""
+
+    def nodes_of(self, site: Site, function: Function) -> tuple[Node, ...]:
+        """Return the nodes that the kernel module says are a GPU's own. It blocks."""
+
+    def explain_node(self, node: Node, finding: Finding) -> Finding:
+        """No I/O. Say what a bad device node means on a host where no agent makes it."""
+
+
+@runtime_checkable
+class CrossChecked(Protocol):
+    """Has a tool of its own that describes its GPUs."""
+
+    def tool(self, site: Site) -> Tool:
+        """Look for it on the host. It blocks."""

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,8 +58,8 @@ class Tool(ABC):
         """No I/O. Return the properties that the tool should give, by the check's name."""
 
     @abstractmethod
-    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
-        """`addresses` are those that discovery found. They tell a GPU from a partition."""
+    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
+        """Return its GPUs. One that is among `ours`, which discovery found, has that address."""
 
     @abstractmethod
     async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
@@ -87,9 +87,12 @@ class Tool(ABC):
         self._keep(command, output)
         start = re.search(r"^(\{|\[\s*[\]{])", output, re.MULTILINE)
         try:
-            return json.JSONDecoder().raw_decode(output, start.start() if start else 0)[0]
+            answer, _ = json.JSONDecoder().raw_decode(output, start.start() if start else 0)
         except ValueError:
             raise ToolError(f"`{command}` printed no JSON: {first_line(output)}") from None
+        if refusal := pick(answer, "error"):  # amd-smi 6.1 exits with 0 even then
+            raise ToolError(f"`{command}` failed: {refusal}")
+        return answer
 
 
 def find_program(site: Site, name: str, folders: Sequence[str]) -> str | None:

@@ -4,7 +4,7 @@ It lists each partition as a GPU, with the partition's number as the PCI functio
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gpusteward.host import pci
@@ -41,12 +41,13 @@ class AmdSmi(Tool):
             **({"driver version": gpu.driver_version} if gpu.driver_version else {}),
         }
 
-    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
         listed = await self._ask("list", "-e")
         if not listed:
             return []
         static = await self._ask("static", "--asic", "--driver", "--partition")
         metrics = await self._ask("metric", *_METRICS)
+        addresses = {gpu.function.address for gpu in ours}  # a VF is a function of its own
         partitions: dict[str, dict[str, Row]] = {}
         for id, row in listed.items():
             address = pci.normal_address(str(pick(row, "bdf")))
@@ -94,6 +95,7 @@ def _gpu(
     version = pick(details, "driver", "version") or pick(details, "driver", "driver_version")
     layout = modes.layout(str(compute), str(memory or "")) if compute in modes.COMPUTE else ""
     divided = len(listed) > 1 or compute not in (None, "SPX")
+    lists_partitions = len(listed) > 1 or "partition_id" in listed[first]  # 6.1 does not
     renders = [pick(row, "render") for row in listed.values()]
     return ToolGpu(
         address=address,
@@ -102,7 +104,7 @@ def _gpu(
             "device id": tools.device_id(pick(details, "asic", "device_id")),
             "architecture": _MISSPELT.get(target, target),
             "partition mode": layout,
-            "partitions": str(len(listed)),
+            "partitions": str(len(listed)) if lists_partitions or not divided else "",
             "driver version": str(version or ""),
         },
         memory_mib=_value(metrics.get(first), "mem_usage", "total_vram"),

@@ -1,6 +1,6 @@
 """xpu-smi, for the cross-check. Its statistics have one form in version 1, and another in 2."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gpusteward.host import pci
@@ -29,7 +29,7 @@ class XpuSmi(Tool):
             "function type": "virtual" if gpu.function.virtual else "physical",
         }
 
-    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
         answer = await self._ask("discovery")
         if "device_list" not in answer:
             raise ToolError("`xpu-smi discovery` printed JSON of an unknown form")
@@ -69,9 +69,8 @@ class XpuSmi(Tool):
 
     async def _ask(self, *arguments: str) -> dict[str, Any]:
         answer = await self.ask_json(*arguments, "-j")
-        if not isinstance(answer, dict) or "error" in answer:
-            cause = pick(answer, "error") or "JSON of an unknown form"
-            raise ToolError(f"`xpu-smi {' '.join(arguments)}` printed {cause}")
+        if not isinstance(answer, dict):
+            raise ToolError(f"`xpu-smi {arguments[0]}` printed JSON of an unknown form")
         return answer
 
 

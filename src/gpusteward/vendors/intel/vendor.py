@@ -19,8 +19,10 @@ from gpusteward.vendors.finding import Finding, unchecked
 from gpusteward.vendors.intel import ioctls, labels, level_zero, log, sensors
 from gpusteward.vendors.intel.present import CARD, MEMORY, present
 from gpusteward.vendors.intel.products import PRODUCTS, Product
+from gpusteward.vendors.intel.tool import XpuSmi
 from gpusteward.vendors.model import Access, Device, Glance, Gpu, Mount, Node, Site, Survey
 from gpusteward.vendors.sensors import Reading
+from gpusteward.vendors.tools import Tool
 
 _BY_PATH = "/dev/dri/by-path"
 
@@ -108,6 +110,9 @@ class Intel:
 
     async def sample(self, site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
         return await sensors.sample(site.host, gpus)
+
+    def tool(self, site: Site) -> Tool:
+        return XpuSmi(site)
 
     def present(
         self, survey: Survey, offerings: Sequence[Offering], naming: Naming, extras: Extras

@@ -5,7 +5,7 @@ It always runs without privileges, or it would load modules and make device node
 
 import asyncio
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpusteward.host import pci
 from gpusteward.host.native import ProgramResult, TaskError, View
@@ -38,6 +38,7 @@ class NvidiaSmi(Tool):
     def expected(self, gpu: Gpu) -> dict[str, str]:
         mig_devices = ((d.traits[PROFILE], d.id) for d in gpu.devices if PROFILE in d.traits)
         return {
+            "PCI address": pci.normal_address(gpu.function.address),
             "model": gpu.model,
             "UUID": gpu.uuid,
             "device id": gpu.function.device_hex,
@@ -46,11 +47,12 @@ class NvidiaSmi(Tool):
             "MIG devices": _spell_mig_devices(mig_devices) if gpu.mig and gpu.mig.enabled else "",
         }
 
-    async def list_gpus(self, addresses: Collection[str]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
         rows = await self._query(IDENTITY)
         mig_devices: dict[str, list[tuple[str, str]]] = {}
         if any(row["mig.mode.current"] == "Enabled" for row in rows):
             mig_devices = parse_listing((await self._run("-L")).output)
+        addresses = {gpu.uuid: gpu.function.address for gpu in ours if gpu.uuid}
         return [_gpu(row, mig_devices.get(row["uuid"], []), addresses) for row in rows]
 
     async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
@@ -116,14 +118,15 @@ def parse_listing(output: str) -> dict[str, list[tuple[str, str]]]:
 
 
 def _gpu(
-    row: dict[str, str], mig_devices: Sequence[tuple[str, str]], addresses: Collection[str]
+    row: dict[str, str], mig_devices: Sequence[tuple[str, str]], addresses: Mapping[str, str]
 ) -> ToolGpu:
     known = {field: "" if cell.startswith("[") else cell for field, cell in row.items()}
     uuid, in_mig_mode = known["uuid"], known["mig.mode.current"] == "Enabled"
-    address = uuid if uuid in addresses else pci.normal_address(known["pci.bus_id"]) or uuid
+    address = pci.normal_address(known["pci.bus_id"])  # which a sandbox may hide
     return ToolGpu(
-        address=address,
+        address=addresses.get(uuid) or address or uuid,
         properties={
+            "PCI address": address,
             "model": known["name"],
             "UUID": uuid,
             "device id": tools.device_id(known["pci.device_id"][:6]),  # the vendor's id follows

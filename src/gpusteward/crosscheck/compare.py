@@ -1,0 +1,103 @@
+"""Decides whether gpusteward and a tool agree about one GPU. No I/O."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpusteward.api.node import Verdict
+from gpusteward.crosscheck.report import Area, Comparison
+from gpusteward.vendors import tools
+from gpusteward.vendors.sensors import MIB, Reading
+from gpusteward.vendors.tools import ToolGpu
+
+_NOTHING = "none"
+_NO_VALUE = "the tool gives no value"
+
+
+class _Sensor(NamedTuple):
+    field: str  # of a Reading
+    unit: str
+    scale: float  # from the field's unit to that one
+    margin: float  # in that unit
+    share: float = 0.0  # of the value, if that is the wider margin
+
+
+# The margins allow for what moves between two readings, and for the tools' rounding and averaging.
+_SENSORS = {
+    "temperature": _Sensor("temperature", " C", 1, 5),
+    "power": _Sensor("power", " W", 1, 10, 0.2),
+    tools.UTILIZATION: _Sensor("utilization", "%", 100, 20),
+    tools.MEMORY_USED: _Sensor("memory_used", " MiB", 1 / MIB, 128, 0.05),
+    "corrected errors": _Sensor("corrected", "", 1, 0),
+    "uncorrected errors": _Sensor("uncorrected", "", 1, 0),
+}
+
+
+def compared(area: Area, check: str, ours: str, theirs: str, *, agrees: bool) -> Comparison:
+    return Comparison(area, check, "Agrees" if agrees else "Differs", ours=ours, theirs=theirs)
+
+
+def not_checked(area: Area, check: str, reason: str, ours: str = "") -> Comparison:
+    return Comparison(area, check, "NotChecked", ours=ours, reason=reason)
+
+
+def properties(expected: Mapping[str, str], listed: ToolGpu) -> Iterator[Comparison]:
+    """What neither side has, such as the MIG mode of a T4, is no comparison."""
+    for check, ours in expected.items():
+        if check in listed.skipped:
+            yield not_checked("discovery", check, listed.skipped[check], ours)
+        elif theirs := listed.properties.get(check):
+            yield compared("discovery", check, ours or _NOTHING, theirs, agrees=ours == theirs)
+        elif ours:
+            yield not_checked("discovery", check, _NO_VALUE, ours)
+
+
+def memory_size(ours_mib: int, listed: ToolGpu, tolerance: float) -> Iterator[Comparison]:
+    check, ours = tools.MEMORY_SIZE, f"{ours_mib} MiB" if ours_mib else _NOTHING
+    if check in listed.skipped or (ours_mib and not listed.memory_mib):
+        yield not_checked("discovery", check, listed.skipped.get(check, _NO_VALUE), ours)
+    elif size := listed.memory_mib:
+        agrees = abs(ours_mib - size) <= max(1, size * tolerance)  # one side rounds up
+        yield compared("discovery", check, ours, f"{size:.0f} MiB", agrees=agrees)
+
+
+def probe(verdict: Verdict | None, listed: ToolGpu, reading: Reading) -> Comparison:
+    """No tool runs a kernel, so a verdict is held against what the tool finds wrong."""
+    if verdict is None:
+        return not_checked("probe", "verdict", "the GPU is left alone")
+    if verdict.result == "CouldNotCheck":
+        return not_checked("probe", "verdict", f"{verdict.reason}: {verdict.message}")
+    # Some GPUs contain a memory error and work on, so with one either verdict can be right.
+    errors = f"{reading.uncorrected} uncorrected errors" if reading.uncorrected else ""
+    theirs = listed.trouble or errors or "nothing wrong"
+    if verdict.result == "Pass":
+        ours, agrees = f"pass ({verdict.depth})", not listed.trouble
+    else:
+        ours, agrees = f"fault: {verdict.message}", bool(listed.trouble or errors)
+    return compared("probe", "verdict", ours, theirs, agrees=agrees)
+
+
+def sensors(
+    readings: Sequence[Reading], theirs: Reading, skipped: Mapping[str, str]
+) -> Iterator[Comparison]:
+    """`readings` are ours from before and after the tool's, which may lie anywhere between."""
+    for check, sensor in _SENSORS.items():
+        values = [v for reading in readings if (v := _value(reading, sensor)) is not None]
+        value, ours = _value(theirs, sensor), _spell(values, sensor)
+        if not values and not value:  # amd-smi counts 0 errors on a GPU that has no counters
+            continue
+        if check in skipped or value is None:
+            yield not_checked("sensors", check, skipped.get(check, _NO_VALUE), ours)
+            continue
+        margin = max(sensor.margin, value * sensor.share)
+        agrees = bool(values) and min(values) - margin <= value <= max(values) + margin
+        yield compared("sensors", check, ours, _spell([value], sensor), agrees=agrees)
+
+
+def _value(reading: Reading, sensor: _Sensor) -> float | None:
+    value = getattr(reading, sensor.field)
+    return None if value is None else float(value * sensor.scale)
+
+
+def _spell(values: Sequence[float], sensor: _Sensor) -> str:
+    ends = dict.fromkeys(f"{value:.0f}" for value in sorted(values))
+    return " to ".join(ends) + sensor.unit if values else _NOTHING

@@ -1,0 +1,38 @@
+"""The answer of a cross-check, as it is printed for programs and stored in a snapshot."""
+
+from typing import Literal
+
+import msgspec
+
+from gpusteward.vendors.tools import ToolRun
+
+Outcome = Literal["Agrees", "Differs", "NotChecked"]
+Area = Literal["host", "discovery", "probe", "sensors", "pod view"]
+
+
+class Comparison(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    area: Area
+    check: str
+    outcome: Outcome
+    gpu: str = ""  # such as "nvidia 0"; empty for the host
+    address: str = ""
+    tool: str = ""
+    ours: str = ""
+    theirs: str = ""
+    reason: str = ""  # why it was not checked
+
+
+class Report(msgspec.Struct, frozen=True, rename="camel"):
+    comparisons: tuple[Comparison, ...] = ()
+    failed_tools: tuple[str, ...] = ()  # installed, and gave no answer
+    logged_errors: tuple[str, ...] = ()  # what the drivers have logged about these GPUs
+    runs: tuple[ToolRun, ...] = ()
+
+    def with_outcome(self, outcome: Outcome) -> list[Comparison]:
+        return [comparison for comparison in self.comparisons if comparison.outcome == outcome]
+
+    @property
+    def confirms(self) -> bool:
+        """A cross-check that compared nothing has confirmed nothing."""
+        disputed = self.with_outcome("Differs") or self.failed_tools
+        return bool(self.with_outcome("Agrees")) and not disputed

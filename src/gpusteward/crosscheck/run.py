@@ -1,0 +1,172 @@
+"""Runs discovery, the probe, the sensors and each pod's view, and asks the tools about each."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from gpusteward.agent.facts import Facts, gpu_statuses
+from gpusteward.agent.picture import Card
+from gpusteward.agent.standalone import examine
+from gpusteward.api.node import Verdict
+from gpusteward.api.profile import CONTAINER
+from gpusteward.crosscheck import compare
+from gpusteward.crosscheck.readonly import LiveReadOnlyHost
+from gpusteward.crosscheck.report import Comparison, Report
+from gpusteward.crosscheck.sensors import SensorCheck
+from gpusteward.host import pci
+from gpusteward.host.base import Host
+from gpusteward.vendors import reasons
+from gpusteward.vendors.abilities import CrossChecked, Healer
+from gpusteward.vendors.model import Gpu, Site, Vendor, working
+from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.sensors import Reading
+from gpusteward.vendors.tools import Tool, ToolError, ToolGpu
+
+
+async def run_cross_check(live: Site) -> tuple[Facts, Report]:
+    site = replace(live, host=LiveReadOnlyHost(live.host))
+    facts = await examine(site, probe=True)
+    cards = facts.picture.cards
+    verdicts = {gpu.address: gpu.verdict for gpu in gpu_statuses(facts)}
+    checks = [
+        _VendorCheck(site, vendor, await asyncio.to_thread(vendor.tool, live), verdicts)
+        for vendor in VENDORS
+        if isinstance(vendor, CrossChecked)
+    ]
+    for check in checks:
+        await check.run([card for card in cards if card.vendor is check.vendor])
+    gaps, logged_errors = _of_the_host(site.host, cards)
+    return facts, Report(
+        comparisons=(*(row for check in checks for row in check.comparisons), *gaps),
+        failed_tools=tuple(check.tool.name for check in checks if check.tool_failed),
+        logged_errors=tuple(logged_errors),
+        runs=tuple(run for check in checks for run in check.tool.runs),
+    )
+
+
+class _VendorCheck:
+    """One vendor's GPUs against its tool."""
+
+    def __init__(
+        self, site: Site, vendor: Vendor, tool: Tool, verdicts: Mapping[str, Verdict | None]
+    ) -> None:
+        self.vendor = vendor
+        self.tool = tool
+        self.comparisons: list[Comparison] = []
+        self.tool_failed = False
+        self._site = site
+        self._verdicts = verdicts
+
+    async def run(self, cards: Sequence[Card]) -> None:
+        listed, no_answer = await self._list(cards)
+        driven = [card for card in cards if working(self.vendor, [card.gpu.function])]
+        gpus = [card.gpu for card in driven if no_answer or card.address in listed]
+        sensors = SensorCheck(self._site, self.vendor, self.tool, listed, no_answer)
+        await sensors.run([gpu for gpu in gpus if self._can_be_sampled(gpu)])
+        self.tool_failed |= sensors.tool_failed
+        for card in cards:
+            gpu, rows = listed.pop(card.address, None), sensors.comparisons(card.address)
+            if no_answer:
+                self._note(card, self._without_tool(card, no_answer, rows))
+            elif gpu:
+                self._note(card, self._discovery(card, gpu))
+                verdict, reading = self._verdicts[card.address], sensors.theirs.get(card.address)
+                self._note(card, [compare.probe(verdict, gpu, reading or Reading()), *rows])
+                self._note(card, await self._pod_views(card, gpu))
+            else:
+                self._note(card, [self._unlisted(card, is_driven=card in driven)])
+        for address, gpu in listed.items():
+            theirs = gpu.properties.get("model") or "a GPU"
+            row = compare.compared("discovery", "presence", "not found", theirs, agrees=False)
+            self.comparisons.append(
+                structs.replace(row, gpu=self.vendor.name, address=address, tool=self.tool.name)
+            )
+
+    async def _list(self, cards: Sequence[Card]) -> tuple[dict[str, ToolGpu], str]:
+        """Return the tool's GPUs by address, or else why there is no answer."""
+        if self.tool.path is None:
+            return {}, f"{self.tool.name} is not installed"
+        try:
+            gpus = await self.tool.list_gpus([card.gpu for card in cards])
+        except ToolError as error:
+            # An image may well have the tool of a vendor whose GPUs the machine does not have.
+            self.tool_failed = bool(working(self.vendor, [card.gpu.function for card in cards]))
+            return {}, str(error)
+        return {gpu.address: gpu for gpu in gpus}, ""
+
+    def _without_tool(
+        self, card: Card, reason: str, sensors: Sequence[Comparison]
+    ) -> Iterator[Comparison]:
+        """Say what gpusteward itself found, for a reader who has the tool's output elsewhere."""
+        verdict = self._verdicts[card.address]
+        yield compare.not_checked("discovery", "discovery", reason, card.gpu.model)
+        yield compare.not_checked("probe", "verdict", reason, verdict.message if verdict else "")
+        yield from sensors
+        yield compare.not_checked("pod view", "devices", reason)
+
+    def _unlisted(self, card: Card, *, is_driven: bool) -> Comparison:
+        if not is_driven:
+            reason = f"it does not answer to {' or '.join(self.vendor.drivers)}, as the tool needs"
+            return compare.not_checked("discovery", "presence", reason)
+        ours = card.gpu.model or "a GPU"
+        return compare.compared("discovery", "presence", ours, "not listed", agrees=False)
+
+    def _discovery(self, card: Card, gpu: ToolGpu) -> Iterator[Comparison]:
+        yield compare.compared("discovery", "presence", card.address, gpu.address, agrees=True)
+        yield from compare.properties(self.tool.expected(card.gpu), gpu)
+        yield from compare.memory_size(card.gpu.memory_mib, gpu, self.tool.memory_tolerance)
+
+    def _can_be_sampled(self, gpu: Gpu) -> bool:
+        """One GPU that hangs, or whose node is missing, would cost the others their sample."""
+        verdict = self._verdicts[gpu.function.address]
+        hangs = verdict is not None and verdict.reason == reasons.UNRESPONSIVE
+        return not hangs and all(self._site.host.find(node.source) for node in gpu.nodes)
+
+    async def _pod_views(self, card: Card, gpu: ToolGpu) -> list[Comparison]:
+        if card.gpu.mode != CONTAINER:
+            return [compare.not_checked("pod view", "devices", "the GPU is set up for VMs")]
+        rows = []
+        for subject in card.subjects:
+            check = subject.key if len(card.subjects) > 1 else "its device"
+            if subject.problem or subject.device is None:
+                rows.append(compare.not_checked("pod view", check, "no pod would be given it"))
+                continue
+            try:
+                access = card.access(subject.device)
+                ours, theirs = await self.tool.pod_view(card.gpu, subject.device, access, gpu)
+            except ToolError as error:
+                rows.append(compare.not_checked("pod view", check, str(error)))
+            else:
+                rows.append(
+                    compare.compared("pod view", check, ours, theirs, agrees=ours == theirs)
+                )
+        return rows
+
+    def _note(self, card: Card, rows: Iterable[Comparison]) -> None:
+        gpu = f"{self.vendor.name} {card.index}"
+        self.comparisons += (
+            structs.replace(row, gpu=gpu, address=card.address, tool=self.tool.name) for row in rows
+        )
+
+
+def _of_the_host(host: Host, cards: Sequence[Card]) -> tuple[list[Comparison], list[str]]:
+    """Return what this host hides, and the errors that its kernel has logged about the GPUs."""
+    gaps = []
+    if not host.names(pci.DEVICES):
+        reason = "there is no PCI sysfs"
+        gaps.append(compare.not_checked("host", "NUMA nodes, IOMMU groups, unbound GPUs", reason))
+    try:
+        log = host.kernel_log(-1)
+    except OSError as error:
+        reason = f"the kernel's log (/dev/kmsg) cannot be read: {error.strerror}"
+        return [*gaps, compare.not_checked("host", "logged errors", reason)], []
+    errors = (
+        f"{card.title}: {incident.message}"
+        for card in cards
+        if isinstance(card.vendor, Healer)
+        for _, line in log
+        if (incident := card.vendor.incident(line)) and incident.address == card.address
+    )
+    return gaps, list(dict.fromkeys(errors))

@@ -1,0 +1,77 @@
+"""Reads one vendor's sensors before and after its tool does, until the two agree."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec import structs
+
+from gpusteward.crosscheck import compare
+from gpusteward.crosscheck.report import Comparison
+from gpusteward.host.native import TaskError
+from gpusteward.vendors.abilities import Meter
+from gpusteward.vendors.model import Gpu, Site, Vendor
+from gpusteward.vendors.sensors import Reading, with_rates
+from gpusteward.vendors.tools import Tool, ToolError, ToolGpu
+
+# A workload can move a sensor and move it back between two readings, but hardly every time.
+_ROUNDS = 3
+_SHORTEST_ROUND = 1.0  # seconds over which a running total, such as energy, gives a rate
+
+
+class SensorCheck:
+    def __init__(
+        self, site: Site, vendor: Vendor, tool: Tool, listed: Mapping[str, ToolGpu], no_answer: str
+    ) -> None:
+        """`listed` are the tool's GPUs. With `no_answer`, why it has none, only ours are read."""
+        self.theirs: dict[str, Reading] = {}  # the tool's last readings, by address
+        self.tool_failed = False
+        self._site = site
+        self._vendor = vendor
+        self._tool = tool
+        self._listed = listed
+        self._no_answer = no_answer
+        self._best: dict[str, dict[str, Comparison]] = {}  # by address and check
+
+    def comparisons(self, address: str) -> list[Comparison]:
+        if address not in self._best:
+            return [compare.not_checked("sensors", "sensors", "the GPU cannot be asked")]
+        return list(self._best[address].values())
+
+    async def run(self, gpus: Sequence[Gpu]) -> None:
+        """A sensor agrees if it does so in any round."""
+        self._best = {gpu.function.address: {} for gpu in gpus}
+        try:
+            for _ in range(_ROUNDS if gpus else 0):
+                await self._round(gpus)
+                rows = (row for checks in self._best.values() for row in checks.values())
+                if all(row.outcome != "Differs" for row in rows):
+                    break
+            return
+        except TaskError as error:
+            failure = compare.compared("sensors", "sensors", str(error), "no error", agrees=False)
+            if self._no_answer:
+                failure = compare.not_checked("sensors", "sensors", self._no_answer, str(error))
+        except ToolError as error:
+            self.tool_failed = True
+            failure = compare.not_checked("sensors", "sensors", str(error))
+        self._best = {address: {failure.check: failure} for address in self._best}
+
+    async def _round(self, gpus: Sequence[Gpu]) -> None:
+        before, began = await self._sample(gpus), time.monotonic()
+        if not self._no_answer:
+            self.theirs = await self._tool.read_sensors([self._listed[each] for each in before])
+        if any(reading.joules or reading.idle_seconds for reading in before.values()):
+            await asyncio.sleep(began + _SHORTEST_ROUND - time.monotonic())
+        after, seconds = await self._sample(gpus), time.monotonic() - began
+        for address, best in self._best.items():
+            ours = before[address], with_rates(after[address], before[address], seconds)
+            skipped = {} if self._no_answer else self._listed[address].skipped
+            for row in compare.sensors(ours, self.theirs.get(address, Reading()), skipped):
+                if row.check not in best or best[row.check].outcome != "Agrees":
+                    best[row.check] = structs.replace(row, reason=self._no_answer or row.reason)
+
+    async def _sample(self, gpus: Sequence[Gpu]) -> dict[str, Reading]:
+        vendor = self._vendor
+        readings = await vendor.sample(self._site, gpus) if isinstance(vendor, Meter) else {}
+        return {address: readings.get(address, Reading()) for address in self._best}
