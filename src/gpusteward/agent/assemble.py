@@ -29,6 +29,7 @@ def assemble(observation: Observation, identities: Mapping[str, Identity]) -> Pi
         stale=frozenset(each.vendor.name for each in sightings if each.now.outdates(each.surveyed)),
         stopped_services=observation.stopped_services,
         unsure_services=observation.unsure_services,
+        unsupported=observation.unsupported,
     )
     if not all(each.surveyed for each in sightings):
         return picture

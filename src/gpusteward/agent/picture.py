@@ -140,6 +140,7 @@ class Picture:
     stale: frozenset[str] = frozenset()  # vendors whose survey is behind their hardware
     stopped_services: tuple[str, ...] = ()
     unsure_services: tuple[str, ...] = ()
+    unsupported: str = ""  # as in Observation
     # These two depend on what is offered. Each overview comes with a GPU of its vendor.
     annotations: Mapping[str, str] = field(default_factory=dict)
     overviews: tuple[tuple[Card, Overview], ...] = ()

@@ -66,7 +66,7 @@ def progress_of(
         message = "the host's /proc cannot be read; check hostPaths.rootFS in the GPUPolicy"
         return Headway("pending", names.HOST_UNREADABLE, message)
     if not facts.picture.cards:
-        return Headway("success", names.NO_GPU, "the node has no GPU")
+        return Headway("success", names.NO_GPU, facts.picture.unsupported or "the node has no GPU")
     if change := _change(facts):
         return change
     if awaited := _awaited(facts, managed):

@@ -114,7 +114,6 @@ async def _discover_visible(site: Site) -> Picture:
     with contextlib.closing(Observer(site, VENDORS, lambda: None, unlisted)) as observer:
         observation = await _observe(observer)
     picture = assemble(await visibility.as_visible(site, observation), {})
-    warnings += filter(None, [observation.unsupported])
     return replace(picture, warnings=(*warnings, *picture.warnings))
 
 

@@ -145,6 +145,7 @@ def _show(
         if card.gpu.shortfall
     )
     labels, warnings = picture.labels or {}, [*picture.warnings, *shortfalls]
+    warnings += filter(None, [picture.unsupported])
 
     if format is not Format.table:
         answer = {"gpus": gpus, "labels": labels, "warnings": warnings}
