@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import subprocess
 import tempfile
 from dataclasses import replace
@@ -18,6 +17,8 @@ from gpusteward.host.local import LocalHost
 from gpusteward.host.native import View
 from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver, mps, mps_operand, smi
+from gpusteward_lab.tools import simulator
+from gpusteward_lab.tools.cache import Cache, default_root
 from tests.mps import end, hurry
 from tests.support import until
 
@@ -120,7 +121,8 @@ def refusing(real_nvidia, tmp_path, monkeypatch):
 
     def site(status):
         source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / driver.NVML
-        compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", f"-DSTATUS={status}"]
+        gcc = simulator.gcc(Cache(default_root(), print))
+        compiler = [gcc, "-shared", "-fPIC", f"-DSTATUS={status}"]
         subprocess.run([*compiler, source, "-o", library], check=True)
         env = {"PATH": str(real_nvidia.program("nvidia-smi").parent)}
         setting = "/", env | {"LD_LIBRARY_PATH": str(tmp_path)}
