@@ -1479,7 +1479,7 @@ spec:
                       description: Its own memory.
                       type: integer
                     unifiedMemoryMiB:
-                      description: The host's memory, if it uses that and has none of its own.
+                      description: The host's memory, if it computes in that.
                       type: integer
                     numaNode:
                       type: integer
@@ -1765,7 +1765,7 @@ spec:
                               description: The compute mode from before that reload.
                               type: string
                         unifiedMemoryMiB:
-                          description: The host's memory, if it uses that and has none of its own.
+                          description: The host's memory, if it computes in that.
                           type: integer
                     naming:
                       description: The strategy that its devices are named by.

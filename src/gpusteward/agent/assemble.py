@@ -145,7 +145,7 @@ def _former_uuid(identity: Identity, gpu: Gpu | None, surveyed: Iterable[Gpu]) -
         return identity.former_uuid
     if gpu.uuid == identity.uuid:
         return identity.former_uuid or ""
-    modes = identity.description and identity.description.partition
+    modes = identity.description.partition if identity.description else None
     partitioned = modes is not None and modes.compute != "SPX"
     moved = any(other.uuid == identity.uuid for other in surveyed)
     return identity.uuid if identity.former_uuid is None and partitioned and not moved else ""

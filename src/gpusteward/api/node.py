@@ -117,7 +117,7 @@ class DaemonStatus(Model, frozen=True):
     stopping: Annotated[bool, doc("It has been told to stop.")] = False
 
 
-UnifiedMemory = Annotated[int, doc("The host's memory, if it uses that and has none of its own.")]
+UnifiedMemory = Annotated[int, doc("The host's memory, if it computes in that.")]
 
 
 class Description(Model, frozen=True):

@@ -142,12 +142,12 @@ class Gpu:
     architecture: str = ""
     shapes: tuple[Shape, ...] = ()  # smallest first, and each size's best places first
     room: Mapping[str, int] = field(default_factory=dict)  # what they are made of
-    unified_memory_mib: int = 0  # the host's, if it has no memory of its own
+    unified_memory_mib: int = 0  # the host's, if it computes in that
 
     @property
     def usable_memory_mib(self) -> int:
-        """Return its own memory, or else the host's that it uses. 0 while its driver is silent."""
-        return self.memory_mib or self.unified_memory_mib
+        """Return the host's memory if it uses that, or else its own. 0 with no driver."""
+        return self.unified_memory_mib or self.memory_mib
 
 
 @dataclass(frozen=True)

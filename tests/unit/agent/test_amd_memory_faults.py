@@ -1,7 +1,10 @@
 """What amdgpu says of a GPU's memory, and how far the agent acts on it."""
 
+import errno
+
 import pytest
 
+from gpusteward.vendors.amd import kfd
 from gpusteward.vendors.amd.vendor import Amd
 from gpusteward_lab.hardware.tree import File
 from tests.healing import eager
@@ -148,3 +151,9 @@ async def test_a_gpu_that_kfd_has_left_out_says_why_and_is_not_repaired(bench):
     await node.more_passes()
     assert "PCIe atomics" in node.status.gpus[0].verdict.message
     assert (node.offered(), node.machine.journal) == ({GPU: 1}, [])
+
+
+async def test_a_gpu_that_kfd_only_hides_is_not_called_unsupported():
+    node = Rig("mi210")
+    node.machine.override(f"{kfd.TOPOLOGY}/nodes/1/properties", File(error=errno.EPERM))
+    assert await problem(node) == "PermissionDenied"

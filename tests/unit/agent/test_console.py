@@ -45,6 +45,7 @@ async def test_an_apu_serves_pods_and_is_not_given_to_vms_with_its_node(bench):
     node = await bench("strix-halo")
     [gpu] = (await node.settled()).gpus
     assert (gpu.model, node.offered()) == ("Radeon 8060S Graphics", {"amd.com/gpu": 1})
+    assert (gpu.memory_mib, gpu.unified_memory_mib) == (512, 256 << 10)
     assert node.status.labels["amd.com/gpu.family"] == "GC_11_5_0"
     node.amend(purpose=Purpose(PASSTHROUGH))
     assert "has the console" in await node.waits("NothingToSwitch")

@@ -105,7 +105,7 @@ def _nature(ware: Ware) -> tuple[str, str, int]:
     assert device
     # On VFIO a GPU cannot tell its memory.
     recalled = card.description or Description()
-    memory = card.gpu.usable_memory_mib or recalled.memory_mib or recalled.unified_memory_mib
+    memory = card.gpu.usable_memory_mib or recalled.unified_memory_mib or recalled.memory_mib
     if device.guest and device.guest.vgpu_type:
         return "vgpu", device.guest.vgpu_type, 0
     if device.guest:

@@ -90,12 +90,15 @@ def _card(
 
     nodes, layout, product = tuple(devices), layout_of(host, function), product_of(host, function)
     memory_bytes = host.number(f"{function.path}/mem_info_vram_total")
+    # ROCm on an APU gets the host's memory, if that is more than firmware has set aside.
+    unified = len(nodes) == 1 and memory_bytes and nodes[0].vram_bytes > memory_bytes
     own_name = modes.resource(layout)
     gpu = Gpu(
         function=function,
         uuid=_uuid(host, function, nodes),
         model=product or pci.model_name(host, function),
         memory_mib=(memory_bytes or sum(node.vram_bytes for node in nodes)) >> 20,
+        unified_memory_mib=nodes[0].vram_bytes >> 20 if unified else 0,
         layout=layout if devices else "",
         devices=tuple(
             replace(each, resource_if_mixed=own_name, memory_mib=node.vram_bytes >> 20)
@@ -115,6 +118,10 @@ def _card(
 
 def _why_not_in_kfd(host: Host, function: pci.Function) -> Finding:
     """KFD takes a GPU before its DRM nodes are made, and lets go only while it is repartitioned."""
+    if kfd.hides_nodes(host):
+        return unchecked(
+            "nodes", "PermissionDenied", f"not permitted to read all of {kfd.TOPOLOGY}"
+        )
     if drm_nodes(host, function.path) and not host.find(state.path(function.address, "compute")):
         message = (
             "amdgpu drives it, but KFD has left it out, so ROCm cannot use it: KFD does not "

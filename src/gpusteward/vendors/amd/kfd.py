@@ -58,6 +58,18 @@ def read_nodes(host: Host) -> list[KfdNode]:
     return sorted(nodes, key=lambda node: node.number)
 
 
+def hides_nodes(host: Host) -> bool:
+    """KFD does not describe a GPU to a process whose device cgroup denies it that GPU."""
+    folder = f"{TOPOLOGY}/nodes"
+    for name in host.names(folder):
+        try:
+            host.read_bytes(f"{folder}/{name}/properties")
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                return True
+    return False
+
+
 def _target(version: int) -> str:
     """The kernel has two decimal digits for each part, and the name one hexadecimal: gfx90a."""
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else ""
