@@ -41,6 +41,15 @@ def test_the_servers_defaults_are_the_models(control_plane):
     assert msgspec.convert(spec, PolicySpec) == PolicySpec()
 
 
+def test_a_new_policy_shows_helm_that_no_controller_has_answered_it(control_plane):
+    header = {"apiVersion": "gpusteward.io/v1alpha1", "kind": "GPUPolicy"}
+    manifest = json.dumps(header | {"metadata": {"name": "default"}})
+    control_plane.kubectl("create", "-f-", input=manifest)
+    policy = json.loads(control_plane.kubectl("get", "gpupolicy/default", "-ojson"))
+    control_plane.kubectl("delete", "gpupolicy/default")
+    assert policy["status"]["observedGeneration"] != policy["metadata"]["generation"]
+
+
 @pytest.mark.parametrize(
     ("spec", "words"),
     [

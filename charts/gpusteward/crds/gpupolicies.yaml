@@ -1149,6 +1149,8 @@ spec:
                   required:
                   - type
                   - status
+            default:
+              observedGeneration: 0
         x-kubernetes-validations:
         - rule: self.metadata.name == 'default'
           message: the GPUPolicy must be named default

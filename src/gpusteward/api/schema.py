@@ -136,8 +136,12 @@ def crds() -> list[Schema]:
     naming = {"x-kubernetes-validations": [fits_label]}
     # Applied whole, so that the controller also removes a field that somebody else has added.
     whole_spec = Annotated[NodeSpec, schema(**{"x-kubernetes-map-type": "atomic"})]
+    policy = _crd(GPUPolicy, "gpupolicies", PolicySpec, PolicyStatus, policy_columns, **validations)
+    # Helm and Flux take an object with no status for ready, and would not wait for the controller.
+    fields = policy["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    fields["status"]["default"] = {"observedGeneration": 0}
     return [
-        _crd(GPUPolicy, "gpupolicies", PolicySpec, PolicyStatus, policy_columns, **validations),
+        policy,
         _crd(GPUProfile, "gpuprofiles", ProfileSpec, ProfileStatus, profile_columns, **naming),
         _crd(GPUNode, "gpunodes", whole_spec, NodeStatus, node_columns),
     ]
