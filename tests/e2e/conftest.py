@@ -7,17 +7,21 @@ import pytest
 
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.lab import Lab
+from gpusteward_lab.tools import pins
 from tests.admin import Cluster
 from tests.support import eventually
 
 NODES = ("a=h100:8", "b=mi300x:8,containerd=1.7", "c=flex-170:1", "d=none")
+NEWER_GATES = ("DRAExtendedResource=true", "ResourceHealthStatus=true")  # on by default from 1.36
 
 
 @pytest.fixture(scope="package")
 def lab(full_nodes, tmp_path_factory):
     nodes = [parse_node(each) for each in NODES]
     values = ["policy.validation.interval=5m"]  # probes are dear; see `probe_often`
-    started = Lab.up(tmp_path_factory.mktemp("lab"), nodes, helm_values=values, tied=True)
+    gates = NEWER_GATES if pins.has_dra() else ()
+    home = tmp_path_factory.mktemp("lab")
+    started = Lab.up(home, nodes, helm_values=values, feature_gates=gates, tied=True)
     yield started
     started.down()
 

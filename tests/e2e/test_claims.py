@@ -1,7 +1,10 @@
 """DRA on full nodes, with the real scheduler, kubelet and runtime."""
 
+import contextlib
+
 import pytest
 
+from gpusteward_lab import workloads
 from tests.claims import ON_DEMAND, needs_dra, tidy_claims
 from tests.support import CHECKOUT, eventually
 
@@ -10,6 +13,19 @@ pytestmark = needs_dra
 LARGE = 'device.capacity["gpusteward.io"].memory.compareTo(quantity("40Gi")) >= 0'
 
 claims = pytest.fixture(tidy_claims, name="claims")
+
+
+@contextlib.contextmanager
+def extended_resource(cluster):
+    """Have a DeviceClass provide a resource, as an administrator may."""
+    selector = {"cel": {"expression": 'device.attributes["gpusteward.io"].mode == "container"'}}
+    spec = {"extendedResourceName": "example.com/gpu", "selectors": [selector]}
+    header = {"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass"}
+    cluster.create(header | {"metadata": {"name": "extended"}, "spec": spec})
+    try:
+        yield spec["extendedResourceName"]
+    finally:
+        cluster.kubectl("delete", "deviceclass/extended")
 
 
 def nudge(cluster, pod, mark):
@@ -129,9 +145,59 @@ def test_a_vms_device_is_claimed_and_no_container_class_has_it(cluster, claims):
     claims.start("container", "any")
     eventually(lambda: cluster.events("container", "FailedScheduling"))
     claims.template("vm", device_class="vm.gpusteward.io")
-    claims.start("vm", "vm", script="ls /dev/vfio")
-    group = str(cluster.report("x")["gpus"][0]["pci"]["iommuGroup"])
-    assert {"vfio", group} <= set(cluster.output("vm").split())
+    shared = workloads.claim("shared")
+    shared["spec"]["devices"]["requests"][0]["exactly"]["deviceClassName"] = "vm.gpusteward.io"
+    cluster.create(shared)
+    [gpu] = cluster.report("x")["gpus"]
+    qemu = {"runAsUser": 107, "readOnlyRootFilesystem": True}  # as virt-launcher runs
+    for source, argument in (("vm", "template=gpu/gpu"), ("shared", "claim=shared/gpu")):
+        launcher = workloads.pod(source, workloads.VM, {}, args=[argument], securityContext=qemu)
+        launcher["spec"] = workloads.claiming(launcher["spec"], source, shared=source == "shared")
+        cluster.create(launcher)
+        output = cluster.output(source).split()
+        assert f"{argument}={gpu['address']}" in output
+        assert {"/dev/vfio/vfio", f"/dev/vfio/{gpu['pci']['iommuGroup']}"} <= set(output)
+    eventually(lambda: cluster.on("x", "ls", "/var/lib/gpusteward/metadata"), "")
+
+
+def test_a_pod_that_has_a_claim_by_an_extended_resource_is_a_holder_and_is_evicted(cluster, claims):
+    claims.join("x=t4", {"allocation": "dra"})
+    with extended_resource(cluster) as resource:
+        victim = cluster.deploy("train", {resource: 1}, "x")
+        assert "extendedResourceClaimStatus" in cluster.get("pod", victim)["status"]
+        eventually(lambda: cluster.report("x")["gpus"][0].get("holders"), [f"default/{victim}"])
+        claims.profile("vms", {"mode": "vm-passthrough", "allocation": "dra"})
+        cluster.label("x", "gpusteward.io/profile=vms")
+        claims.applied("x", "vms")
+        assert victim in cluster.events("x", "GPUPodEvicted")[0]
+
+
+def test_an_extended_resources_pod_is_evicted_if_its_device_breaks_first(cluster, claims):
+    claims.join("x=h100", ON_DEMAND)
+    eventually(lambda: claims.instances("x"), 0)
+    with extended_resource(cluster) as resource:
+        cluster.fault("x", "compute-broken", 0)  # only the proof of the claim's instance finds it
+        spec = workloads.pod("train", workloads.VECTORADD, {resource: 1})["spec"]
+        header = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "train"}}
+        cluster.create(header | {"spec": {"template": {"spec": spec}, "backoffLimit": 0}})
+        evictions = eventually(lambda: cluster.events("x", "GPUPodEvicted"))
+        cluster.kubectl("delete", "job/train")
+        assert "its claim's device is gone or broken" in evictions[0]
+
+
+def test_a_pod_shows_the_health_of_its_claims_device(cluster, claims):
+    def health():
+        statuses = cluster.container(victim).get("allocatedResourcesStatus", [])
+        return [device["health"] for status in statuses for device in status["resources"]]
+
+    claims.join("x=t4", {"allocation": "dra"})
+    # Kubelet 1.34 shows it only if the claim has the name that the pod calls it by.
+    cluster.create(workloads.claim("gpu"))
+    victim = claims.deploy("train", "gpu", shared=True)
+    cluster.protect("train")
+    eventually(health, ["Healthy"])
+    cluster.fault("x", "xid:48", 0)
+    eventually(health, ["Unhealthy"])
 
 
 def test_a_runtime_that_does_not_read_the_specs_leaves_gpus_with_the_plugin(cluster, claims):

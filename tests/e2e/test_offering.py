@@ -210,3 +210,12 @@ def test_validate_proves_a_host_with_no_cluster_involved(cluster):
     }
     cluster.fault("c", "compute-broken")
     assert cluster.lab.exec("c", command).returncode == 1
+
+
+def test_the_cross_check_agrees_in_real_namespaces(cluster):
+    command = ["gpusteward", "validate", "--cross-check", "--root", cluster.lab.host_root, "-ojson"]
+    answer = json.loads(cluster.on("a", *command))
+    rows = [row for row in answer["crossCheck"]["comparisons"] if row["outcome"] == "Agrees"]
+    seen = [row["theirs"] for row in rows if row["area"] == "pod view"]
+    assert seen == [gpu["uuid"] for gpu in answer["gpus"]]
+    assert sum(row["check"] == "power" for row in rows) == 8
