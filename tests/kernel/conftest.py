@@ -69,6 +69,17 @@ async def rig(monkeypatch):
 
 
 @pytest.fixture
+def host():
+    """The machine, for tests that leave its PCI devices alone."""
+    return LocalHost(Path("/host")) if IN_GUEST else simulated().host
+
+
+def pytest_collection_modifyitems(items):
+    if IN_GUEST:
+        items.sort(key=lambda item: item.path.name == "test_reboot.py")
+
+
+@pytest.fixture
 def real_kernel():
     if not IN_GUEST:
         pytest.skip("only `make test-kernel` runs this")

@@ -2,6 +2,7 @@
 
 QEMU emulates the machine, so neither root nor KVM is needed. The tests run there as the agent does
 in its container: with this machine's files as their image, and the guest's own root at /host.
+The guest is a small Debian, with systemd on cgroup v2.
 """
 
 import os
@@ -21,7 +22,12 @@ from gpusteward_lab.tools import debian
 from gpusteward_lab.tools.cache import Cache, default_root
 
 HERE = Path(__file__).resolve().parent
-DEADLINE = 600
+DEADLINE = 1200
+# Programs of the lab's cache, which the guest has under /opt.
+PROGRAMS = ("containerd-2", "runc-1.1.5")
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 loglevel=3 panic=-1 intel_iommu=on systemd.show_status=error gpusteward.guest"
+)
 
 # QEMU has no GPU with SR-IOV or sound, but to VFIO one PCI function is like another.
 DEVICES = (
@@ -55,52 +61,62 @@ def index_modules(root: Path) -> None:
     run([*program(root, "sbin/depmod"), "--basedir", root, release(root)])
 
 
-def make_initramfs(root: Path, busybox: Path, command: list[str], file: Path) -> None:
+def make_initramfs(cache: Cache, root: Path, command: list[str], file: Path) -> None:
+    busybox = debian.programs(cache, "busybox-static") / "busybox"
     folder = file.with_suffix(".d")
     (folder / "modules").mkdir(parents=True)
     shutil.copy(busybox, folder)
-    shutil.copy(HERE / "init", folder)
+    for name in ("init", "container", "tests.service"):
+        shutil.copy(HERE / name, folder)
+    (folder / "opt").mkdir()
+    for name in PROGRAMS:
+        (folder / "opt" / name).symlink_to(f"/machine{debian.programs(cache, name)}")
     (folder / "command").write_text(f"cd {shlex.quote(os.getcwd())} && {shlex.join(command)}\n")
     modprobe = [*program(root, "sbin/modprobe"), "-C/dev/null", "-d", root, "-S", release(root)]
-    needed = run([*modprobe, "--show-depends", "--all", "virtio_pci", "9pnet_virtio", "9p"])
+    modules = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
+    needed = run([*modprobe, "--show-depends", "--all", *modules])
     for order, module in enumerate(dict.fromkeys(re.findall(r"(?m)^insmod (.*?) *$", needed))):
         shutil.copy(module, folder / f"modules/{order:02}.ko.xz")
     names = "\n".join(str(path.relative_to(folder)) for path in sorted(folder.rglob("*")))
     run([busybox, "cpio", "-o", "-Hnewc", "-F", file], cwd=folder, input=names)
 
 
-def boot(root: Path, initramfs: Path) -> None:
+def boot(root: Path, initramfs: Path) -> bool:
+    """Run the guest to its end. Return whether that was a restart by its kernel."""
     shared = "local,security_model=none,readonly=on,multidevs=remap"
     options = {
         "-machine": "q35,kernel-irqchip=split",
         "-accel": "tcg",
-        "-m": "1G",
+        "-m": "2G",
         "-display": "none",
         "-serial": "file:/dev/stdout",
         "-bios": root / "usr/share/seabios/bios-256k.bin",
         "-L": root / "usr/share/qemu",
         "-kernel": root / f"boot/vmlinuz-{release(root)}",
         "-initrd": initramfs,
-        "-append": "console=ttyS0 loglevel=3 panic=-1 intel_iommu=on gpusteward.guest",
+        "-append": KERNEL_ARGUMENTS,
     }
     argv = [*program(root, "bin/qemu-system-x86_64"), "-nodefaults", "-no-reboot"]
     argv += [str(word) for option in options.items() for word in option]
     argv += [word for device in DEVICES for word in ("-device", device)]
-    argv += ["-virtfs", f"{shared},mount_tag=usr,path={root}/usr"]
-    argv += ["-virtfs", f"{shared},mount_tag=image,path=/"]
+    argv += ["-virtfs", f"{shared},mount_tag=debian,path={root}"]
+    argv += ["-virtfs", f"{shared},mount_tag=machine,path=/"]
     argv += ["-serial", f"file:{initramfs.with_name('status')}"]
     modules = {"QEMU_MODULE_DIR": str(root / "usr/lib/x86_64-linux-gnu/qemu")}
     # Through a pipe, since QEMU would truncate a file that our output is going to.
     with subprocess.Popen(argv, env=modules, stdout=PIPE, stderr=STDOUT) as qemu:
         watchdog = threading.Timer(DEADLINE, qemu.kill)
         watchdog.start()
+        restarted = False
         try:
             for line in qemu.stdout:
+                restarted |= b"reboot: Restarting system" in line
                 if b"has no peer" not in line:  # the cards are meant to have no network
                     print(line.decode(errors="replace").rstrip(), flush=True)
         finally:
             watchdog.cancel()
             qemu.kill()
+    return restarted
 
 
 def main(arguments: list[str]) -> int:
@@ -108,17 +124,19 @@ def main(arguments: list[str]) -> int:
         raise LabError("the guest runs this machine's Python, so it needs Linux on x86-64")
     cache = Cache(default_root(), print)
     root = debian.guest_root(cache, index_modules)
-    busybox = debian.programs(cache, "busybox-static") / "busybox"
     # Emulation makes imports slow, so pytest gets only the plugins that these tests use.
     command = [sys.executable, "-m", "pytest", "-v", "--color=no", f"--confcutdir={HERE}"]
     command += ["--disable-plugin-autoload", "-pasyncio", "-ptimeout", str(HERE), *arguments]
     with tempfile.TemporaryDirectory() as temporary:
         initramfs, status = Path(temporary, "initramfs"), Path(temporary, "status")
-        make_initramfs(root, busybox, command, initramfs)
-        boot(root, initramfs)
+        make_initramfs(cache, root, command, initramfs)
+        restarted = boot(root, initramfs)
         if not status.exists() or not status.read_text().strip():
             raise LabError(f"the guest crashed, or its tests took more than {DEADLINE}s")
-        return int(status.read_text())
+        code, *rebooting = status.read_text().split()
+        if rebooting and not restarted:
+            raise LabError("a test asked for a reboot, but the guest's kernel did not restart")
+        return int(code)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,100 @@
+"""What `systemctl daemon-reload` does to the devices of running containers, on cgroup v2.
+
+containerd 2 and runc start them with the systemd cgroup driver. On a reload, systemd installs a
+device filter of its own, from the list that runc gave it. runc 1.1.5, which Debian 12 has, leaves
+out of that list each device that has no link in /dev/char.
+"""
+
+import pytest
+
+from gpusteward.agent import cdi
+from gpusteward.host.devices import node_numbers
+from gpusteward.vendors.model import Access, Node, Survey
+from gpusteward.vendors.nvidia import devfiles
+from tests.kernel.systemd import install, on_host, service, systemctl
+from tests.support import until
+
+pytestmark = [pytest.mark.usefixtures("real_kernel"), pytest.mark.timeout(600)]
+
+OLD_RUNC, NEW_RUNC = "/opt/runc-1.1.5/runc", "/usr/bin/runc"
+KIND, GPU = "nvidia.gpusteward.io/gpu", "/dev/nvidia0"
+# The kubelet passes on a CDI device's name, or under `native` and `envvar` the node's path.
+BY_CDI, BY_PATH = f"{KIND}=0", GPU
+ROOT, SHARED = "/run/reload/root", "/run/reload/shared"
+# The container opens its device, waits for the reload, and opens it again.
+SCRIPT = f"""
+report() {{
+    (: < {GPU} && echo opened) > /shared/$0.tmp 2>&1
+    /busybox mv /shared/$0.tmp /shared/$0.$1
+}}
+report before
+/busybox cat /shared/$0.fifo
+report after
+"""
+
+
+@pytest.fixture
+async def gpu(host):
+    """A node with NVIDIA's name, for a harmless real device that containers do not get anyway."""
+    node = Node("gpu", GPU, GPU, node_numbers(host, "/dev/cpu_dma_latency"))
+    host.make_node(GPU, node.numbers, 0o666)
+    spec = cdi.spec(KIND, Survey(), {"0": Access((node,))}, lambda path: path)
+    host.put_file("/run/cdi/gpu.json", spec)
+    return node
+
+
+@pytest.fixture
+async def containerd(host):
+    config = 'version = 3\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n'
+    host.put_file("/etc/containerd/config.toml", config.encode())
+    settings = """Type=notify
+TimeoutStartSec=120
+Environment=PATH=/opt/containerd-2:/usr/sbin:/usr/bin
+ExecStart=/opt/containerd-2/containerd
+Delegate=yes"""
+    await install(host, {"containerd.service": service(settings=settings)})
+    await systemctl(host, "start", "containerd")
+    await on_host(host, "sh", "-ec", f"mkdir -p {ROOT} {SHARED}; cp /busybox {ROOT}")
+    yield
+    await systemctl(host, "stop", "containerd")
+
+
+async def start(host, name, runc, device):
+    await on_host(host, "mkfifo", f"{SHARED}/{name}.fifo")
+    await on_host(
+        host,
+        *("/opt/containerd-2/ctr", "run", "--detach", "--null-io", "--rootfs"),
+        *("--runc-systemd-cgroup", f"--cgroup=system.slice:test:{name}", f"--runc-binary={runc}"),
+        *(f"--device={device}", f"--mount=type=bind,src={SHARED},dst=/shared,options=rbind"),
+        *(ROOT, name, "/busybox", "sh", "-c", SCRIPT, name),
+    )
+    assert await outcome(host, name, "before") == "opened"
+
+
+async def outcome(host, name, moment):
+    said = await until(lambda: host.text(f"{SHARED}/{name}.{moment}"), timeout=120)
+    return said.rpartition(": ")[2]
+
+
+async def test_a_reload_takes_a_device_only_from_a_container_that_began_without_its_link(
+    host, gpu, containerd
+):
+    assert host.find("/sys/fs/cgroup/cgroup.controllers")
+    assert devfiles.link(host, [gpu], write=False), "the link is not there yet"
+    await start(host, "unlinked", OLD_RUNC, BY_CDI)
+    await start(host, "unlinked-new-runc", NEW_RUNC, BY_CDI)
+    assert devfiles.link(host, [gpu], write=True) == []
+    await start(host, "cdi", OLD_RUNC, BY_CDI)
+    await start(host, "native", OLD_RUNC, BY_PATH)
+    expected = {
+        "unlinked": "Operation not permitted",
+        "unlinked-new-runc": "opened",
+        "cdi": "opened",
+        "native": "opened",
+    }
+
+    await systemctl(host, "daemon-reload")
+    await systemctl(host, "is-active", "containerd")  # answered once the filters are in place
+    for name in expected:
+        host.write(f"{SHARED}/{name}.fifo", "\n")
+    assert {name: await outcome(host, name, "after") for name in expected} == expected
