@@ -70,8 +70,7 @@ class LocalLauncher:
         try:
             if not top.is_mount():
                 top.mkdir(exist_ok=True)
-                options = f"context={selinux.FOR_ANY_CONTAINER}" if selinux.is_enabled() else ""
-                sandbox.mount_memory(str(top), options)
+                selinux.mount_shared_memory(top)
             for name, mode in folders.items():
                 (top / name).mkdir(exist_ok=True)
                 (top / name).chmod(mode)
