@@ -16,7 +16,9 @@ ON_HOST = ("nsenter", "--mount=/proc/1/ns/mnt")
 # systemd's private socket turns away callers from another PID namespace, and D-Bus does not.
 SYSTEMCTL = (*ON_HOST, "env", "SYSTEMCTL_FORCE_BUS=1", "systemctl")
 _NAME = re.compile(r"[\w:@][-\w:.@\\]{0,246}", re.ASCII)  # systemctl would expand a pattern
-_VITAL = re.compile(r"(kubelet|containerd|crio|docker|cri-docker|k0s\w*|(k3s|rke2|dbus)(-\w+)?)")
+_VITAL = re.compile(
+    r"kubelet|containerd|crio|docker|cri-docker|k0s\w*|(k3s|rke2|dbus)(-\w+)?|snap\.microk8s\..+"
+)
 # systemd stops the first three with a unit. The last are sockets and timers that would start it.
 _RELATED = ("RequiredBy", "BoundBy", "ConsistsOf", "TriggeredBy")
 
@@ -104,8 +106,13 @@ async def _running_units(host: Host, name: str) -> list[str]:
                 raise HostError(f"stopping {name} would stop {real_name}, which the node needs")
             running.append(real_name)
         for relation in _RELATED:
-            units += [other for other in properties.get(relation, "").split() if other not in units]
+            units += [other for other in _names(properties.get(relation, "")) if other not in units]
     return running
+
+
+def _names(shown: str) -> list[str]:
+    """Split a list of units. systemctl quotes a name that has an escape, as a shell would."""
+    return [name.strip('"').replace("\\\\", "\\") for name in shown.split()]
 
 
 def _unit(name: str) -> str:

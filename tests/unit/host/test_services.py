@@ -72,3 +72,23 @@ async def test_patterns_and_what_the_node_needs_are_never_stopped(name):
     with pytest.raises(HostError):
         await services.stop(host, [name])
     assert (host.machine.journal, services.stopped(host)) == ([], ())
+
+
+async def test_a_dependent_whose_name_systemctl_quotes_is_started_again():
+    class Quoting(Host):
+        async def execute(self, argv, **options):
+            output = await super().execute(argv, **options)
+            return output.replace(r"By=vm@a\x2db.service", r'By="vm@a\\x2db.service"')
+
+    host, dependent = Quoting(), r"vm@a\x2db"
+    host.put_file(f"/run/systemd/system/{dependent}.service", b"Requires=gpuagent.service\n")
+    await host.execute([*services.SYSTEMCTL, "start", dependent], deadline=60)
+    await services.stop(host, ["gpuagent"])
+    assert host.running == {"exporter"}
+    await services.restore(host)
+    assert host.running == {"gpuagent", "exporter", dependent}
+
+
+@pytest.mark.parametrize("daemon", ["kubelite", "containerd"])
+def test_microk8s_own_kubelet_and_runtime_are_refused(daemon):
+    assert services.flaw(f"snap.microk8s.daemon-{daemon}")
