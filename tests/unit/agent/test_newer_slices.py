@@ -51,7 +51,7 @@ async def test_counters_get_a_slice_of_their_own_where_the_server_wants_that():
     )
 
 
-@pytest.mark.parametrize("minor", ["35", "36+"])
+@pytest.mark.parametrize("minor", ["35", "36+", ""])
 async def test_stored_slices_are_split_after_the_control_plane_is_upgraded(monkeypatch, minor):
     async def list_nothing(informer):
         informer.synced.set()

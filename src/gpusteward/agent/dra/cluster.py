@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -78,7 +79,12 @@ class _Claim(Model, frozen=True):
 
 
 class _Version(Model, frozen=True):
-    minor: str  # some providers add a +
+    minor: str = ""  # some providers add a suffix, and some builds leave it empty
+
+    @property
+    def may_want_counters_apart(self) -> bool:
+        digits = re.match(r"[0-9]+", self.minor)
+        return digits is None or int(digits[0]) > _LAST_MINOR_WITH_MIXED_SLICES
 
 
 _decode_slice = msgspec.json.Decoder(_Slice).decode
@@ -179,9 +185,9 @@ class Cluster:
             await asyncio.sleep(VERSION_POLL)
             has_counters = any(pool.counters for pool in (self._pools or {}).values())
             if has_counters and not self._counters_apart:
-                with contextlib.suppress(ApiError):
+                with contextlib.suppress(ApiError, msgspec.DecodeError):
                     version = msgspec.json.decode(await self._api.get("/version"), type=_Version)
-                    if int(version.minor.rstrip("+")) > _LAST_MINOR_WITH_MIXED_SLICES:
+                    if version.may_want_counters_apart:
                         await self.support()
 
     def _changed(self, *_: object) -> None:
