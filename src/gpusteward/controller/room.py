@@ -4,6 +4,7 @@ The agent is node-critical, so the scheduler would preempt a user's pod to place
 right on a GPU node, and too much to ask for a look at a node that probably has none.
 """
 
+import re
 import string
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -23,12 +24,15 @@ _SUFFIXES = {
     **{f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)},
 }
 # What the clouds, Karpenter and Node Feature Discovery put on a node with GPUs.
-_GPU_LABELS = (
-    "cloud.google.com/gke-accelerator=",
-    "k8s.amazonaws.com/accelerator=",
-    "karpenter.k8s.aws/instance-gpu-count=",
-    "kubernetes.azure.com/accelerator=",
-    "feature.node.kubernetes.io/pci-10de.present=",
+_GPU_LABEL = re.compile(
+    r"""
+      cloud\.google\.com/gke-accelerator=
+    | (k8s\.amazonaws|kubernetes\.azure)\.com/accelerator=
+    | (karpenter\.k8s\.aws|eks\.amazonaws\.com)/instance-gpu-count=[1-9]
+    # By default the class comes before the vendor. Most machines have some device of Intel's.
+    | feature\.node\.kubernetes\.io/pci-(((03..|1200)_)?(10de|1002)|0380_8086)[._]
+    """,
+    re.VERBOSE,
 )
 
 
@@ -82,7 +86,7 @@ def is_meant_for_gpus(node: NodeRecord, startup_taint: str) -> bool:
         node.has_taint(startup_taint)
         or bool(node.counts)
         or any(key in names.REQUEST_LABELS or names.is_descriptive(key) for key in node.labels)
-        or any(pair.startswith(_GPU_LABELS) for pair in node.pairs)
+        or any(map(_GPU_LABEL.match, node.pairs))
     )
 
 

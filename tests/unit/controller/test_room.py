@@ -50,3 +50,22 @@ def test_only_a_node_that_is_meant_for_gpus_is_worth_a_preemption():
     assert meant(labels={names.MODE: "container"})
     assert meant(counts={"nvidia.com/gpu": ("1", "1")})
     assert meant(pairs=("cloud.google.com/gke-accelerator=nvidia-l4",))
+
+
+@pytest.mark.parametrize(
+    ("label", "meant"),
+    [
+        ("k8s.amazonaws.com/accelerator=nvidia-tesla-t4", True),
+        ("karpenter.k8s.aws/instance-gpu-count=8", True),
+        ("eks.amazonaws.com/instance-gpu-count=1", True),
+        ("kubernetes.azure.com/accelerator=nvidia", True),
+        ("feature.node.kubernetes.io/pci-10de.present=true", True),
+        ("feature.node.kubernetes.io/pci-0302_10de.present=true", True),
+        ("feature.node.kubernetes.io/pci-1200_1002.present=true", True),
+        ("feature.node.kubernetes.io/pci-0380_8086.present=true", True),
+        ("feature.node.kubernetes.io/pci-8086.present=true", False),
+        ("feature.node.kubernetes.io/pci-0300_1a03.present=true", False),  # a server's BMC
+    ],
+)
+def test_the_labels_that_show_a_gpu(label, meant):
+    assert is_meant_for_gpus(NodeRecord("n", pairs=(label,)), names.STARTUP_TAINT) == meant
