@@ -17,6 +17,7 @@ from tests.support import until
 pytestmark = [pytest.mark.usefixtures("real_kernel"), pytest.mark.timeout(600)]
 
 OLD_RUNC, NEW_RUNC = "/opt/runc-1.1.5/runc", "/usr/bin/runc"
+RUNTIME = "containerd://2.1.9"
 KIND, GPU = "nvidia.gpusteward.io/gpu", "/dev/nvidia0"
 # The kubelet passes on a CDI device's name, or under `native` and `envvar` the node's path.
 BY_CDI, BY_PATH = f"{KIND}=0", GPU
@@ -38,7 +39,7 @@ async def gpu(host):
     """A node with NVIDIA's name, for a harmless real device that containers do not get anyway."""
     node = Node("gpu", GPU, GPU, node_numbers(host, "/dev/cpu_dma_latency"))
     host.make_node(GPU, node.numbers, 0o666)
-    spec = cdi.spec(KIND, Survey(), {"0": Access((node,))}, lambda path: path)
+    spec = cdi.spec(KIND, Survey(), {"0": Access((node,))}, lambda path: path, RUNTIME)
     host.put_file("/run/cdi/gpu.json", spec)
     return node
 
