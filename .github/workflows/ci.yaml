@@ -12,6 +12,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # The lab's pinned packages are Debian's, and the runners know only Ubuntu's mirror.
+  GPUSTEWARD_DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR || 'https://deb.debian.org/debian' }}
+
 jobs:
   check:
     runs-on: ubuntu-24.04
@@ -20,8 +24,10 @@ jobs:
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
         with:
           persist-credentials: false
+      # With it, apt can check the successor of a pinned package that the mirror has dropped.
+      - run: sudo apt-get update && sudo apt-get install --yes debian-archive-keyring
       # The lab's full nodes need root.
-      - run: sudo --preserve-env=CI .ci/run
+      - run: sudo --preserve-env=CI,GPUSTEWARD_DEBIAN_MIRROR .ci/run
 
   # Nightly, before a tag is published, and on request.
   release-tests:
@@ -32,7 +38,8 @@ jobs:
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
         with:
           persist-credentials: false
-      - run: sudo --preserve-env=CI make test-release
+      - run: sudo apt-get update && sudo apt-get install --yes debian-archive-keyring
+      - run: sudo --preserve-env=CI,GPUSTEWARD_DEBIAN_MIRROR make test-release
 
   publish:
     if: github.ref_type == 'tag'

@@ -8,9 +8,10 @@ import msgspec
 import pytest
 import yaml
 
+from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import AgentSettings, agent_blueprint
-from gpusteward_lab.tools import conda
+from gpusteward_lab.tools import conda, debian
 from tests.builds import CACHE, VERSION
 from tests.monitoring import render, succeed
 from tests.support import CHECKOUT
@@ -85,6 +86,38 @@ def test_karpenter_leaves_room_for_the_agent():
     [required] = agent["affinity"]["nodeAffinity"].values()
     [term] = required["nodeSelectorTerms"]
     assert all(labels.get(wanted["key"]) in wanted["values"] for wanted in term["matchExpressions"])
+
+
+def test_the_autoscalers_are_told_to_spare_a_node_that_is_being_changed():
+    pool = yaml.safe_load((EXAMPLES / "gitops/karpenter.yaml").read_text())
+    assert pool["spec"]["disruption"]["consolidateAfter"] != "0s"
+    advice = (EXAMPLES / "gitops/cluster-autoscaler.yaml").read_text()
+    assert f"--status-taint={names.CHANGING_TAINT}\n" in advice
+
+
+def test_argo_cd_leaves_the_namespace_and_somebody_elses_runtime_class():
+    def sync_options(manifest):
+        return set(
+            manifest["metadata"]["annotations"]["argocd.argoproj.io/sync-options"].split(",")
+        )
+
+    namespace = yaml.safe_load((EXAMPLES / "gitops/namespace.yaml").read_text())
+    assert "Delete=false" in sync_options(namespace)
+    runtime_class = render("runtimeClass.create=true")["RuntimeClass", "nvidia"]
+    assert sync_options(runtime_class) == {"Delete=false", "Prune=false"}
+    application = yaml.safe_load((EXAMPLES / "gitops/argocd-application.yaml").read_text())["spec"]
+    [ignored] = application["ignoreDifferences"]
+    assert (ignored["kind"], ignored["jsonPointers"]) == ("RuntimeClass", ["/handler"])
+    assert "RespectIgnoreDifferences=true" in application["syncPolicy"]["syncOptions"]
+
+
+def test_the_workflow_runs_both_suites_before_it_publishes_and_gives_them_a_debian_mirror():
+    workflow = yaml.safe_load((CHECKOUT / ".github/workflows/ci.yaml").read_text())
+    jobs = workflow["jobs"]
+    assert debian.MIRROR_VARIABLE in workflow["env"]
+    as_root = f"sudo --preserve-env=CI,{debian.MIRROR_VARIABLE}"
+    commands = {jobs[name]["steps"][-1]["run"] for name in jobs["publish"]["needs"]}
+    assert commands == {f"{as_root} .ci/run", f"{as_root} make test-release"}
 
 
 def test_the_workflow_and_its_scripts_pass_their_linters():
