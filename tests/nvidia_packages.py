@@ -1,9 +1,14 @@
 """NVIDIA's real user space from Debian's packages, in a root folder with its own C library."""
 
+import os
 import platform
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
+from gpusteward.host import sandbox
 from gpusteward_lab.errors import run
 from gpusteward_lab.tools import debian
 from gpusteward_lab.tools.cache import Cache, default_root
@@ -43,6 +48,26 @@ class Installed:
         """Return the file of nvidia-smi, nvidia-cuda-mps-control or nvidia-cuda-mps-server."""
         folders = ("usr/lib/nvidia/current", "usr/bin", "usr/sbin")
         return next(path for folder in folders if (path := self.root / folder / name).is_file())
+
+
+@pytest.fixture(autouse=True)
+def private_dev(monkeypatch):
+    """Start every program in a mount namespace with a read-only /dev that has no GPU.
+
+    Run as root, NVIDIA's programs make nodes in /dev, and would change a GPU that they found there.
+    A module that starts them imports this fixture.
+    """
+
+    class ConfinedPopen(subprocess.Popen):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options, preexec_fn=lambda: sandbox.isolate({}, {}))
+
+    monkeypatch.setattr(subprocess, "Popen", ConfinedPopen)
+    try:
+        subprocess.run(["true"])
+    except subprocess.SubprocessError:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("this process may not have a mount namespace")
 
 
 def install():

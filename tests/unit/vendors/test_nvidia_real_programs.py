@@ -20,10 +20,18 @@ from gpusteward.vendors.nvidia import driver, mps, mps_operand, smi
 from gpusteward_lab.tools import simulator
 from gpusteward_lab.tools.cache import Cache, default_root
 from tests.mps import end, hurry
+from tests.nvidia_packages import private_dev as private_dev
 from tests.support import until
 
 ADDRESS = "0000:01:00.0"
 SUCCESS, NOT_SUPPORTED, NO_PERMISSION = 0, 3, 4
+
+
+async def test_programs_that_these_tests_start_cannot_reach_this_machines_dev():
+    argv = ["sh", "-c", "test -w /dev || echo /dev/*"]
+    listing = "/dev/null /dev/random /dev/shm /dev/urandom /dev/zero\n"
+    assert subprocess.check_output(argv, text=True) == listing
+    assert await LocalHost(Path("/")).execute(argv, deadline=60) == listing
 
 
 class FolderLauncher(LocalLauncher):
@@ -69,8 +77,6 @@ class Operand:
 
 @pytest.fixture
 async def operand(real_nvidia, monkeypatch):
-    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
-        pytest.skip("this process may not have a mount namespace")
     hurry(monkeypatch)
     async with contextlib.AsyncExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for its sockets
@@ -115,13 +121,17 @@ async def test_the_real_daemons_log_has_its_settings_and_no_health_questions(ope
     assert not [word for word in ("Accepting", " UI", "Cmd:get_default") if word in "".join(log)]
 
 
+@pytest.fixture(scope="module")
+def gcc():
+    return simulator.gcc(Cache(default_root(), print))
+
+
 @pytest.fixture
-def refusing(real_nvidia, tmp_path, monkeypatch):
+def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
     """Return a function that gives a site whose real nvidia-smi gets this status from NVML."""
 
     def site(status):
         source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / driver.NVML
-        gcc = simulator.gcc(Cache(default_root(), print))
         compiler = [gcc, "-shared", "-fPIC", f"-DSTATUS={status}"]
         subprocess.run([*compiler, source, "-o", library], check=True)
         env = {"PATH": str(real_nvidia.program("nvidia-smi").parent)}

@@ -21,6 +21,7 @@ from gpusteward.vendors.nvidia import cuda, driver, hooks, nvml
 from gpusteward.vendors.nvidia.layout import GKE_ROOT
 from gpusteward_lab.hardware.files import ld_cache
 from tests.nvidia_packages import CURRENT, MULTIARCH
+from tests.nvidia_packages import private_dev as private_dev
 
 SOURCE = "\n".join(file.read_text() for file in Path(gpusteward.__file__).parent.rglob("*.py"))
 NO_KERNEL_DRIVER = "couldn't communicate with the NVIDIA driver"
