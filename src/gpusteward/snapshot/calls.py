@@ -145,7 +145,8 @@ class Recorder(_Tape):
             self._note(call)
 
     def _note(self, call: Call) -> None:
-        self._calls.setdefault(_key(call.name, call.args), call)
+        """Keep the last answer: a task that waits, as for the NVSwitch fabric, acts on that one."""
+        self._calls[_key(call.name, call.args)] = call
 
 
 @dataclass(frozen=True)

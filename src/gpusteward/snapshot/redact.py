@@ -33,6 +33,8 @@ def content(path: str, data: bytes, devices: Collection[str], driver_root: str) 
         return ldcache.reduced(data, NVML)
     if name == "modules.alias":
         return _lines(data, rb"# .*|%s.*" % MODULE_ALIAS.encode())
+    if path == "/proc/meminfo":  # A GPU with no memory of its own has this much.
+        return _lines(data, rb"MemTotal:.*")
     if path == "/proc/1/mountinfo":
         return _mounts(data, driver_root)
     if name == "config":

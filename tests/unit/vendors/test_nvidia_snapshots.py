@@ -1,0 +1,19 @@
+"""A snapshot of NVIDIA's GPUs replays as they were seen."""
+
+from gpusteward.snapshot.replay import site_of
+from gpusteward.snapshot.take import take
+
+
+async def replayed(node):
+    return await node.vendor.survey(site_of(await take(node.site)), node.functions())
+
+
+async def test_a_gb10_keeps_the_hosts_memory(rig):
+    node = rig("gb10")
+    [gpu] = (await replayed(node)).gpus
+    assert gpu.usable_memory_mib == (await node.gpu()).usable_memory_mib > 0
+
+
+async def test_gpus_that_were_waited_for_until_they_joined_the_fabric_are_healthy(rig):
+    survey = await replayed(rig("b200:2,persistenced=off"))
+    assert [gpu.problem for gpu in survey.gpus] == [None, None]
