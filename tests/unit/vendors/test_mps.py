@@ -1,6 +1,7 @@
 """Orders, the operand that fills them, and the probe, with no agent."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
@@ -47,8 +48,8 @@ async def shared(rig, monkeypatch):
     hurry(monkeypatch)
     async with contextlib.AsyncExitStack() as stack:
 
-        async def share(*flags, mode="DEFAULT"):
-            made = Shared(rig("t4"))
+        async def share(*flags, mode="DEFAULT", hardware="t4"):
+            made = Shared(rig(hardware))
             await made.rig.host.execute(["nvidia-smi", "-c", mode], deadline=5)
             made.bare = await made.rig.survey()
             made.operand = start_operand(made.machine, *flags)
@@ -68,6 +69,23 @@ async def test_each_client_gets_an_equal_part(shared):
     assert await modest.finish() == 0
     [daemon] = simulated.daemons(it.machine)
     assert (daemon.server.threads, daemon.server.memory) == (25, {it.gpu.uuid: quarter})
+
+
+async def test_a_gpu_whose_memory_size_is_not_known_is_not_shared_without_a_limit(rig):
+    node = rig("t4")
+    survey = await node.survey()
+    unsized = replace(survey.gpus[0], memory_mib=0)
+    with pytest.raises(HostError, match="memory size is not known"):
+        await node.vendor.start_daemon(node.site, unsized, survey.shared, 2)
+    assert (modes(node.machine), (await node.gpu()).daemon) == (["DEFAULT"], None)
+
+
+async def test_a_reset_stops_the_daemon_of_a_gpu_that_is_reset_with_it(shared):
+    it = await shared(hardware="t4:2")
+    assert await (await it.client()).finish() == 0  # and leaves its server behind
+    sick = replace(it.bare.gpus[1], reset_with=(it.gpu.function.address,))  # as V100s on NVLink
+    await it.vendor.reset(it.rig.site, sick)
+    assert it.machine.boot.resets == {gpu.address: 1 for gpu in it.machine.gpus}
 
 
 async def test_a_daemon_that_drops_its_memory_limit_serves_nobody(rig, monkeypatch):

@@ -134,9 +134,10 @@ def settings(gpu: Gpu, replicas: int) -> tuple[str, ...]:
     """Return the commands that give each client an equal part of the memory and the threads."""
     if not _has_limits(gpu.function.device_hex):
         return ()
+    if not gpu.usable_memory_mib:
+        raise HostError("its memory size is not known, so no client could be held to a share")
     memory = f"{SET_MEMORY} {ORDINAL} {gpu.usable_memory_mib // replicas}M"
-    threads = f"{SET_THREADS} {100 // replicas}"
-    return (memory, threads) if gpu.usable_memory_mib else (threads,)
+    return memory, f"{SET_THREADS} {100 // replicas}"
 
 
 async def start(site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
@@ -164,8 +165,8 @@ async def start(site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
     _place(host, address, order)
 
 
-async def stop(site: Site, gpu: Gpu) -> None:
-    host, address = site.host, gpu.function.address
+async def stop(site: Site, address: str) -> None:
+    host = site.host
     if not (order := standing_order(host, folder(address))):
         return
     _place(host, address, msgspec.structs.replace(order, withdrawn=True))

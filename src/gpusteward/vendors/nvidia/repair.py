@@ -63,8 +63,9 @@ async def reset_gpu(site: Site, gpu: Gpu) -> None:
     addresses = (gpu.function.address, *gpu.reset_with)
     functions = [await asyncio.to_thread(pci.read_function, site.host, each) for each in addresses]
     reset.check_possible(functions)
-    with contextlib.suppress(HostError):  # a sick GPU may refuse its old compute mode
-        await mps.stop(site, gpu)  # the agent orders the daemon again
+    for address in addresses:  # an MPS server keeps its GPU open after its last client has gone
+        with contextlib.suppress(HostError):  # a sick GPU may refuse its old compute mode
+            await mps.stop(site, address)  # the agent orders the daemon again
     async with reset.let_go(site, functions):
         try:
             await reset.trigger(site, functions)

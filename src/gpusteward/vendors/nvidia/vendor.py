@@ -146,7 +146,7 @@ class Nvidia:
         await mps.start(site, gpu, shared, replicas)
 
     async def stop_daemon(self, site: Site, gpu: Gpu) -> None:
-        await mps.stop(site, gpu)
+        await mps.stop(site, gpu.function.address)
 
     async def supervise(self, host: Host, launcher: Launcher, *, multi_user: bool) -> None:
         await mps_operand.supervise(host, launcher, multi_user=multi_user)
