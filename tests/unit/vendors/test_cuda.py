@@ -39,6 +39,7 @@ CASES = {
     "no device is the host's": ("cuInit", 100, DEFAULT, "CouldNotCheck", "CUDAInitFailed"),
     "so is a broken nvidia_uvm": ("cuInit", 999, DEFAULT, "CouldNotCheck", "CUDAInitFailed"),
     "and a failed start": ("cuInit", 3, DEFAULT, "CouldNotCheck", "CUDAInitFailed"),
+    "a library that does not start": ("cuInit", 303, DEFAULT, "CouldNotCheck", "LibraryUnusable"),
     "an error of memory at the start": ("cuInit", 214, DEFAULT, "Fault", "DriverFailed"),
     "an unknown error later": ("cuCtxCreate_v2", 999, DEFAULT, "Fault", "ComputeFailed"),
     "an uncorrectable error": ("cuCtxSynchronize", 214, DEFAULT, "Fault", "ComputeFailed"),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pynvml
 import pytest
 
 from gpusteward.api.policy import Rdma
@@ -95,6 +96,36 @@ async def test_only_a_host_with_switches_waits_for_its_fabric(rig):
     assert "fabric" in gpu.problem.message
     board.machine.fault("fabric-down", clear=True)
     assert await problems(board) == [None] * 8
+
+
+async def test_the_administrator_is_told_while_persistence_mode_is_off(rig):
+    node = rig("t4:2")
+    assert (await node.survey()).warnings == ()
+    await node.host.execute(["nvidia-smi", "-i", "1", "-pm", "0"], deadline=5)
+    [warning] = (await node.survey()).warnings
+    assert warning.startswith("persistence mode is off on 1 of the NVIDIA GPUs")
+    await node.host.execute(warning.split("`")[1].split(), deadline=5)
+    assert (await node.survey()).warnings == ()
+    assert (await rig("t4,driver=vgpu").survey()).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("status", "result"),
+    [
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, "CouldNotCheck"),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, "CouldNotCheck"),
+        (pynvml.NVML_ERROR_MEMORY, "CouldNotCheck"),
+        (pynvml.NVML_ERROR_UNKNOWN, "Fault"),
+    ],
+)
+async def test_an_error_of_the_host_after_nvml_has_started_is_not_the_gpus(
+    rig, monkeypatch, status, result
+):
+    def fails(*_):
+        raise pynvml.NVMLError(status)
+
+    monkeypatch.setattr(nvml, "handle_of", fails)
+    assert (await rig("t4").gpu()).problem.result == result
 
 
 async def test_without_persistence_mode_the_survey_waits_for_the_fabric(rig, monkeypatch):

@@ -249,6 +249,15 @@ async def test_a_reset_leaves_the_other_gpus_work_and_restores_persistence(rig):
     assert (node.machine.usable(0), persistent(node)) == (True, [True, True])
 
 
+@pytest.mark.parametrize("on", [True, False])
+async def test_with_no_daemon_a_reset_leaves_persistence_mode_as_it_was(rig, on):
+    node = rig("a10")
+    node.machine.override("/run/nvidia-persistenced/socket", None)  # as in the legacy mode
+    await node.host.execute(["nvidia-smi", "-pm", f"{on:d}"], deadline=5)
+    await reset(node)
+    assert persistent(node) == [on]
+
+
 async def test_a_gpu_in_use_is_not_reset_and_its_user_is_named(rig):
     node = rig("a10,driver=container")
     pid = node.machine.start_process("trainer", 0)

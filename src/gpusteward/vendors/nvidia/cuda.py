@@ -61,6 +61,8 @@ _NOT_THE_GPU = {
     221: "CompilerUnusable",  # JIT_COMPILER_NOT_FOUND
     222: "CompilerUnusable",  # UNSUPPORTED_PTX_VERSION
     223: "CompilerUnusable",  # JIT_COMPILATION_DISABLED
+    302: "LibraryUnusable",  # SHARED_OBJECT_SYMBOL_NOT_FOUND
+    303: "LibraryUnusable",  # SHARED_OBJECT_INIT_FAILED
     304: "PermissionDenied",  # OPERATING_SYSTEM
     800: "PermissionDenied",  # NOT_PERMITTED
     801: reasons.NOT_READY,  # NOT_SUPPORTED, as on a vGPU without a licence

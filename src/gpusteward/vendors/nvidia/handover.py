@@ -37,7 +37,8 @@ async def release(site: Site, function: pci.Function) -> None:
         raise HostError(f"nvidia-persistenced may have {address} open, unseen; {complaint}")
 
 
-async def adopt(site: Site, function: pci.Function) -> None:
+async def adopt(site: Site, function: pci.Function, *, persistent: bool = False) -> None:
+    """`persistent` turns persistence mode on even where no daemon runs."""
     host, address, found = site.host, function.address, driver.find_driver(site)
     if not _bound(host, address) or not found.folder:
         return
@@ -51,9 +52,19 @@ async def adopt(site: Site, function: pci.Function) -> None:
     uvm = f"{found.dev_root}/dev/nvidia-uvm"
     if not host.find(uvm) and driver.has_program(host, found, "nvidia-modprobe"):
         await driver.run(site, "nvidia-modprobe", "-u", "-c", "0")
-    if driver.persistence_daemon_runs(host, found):
+    if persistent or driver.persistence_daemon_runs(host, found):
         with contextlib.suppress(HostError):  # without it, the GPU is only slower to start
             await smi.set_persistence(site, address, on=True)
+
+
+async def has_legacy_persistence(site: Site, address: str) -> bool:
+    """Whether persistence mode is on with no daemon, as `nvidia-smi -pm 1` at boot leaves it."""
+    if driver.persistence_daemon_runs(site.host, driver.find_driver(site)):
+        return False
+    try:
+        return await smi.persistence(site, address)
+    except HostError:
+        return False
 
 
 async def end_persistence(site: Site, address: str) -> str:

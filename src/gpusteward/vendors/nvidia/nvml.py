@@ -104,6 +104,10 @@ def _describe(nvml: Any, address: str, fabric_deadline: float) -> NvmlGpu:
             )
         elif error.value in (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM):
             gpu.problem = unchecked("nodes", "PermissionDenied", "NVML may not use the GPU")
+        elif error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            gpu.problem = unchecked("nodes", reasons.MISMATCH, f"NVML: {error}")
+        elif error.value in (nvml.NVML_ERROR_DRIVER_NOT_LOADED, nvml.NVML_ERROR_MEMORY):
+            gpu.problem = unchecked("nodes", reasons.NOT_READY, f"NVML: {error}")  # the host's
         else:
             gpu.problem = fault("driver", "DriverFailed", f"NVML cannot reach the GPU: {error}")
         return gpu

@@ -27,11 +27,12 @@ class NeedsPeersError(HostError):
 @contextlib.asynccontextmanager
 async def let_go(site: Site, functions: Sequence[pci.Function]) -> AsyncIterator[None]:
     """End persistence, which keeps a GPU open. Afterwards restore it, whatever happened."""
+    legacy = [await handover.has_legacy_persistence(site, each.address) for each in functions]
 
     async def restore() -> None:
-        for function in functions:
+        for function, persistent in zip(functions, legacy, strict=True):
             with contextlib.suppress(HostError):  # the next survey tells if nodes are missing
-                await handover.adopt(site, function)
+                await handover.adopt(site, function, persistent=persistent)
 
     try:
         for function in functions:

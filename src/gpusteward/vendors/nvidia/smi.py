@@ -47,6 +47,10 @@ async def set_compute_mode(site: Site, address: str, mode: str) -> None:
     await _set(site, address, "compute_mode", mode, "-c", mode)
 
 
+async def persistence(site: Site, address: str) -> bool:
+    return await _query(site, address, "persistence_mode") == "ENABLED"
+
+
 async def set_persistence(site: Site, address: str, *, on: bool) -> None:
     await _set(site, address, "persistence_mode", "ENABLED" if on else "DISABLED", "-pm", f"{on:d}")
 

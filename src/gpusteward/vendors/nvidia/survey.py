@@ -173,7 +173,18 @@ def _survey(
             gpus=tuple(_divided(host, gpu, existing[gpu.function.address], report) for gpu in gpus),
             labels={key: value for key, value in described.items() if "/cuda." not in key},
         )
-    return Survey(gpus, userland.shared, hooks.toolkit(host, userland.driver), described)
+    toolkit = hooks.toolkit(host, userland.driver)
+    return Survey(gpus, userland.shared, toolkit, described, _persistence_warnings(report))
+
+
+def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:
+    """Ubuntu runs nvidia-persistenced with --no-persistence-mode, so the daemon is no sign."""
+    if not (count := sum(not gpu.persistent for gpu in report.gpus.values())):
+        return ()
+    return (
+        f"persistence mode is off on {count} of the NVIDIA GPUs, so each probe, sample and CUDA "
+        "program starts an idle one anew, which takes seconds; `nvidia-smi -pm 1` turns it on",
+    )
 
 
 def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.NvmlReport) -> Gpu:
