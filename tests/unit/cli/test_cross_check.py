@@ -58,7 +58,7 @@ def rewrite_output(host, change):
     "hardware",
     [
         *("h100:2+rtx-4090", MIG, AMD, CPX, "mi355x+strix-halo,runtime=yes"),
-        "flex-170+arc-b60+arrow-lake,runtime=yes",
+        *("flex-170+arc-b60+arrow-lake,runtime=yes", "b200+rtx-pro-6000", "gb10"),
     ],
 )
 @pytest.mark.parametrize("faults", [(), ("busy",)], ids=["idle", "busy"])
