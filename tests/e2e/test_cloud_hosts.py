@@ -43,7 +43,6 @@ def test_the_exporter_loads_nvml_from_gkes_folder(cluster):
     eventually(ready, [True])
 
 
-@pytest.mark.release
 def test_a_pod_that_is_not_root_may_open_a_node_that_belongs_to_a_group(cluster):
     cluster.join_settled("e=t4")
     cluster.on("e", "chgrp", "44", f"{HOST_ROOT}/dev/dri/card1")

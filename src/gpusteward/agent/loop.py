@@ -49,6 +49,7 @@ class Agent:
         self.paths_work = False
         self._options = options
         self._host = host
+        self._has_warnings = False  # of its own work, which each pass tries again
         self._woken = asyncio.Event()
         self.wake = self._woken.set
 
@@ -111,7 +112,7 @@ class Agent:
 
     def _is_quiet(self) -> bool:
         busy = self._observer.surveying or self._server.is_busy
-        return self._verifier.is_quiet and not busy
+        return self._verifier.is_quiet and not (busy or self._has_warnings)
 
     async def _wait(self, pause: float, rest: float) -> None:
         """Return after a pause. Within `rest` seconds, pause again if a glance shows no change."""
@@ -192,6 +193,7 @@ class Agent:
             *facts.warnings,
         )
         warnings = [each for each in flaws if each]
+        self._has_warnings = bool(warnings)
         facts = dataclasses.replace(facts, warnings=warnings, repairs=medic.repairs(now, spec))
         course, news = changer.course, self._ledger.book.news
         status = node_status(facts, request.generation)

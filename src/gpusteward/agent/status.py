@@ -83,7 +83,7 @@ def _why_not_ready(
 def is_at_rest(status: NodeStatus) -> bool:
     """Whether nothing is awaited, tried again or counted down."""
     troubled = any(gpu.repairs or (gpu.mode and not gpu.usable) for gpu in status.gpus)
-    return status.state == "success" and not (troubled or status.ask or status.warnings)
+    return status.state == "success" and not (troubled or status.ask)
 
 
 def _flaws(facts: Facts, gpus: Sequence[GPUStatus]) -> list[tuple[str, str]]:

@@ -85,7 +85,8 @@ async def test_a_fault_after_a_long_rest_does_not_interrupt_the_other_gpus(resti
     node = await resting("t4:2")
     [plugin], other = node.kubelet._plugins.values(), node.machine.gpus[1].uuid
     node.kubelet.history.clear()
-    monkeypatch.setattr(outlet, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 30))
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 30, time=lambda: time.time() + 30)
+    monkeypatch.setattr(outlet, "time", later)
     node.machine.fault("off-bus", 0)
     await node.finds("OffBus", "Proven")
     assert list(node.kubelet._plugins.values()) == [plugin]
