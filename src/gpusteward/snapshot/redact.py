@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from gpusteward.host import ldcache
-from gpusteward.vendors.nvidia.driver import MODULE_ALIAS, NVML
 
 _WHOLE = re.compile(
     r"/sys/.*|/proc/(driver/.*|devices|sys/kernel/(osrelease|random/boot_id))"
@@ -30,9 +29,9 @@ def content(path: str, data: bytes, devices: Collection[str], driver_root: str) 
     if name == "os-release":  # An image's build may add anything.
         return _lines(data, rb"(PRETTY_NAME|NAME|ID|ID_LIKE|VERSION_ID)=.*")
     if name == "ld.so.cache":  # The rest tells what else the machine is used for.
-        return ldcache.reduced(data, NVML)
-    if name == "modules.alias":
-        return _lines(data, rb"# .*|%s.*" % MODULE_ALIAS.encode())
+        return ldcache.reduced(data, "libnvidia-ml.so.1")
+    if name == "modules.alias":  # 195 is the major number of NVIDIA's nodes.
+        return _lines(data, rb"# .*|alias char-major-195-.*")
     if path == "/proc/meminfo":  # A GPU with no memory of its own has this much.
         return _lines(data, rb"MemTotal:.*")
     if path == "/proc/1/mountinfo":
