@@ -376,3 +376,47 @@ async def test_a_modprobe_that_takes_six_minutes_is_not_cut_short(bench, monkeyp
     monkeypatch.setattr(SimulatedHost, "execute", slow)
     node = await bench("mi300x", purpose=profile(Rule(partition=Partition("CPX", "NPS4"))))
     assert ((await node.settled()).state, node.offered()) == ("success", {GPU: 8})
+
+
+async def test_one_gpus_fatal_error_is_blamed_on_no_other(bench):
+    node = await bench("mi210+mi300x", healing=eager(), probe_interval="1s")
+    await node.settled("2/2")
+    node.granting = False
+    await node.kubelet.admit("team/job", {GPU: 2})
+    node.machine.fault("ecc", 0)
+    node.machine.fault("resetting", 0)
+    await node.until(lambda: node.status.gpus[1].repairs)
+    verdict = node.status.gpus[1].verdict
+    assert (verdict.result, verdict.reason) == ("CouldNotCheck", "KFDLocked")
+    assert "uncorrectable error" in verdict.message
+
+    node.machine.fault("gpu-reset", 0)
+    node.machine.fault("resetting", 0, clear=True)
+    await node.finds("Proven", "Proven")
+    assert (node.status.gpus[1].repairs, node.machine.boot.resets.total()) == (None, 0)
+
+
+async def test_partitions_are_made_although_somebody_else_has_locked_kfd(bench):
+    """GPUs that await their partitions are not probed, so no probe finds the lock."""
+    halves = profile(Rule(partition=Partition("DPX")))
+    node = await bench("mi300x:2", ["kfd-locked"], purpose=halves)
+    await node.until(lambda: node.offered() == {GPU: 4})
+    assert (programs(node), usable(node)) == (["rmmod", "modprobe"], [True, True])
+
+
+async def test_a_repartition_names_a_lock_that_no_reload_can_end(bench):
+    halves = profile(Rule(partition=Partition("DPX")))
+    node = await bench("mi300x", ["kfd-locked", "module-missing"], purpose=halves)
+    await node.until(lambda: "/dev/kfd is locked" in node.condition("Settled").message)
+    assert programs(node) == []
+
+
+async def test_a_repartition_waits_out_the_lock_of_another_hives_reset(bench):
+    node = await bench("mi355x+mi300x")
+    await node.settled("2/2")
+    node.machine.fault("resetting", 0)
+    node.amend(purpose=profile(Rule(Selector(index=(1,)), partition=Partition("DPX"))))
+    await node.until(lambda: "is resetting" in node.condition("Settled").message)
+    node.machine.fault("resetting", 0, clear=True)
+    await node.until(lambda: node.status.state == "success")
+    assert (modes(node)[1], programs(node)) == ("DPX/NPS1", [])

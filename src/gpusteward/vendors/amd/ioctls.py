@@ -16,6 +16,11 @@ from gpusteward.vendors.finding import Finding, fault, proven, refused, unchecke
 KFD_NODE = "/dev/kfd"
 _LOCKED_FOR = 5.0
 _LOCKED = (errno.EINVAL, errno.EAGAIN)  # the second on older kernels, such as Linux 6.1
+_EHWPOISON = 133  # the errno module lacks it
+_FATAL_ERROR = (
+    "after an uncorrectable error on any GPU, amdgpu lets no process open one "
+    "until it has reset that GPU or is reloaded"
+)
 
 
 class _Info(ctypes.Structure):
@@ -78,12 +83,12 @@ def describe(native: Native, request: str) -> DriverFacts | None:
     return facts
 
 
-def _kfd_version(native: Native) -> _KfdVersion:
+def _kfd_version(native: Native, path: str) -> _KfdVersion:
     """KFD takes no new process while any GPU is being repartitioned or reset, so wait a little."""
     version, give_up_at = _KfdVersion(), time.monotonic() + _LOCKED_FOR
     while True:
         try:
-            with native.open(KFD_NODE) as device:
+            with native.open(path) as device:
                 device.ioctl(KFD_GET_VERSION, version)
                 return version
         except OSError as error:
@@ -103,18 +108,20 @@ def probe(native: Native, request: AmdRequest) -> Finding:
             message = f"{path} is device {device_id:04x}, not {request.device_id:04x}"
             return fault("driver", "WrongDevice", message)
     except OSError as error:
+        if error.errno == _EHWPOISON:  # the log and the RAS counters say whose error it is
+            return unchecked("driver", reasons.KFD_LOCKED, f"{path} does not open: {_FATAL_ERROR}")
         return refused(path, error)
-    return _probe_kfd(native)
+    return probe_kfd(native, KFD_NODE)
 
 
-def _probe_kfd(native: Native) -> Finding:
+def probe_kfd(native: Native, request: str) -> Finding:
     """All GPUs share /dev/kfd, so nothing that is wrong with it is the fault of one of them."""
     try:
-        version = _kfd_version(native)
+        version = _kfd_version(native, request)
     except PermissionError as error:
-        return refused(KFD_NODE, error)
+        return refused(request, error)
     except OSError as error:
-        message = f"{KFD_NODE} does not answer: {error.strerror}"
+        message = f"{request} does not answer: {error.strerror}"
         if error.errno not in _LOCKED:
             return unchecked("driver", reasons.NOT_READY, message)
         cause = "amdgpu locks it during any GPU's reset, and after an unbind until it is reloaded"

@@ -11,10 +11,12 @@ from gpusteward.api.partition import Partition, PartitionStatus
 from gpusteward.host import holders, modules, pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load, sysfs_numbers
-from gpusteward.vendors import remedies
-from gpusteward.vendors.amd import kfd, reloads, state
+from gpusteward.host.native import TaskError, View
+from gpusteward.vendors import reasons, remedies
+from gpusteward.vendors.amd import ioctls, kfd, reloads, state
 from gpusteward.vendors.amd.reloads import MODULE, Before, Record
 from gpusteward.vendors.drm import drm_nodes
+from gpusteward.vendors.model import DEADLINE
 
 # KFD lets go of a GPU a little after its process has ended, and our own probes come and go.
 PATIENCE = 5.0
@@ -34,6 +36,7 @@ async def set_compute(host: Host, address: str, mode: str) -> None:
             if not (isinstance(error.__cause__, OSError) and error.__cause__.errno == errno.EBUSY):
                 raise
             if time.monotonic() >= give_up_at:
+                await _check_not_locked(host)
                 why = await asyncio.to_thread(_why_busy, host, address)
                 raise HostError(f"the kernel answers EBUSY: {why}") from error
         await asyncio.sleep(_PAUSE)
@@ -125,6 +128,21 @@ async def _check_not_resetting(host: Host, address: str) -> None:
     """Linux 6.12 takes a new mode during a reset, and then switches without telling KFD."""
     if await asyncio.to_thread(state.is_resetting, host, address):
         raise HostError(f"{MODULE} is resetting {address}")
+
+
+async def _check_not_locked(host: Host) -> None:
+    """A locked KFD takes no new mode. Ask for the reload here, as no emptied GPU is probed."""
+    view = View({ioctls.KFD_NODE: ioctls.KFD_NODE})
+    try:
+        finding = await host.run(ioctls.probe_kfd, ioctls.KFD_NODE, view, DEADLINE)
+    except TaskError:
+        return
+    if finding.reason != reasons.KFD_LOCKED:
+        return
+    for address in filter(pci.normal_address, host.names(f"{pci.DRIVERS}/{MODULE}")):
+        await _check_not_resetting(host, address)  # that lock ends with the reset
+    reloads.mark_stale(host)
+    raise HostError(f"{ioctls.KFD_NODE} is locked until {MODULE} is reloaded or the node rebooted")
 
 
 async def _until_unused(host: Host) -> None:

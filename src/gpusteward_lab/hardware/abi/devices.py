@@ -53,7 +53,7 @@ def open_file(machine: Machine, file: OpenFile) -> None:
     """Open a device, which is then in use until the machine closes `file`. Raises OSError."""
     with machine.lock:
         gpu = device_behind(machine, file.number)
-        kfd.check_open(machine.boot, file.number)
+        kfd.check_open(machine.boot, file.number, gpu)
         machine.open(file)
         if gpu and machine.has(Fault.ASLEEP, gpu):
             machine.fault(Fault.ASLEEP, gpu.index, clear=True)

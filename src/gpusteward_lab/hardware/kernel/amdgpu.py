@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu
+from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.models import AmdModel
 from gpusteward_lab.hardware.tree import os_error
 
@@ -64,7 +65,7 @@ def set_compute(boot: Boot, address: str, written: str, *, lingering: bool = Fal
     mode = _named(written, compute_modes(gpu))
     if mode == gpu.partition:
         return
-    if _has_process(boot, gpu):
+    if _has_process(boot, gpu) or _kfd_is_locked(boot, gpu):
         raise os_error(errno.EBUSY)
     if lingering and (tries := boot.kfd_refusals.pop(address, 0)) < _LINGERING_TRIES:
         boot.kfd_refusals[address] = tries + 1
@@ -97,6 +98,13 @@ def _named(written: str, modes: Iterable[str]) -> str:
 def _join_topology(boot: Boot, address: str) -> None:
     """KFD adds a GPU's new nodes at the end, which renumbers those of the other GPUs."""
     boot.kfd_serials[address] = next(boot.serials)
+
+
+def _kfd_is_locked(boot: Boot, gpu: Gpu) -> bool:
+    """During the reset of its own hive, a GPU is switched without asking KFD."""
+    resetting = boot.faults[Fault.RESETTING]
+    own = any(member.index in resetting for member in hive(boot, gpu))
+    return not own and bool(resetting or boot.has(Fault.KFD_LOCKED))
 
 
 def _has_process(boot: Boot, gpu: Gpu) -> bool:

@@ -1,7 +1,8 @@
 """KFD's one lock for all of amdgpu's GPUs, as Linux 6.1 and 6.12 have it.
 
 A reset holds the lock while it lasts, and an unbind until the module is loaded anew. Both stop the
-queues of every KFD process on every GPU, and nothing starts those again.
+queues of every KFD process on every GPU, and nothing starts those again. The flag that a fatal
+error raises is the whole module's too.
 """
 
 import errno
@@ -10,6 +11,8 @@ from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import amdgpu
 from gpusteward_lab.hardware.tree import os_error
+
+_EHWPOISON = 133
 
 
 def load(boot: Boot) -> None:
@@ -38,6 +41,13 @@ def is_resetting(boot: Boot, gpu: Gpu) -> bool:
     return any(boot.has(Fault.RESETTING, member) for member in amdgpu.hive(boot, gpu))
 
 
-def check_open(boot: Boot, number: DeviceNumber) -> None:
+def has_fatal_error(boot: Boot) -> bool:
+    """An uncorrectable error for which amdgpu resets a GPU counts until that reset has worked."""
+    return bool(boot.faults[Fault.ECC] & boot.faults[Fault.RESETTING])
+
+
+def check_open(boot: Boot, number: DeviceNumber, gpu: Gpu | None) -> None:
     if number.major == boot.majors.kfd and is_locked(boot):
         raise os_error(errno.EAGAIN if boot.spec.old_kfd else errno.EINVAL)
+    if gpu and gpu.driver == "amdgpu" and has_fatal_error(boot):
+        raise os_error(_EHWPOISON)
