@@ -5,6 +5,7 @@ It lists each partition as a GPU, with the partition's number as the PCI functio
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from gpusteward.host import pci
@@ -19,6 +20,8 @@ _METRICS = ("--usage", "--power", "--temperature", "--ecc", "--mem-usage")
 _MISSPELT = {"gfx9010": "gfx90a", "gfx9012": "gfx90c"}  # by releases that print it in decimal
 _BY_PARTITION = ("UUID", tools.MEMORY_SIZE, tools.MEMORY_USED)
 _AMBIGUOUS = "some releases of amd-smi give the first partition's, and some the whole GPU's"
+_UNIFIED = "this amd-smi counts the host's memory that an APU may use, and not the APU's own"
+_NO_VRAM = "amdgpu does not count the memory in use of a GPU that has no VRAM"
 
 Row = dict[str, Any]
 
@@ -54,7 +57,9 @@ class AmdSmi(Tool):
             if address and address not in addresses:
                 address = f"{address[:-1]}0"
             partitions.setdefault(address or f"index {id}", {})[id] = row
-        return [_gpu(address, rows, static, metrics) for address, rows in partitions.items()]
+        gpus = (_gpu(address, rows, static, metrics) for address, rows in partitions.items())
+        by_address = {gpu.function.address: gpu for gpu in ours}
+        return [self._with_memory_skips(gpu, by_address.get(gpu.address)) for gpu in gpus]
 
     async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
         metrics = await self._ask("metric", *_METRICS)
@@ -68,6 +73,17 @@ class AmdSmi(Tool):
             raise ToolError("this amd-smi does not name render nodes; `amd-smi list -e` would")
         given = " ".join(node.source for node in access.nodes if node.key == "render")
         return given, given if given in listed.nodes else " ".join(listed.nodes)
+
+    def _with_memory_skips(self, listed: ToolGpu, ours: Gpu | None) -> ToolGpu:
+        """Older releases give an APU the memory that firmware sets aside, and newer ones KFD's."""
+        if ours is None:
+            return listed
+        skipped = {}
+        if ours.unified_memory_mib and listed.memory_mib == ours.unified_memory_mib:
+            skipped = dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED), _UNIFIED)
+        elif not self.site.host.find(f"{ours.function.path}/mem_info_vram_used"):  # an MI300A
+            skipped = {tools.MEMORY_USED: _NO_VRAM}
+        return replace(listed, skipped={**skipped, **listed.skipped})
 
     async def _ask(self, command: str, *options: str) -> dict[str, Row]:
         """Return each GPU's row by its index. Old releases and those in VMs lack options."""

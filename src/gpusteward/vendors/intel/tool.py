@@ -13,6 +13,7 @@ _FOLDERS = ("/usr/bin", "/usr/local/bin")
 _INTEGRATED = "0000:00:02."
 _NOT_IDLE = "gpusteward counts the time awake, and xpu-smi the engines' busy time"
 _SHARED_MEMORY = "an integrated GPU has no memory of its own"
+_USE_HIDDEN = "the kernel's own i915 tells the memory in use only to a process with CAP_PERFMON"
 
 
 class XpuSmi(Tool):
@@ -55,6 +56,8 @@ class XpuSmi(Tool):
         skipped = {tools.UTILIZATION: _NOT_IDLE}
         if address.startswith(_INTEGRATED):
             skipped |= dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED), _SHARED_MEMORY)
+        elif self._hides_memory_use(address):
+            skipped[tools.MEMORY_USED] = _USE_HIDDEN
         return ToolGpu(
             address=address,
             properties={
@@ -66,6 +69,12 @@ class XpuSmi(Tool):
             ids=(id,),
             nodes=(str(node),) if node else (),
         )
+
+    def _hides_memory_use(self, address: str) -> bool:
+        """Intel's own builds of i915 show it in sysfs."""
+        host, drm = self.site.host, f"{pci.DEVICES}/{address}/drm"
+        shown = any(host.find(f"{drm}/{name}/lmem_avail_bytes") for name in host.names(drm))
+        return pci.driver_of(host, address) == "i915" and not shown
 
     async def _ask(self, *arguments: str) -> dict[str, Any]:
         answer = await self.ask_json(*arguments, "-j")

@@ -155,11 +155,14 @@ def _kfd_unique_id(boot: Boot, gpu: Gpu, partition: int) -> int:
     return int.from_bytes(digest(gpu.unique_id, first_die)[:8])
 
 
+def kfd_memory(model: AmdModel) -> int:
+    """An APU computes in the host's memory, of which TTM allows half by default."""
+    return _SYSTEM_MEMORY // 2 if model.integrated else model.memory_mib * MIB
+
+
 def _partitions(boot: Boot, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
     renders = [device.render for device in gpu.drm if device.active and device.render]
     bus, device, _ = split_address(gpu.address)
-    # An APU computes in the host's memory, of which TTM allows half by default.
-    memory = _SYSTEM_MEMORY // 2 if model.integrated else model.memory_mib * MIB
     common = {
         "simd_count": model.compute_units // len(renders) * _SIMDS_PER_CU,
         "simd_per_cu": _SIMDS_PER_CU,
@@ -178,7 +181,7 @@ def _partitions(boot: Boot, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
     return [
         _KfdNode(
             max(gpu.numa_node, 0),
-            memory // len(renders),
+            kfd_memory(model) // len(renders),
             common
             | {"location_id": bus << 8 | device << 3 | number, "drm_render_minor": render}
             | {"unique_id": _kfd_unique_id(boot, gpu, number)},

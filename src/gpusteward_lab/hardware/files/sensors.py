@@ -23,13 +23,14 @@ def _add_amd(tree: Tree, boot: Boot, gpu: Gpu) -> None:
         path,
         {
             "gpu_busy_percent": now.percent,
-            "mem_busy_percent": now.percent // 2,
+            **({} if gpu.model.integrated else {"mem_busy_percent": now.percent // 2}),
             "mem_info_vram_used": now.memory_used(gpu.model.memory_mib * MIB),
         },
     )
-    # The MI300 series has no sensor at the edge, and no mean of its power.
+    # The MI300 series has no sensor at the edge, and no mean of its power. An APU has no other.
     recent = gpu.model.dies > 1
     channels = {2: ("junction", now.degrees), 3: ("mem", now.degrees - 4)}
+    channels = {} if gpu.model.integrated else channels
     channels |= {} if recent else {1: ("edge", now.degrees - 8)}
     files = {"name": "amdgpu", f"power1_{'input' if recent else 'average'}": now.watts * 10**6}
     for number, (label, degrees) in channels.items():

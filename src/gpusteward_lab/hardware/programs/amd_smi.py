@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpusteward_lab.hardware.boot import Boot, DrmDevice, Gpu
 from gpusteward_lab.hardware.faults import Fault
+from gpusteward_lab.hardware.files.amd import kfd_memory
 from gpusteward_lab.hardware.kernel import ras
 from gpusteward_lab.hardware.kernel.catalogue import MODULES
 from gpusteward_lab.hardware.load import load
@@ -89,9 +90,10 @@ def _static(boot: Boot, partition: _Partition) -> dict[str, object]:
 
 
 def _metric(boot: Boot, partition: _Partition) -> dict[str, object]:
-    """Only a GPU's first partition has sensors."""
+    """Only a GPU's first partition has sensors. The memory's size is KFD's, on an APU too."""
     gpu, model, number, _ = partition
-    now, total = load(boot, gpu), model.memory_mib // sum(device.active for device in gpu.drm)
+    now, partitions = load(boot, gpu), sum(device.active for device in gpu.drm)
+    total, used = kfd_memory(model) // partitions, now.memory_used(model.memory_mib * MIB)
 
     def measured(value: int, unit: str) -> object:
         return _NO_VALUE if number else {"value": value, "unit": unit}
@@ -101,14 +103,14 @@ def _metric(boot: Boot, partition: _Partition) -> dict[str, object]:
         "power": {"socket_power": measured(now.watts, "W")},
         "temperature": {
             "edge": _NO_VALUE if model.dies > 1 else measured(now.degrees - 8, "C"),
-            "hotspot": measured(now.degrees, "C"),
+            "hotspot": _NO_VALUE if model.integrated else measured(now.degrees, "C"),
         },
         "ecc": {
             "total_correctable_count": 0,
             "total_uncorrectable_count": sum(ras.errors(boot, gpu)),
         },
         "mem_usage": {
-            "total_vram": {"value": total, "unit": "MB"},
-            "used_vram": {"value": now.memory_used(total * MIB) // MIB, "unit": "MB"},
+            "total_vram": {"value": total // MIB, "unit": "MB"},
+            "used_vram": {"value": used // partitions // MIB, "unit": "MB"},
         },
     }
