@@ -14,7 +14,7 @@ permissions:
 
 env:
   # The lab's pinned packages are Debian's, and the runners know only Ubuntu's mirror.
-  GPUSTEWARD_DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR || 'https://deb.debian.org/debian' }}
+  GPUSTEWARD_DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR }}
 
 jobs:
   check:

@@ -52,7 +52,11 @@ class LocalHost(Host):
     def read_bytes(self, path: str, limit: int = -1) -> bytes:
         # Unbuffered, or asking for a few bytes of PCI configuration would read all of it.
         with open(self._root + path, "rb", buffering=0) as file:
-            return file.read(limit)
+            if limit >= 0:
+                return file.read(limit)
+            # Not readall(), whose last read may be tiny. amdgpu's list of bad pages answers a
+            # read that has no room for a whole line as if it had ended.
+            return b"".join(iter(lambda: file.read(1 << 16), b""))
 
     def list_dir(self, path: str) -> list[str]:
         return os.listdir(self._root + path)

@@ -1,5 +1,7 @@
 """The outcome of one check."""
 
+import errno
+
 import msgspec
 
 from gpusteward.api.node import Depth, Result
@@ -35,7 +37,9 @@ def busy(message: str) -> Finding:
 
 
 def refused(path: str, error: OSError) -> Finding:
-    """Tell a caller without permission from a driver that fails."""
+    """Tell a caller without permission, or a host without room, from a driver that fails."""
     if isinstance(error, PermissionError):
         return unchecked("nodes", "PermissionDenied", f"not permitted to use {path}")
+    if error.errno in (errno.ENOMEM, errno.ENFILE, errno.EMFILE):
+        return unchecked("driver", "DriverNotReady", f"cannot use {path}: {error.strerror}")
     return fault("driver", "DriverFailed", f"{path} does not answer: {error.strerror}")

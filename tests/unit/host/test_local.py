@@ -20,6 +20,17 @@ def host(monkeypatch):
     return LocalHost(Path("/"))
 
 
+def test_a_file_that_answers_only_in_whole_records_is_read_to_its_end(host):
+    """amdgpu's list of bad pages is one, and so is a pipe in packet mode."""
+    reading, writing = os.pipe2(os.O_DIRECT)
+    records = [bytes([letter]) * 3000 for letter in b"abcdef"]
+    for record in records:
+        os.write(writing, record)
+    os.close(writing)
+    assert host.read_bytes(f"/proc/self/fd/{reading}") == b"".join(records)
+    os.close(reading)
+
+
 async def test_a_task_sees_only_its_nodes_and_has_no_privilege(host):
     view = View({"/dev/dri/renderD128": "/dev/zero"}, env={"GIVEN": "yes"})
     seen = await host.run(tasks.look_around, "/dev/dri/renderD128", view, 60)
