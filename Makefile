@@ -42,7 +42,7 @@ test-release: setup ## Run the slow tests that `make test` leaves out: chaos, so
 test-unit: setup ## Run the tests that need no cluster
 	$(BIN)/pytest -m "not release" tests/unit $(PARALLEL) $(ARGS)
 
-test-kernel: setup ## Run the VFIO and SR-IOV tests on a real kernel, under QEMU
+test-kernel: setup ## Run the VFIO, SR-IOV and systemd tests on a real kernel, under QEMU
 	$(BIN)/python -m tests.kernel.guest $(ARGS)
 
 lint: setup ## Check style, types and layers
