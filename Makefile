@@ -1,6 +1,8 @@
 BIN := .venv/bin
 PROTO := src/gpusteward/kubelet/proto
-PARALLEL := --numprocesses=logical --maxprocesses=8 --dist=worksteal
+# The agent's tests spend a third of their time waiting, so there are more workers than cores.
+PARALLEL := --numprocesses=$(shell expr $$(getconf _NPROCESSORS_ONLN) \* 2) --maxprocesses=8 \
+	--dist=worksteal
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 

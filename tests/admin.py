@@ -1,11 +1,43 @@
 """What an administrator does to a lab, and sees of it."""
 
 import json
+from urllib.parse import urlencode
 
+from gpusteward.kube import kinds
 from gpusteward_lab.cluster import settling
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.workloads import SHELL, VECTORADD, pod
 from tests.support import eventually
+
+# What the tests poll, by kubectl's names, each with its default namespace.
+POLLED = {
+    name: (kind, "default" if kind in (kinds.POD, kinds.EVENT) else "")
+    for kind in (
+        *(kinds.NODE, kinds.POD, kinds.EVENT, kinds.RESOURCE_SLICE),
+        *(kinds.GPU_NODE, kinds.GPU_POLICY),
+    )
+    for name in (kind.name.lower(), kind.plural)
+}
+SELECTORS = {"--selector": "labelSelector", "--field-selector": "fieldSelector"}
+
+
+def api_path(what, *args):
+    """Return the path that `kubectl get` would read, if it is of a kind that is polled."""
+    what, _, name = what.partition("/")
+    if what not in POLLED:
+        return None
+    kind, namespace = POLLED[what]
+    query = {}
+    for flag, _, value in (arg.partition("=") for arg in args):
+        if flag == "--namespace":
+            namespace = value
+        elif flag in SELECTORS:
+            query[SELECTORS[flag]] = value
+        elif flag.startswith("-"):
+            return None
+        else:
+            name = flag
+    return f"{kind.path(name, namespace)}?{urlencode(query)}"
 
 
 class Cluster:
@@ -13,9 +45,13 @@ class Cluster:
         self.lab = lab
         self.kubectl = lab.kubectl
         self.faults = set()
+        self._reader = lab.reader()
 
     def get(self, *args):
-        return json.loads(self.kubectl("get", *args, "--output=json"))
+        """Answer as `kubectl get` does. Polling with kubectl itself takes half a core."""
+        path = api_path(*args)
+        found = path and self._reader.get(path)
+        return found or json.loads(self.kubectl("get", *args, "--output=json"))
 
     def create(self, manifest):
         self.kubectl("create", "--filename=-", input=json.dumps(manifest))
@@ -125,7 +161,9 @@ class Cluster:
         eventually(lambda: self.phase(name), "Running")
 
     def container(self, name):
-        return self.get("pod", name)["status"]["containerStatuses"][0]
+        """Return its first container's status, less its devices, which the kubelet shuffles."""
+        status = self.get("pod", name)["status"]["containerStatuses"][0]
+        return {key: value for key, value in status.items() if key != "allocatedResourcesStatus"}
 
     def label(self, node, *labels):
         self.kubectl("label", "node", *node.split(), *labels, "--overwrite")
@@ -138,10 +176,14 @@ class Cluster:
         conditions = self.report(node).get("conditions", [])
         return next((each["message"] for each in conditions if each["type"] == "Settled"), "")
 
+    def standing(self, node):
+        """Say how far a node has come, also before it has a GPUNode."""
+        found = self.get("gpunodes", f"--field-selector=metadata.name={node}")["items"]
+        return str([settling.condition(gpu_node, "Settled") for gpu_node in found])
+
     def reaches(self, node, mode):
         def standing():
-            applied = self.labels(node).get("gpusteward.io/applied-mode")
-            return applied or self.kubectl("get", "gpunode", node, "-owide", "--ignore-not-found")
+            return self.labels(node).get("gpusteward.io/applied-mode") or self.standing(node)
 
         eventually(standing, mode, timeout=180)
 

@@ -81,7 +81,7 @@ class Claims:
     def applied(self, node, profile):
         def standing():
             label = self.cluster.labels(node).get("gpusteward.io/applied-profile")
-            return label or self.cluster.kubectl("get", "gpunode", "-owide")
+            return label or self.cluster.standing(node)
 
         eventually(standing, profile, timeout=180)
 

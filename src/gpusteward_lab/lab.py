@@ -134,6 +134,9 @@ class Lab:
         argv, env = self.client("kubectl", args)
         return run(argv, env=env, input=input)
 
+    def reader(self) -> clients.Reader:
+        return clients.Reader(self._home)
+
     def sign_in(self, kubeconfig: Path, *account: str) -> None:
         """Write a kubeconfig for a service account, which is given as to `kubectl create token`."""
         config = json.loads(self.kubectl("config", "view", "--flatten", "--output=json"))

@@ -97,6 +97,7 @@ def test_helm_moves_in_node_by_node_upgrades_and_leaves_no_mark(cluster):
     assert cluster.lab.hardware("a").journal() == []
 
 
+@pytest.mark.release
 def test_an_uninstall_leaves_a_driver_and_a_new_install_takes_it_back(cluster):
     driver = "enabled=true", "repository=lab.local", "image=nvidia-driver", "version=dev"
     values = (IMAGE, *(f"--set=policy.operands.nvidia-driver.{each}" for each in driver))
@@ -123,6 +124,7 @@ def test_an_uninstall_leaves_a_driver_and_a_new_install_takes_it_back(cluster):
     assert cluster.lab.hardware("a").journal() == journal
 
 
+@pytest.mark.release
 def test_a_template_that_is_applied_installs_and_upgrades(cluster):
     def deliver(*values):
         rendered = cluster.lab.helm("template", *RELEASE, IMAGE, *values, "--kube-version=1.34.0")

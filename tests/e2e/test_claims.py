@@ -79,6 +79,7 @@ def test_slices_fill_an_empty_a100_and_the_whole_of_it_runs_once_they_are_gone(c
     assert cluster.events("x", "GPUNotReady") == []
 
 
+@pytest.mark.release
 def test_an_agent_killed_in_mid_prepare_leaks_no_instance(cluster, claims):
     claims.join("x=a100", ON_DEMAND)
     eventually(lambda: claims.instances("x"), 0)
@@ -103,6 +104,7 @@ def test_an_agent_killed_in_mid_prepare_leaks_no_instance(cluster, claims):
     eventually(lambda: claims.instances("x"), 0)
 
 
+@pytest.mark.release
 def test_a_claim_outlasts_restarts_of_the_agent_the_kubelet_and_the_node(cluster, claims):
     claims.join("x=h100", ON_DEMAND)
     claims.template("double", 'gpu.profile == "2g.20gb"')
@@ -128,6 +130,7 @@ def test_a_claim_outlasts_restarts_of_the_agent_the_kubelet_and_the_node(cluster
     eventually(lambda: claims.instances("x"), 1)
 
 
+@pytest.mark.release
 def test_a_gpu_under_a_shared_claim_is_emptied_with_one_eviction_for_each_pod(cluster, claims):
     claims.join("x=a100", ON_DEMAND)
     cluster.kubectl("apply", "--filename", str(CHECKOUT / "examples/dra/shared-slice.yaml"))
@@ -172,6 +175,7 @@ def test_a_pod_that_has_a_claim_by_an_extended_resource_is_a_holder_and_is_evict
         assert victim in cluster.events("x", "GPUPodEvicted")[0]
 
 
+@pytest.mark.release
 def test_an_extended_resources_pod_is_evicted_if_its_device_breaks_first(cluster, claims):
     claims.join("x=h100", ON_DEMAND)
     eventually(lambda: claims.instances("x"), 0)
@@ -187,7 +191,8 @@ def test_an_extended_resources_pod_is_evicted_if_its_device_breaks_first(cluster
 
 def test_a_pod_shows_the_health_of_its_claims_device(cluster, claims):
     def health():
-        statuses = cluster.container(victim).get("allocatedResourcesStatus", [])
+        [container] = cluster.get("pod", victim)["status"]["containerStatuses"]
+        statuses = container.get("allocatedResourcesStatus", [])
         return [device["health"] for status in statuses for device in status["resources"]]
 
     claims.join("x=t4", {"allocation": "dra"})
@@ -200,6 +205,7 @@ def test_a_pod_shows_the_health_of_its_claims_device(cluster, claims):
     eventually(health, ["Unhealthy"])
 
 
+@pytest.mark.release
 def test_a_runtime_that_does_not_read_the_specs_leaves_gpus_with_the_plugin(cluster, claims):
     cluster.set_policy({"hostPaths": {"cdi": "/var/run/unread"}})
     cluster.kubectl("rollout", "status", "daemonset/gpusteward-agent", "--namespace=gpusteward")

@@ -73,6 +73,7 @@ def test_what_is_edited_or_deleted_by_hand_is_put_back(cluster):
     eventually(lambda: cluster.report("c").get("summary"), "1/1")
 
 
+@pytest.mark.release
 def test_a_deleted_policy_freezes_the_nodes_as_they_are(cluster):
     policy, specs = cluster.get("gpupolicy/default"), cluster.get("gpunode/a")["spec"]
     agents = [each["metadata"]["uid"] for each in cluster.operator_pods("agent")]
@@ -89,6 +90,7 @@ def test_a_deleted_policy_freezes_the_nodes_as_they_are(cluster):
         cluster.create(policy | {"metadata": {"name": "default"}})
 
 
+@pytest.mark.release
 def test_a_new_leader_carries_on(cluster):
     def leader():
         return cluster.get("lease/gpusteward", "--namespace=gpusteward")["spec"].get(

@@ -61,6 +61,7 @@ def test_broken_uvm_nodes_turn_the_signal_off_and_are_repaired(site):
     assert works(site, "after-the-outage")
 
 
+@pytest.mark.release
 def test_with_healing_off_a_pod_stays_pending_until_the_driver_pod_is_replaced(site):
     site.set_policy({"healing": {"deviceNodes": False, "driverRestart": False, "reset": False}})
     site.settle()

@@ -60,6 +60,7 @@ def test_all_six_transitions(cluster):
             assert VARIABLES[mode] in cluster.output(f"use-{number}")
 
 
+@pytest.mark.release
 def test_vgpus_are_made_again_after_a_reboot(cluster):
     join_a10(cluster)
     cluster.label("v", f"{LABEL}=vm-vgpu")
@@ -73,6 +74,7 @@ def test_vgpus_are_made_again_after_a_reboot(cluster):
     assert VARIABLES["vm-vgpu"] in cluster.output("vm")
 
 
+@pytest.mark.release
 def test_a_switch_outlasts_a_disruption_budget_and_restarts_at_every_step(cluster):
     join_a10(cluster)
     holder = cluster.deploy("job", {GPU: 1}, "v")
@@ -106,6 +108,7 @@ def test_amd_and_intel_go_to_vms_and_back(cluster):
     assert cluster.offered("w") == {"amd.com/gpu": 2, "gpu.intel.com/i915": 1}
 
 
+@pytest.mark.release
 def test_a_broken_operand_is_named_and_nvidias_vgpu_device_manager_still_does_its_job(cluster):
     def complaint():
         conditions = cluster.get("gpupolicy/default")["status"]["conditions"]

@@ -100,6 +100,7 @@ def test_cdi_needs_no_change_to_the_runtime_and_a_deleted_spec_returns(cluster):
     assert cluster.on("a", "sh", "-c", state) == before
 
 
+@pytest.mark.release
 def test_auto_leaves_cdi_when_the_runtime_does_not_read_its_folder(cluster):
     cluster.set_policy({"hostPaths": {"cdi": "/var/run/unread"}})
     why = "native: the runtime (containerd://{}) does not read CDI specs in /var/run/unread"
@@ -113,6 +114,7 @@ def test_auto_leaves_cdi_when_the_runtime_does_not_read_its_folder(cluster):
     assert "Test PASSED" in cluster.output("add")
 
 
+@pytest.mark.release
 def test_the_kubelets_and_the_drivers_paths_can_be_moved(cluster):
     # The driver operand cannot be moved, so this is a driver container of someone else's.
     cluster.join("e=t4,driver=container", labels={"gpusteward.io/deploy.nvidia-driver": "false"})
@@ -138,6 +140,7 @@ def test_the_kubelets_and_the_drivers_paths_can_be_moved(cluster):
     assert "Test PASSED" in cluster.output("add")
 
 
+@pytest.mark.release
 def test_a_wrong_kubelet_path_stops_at_the_first_node(cluster):
     def ready():
         return [cluster.condition(node, "GPUReady") for node in "abc"]

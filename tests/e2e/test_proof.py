@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from tests.support import PROGRAM, eventually, gpusteward
 
 GPU = "nvidia.com/gpu"
@@ -48,6 +50,7 @@ def test_a_waiting_pod_does_not_start_until_the_probe_has_passed(cluster):
     assert (cluster.labels("e")["gpusteward.io/ready"], cluster.taints("e")) == ("true", set())
 
 
+@pytest.mark.release
 def test_a_missing_library_is_could_not_check_and_harms_nothing(cluster):
     cluster.join("e=t4", faults=["library-missing"], taints=[f"{STARTUP_TAINT}:NoSchedule"])
     cluster.lab.wait_settled(["e"])
@@ -63,6 +66,7 @@ def test_a_missing_library_is_could_not_check_and_harms_nothing(cluster):
     eventually(lambda: cluster.taints("e"), set())
 
 
+@pytest.mark.release
 def test_an_unreadable_id_costs_a_label_and_a_warning(cluster):
     label = "gpu.intel.com/device-id.0380-56c0.present"
     cluster.fault("c", "pci-id-unreadable")
@@ -87,6 +91,7 @@ def test_a_gpu_lost_while_running_takes_out_only_itself(cluster):
     seven_pods_run(cluster, "a")
 
 
+@pytest.mark.release
 def test_a_gpu_lost_before_the_agent_starts_takes_out_only_itself(cluster):
     cluster.join("e=h100:8", faults=["off-bus@3"])
     seven_pods_run(cluster, "e")

@@ -1,5 +1,7 @@
 """Killed anywhere, it resumes; and nothing is taken from under a workload."""
 
+import pytest
+
 from gpusteward_lab.workloads import SHELL, pod
 from tests.support import eventually
 
@@ -35,6 +37,7 @@ def test_a_dead_agent_turns_gpuready_false(cluster):
     cluster.kubectl("wait", "--for=condition=GPUReady", "node/c", "--timeout=90s")
 
 
+@pytest.mark.release
 def test_a_frozen_agent_turns_gpuready_false_and_its_labels_stay(cluster):
     (agent,) = cluster.operator_pods("agent", "b")
     cluster.signal(agent, "SIGSTOP")
@@ -136,6 +139,7 @@ def test_a_node_without_gpus_is_looked_at_again_when_unlabelled(cluster):
     eventually(lambda: cluster.operator_pods("agent", "d"), [])
 
 
+@pytest.mark.release
 def test_a_node_without_gpus_is_untainted_and_looked_at_again_after_a_reboot(cluster):
     def looked_at_this_boot():
         node = cluster.get("node", "e")

@@ -1,5 +1,7 @@
 """The chart's defaults and the example values, on the clouds' hosts."""
 
+import functools
+
 import yaml
 
 from tests.support import CHECKOUT, eventually
@@ -13,7 +15,7 @@ def test_the_chart_as_it_is_runs_a_gpu_pod_on_each_clouds_host(cluster):
     for host in HOSTS:
         cluster.start(host, {GPU: 1}, node=host)
     for host in HOSTS:
-        cluster.output(host)
+        eventually(functools.partial(cluster.phase, host), "Succeeded")
         assert cluster.offered(host) == {GPU: 1}
 
 

@@ -96,6 +96,7 @@ def lab(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["full", "light"])
+@pytest.mark.release
 def test_a_lab_listens_only_on_loopback_and_leaves_nothing(request, machine, lab, tmp_path, kind):
     if kind == "full":
         request.getfixturevalue("full_nodes")

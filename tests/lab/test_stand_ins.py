@@ -12,6 +12,8 @@ from gpusteward_lab.workloads import VM, pod, vm
 from tests.admin import Cluster
 from tests.support import eventually, gpusteward
 
+pytestmark = pytest.mark.release
+
 CLIENTS = (operands.TOOLKIT, operands.DCGM_EXPORTER, operands.AMD_EXPORTER)
 VGPU = "nvidia.com/NVIDIA_A10-12Q"
 

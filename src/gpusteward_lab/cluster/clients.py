@@ -52,7 +52,12 @@ class Reader:
     def answers(self, path: str) -> bool:
         return self._read(path) is not None
 
+    def get(self, path: str) -> dict[str, Any] | None:
+        """The object or the list at a path, or None if it cannot be read now."""
+        body = self._read(path)
+        return json.loads(body) if body else None
+
     def by_name(self, path: str) -> dict[str, Any] | None:
         """The objects of a collection, or None if it cannot be listed now."""
-        body = self._read(path)
-        return {i["metadata"]["name"]: i for i in json.loads(body)["items"]} if body else None
+        found = self.get(path)
+        return {item["metadata"]["name"]: item for item in found["items"]} if found else None

@@ -33,10 +33,11 @@ def mount(machine: Machine, folder: str, at: Path) -> None:
                 foreground=True,
                 nothreads=False,  # A write may block for as long as a device is in use.
                 allow_other=True,
-                # Nothing may be cached, or a fault would show late.
+                # Only that a name exists may be cached, which spares a call for each part of a
+                # path. Every use of it is still looked up here, so a fault shows at once.
                 direct_io=True,
                 use_ino=True,
-                entry_timeout=0,
+                entry_timeout=1,
                 attr_timeout=0,
                 negative_timeout=0,
             )
