@@ -26,7 +26,8 @@ DEADLINE = 1200
 # Programs of the lab's cache, which the guest has under /opt.
 PROGRAMS = ("containerd-2", "runc-1.1.5")
 KERNEL_ARGUMENTS = (
-    "console=ttyS0 loglevel=3 panic=-1 intel_iommu=on systemd.show_status=error gpusteward.guest"
+    "console=ttyS0 loglevel=3 panic=-1 intel_iommu=on gpusteward.guest "
+    "systemd.show_status=error systemd.crash_action=poweroff"
 )
 
 # QEMU has no GPU with SR-IOV or sound, but to VFIO one PCI function is like another.

@@ -40,7 +40,7 @@ async def gpu(host):
     node = Node("gpu", GPU, GPU, node_numbers(host, "/dev/cpu_dma_latency"))
     host.make_node(GPU, node.numbers, 0o666)
     spec = cdi.spec(KIND, Survey(), {"0": Access((node,))}, lambda path: path, RUNTIME)
-    host.put_file("/run/cdi/gpu.json", spec)
+    host.put_file("/etc/cdi/gpu.json", spec)
     return node
 
 
