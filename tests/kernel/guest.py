@@ -24,7 +24,7 @@ from gpusteward_lab.tools.cache import Cache, default_root
 HERE = Path(__file__).resolve().parent
 DEADLINE = 1200
 # Programs of the lab's cache, which the guest has under /opt.
-PROGRAMS = ("containerd-2", "runc-1.1.5")
+PROGRAMS = ("containerd-2",)
 KERNEL_ARGUMENTS = (
     "console=ttyS0 loglevel=3 panic=-1 intel_iommu=on gpusteward.guest "
     "systemd.show_status=error systemd.crash_action=poweroff"

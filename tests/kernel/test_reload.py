@@ -1,8 +1,8 @@
 """What `systemctl daemon-reload` does to the devices of running containers, on cgroup v2.
 
 containerd 2 and runc start them with the systemd cgroup driver. On a reload, systemd installs a
-device filter of its own, from the list that runc gave it. runc 1.1.5, which Debian 12 has, leaves
-out of that list each device that has no link in /dev/char.
+device filter of its own, from the list that runc gave it. A device that is not on that list is lost,
+as one is that NVIDIA's old hook has added, or that an old runc has found no /dev/char link for.
 """
 
 import pytest
@@ -16,7 +16,6 @@ from tests.support import until
 
 pytestmark = [pytest.mark.usefixtures("real_kernel"), pytest.mark.timeout(600)]
 
-OLD_RUNC, NEW_RUNC = "/opt/runc-1.1.5/runc", "/usr/bin/runc"
 RUNTIME = "containerd://2.1.9"
 KIND, GPU = "nvidia.gpusteward.io/gpu", "/dev/nvidia0"
 # The kubelet passes on a CDI device's name, or under `native` and `envvar` the node's path.
@@ -60,12 +59,12 @@ Delegate=yes"""
     await systemctl(host, "stop", "containerd")
 
 
-async def start(host, name, runc, device):
+async def start(host, name, device):
     await on_host(host, "mkfifo", f"{SHARED}/{name}.fifo")
     await on_host(
         host,
         *("/opt/containerd-2/ctr", "run", "--detach", "--null-io", "--rootfs"),
-        *("--runc-systemd-cgroup", f"--cgroup=system.slice:test:{name}", f"--runc-binary={runc}"),
+        *("--runc-systemd-cgroup", f"--cgroup=system.slice:test:{name}"),
         *(f"--device={device}", f"--mount=type=bind,src={SHARED},dst=/shared,options=rbind"),
         *(ROOT, name, "/busybox", "sh", "-c", SCRIPT, name),
     )
@@ -77,22 +76,16 @@ async def outcome(host, name, moment):
     return said.rpartition(": ")[2]
 
 
-async def test_a_reload_takes_a_device_only_from_a_container_that_began_without_its_link(
-    host, gpu, containerd
-):
+async def test_a_reload_takes_no_device_that_we_have_given_a_container(host, gpu, containerd):
     assert host.find("/sys/fs/cgroup/cgroup.controllers")
-    assert devfiles.link(host, [gpu], write=False), "the link is not there yet"
-    await start(host, "unlinked", OLD_RUNC, BY_CDI)
-    await start(host, "unlinked-new-runc", NEW_RUNC, BY_CDI)
     assert devfiles.link(host, [gpu], write=True) == []
-    await start(host, "cdi", OLD_RUNC, BY_CDI)
-    await start(host, "native", OLD_RUNC, BY_PATH)
-    expected = {
-        "unlinked": "Operation not permitted",
-        "unlinked-new-runc": "opened",
-        "cdi": "opened",
-        "native": "opened",
-    }
+    await start(host, "cdi", BY_CDI)
+    await start(host, "native", BY_PATH)
+    # This one shows that a reload does take a device that systemd's list lacks.
+    await start(host, "unlisted", BY_CDI)
+    drop_in = b"[Scope]\nDeviceAllow=\nDeviceAllow=/dev/null rwm\n"
+    host.put_file("/run/systemd/system/test-unlisted.scope.d/unlisted.conf", drop_in)
+    expected = {"cdi": "opened", "native": "opened", "unlisted": "Operation not permitted"}
 
     await systemctl(host, "daemon-reload")
     await systemctl(host, "is-active", "containerd")  # answered once the filters are in place

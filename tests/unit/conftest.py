@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import logging
 import tempfile
 from pathlib import Path
 
@@ -200,6 +201,14 @@ class Bench:
         own = [{"version": b.version, "digest": b.digest} for b in builds if b.operand == name]
         self.driver_starts += 1
         self.machine.start_driver(DRIVERS[name], **(own[0] if own else {}))
+
+
+@pytest.fixture(autouse=True)
+def log_levels():
+    """Commands that run in this process set them, and the next test may read the log."""
+    yield
+    for name in ("gpusteward", "gpusteward.kube"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture

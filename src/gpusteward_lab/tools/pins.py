@@ -28,7 +28,6 @@ DEBIAN_PACKAGES = {
     "etcd-server": (DEBIAN_SUITE, "etcd-server"),
     "prometheus": (DEBIAN_SUITE, "prometheus"),
     "promtool": (DEBIAN_SUITE, "promtool"),
-    "runc-1.1.5": ("bookworm", "runc"),  # tells systemd only of devices with a /dev/char link
 }
 # For the tests against a real kernel. tiny-initramfs is the least that satisfies its dependency.
 GUEST_PACKAGES = (
