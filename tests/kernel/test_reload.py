@@ -1,8 +1,8 @@
 """What `systemctl daemon-reload` does to the devices of running containers, on cgroup v2.
 
-containerd 2 and runc start them with the systemd cgroup driver. On a reload, systemd installs a
-device filter of its own, from the list that runc gave it. A device that is not on that list is lost,
-as one is that NVIDIA's old hook has added, or that an old runc has found no /dev/char link for.
+containerd 2 and runc start them with the systemd cgroup driver. After a reload, systemd installs
+a device filter of its own, from the list that runc gave it. A device that is not on that list is
+lost, such as one that NVIDIA's old hook has added, or that an old runc found no /dev/char link for.
 """
 
 import pytest
@@ -88,6 +88,8 @@ async def test_a_reload_takes_no_device_that_we_have_given_a_container(host, gpu
     expected = {"cdi": "opened", "native": "opened", "unlisted": "Operation not permitted"}
 
     await systemctl(host, "daemon-reload")
+    for name in expected:  # The guest's systemd installs its filter only at the next setting.
+        await systemctl(host, "set-property", "--runtime", f"test-{name}.scope", "CPUWeight=50")
     await systemctl(host, "is-active", "containerd")  # answered once the filters are in place
     for name in expected:
         host.write(f"{SHARED}/{name}.fifo", "\n")
