@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from gpusteward.api.node import GPUNode
-from gpusteward.api.policy import GPUPolicy
+from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.api.profile import GPUProfile
 from gpusteward.controller.records import GPUNodeRecord
 

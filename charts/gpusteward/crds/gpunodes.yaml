@@ -91,6 +91,14 @@ spec:
                 description: Set it whenever no GPU is usable.
                 type: boolean
                 default: false
+              betweenTenants:
+                description: Prove a GPU again before a new pod starts.
+                type: boolean
+                default: true
+              isolateTenants:
+                description: Have the driver clear what a process leaves.
+                type: boolean
+                default: true
               checks:
                 description: Your own checks. They run in order, after the built-in ones have passed.
                 x-kubernetes-list-type: map
@@ -205,6 +213,15 @@ spec:
                     maximum: 1000
                     type: integer
                     default: 3
+                  canary:
+                    description: If several nodes have the same trouble, try its remedy on one of them
+                      first.
+                    type: boolean
+                    default: true
+                  probation:
+                    description: A GPU that a probe or a check has kept out returns once it passes steadily.
+                    type: boolean
+                    default: true
                   retryAfter:
                     maxLength: 20
                     pattern: ^([0-9]+[hms])+$
@@ -227,6 +244,29 @@ spec:
                       owns them.
                     type: boolean
                     default: false
+              heldRemedies:
+                description: Troubles whose remedy is tried on another node first.
+                type: array
+                items:
+                  description: No remedy that disrupts is begun for this trouble. Device nodes are still
+                    mended.
+                  type: object
+                  properties:
+                    reason:
+                      description: The trouble's reason.
+                      type: string
+                    awaits:
+                      maxLength: 1024
+                      description: What the remedy waits for.
+                      type: string
+                    until:
+                      format: date-time
+                      description: When the hold ends, unless the controller renews it.
+                      type: string
+                  required:
+                  - reason
+                  - awaits
+                  - until
               orders:
                 description: What an administrator asks for in the Node's annotations.
                 type: object
@@ -1270,6 +1310,1182 @@ spec:
                 description: Keep serving and checking, and change nothing.
                 type: boolean
                 default: false
+              observeOnly:
+                description: Check and report, and do nothing else.
+                type: boolean
+                default: false
+              rollout:
+                description: The node's part in rollouts.
+                type: object
+                properties:
+                  labels:
+                    description: A digest of the node's labels that the purpose follows.
+                    type: string
+                  drivers:
+                    description: The revision of each driver operand, by name.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  trial:
+                    description: The key of the revision that the node is the canary for.
+                    type: string
+                  lastGood:
+                    description: What the node returns to if its present revision proves harmful.
+                    type: object
+                    properties:
+                      revision:
+                        description: The part of a node's request that can cost pods or capacity, and
+                          so is staged.
+                        type: object
+                        properties:
+                          purpose:
+                            description: What a node's GPUs are for. Empty, it leaves them as they were
+                              found.
+                            type: object
+                            properties:
+                              mode:
+                                enum:
+                                - container
+                                - vm-passthrough
+                                - vm-vgpu
+                                description: For each GPU whose rule names none.
+                                type: string
+                              vendorModes:
+                                description: In place of mode, for one vendor's GPUs.
+                                type: object
+                                additionalProperties:
+                                  enum:
+                                  - container
+                                  - vm-passthrough
+                                  - vm-vgpu
+                                  type: string
+                              profile:
+                                description: The GPUProfile that the rules are from.
+                                type: string
+                              rules:
+                                description: The profile's rules.
+                                type: array
+                                items:
+                                  description: What the GPUs that it selects are for.
+                                  type: object
+                                  properties:
+                                    select:
+                                      description: A GPU must meet every field that is given. With none,
+                                        every GPU does.
+                                      type: object
+                                      properties:
+                                        vendor:
+                                          enum:
+                                          - amd
+                                          - intel
+                                          - nvidia
+                                          description: The maker.
+                                          type: string
+                                        index:
+                                          description: Places among one vendor's physical GPUs, in PCI
+                                            address order.
+                                          minItems: 1
+                                          maxItems: 256
+                                          type: array
+                                          items:
+                                            minimum: 0
+                                            type: integer
+                                        address:
+                                          description: PCI addresses.
+                                          minItems: 1
+                                          maxItems: 256
+                                          type: array
+                                          items:
+                                            maxLength: 16
+                                            pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                            type: string
+                                        uuid:
+                                          description: The vendor's unique ids.
+                                          minItems: 1
+                                          maxItems: 256
+                                          type: array
+                                          items:
+                                            minLength: 1
+                                            maxLength: 128
+                                            type: string
+                                        model:
+                                          minLength: 1
+                                          maxLength: 128
+                                          description: The model as GPUNode shows it, in any letter case.
+                                            * and ? are wildcards.
+                                          type: string
+                                        deviceID:
+                                          description: PCI device ids, such as 1eb8.
+                                          minItems: 1
+                                          maxItems: 256
+                                          type: array
+                                          items:
+                                            maxLength: 6
+                                            pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                            type: string
+                                      default: {}
+                                    mode:
+                                      enum:
+                                      - container
+                                      - vm-passthrough
+                                      - vm-vgpu
+                                      description: Without one, the GPUs follow their node's mode.
+                                      type: string
+                                    exclude:
+                                      description: Never write to these GPUs, and never offer them.
+                                      type: boolean
+                                      default: false
+                                    vgpu:
+                                      description: 'In mode vm-vgpu, how many of each type every GPU gets,
+                                        such as {A10-12Q: 2}.'
+                                      maxProperties: 16
+                                      type: object
+                                      additionalProperties:
+                                        minimum: 1
+                                        maximum: 64
+                                        type: integer
+                                    mig:
+                                      description: NVIDIA's MIG mode, and exactly these instances.
+                                      type: object
+                                      properties:
+                                        enabled:
+                                          description: With false, the GPU is whole.
+                                          type: boolean
+                                          default: true
+                                        devices:
+                                          description: 'How many of each profile every GPU gets, such
+                                            as {3g.40gb: 2}.'
+                                          maxProperties: 8
+                                          type: object
+                                          additionalProperties:
+                                            minimum: 1
+                                            maximum: 8
+                                            type: integer
+                                        onDemand:
+                                          description: Offer every possible instance through DRA, and
+                                            make each when it is claimed.
+                                          type: boolean
+                                          default: false
+                                    partition:
+                                      description: AMD's partition modes. One that is not given stays
+                                        as it is.
+                                      type: object
+                                      properties:
+                                        compute:
+                                          enum:
+                                          - CPX
+                                          - DPX
+                                          - QPX
+                                          - SPX
+                                          - TPX
+                                          description: How the compute units are divided.
+                                          type: string
+                                        memory:
+                                          enum:
+                                          - NPS1
+                                          - NPS2
+                                          - NPS3
+                                          - NPS4
+                                          - NPS6
+                                          - NPS8
+                                          description: How the memory is divided. A change reloads the
+                                            driver.
+                                          type: string
+                                    sriov:
+                                      description: Intel's virtual functions.
+                                      type: object
+                                      properties:
+                                        vfs:
+                                          minimum: 0
+                                          maximum: 255
+                                          type: integer
+                                          description: 'How many the GPU gets. Absent: those that exist
+                                            are kept.'
+                                        report:
+                                          enum:
+                                          - all
+                                          - pf
+                                          - vfs
+                                          description: What containers are offered, in place of intel.sriovReport.
+                                          type: string
+                                        vfMode:
+                                          enum:
+                                          - container
+                                          - vm-passthrough
+                                          description: The mode of the virtual functions. If they go to
+                                            VMs, report defaults to pf.
+                                          type: string
+                                    replicas:
+                                      minimum: 1
+                                      maximum: 256
+                                      type: integer
+                                      description: How many pods can share each GPU, partition or virtual
+                                        function.
+                                    sharing:
+                                      enum:
+                                      - mps
+                                      - time-slicing
+                                      description: 'How they share it. Absent: time-slicing.'
+                                      type: string
+                                    resourceName:
+                                      description: What containers ask for, under nvidia.com, amd.com,
+                                        gpu.intel.com or gpusteward.io.
+                                      maxLength: 128
+                                      pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                      type: string
+                                    failRequestsGreaterThanOne:
+                                      type: boolean
+                                      description: 'Refuse a container that asks for several replicas.
+                                        Absent: only for mps.'
+                                    distinctReplicas:
+                                      description: Refuse a container that would get two replicas of one
+                                        device.
+                                      type: boolean
+                                      default: false
+                                    allowReset:
+                                      description: A repair may reset these GPUs even if they have the
+                                        console, or VFs.
+                                      type: boolean
+                                      default: false
+                                    allocation:
+                                      enum:
+                                      - devicePlugin
+                                      - dra
+                                      description: 'How pods get these GPUs. Absent: dra with mig.onDemand,
+                                        devicePlugin if they are shared or renamed, and otherwise as the
+                                        policy says.'
+                                      type: string
+                                  default: {}
+                              vgpu:
+                                description: The vGPUs of each GPU whose profile names none.
+                                type: object
+                                properties:
+                                  config:
+                                    description: 'The config''s name. Without rules: default, or a vGPU
+                                      type.'
+                                    type: string
+                                  rules:
+                                    type: array
+                                    items:
+                                      description: What the GPUs that it selects are for.
+                                      type: object
+                                      properties:
+                                        select:
+                                          description: A GPU must meet every field that is given. With
+                                            none, every GPU does.
+                                          type: object
+                                          properties:
+                                            vendor:
+                                              enum:
+                                              - amd
+                                              - intel
+                                              - nvidia
+                                              description: The maker.
+                                              type: string
+                                            index:
+                                              description: Places among one vendor's physical GPUs, in
+                                                PCI address order.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                minimum: 0
+                                                type: integer
+                                            address:
+                                              description: PCI addresses.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                maxLength: 16
+                                                pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                                type: string
+                                            uuid:
+                                              description: The vendor's unique ids.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                minLength: 1
+                                                maxLength: 128
+                                                type: string
+                                            model:
+                                              minLength: 1
+                                              maxLength: 128
+                                              description: The model as GPUNode shows it, in any letter
+                                                case. * and ? are wildcards.
+                                              type: string
+                                            deviceID:
+                                              description: PCI device ids, such as 1eb8.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                maxLength: 6
+                                                pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                                type: string
+                                          default: {}
+                                        mode:
+                                          enum:
+                                          - container
+                                          - vm-passthrough
+                                          - vm-vgpu
+                                          description: Without one, the GPUs follow their node's mode.
+                                          type: string
+                                        exclude:
+                                          description: Never write to these GPUs, and never offer them.
+                                          type: boolean
+                                          default: false
+                                        vgpu:
+                                          description: 'In mode vm-vgpu, how many of each type every GPU
+                                            gets, such as {A10-12Q: 2}.'
+                                          maxProperties: 16
+                                          type: object
+                                          additionalProperties:
+                                            minimum: 1
+                                            maximum: 64
+                                            type: integer
+                                        mig:
+                                          description: NVIDIA's MIG mode, and exactly these instances.
+                                          type: object
+                                          properties:
+                                            enabled:
+                                              description: With false, the GPU is whole.
+                                              type: boolean
+                                              default: true
+                                            devices:
+                                              description: 'How many of each profile every GPU gets, such
+                                                as {3g.40gb: 2}.'
+                                              maxProperties: 8
+                                              type: object
+                                              additionalProperties:
+                                                minimum: 1
+                                                maximum: 8
+                                                type: integer
+                                            onDemand:
+                                              description: Offer every possible instance through DRA,
+                                                and make each when it is claimed.
+                                              type: boolean
+                                              default: false
+                                        partition:
+                                          description: AMD's partition modes. One that is not given stays
+                                            as it is.
+                                          type: object
+                                          properties:
+                                            compute:
+                                              enum:
+                                              - CPX
+                                              - DPX
+                                              - QPX
+                                              - SPX
+                                              - TPX
+                                              description: How the compute units are divided.
+                                              type: string
+                                            memory:
+                                              enum:
+                                              - NPS1
+                                              - NPS2
+                                              - NPS3
+                                              - NPS4
+                                              - NPS6
+                                              - NPS8
+                                              description: How the memory is divided. A change reloads
+                                                the driver.
+                                              type: string
+                                        sriov:
+                                          description: Intel's virtual functions.
+                                          type: object
+                                          properties:
+                                            vfs:
+                                              minimum: 0
+                                              maximum: 255
+                                              type: integer
+                                              description: 'How many the GPU gets. Absent: those that
+                                                exist are kept.'
+                                            report:
+                                              enum:
+                                              - all
+                                              - pf
+                                              - vfs
+                                              description: What containers are offered, in place of intel.sriovReport.
+                                              type: string
+                                            vfMode:
+                                              enum:
+                                              - container
+                                              - vm-passthrough
+                                              description: The mode of the virtual functions. If they
+                                                go to VMs, report defaults to pf.
+                                              type: string
+                                        replicas:
+                                          minimum: 1
+                                          maximum: 256
+                                          type: integer
+                                          description: How many pods can share each GPU, partition or
+                                            virtual function.
+                                        sharing:
+                                          enum:
+                                          - mps
+                                          - time-slicing
+                                          description: 'How they share it. Absent: time-slicing.'
+                                          type: string
+                                        resourceName:
+                                          description: What containers ask for, under nvidia.com, amd.com,
+                                            gpu.intel.com or gpusteward.io.
+                                          maxLength: 128
+                                          pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                          type: string
+                                        failRequestsGreaterThanOne:
+                                          type: boolean
+                                          description: 'Refuse a container that asks for several replicas.
+                                            Absent: only for mps.'
+                                        distinctReplicas:
+                                          description: Refuse a container that would get two replicas
+                                            of one device.
+                                          type: boolean
+                                          default: false
+                                        allowReset:
+                                          description: A repair may reset these GPUs even if they have
+                                            the console, or VFs.
+                                          type: boolean
+                                          default: false
+                                        allocation:
+                                          enum:
+                                          - devicePlugin
+                                          - dra
+                                          description: 'How pods get these GPUs. Absent: dra with mig.onDemand,
+                                            devicePlugin if they are shared or renamed, and otherwise
+                                            as the policy says.'
+                                          type: string
+                                      default: {}
+                                    description: The config's entries, if it is from a ConfigMap.
+                                  problem:
+                                    maxLength: 1024
+                                    description: Why the config cannot be used.
+                                    type: string
+                                default: {}
+                              profileIsDefault:
+                                description: The policy names the profile, not a label.
+                                type: boolean
+                                default: false
+                              mig:
+                                description: The MIG layout of each NVIDIA GPU whose profile names none.
+                                type: object
+                                properties:
+                                  config:
+                                    description: 'The config''s name. Empty: none is asked for.'
+                                    type: string
+                                  labelled:
+                                    description: The node's label names it, not the policy's default.
+                                    type: boolean
+                                    default: false
+                                  problem:
+                                    maxLength: 1024
+                                    description: Why the config cannot be used.
+                                    type: string
+                                  rules:
+                                    type: array
+                                    items:
+                                      description: What the GPUs that it selects are for.
+                                      type: object
+                                      properties:
+                                        select:
+                                          description: A GPU must meet every field that is given. With
+                                            none, every GPU does.
+                                          type: object
+                                          properties:
+                                            vendor:
+                                              enum:
+                                              - amd
+                                              - intel
+                                              - nvidia
+                                              description: The maker.
+                                              type: string
+                                            index:
+                                              description: Places among one vendor's physical GPUs, in
+                                                PCI address order.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                minimum: 0
+                                                type: integer
+                                            address:
+                                              description: PCI addresses.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                maxLength: 16
+                                                pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                                type: string
+                                            uuid:
+                                              description: The vendor's unique ids.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                minLength: 1
+                                                maxLength: 128
+                                                type: string
+                                            model:
+                                              minLength: 1
+                                              maxLength: 128
+                                              description: The model as GPUNode shows it, in any letter
+                                                case. * and ? are wildcards.
+                                              type: string
+                                            deviceID:
+                                              description: PCI device ids, such as 1eb8.
+                                              minItems: 1
+                                              maxItems: 256
+                                              type: array
+                                              items:
+                                                maxLength: 6
+                                                pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                                type: string
+                                          default: {}
+                                        mode:
+                                          enum:
+                                          - container
+                                          - vm-passthrough
+                                          - vm-vgpu
+                                          description: Without one, the GPUs follow their node's mode.
+                                          type: string
+                                        exclude:
+                                          description: Never write to these GPUs, and never offer them.
+                                          type: boolean
+                                          default: false
+                                        vgpu:
+                                          description: 'In mode vm-vgpu, how many of each type every GPU
+                                            gets, such as {A10-12Q: 2}.'
+                                          maxProperties: 16
+                                          type: object
+                                          additionalProperties:
+                                            minimum: 1
+                                            maximum: 64
+                                            type: integer
+                                        mig:
+                                          description: NVIDIA's MIG mode, and exactly these instances.
+                                          type: object
+                                          properties:
+                                            enabled:
+                                              description: With false, the GPU is whole.
+                                              type: boolean
+                                              default: true
+                                            devices:
+                                              description: 'How many of each profile every GPU gets, such
+                                                as {3g.40gb: 2}.'
+                                              maxProperties: 8
+                                              type: object
+                                              additionalProperties:
+                                                minimum: 1
+                                                maximum: 8
+                                                type: integer
+                                            onDemand:
+                                              description: Offer every possible instance through DRA,
+                                                and make each when it is claimed.
+                                              type: boolean
+                                              default: false
+                                        partition:
+                                          description: AMD's partition modes. One that is not given stays
+                                            as it is.
+                                          type: object
+                                          properties:
+                                            compute:
+                                              enum:
+                                              - CPX
+                                              - DPX
+                                              - QPX
+                                              - SPX
+                                              - TPX
+                                              description: How the compute units are divided.
+                                              type: string
+                                            memory:
+                                              enum:
+                                              - NPS1
+                                              - NPS2
+                                              - NPS3
+                                              - NPS4
+                                              - NPS6
+                                              - NPS8
+                                              description: How the memory is divided. A change reloads
+                                                the driver.
+                                              type: string
+                                        sriov:
+                                          description: Intel's virtual functions.
+                                          type: object
+                                          properties:
+                                            vfs:
+                                              minimum: 0
+                                              maximum: 255
+                                              type: integer
+                                              description: 'How many the GPU gets. Absent: those that
+                                                exist are kept.'
+                                            report:
+                                              enum:
+                                              - all
+                                              - pf
+                                              - vfs
+                                              description: What containers are offered, in place of intel.sriovReport.
+                                              type: string
+                                            vfMode:
+                                              enum:
+                                              - container
+                                              - vm-passthrough
+                                              description: The mode of the virtual functions. If they
+                                                go to VMs, report defaults to pf.
+                                              type: string
+                                        replicas:
+                                          minimum: 1
+                                          maximum: 256
+                                          type: integer
+                                          description: How many pods can share each GPU, partition or
+                                            virtual function.
+                                        sharing:
+                                          enum:
+                                          - mps
+                                          - time-slicing
+                                          description: 'How they share it. Absent: time-slicing.'
+                                          type: string
+                                        resourceName:
+                                          description: What containers ask for, under nvidia.com, amd.com,
+                                            gpu.intel.com or gpusteward.io.
+                                          maxLength: 128
+                                          pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                          type: string
+                                        failRequestsGreaterThanOne:
+                                          type: boolean
+                                          description: 'Refuse a container that asks for several replicas.
+                                            Absent: only for mps.'
+                                        distinctReplicas:
+                                          description: Refuse a container that would get two replicas
+                                            of one device.
+                                          type: boolean
+                                          default: false
+                                        allowReset:
+                                          description: A repair may reset these GPUs even if they have
+                                            the console, or VFs.
+                                          type: boolean
+                                          default: false
+                                        allocation:
+                                          enum:
+                                          - devicePlugin
+                                          - dra
+                                          description: 'How pods get these GPUs. Absent: dra with mig.onDemand,
+                                            devicePlugin if they are shared or renamed, and otherwise
+                                            as the policy says.'
+                                          type: string
+                                      default: {}
+                                    description: The config's entries. Absent for a built-in name.
+                                default: {}
+                              partitions:
+                                description: The partitions of each AMD GPU whose profile names none.
+                                type: object
+                                properties:
+                                  config:
+                                    description: 'The config''s name. Empty: none is asked for.'
+                                    type: string
+                                  labelled:
+                                    description: The node's label names it, not the policy's default.
+                                    type: boolean
+                                    default: false
+                                  problem:
+                                    maxLength: 1024
+                                    description: Why the config cannot be used.
+                                    type: string
+                                  groups:
+                                    description: Filled in order from the GPUs not skipped.
+                                    type: array
+                                    items:
+                                      description: Some GPUs of a device config manager's profile.
+                                      type: object
+                                      properties:
+                                        partition:
+                                          description: AMD's partition modes. One that is not given stays
+                                            as it is.
+                                          type: object
+                                          properties:
+                                            compute:
+                                              enum:
+                                              - CPX
+                                              - DPX
+                                              - QPX
+                                              - SPX
+                                              - TPX
+                                              description: How the compute units are divided.
+                                              type: string
+                                            memory:
+                                              enum:
+                                              - NPS1
+                                              - NPS2
+                                              - NPS3
+                                              - NPS4
+                                              - NPS6
+                                              - NPS8
+                                              description: How the memory is divided. A change reloads
+                                                the driver.
+                                              type: string
+                                          default: {}
+                                        count:
+                                          type: integer
+                                          description: 'How many. Absent: all that no other group takes.'
+                                      required:
+                                      - partition
+                                  skipped:
+                                    description: The indexes of GPUs that stay as they are.
+                                    type: array
+                                    items:
+                                      type: integer
+                                  services:
+                                    description: The host's systemd units to stop while any partition
+                                      changes.
+                                    type: array
+                                    items:
+                                      type: string
+                                  reason:
+                                    description: The problem, as the reason of AMD's event for it.
+                                    type: string
+                                default: {}
+                              sharing:
+                                description: The sharing of each NVIDIA GPU whose profile names none.
+                                type: object
+                                properties:
+                                  config:
+                                    description: 'The config''s name. Empty: none is asked for.'
+                                    type: string
+                                  labelled:
+                                    description: The node's label names it, not the policy's default.
+                                    type: boolean
+                                    default: false
+                                  problem:
+                                    maxLength: 1024
+                                    description: Why the config cannot be used.
+                                    type: string
+                                  vendor:
+                                    description: Whose GPUs it is for.
+                                    type: string
+                                    default: nvidia
+                                  resources:
+                                    description: The first match wins.
+                                    type: array
+                                    items:
+                                      description: How the devices of one resource are shared, on the
+                                        GPUs that the rule selects.
+                                      type: object
+                                      properties:
+                                        resource:
+                                          description: The name that the devices would have unshared.
+                                          type: string
+                                        rule:
+                                          description: What the GPUs that it selects are for.
+                                          type: object
+                                          properties:
+                                            select:
+                                              description: A GPU must meet every field that is given.
+                                                With none, every GPU does.
+                                              type: object
+                                              properties:
+                                                vendor:
+                                                  enum:
+                                                  - amd
+                                                  - intel
+                                                  - nvidia
+                                                  description: The maker.
+                                                  type: string
+                                                index:
+                                                  description: Places among one vendor's physical GPUs,
+                                                    in PCI address order.
+                                                  minItems: 1
+                                                  maxItems: 256
+                                                  type: array
+                                                  items:
+                                                    minimum: 0
+                                                    type: integer
+                                                address:
+                                                  description: PCI addresses.
+                                                  minItems: 1
+                                                  maxItems: 256
+                                                  type: array
+                                                  items:
+                                                    maxLength: 16
+                                                    pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                                    type: string
+                                                uuid:
+                                                  description: The vendor's unique ids.
+                                                  minItems: 1
+                                                  maxItems: 256
+                                                  type: array
+                                                  items:
+                                                    minLength: 1
+                                                    maxLength: 128
+                                                    type: string
+                                                model:
+                                                  minLength: 1
+                                                  maxLength: 128
+                                                  description: The model as GPUNode shows it, in any letter
+                                                    case. * and ? are wildcards.
+                                                  type: string
+                                                deviceID:
+                                                  description: PCI device ids, such as 1eb8.
+                                                  minItems: 1
+                                                  maxItems: 256
+                                                  type: array
+                                                  items:
+                                                    maxLength: 6
+                                                    pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                                    type: string
+                                              default: {}
+                                            mode:
+                                              enum:
+                                              - container
+                                              - vm-passthrough
+                                              - vm-vgpu
+                                              description: Without one, the GPUs follow their node's mode.
+                                              type: string
+                                            exclude:
+                                              description: Never write to these GPUs, and never offer
+                                                them.
+                                              type: boolean
+                                              default: false
+                                            vgpu:
+                                              description: 'In mode vm-vgpu, how many of each type every
+                                                GPU gets, such as {A10-12Q: 2}.'
+                                              maxProperties: 16
+                                              type: object
+                                              additionalProperties:
+                                                minimum: 1
+                                                maximum: 64
+                                                type: integer
+                                            mig:
+                                              description: NVIDIA's MIG mode, and exactly these instances.
+                                              type: object
+                                              properties:
+                                                enabled:
+                                                  description: With false, the GPU is whole.
+                                                  type: boolean
+                                                  default: true
+                                                devices:
+                                                  description: 'How many of each profile every GPU gets,
+                                                    such as {3g.40gb: 2}.'
+                                                  maxProperties: 8
+                                                  type: object
+                                                  additionalProperties:
+                                                    minimum: 1
+                                                    maximum: 8
+                                                    type: integer
+                                                onDemand:
+                                                  description: Offer every possible instance through DRA,
+                                                    and make each when it is claimed.
+                                                  type: boolean
+                                                  default: false
+                                            partition:
+                                              description: AMD's partition modes. One that is not given
+                                                stays as it is.
+                                              type: object
+                                              properties:
+                                                compute:
+                                                  enum:
+                                                  - CPX
+                                                  - DPX
+                                                  - QPX
+                                                  - SPX
+                                                  - TPX
+                                                  description: How the compute units are divided.
+                                                  type: string
+                                                memory:
+                                                  enum:
+                                                  - NPS1
+                                                  - NPS2
+                                                  - NPS3
+                                                  - NPS4
+                                                  - NPS6
+                                                  - NPS8
+                                                  description: How the memory is divided. A change reloads
+                                                    the driver.
+                                                  type: string
+                                            sriov:
+                                              description: Intel's virtual functions.
+                                              type: object
+                                              properties:
+                                                vfs:
+                                                  minimum: 0
+                                                  maximum: 255
+                                                  type: integer
+                                                  description: 'How many the GPU gets. Absent: those that
+                                                    exist are kept.'
+                                                report:
+                                                  enum:
+                                                  - all
+                                                  - pf
+                                                  - vfs
+                                                  description: What containers are offered, in place of
+                                                    intel.sriovReport.
+                                                  type: string
+                                                vfMode:
+                                                  enum:
+                                                  - container
+                                                  - vm-passthrough
+                                                  description: The mode of the virtual functions. If they
+                                                    go to VMs, report defaults to pf.
+                                                  type: string
+                                            replicas:
+                                              minimum: 1
+                                              maximum: 256
+                                              type: integer
+                                              description: How many pods can share each GPU, partition
+                                                or virtual function.
+                                            sharing:
+                                              enum:
+                                              - mps
+                                              - time-slicing
+                                              description: 'How they share it. Absent: time-slicing.'
+                                              type: string
+                                            resourceName:
+                                              description: What containers ask for, under nvidia.com,
+                                                amd.com, gpu.intel.com or gpusteward.io.
+                                              maxLength: 128
+                                              pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                              type: string
+                                            failRequestsGreaterThanOne:
+                                              type: boolean
+                                              description: 'Refuse a container that asks for several replicas.
+                                                Absent: only for mps.'
+                                            distinctReplicas:
+                                              description: Refuse a container that would get two replicas
+                                                of one device.
+                                              type: boolean
+                                              default: false
+                                            allowReset:
+                                              description: A repair may reset these GPUs even if they
+                                                have the console, or VFs.
+                                              type: boolean
+                                              default: false
+                                            allocation:
+                                              enum:
+                                              - devicePlugin
+                                              - dra
+                                              description: 'How pods get these GPUs. Absent: dra with
+                                                mig.onDemand, devicePlugin if they are shared or renamed,
+                                                and otherwise as the policy says.'
+                                              type: string
+                                          default: {}
+                                      required:
+                                      - resource
+                                      - rule
+                                default: {}
+                              naming:
+                                description: How each vendor's partitions are named, unless it is auto.
+                                type: object
+                                additionalProperties:
+                                  enum:
+                                  - auto
+                                  - mixed
+                                  - none
+                                  - single
+                                  type: string
+                              allocation:
+                                description: Which of a vendor's replicas a pod gets, unless it is auto.
+                                type: object
+                                additionalProperties:
+                                  enum:
+                                  - auto
+                                  - balanced
+                                  - none
+                                  - packed
+                                  type: string
+                              sriovReport:
+                                description: For each GPU whose rule names none.
+                                enum:
+                                - all
+                                - pf
+                                - vfs
+                                default: vfs
+                                type: string
+                              defaultAllocation:
+                                description: For each GPU whose rule names none.
+                                enum:
+                                - devicePlugin
+                                - dra
+                                default: devicePlugin
+                                type: string
+                            default: {}
+                          checks:
+                            description: Your own checks. They run in order, after the built-in ones have
+                              passed.
+                            x-kubernetes-list-type: map
+                            x-kubernetes-list-map-keys:
+                            - name
+                            maxItems: 16
+                            type: array
+                            items:
+                              description: A program on the node that must succeed before a device is
+                                offered to containers.
+                              type: object
+                              properties:
+                                name:
+                                  description: Names it in verdicts.
+                                  maxLength: 63
+                                  pattern: ^[a-z0-9]([a-z0-9-]*[a-z0-9])?$
+                                  type: string
+                                command:
+                                  description: It runs as root, with no shell. $(GPU_DEVICE), $(GPU_UUID),
+                                    $(GPU_ADDRESS) and $(GPU_INDEX) are filled in.
+                                  minItems: 1
+                                  maxItems: 64
+                                  type: array
+                                  items:
+                                    maxLength: 4096
+                                    type: string
+                                root:
+                                  description: 'Where it runs: the host''s root, or that of the driver.'
+                                  enum:
+                                  - driver
+                                  - host
+                                  default: host
+                                  type: string
+                                vendors:
+                                  description: 'Whose GPUs it is for. Empty: anyone''s.'
+                                  type: array
+                                  items:
+                                    enum:
+                                    - amd
+                                    - intel
+                                    - nvidia
+                                    type: string
+                                timeout:
+                                  maxLength: 20
+                                  pattern: ^([0-9]+[hms])+$
+                                  x-kubernetes-validations:
+                                  - rule: self.matches('^([0-9]{1,5}[hms])+$') && duration(self) >= duration('1s')
+                                    message: must be a duration of at least 1s, such as 30s, 5m or 1h30m
+                                  description: How long it may take.
+                                  type: string
+                                  default: 1m
+                              required:
+                              - name
+                              - command
+                          resourceNames:
+                            description: Gives models their own resource names. The first match wins.
+                            maxItems: 64
+                            type: array
+                            items:
+                              description: A resource name for one model of GPU.
+                              type: object
+                              properties:
+                                model:
+                                  description: The model as GPUNode shows it, in any letter case. * and
+                                    ? are wildcards.
+                                  minLength: 1
+                                  maxLength: 128
+                                  type: string
+                                name:
+                                  description: A name under nvidia.com, amd.com, gpu.intel.com or gpusteward.io.
+                                  pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                  type: string
+                              required:
+                              - model
+                              - name
+                          injection:
+                            description: How containers are given NVIDIA GPUs.
+                            enum:
+                            - auto
+                            - cdi
+                            - envvar
+                            - native
+                            default: auto
+                            type: string
+                          rdma:
+                            description: GPUDirect RDMA. With it, a GPU is offered only if a network card
+                              can reach its memory.
+                            type: object
+                            properties:
+                              enabled:
+                                description: The driver waits for the network's, and RDMA is checked.
+                                type: boolean
+                                default: false
+                              useHostMofed:
+                                description: The network driver is installed on the host, and not brought
+                                  by a container.
+                                type: boolean
+                                default: false
+                              method:
+                                description: 'What must work: the nvidia-peermem module, DMA-BUF, or with
+                                  auto either.'
+                                enum:
+                                - auto
+                                - dmabuf
+                                - peermem
+                                default: auto
+                                type: string
+                            default: {}
+                          extras:
+                            description: What goes with Intel GPUs, besides their device nodes.
+                            type: object
+                            properties:
+                              byPath:
+                                description: 'What a container gets of /dev/dri/by-path: its own entries,
+                                  the folder, or nothing.'
+                                enum:
+                                - all
+                                - none
+                                - single
+                                default: single
+                                type: string
+                              monitoring:
+                                description: 'A resource that gives every card to a monitor: one in all,
+                                  or one for each driver.'
+                                enum:
+                                - none
+                                - single
+                                - split
+                                default: none
+                                type: string
+                              nodeAnnotation:
+                                description: Describe the offered cards in the annotation bytetrade.io/node-intel-register.
+                                type: boolean
+                                default: false
+                            default: {}
+                          observeOnly:
+                            description: Check and report, and do nothing else.
+                            type: boolean
+                            default: false
+                          drivers:
+                            description: The revision of each driver operand, by name.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          labels:
+                            description: A digest of the node's labels that the purpose follows.
+                            type: string
+                        default: {}
+                      gpus:
+                        description: The PCI addresses of the GPUs that it offered.
+                        type: array
+                        items:
+                          type: string
+                  awaits:
+                    maxLength: 1024
+                    description: A newer revision exists, and the node waits for this.
+                    type: string
+                  halted:
+                    description: That revision has been halted.
+                    type: boolean
+                    default: false
+                  rollback:
+                    description: The node was the canary of a harmful revision, and has been given its
+                      last good one.
+                    type: object
+                    properties:
+                      id:
+                        description: The halt's id.
+                        type: string
+                      gpus:
+                        description: The GPUs that get no record for that revision.
+                        type: array
+                        items:
+                          type: string
+                    required:
+                    - id
+                default: {}
               operands:
                 description: The operands that the node may run.
                 type: array
@@ -1376,8 +2592,12 @@ spec:
                     os:
                       description: The node's operating system, as in the tags of images.
                       type: string
-                    trial:
-                      description: The build that the node is a canary for, until it is proven.
+                    revision:
+                      description: The revision of the operand's settings that it is of.
+                      type: string
+                    pullError:
+                      maxLength: 1024
+                      description: Why the image of the next build cannot be pulled.
                       type: string
                   required:
                   - operand
@@ -1408,6 +2628,12 @@ spec:
                     items:
                       maxLength: 1024
                       type: string
+                  blockedBy:
+                    enum:
+                    - Pods
+                    - Work
+                    description: 'Pods that are not evicted. Work: jobs or local data, which have no timeout.'
+                    type: string
                 required:
                 - id
                 - stage
@@ -1876,11 +3102,32 @@ spec:
                           description: How often it has failed, other than by its device nodes.
                           type: integer
                         quarantined:
-                          description: It stays out until it is released.
+                          description: It is kept out, and no remedy is tried.
                           type: boolean
                         drained:
                           description: An administrator has taken it out.
                           type: boolean
+                        reason:
+                          description: The reason of its trouble, or of the last that was repaired.
+                          type: string
+                        since:
+                          format: date-time
+                          description: When that trouble began, or when it ended.
+                          type: string
+                        recovered:
+                          description: It has passed its checks since.
+                          type: boolean
+                        reported:
+                          description: The hardware or its driver reported it, not a probe.
+                          type: boolean
+                        stage:
+                          enum:
+                          - Failed
+                          - Helped
+                          - Pending
+                          - Trying
+                          description: How far the remedies that disrupt have come, if it has any.
+                          type: string
                     devices:
                       description: What it offers.
                       type: array
@@ -2292,6 +3539,57 @@ spec:
                 type: array
                 items:
                   type: string
+              stranded:
+                description: The pods that hold a device which has failed.
+                maxItems: 256
+                type: array
+                items:
+                  description: A pod that holds a device which has failed.
+                  type: object
+                  properties:
+                    pod:
+                      description: As namespace/name.
+                      type: string
+                    cause:
+                      maxLength: 1024
+                      description: The GPU and its fault.
+                      type: string
+                    resource:
+                      description: The resource that the pod has the device as.
+                      type: string
+                    dead:
+                      description: The GPU is known to be dead, so even a running pod leaves.
+                      type: boolean
+                  required:
+                  - pod
+                  - cause
+              offering:
+                description: What a rollout judges the node by.
+                type: object
+                properties:
+                  hardware:
+                    description: Its GPUs' PCI ids and their numbers. Like nodes share it.
+                    type: string
+                  gpus:
+                    description: The GPUs that offer a device, or whose VFs do.
+                    type: array
+                    items:
+                      type: string
+                  failing:
+                    description: Why each GPU fails, unless the hardware itself reports a fault.
+                    type: object
+                    additionalProperties:
+                      maxLength: 1024
+                      type: string
+                  pods:
+                    description: How many pods hold its GPUs.
+                    type: integer
+                  unchecked:
+                    description: Every GPU is busy, so its checks have been put off.
+                    type: boolean
+                  refused:
+                    description: The request is refused, and an earlier one is served.
+                    type: boolean
               labels:
                 type: object
                 additionalProperties:

@@ -31,6 +31,9 @@ spec:
     - name: Settled
       type: string
       jsonPath: .status.conditions[?(@.type=="Settled")].status
+    - name: Halted
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Halted")].status
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -49,6 +52,10 @@ spec:
             description: The settings. Every one has a default.
             type: object
             properties:
+              observeOnly:
+                description: Check and report beside another operator. Offer nothing, and change nothing.
+                type: boolean
+                default: false
               nodeSelector:
                 description: 'Labels that a node must have to be managed. Empty: every Linux node.'
                 maxProperties: 16
@@ -382,6 +389,16 @@ spec:
                     description: Also set that taint whenever a node has no usable GPU.
                     type: boolean
                     default: false
+                  betweenTenants:
+                    description: Prove a GPU before a new pod starts on it, if its proof is older than
+                      interval.
+                    type: boolean
+                    default: true
+                  isolateTenants:
+                    description: Have the driver clear what one process leaves on a GPU, where it must
+                      be told.
+                    type: boolean
+                    default: true
                   checks:
                     description: Your own checks. They run in order, after the built-in ones have passed.
                     x-kubernetes-list-type: map
@@ -498,6 +515,15 @@ spec:
                     maximum: 1000
                     type: integer
                     default: 3
+                  canary:
+                    description: If several nodes have the same trouble, try its remedy on one of them
+                      first.
+                    type: boolean
+                    default: true
+                  probation:
+                    description: A GPU that a probe or a check has kept out returns once it passes steadily.
+                    type: boolean
+                    default: true
                   retryAfter:
                     maxLength: 20
                     pattern: ^([0-9]+[hms])+$
@@ -532,12 +558,33 @@ spec:
                     maxLength: 4
                     pattern: ^(100|[1-9][0-9]?)%$
                     default: 10%
+                  canary:
+                    description: Which edits are tried on one node before they spread.
+                    enum:
+                    - All
+                    - Drivers
+                    default: All
+                    type: string
                   gpuPods:
                     description: What happens to pods that hold the GPUs.
                     enum:
                     - Evict
                     - Wait
                     default: Evict
+                    type: string
+                  jobs:
+                    description: The same for pods that run to completion.
+                    enum:
+                    - Evict
+                    - Wait
+                    default: Wait
+                    type: string
+                  localData:
+                    description: The same for pods with an emptyDir on disk.
+                    enum:
+                    - Evict
+                    - Wait
+                    default: Wait
                     type: string
                   vms:
                     description: The same for KubeVirt VMs, which eviction powers off.
@@ -553,6 +600,14 @@ spec:
                     - Wait
                     default: Wait
                     type: string
+                  deadGPUs:
+                    description: 'Whether pods leave a GPU that is known to be dead. Wait: only to have
+                      it repaired.'
+                    enum:
+                    - Evict
+                    - Wait
+                    default: Evict
+                    type: string
                   force:
                     description: Also evict pods that no controller would replace.
                     type: boolean
@@ -563,7 +618,8 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches('^([0-9]{1,5}[hms])+$') && duration(self) >= duration('1s')
                       message: must be a duration of at least 1s, such as 30s, 5m or 1h30m
-                    description: How long a blocked node keeps its place before it queues anew.
+                    description: How long a blocked node keeps its place before it queues anew, unless
+                      it waits for jobs or local data. Also how long a canary may take to serve again.
                     type: string
                     default: 30m
                 default: {}
@@ -1109,6 +1165,1169 @@ spec:
               readyNodes:
                 description: Of those, the ones with GPUReady true.
                 type: integer
+              trials:
+                description: What is being tried on a canary.
+                type: array
+                items:
+                  description: A revision or a remedy that is being tried on one node.
+                  type: object
+                  properties:
+                    node:
+                      description: The canary.
+                      type: string
+                    what:
+                      maxLength: 1024
+                      description: What it tries.
+                      type: string
+                    waiting:
+                      description: How many nodes wait for the result.
+                      type: integer
+                  required:
+                  - node
+                  - what
+              halts:
+                description: What has harmed its canary.
+                type: array
+                items:
+                  description: A revision or a remedy that spreads no further.
+                  type: object
+                  properties:
+                    id:
+                      description: What `gpusteward rollout resume` names it by.
+                      type: string
+                    kind:
+                      description: What has been halted.
+                      enum:
+                      - Remedy
+                      - Revision
+                      - Selector
+                      type: string
+                    what:
+                      maxLength: 1024
+                      description: The same, for people.
+                      type: string
+                    cause:
+                      maxLength: 1024
+                      description: What went wrong.
+                      type: string
+                    since:
+                      format: date-time
+                      description: When it was halted.
+                      type: string
+                    node:
+                      description: The node that it was tried on.
+                      type: string
+                    waiting:
+                      description: How many nodes it keeps from their request, or their repair.
+                      type: integer
+                    asAsked:
+                      description: 'Nothing failed: the request itself leaves no device.'
+                      type: boolean
+                    key:
+                      description: The revision and the hardware that it was tried on.
+                      type: string
+                    changes:
+                      description: A digest of each setting that was new.
+                      type: object
+                      additionalProperties:
+                        type: string
+                    byLabel:
+                      description: The node's own labels asked for it.
+                      type: boolean
+                    returnedTo:
+                      description: What the node returns to if its present revision proves harmful.
+                      type: object
+                      properties:
+                        revision:
+                          description: The part of a node's request that can cost pods or capacity, and
+                            so is staged.
+                          type: object
+                          properties:
+                            purpose:
+                              description: What a node's GPUs are for. Empty, it leaves them as they were
+                                found.
+                              type: object
+                              properties:
+                                mode:
+                                  enum:
+                                  - container
+                                  - vm-passthrough
+                                  - vm-vgpu
+                                  description: For each GPU whose rule names none.
+                                  type: string
+                                vendorModes:
+                                  description: In place of mode, for one vendor's GPUs.
+                                  type: object
+                                  additionalProperties:
+                                    enum:
+                                    - container
+                                    - vm-passthrough
+                                    - vm-vgpu
+                                    type: string
+                                profile:
+                                  description: The GPUProfile that the rules are from.
+                                  type: string
+                                rules:
+                                  description: The profile's rules.
+                                  type: array
+                                  items:
+                                    description: What the GPUs that it selects are for.
+                                    type: object
+                                    properties:
+                                      select:
+                                        description: A GPU must meet every field that is given. With none,
+                                          every GPU does.
+                                        type: object
+                                        properties:
+                                          vendor:
+                                            enum:
+                                            - amd
+                                            - intel
+                                            - nvidia
+                                            description: The maker.
+                                            type: string
+                                          index:
+                                            description: Places among one vendor's physical GPUs, in PCI
+                                              address order.
+                                            minItems: 1
+                                            maxItems: 256
+                                            type: array
+                                            items:
+                                              minimum: 0
+                                              type: integer
+                                          address:
+                                            description: PCI addresses.
+                                            minItems: 1
+                                            maxItems: 256
+                                            type: array
+                                            items:
+                                              maxLength: 16
+                                              pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                              type: string
+                                          uuid:
+                                            description: The vendor's unique ids.
+                                            minItems: 1
+                                            maxItems: 256
+                                            type: array
+                                            items:
+                                              minLength: 1
+                                              maxLength: 128
+                                              type: string
+                                          model:
+                                            minLength: 1
+                                            maxLength: 128
+                                            description: The model as GPUNode shows it, in any letter
+                                              case. * and ? are wildcards.
+                                            type: string
+                                          deviceID:
+                                            description: PCI device ids, such as 1eb8.
+                                            minItems: 1
+                                            maxItems: 256
+                                            type: array
+                                            items:
+                                              maxLength: 6
+                                              pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                              type: string
+                                      mode:
+                                        enum:
+                                        - container
+                                        - vm-passthrough
+                                        - vm-vgpu
+                                        description: Without one, the GPUs follow their node's mode.
+                                        type: string
+                                      exclude:
+                                        description: Never write to these GPUs, and never offer them.
+                                        type: boolean
+                                      vgpu:
+                                        description: 'In mode vm-vgpu, how many of each type every GPU
+                                          gets, such as {A10-12Q: 2}.'
+                                        maxProperties: 16
+                                        type: object
+                                        additionalProperties:
+                                          minimum: 1
+                                          maximum: 64
+                                          type: integer
+                                      mig:
+                                        description: NVIDIA's MIG mode, and exactly these instances.
+                                        type: object
+                                        properties:
+                                          enabled:
+                                            description: With false, the GPU is whole.
+                                            type: boolean
+                                          devices:
+                                            description: 'How many of each profile every GPU gets, such
+                                              as {3g.40gb: 2}.'
+                                            maxProperties: 8
+                                            type: object
+                                            additionalProperties:
+                                              minimum: 1
+                                              maximum: 8
+                                              type: integer
+                                          onDemand:
+                                            description: Offer every possible instance through DRA, and
+                                              make each when it is claimed.
+                                            type: boolean
+                                      partition:
+                                        description: AMD's partition modes. One that is not given stays
+                                          as it is.
+                                        type: object
+                                        properties:
+                                          compute:
+                                            enum:
+                                            - CPX
+                                            - DPX
+                                            - QPX
+                                            - SPX
+                                            - TPX
+                                            description: How the compute units are divided.
+                                            type: string
+                                          memory:
+                                            enum:
+                                            - NPS1
+                                            - NPS2
+                                            - NPS3
+                                            - NPS4
+                                            - NPS6
+                                            - NPS8
+                                            description: How the memory is divided. A change reloads the
+                                              driver.
+                                            type: string
+                                      sriov:
+                                        description: Intel's virtual functions.
+                                        type: object
+                                        properties:
+                                          vfs:
+                                            minimum: 0
+                                            maximum: 255
+                                            type: integer
+                                            description: 'How many the GPU gets. Absent: those that exist
+                                              are kept.'
+                                          report:
+                                            enum:
+                                            - all
+                                            - pf
+                                            - vfs
+                                            description: What containers are offered, in place of intel.sriovReport.
+                                            type: string
+                                          vfMode:
+                                            enum:
+                                            - container
+                                            - vm-passthrough
+                                            description: The mode of the virtual functions. If they go
+                                              to VMs, report defaults to pf.
+                                            type: string
+                                      replicas:
+                                        minimum: 1
+                                        maximum: 256
+                                        type: integer
+                                        description: How many pods can share each GPU, partition or virtual
+                                          function.
+                                      sharing:
+                                        enum:
+                                        - mps
+                                        - time-slicing
+                                        description: 'How they share it. Absent: time-slicing.'
+                                        type: string
+                                      resourceName:
+                                        description: What containers ask for, under nvidia.com, amd.com,
+                                          gpu.intel.com or gpusteward.io.
+                                        maxLength: 128
+                                        pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                        type: string
+                                      failRequestsGreaterThanOne:
+                                        type: boolean
+                                        description: 'Refuse a container that asks for several replicas.
+                                          Absent: only for mps.'
+                                      distinctReplicas:
+                                        description: Refuse a container that would get two replicas of
+                                          one device.
+                                        type: boolean
+                                      allowReset:
+                                        description: A repair may reset these GPUs even if they have the
+                                          console, or VFs.
+                                        type: boolean
+                                      allocation:
+                                        enum:
+                                        - devicePlugin
+                                        - dra
+                                        description: 'How pods get these GPUs. Absent: dra with mig.onDemand,
+                                          devicePlugin if they are shared or renamed, and otherwise as
+                                          the policy says.'
+                                        type: string
+                                vgpu:
+                                  description: The vGPUs of each GPU whose profile names none.
+                                  type: object
+                                  properties:
+                                    config:
+                                      description: 'The config''s name. Without rules: default, or a vGPU
+                                        type.'
+                                      type: string
+                                    rules:
+                                      type: array
+                                      items:
+                                        description: What the GPUs that it selects are for.
+                                        type: object
+                                        properties:
+                                          select:
+                                            description: A GPU must meet every field that is given. With
+                                              none, every GPU does.
+                                            type: object
+                                            properties:
+                                              vendor:
+                                                enum:
+                                                - amd
+                                                - intel
+                                                - nvidia
+                                                description: The maker.
+                                                type: string
+                                              index:
+                                                description: Places among one vendor's physical GPUs,
+                                                  in PCI address order.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  minimum: 0
+                                                  type: integer
+                                              address:
+                                                description: PCI addresses.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  maxLength: 16
+                                                  pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                                  type: string
+                                              uuid:
+                                                description: The vendor's unique ids.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  minLength: 1
+                                                  maxLength: 128
+                                                  type: string
+                                              model:
+                                                minLength: 1
+                                                maxLength: 128
+                                                description: The model as GPUNode shows it, in any letter
+                                                  case. * and ? are wildcards.
+                                                type: string
+                                              deviceID:
+                                                description: PCI device ids, such as 1eb8.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  maxLength: 6
+                                                  pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                                  type: string
+                                          mode:
+                                            enum:
+                                            - container
+                                            - vm-passthrough
+                                            - vm-vgpu
+                                            description: Without one, the GPUs follow their node's mode.
+                                            type: string
+                                          exclude:
+                                            description: Never write to these GPUs, and never offer them.
+                                            type: boolean
+                                          vgpu:
+                                            description: 'In mode vm-vgpu, how many of each type every
+                                              GPU gets, such as {A10-12Q: 2}.'
+                                            maxProperties: 16
+                                            type: object
+                                            additionalProperties:
+                                              minimum: 1
+                                              maximum: 64
+                                              type: integer
+                                          mig:
+                                            description: NVIDIA's MIG mode, and exactly these instances.
+                                            type: object
+                                            properties:
+                                              enabled:
+                                                description: With false, the GPU is whole.
+                                                type: boolean
+                                              devices:
+                                                description: 'How many of each profile every GPU gets,
+                                                  such as {3g.40gb: 2}.'
+                                                maxProperties: 8
+                                                type: object
+                                                additionalProperties:
+                                                  minimum: 1
+                                                  maximum: 8
+                                                  type: integer
+                                              onDemand:
+                                                description: Offer every possible instance through DRA,
+                                                  and make each when it is claimed.
+                                                type: boolean
+                                          partition:
+                                            description: AMD's partition modes. One that is not given
+                                              stays as it is.
+                                            type: object
+                                            properties:
+                                              compute:
+                                                enum:
+                                                - CPX
+                                                - DPX
+                                                - QPX
+                                                - SPX
+                                                - TPX
+                                                description: How the compute units are divided.
+                                                type: string
+                                              memory:
+                                                enum:
+                                                - NPS1
+                                                - NPS2
+                                                - NPS3
+                                                - NPS4
+                                                - NPS6
+                                                - NPS8
+                                                description: How the memory is divided. A change reloads
+                                                  the driver.
+                                                type: string
+                                          sriov:
+                                            description: Intel's virtual functions.
+                                            type: object
+                                            properties:
+                                              vfs:
+                                                minimum: 0
+                                                maximum: 255
+                                                type: integer
+                                                description: 'How many the GPU gets. Absent: those that
+                                                  exist are kept.'
+                                              report:
+                                                enum:
+                                                - all
+                                                - pf
+                                                - vfs
+                                                description: What containers are offered, in place of
+                                                  intel.sriovReport.
+                                                type: string
+                                              vfMode:
+                                                enum:
+                                                - container
+                                                - vm-passthrough
+                                                description: The mode of the virtual functions. If they
+                                                  go to VMs, report defaults to pf.
+                                                type: string
+                                          replicas:
+                                            minimum: 1
+                                            maximum: 256
+                                            type: integer
+                                            description: How many pods can share each GPU, partition or
+                                              virtual function.
+                                          sharing:
+                                            enum:
+                                            - mps
+                                            - time-slicing
+                                            description: 'How they share it. Absent: time-slicing.'
+                                            type: string
+                                          resourceName:
+                                            description: What containers ask for, under nvidia.com, amd.com,
+                                              gpu.intel.com or gpusteward.io.
+                                            maxLength: 128
+                                            pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                            type: string
+                                          failRequestsGreaterThanOne:
+                                            type: boolean
+                                            description: 'Refuse a container that asks for several replicas.
+                                              Absent: only for mps.'
+                                          distinctReplicas:
+                                            description: Refuse a container that would get two replicas
+                                              of one device.
+                                            type: boolean
+                                          allowReset:
+                                            description: A repair may reset these GPUs even if they have
+                                              the console, or VFs.
+                                            type: boolean
+                                          allocation:
+                                            enum:
+                                            - devicePlugin
+                                            - dra
+                                            description: 'How pods get these GPUs. Absent: dra with mig.onDemand,
+                                              devicePlugin if they are shared or renamed, and otherwise
+                                              as the policy says.'
+                                            type: string
+                                      description: The config's entries, if it is from a ConfigMap.
+                                    problem:
+                                      maxLength: 1024
+                                      description: Why the config cannot be used.
+                                      type: string
+                                profileIsDefault:
+                                  description: The policy names the profile, not a label.
+                                  type: boolean
+                                mig:
+                                  description: The MIG layout of each NVIDIA GPU whose profile names none.
+                                  type: object
+                                  properties:
+                                    config:
+                                      description: 'The config''s name. Empty: none is asked for.'
+                                      type: string
+                                    labelled:
+                                      description: The node's label names it, not the policy's default.
+                                      type: boolean
+                                    problem:
+                                      maxLength: 1024
+                                      description: Why the config cannot be used.
+                                      type: string
+                                    rules:
+                                      type: array
+                                      items:
+                                        description: What the GPUs that it selects are for.
+                                        type: object
+                                        properties:
+                                          select:
+                                            description: A GPU must meet every field that is given. With
+                                              none, every GPU does.
+                                            type: object
+                                            properties:
+                                              vendor:
+                                                enum:
+                                                - amd
+                                                - intel
+                                                - nvidia
+                                                description: The maker.
+                                                type: string
+                                              index:
+                                                description: Places among one vendor's physical GPUs,
+                                                  in PCI address order.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  minimum: 0
+                                                  type: integer
+                                              address:
+                                                description: PCI addresses.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  maxLength: 16
+                                                  pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                                  type: string
+                                              uuid:
+                                                description: The vendor's unique ids.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  minLength: 1
+                                                  maxLength: 128
+                                                  type: string
+                                              model:
+                                                minLength: 1
+                                                maxLength: 128
+                                                description: The model as GPUNode shows it, in any letter
+                                                  case. * and ? are wildcards.
+                                                type: string
+                                              deviceID:
+                                                description: PCI device ids, such as 1eb8.
+                                                minItems: 1
+                                                maxItems: 256
+                                                type: array
+                                                items:
+                                                  maxLength: 6
+                                                  pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                                  type: string
+                                          mode:
+                                            enum:
+                                            - container
+                                            - vm-passthrough
+                                            - vm-vgpu
+                                            description: Without one, the GPUs follow their node's mode.
+                                            type: string
+                                          exclude:
+                                            description: Never write to these GPUs, and never offer them.
+                                            type: boolean
+                                          vgpu:
+                                            description: 'In mode vm-vgpu, how many of each type every
+                                              GPU gets, such as {A10-12Q: 2}.'
+                                            maxProperties: 16
+                                            type: object
+                                            additionalProperties:
+                                              minimum: 1
+                                              maximum: 64
+                                              type: integer
+                                          mig:
+                                            description: NVIDIA's MIG mode, and exactly these instances.
+                                            type: object
+                                            properties:
+                                              enabled:
+                                                description: With false, the GPU is whole.
+                                                type: boolean
+                                              devices:
+                                                description: 'How many of each profile every GPU gets,
+                                                  such as {3g.40gb: 2}.'
+                                                maxProperties: 8
+                                                type: object
+                                                additionalProperties:
+                                                  minimum: 1
+                                                  maximum: 8
+                                                  type: integer
+                                              onDemand:
+                                                description: Offer every possible instance through DRA,
+                                                  and make each when it is claimed.
+                                                type: boolean
+                                          partition:
+                                            description: AMD's partition modes. One that is not given
+                                              stays as it is.
+                                            type: object
+                                            properties:
+                                              compute:
+                                                enum:
+                                                - CPX
+                                                - DPX
+                                                - QPX
+                                                - SPX
+                                                - TPX
+                                                description: How the compute units are divided.
+                                                type: string
+                                              memory:
+                                                enum:
+                                                - NPS1
+                                                - NPS2
+                                                - NPS3
+                                                - NPS4
+                                                - NPS6
+                                                - NPS8
+                                                description: How the memory is divided. A change reloads
+                                                  the driver.
+                                                type: string
+                                          sriov:
+                                            description: Intel's virtual functions.
+                                            type: object
+                                            properties:
+                                              vfs:
+                                                minimum: 0
+                                                maximum: 255
+                                                type: integer
+                                                description: 'How many the GPU gets. Absent: those that
+                                                  exist are kept.'
+                                              report:
+                                                enum:
+                                                - all
+                                                - pf
+                                                - vfs
+                                                description: What containers are offered, in place of
+                                                  intel.sriovReport.
+                                                type: string
+                                              vfMode:
+                                                enum:
+                                                - container
+                                                - vm-passthrough
+                                                description: The mode of the virtual functions. If they
+                                                  go to VMs, report defaults to pf.
+                                                type: string
+                                          replicas:
+                                            minimum: 1
+                                            maximum: 256
+                                            type: integer
+                                            description: How many pods can share each GPU, partition or
+                                              virtual function.
+                                          sharing:
+                                            enum:
+                                            - mps
+                                            - time-slicing
+                                            description: 'How they share it. Absent: time-slicing.'
+                                            type: string
+                                          resourceName:
+                                            description: What containers ask for, under nvidia.com, amd.com,
+                                              gpu.intel.com or gpusteward.io.
+                                            maxLength: 128
+                                            pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                            type: string
+                                          failRequestsGreaterThanOne:
+                                            type: boolean
+                                            description: 'Refuse a container that asks for several replicas.
+                                              Absent: only for mps.'
+                                          distinctReplicas:
+                                            description: Refuse a container that would get two replicas
+                                              of one device.
+                                            type: boolean
+                                          allowReset:
+                                            description: A repair may reset these GPUs even if they have
+                                              the console, or VFs.
+                                            type: boolean
+                                          allocation:
+                                            enum:
+                                            - devicePlugin
+                                            - dra
+                                            description: 'How pods get these GPUs. Absent: dra with mig.onDemand,
+                                              devicePlugin if they are shared or renamed, and otherwise
+                                              as the policy says.'
+                                            type: string
+                                      description: The config's entries. Absent for a built-in name.
+                                partitions:
+                                  description: The partitions of each AMD GPU whose profile names none.
+                                  type: object
+                                  properties:
+                                    config:
+                                      description: 'The config''s name. Empty: none is asked for.'
+                                      type: string
+                                    labelled:
+                                      description: The node's label names it, not the policy's default.
+                                      type: boolean
+                                    problem:
+                                      maxLength: 1024
+                                      description: Why the config cannot be used.
+                                      type: string
+                                    groups:
+                                      description: Filled in order from the GPUs not skipped.
+                                      type: array
+                                      items:
+                                        description: Some GPUs of a device config manager's profile.
+                                        type: object
+                                        properties:
+                                          partition:
+                                            description: AMD's partition modes. One that is not given
+                                              stays as it is.
+                                            type: object
+                                            properties:
+                                              compute:
+                                                enum:
+                                                - CPX
+                                                - DPX
+                                                - QPX
+                                                - SPX
+                                                - TPX
+                                                description: How the compute units are divided.
+                                                type: string
+                                              memory:
+                                                enum:
+                                                - NPS1
+                                                - NPS2
+                                                - NPS3
+                                                - NPS4
+                                                - NPS6
+                                                - NPS8
+                                                description: How the memory is divided. A change reloads
+                                                  the driver.
+                                                type: string
+                                          count:
+                                            type: integer
+                                            description: 'How many. Absent: all that no other group takes.'
+                                        required:
+                                        - partition
+                                    skipped:
+                                      description: The indexes of GPUs that stay as they are.
+                                      type: array
+                                      items:
+                                        type: integer
+                                    services:
+                                      description: The host's systemd units to stop while any partition
+                                        changes.
+                                      type: array
+                                      items:
+                                        type: string
+                                    reason:
+                                      description: The problem, as the reason of AMD's event for it.
+                                      type: string
+                                sharing:
+                                  description: The sharing of each NVIDIA GPU whose profile names none.
+                                  type: object
+                                  properties:
+                                    config:
+                                      description: 'The config''s name. Empty: none is asked for.'
+                                      type: string
+                                    labelled:
+                                      description: The node's label names it, not the policy's default.
+                                      type: boolean
+                                    problem:
+                                      maxLength: 1024
+                                      description: Why the config cannot be used.
+                                      type: string
+                                    vendor:
+                                      description: Whose GPUs it is for.
+                                      type: string
+                                    resources:
+                                      description: The first match wins.
+                                      type: array
+                                      items:
+                                        description: How the devices of one resource are shared, on the
+                                          GPUs that the rule selects.
+                                        type: object
+                                        properties:
+                                          resource:
+                                            description: The name that the devices would have unshared.
+                                            type: string
+                                          rule:
+                                            description: What the GPUs that it selects are for.
+                                            type: object
+                                            properties:
+                                              select:
+                                                description: A GPU must meet every field that is given.
+                                                  With none, every GPU does.
+                                                type: object
+                                                properties:
+                                                  vendor:
+                                                    enum:
+                                                    - amd
+                                                    - intel
+                                                    - nvidia
+                                                    description: The maker.
+                                                    type: string
+                                                  index:
+                                                    description: Places among one vendor's physical GPUs,
+                                                      in PCI address order.
+                                                    minItems: 1
+                                                    maxItems: 256
+                                                    type: array
+                                                    items:
+                                                      minimum: 0
+                                                      type: integer
+                                                  address:
+                                                    description: PCI addresses.
+                                                    minItems: 1
+                                                    maxItems: 256
+                                                    type: array
+                                                    items:
+                                                      maxLength: 16
+                                                      pattern: ^([0-9a-fA-F]{4,8}:)?[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$
+                                                      type: string
+                                                  uuid:
+                                                    description: The vendor's unique ids.
+                                                    minItems: 1
+                                                    maxItems: 256
+                                                    type: array
+                                                    items:
+                                                      minLength: 1
+                                                      maxLength: 128
+                                                      type: string
+                                                  model:
+                                                    minLength: 1
+                                                    maxLength: 128
+                                                    description: The model as GPUNode shows it, in any
+                                                      letter case. * and ? are wildcards.
+                                                    type: string
+                                                  deviceID:
+                                                    description: PCI device ids, such as 1eb8.
+                                                    minItems: 1
+                                                    maxItems: 256
+                                                    type: array
+                                                    items:
+                                                      maxLength: 6
+                                                      pattern: ^(0[xX])?[0-9a-fA-F]{4}$
+                                                      type: string
+                                              mode:
+                                                enum:
+                                                - container
+                                                - vm-passthrough
+                                                - vm-vgpu
+                                                description: Without one, the GPUs follow their node's
+                                                  mode.
+                                                type: string
+                                              exclude:
+                                                description: Never write to these GPUs, and never offer
+                                                  them.
+                                                type: boolean
+                                              vgpu:
+                                                description: 'In mode vm-vgpu, how many of each type every
+                                                  GPU gets, such as {A10-12Q: 2}.'
+                                                maxProperties: 16
+                                                type: object
+                                                additionalProperties:
+                                                  minimum: 1
+                                                  maximum: 64
+                                                  type: integer
+                                              mig:
+                                                description: NVIDIA's MIG mode, and exactly these instances.
+                                                type: object
+                                                properties:
+                                                  enabled:
+                                                    description: With false, the GPU is whole.
+                                                    type: boolean
+                                                  devices:
+                                                    description: 'How many of each profile every GPU gets,
+                                                      such as {3g.40gb: 2}.'
+                                                    maxProperties: 8
+                                                    type: object
+                                                    additionalProperties:
+                                                      minimum: 1
+                                                      maximum: 8
+                                                      type: integer
+                                                  onDemand:
+                                                    description: Offer every possible instance through
+                                                      DRA, and make each when it is claimed.
+                                                    type: boolean
+                                              partition:
+                                                description: AMD's partition modes. One that is not given
+                                                  stays as it is.
+                                                type: object
+                                                properties:
+                                                  compute:
+                                                    enum:
+                                                    - CPX
+                                                    - DPX
+                                                    - QPX
+                                                    - SPX
+                                                    - TPX
+                                                    description: How the compute units are divided.
+                                                    type: string
+                                                  memory:
+                                                    enum:
+                                                    - NPS1
+                                                    - NPS2
+                                                    - NPS3
+                                                    - NPS4
+                                                    - NPS6
+                                                    - NPS8
+                                                    description: How the memory is divided. A change reloads
+                                                      the driver.
+                                                    type: string
+                                              sriov:
+                                                description: Intel's virtual functions.
+                                                type: object
+                                                properties:
+                                                  vfs:
+                                                    minimum: 0
+                                                    maximum: 255
+                                                    type: integer
+                                                    description: 'How many the GPU gets. Absent: those
+                                                      that exist are kept.'
+                                                  report:
+                                                    enum:
+                                                    - all
+                                                    - pf
+                                                    - vfs
+                                                    description: What containers are offered, in place
+                                                      of intel.sriovReport.
+                                                    type: string
+                                                  vfMode:
+                                                    enum:
+                                                    - container
+                                                    - vm-passthrough
+                                                    description: The mode of the virtual functions. If
+                                                      they go to VMs, report defaults to pf.
+                                                    type: string
+                                              replicas:
+                                                minimum: 1
+                                                maximum: 256
+                                                type: integer
+                                                description: How many pods can share each GPU, partition
+                                                  or virtual function.
+                                              sharing:
+                                                enum:
+                                                - mps
+                                                - time-slicing
+                                                description: 'How they share it. Absent: time-slicing.'
+                                                type: string
+                                              resourceName:
+                                                description: What containers ask for, under nvidia.com,
+                                                  amd.com, gpu.intel.com or gpusteward.io.
+                                                maxLength: 128
+                                                pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                                type: string
+                                              failRequestsGreaterThanOne:
+                                                type: boolean
+                                                description: 'Refuse a container that asks for several
+                                                  replicas. Absent: only for mps.'
+                                              distinctReplicas:
+                                                description: Refuse a container that would get two replicas
+                                                  of one device.
+                                                type: boolean
+                                              allowReset:
+                                                description: A repair may reset these GPUs even if they
+                                                  have the console, or VFs.
+                                                type: boolean
+                                              allocation:
+                                                enum:
+                                                - devicePlugin
+                                                - dra
+                                                description: 'How pods get these GPUs. Absent: dra with
+                                                  mig.onDemand, devicePlugin if they are shared or renamed,
+                                                  and otherwise as the policy says.'
+                                                type: string
+                                        required:
+                                        - resource
+                                        - rule
+                                naming:
+                                  description: How each vendor's partitions are named, unless it is auto.
+                                  type: object
+                                  additionalProperties:
+                                    enum:
+                                    - auto
+                                    - mixed
+                                    - none
+                                    - single
+                                    type: string
+                                allocation:
+                                  description: Which of a vendor's replicas a pod gets, unless it is auto.
+                                  type: object
+                                  additionalProperties:
+                                    enum:
+                                    - auto
+                                    - balanced
+                                    - none
+                                    - packed
+                                    type: string
+                                sriovReport:
+                                  description: For each GPU whose rule names none.
+                                  enum:
+                                  - all
+                                  - pf
+                                  - vfs
+                                  type: string
+                                defaultAllocation:
+                                  description: For each GPU whose rule names none.
+                                  enum:
+                                  - devicePlugin
+                                  - dra
+                                  type: string
+                            checks:
+                              description: Your own checks. They run in order, after the built-in ones
+                                have passed.
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                              maxItems: 16
+                              type: array
+                              items:
+                                description: A program on the node that must succeed before a device is
+                                  offered to containers.
+                                type: object
+                                properties:
+                                  name:
+                                    description: Names it in verdicts.
+                                    maxLength: 63
+                                    pattern: ^[a-z0-9]([a-z0-9-]*[a-z0-9])?$
+                                    type: string
+                                  command:
+                                    description: It runs as root, with no shell. $(GPU_DEVICE), $(GPU_UUID),
+                                      $(GPU_ADDRESS) and $(GPU_INDEX) are filled in.
+                                    minItems: 1
+                                    maxItems: 64
+                                    type: array
+                                    items:
+                                      maxLength: 4096
+                                      type: string
+                                  root:
+                                    description: 'Where it runs: the host''s root, or that of the driver.'
+                                    enum:
+                                    - driver
+                                    - host
+                                    type: string
+                                  vendors:
+                                    description: 'Whose GPUs it is for. Empty: anyone''s.'
+                                    type: array
+                                    items:
+                                      enum:
+                                      - amd
+                                      - intel
+                                      - nvidia
+                                      type: string
+                                  timeout:
+                                    maxLength: 20
+                                    pattern: ^([0-9]+[hms])+$
+                                    x-kubernetes-validations:
+                                    - rule: self.matches('^([0-9]{1,5}[hms])+$') && duration(self) >=
+                                        duration('1s')
+                                      message: must be a duration of at least 1s, such as 30s, 5m or 1h30m
+                                    description: How long it may take.
+                                    type: string
+                                required:
+                                - name
+                                - command
+                            resourceNames:
+                              description: Gives models their own resource names. The first match wins.
+                              maxItems: 64
+                              type: array
+                              items:
+                                description: A resource name for one model of GPU.
+                                type: object
+                                properties:
+                                  model:
+                                    description: The model as GPUNode shows it, in any letter case. *
+                                      and ? are wildcards.
+                                    minLength: 1
+                                    maxLength: 128
+                                    type: string
+                                  name:
+                                    description: A name under nvidia.com, amd.com, gpu.intel.com or gpusteward.io.
+                                    pattern: ^(nvidia\.com|amd\.com|gpu\.intel\.com|gpusteward\.io)/[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?$
+                                    type: string
+                                required:
+                                - model
+                                - name
+                            injection:
+                              description: How containers are given NVIDIA GPUs.
+                              enum:
+                              - auto
+                              - cdi
+                              - envvar
+                              - native
+                              type: string
+                            rdma:
+                              description: GPUDirect RDMA. With it, a GPU is offered only if a network
+                                card can reach its memory.
+                              type: object
+                              properties:
+                                enabled:
+                                  description: The driver waits for the network's, and RDMA is checked.
+                                  type: boolean
+                                useHostMofed:
+                                  description: The network driver is installed on the host, and not brought
+                                    by a container.
+                                  type: boolean
+                                method:
+                                  description: 'What must work: the nvidia-peermem module, DMA-BUF, or
+                                    with auto either.'
+                                  enum:
+                                  - auto
+                                  - dmabuf
+                                  - peermem
+                                  type: string
+                            extras:
+                              description: What goes with Intel GPUs, besides their device nodes.
+                              type: object
+                              properties:
+                                byPath:
+                                  description: 'What a container gets of /dev/dri/by-path: its own entries,
+                                    the folder, or nothing.'
+                                  enum:
+                                  - all
+                                  - none
+                                  - single
+                                  type: string
+                                monitoring:
+                                  description: 'A resource that gives every card to a monitor: one in
+                                    all, or one for each driver.'
+                                  enum:
+                                  - none
+                                  - single
+                                  - split
+                                  type: string
+                                nodeAnnotation:
+                                  description: Describe the offered cards in the annotation bytetrade.io/node-intel-register.
+                                  type: boolean
+                            observeOnly:
+                              description: Check and report, and do nothing else.
+                              type: boolean
+                            drivers:
+                              description: The revision of each driver operand, by name.
+                              type: object
+                              additionalProperties:
+                                type: string
+                            labels:
+                              description: A digest of the node's labels that the purpose follows.
+                              type: string
+                        gpus:
+                          description: The PCI addresses of the GPUs that it offered.
+                          type: array
+                          items:
+                            type: string
+                  required:
+                  - id
+                  - kind
+                  - what
+                  - cause
+                  - since
+              provenRevisions:
+                description: The keys of the latest revisions that need no canary.
+                type: array
+                items:
+                  type: string
               conditions:
                 description: The standard conditions.
                 x-kubernetes-list-type: map

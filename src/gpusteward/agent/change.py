@@ -46,7 +46,7 @@ class Plan:
     refusal: RefusalError | None = None  # if set, the rest is about an earlier request
     warnings: tuple[str, ...] = ()
     repair: bool = False  # a repair is among the steps that disrupt
-    ahead: bool = False  # it has only repairs that need no grant; all else waits for them
+    ahead: bool = False  # it has only resets; all else waits for them
 
     @property
     def touched(self) -> frozenset[str]:

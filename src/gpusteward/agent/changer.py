@@ -129,6 +129,8 @@ class Changer:
             ask, plan = self.course.ask, now.plan
             if plan.ahead and ask and not (ask.repair or ask.begun):
                 self.course = replace(self.course, ask=None)
+            elif self.course.ahead and plan.disrupted and not plan.ahead:
+                self.finish()  # the change that waited must not go on in a repair's place
             busy = {address for address, ids in _in_the_way(now, held).items() if ids}
             if any(step.action == "Reboot" for step in plan.steps):
                 busy = set(plan.disrupted)  # it disturbs far more than GPUs, so it always asks
@@ -193,7 +195,7 @@ class Changer:
 
     def finish(self) -> None:
         """Give the node's place in the budget back."""
-        self.course = replace(self.course, ask=None, changed=frozenset())
+        self.course = replace(self.course, ask=None, changed=frozenset(), ahead=False)
 
     def close(self) -> None:
         self._actor.close()
@@ -291,6 +293,8 @@ def _having_taken(course: Course, now: Assignment, steps: Sequence[Step]) -> Cou
     stopped = {name for step in steps if step.action == "StopDriver" for name in step.operands}
     started = {name for step in steps if step.action == "StartDriver" for name in step.operands}
     set_up_anew = any(step.disruptive and step.action not in RESTORATIVE for step in steps)
+    first = bool(taken) and course.ask is not None and not course.ask.begun
+    ahead = now.plan.ahead if first else course.ahead and course.ask is not None
     return replace(
         course,
         spoilt=(course.spoilt | stopped if now.plan.repair else course.spoilt) - started,
@@ -298,6 +302,7 @@ def _having_taken(course: Course, now: Assignment, steps: Sequence[Step]) -> Cou
         begun=now.plan.purpose if set_up_anew else course.begun,
         claimed=course.claimed | rebound,
         changed=course.changed | taken if course.ask else frozenset(),
+        ahead=ahead,
         ask=replace(course.ask, begun=True) if course.ask and taken else course.ask,
         operands=tuple(sorted(operands)),
     )

@@ -21,6 +21,7 @@ from gpusteward.api.node import (
     DeviceStatus,
     DraSupport,
     GPUStatus,
+    NodeSpec,
     Verdict,
 )
 from gpusteward.kubelet.outlet import Delivery
@@ -41,7 +42,7 @@ class Facts:
     failure: str = ""  # why one of its steps does not work
     next_try: str = ""
     repairs: Mapping[str, Repairs] = field(default_factory=dict)  # by address
-    rollout: str = ""  # what a newer driver waits for
+    spec: NodeSpec = field(default_factory=NodeSpec)
     stock: Stock = field(default_factory=Stock)
     dra: DraSupport | None = None
 

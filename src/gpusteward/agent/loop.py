@@ -62,7 +62,7 @@ class Agent:
         self._sampler: Sampler = Sampler(site, lambda: self._changer.changing())
         self._changer = Changer(site, self._memory.course, self.wake, self._sampler.finished)
         self._verifier = Verifier(host, self._memory, self.wake)
-        self._ledger = Ledger(self._memory.book)
+        self._ledger = Ledger(self._memory.book, options.node)
         self._intake = Intake(host, self._ledger)
         self._medic = Medic(self._ledger)
         tallies = Tallies(
@@ -172,7 +172,7 @@ class Agent:
             wait=changer.wait,
             failure=changer.failure,
             next_try=changer.next_try,
-            rollout=next((each.awaits for each in spec.builds if each.awaits), ""),
+            spec=spec,
         )
         expected = changer.expected(medic.quarantined(now), self._ledger.book.drained)
         ask = changer.course.ask
@@ -218,7 +218,8 @@ class Agent:
             self.wake()
         if not changer.is_acting:
             self._medic.examine(seen, spec, proofs, changer.block)
-        return self._medic.prescribe(seen.now, spec), proofs, seen.warnings
+        proofs = self._medic.with_quarantines(seen.now, proofs)
+        return self._medic.prescribe(seen.now, spec, changer.course.ask), proofs, seen.warnings
 
     async def _record_and_act(self, request: Request, now: Assignment, facts: Facts) -> str:
         """Return why the memory cannot be saved, in which case no hardware is touched."""

@@ -83,6 +83,7 @@ class Course(Model, frozen=True):
     keeps: dict[str, int] = msgspec.field(default_factory=dict)  # what serves on of those
     ask: Ask | None = None
     changed: frozenset[str] = frozenset()  # GPUs that were changed under that ask
+    ahead: bool = False  # the ask was used for resets that went ahead of a change
     kept_out: frozenset[str] = frozenset()  # GPUs that were in quarantine before it began
     operands: tuple[str, ...] | None = None  # as last asked of the controller
     spoilt: frozenset[str] = frozenset()  # drivers stopped for a repair: their modules must go

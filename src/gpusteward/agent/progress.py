@@ -8,6 +8,7 @@ from gpusteward.api import names
 from gpusteward.api.meta import clip
 from gpusteward.api.node import (
     GPUStatus,
+    NodeSpec,
     State,
 )
 from gpusteward.host.vfio import is_vfio
@@ -62,6 +63,14 @@ def kept_place(facts: Facts, changed: Collection[str]) -> str:
 def progress_of(
     facts: Facts, managed: Sequence[GPUStatus], flaws: Sequence[tuple[str, str]], tally: str
 ) -> Headway:
+    headway = _on_present_request(facts, managed, flaws, tally)
+    done = headway.state == "success" and headway.reason != names.NO_GPU
+    return (done and _rollout(facts.spec)) or headway
+
+
+def _on_present_request(
+    facts: Facts, managed: Sequence[GPUStatus], flaws: Sequence[tuple[str, str]], tally: str
+) -> Headway:
     if not facts.picture.boot_id:
         message = "the host's /proc cannot be read; check hostPaths.rootFS in the GPUPolicy"
         return Headway("pending", names.HOST_UNREADABLE, message)
@@ -89,9 +98,19 @@ def progress_of(
     for reason, message in flaws:
         if reason == SHORTFALL or not (offering or reason == reasons.DRAINED):
             return Headway("failed", reason, message)
-    if facts.rollout:
-        return Headway("pending", names.AWAITING_ROLLOUT, f"waiting for {facts.rollout}")
     return Headway("success", "Offered", tally)
+
+
+def _rollout(spec: NodeSpec) -> Headway | None:
+    """Say why the node has not been given its newest request, if it has not."""
+    rollout = spec.rollout
+    if rollout.rollback:
+        return Headway("failed", names.ROLLED_BACK, rollout.awaits)
+    if rollout.halted:
+        return Headway("pending", names.ROLLOUT_HALTED, rollout.awaits)
+    if awaits := rollout.awaits or next((b.awaits for b in spec.builds if b.awaits), ""):
+        return Headway("pending", names.AWAITING_ROLLOUT, clip(f"waiting for {awaits}"))
+    return None
 
 
 def _change(facts: Facts) -> Headway | None:
@@ -125,11 +144,11 @@ def _awaited(facts: Facts, managed: Sequence[GPUStatus]) -> tuple[str, str] | No
         return facts.stock.wait
     for device_id, claim in facts.stock.claimed.items():
         if device_id in facts.offers:
-            return "Held", f"waiting for ResourceClaim {claim} to give {device_id} back"
+            return names.HELD, f"waiting for ResourceClaim {claim} to give {device_id} back"
     rivalled = any(each.rival for each in facts.deliveries)  # which is the first thing to mend
     for device_id, offer in facts.offers.items():
         if offer.resource != offer.wanted_resource and not rivalled:
             pod = f"pod {facts.pods[device_id]}" if device_id in facts.pods else "a new pod"
             how = f"as {offer.wanted_resource}" if offer.wanted_resource else "as it is shared now"
-            return "Held", f"waiting for {pod} to end, to offer {device_id} {how}"
+            return names.HELD, f"waiting for {pod} to end, to offer {device_id} {how}"
     return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpusteward.agent.facts import Facts, gpu_statuses, is_as_asked
+from gpusteward.agent.offering import offering, stranded
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.progress import SHORTFALL, Headway, progress_of
 from gpusteward.api import names
@@ -56,6 +57,8 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
         dra=facts.dra,
         claimable=facts.stock.listed,
         orphans=tuple(facts.stock.orphans)[:MAX_ORPHANS],
+        stranded=tuple(stranded(facts, gpus))[:MAX_ORPHANS],
+        offering=offering(facts, gpus),
         labels=None if picture.labels is None else dict(picture.labels),
         annotations=dict(picture.annotations),
         stopped_services=picture.stopped_services,

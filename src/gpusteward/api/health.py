@@ -8,6 +8,7 @@ from gpusteward.api.meta import Message, Model, Time, doc, schema
 
 # Gentlest first.
 Remedy = Literal["MendNodes", "RestartDriver", "ResetGPU", "Reboot"]
+RemedyStage = Literal["Pending", "Trying", "Helped", "Failed"]
 NewsReason = Literal[
     "GPUFault",
     "GPUError",
@@ -31,8 +32,32 @@ class Repairs(Model, frozen=True):
     )
     outlook: Annotated[Message, doc("What happens next, or why nothing does.")] = ""
     flaps: Annotated[int, doc("How often it has failed, other than by its device nodes.")] = 0
-    quarantined: Annotated[bool, doc("It stays out until it is released.")] = False
+    quarantined: Annotated[bool, doc("It is kept out, and no remedy is tried.")] = False
     drained: Annotated[bool, doc("An administrator has taken it out.")] = False
+    reason: Annotated[str, doc("The reason of its trouble, or of the last that was repaired.")] = ""
+    since: Annotated[Time, doc("When that trouble began, or when it ended.")] = ""
+    recovered: Annotated[bool, doc("It has passed its checks since.")] = False
+    reported: Annotated[bool, doc("The hardware or its driver reported it, not a probe.")] = False
+    stage: Annotated[
+        RemedyStage | None, doc("How far the remedies that disrupt have come, if it has any.")
+    ] = None
+
+
+class RemedyHold(Model, frozen=True):
+    """No remedy that disrupts is begun for this trouble. Device nodes are still mended."""
+
+    reason: Annotated[str, doc("The trouble's reason.")]
+    awaits: Annotated[Message, doc("What the remedy waits for.")]
+    until: Annotated[Time, doc("When the hold ends, unless the controller renews it.")]
+
+
+class StrandedPod(Model, frozen=True):
+    """A pod that holds a device which has failed."""
+
+    pod: Annotated[str, doc("As namespace/name.")]
+    cause: Annotated[Message, doc("The GPU and its fault.")]
+    resource: Annotated[str, doc("The resource that the pod has the device as.")] = ""
+    dead: Annotated[bool, doc("The GPU is known to be dead, so even a running pod leaves.")] = False
 
 
 class News(Model, frozen=True):

@@ -59,6 +59,10 @@ class Metadata(Model, frozen=True):
     generation: int = 0
 
 
+class AnnotatedMetadata(Metadata, frozen=True):
+    annotations: dict[str, str] = msgspec.field(default_factory=dict)
+
+
 class Condition(Model, frozen=True):
     """One aspect of the object's state."""
 

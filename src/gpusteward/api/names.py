@@ -6,6 +6,7 @@ import re
 MODE = "gpusteward.io/mode"
 PROFILE = "gpusteward.io/profile"
 PAUSED = "gpusteward.io/paused"
+CANARY = "gpusteward.io/canary"
 WORKLOAD_CONFIG = "nvidia.com/gpu.workload.config"
 VGPU_CONFIG = "nvidia.com/vgpu.config"
 MIG_CONFIG = "nvidia.com/mig.config"
@@ -28,6 +29,9 @@ MAX_CONFIG_NAME = 253
 DRAIN = "gpusteward.io/drain"
 RELEASE = "gpusteward.io/release"
 REVALIDATE = "gpusteward.io/revalidate"
+# Annotations of the GPUPolicy, which list ids of halts: to try again, and to go on regardless.
+RETRY = "gpusteward.io/retry"
+ACCEPT = "gpusteward.io/accept"
 
 PRESENT = "gpusteward.io/present"
 # Its value until the agent has looked. It is what brings the agent to a node.
@@ -70,6 +74,7 @@ GPU_CLASS, VM_CLASS = "gpu.gpusteward.io", "vm.gpusteward.io"
 GPU_READY = "GPUReady"
 GPU_DEGRADED = "GPUDegraded"
 SETTLED = "Settled"
+HALTED = "Halted"
 DRIVER_READY = "DriverReady"
 DRA_READY = "DRAReady"
 # The reasons that the controller acts on.
@@ -79,6 +84,10 @@ HOST_UNREADABLE = "HostUnreadable"
 KUBELET_UNREACHABLE = "KubeletUnreachable"
 REBOOTING = "Rebooting"
 AWAITING_ROLLOUT = "AwaitingRollout"
+ROLLOUT_HALTED = "RolloutHalted"
+ROLLED_BACK = "RolledBack"
+HELD = "Held"
+OBSERVING = "Observing"
 # And those that it gives in an agent's place.
 NO_AGENT = "AgentNotReady"
 NO_REPORT = "AwaitingReport"

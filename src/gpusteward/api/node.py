@@ -6,7 +6,7 @@ from msgspec import field
 
 from gpusteward.api import names
 from gpusteward.api.change import Ask, Build, Grant, OperandUse, Purpose, Step
-from gpusteward.api.health import MAX_NEWS, News, Orders, Repairs
+from gpusteward.api.health import MAX_NEWS, News, Orders, RemedyHold, Repairs, StrandedPod
 from gpusteward.api.layout import PLUGIN, Allocation, Naming, Share, Slice
 from gpusteward.api.meta import Conditions, Message, Metadata, Model, Time, doc, keyed_by, schema
 from gpusteward.api.mig import MigStatus
@@ -23,6 +23,7 @@ from gpusteward.api.policy import (
     Validation,
 )
 from gpusteward.api.profile import Mode
+from gpusteward.api.rollout import NodeRollout, Offering
 
 Result = Literal["Pass", "Fault", "CouldNotCheck"]
 Depth = Literal["bus", "nodes", "driver", "compute"]
@@ -42,8 +43,13 @@ class NodeSpec(Model, frozen=True):
     )
     startup_taint: Annotated[TaintKey, doc("The taint to lift.")] = names.STARTUP_TAINT
     keep_tainted: Annotated[bool, doc("Set it whenever no GPU is usable.")] = False
+    between_tenants: Annotated[bool, doc("Prove a GPU again before a new pod starts.")] = True
+    isolate_tenants: Annotated[bool, doc("Have the driver clear what a process leaves.")] = True
     checks: Checks = ()
     healing: Healing | None = None
+    held_remedies: Annotated[
+        tuple[RemedyHold, ...], doc("Troubles whose remedy is tried on another node first.")
+    ] = ()
     orders: Orders = Orders()
     rdma: Rdma = Rdma()
     resource_names: ResourceNames = ()
@@ -52,12 +58,19 @@ class NodeSpec(Model, frozen=True):
     refusal: Annotated[Message, doc("Why the node's labels cannot be followed.")] = ""
     notes: Annotated[tuple[Message, ...], doc("Labels that others have overridden.")] = ()
     paused: Annotated[bool, doc("Keep serving and checking, and change nothing.")] = False
+    observe_only: Annotated[bool, doc("Check and report, and do nothing else.")] = False
+    rollout: NodeRollout = NodeRollout()
     operands: Annotated[tuple[OperandUse, ...], doc("The operands that the node may run.")] = ()
     deployed: Annotated[
         tuple[str, ...], doc("Of those, the ones that have a pod here, or may soon have.")
     ] = ()
     builds: Annotated[tuple[Build, ...], doc("What runs of those that are drivers.")] = ()
     grant: Grant | None = None
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether nothing on the node may be changed or evicted."""
+        return self.paused or self.observe_only
 
 
 class Verdict(Model, frozen=True):
@@ -261,6 +274,12 @@ class NodeStatus(Model, frozen=True):
         doc("The UIDs of pods that cannot start, as their claim's device is gone or broken."),
         schema(maxItems=MAX_ORPHANS),
     ] = ()
+    stranded: Annotated[
+        tuple[StrandedPod, ...],
+        doc("The pods that hold a device which has failed."),
+        schema(maxItems=MAX_ORPHANS),
+    ] = ()
+    offering: Offering = Offering()
     labels: Annotated[
         dict[str, str] | None,
         doc("The labels that describe the GPUs. Absent until they are known."),

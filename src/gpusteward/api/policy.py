@@ -1,4 +1,4 @@
-"""GPUPolicy: the settings of the whole cluster."""
+"""The GPUPolicy's spec: the settings of the whole cluster."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from msgspec import field
 
 from gpusteward.api import names
 from gpusteward.api.layout import PLUGIN, Allocation, Naming, Packing, SriovReport
-from gpusteward.api.meta import Conditions, Metadata, Model, doc, keyed_by, rule, schema
+from gpusteward.api.meta import Model, doc, keyed_by, rule, schema
 from gpusteward.api.operand import AgentOverrides, OperandDefaults, Operands, Overrides
 from gpusteward.api.profile import Mode, VendorName
 from gpusteward.backoff import backoff
@@ -218,6 +218,12 @@ class Validation(Model, frozen=True):
         TaintKey, doc("The key of the start-up taint that is lifted once a node is proven.")
     ] = names.STARTUP_TAINT
     taint: Annotated[bool, doc("Also set that taint whenever a node has no usable GPU.")] = False
+    between_tenants: Annotated[
+        bool, doc("Prove a GPU before a new pod starts on it, if its proof is older than interval.")
+    ] = True
+    isolate_tenants: Annotated[
+        bool, doc("Have the driver clear what one process leaves on a GPU, where it must be told.")
+    ] = True
     checks: Checks = ()
 
 
@@ -251,6 +257,12 @@ class Healing(Model, frozen=True):
         doc("How often a GPU may fail and recover before it is kept out. 0: without limit."),
         schema(minimum=0, maximum=1000),
     ] = 3
+    canary: Annotated[
+        bool, doc("If several nodes have the same trouble, try its remedy on one of them first.")
+    ] = True
+    probation: Annotated[
+        bool, doc("A GPU that a probe or a check has kept out returns once it passes steadily.")
+    ] = True
     retry_after: Annotated[
         Duration | None, doc("Start over with a GPU that has been kept out so long. Absent: never.")
     ] = None
@@ -279,14 +291,27 @@ class Disruption(Model, frozen=True):
         doc("How many nodes may change at once: a number, or a share of the GPU nodes."),
         schema(minimum=1, maxLength=4, pattern="^(100|[1-9][0-9]?)%$"),
     ] = "10%"
+    canary: Annotated[
+        Literal["All", "Drivers"], doc("Which edits are tried on one node before they spread.")
+    ] = "All"
     gpu_pods: Annotated[Handling, doc("What happens to pods that hold the GPUs.")] = "Evict"
+    jobs: Annotated[Handling, doc("The same for pods that run to completion.")] = "Wait"
+    local_data: Annotated[Handling, doc("The same for pods with an emptyDir on disk.")] = "Wait"
     vms: Annotated[Handling, doc("The same for KubeVirt VMs, which eviction powers off.")] = "Wait"
     do_not_disrupt: Annotated[
         Handling, doc("The same for pods marked karpenter.sh/do-not-disrupt.")
     ] = "Wait"
+    dead_gpus: Annotated[
+        Handling,
+        doc("Whether pods leave a GPU that is known to be dead. Wait: only to have it repaired."),
+    ] = field(default="Evict", name="deadGPUs")
     force: Annotated[bool, doc("Also evict pods that no controller would replace.")] = False
     timeout: Annotated[
-        Duration, doc("How long a blocked node keeps its place before it queues anew.")
+        Duration,
+        doc(
+            "How long a blocked node keeps its place before it queues anew, unless it waits for "
+            "jobs or local data. Also how long a canary may take to serve again."
+        ),
     ] = "30m"
 
 
@@ -376,6 +401,9 @@ NodeSelectorExpressions = Annotated[
 class PolicySpec(Model, frozen=True):
     """The settings. Every one has a default."""
 
+    observe_only: Annotated[
+        bool, doc("Check and report beside another operator. Offer nothing, and change nothing.")
+    ] = False
     node_selector: NodeSelector = field(default_factory=dict)
     node_selector_expressions: NodeSelectorExpressions = ()
     default_mode: Annotated[
@@ -413,20 +441,3 @@ class PolicySpec(Model, frozen=True):
         return self.node_selector.items() <= labels.items() and all(
             expression.matches(labels) for expression in self.node_selector_expressions
         )
-
-
-class PolicyStatus(Model, frozen=True, omit_defaults=False):
-    """How far the cluster has come."""
-
-    observed_generation: Annotated[int, doc("The generation that this status answers.")] = 0
-    nodes: Annotated[int, doc("Nodes that have GPUs, or have not been looked at yet.")] = 0
-    ready_nodes: Annotated[int, doc("Of those, the ones with GPUReady true.")] = 0
-    conditions: Conditions = ()
-
-
-class GPUPolicy(Model, frozen=True):
-    """The cluster's GPU settings. There is one, named default."""
-
-    metadata: Metadata
-    spec: PolicySpec = PolicySpec()
-    status: PolicyStatus = PolicyStatus()

@@ -7,7 +7,8 @@ import msgspec
 from gpusteward.api import names
 from gpusteward.api.meta import GROUP, VERSION, schema
 from gpusteward.api.node import GPUNode, NodeSpec, NodeStatus
-from gpusteward.api.policy import POLICY_NAME, GPUPolicy, PolicySpec, PolicyStatus
+from gpusteward.api.policy import POLICY_NAME, PolicySpec
+from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile, ProfileSpec, ProfileStatus
 
 Schema = dict[str, Any]
@@ -115,6 +116,7 @@ def crds() -> list[Schema]:
         _column("Nodes", ".status.nodes", "integer"),
         _column("Ready-Nodes", ".status.readyNodes", "integer"),
         _column("Settled", _condition(names.SETTLED)),
+        _column("Halted", _condition(names.HALTED)),
     ]
     node_columns = [
         _column("State", ".status.state"),

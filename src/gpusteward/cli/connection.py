@@ -13,7 +13,8 @@ import msgspec
 from gpusteward.api import names
 from gpusteward.api.meta import Metadata, Model
 from gpusteward.api.node import GPUNode
-from gpusteward.api.policy import POLICY_NAME, GPUPolicy, PolicySpec
+from gpusteward.api.policy import POLICY_NAME, PolicySpec
+from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.api.profile import GPUProfile
 from gpusteward.cli import output
 from gpusteward.cli.failures import explained

@@ -9,7 +9,7 @@ from itertools import islice
 from gpusteward.api import names
 from gpusteward.api.meta import Condition, condition, stamp_conditions
 from gpusteward.api.node import State
-from gpusteward.api.policy import GPUPolicy, PolicyStatus
+from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile, ProfileStatus
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 from gpusteward.controller.resolve import Catalog, Role, profile_of, resolve, role

@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from gpusteward.api.meta import Condition, Metadata, condition, timestamp
-from gpusteward.api.policy import POLICY_NAME, GPUPolicy, PolicySpec
+from gpusteward.api.policy import POLICY_NAME, PolicySpec
+from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.api.profile import GPUProfile
 from gpusteward.compat import formats
 from gpusteward.controller import deploy, metrics, pods, records

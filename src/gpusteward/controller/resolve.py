@@ -77,6 +77,8 @@ def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) 
         probe_interval=policy.validation.interval,
         startup_taint=policy.validation.taint_key,
         keep_tainted=policy.validation.taint,
+        between_tenants=policy.validation.between_tenants,
+        isolate_tenants=policy.validation.isolate_tenants,
         checks=policy.validation.checks,
         healing=policy.healing,
         orders=node.orders,

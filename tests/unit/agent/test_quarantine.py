@@ -34,7 +34,7 @@ async def test_a_gpu_that_flaps_stays_out_across_a_reboot_until_it_is_released(b
     node = await quarantined(bench)
     await node.reboot()
     [gpu] = (await node.finds("Quarantined")).gpus
-    assert f"release NODE --gpu {gpu.uuid}" in node.condition("GPUReady").message
+    assert f"release n --gpu {gpu.uuid}" in node.condition("GPUReady").message
     assert (gpu.repairs.quarantined, node.offered()) == (True, {GPU: 0})
     node.amend(orders=Orders(release=(f"{gpu.uuid}@1",)))
     assert (await node.finds("Proven")).gpus[0].repairs is None
@@ -64,17 +64,6 @@ async def test_a_stable_period_cleans_the_record(bench):
     node = await bench("t4", healing=eager(max_flaps=1, stable_after="0s"))
     await node.finds("Proven")
     await flap(node, 3)
-
-
-async def test_repeated_errors_use_the_attempts_up(bench):
-    node = await bench("t4", healing=eager())
-    await node.finds("Proven")
-    for count in (1, 2):
-        node.machine.fault("xid:119")
-        await node.until(lambda count=count: len(node.news("GPURepaired")) == count)
-    node.machine.fault("xid:119")
-    assert "119" in (await node.finds("Quarantined")).gpus[0].verdict.message
-    assert len(resets(node)) == 2
 
 
 async def test_attempts_back_off_and_are_not_forgotten_by_a_restart(bench):

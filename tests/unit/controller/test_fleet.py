@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from gpusteward.api import names
 from gpusteward.api.meta import Metadata, condition, timestamp
-from gpusteward.api.policy import GPUPolicy, PolicySpec
+from gpusteward.api.policy import PolicySpec
+from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.controller.fleet import FIRST_REPORT_TIMEOUT, Fleet
 from gpusteward.controller.operands.render import allowing_for
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report, node_record

@@ -4,8 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from gpusteward.agent.heal.book import Case
+from gpusteward.agent.heal.cases import is_on_probation
+from gpusteward.agent.heal.ladder import NEEDING_REPLACEMENT
 from gpusteward.agent.picture import Card, Picture, Subject, digest
+from gpusteward.api.gpu_ids import named_gpu
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.policy import Healing
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
@@ -39,25 +43,34 @@ def case_key(card: Card) -> str:
 
 
 def named(cards: Collection[Card], id: str) -> list[Card]:
-    """Return the GPU that an administrator means: by its UUID, PCI address or index."""
-    spellings = (id.lower(), f"0000:{id.lower()}")
-    found = [
-        card
-        for card in cards
-        if {card.address, *card.described().uuids, str(card.index)}.intersection(spellings)
-        or id == f"{card.vendor.name}/{card.index}"
-    ]
-    return found if id and len(found) == 1 else []
+    """Return the GPU that an administrator means, if the id fits exactly one."""
+    gpu = named_gpu(id, [card.described() for card in cards])
+    return [card for card in cards if gpu and card.address == gpu.address]
 
 
-def bars_of(card: Card, case: Case, picture: Picture, spec: NodeSpec, *, drained: bool) -> Bars:
-    hint = f"`gpusteward release NODE --gpu {case_key(card)}` puts it back"
+def bars_of(
+    card: Card, case: Case, picture: Picture, spec: NodeSpec, node: str, *, drained: bool
+) -> Bars:
     decided = None
     if drained:
-        decided = unchecked("bus", reasons.DRAINED, f"it is drained for maintenance; {hint}")
-    elif case.quarantine:
-        decided = fault("bus", reasons.QUARANTINED, f"{case.quarantine}; {hint}")
+        message = f"it is drained for maintenance; {_release_hint(card, node)}"
+        causes = (card.gpu.problem, case.incident)
+        worn = next((c for c in causes if c and c.reason in NEEDING_REPLACEMENT), None)
+        if worn:  # a drain is how such a card is made ready to be pulled, and must not hide why
+            decided = fault(worn.depth, worn.reason, f"{worn.message}; it is drained")
+        else:
+            decided = unchecked("bus", reasons.DRAINED, message)
+    elif case.quarantine and not is_on_probation(case, spec.healing or Healing()):
+        decided = quarantine_of(card, case, node)
     return Bars(decided, _of_driver(card, picture, spec), case.incident)
+
+
+def quarantine_of(card: Card, case: Case, node: str) -> Finding:
+    return fault("bus", reasons.QUARANTINED, f"{case.quarantine}; {_release_hint(card, node)}")
+
+
+def _release_hint(card: Card, node: str) -> str:
+    return f"`gpusteward release {node} --gpu {case_key(card)}` puts it back"
 
 
 def inherited(bars: Mapping[str, Bars], picture: Picture) -> dict[str, Bars]:

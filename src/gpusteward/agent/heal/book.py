@@ -4,6 +4,7 @@ import msgspec
 
 from gpusteward.api.health import News, Remedy
 from gpusteward.api.meta import Model
+from gpusteward.api.policy import Checks
 from gpusteward.vendors.finding import Finding
 
 
@@ -21,6 +22,16 @@ class Case(Model, frozen=True):
     counted: bool = False  # the present trouble is among the flaps
     quarantine: str = ""  # why it is kept out
     quarantined_at: float = 0.0
+    quarantines: int = 0  # and relapses in them; each doubles the probation
+    passing_since: float | None = None  # while it is on probation
+    # Of the attempts, those at troubles that have ended. They do not count against the limit.
+    worked: dict[str, int] = msgspec.field(default_factory=dict)
+    last_reason: str = ""  # of the trouble that has ended
+    helped: bool = False  # it ended after a remedy that disrupts
+
+    @property
+    def reason(self) -> str:
+        return self.trouble.reason if self.trouble else self.last_reason
 
 
 class Errand(Model, frozen=True):
@@ -39,6 +50,8 @@ class Book(Model, frozen=True):
     errands: dict[str, Errand] = msgspec.field(default_factory=dict)  # by PCI address
     reboot_asked_at: float | None = None  # in this boot
     builds: dict[str, str] = msgspec.field(default_factory=dict)  # that each operand last ran
+    checks: Checks | None = None  # as they last were
+    rollback: str = ""  # the last one that records were cleared for
     # The orders that have been acted on.
     drained: frozenset[str] = frozenset()
     released: tuple[str, ...] = ()

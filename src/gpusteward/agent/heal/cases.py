@@ -1,12 +1,19 @@
-"""How one GPU's case moves on: trouble, attempts, recovery, quarantine. No I/O."""
+"""How one GPU's case moves on. No I/O.
+
+trouble -> attempts -> well -> (stable) -> no record
+                    -> quarantine -> (released, or passes its probation) -> well
+"""
+
+from collections import Counter
 
 from msgspec.structs import replace
 
 from gpusteward.agent.heal.book import Case
-from gpusteward.agent.heal.ladder import NODE_FAULTS, Ladder, remedies
-from gpusteward.api.health import Remedy
+from gpusteward.agent.heal.ladder import NODE_FAULTS, REPORTED, Ladder, remedies
+from gpusteward.api.health import Remedy, RemedyStage
 from gpusteward.api.meta import timestamp_at
 from gpusteward.api.policy import Healing, seconds
+from gpusteward.vendors import reasons
 from gpusteward.vendors.finding import Finding
 
 DEEDS: dict[str, str] = {
@@ -16,11 +23,20 @@ DEEDS: dict[str, str] = {
     "Reboot": "reboot the node",
 }
 
+# Time for the controller to see that other nodes have the same trouble, and to hold the remedy.
+_HOLD_LATENCY = 3
+_MOST_DOUBLINGS = 10
 
-def examined(case: Case, finding: Finding, ladder: Ladder, rules: Healing, now: float) -> Case:
-    """Return the case in the light of a verdict. `ladder` has what can be done about that."""
+
+def examined(
+    case: Case, finding: Finding, ladder: Ladder, rules: Healing, now: float, *, held: bool = False
+) -> Case:
+    """Return the case in the light of a verdict. `ladder` has what can be done about that.
+
+    While it is `held`, no remedy that disrupts is ordered.
+    """
     if case.quarantine:
-        return case
+        return _on_probation(case, finding, rules, now) if is_on_probation(case, rules) else case
     if finding.passed:
         return _well(case, rules, now)
     if case.order == "Reboot":  # getting ready for it takes the verdicts away
@@ -37,7 +53,7 @@ def examined(case: Case, finding: Finding, ladder: Ladder, rules: Healing, now: 
         case = replace(case, flaps=case.flaps + 1, counted=True)
 
     remedy = _next(case, ladder, rules)
-    if now < _due_at(case, remedy, rules, now):
+    if now < _due_at(case, remedy, rules, now) or (held and disrupts(remedy)):
         return case
     if remedy is None and ladder and is_fault:
         return _quarantined(case, f"nothing has helped ({_tally(case)})", now)
@@ -51,6 +67,16 @@ def attempted(case: Case, now: float, error: str = "") -> Case:
     return replace(case, order=None, attempts=attempts, tried_at=now, error=error)
 
 
+def disrupts(remedy: str | None) -> bool:
+    return remedy not in (None, "MendNodes")
+
+
+def is_on_probation(case: Case, rules: Healing) -> bool:
+    """Whether it is kept out on a probe's word alone, so that later probes can let it back."""
+    doubted = case.trouble is not None and case.trouble.reason not in REPORTED
+    return bool(case.quarantine) and doubted and rules.probation
+
+
 def starts_over(case: Case, ladder: Ladder | None, rules: Healing, now: float) -> bool:
     """Whether it has been at a dead end for healing.retryAfter."""
     at = _retry_at(case, rules)
@@ -59,25 +85,43 @@ def starts_over(case: Case, ladder: Ladder | None, rules: Healing, now: float) -
     return bool(at is not None and spent and not case.order and now >= at)
 
 
-def outlook(case: Case, ladder: Ladder, rules: Healing, now: float) -> str:
+def stage(case: Case, ladder: Ladder, rules: Healing, now: float) -> RemedyStage | None:
+    """Say how far the remedies that disrupt have come. Other nodes may be waiting to hear."""
+    if case.trouble is None:
+        return "Helped" if case.helped else None
+    remedy = None if case.quarantine else _next(case, ladder, rules)
+    if not any(map(disrupts, _in_vain(case))):
+        return "Pending" if disrupts(remedy) else None
+    # With no ladder, the driver is still on its way back.
+    spent = ladder and remedy is None and now >= _due_at(case, None, rules, now)
+    return "Failed" if case.quarantine or spent else "Trying"
+
+
+def outlook(case: Case, ladder: Ladder, rules: Healing, now: float, hold: str = "") -> str:
     """Say what happens next. The words do not change as time passes."""
     at = _retry_at(case, rules)
     again = "" if at is None else f", or until {timestamp_at(at)}"
     failed = f"the last attempt failed: {case.error}; " if case.error else ""
+    if is_on_probation(case, rules):
+        return f"{failed}{_probation_outlook(case, rules)}"
     if case.quarantine:
         return f"{failed}it stays out until it is released{again}"
     if case.trouble is None and case.incident:
         return "its error is looked at once it has a driver"
     if case.trouble is None:
-        return f"its record is clean at {timestamp_at(case.since + seconds(rules.stable_after))}"
+        return f"its record is clean at {timestamp_at(case.since + _stable_time(case, rules))}"
     if case.order:
         return f"{failed}next: {DEEDS[case.order]}"
     remedy = _next(case, ladder, rules)
     when = timestamp_at(_due_at(case, remedy, rules, now))
+    if remedy and hold and disrupts(remedy):
+        return f"{failed}next: {DEEDS[remedy]}, which waits for {hold}"
     if remedy:
         return f"{failed}next, at {when}: {DEEDS[remedy]}"
     if ladder and case.trouble.result == "Fault":
         return f"{failed}unless it passes by {when}, it is kept out"
+    if remedies(case.trouble) == ("Reboot",):
+        return f"only a reboot can bring it back; healing.reboot would make one{again}"
     if case.incident:
         return f"no remedy is enabled and possible; it stays out until it is released{again}"
     return f"{failed}no remedy is left that is enabled and possible; it returns if it passes"
@@ -85,27 +129,79 @@ def outlook(case: Case, ladder: Ladder, rules: Healing, now: float) -> str:
 
 def _well(case: Case, rules: Healing, now: float) -> Case:
     if case.trouble:
-        # Making nodes disturbs nobody, so one that has worked is not held against the GPU.
-        attempts = {name: count for name, count in case.attempts.items() if name != "MendNodes"}
-        case = Case(since=now, attempts=attempts, tried_at=case.tried_at, flaps=case.flaps)
-    clean = not (case.attempts or case.flaps) or now - case.since >= seconds(rules.stable_after)
-    return Case() if clean else case
+        # Making nodes disturbs nobody, so one that has worked leaves no record.
+        attempts = {name: count for name, count in case.attempts.items() if disrupts(name)}
+        case = Case(
+            since=now,
+            attempts=attempts,
+            worked=attempts,
+            tried_at=case.tried_at,
+            flaps=case.flaps,
+            quarantines=case.quarantines,
+            last_reason=case.trouble.reason,
+            helped=not case.quarantine and any(map(disrupts, _in_vain(case))),
+        )
+    blameless = not (case.attempts or case.flaps or case.quarantines)
+    return Case() if blameless or now - case.since >= _stable_time(case, rules) else case
+
+
+def _on_probation(case: Case, finding: Finding, rules: Healing, now: float) -> Case:
+    if finding.reason == reasons.QUARANTINED:  # stored before a restart, and no news
+        return case
+    if finding.passed:
+        since = now if case.passing_since is None else min(case.passing_since, now)
+        if now - since >= _probation_time(case, rules):
+            return _well(case, rules, now)
+        return replace(case, passing_since=since)
+    relapsed = case.passing_since is not None and finding.result == "Fault"
+    return replace(
+        case,
+        trouble=finding if finding.reason in REPORTED else case.trouble,
+        passing_since=None,
+        quarantines=case.quarantines + relapsed,
+    )
+
+
+def _probation_outlook(case: Case, rules: Healing) -> str:
+    length = _probation_time(case, rules)
+    if case.passing_since is not None:
+        return f"it returns at {timestamp_at(case.passing_since + length)} if it keeps passing"
+    span = f"{length // 60}m" if length and not length % 60 else f"{length}s"
+    return f"it returns once it has passed its checks for {span}, or is released"
+
+
+def _probation_time(case: Case, rules: Healing) -> int:
+    return seconds(rules.stable_after) << min(max(case.quarantines - 1, 0), _MOST_DOUBLINGS)
+
+
+def _stable_time(case: Case, rules: Healing) -> int:
+    """A GPU that has been kept out is remembered for longer, so that its next probation grows."""
+    return seconds(rules.stable_after) << min(case.quarantines, _MOST_DOUBLINGS)
+
+
+def _in_vain(case: Case) -> Counter[str]:
+    """Count the attempts at the present trouble."""
+    return Counter(case.attempts) - Counter(case.worked)
 
 
 def _next(case: Case, ladder: Ladder, rules: Healing) -> Remedy | None:
     if ladder == ("MendNodes",) and case.trouble and case.trouble.result != "Fault":
         return "MendNodes"  # a module may still be being built, and trying harms nobody
-    return next((each for each in ladder if case.attempts.get(each, 0) < rules.attempts), None)
+    tried = _in_vain(case)
+    return next((remedy for remedy in ladder if tried[remedy] < rules.attempts), None)
 
 
 def _due_at(case: Case, remedy: Remedy | None, rules: Healing, now: float) -> float:
     if remedy == "MendNodes" and remedy not in case.attempts:
         return min(case.since, now)
-    # A driver that is only slow looks the same as one that is stuck, for a while.
-    unsure = case.trouble is not None and case.trouble.result != "Fault" and remedy != "MendNodes"
+    wait = 0
+    if case.trouble and case.trouble.result != "Fault" and remedy != "MendNodes":
+        wait = seconds(rules.stall_after)  # a driver that is only slow looks like one that is stuck
+    elif case.trouble and case.trouble.reason not in REPORTED and disrupts(remedy) and rules.canary:
+        wait = min(seconds(rules.backoff), _HOLD_LATENCY)
     pause = rules.pause_after(sum(case.attempts.values()))
     # A time in the future means that the clock has been set back, and must not be waited for.
-    waits = ((case.since, seconds(rules.stall_after) * unsure), (case.tried_at, pause))
+    waits = ((case.since, wait), (case.tried_at, pause))
     return max((start + length for start, length in waits if start <= now), default=0.0)
 
 
@@ -119,8 +215,13 @@ def _retry_at(case: Case, rules: Healing) -> float | None:
 
 def _quarantined(case: Case, why: str, now: float) -> Case:
     assert case.trouble
-    return replace(case, quarantine=f"{why}: {case.trouble.message}", quarantined_at=now)
+    return replace(
+        case,
+        quarantine=f"{why}: {case.trouble.message}",
+        quarantined_at=now,
+        quarantines=case.quarantines + 1,
+    )
 
 
 def _tally(case: Case) -> str:
-    return ", ".join(f"{count} x {remedy}" for remedy, count in case.attempts.items())
+    return ", ".join(f"{count} x {remedy}" for remedy, count in _in_vain(case).items())

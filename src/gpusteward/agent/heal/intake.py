@@ -16,7 +16,7 @@ from gpusteward.agent.heal import cases, reboots
 from gpusteward.agent.heal.bars import Bars, barred, bars_of, inherited, named
 from gpusteward.agent.heal.book import Case, Errand
 from gpusteward.agent.heal.incidents import LogReader
-from gpusteward.agent.heal.ladder import NEEDING_RESET, NODE_FAULTS, PROBE_FAULTS
+from gpusteward.agent.heal.ladder import NEEDING_RESET, NODE_FAULTS, PROBE_FAULTS, REPORTED
 from gpusteward.agent.heal.ledger import Ledger
 from gpusteward.agent.heal.symptoms import begins
 from gpusteward.agent.leftovers import Leftovers
@@ -82,12 +82,14 @@ class Intake:
             self._take_outcome(outcome, result)
         self._take_orders(spec.orders, result)
         self._follow_drivers(spec, result)
+        self._follow_checks(spec, result)
+        self._follow_rollback(spec, result)
 
         leftovers = await asyncio.to_thread(self._leftovers.check, self._host, picture, pods)
         drained = ledger.book.drained
         result.bars = {
             card.address: bars_of(
-                card, ledger.case(card), picture, spec, drained=card.address in drained
+                card, ledger.case(card), picture, spec, ledger.node, drained=card.address in drained
             )
             for card in picture.cards
         }
@@ -99,10 +101,13 @@ class Intake:
         card = next((each for each in result.cards if each.address == incident.address), None)
         if card is None or not (serving := result.now.picture.serving_for(card)):
             return
+        known = self._ledger.case(card).incident
+        if known and known.reason == incident.reason == reasons.OFF_BUS:
+            return  # the driver logs one fall in two lines
         self.tally[card.address, incident.severity] += 1
         if incident.code:
             self.last_codes[card.address] = incident.code
-        self._ledger.tell(card, "GPUError", f"reports {incident.message}")
+        self._ledger.tell(card, "GPUError", f"has logged an error: {incident.message}")
         if incident.reason == reasons.DRIVER_RESET:
             self._take_reset(card, result, spec.healing or Healing())
         case = self._ledger.case(card)
@@ -190,6 +195,31 @@ class Intake:
                 ledger.forgive(card, "starts over with another build of the driver")
             elif case.incident and not (card.gpu.function.driver or card.wiring.lost):
                 ledger.set(card, _cured(case))  # the next driver starts it from cold
+
+    def _follow_checks(self, spec: NodeSpec, result: Screening) -> None:
+        """Clear the records that a check has made, once the checks have been edited."""
+        ledger, before = self._ledger, self._ledger.book.checks
+        ledger.book = replace(ledger.book, checks=spec.checks)
+        for card in result.cards if before not in (None, spec.checks) else ():
+            case = ledger.case(card)
+            if case.reason == reasons.CHECK_FAILED and not case.incident:
+                ledger.forgive(card, "starts over, as the checks have been edited")
+
+    def _follow_rollback(self, spec: NodeSpec, result: Screening) -> None:
+        """Clear the records that a harmful revision has made, as its undoing begins and ends."""
+        ledger, rollback, now = self._ledger, spec.rollout.rollback, result.now
+        if rollback is None or now.found.stale:
+            return
+        under_way, done = f"{rollback.id} under way", rollback.id
+        if ledger.book.rollback in (done, under_way if now.plan.steps else done):
+            return
+        ledger.book = replace(ledger.book, rollback=under_way if now.plan.steps else done)
+        for card in result.cards:
+            case = ledger.case(card)
+            concerned = (card.wiring.parent or card.address) in rollback.gpus
+            if concerned and case != Case() and case.reason not in REPORTED and not case.incident:
+                ledger.forgive(card, "starts over, as the revision that it failed on is undone")
+                result.void.append(card)
 
 
 def _is_fatal(case: Case) -> bool:

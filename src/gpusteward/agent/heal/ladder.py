@@ -24,6 +24,17 @@ NEEDING_RESET = (
     reasons.REMAP_PENDING,
     reasons.WEDGED,
 )
+NEEDING_REPLACEMENT = (reasons.REMAP_FAILED, reasons.BAD_PAGE_LIMIT)
+# No work can go on. A pending remap, or a card that needs replacing, still computes.
+DEAD = (
+    reasons.RECOVERABLE_XID,
+    reasons.UNCORRECTABLE_ECC,
+    reasons.WEDGED,
+    reasons.OFF_BUS,
+    reasons.FATAL_XID,
+)
+# The hardware or its driver says so. Any other fault rests on a probe's word, or is the host's.
+REPORTED = (*DEAD, *NEEDING_REPLACEMENT, reasons.REMAP_PENDING, reasons.BAD_PAGE_IN_USE)
 _OF_THE_DRIVER = (
     reasons.UNRESPONSIVE,
     reasons.MISMATCH,

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Ledger:
-    def __init__(self, book: Book) -> None:
+    def __init__(self, book: Book, node: str) -> None:
+        self.node = node
         self.book = book
         self.pods: Mapping[str, str] = {}  # by the id that each holds
         self.tally: Counter[tuple[str, str]] = Counter()  # of attempts, by address and remedy

@@ -8,17 +8,18 @@ from msgspec.structs import replace
 
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.heal import cases, reboots
+from gpusteward.agent.heal.bars import quarantine_of
 from gpusteward.agent.heal.book import Case
 from gpusteward.agent.heal.intake import Screening
-from gpusteward.agent.heal.ladder import PROBE_FAULTS, Ladder, allows, ladder, remedies
+from gpusteward.agent.heal.ladder import PROBE_FAULTS, REPORTED, Ladder, allows, ladder, remedies
 from gpusteward.agent.heal.ledger import Ledger
 from gpusteward.agent.heal.repairs import with_repairs
 from gpusteward.agent.heal.symptoms import begins, stranded_pods, symptom
 from gpusteward.agent.memory import Proof
 from gpusteward.agent.picture import Card
-from gpusteward.api.change import Step
+from gpusteward.api.change import Ask, Step
 from gpusteward.api.health import Repairs
-from gpusteward.api.meta import clip
+from gpusteward.api.meta import clip, timestamp_at
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing, seconds
 from gpusteward.vendors.finding import Finding
@@ -53,8 +54,12 @@ class Medic:
         self._blocked_since = (self._blocked_since or clock) if blocked else None
         stuck = clock - (self._blocked_since or clock) >= seconds(rules.stall_after)
         found = {
-            each.address: symptom(each, seen.bars[each.address], proofs) for each in seen.cards
+            card.address: symptom(
+                card, seen.bars[card.address], proofs, at_once=bool(ledger.case(card).quarantine)
+            )
+            for card in seen.cards
         }
+        holds = _holds(spec, clock)
         for card in seen.cards:
             case, serving = ledger.case(card), now.picture.serving_for(card)
             if not (card.mode or found[card.address]):  # only its VFs can show that it works
@@ -66,6 +71,7 @@ class Medic:
                 unwanted
                 or (parent and parent.hereditary)
                 or (case.order and not allows(rules, case.order))
+                or (cases.disrupts(case.order) and case.reason in holds)
             ):
                 ledger.set(card, replace(case, order=None))
             elif cases.starts_over(case, self._ladders.get(card.address), rules, clock):
@@ -75,15 +81,28 @@ class Medic:
                 ledger.set(card, cases.attempted(case, clock, block))
             elif verdict := _verdict(card, case, now, spec, found, stuck=stuck):
                 finding, self._ladders[card.address] = verdict
-                ledger.set(card, cases.examined(case, finding, verdict[1], rules, clock))
+                held = finding.reason in holds
+                ledger.set(card, cases.examined(case, finding, verdict[1], rules, clock, held=held))
 
-    def prescribe(self, now: Assignment, spec: NodeSpec) -> Assignment:
+    def with_quarantines(self, now: Assignment, proofs: Mapping[str, Proof]) -> dict[str, Proof]:
+        """Return the proofs to offer by. A GPU on probation is still probed, and is not offered."""
+        ledger, result = self._ledger, dict(proofs)
+        for card, subject in now.picture.subjects():
+            case, proof = ledger.case(card), proofs.get(subject.key)
+            if case.quarantine and proof and card.address not in ledger.book.drained:
+                finding = quarantine_of(card, case, ledger.node)
+                since = timestamp_at(case.quarantined_at)
+                result[subject.key] = replace(proof, finding=finding, since=since)
+        return result
+
+    def prescribe(self, now: Assignment, spec: NodeSpec, ask: Ask | None) -> Assignment:
         """Return the assignment with repairs and drains in its plan."""
         ledger, rules = self._ledger, spec.healing
         ordered = ((card.address, ledger.case(card).order) for card in now.picture.cards)
         orders = {address: order for address, order in ordered if order and rules}
         reboot_for = self._reboot_for(now, rules) if rules else ""
-        plan = with_repairs(now, orders, ledger.book.drained, reboot_for)
+        begun = ask is not None and ask.begun and not ask.repair
+        plan = with_repairs(now, orders, ledger.book.drained, reboot_for, change_begun=begun)
         return dataclasses.replace(now, plan=plan)
 
     def begin(self, now: Assignment, steps: Sequence[Step]) -> None:
@@ -109,20 +128,35 @@ class Medic:
 
     def repairs(self, now: Assignment, spec: NodeSpec) -> dict[str, Repairs]:
         """Return the status of each GPU that has a record, by address."""
-        rules, clock, found = spec.healing or Healing(), time.time(), {}
-        for card in now.picture.cards:
-            case, drained = self._ledger.case(card), card.address in self._ledger.book.drained
-            if case != Case() or drained:
-                outlook = cases.outlook(case, self._ladders.get(card.address, ()), rules, clock)
-                resettable = case.trouble and "ResetGPU" in remedies(case.trouble)
-                if resettable and card.gpu.cannot_reset:
-                    outlook += f"; {card.gpu.cannot_reset}"
-                outlook = "it stays out until it is released" if drained else clip(outlook)
-                quarantined = bool(case.quarantine)
-                found[card.address] = Repairs(
-                    case.attempts, outlook, case.flaps, quarantined, drained
-                )
-        return found
+        ledger = self._ledger
+        return {
+            card.address: self._status(card, spec, drained=card.address in ledger.book.drained)
+            for card in now.picture.cards
+            if ledger.case(card) != Case() or card.address in ledger.book.drained
+        }
+
+    def _status(self, card: Card, spec: NodeSpec, *, drained: bool) -> Repairs:
+        case, rules, clock = self._ledger.case(card), spec.healing or Healing(), time.time()
+        steps, hold = self._ladders.get(card.address, ()), _holds(spec, clock).get(case.reason, "")
+        stage = None if drained else cases.stage(case, steps, rules, clock)
+        outlook = cases.outlook(case, steps, rules, clock, hold)
+        if case.trouble and "ResetGPU" in remedies(case.trouble) and card.gpu.cannot_reset:
+            outlook += f"; {card.gpu.cannot_reset}"
+        if spec.is_read_only and case.order:
+            why = "the policy has observeOnly" if spec.observe_only else "the node is paused"
+            outlook = f"nothing is done, as {why}; the remedy would be to {cases.DEEDS[case.order]}"
+        return Repairs(
+            attempts=case.attempts,
+            outlook="it stays out until it is released" if drained else clip(outlook),
+            flaps=case.flaps,
+            quarantined=bool(case.quarantine),
+            drained=drained,
+            reason=case.reason,
+            since=timestamp_at(case.since) if case.since else "",
+            recovered=case.trouble is None and bool(case.last_reason or case.flaps),
+            reported=case.reason in REPORTED,
+            stage=stage,
+        )
 
     def _reboot_for(self, now: Assignment, rules: Healing) -> str:
         def needs(card: Card) -> bool:
@@ -134,6 +168,12 @@ class Medic:
 
         titles = ", ".join(card.title for card in now.picture.cards if needs(card))
         return titles or ("its GPUs" if self.rebooting else "")
+
+
+def _holds(spec: NodeSpec, now: float) -> dict[str, str]:
+    """Return what each held trouble waits for. With no controller to renew it, a hold ends."""
+    today = timestamp_at(now)
+    return {hold.reason: hold.awaits for hold in spec.held_remedies if hold.until > today}
 
 
 def _verdict(
@@ -151,12 +191,15 @@ def _verdict(
     swapping = not card.subjects and bool(own & {"StopDriver", "ClearDriver", "StartDriver"})
     if vendor in now.found.stale:
         return None
+    swapping = swapping and not case.quarantine
     if swapping and trouble and trouble.result == "Fault" and "RestartDriver" in case.attempts:
         # If the driver does not come back, there will never be a verdict.
         last = spec.healing and spec.healing.reboot and "Reboot" in remedies(trouble)
         return (trouble, ("Reboot",) if last else ()) if stuck else None
     if finding is None:
         return None
+    if case.quarantine:
+        return finding, ()
     siblings = [
         found[e.address] for e in now.picture.cards if e.vendor is card.vendor and e.subjects
     ]

@@ -29,11 +29,14 @@ def about(before: Case, after: Case) -> Iterator[tuple[NewsReason, str]]:
     if new and new.result == "Fault" and not (old and old.reason == new.reason):
         yield "GPUFault", f"is withdrawn ({new.reason}): {new.message}"
     if after.quarantine and not before.quarantine:
-        yield "GPUQuarantined", f"stays out until it is released, as {after.quarantine}"
+        yield "GPUQuarantined", f"is kept out, as {after.quarantine}"
+    if before.quarantine and not after.quarantine:
+        yield "GPUReleased", "returns, as it has passed its checks steadily"
     for remedy, count in after.attempts.items():
         if new and count > before.attempts.get(remedy, 0):
-            yield "GPURepair", f"has {new.reason}; attempt {count} to {DEEDS[remedy]}"
+            number = count - after.worked.get(remedy, 0)
+            yield "GPURepair", f"has {new.reason}; attempt {number} to {DEEDS[remedy]}"
     if after.error and after.error != before.error:
         yield "GPURepairFailed", f"is not repaired: {after.error}"
-    if old and not new and before.tried_at >= before.since:
+    if old and not new and not before.quarantine and before.tried_at >= before.since:
         yield "GPURepaired", f"is proven again, after the repair of {old.reason}"

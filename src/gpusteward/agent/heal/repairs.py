@@ -12,9 +12,17 @@ from gpusteward.api.health import Remedy
 
 
 def with_repairs(
-    now: Assignment, orders: Mapping[str, Remedy], drained: Collection[str], reboot_for: str
+    now: Assignment,
+    orders: Mapping[str, Remedy],
+    drained: Collection[str],
+    reboot_for: str,
+    *,
+    change_begun: bool,
 ) -> Plan:
-    """`orders` is by address. `reboot_for` names what else needs a reboot."""
+    """Return the plan with its repairs. `orders` is by address.
+
+    `reboot_for` names what else needs a reboot.
+    """
 
     def ordering(remedy: Remedy) -> list[Card]:
         return [card for card in now.picture.cards if orders.get(card.address) == remedy]
@@ -43,6 +51,8 @@ def with_repairs(
     resets = list(_resets(ordering("ResetGPU"), now))
     if idle := [step for step in resets if held.isdisjoint(step.gpus)]:
         return _ahead(_merged(now, [*mends, *idle], {}), idle)
+    if resets and now.plan.disrupted and not (change_begun or restarts or reloads):
+        return _ahead(_merged(now, [*mends, *resets], {}), resets)
     if mends or drains or restarts or reloads or resets:
         plan = _merged(now, [*mends, *drains, *reloads, *resets], restarts)
         return replace(plan, repair=bool(restarts or reloads or resets))
@@ -58,7 +68,7 @@ def _merged(now: Assignment, steps: Sequence[Step], restarts: Mapping[str, str])
 
 
 def _ahead(plan: Plan, resets: Sequence[Step]) -> Plan:
-    """A GPU that nobody has is reset at once, and not behind what waits for other GPUs' pods."""
+    """Keep only the resets, so that they do not wait for the pods of other GPUs."""
     gpus = {address for step in resets for address in step.gpus}
     steps = (
         step

@@ -15,8 +15,10 @@ from gpusteward.api.policy import Healing, seconds
 from gpusteward.vendors.finding import Finding
 
 
-def symptom(card: Card, bars: Bars, proofs: Mapping[str, Proof]) -> Finding | None:
-    """Return the GPU's worst finding; None while that is not sure."""
+def symptom(
+    card: Card, bars: Bars, proofs: Mapping[str, Proof], *, at_once: bool = False
+) -> Finding | None:
+    """Return the GPU's worst finding; None while that is not sure, unless `at_once`."""
     if not card.subjects:  # it is between two setups, and this may be why
         own = card.gpu.problem
         return bars.against(own if own and own.reason in NEEDING_RESET else None)
@@ -25,7 +27,7 @@ def symptom(card: Card, bars: Bars, proofs: Mapping[str, Proof]) -> Finding | No
     failed = [
         proof.finding
         for subject, proof in found
-        if proof and not proof.finding.passed and (subject.problem or proof.setbacks > 1)
+        if proof and not proof.finding.passed and (at_once or subject.problem or proof.setbacks > 1)
     ]
     if failed:
         return min(failed, key=lambda each: each.result != "Fault")

@@ -148,7 +148,6 @@ class Drivers:
                 successor=_described(decision.successor),
                 awaits=clip(decision.awaits),
                 os=member.system.os,
-                trial=decision.trial,
             )
             if (stored := stored_build(operand, node.gpu_node)) and stored.id == build.id:
                 build = replace(

@@ -58,7 +58,6 @@ def member_of(
         build,
         deployed=deployed,
         foreign=foreign,
-        trial=stored.trial,
         moving=bool(stored.successor),
         begun=bool(grant and grant.stage == "Cleared") or bool(report.ask and report.ask.begun),
         timed_out=bool(grant and grant.stage == "Queued" and grant.since > now),

@@ -106,7 +106,7 @@ def incident(line: str) -> Incident | None:
         message = f"XID {code} ({meaning}){_where(match)}"
         return Incident(_address(match), severity, reason, message, code)
     if match := _OFF_BUS.match(line):
-        message = "the driver says that it has fallen off the bus"
+        message = "the GPU has fallen off the bus"
         return Incident(_address(match), "fatal", reasons.OFF_BUS, message)
     return None
 

@@ -1,0 +1,77 @@
+"""What the controller needs in order to judge a rollout and to move pods. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from gpusteward.agent.facts import Facts, is_as_asked
+from gpusteward.agent.heal.ladder import DEAD, NODE_FAULTS, REPORTED
+from gpusteward.agent.picture import Card
+from gpusteward.agent.plan import proof_of
+from gpusteward.api.health import StrandedPod
+from gpusteward.api.meta import clip
+from gpusteward.api.node import GPUStatus
+from gpusteward.api.rollout import Offering
+from gpusteward.vendors import reasons
+from gpusteward.vendors.finding import Finding
+
+
+def offering(facts: Facts, gpus: Sequence[GPUStatus]) -> Offering:
+    """Sum up what the node offers. A virtual function counts for its physical one."""
+    models = Counter(f"{gpu.vendor}:{gpu.device_id}" for gpu in gpus if not gpu.pci.parent)
+    serving = [gpu for gpu in gpus if _offers(gpu)]
+    passes = [
+        proof.finding
+        for _, subject in facts.picture.subjects()
+        if (proof := proof_of(subject, facts.proofs)) and proof.finding.passed
+    ]
+    return Offering(
+        hardware=", ".join(f"{count} x {model}" for model, count in sorted(models.items())),
+        gpus=tuple(sorted({gpu.pci.parent or gpu.address for gpu in serving})),
+        failing={
+            gpu.pci.parent or gpu.address: clip(f"{gpu.title}: {gpu.verdict.message}")
+            for gpu in gpus
+            if gpu.verdict and not is_as_asked(facts, gpu)
+            if _cause(gpu, gpu.verdict.reason) not in (*REPORTED, *_NOT_THE_REQUESTS)
+        },
+        pods=len(set(facts.pods.values())),
+        unchecked=bool(passes) and all(finding.deferred for finding in passes),
+        refused=facts.plan.refusal is not None,
+    )
+
+
+_NOT_THE_REQUESTS = (reasons.DRAINED, reasons.LEFTOVERS)
+
+
+def stranded(facts: Facts, gpus: Sequence[GPUStatus]) -> list[StrandedPod]:
+    """Return the pods that hold a device which is dead, or which they cannot start on."""
+    pods: dict[str, StrandedPod] = {}
+    for card, gpu in zip(facts.picture.cards, gpus, strict=True):
+        for pod in _stranded_on(card, gpu, facts):
+            if pod.dead or pod.pod not in pods:
+                pods[pod.pod] = pod
+    return [pods[key] for key in sorted(pods)]
+
+
+def _stranded_on(card: Card, gpu: GPUStatus, facts: Facts) -> Iterator[StrandedPod]:
+    proofs = {subject.key: proof_of(subject, facts.proofs) for subject in card.subjects}
+    for device in gpu.devices:
+        if (proof := proofs.get(device.id)) and _blocks_for_long(proof.finding):
+            cause = clip(f"{gpu.title} has failed: {proof.finding.message}")
+            dead = _cause(gpu, proof.finding.reason) in DEAD
+            yield from (StrandedPod(pod, cause, device.resource, dead) for pod in device.holders)
+
+
+def _blocks_for_long(finding: Finding) -> bool:
+    """Device nodes are mended in a moment, and a driver that is starting ends by itself."""
+    if finding.result == "Fault":
+        return finding.reason not in NODE_FAULTS
+    return finding.reason in (reasons.LEFTOVERS, reasons.CHECK_NOT_RUN)
+
+
+def _offers(gpu: GPUStatus) -> bool:
+    return any(device.healthy for device in gpu.devices) or (gpu.on_demand and gpu.usable)
+
+
+def _cause(gpu: GPUStatus, reason: str) -> str:
+    """Return the reason behind a quarantine, and any other as it is."""
+    return gpu.repairs.reason if reason == reasons.QUARANTINED and gpu.repairs else reason
