@@ -120,6 +120,27 @@ class Cluster:
     def policy_condition(self, type):
         return settling.condition(self.get("gpupolicy/default"), type)
 
+    def halted(self):
+        """Wait for the policy's Halted, and return its message."""
+        eventually(lambda: self.policy_condition("Halted").get("status"), "True")
+        return self.policy_condition("Halted")["message"]
+
+    def resume(self, how):
+        """Do what `gpusteward rollout resume` does: `retry`, or `accept`."""
+        ids = ",".join(halt["id"] for halt in self.get("gpupolicy/default")["status"]["halts"])
+        self.kubectl("annotate", "gpupolicy/default", f"gpusteward.io/{how}={ids}", "--overwrite")
+
+    def rolled_back(self, node):
+        """Wait until a canary serves on its last good revision again."""
+
+        def reason():
+            found = self.get("gpunode", node)
+            current = found["status"]["observedGeneration"] == found["metadata"]["generation"]
+            return current and settling.condition(found, "Settled")["reason"]
+
+        eventually(reason, "RolledBack")
+        eventually(lambda: self.offered(node))
+
     def probe_often(self):
         """For a fault that only a probe can find."""
         self.set_policy({"validation": {"interval": "5s"}})

@@ -55,7 +55,12 @@ def profile(name, *rules):
     return kind | {"metadata": {"name": name}, "spec": {"gpus": rules}}
 
 
+def only_the_budget(cluster):
+    cluster.set_policy({"disruption": {"canary": "Drivers"}})
+
+
 def test_one_budget_holds_across_a_change_of_leader(cluster):
+    only_the_budget(cluster)
     cluster.hold("bare", {GPU: 1}, "c")
     cluster.label("c", TO_VMS)
     cluster.awaits("c", "pod default/bare to end (it has no controller")
@@ -76,12 +81,13 @@ def test_one_budget_holds_across_a_change_of_leader(cluster):
         assert count <= 1
         return [cluster.offered(node) for node in NODES]
 
-    cluster.set_policy({"disruption": {"force": True}})
+    cluster.set_policy({"disruption": {"force": True, "jobs": "Evict"}})
     eventually(placed, [{T4: 2}] * 3)
     assert "default/bare" in cluster.events("c", "GPUPodEvicted")[0]
 
 
 def test_a_blocked_node_gives_up_its_place_and_serves_again(cluster):
+    only_the_budget(cluster)
     holder = cluster.deploy("job", {GPU: 1}, "a")
     cluster.protect("job")
     cluster.label("a", TO_VMS)
@@ -235,6 +241,9 @@ def test_a_blip_in_discovery_labels_stops_nothing_and_an_opt_out_is_respected(cl
     cluster.awaits("v", "keep-job")
     assert cluster.operands_on("v") == {"nvidia-driver"}
     cluster.kubectl("delete", "pdb", "keep-job")
+    assert "disabling operand nvidia-driver" in cluster.halted()  # the host has no driver
+    cluster.rolled_back("v")
+    cluster.resume("accept")
     eventually(
         lambda: "nvidia-driver" not in cluster.kubectl("get", "ds", "--namespace=gpusteward")
     )

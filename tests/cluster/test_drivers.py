@@ -93,6 +93,9 @@ class World:
         found = self.all(GPU_NODE).get(node)
         return next(iter(msgspec.convert(found, GPUNode).spec.builds if found else ()), Build(""))
 
+    def awaits(self, node):
+        return self.all(GPU_NODE)[node]["spec"]["rollout"].get("awaits", "")
+
     def daemon_sets(self):
         return {name: each for name, each in self.all(DAEMON_SET).items() if DRIVER in name}
 
@@ -164,10 +167,14 @@ class World:
         elif pod["spec"].get("nodeName") and "containerStatuses" not in pod["status"]:
             pulled = main["image"] not in self.missing
             state = {"running": {}} if pulled else {"waiting": {"reason": "ImagePullBackOff"}}
-            status = {"name": main["name"], "image": main["image"], "imageID": ""}
-            status |= {"restartCount": 0, "state": state, "ready": pulled}
+            status = {"imageID": "", "restartCount": 0, "state": state, "ready": pulled}
+            pulls = pod["metadata"]["labels"][names.COMPONENT].startswith("pull.")
+            statuses = [
+                status | {"name": container["name"], "image": container["image"]}
+                for container in (pod["spec"]["containers"] if pulls else [main])
+            ]
             ready = {"type": "Ready", "status": str(pulled)}
-            body = {"status": {"containerStatuses": [status], "conditions": [ready]}}
+            body = {"status": {"containerStatuses": statuses, "conditions": [ready]}}
             await self.admin.send("PATCH", POD.path(name, NAMESPACE, "status"), body, MERGE)
 
     async def _agent(self, found):
@@ -193,13 +200,18 @@ class World:
             else:
                 del self._changing[node]
         ready = node in self.host_drivers or (loaded and not ask)
-        done = ready and not (build.successor or build.awaits)
+        done = ready and not (build.successor or build.awaits or spec.rollout.awaits)
+        reason = names.AWAITING_ROLLOUT if ready and not build.successor else "Changing"
         status = {
             "bootID": "boot",
             "observedGeneration": request.metadata.generation,
             "state": "success" if done else "pending",
+            "claimable": int(bool(ready)),
             "operands": [DRIVER] if wanted else [],
-            "conditions": [{"type": names.GPU_READY, "status": str(bool(ready))}],
+            "conditions": [
+                {"type": names.GPU_READY, "status": str(bool(ready))},
+                {"type": names.SETTLED, "status": str(bool(done)), "reason": reason},
+            ],
         } | ({"ask": ask} if ask else {})
         if status != found.get("status"):
             path = GPU_NODE.path(node, subresource="status")
@@ -269,7 +281,7 @@ async def test_a_bad_version_stops_at_the_canary_and_reverting_recovers_it(world
     await world.join("late")
     await world.delete(world.pods(first)[0])
     await until(lambda: len(world.images(first)) == 2 and world.images("late"), 60)
-    await until(lambda: all(f"node {canary} " in world.build(n).awaits for n in (*others, "late")))
+    await until(lambda: all(f"node {canary} " in world.awaits(n) for n in (*others, "late")))
     assert {*world.images(first), *world.images("late")} == {tagged(OLD)}
 
     await world.set(OLD)

@@ -20,7 +20,9 @@ def cluster(lab):
     cluster = Cluster(lab)
     spec = cluster.get("gpupolicy/default")["spec"]
     yield cluster
-    cluster.kubectl("delete", "deployments,pods,pdb,events", "--all", "--force", "--wait=false")
+    cluster.kubectl(
+        "delete", "deployments,jobs,pods,pdb,events", "--all", "--force", "--wait=false"
+    )
     for node in list(lab.nodes):
         lab.remove_node(node)
     restore = json.dumps([{"op": "replace", "path": "/spec", "value": spec}])

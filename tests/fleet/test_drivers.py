@@ -1,7 +1,6 @@
-"""A driver container's life across a small fleet: new versions, bad ones, and pods that stall."""
+"""A driver container's life across a small fleet: new versions, and pods that stall."""
 
 from gpusteward_lab.operands import (
-    BAD_VERSION,
     DRIVER,
     NEW_VERSION,
     OLD_VERSION,
@@ -79,26 +78,6 @@ def test_a_version_rolls_from_a_canary_and_evicts_only_pods_with_a_gpu(cluster):
         assert cluster.running(f"cpu-{node}") == [bystanders[node]]
         assert load(cluster, node) != first[node]
     assert cluster.lab.hardware("host").journal() == []
-
-
-def test_a_bad_version_stops_at_the_canary_and_reverting_recovers_it(cluster):
-    cluster.set_policy({"disruption": {"maxUnavailable": 2}})
-    want(cluster, OLD_VERSION)
-    cluster.join_settled("a=t4,driver=container", "b=t4,driver=container")
-    for bad, why in ((BAD_VERSION, "GPU 0"), ("1.2.3", "cannot be pulled")):
-        want(cluster, bad)
-        [canary] = eventually(lambda: [node for node in "ab" if state(cluster, node) == "failed"])
-        [other] = set("ab") - {canary}
-        cluster.awaits(canary, why)
-        cluster.awaits(other, f"the canary node {canary}")
-        assert (cluster.offered(canary), cluster.offered(other)) == ({}, {GPU: 1})
-        [untouched] = cluster.operator_pods(DRIVER, other)
-
-        want(cluster, OLD_VERSION)
-        cluster.settle()
-        assert versions(cluster, "a", "b") == [OLD_VERSION] * 2
-        [still] = cluster.operator_pods(DRIVER, other)
-        assert still["metadata"]["uid"] == untouched["metadata"]["uid"]
 
 
 def test_a_recreated_pod_adopts_the_module_under_a_workload(cluster):

@@ -2462,6 +2462,10 @@ spec:
                         type: array
                         items:
                           type: string
+                      offered:
+                        description: It offered any device.
+                        type: boolean
+                        default: false
                   awaits:
                     maxLength: 1024
                     description: A newer revision exists, and the node waits for this.

@@ -1231,9 +1231,6 @@ spec:
                       type: object
                       additionalProperties:
                         type: string
-                    byLabel:
-                      description: The node's own labels asked for it.
-                      type: boolean
                     returnedTo:
                       description: What the node returns to if its present revision proves harmful.
                       type: object
@@ -2317,6 +2314,9 @@ spec:
                           type: array
                           items:
                             type: string
+                        offered:
+                          description: It offered any device.
+                          type: boolean
                   required:
                   - id
                   - kind

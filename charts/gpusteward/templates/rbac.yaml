@@ -62,6 +62,8 @@ metadata:
 rules:
   # The agent's and the operands', whose names the policy chooses.
   - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, patch, delete]}
+  # To pull a driver's image before its node is emptied.
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
   # The vendors' configs.
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
   - apiGroups: [""]

@@ -31,6 +31,7 @@ class LastGood(Model, frozen=True):
 
     revision: Revision = Revision()
     gpus: Annotated[tuple[str, ...], doc("The PCI addresses of the GPUs that it offered.")] = ()
+    offered: Annotated[bool, doc("It offered any device.")] = False
 
 
 class Rollback(Model, frozen=True):
@@ -80,7 +81,6 @@ class Halt(Model, frozen=True):
     changes: Annotated[dict[str, str], doc("A digest of each setting that was new.")] = field(
         default_factory=dict
     )
-    by_label: Annotated[bool, doc("The node's own labels asked for it.")] = False
     returned_to: LastGood | None = None
 
 

@@ -1,7 +1,7 @@
 """The one budget: which nodes may be disrupted now, and who is next. No I/O."""
 
 from collections.abc import Callable, Collection
-from itertools import chain, islice
+from itertools import islice
 
 
 def places(max_unavailable: int | str, nodes: int) -> int:
@@ -13,6 +13,7 @@ def places(max_unavailable: int | str, nodes: int) -> int:
 class Budget:
     """Repairs first, and otherwise first come, first served.
 
+    A node that only waits with its place lends it to repairs.
     `wake` is called with each node whose turn may have come.
     """
 
@@ -20,6 +21,7 @@ class Budget:
         self._wake = wake
         self._size = 1
         self._placed: set[str] = set()
+        self._lent: set[str] = set()
         self._queue: dict[str, None] = {}
         self._repairs: dict[str, None] = {}  # those of the queue that go first
 
@@ -45,6 +47,14 @@ class Budget:
         self._dequeue(node)
         self._placed.add(node)
 
+    def lend(self, node: str, *, waiting: bool) -> None:
+        """Note whether a node that has a place is only waiting, so that no repair waits for it."""
+        if not (waiting and node in self._placed):
+            self._lent.discard(node)
+        elif node not in self._lent:
+            self._lent.add(node)
+            self._call_next()
+
     def enqueue(self, node: str, *, repair: bool = False) -> None:
         if node in self._placed:
             return
@@ -65,6 +75,7 @@ class Budget:
     def release(self, node: str) -> None:
         if node in self._placed or node in self._queue:
             self._placed.discard(node)
+            self._lent.discard(node)
             self._dequeue(node)
             self._call_next()
 
@@ -73,8 +84,12 @@ class Budget:
         self._repairs.pop(node, None)
 
     def _next(self) -> list[str]:
-        order = chain(self._repairs, (each for each in self._queue if each not in self._repairs))
-        return list(islice(order, max(0, self._size - len(self._placed))))
+        free = self._size - len(self._placed)
+        changes = (node for node in self._queue if node not in self._repairs)
+        return [
+            *islice(self._repairs, max(0, free + len(self._lent))),
+            *islice(changes, max(0, free - len(self._repairs))),
+        ]
 
     def _call_next(self) -> None:
         for node in self._next():

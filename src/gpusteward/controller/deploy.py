@@ -4,23 +4,29 @@ The agent says which it wants. An operand enters `spec.deployed` before it gets 
 leaves only after its pod, so the agent never changes hardware under a pod that it has not heard of.
 """
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from gpusteward.api import names
 from gpusteward.api.change import Build, OperandUse
+from gpusteward.api.meta import clip
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.controller.events import Event
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
+
+PULL_RETRY = 30  # seconds after which a pull pod that was refused or rejected is made again
 
 
 class Deletion(NamedTuple):
     key: str
     uid: str
     at_once: bool
-    event: Event
+    event: Event | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,17 @@ class Placement:
     held_back: frozenset[str] = frozenset()
     deletions: tuple[Deletion, ...] = ()  # of stalled pods, once the builds are stored
     look_again_in: float | None = None
+    pulling: str = ""  # the image that the node must have before it is disrupted, until it has
+    pull_error: str = ""
+    pull_pods: tuple[dict[str, Any], ...] = ()  # to be created once the node has its place
+
+
+def with_pull_refusal(placement: Placement, refusal: str) -> Placement:
+    """Return the placement as it is if the pod that pulls its image cannot be created."""
+    if not (refusal and placement.pull_pods):
+        return placement
+    builds = tuple(replace(build, pull_error=clip(refusal)) for build in placement.builds)
+    return dataclasses.replace(placement, builds=builds, pull_error=refusal)
 
 
 def labelled(node: NodeRecord) -> frozenset[str]:

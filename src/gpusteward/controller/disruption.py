@@ -1,6 +1,6 @@
 """Answers agents' asks: a place in the budget, a brief taint, evictions, and the word to go on.
 
-    Queued -> (taint; pods already bound are admitted) -> Granted
+    Queued -> (a driver's image is pulled; taint; pods already bound are admitted) -> Granted
            -> (the agent withdraws; counts are published; untaint; evict) -> Cleared
 
 Places are stored as grants in the GPUNodes, from which a new leader takes them over.
@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from msgspec.structs import replace
 from prometheus_client import Counter
 
 from gpusteward.api import names
@@ -20,20 +21,18 @@ from gpusteward.api.policy import Disruption, seconds
 from gpusteward.controller import pods
 from gpusteward.controller.budget import Budget
 from gpusteward.controller.events import Event, tell
+from gpusteward.controller.evictions import TERMINATING, evict_pod, force_pod, gpu_pods_on
 from gpusteward.controller.pods import GpuPod
 from gpusteward.controller.publish import differs
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.kube.api import Api, ApiError
-from gpusteward.kube.kinds import POD
-from gpusteward.kube.pods import delete_pod, evict
+from gpusteward.kube.api import Api
 
 # A kubelet admits a pod within moments. One that takes longer must not keep its node tainted.
 _ADMISSION_PATIENCE = 10.0
-_ADMISSION_POLL, _POD_POLL = 0.2, 2.0
+ADMISSION_POLL, POD_POLL = 0.2, 2.0
+_WORK_POLL = 15.0  # a job may run for days, and the agent reports its end
 # A node that has lost its place serves for this long before it queues again.
 _LONGEST_REST = 300
-# How long after its grace period a pod may take to go.
-_KILL_PATIENCE = 10.0
 
 CHANGES = Counter(
     "gpusteward_changes",
@@ -41,15 +40,8 @@ CHANGES = Counter(
     ("event",),
     registry=None,
 )
-EVICTIONS = Counter(
-    "gpusteward_evictions",
-    "Attempts to have a pod make way for a change or a repair.",
-    ("result",),
-    registry=None,
-)
 # Made at zero, or else `increase` would miss the first of each.
 _GRANTED, _ENDED, _GIVEN_UP = map(CHANGES.labels, ("granted", "ended", "given_up"))
-_EVICTED, _REFUSED, _DELETED = map(EVICTIONS.labels, ("evicted", "refused", "deleted"))
 
 
 @dataclass(frozen=True)
@@ -57,6 +49,14 @@ class Answer:
     grant: Grant | None = None
     taint: bool = False
     look_again_in: float | None = None
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Why an ask that has not begun is not granted yet."""
+
+    awaits: str
+    keeps_place: bool = False  # it takes its place first, and waits there
 
 
 @dataclass
@@ -70,17 +70,11 @@ class _Visit:
     keeps_taint: bool = False  # or the successors of its pods would come back
 
 
-async def gpu_pods_on(api: Api, node: str) -> list[GpuPod]:
-    pages = api.pages(POD.path(), {"fieldSelector": f"spec.nodeName={node}"})
-    return [pod async for page in pages for raw in page.items if (pod := pods.gpu_pod(raw))]
-
-
 class Disruptions:
     def __init__(self, api: Api, wake: Callable[[str], None]) -> None:
         self.budget = Budget(wake)
         self._api = api
         self._visits: dict[str, _Visit] = {}
-        self._orphans: dict[str, set[str]] = {}  # the UIDs of those on their way out, by node
         self._granted: set[str] = set()  # as written, which the cache may not show yet
 
     def inherit(self, gpu_nodes: Mapping[str, GPUNodeRecord]) -> None:
@@ -121,6 +115,7 @@ class Disruptions:
         *,
         agent_ready: bool,
         superseded: bool = False,
+        hold: Hold | None = None,
     ) -> Answer:
         """`superseded` says that the request is about to change, and the ask may with it."""
         report, grant = (gpu_node.status, gpu_node.spec.grant) if gpu_node else (None, None)
@@ -130,32 +125,39 @@ class Disruptions:
             return Answer()
         ask = report.ask
         live = agent_ready and report.boot_id == node.boot_id
+        hold = None if ask.begun else hold
         if grant and grant.stage != "Queued":
             self.budget.seat(node.name)
+            waiting = grant.blocked_by == "Work" or (grant.blocked_by and not ask.repair)
+            self.budget.lend(node.name, waiting=bool(waiting))
             if (grant.id, grant.stage) == (ask.id, "Cleared"):
                 return Answer(grant)
             if not ask.begun and (lapsed := await self._lapse(node, ask, grant, rules)):
                 return lapsed
             keeps_taint = self._visit(node.name, ask).keeps_taint
             if rules is None or not live:
-                return Answer(grant, keeps_taint, _POD_POLL)
+                return Answer(grant, keeps_taint, POD_POLL)
             if grant.id == ask.id:
                 # An evicted pod's successor must find the smaller counts on the Node.
                 shrinking = (each for each in report.resources if each.name in ask.resources)
                 shown = ask.withdrawn and not any(differs(node, each) for each in shrinking)
                 if superseded or not (shown and gpu_node.is_answered(node)):
-                    return Answer(grant, keeps_taint or not shown, _POD_POLL)
+                    return Answer(grant, keeps_taint or not shown, POD_POLL)
                 healing = gpu_node.spec.healing
                 may_force = ask.repair and healing is not None and healing.force_after is not None
-                return await self._empty(node, ask, grant, rules, may_force=may_force)
-        return await self._admit(node, ask, grant, rules if live else None)
+                dead = {
+                    pod.pod for pod in report.stranded if pod.dead and rules.dead_gpus == "Evict"
+                }
+                return await self._empty(node, ask, grant, rules, dead, hold, may_force=may_force)
+        return await self._admit(node, ask, grant, rules if live else None, hold)
 
     async def _lapse(
         self, node: NodeRecord, ask: Ask, grant: Grant, rules: Disruption | None
     ) -> Answer | None:
         if rules is None:
             return Answer(_grant(ask, "Queued", timestamp()))
-        if _age(grant.since) < seconds(rules.timeout):
+        # Were the GPUs offered again, the next job would take them, and so on for ever.
+        if grant.blocked_by == "Work" or _age(grant.since) < seconds(rules.timeout):
             return None
         rest = min(seconds(rules.timeout), _LONGEST_REST)
         blocked_by = "; and for ".join(grant.waiting_for) or "the agent to see the GPUs free"
@@ -167,7 +169,12 @@ class Disruptions:
         return Answer(_grant(ask, "Queued", timestamp(later_by=rest), [message]))
 
     async def _admit(
-        self, node: NodeRecord, ask: Ask, grant: Grant | None, rules: Disruption | None
+        self,
+        node: NodeRecord,
+        ask: Ask,
+        grant: Grant | None,
+        rules: Disruption | None,
+        hold: Hold | None,
     ) -> Answer:
         since = grant.since if grant else timestamp()
         if grant and grant.stage == "Queued" and (rest := -_age(since)) > 0:
@@ -176,9 +183,15 @@ class Disruptions:
         if rules is None:
             self._leave(node.name)
             return Answer(_grant(ask, "Queued", since, ["a GPUPolicy, and a ready agent"]))
+        if hold and not hold.keeps_place:
+            self._leave(node.name)
+            return Answer(_grant(ask, "Queued", since, [hold.awaits]))
         if not self.budget.admit(node.name, repair=ask.repair):
             wait = f"a place in the budget (disruption.maxUnavailable is {rules.max_unavailable})"
             return Answer(_grant(ask, "Queued", since, [wait]))
+        self.budget.lend(node.name, waiting=hold is not None)
+        if hold:
+            return Answer(_grant(ask, "Queued", since, [hold.awaits]))
 
         if not node.has_taint(names.CHANGING_TAINT):
             return Answer(grant, taint=True)
@@ -186,13 +199,22 @@ class Disruptions:
         visit.tainted_at = visit.tainted_at or time.monotonic()
         arriving = any(not pod.admitted for pod in await gpu_pods_on(self._api, node.name))
         if arriving and time.monotonic() - visit.tainted_at < _ADMISSION_PATIENCE:
-            return Answer(grant, taint=True, look_again_in=_ADMISSION_POLL)
+            return Answer(grant, taint=True, look_again_in=ADMISSION_POLL)
         return Answer(_grant(ask, "Granted", timestamp()), taint=True)
 
     async def _empty(
-        self, node: NodeRecord, ask: Ask, grant: Grant, rules: Disruption, *, may_force: bool
+        self,
+        node: NodeRecord,
+        ask: Ask,
+        grant: Grant,
+        rules: Disruption,
+        dead: Collection[str],
+        hold: Hold | None,
+        *,
+        may_force: bool,
     ) -> Answer:
-        visit, waits = self._visit(node.name, ask), []
+        """Evict or await the ask's pods. `dead` has those whose GPU is known to be dead."""
+        visit, waits = self._visit(node.name, ask), [hold.awaits] if hold else []
         here = await gpu_pods_on(self._api, node.name)
         visit.uids = {pod.key: pod.uid for pod in here if pod.key in ask.pods} | visit.uids
         # The scheduler has a claim for a moment longer than the agent does.
@@ -204,72 +226,27 @@ class Disruptions:
         ]
         taint = visit.keeps_taint = _would_return(going, rules) or (visit.keeps_taint and not going)
         if taint and not node.has_taint(names.CHANGING_TAINT):
-            return Answer(grant, taint=True, look_again_in=_ADMISSION_POLL)
+            return Answer(grant, taint=True, look_again_in=ADMISSION_POLL)
+        staying = []
         for pod in here:
             if pod in going:
                 if may_force and pod.key in ask.stranded and not pod.static:
-                    why = await self._delete(node, ask, pod)
-                else:
-                    why = pods.protection(pod, rules) or await self._evict(
-                        node, pod, f"to {ask.cause}"
-                    )
+                    why = await force_pod(self._api, node, pod, f"to {ask.cause}")
+                elif not (why := pods.protection(pod, rules, can_work=pod.key not in dead)):
+                    why = await evict_pod(self._api, node, pod, f"to {ask.cause}")
                 waits.append(f"pod {pod.key} to end ({why})")
+                staying += [pod] * (why != TERMINATING)
             elif pod.admitted and pod.initialising_on & set(ask.resources):
                 waits.append(f"pod {pod.key} to start (its init containers may have the GPUs)")
-        if waits or not ask.idle:
-            return Answer(_grant(ask, "Granted", grant.since, waits), taint, _POD_POLL)
-        return Answer(_grant(ask, "Cleared", grant.since))
-
-    async def evict_orphans(
-        self, node: NodeRecord, uids: Collection[str], rules: Disruption
-    ) -> Answer:
-        """These pods run nothing, so they need no place in the budget.
-
-        A claim keeps its devices for as long as any of its pods exists, even if they do not.
-        """
-        uids = {*uids, *self._orphans.pop(node.name, ())}
-        here = await gpu_pods_on(self._api, node.name) if uids else ()
-        stuck = [each for each in here if each.uid in uids and each.awaits_claims]
-        taint = _would_return(stuck, rules)
-        if taint and not node.has_taint(names.CHANGING_TAINT):
-            return Answer(taint=True, look_again_in=_ADMISSION_POLL)
-        evicted = {each.uid for each in stuck if each.ending}
-        for pod in stuck:
-            if not pods.protection(pod, rules):
-                await self._evict(node, pod, "as its claim's device is gone or broken")
-                evicted.add(pod.uid)
-        if evicted and taint:  # the agent forgets them before the scheduler does
-            self._orphans[node.name] = evicted
-        return Answer(taint=taint, look_again_in=_POD_POLL if evicted else None)
-
-    async def _evict(self, node: NodeRecord, pod: GpuPod, why: str) -> str:
-        try:
-            await evict(self._api, pod.key, pod.uid)
-        except ApiError as error:
-            if not error.raced:
-                _REFUSED.inc()
-                return f"its eviction is refused: {error}"
-        else:
-            _EVICTED.inc()
-            event = Event(False, "GPUPodEvicted", f"evicted pod {pod.key} {why}")
-            await tell(self._api, node, [event])
-        return "it is terminating"
-
-    async def _delete(self, node: NodeRecord, ask: Ask, pod: GpuPod) -> str:
-        """Its grace period is kept. A process that is stuck in a dead driver outlasts that."""
-        if pod.ending and _age(pod.ending) < _KILL_PATIENCE:
-            return "it is terminating"
-        try:
-            await delete_pod(self._api, pod.key, pod.uid, at_once=bool(pod.ending))
-        except ApiError as error:
-            if not error.raced:
-                _REFUSED.inc()
-                return f"its deletion is refused: {error}"
-        else:
-            _DELETED.inc()
-            message = f"deleted pod {pod.key}, as healing.forceAfter allows, to {ask.cause}"
-            await tell(self._api, node, [Event(True, "GPUPodDeleted", message)])
-        return "it is terminating"
+        work = [pod for pod in staying if pod.key not in dead and pods.is_work(pod, rules)]
+        # The timeout starts anew once the work is done.
+        since = timestamp() if grant.blocked_by == "Work" and not work else grant.since
+        if not waits and ask.idle:
+            return Answer(_grant(ask, "Cleared", since))
+        waiting = _grant(ask, "Granted", since, waits)
+        waiting = replace(waiting, blocked_by="Work" if work else "Pods" if staying else None)
+        only_work = len(work) == len(waits) > 0 and all(pods.protection(p, rules) for p in work)
+        return Answer(waiting, taint, _WORK_POLL if only_work else POD_POLL)
 
     def _visit(self, name: str, ask: Ask) -> _Visit:
         if name not in self._visits or self._visits[name].id != ask.id:

@@ -13,6 +13,8 @@ from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile, ProfileStatus
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 from gpusteward.controller.resolve import Catalog, Role, profile_of, resolve, role
+from gpusteward.controller.rollout.halts import halted_condition, holds_anything_up
+from gpusteward.controller.rollout.staging import Progress
 
 FIRST_REPORT_TIMEOUT = 300  # seconds; enough to pull the agent's image
 
@@ -118,14 +120,27 @@ class Fleet:
         return set() if before == after else {each[0] for each in (before, after) if each}
 
     def status(
-        self, policy: GPUPolicy, ready: Condition, operands: Condition, now: str, rollouts: str = ""
+        self,
+        policy: GPUPolicy,
+        ready: Condition,
+        operands: Condition,
+        now: str,
+        rollouts: str,
+        staging: Progress,
     ) -> PolicyStatus:
-        generation = policy.metadata.generation
-        wanted = [ready, self._settled([ready, operands], rollouts), operands]
+        """`rollouts` says how many nodes run an older build of each driver."""
+        generation, halted = policy.metadata.generation, halted_condition(staging.halts)
+        settled = self._settled([ready, operands], rollouts)
+        if any(halt.kind != "Remedy" and holds_anything_up(halt) for halt in staging.halts):
+            settled = condition(names.SETTLED, False, names.ROLLOUT_HALTED, halted.message)
+        wanted = [ready, settled, operands, halted]
         return PolicyStatus(
             observed_generation=generation,
             nodes=sum(map(len, self._in_state.values())),
             ready_nodes=len(self._ready),
+            trials=staging.trials,
+            halts=staging.halts,
+            proven_revisions=staging.proven,
             conditions=stamp_conditions(wanted, policy.status.conditions, now, generation),
         )
 
@@ -165,6 +180,8 @@ def _some(nodes: Set[str]) -> str:
 
 def _state(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) -> State:
     """The label may still answer an older request, so check that the newest has been answered."""
+    if gpu_node and gpu_node.spec.rollout.rollback:
+        return "failed"
     if not (gpu_node and gpu_node.status and gpu_node.spec == resolve(node, gpu_node, catalog)):
         return "pending"
     state = gpu_node.status.state

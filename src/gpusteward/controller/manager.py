@@ -11,7 +11,7 @@ import msgspec
 
 from gpusteward.api.meta import Condition, Metadata, condition, timestamp
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
-from gpusteward.api.policy_status import GPUPolicy
+from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile
 from gpusteward.compat import formats
 from gpusteward.controller import deploy, metrics, pods, records
@@ -21,7 +21,9 @@ from gpusteward.controller.fleet import Fleet, first_report_due_in
 from gpusteward.controller.nodes import NodeReconciler
 from gpusteward.controller.operands.agent import AGENT_LABELS, AgentSettings
 from gpusteward.controller.operands.keeper import Operands
+from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.rollout.staging import Staging
 from gpusteward.kube.api import MERGE, Api
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE, NODE, POD, Kind
@@ -44,6 +46,8 @@ class Manager:
         self._ready_agents = Counter[str]()  # by node
         self._no_agent_pods_since: float | None = None
         self._informed = False
+        self._staging: Staging | None = None  # until the caches are full
+        self._staging_timer: asyncio.TimerHandle | None = None
 
         self._node_queue = KeyedQueue(self._reconcile_node, "node")
         self._status_queue = KeyedQueue(self._reconcile_policy_status, "policy")
@@ -105,6 +109,7 @@ class Manager:
             group.create_task(self._operands.run())
             await self._operands.synced()
             self._operands.nodes_known()
+            self._start_staging()
             self._disruptions.inherit(self._gpu_nodes.items)
             for name, gpu_node in self._gpu_nodes.items.items():
                 if gpu_node.status:
@@ -125,6 +130,7 @@ class Manager:
             self._nodes.items,
             self._gpu_nodes.items,
             (*queues, self._operands.queue),
+            self._staging.progress().halts if self._staging else (),
         )
 
     @property
@@ -135,8 +141,38 @@ class Manager:
     def _status_changed(self) -> None:
         self._status_queue.add_after(POLICY_NAME, _STATUS_DELAY)
 
-    def _count(self, name: str) -> None:
+    def _start_staging(self) -> None:
+        """Take over the last leader's proofs, halts and trials."""
+        policy = self._policies.items.get(POLICY_NAME)
+        self._staging = Staging(policy.status if policy else PolicyStatus())
+        self._staging.follow(policy)
+        for name in self._nodes.items:
+            self._node_changed(name)
+
+    def _advance_staging(self) -> None:
+        if self._staging is None or (news := self._staging.advance()) is None:
+            return
+        for name in news:
+            self._node_queue.add(name)
+        self._status_changed()
+        if self._staging_timer:
+            self._staging_timer.cancel()
+        if due := self._staging.next_due:
+            # The loop's clock is not the wall's, so it may otherwise wake a moment too soon.
+            delay = due - time.time() + 0.01
+            self._staging_timer = asyncio.get_running_loop().call_later(delay, self._staging_due)
+
+    def _staging_due(self) -> None:
+        if self._staging:
+            self._staging.follow(self._policies.items.get(POLICY_NAME))
+            self._advance_staging()
+
+    def _records(self, name: str) -> tuple[NodeRecord | None, GPUNodeRecord | None]:
         node, gpu_node = self._nodes.items.get(name), self._gpu_nodes.items.get(name)
+        return self._staging.as_selected(name, node, gpu_node) if self._staging else node, gpu_node
+
+    def _count(self, name: str) -> None:
+        node, gpu_node = self._records(name)
         fleet, agent_ready = self._fleet, name in self._ready_agents
         for profile in fleet.count(name, node, gpu_node, self._catalog, agent_ready=agent_ready):
             self._profile_queue.add_after(profile, _STATUS_DELAY)
@@ -144,28 +180,34 @@ class Manager:
         self._status_changed()
 
     def _node_changed(self, name: str, *_: object) -> None:
-        node = self._nodes.items.get(name)
+        node, gpu_node = self._records(name)
         self._count(name)
         if policy := self._policy:
             size = places(policy.disruption.max_unavailable, self._fleet.gpu_nodes)
             self._disruptions.budget.resize(size)
         self._operands.labelled(name, deploy.labelled(node) if node else frozenset())
-        self._note_for_drivers(name)
+        selected = node is not None and (policy is None or node.is_selected_by(policy))
+        self._operands.drivers.note(name, node if selected else None, gpu_node)
+        self._note_for_staging(name)
         self._node_queue.add(name)
 
-    def _note_for_drivers(self, name: str) -> None:
-        node, gpu_node = self._nodes.items.get(name), self._gpu_nodes.items.get(name)
-        if node and self._policy and not node.is_selected_by(self._policy):
-            node = None
-        self._operands.drivers.note(name, node, gpu_node, agent_ready=name in self._ready_agents)
+    def _note_for_staging(self, name: str) -> None:
+        if self._staging:
+            drivers, ready = self._operands.drivers.revisions_on(name), name in self._ready_agents
+            self._staging.note(
+                name, *self._records(name), self._catalog, drivers, agent_ready=ready
+            )
 
     def _policy_changed(self, _: str, old: GPUPolicy | None, new: GPUPolicy | None) -> None:
         self._status_changed()
+        if self._staging:
+            self._staging.follow(new)
         if not (old and new and old.spec == new.spec):
             self._operands.policy_changed()
             self._catalog_changed()
             for key in self._failed_pods.items:
                 self._pod_queue.add(key)
+        self._advance_staging()
 
     def _profile_changed(self, name: str, old: GPUProfile | None, new: GPUProfile | None) -> None:
         self._profile_queue.add_after(name, _STATUS_DELAY)
@@ -181,6 +223,7 @@ class Manager:
                 policy, lambda name: self._configs.items.get(f"{self._namespace}/{name}")
             ),
             self._operands.uses(),
+            self._operands.drivers.revisions(),
         )
         if catalog != self._catalog:
             self._catalog = catalog
@@ -196,11 +239,13 @@ class Manager:
                 self._node_queue.add(node)
         for node in filter(None, {was_on, is_on}):
             self._count(node)
-            self._note_for_drivers(node)
-        self._status_changed()
+            self._note_for_staging(node)
 
     async def _reconcile_node(self, name: str) -> None:
-        node, gpu_node = self._nodes.items.get(name), self._gpu_nodes.items.get(name)
+        if self._catalog.operands:  # its drivers' pods and DaemonSets may have changed
+            self._note_for_staging(name)
+        self._advance_staging()
+        node, gpu_node = self._records(name)
         if node is None:
             await self._reconciler.forget(name, gpu_node)
             return
@@ -213,6 +258,7 @@ class Manager:
             operand_pods=self._operands.pods_on(name),
             placement=self._operands.drivers.placement(name, healing),
             agent_pod=self._operands.agent_pod,
+            directive=self._staging.directive(name) if self._staging else None,
         )
         if (report_due_in := first_report_due_in(node, gpu_node)) == 0:
             self._count(name)
@@ -236,11 +282,13 @@ class Manager:
         return condition("Ready", False, "NoAgentPods", message)
 
     async def _reconcile_policy_status(self, name: str) -> None:
-        if policy := self._policies.items.get(name):
+        self._advance_staging()
+        if (policy := self._policies.items.get(name)) and self._staging:
             ready = self._ready_condition()
             valid = self._operands.valid_condition(self._fleet.passed_over)
             rollouts = self._operands.drivers.progress()
-            status = self._fleet.status(policy, ready, valid, timestamp(), rollouts)
+            staging = self._staging.progress()
+            status = self._fleet.status(policy, ready, valid, timestamp(), rollouts, staging)
             if status != policy.status:
                 await self._write_status(GPU_POLICY, policy.metadata, status)
 
@@ -256,6 +304,6 @@ class Manager:
 
     async def _reconcile_failed_pod(self, key: str) -> None:
         uid, policy = self._failed_pods.items.get(key), self._policy
-        if uid and policy and policy.healing.delete_rejected_pods:
+        if uid and policy and policy.healing.delete_rejected_pods and not policy.observe_only:
             await delete_pod(self._api, key, uid)
             log.info("deleted pod %s, which the kubelet had refused a GPU", key)

@@ -18,10 +18,12 @@ from prometheus_client.core import GaugeMetricFamily
 
 from gpusteward.api import names
 from gpusteward.api.meta import find_condition
-from gpusteward.controller import disruption
+from gpusteward.api.rollout import Halt
+from gpusteward.controller import disruption, evictions
 from gpusteward.controller.budget import Budget
 from gpusteward.controller.fleet import Fleet
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
+from gpusteward.controller.rollout.halts import holds_anything_up
 from gpusteward.kube import queue
 from gpusteward.kube.queue import KeyedQueue
 
@@ -38,6 +40,7 @@ class View:
     nodes: Mapping[str, NodeRecord]
     gpu_nodes: Mapping[str, GPUNodeRecord]
     queues: Sequence[KeyedQueue]
+    halts: Sequence[Halt] = ()
 
 
 class Metrics:
@@ -53,7 +56,7 @@ class Metrics:
             registry=self._registry,
         )
         ProcessCollector(registry=self._registry)
-        for each in (queue.RECONCILES, queue.DURATIONS, disruption.CHANGES, disruption.EVICTIONS):
+        for each in (queue.RECONCILES, queue.DURATIONS, disruption.CHANGES, evictions.EVICTIONS):
             self._registry.register(each)
         self._registry.register(self)
 
@@ -69,6 +72,7 @@ class Metrics:
         if leading and (view := self._view()):
             yield from _nodes(view)
             yield from _budget(view)
+            yield _halts(view.halts)
             yield from _queues(view.queues)
 
 
@@ -140,6 +144,16 @@ def _why_unsettled(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> str:
     report = gpu_node.status if gpu_node and gpu_node.is_answered(node) else None
     settled = find_condition(report.conditions, names.SETTLED) if report else None
     return settled.reason if settled and not settled.holds else names.NO_REPORT
+
+
+def _halts(halts: Sequence[Halt]) -> Metric:
+    waiting = {(h.kind, h.node, h.what): h.waiting for h in halts if holds_anything_up(h)}
+    return _gauge(
+        "gpusteward_rollout_halted",
+        "A revision or a remedy that is halted. The value is how many more nodes wait for it.",
+        ("kind", "node", "what"),
+        heapq.nsmallest(MOST_NAMED, waiting.items()),
+    )
 
 
 def _budget(view: View) -> Iterator[Metric]:

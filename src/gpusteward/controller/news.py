@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from gpusteward.api.health import News
 from gpusteward.api.meta import timestamp
-from gpusteward.controller.disruption import gpu_pods_on
 from gpusteward.controller.events import Event, tell, tell_pod
+from gpusteward.controller.evictions import gpu_pods_on
 from gpusteward.controller.records import NodeRecord
 from gpusteward.kube.api import Api
 

@@ -4,6 +4,7 @@ Each write carries the version that it was worked out from. A stale cache theref
 ends in a conflict and another run, never in a wrong write.
 """
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,18 +14,20 @@ from msgspec.structs import replace
 
 from gpusteward.api import names
 from gpusteward.api.change import OperandUse
-from gpusteward.api.meta import find_condition, stamp_conditions, timestamp
+from gpusteward.api.meta import GROUP, find_condition, stamp_conditions, timestamp
 from gpusteward.api.node import NodeSpec
 from gpusteward.controller import deploy, news, room
-from gpusteward.controller.disruption import Answer, Disruptions
+from gpusteward.controller.disruption import Answer, Disruptions, Hold
 from gpusteward.controller.events import Event, tell
 from gpusteward.controller.partition_events import PartitionTeller
 from gpusteward.controller.publish import Publication, condition_events, differs, publication
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report, node_record
 from gpusteward.controller.resolve import Catalog, Role, resolve, role
+from gpusteward.controller.rollout.staging import Directive
+from gpusteward.controller.stranded import StrandedPods
 from gpusteward.controller.taints import Taint, wanted_taints
-from gpusteward.kube.api import MERGE, STRATEGIC, Api
-from gpusteward.kube.kinds import GPU_NODE, NODE
+from gpusteward.kube.api import MERGE, STRATEGIC, Api, ApiError
+from gpusteward.kube.kinds import GPU_NODE, NODE, POD
 from gpusteward.kube.pods import delete_pod
 
 _ROOM_POLL = 60  # seconds; the controller does not watch other people's pods
@@ -39,12 +42,14 @@ class _Told:
     news: set[str] = field(default_factory=set)
     partitions: PartitionTeller = field(default_factory=PartitionTeller)
     no_room: bool = False
+    pull_refusal: str = ""  # why the API server will not have the pod that pulls a driver
 
 
 class NodeReconciler:
     def __init__(self, api: Api, disruptions: Disruptions) -> None:
         self._api = api
         self._disruptions = disruptions
+        self._stranded = StrandedPods(api)
         self._told: dict[str, _Told] = {}
 
     def inherit(self, name: str, report: Report) -> None:
@@ -54,6 +59,7 @@ class NodeReconciler:
 
     async def forget(self, name: str, gpu_node: GPUNodeRecord | None) -> None:
         self._told.pop(name, None)
+        self._stranded.forget(name)
         if gpu_node:
             options = {"preconditions": {"uid": gpu_node.metadata.uid}}
             await self._api.send("DELETE", GPU_NODE.path(name), options)
@@ -69,17 +75,21 @@ class NodeReconciler:
         operand_pods: Collection[str] = (),
         placement: deploy.Placement | None = None,
         agent_pod: room.PodSpec | None = None,
+        directive: Directive | None = None,
     ) -> float | None:
         """Return in how many seconds to look again, if something is awaited that sends no event."""
         node_role = role(node, gpu_node, catalog.policy)
         spec, answer = resolve(node, gpu_node, catalog), Answer()
-        placement = placement or deploy.Placement()
+        placement, directive = placement or deploy.Placement(), directive or Directive()
+        told = self._told.setdefault(node.name, _Told())
         if node_role is Role.MANAGED and spec:
-            spec = replace(spec, builds=placement.builds)
+            placement = deploy.with_pull_refusal(placement, told.pull_refusal)
+            spec = replace(directive.applied_to(spec), builds=placement.builds)
             rules = catalog.policy.disruption if catalog.policy else None
             superseded = gpu_node is not None and gpu_node.spec != spec
+            hold = _hold(gpu_node, directive, placement)
             answer = await self._disruptions.answer(
-                node, gpu_node, rules, agent_ready=agent_ready, superseded=superseded
+                node, gpu_node, rules, agent_ready=agent_ready, superseded=superseded, hold=hold
             )
             deployed = deploy.deployed(node, gpu_node, spec, operand_pods)
             deployed = tuple(each for each in deployed if each not in placement.held_back)
@@ -87,13 +97,14 @@ class NodeReconciler:
             if gpu_node and deploy.runs_vgpu_maker(gpu_node.spec) > deploy.runs_vgpu_maker(spec):
                 node = await self._remove_label(node, names.VGPU_CONFIG_STATE)
             if not (gpu_node and gpu_node.spec == spec and gpu_node.belongs_to(node)):
+                undone = gpu_node.spec.rollout.rollback if gpu_node else None
                 gpu_node = await self._request(node, gpu_node, spec)
                 self._disruptions.stored(node.name, spec.grant)
-            for each in placement.deletions:
-                await delete_pod(self._api, each.key, each.uid, at_once=each.at_once)
-                await tell(self._api, node, [each.event])
+                if spec.rollout.rollback not in (None, undone):
+                    await tell(self._api, node, [Event(True, "RolledBack", spec.rollout.awaits)])
+            await self._tend_driver_pods(node, placement, held=hold is not None)
         report = (gpu_node and gpu_node.status) or Report()
-        teller = self._told.setdefault(node.name, _Told()).partitions
+        teller, observing = told.partitions, bool(spec and spec.observe_only)
         if gpu_node:
             teller.note(node, gpu_node)
 
@@ -101,6 +112,7 @@ class NodeReconciler:
         wanted = publication(node, node_role, gpu_node, agent_ready=agent_ready)
         node = await self._write_status(node, wanted)
         wanted = publication(node, node_role, gpu_node, agent_ready=agent_ready)
+        wanted = _only_our_own(wanted) if observing else wanted
         managed = gpu_node if node_role is Role.MANAGED else None
         room_poll = None
         if managed and agent_pod and await self._would_preempt(node, managed.spec, agent_pod):
@@ -110,30 +122,55 @@ class NodeReconciler:
         else:
             operands = deploy.lasting_labels(node, catalog.operands)
         before, node = node, await self._write_labels(node, wanted, operands, report)
-        if managed:
+        if managed and not observing:
             await tell(self._api, node, teller.events(before, node, managed))
         for key in wanted.answered_for - wanted.labels.keys():
             node = await self._remove_label(node, key)
         if node_role is Role.UNSELECTED:  # whoever else has set it, it would bring an agent
             node = await self._remove_label(node, names.PRESENT)
-        orphans = Answer()
-        if managed and catalog.policy and not managed.spec.paused:
-            named = report.orphans if managed.is_answered(node) else ()
-            orphans = await self._disruptions.evict_orphans(node, named, catalog.policy.disruption)
-        taints = wanted_taints(node.taints, spec, wanted, changing=answer.taint or orphans.taint)
+        stranded = Answer()
+        if managed and catalog.policy and not managed.spec.is_read_only:
+            if managed.is_answered(node):
+                stranded = await self._stranded.evict(node, report, catalog.policy.disruption)
+            else:
+                stranded = self._stranded.unanswered(node.name)
+        taints = wanted_taints(node.taints, spec, wanted, changing=answer.taint or stranded.taint)
         await self._write_taints(node, taints, spec.startup_taint if spec else "")
 
         if node_role is not Role.MANAGED:
             await self.forget(node.name, gpu_node)
         elif report.labels is not None:  # or the agent has only just started, and knows little
-            told = self._told.setdefault(node.name, _Told())
             fresh = [each for each in report.warnings if each not in told.warnings]
             told.warnings = report.warnings
             await tell(self._api, node, (Event(True, "GPUWarning", each) for each in fresh))
             await news.pass_on(self._api, node, report.news, told.news)
             told.news = {each.id for each in report.news}
-        pauses = (answer.look_again_in, placement.look_again_in, orphans.look_again_in, room_poll)
-        return min(filter(None, pauses), default=None)
+        pauses = (answer.look_again_in, placement.look_again_in, stranded.look_again_in, room_poll)
+        retry = deploy.PULL_RETRY if told.pull_refusal or placement.pull_error else None
+        return min(filter(None, (*pauses, retry)), default=None)
+
+    async def _tend_driver_pods(
+        self, node: NodeRecord, placement: deploy.Placement, *, held: bool
+    ) -> None:
+        """Delete pods that have stalled or are done with, and start a pull that is due."""
+        for pod in placement.deletions:
+            await delete_pod(self._api, pod.key, pod.uid, at_once=pod.at_once)
+            await tell(self._api, node, filter(None, [pod.event]))
+        told = self._told[node.name]
+        # The budget paces the pulls, so that a fleet does not ask its registry all at once.
+        due = held and (told.pull_refusal or node.name in self._disruptions.budget.placed)
+        told.pull_refusal = ""
+        for manifest in placement.pull_pods if due else ():
+            try:
+                path = POD.path(namespace=manifest["metadata"]["namespace"])
+                await self._api.send("POST", path, manifest)
+            except ApiError as error:
+                if not error.code:
+                    raise
+                if not error.raced:
+                    told.pull_refusal = (
+                        f"the pod that pulls {placement.pulling} is refused: {error}"
+                    )
 
     async def abandon(self, node: NodeRecord, operands: Iterable[OperandUse]) -> None:
         """Take every mark off a node for good, with the start-up taint that nobody would lift."""
@@ -146,7 +183,8 @@ class NodeReconciler:
 
     async def _would_preempt(self, node: NodeRecord, spec: NodeSpec, agent: room.PodSpec) -> bool:
         """Whether bringing the agent to a node with no sign of a GPU would cost it another pod."""
-        if node.draws_agent or room.is_meant_for_gpus(node, spec.startup_taint):
+        has_gpus = room.is_meant_for_gpus(node, spec.startup_taint)
+        if node.draws_agent or (has_gpus and not spec.observe_only):
             return False
         lacking = room.shortages(
             node.allocatable, [*await room.pods_on(self._api, node.name), agent]
@@ -241,3 +279,32 @@ class NodeReconciler:
         if node.has_taint(gate) and not after.has_taint(gate):
             event = Event(False, "StartupTaintLifted", f"lifted the taint {gate}")
             await tell(self._api, node, [event])
+
+
+def _hold(
+    gpu_node: GPUNodeRecord | None, directive: Directive, placement: deploy.Placement
+) -> Hold | None:
+    """Return what the node's ask has to wait for, besides its place and its pods."""
+    ask = gpu_node.status.ask if gpu_node and gpu_node.status else None
+    if ask is None:
+        return None
+    if awaits := directive.grant_awaits(repair=ask.repair):
+        return Hold(awaits)
+    if ask.repair or ask.begun or not placement.pulling:
+        return None
+    if placement.pull_error:
+        return Hold(f"its next driver ({placement.pull_error})")
+    return Hold(f"image {placement.pulling} to be pulled", keeps_place=True)
+
+
+def _only_our_own(wanted: Publication) -> Publication:
+    """Return what may be shown beside another operator: verdicts, and nothing of the vendors'."""
+    applied = (names.APPLIED_MODE, names.APPLIED_PROFILE)
+    labels = {
+        key: value
+        for key, value in wanted.labels.items()
+        if key.startswith(f"{GROUP}/") and key not in applied
+    }
+    return dataclasses.replace(
+        wanted, labels=labels, annotations={}, answered_for=frozenset(), unusable=False
+    )

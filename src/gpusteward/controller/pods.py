@@ -22,11 +22,41 @@ _DURATION_PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|{'|'.join(_UNIT_SECONDS)})
 _MIRROR = "kubernetes.io/config.mirror"
 
 
+# What the kubelet shows when a device plugin's PreStartContainer fails.
+_REFUSED = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
 class _Resources(Model, frozen=True):
     limits: dict[str, Any] = msgspec.field(default_factory=dict)
+    claims: tuple[dict[str, Any], ...] = ()
+
+
+class _EmptyDir(Model, frozen=True):
+    medium: str = ""
+
+
+class _Volume(Model, frozen=True):
+    empty_dir: _EmptyDir | None = None
+
+
+class _Waiting(Model, frozen=True):
+    reason: str = ""
+
+
+class _State(Model, frozen=True):
+    waiting: _Waiting | None = None
+    running: dict[str, Any] | None = None
+    terminated: dict[str, Any] | None = None
+
+
+class _ContainerStatus(Model, frozen=True):
+    name: str = ""
+    state: _State = _State()
+    last_state: _State = _State()
 
 
 class _Container(Model, frozen=True):
+    name: str = ""
     resources: _Resources = _Resources()
 
 
@@ -35,6 +65,8 @@ class _Spec(Model, frozen=True):
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
     resource_claims: tuple[dict[str, Any], ...] = ()
+    restart_policy: str = "Always"
+    volumes: tuple[_Volume, ...] = ()
 
 
 class _Status(Model, frozen=True):
@@ -42,6 +74,8 @@ class _Status(Model, frozen=True):
     reason: str = ""
     start_time: str | None = None
     conditions: tuple[AnyCondition, ...] = ()
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+    init_container_statuses: tuple[_ContainerStatus, ...] = ()
     # The claim that the scheduler has made for extended resources. The spec does not name it.
     extended_resource_claim_status: dict[str, Any] | None = None
 
@@ -68,6 +102,12 @@ class GpuPod:
     initialising_on: frozenset[str] = frozenset()  # the resources that its init containers have
     awaits_claims: bool = False  # it has claims, and the kubelet has not got past them
     shares_claims: bool = False  # one is not its own, so its successor would get the same devices
+    job: bool = False  # it runs to completion
+    local_data: bool = False  # it has an emptyDir on disk
+    # These three are about its containers that have GPUs.
+    running: bool = False
+    has_run: bool = False
+    refused: bool = False  # one cannot be created, and none runs
 
 
 def gpu_pod(raw: Json) -> GpuPod | None:
@@ -78,6 +118,12 @@ def gpu_pod(raw: Json) -> GpuPod | None:
     may_have_gpus = has_claims or _gpus(spec.containers + spec.init_containers)
     if status.phase in ("Succeeded", "Failed") or not may_have_gpus:
         return None
+    containers = spec.containers + spec.init_containers
+    with_gpus = {c.name for c in containers if c.resources.claims or _gpus((c,))}
+    statuses = status.container_statuses + status.init_container_statuses
+    own = [container for container in statuses if container.name in with_gpus]
+    running = any(container.state.running is not None for container in own)
+    waits = {container.state.waiting.reason for container in own if container.state.waiting}
     return GpuPod(
         key=f"{metadata.namespace}/{metadata.name}",
         uid=metadata.uid,
@@ -90,6 +136,11 @@ def gpu_pod(raw: Json) -> GpuPod | None:
         initialising_on=_gpus(() if status.holds("Initialized") else spec.init_containers),
         awaits_claims=has_claims and not status.holds("PodReadyToStartContainers"),
         shares_claims=any(each.get("resourceClaimName") for each in spec.resource_claims),
+        job=spec.restart_policy != "Always",
+        local_data=any(v.empty_dir is not None and not v.empty_dir.medium for v in spec.volumes),
+        running=running,
+        has_run=running or any(c.state.terminated or c.last_state.terminated for c in own),
+        refused=not (running or waits.isdisjoint(_REFUSED)),
     )
 
 
@@ -104,8 +155,11 @@ def _is_protected(mark: str, status: _Status) -> bool:
     return time.time() < datetime.fromisoformat(status.start_time).timestamp() + lasts
 
 
-def protection(pod: GpuPod, rules: Disruption) -> str:
-    """Say why a pod is awaited, and so what would change that; nothing if it is evicted."""
+def protection(pod: GpuPod, rules: Disruption, *, can_work: bool = True) -> str:
+    """Say why a pod is awaited, and so what would change that; nothing if it is evicted.
+
+    Waiting for a pod to finish its work is pointless unless it `can_work` on its GPU.
+    """
     if pod.ending:
         return "it is terminating"
     if pod.static:
@@ -114,11 +168,21 @@ def protection(pod: GpuPod, rules: Disruption) -> str:
         return f"it is marked {_DO_NOT_DISRUPT}, and disruption.doNotDisrupt is Wait"
     if pod.vm:
         return "it is a VM, and disruption.vms is Wait" if rules.vms == "Wait" else ""
-    if rules.gpu_pods == "Wait":
+    if can_work and rules.gpu_pods == "Wait":
         return "disruption.gpuPods is Wait"
     if not (pod.replaced or rules.force):
         return "it has no controller, and disruption.force is false"
+    if can_work and pod.job and rules.jobs == "Wait":
+        return "it runs to completion, and disruption.jobs is Wait"
+    if can_work and pod.local_data and rules.local_data == "Wait":
+        return "it has an emptyDir on disk, and disruption.localData is Wait"
     return ""
+
+
+def is_work(pod: GpuPod, rules: Disruption) -> bool:
+    """Whether a pod that is awaited is so with no timeout. A VM's pod only looks like a job."""
+    keeps_data = pod.local_data and rules.local_data == "Wait"
+    return (pod.job or keeps_data) and not (pod.vm or pod.static or pod.ending)
 
 
 def node_of_ready_pod(raw: Json) -> str:

@@ -10,13 +10,14 @@ import msgspec
 
 from gpusteward.api import names
 from gpusteward.api.change import Ask
-from gpusteward.api.health import News, Orders
+from gpusteward.api.health import News, Orders, Repairs, StrandedPod
 from gpusteward.api.meta import Condition, Metadata, Model
 from gpusteward.api.node import NodeSpec, ResourceStatus, State
 from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import Mode
+from gpusteward.api.rollout import Offering
 from gpusteward.kube.api import FIELD_MANAGER
 
 NODE_CONDITIONS = (names.GPU_READY, names.GPU_DEGRADED)
@@ -24,7 +25,7 @@ NODE_CONDITIONS = (names.GPU_READY, names.GPU_DEGRADED)
 OS_ID = "feature.node.kubernetes.io/system-os_release.ID"
 OS_VERSION = "feature.node.kubernetes.io/system-os_release.VERSION_ID"
 
-_NAMED_LABELS = names.STATE_LABELS | names.REQUEST_LABELS | {OS_ID, OS_VERSION}
+_NAMED_LABELS = names.STATE_LABELS | names.REQUEST_LABELS | {names.CANARY, OS_ID, OS_VERSION}
 
 # They call themselves Linux, and run no DaemonSet's pod.
 _VIRTUAL_NODE_LABELS = ("eks.amazonaws.com/compute-type=fargate", "type=virtual-kubelet")
@@ -58,6 +59,7 @@ class NodeRecord:
     conditions: tuple[Condition, ...] = ()
     counts: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # capacity, allocatable
     allocatable: tuple[tuple[str, str], ...] = ()  # of cpu, memory and pods
+    stays_selected: bool = False  # it has left the selector, and that is halted
 
     @property
     def is_virtual(self) -> bool:
@@ -69,7 +71,7 @@ class NodeRecord:
         return self.labels.get(names.PRESENT) in ("true", names.UNSEEN)
 
     def is_selected_by(self, policy: PolicySpec) -> bool:
-        if not (policy.node_selector or policy.node_selector_expressions):
+        if self.stays_selected or not (policy.node_selector or policy.node_selector_expressions):
             return True  # spares a large fleet the splitting
         return policy.selects(dict(pair.split("=", 1) for pair in self.pairs))
 
@@ -205,9 +207,12 @@ class _GPU(Model, frozen=True):
     vendor: str = ""
     index: int = 0
     partition: PartitionStatus | None = None
+    repairs: Repairs | None = None
 
 
 class _Step(Model, frozen=True):
+    action: str = ""
+    disruptive: bool = False
     gpus: tuple[str, ...] = ()
     operands: tuple[str, ...] = ()
 
@@ -221,6 +226,9 @@ class Report(Model, frozen=True):
     mode: Mode | None = None
     ask: Ask | None = None
     orphans: tuple[str, ...] = ()
+    stranded: tuple[StrandedPod, ...] = ()
+    offering: Offering = Offering()
+    claimable: int = 0
     operands: tuple[str, ...] | None = None
     resources: tuple[ResourceStatus, ...] = ()
     labels: dict[str, str] | None = None
@@ -230,6 +238,10 @@ class Report(Model, frozen=True):
     conditions: tuple[Condition, ...] = ()
     gpus: tuple[_GPU, ...] = ()
     steps: tuple[_Step, ...] = ()
+
+    @property
+    def offers(self) -> bool:
+        return bool(self.claimable) or any(resource.allocatable for resource in self.resources)
 
     def has(self, vendor: str) -> bool:
         return any(gpu.vendor == vendor for gpu in self.gpus)

@@ -34,6 +34,7 @@ class Catalog:
     profiles: RuleSets = field(default_factory=dict)
     sources: Sources = field(default_factory=dict)
     operands: tuple[OperandUse, ...] = ()
+    drivers: Mapping[str, str] = field(default_factory=dict)  # the revision of each one's settings
 
 
 class _BadLabelError(Exception):
@@ -59,7 +60,10 @@ def role(
 
 
 def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) -> NodeSpec | None:
-    """Without a policy a node is frozen as it is, and a new node is asked nothing."""
+    """Return what the policy and the labels ask of a node, before any of it is held back.
+
+    Without a policy a node is frozen as it is, and a new node is asked nothing.
+    """
     policy, before = catalog.policy, gpu_node.spec if gpu_node else NodeSpec()
     paused = is_paused(node)
     if policy is None:
@@ -69,7 +73,7 @@ def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) 
         purpose, refusal = _purpose(node.labels, policy, catalog.profiles), ""
         purpose, notes = with_configs(purpose, node.labels, policy, catalog.sources)
     except _BadLabelError as error:
-        purpose, refusal, notes = Purpose(), clip(str(error)), ()
+        purpose, refusal, notes = before.purpose, clip(str(error)), ()
     foreign = node.labels.keys() - node.owned
     return NodeSpec(
         injection=policy.nvidia.injection,
@@ -89,9 +93,12 @@ def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) 
         refusal=refusal,
         notes=(*_overridden(node.labels), *notes),
         paused=paused,
+        observe_only=policy.observe_only,
         operands=tuple(
             each for each in catalog.operands if names.DEPLOY_PREFIX + each.name not in foreign
         ),
+        rollout=before.rollout,
+        held_remedies=before.held_remedies,
         deployed=before.deployed,
         builds=before.builds,
         grant=before.grant,

@@ -86,6 +86,8 @@ class Runtime:
         answer = with_cdi(grant.answer, self.state / "cdi")
         view = container_view(self.machine, answer, env, self.state)
         command = args[:1] if container.image.startswith(_OPERATOR_IMAGE) else []
+        if container.command == ("true",):
+            return succeed
         if command in (["agent"], ["controller"], ["hook"]):
             return partial(self._operator, args, env, await self._kubeconfig(pod))
         if command == ["gate"] and (place := _option(args, "--network")):

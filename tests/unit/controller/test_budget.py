@@ -46,6 +46,15 @@ def test_repairs_go_first_and_a_node_whose_repair_is_off_keeps_its_old_turn():
     assert (budget.admit("d"), budget.admit("b")) == (False, True)
 
 
+def test_a_node_that_only_waits_lends_its_place_to_one_repair_and_to_no_change():
+    woken = []
+    budget = Budget(woken.append)
+    assert [budget.admit(node, repair=node in "cd") for node in "abcd"] == [True] + [False] * 3
+    budget.lend("a", waiting=True)
+    assert woken == ["c"]
+    assert [budget.admit(node, repair=node in "cd") for node in "bcd"] == [False, True, False]
+
+
 def test_inherited_places_count_even_if_there_are_too_many():
     budget = Budget(lambda _: None)
     budget.seat("a")
@@ -56,10 +65,14 @@ def test_inherited_places_count_even_if_there_are_too_many():
     assert budget.admit("c")
 
 
-FORCEFUL = Disruption(vms="Evict", do_not_disrupt="Evict", force=True)
+FORCEFUL = Disruption(
+    vms="Evict", do_not_disrupt="Evict", force=True, jobs="Evict", local_data="Evict"
+)
 PODS = {
     "a replica": ({}, "", ""),
     "a bare pod": ({"replaced": False}, "no controller", ""),
+    "a job": ({"job": True}, "disruption.jobs", ""),
+    "a pod with scratch data": ({"local_data": True}, "disruption.localData", ""),
     "a VM": ({"vm": True}, "it is a VM", ""),
     "a marked pod": ({"do_not_disrupt": True}, "karpenter.sh/do-not-disrupt", ""),
     "a static pod": ({"static": True}, "static", "static"),
@@ -72,6 +85,13 @@ def test_who_is_awaited(traits, by_default, by_force):
     for rules, words in ((Disruption(), by_default), (FORCEFUL, by_force)):
         why = protection(GpuPod("default/x", "uid", **traits), rules)
         assert words in why if words else not why
+
+
+def test_work_is_not_awaited_on_a_gpu_where_it_cannot_go_on():
+    rules, job = Disruption(gpu_pods="Wait"), {"job": True, "local_data": True}
+    assert not protection(GpuPod("default/x", "uid", **job), rules, can_work=False)
+    for traits in ({"replaced": False}, {"vm": True}, {"do_not_disrupt": True}):
+        assert protection(GpuPod("default/x", "uid", **job, **traits), rules, can_work=False)
 
 
 def read(spec, **status):
@@ -87,6 +107,26 @@ def test_only_live_pods_that_ask_for_a_gpu_can_ever_be_evicted():
     assert read({"initContainers": asking}).initialising_on == {"amd.com/gpu"}
     initialised = [{"type": "Initialized", "status": "True"}]
     assert not read({"initContainers": asking}, conditions=initialised).initialising_on
+
+
+def test_what_counts_as_a_job_and_as_local_data():
+    asking = {"containers": [{"resources": {"limits": {GPU: "1"}}}]}
+    policies = ("Always", "OnFailure", "Never")
+    assert [read(asking | {"restartPolicy": p}).job for p in policies] == [False, True, True]
+    volumes = ({"emptyDir": {}}, {"emptyDir": {"medium": "Memory"}}, {"configMap": {}})
+    assert [read(asking | {"volumes": [v]}).local_data for v in volumes] == [True, False, False]
+
+
+def test_a_pod_is_refused_only_while_no_container_runs_on_its_gpu():
+    spec = {"containers": [{"name": "gpu", "resources": {"limits": {GPU: "1"}}}, {"name": "proxy"}]}
+
+    def refused(state):
+        proxy = {"name": "proxy", "state": {"running": {}}}
+        return read(spec, containerStatuses=[{"name": "gpu", "state": state}, proxy]).refused
+
+    assert refused({"waiting": {"reason": "CreateContainerConfigError"}})
+    assert not refused({"waiting": {"reason": "PodInitializing"}})
+    assert not refused({"running": {}})
 
 
 async def test_a_stale_cache_frees_no_place():

@@ -7,13 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.meta import Metadata, condition, timestamp
+from gpusteward.api.meta import AnnotatedMetadata, condition, timestamp
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.controller.fleet import FIRST_REPORT_TIMEOUT, Fleet
 from gpusteward.controller.operands.render import allowing_for
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report, node_record
 from gpusteward.controller.resolve import Catalog, Role, resolve, role
+from gpusteward.controller.rollout.staging import Progress
 
 CATALOG = Catalog(PolicySpec())
 READY = condition("Ready", True, "Valid", "")
@@ -27,7 +28,8 @@ def add(fleet, name, state):
 
 
 def conditions(fleet, rollouts=""):
-    status = fleet.status(GPUPolicy(Metadata("default")), READY, VALID, timestamp(), rollouts)
+    policy = GPUPolicy(AnnotatedMetadata("default"))
+    status = fleet.status(policy, READY, VALID, timestamp(), rollouts, Progress())
     return {shown.type: shown for shown in status.conditions}
 
 

@@ -44,7 +44,7 @@ def after(monkeypatch):
         count, when = tried
         build = Build("d", "original", recreations=count, recreated_at=ago(when) if count else "")
         node = NodeRecord("n", labels={DEPLOY: "true"} | (labels or {}), owned=frozenset({DEPLOY}))
-        kept.note("n", node, GPUNodeRecord(spec=NodeSpec(builds=(build,))), agent_ready=True)
+        kept.note("n", node, GPUNodeRecord(spec=NodeSpec(builds=(build,))))
         for seconds, state in history:
             monkeypatch.setattr(drivers.time, "time", lambda seconds=seconds: NOW - seconds)
             main = {"name": "main", "image": "r.io/d:1"}

@@ -11,15 +11,15 @@ from gpusteward.api.change import Build, OperandUse
 from gpusteward.api.meta import clip, timestamp
 from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.policy import Healing
-from gpusteward.controller.deploy import Deletion, Placement
+from gpusteward.controller.deploy import PULL_RETRY, Deletion, Placement
 from gpusteward.controller.events import Event
-from gpusteward.controller.operands import original, render, stalls
+from gpusteward.controller.operands import original, pulls, render, stalls
 from gpusteward.controller.operands.blueprint import Object
+from gpusteward.controller.operands.builds import Builds, Decision, Member, revision_of
 from gpusteward.controller.operands.census import Census
-from gpusteward.controller.operands.members import member_of, stored_build
+from gpusteward.controller.operands.members import last_good_revision, member_of, stored_build
 from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo, Recipe, original_of
 from gpusteward.controller.operands.records import DaemonSet, PodRecord
-from gpusteward.controller.operands.rollout import Rollout
 from gpusteward.controller.operands.writer import Writer
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 
@@ -35,7 +35,7 @@ class Aim:
 
 @dataclass
 class _Driver:
-    rollout: Rollout = field(default_factory=Rollout)
+    rollout: Builds = field(default_factory=Builds)
     aim: Aim | None = None
     found: Mapping[str, DaemonSet] = field(default_factory=dict)  # by build
     work: object = None  # what its DaemonSets depend on, besides the two above
@@ -47,7 +47,13 @@ class _Driver:
 class _Node:
     node: NodeRecord
     gpu_node: GPUNodeRecord | None
-    agent_ready: bool
+
+
+@dataclass(frozen=True)
+class _Pull:
+    image: str = ""  # empty: nothing is left to pull
+    error: str = ""
+    pod: Object | None = None  # if it has yet to be created
 
 
 class Drivers:
@@ -91,26 +97,36 @@ class Drivers:
                     self._enrol(name, node)
             self._advance(name)
 
-    def note(
-        self,
-        name: str,
-        node: NodeRecord | None,
-        gpu_node: GPUNodeRecord | None,
-        *,
-        agent_ready: bool,
-    ) -> None:
+    def note(self, name: str, node: NodeRecord | None, gpu_node: GPUNodeRecord | None) -> None:
+        before = self._nodes.pop(name, None)
         if node:
-            self._nodes[name] = _Node(node, gpu_node, agent_ready)
-        else:
-            self._nodes.pop(name, None)
+            self._nodes[name] = _Node(node, gpu_node)
         for operand in self._drivers:
             if self._enrol(operand, name):
                 self._advance(operand)
+            was_kept = before and last_good_revision(operand, before.gpu_node)
+            if was_kept and not (node and last_good_revision(operand, gpu_node)):
+                self._driver_changed(operand)
+
+    def revisions(self) -> dict[str, str]:
+        """Return the revision of each driver's settings, if they can be rendered."""
+        return {name: it.aim.recipe.revision for name, it in self._drivers.items() if it.aim}
+
+    def revisions_on(self, node: str) -> dict[str, str]:
+        """Return the revision of each driver that a node runs, or is on its way to."""
+        return {
+            name: revision
+            for name, driver in self._drivers.items()
+            if (member := driver.rollout.member(node)) and not member.foreign
+            if (revision := driver.rollout.revision(node))
+        }
 
     def pod_changed(self, old: PodRecord | None, new: PodRecord | None) -> None:
         if old and not (new and new.uid == old.uid and new.trouble and not new.ready):
             self._troubles.pop(old.uid, None)
         for pod in filter(None, (old, new)):
+            if pod.node and pod.component in map(pulls.component, self._drivers):
+                self._node_changed(pod.node)
             if pod.component in self._drivers:
                 if self._enrol(pod.component, pod.node):
                     self._advance(pod.component)
@@ -129,8 +145,12 @@ class Drivers:
         builds, labels, held_back = [], {}, set()
         deletions: list[Deletion] = []
         delays: list[float] = []
+        pull = _Pull()
         for operand, driver in self._drivers.items():
-            if not (member := driver.rollout.member(name)):
+            member = driver.rollout.member(name)
+            own_pull, outdated = self._pull(operand, name, member)
+            pull, deletions = pull if pull.image else own_pull, deletions + outdated
+            if member is None:
                 continue
             decision, key = driver.rollout.decision(name), BUILD_PREFIX + operand
             node, info = self._nodes[name], driver.rollout.builds.get(decision.build)
@@ -148,12 +168,14 @@ class Drivers:
                 successor=_described(decision.successor),
                 awaits=clip(decision.awaits),
                 os=member.system.os,
+                revision=revision_of(info) if info else "",
+                pull_error=clip(own_pull.error),
             )
             if (stored := stored_build(operand, node.gpu_node)) and stored.id == build.id:
                 build = replace(
                     build, recreations=stored.recreations, recreated_at=stored.recreated_at
                 )
-            act = healing is not None and healing.driver_restart and not member.paused
+            act = healing is not None and healing.driver_restart and not member.read_only
             for key, pod in self._census.pods_of(operand, name).items():
                 stall = self._judge(pod, build, healing or Healing(), act=act)
                 build = _with_stall(build, pod, stall)
@@ -161,14 +183,43 @@ class Drivers:
                 delays += filter(None, [stall.look_again_in])
             builds.append(build)
         return Placement(
-            tuple(builds), labels, frozenset(held_back), tuple(deletions), min(delays, default=None)
+            tuple(builds),
+            labels,
+            frozenset(held_back),
+            tuple(deletions),
+            min(delays, default=None),
+            pulling=pull.image,
+            pull_error=pull.error,
+            pull_pods=(pull.pod,) if pull.pod else (),
         )
+
+    def _pull(self, operand: str, name: str, member: Member | None) -> tuple[_Pull, list[Deletion]]:
+        """Return what the node's next build still lacks, and the pull pods that are done with."""
+        driver, pods = self._drivers[operand], self._census.pods_of(pulls.component(operand), name)
+        coming = _coming(member, driver.rollout.decision(name)) if member else ""
+        gpu_node = self._nodes[name].gpu_node if member else None
+        asks = bool(gpu_node and gpu_node.status and gpu_node.status.ask)
+        pull = _Pull()
+        if asks and (daemon_set := driver.found.get(coming)):
+            wanted = pulls.pull_pod(operand, daemon_set, name)
+            key = "{namespace}/{name}".format(**wanted["metadata"])
+            pod, image = pods.get(key), daemon_set.build.image
+            if pod is None:
+                pull = _Pull(image, pod=wanted)
+            elif not pod.pulled:
+                rejection = f"the kubelet has rejected pod {key}, which was to pull {image}"
+                pull = _Pull(image, error=pod.stuck or rejection * pod.failed)
+            retry = pod and pod.failed and pod.created < timestamp(later_by=-PULL_RETRY)
+            if pod and (pod.pulled or not retry):
+                del pods[key]
+        return pull, [Deletion(key, pod.uid, False) for key, pod in pods.items() if not pod.ending]
 
     async def converge(self, name: str) -> None:
         driver = self._drivers[name]
         rollout, aim, found = driver.rollout, driver.aim, driver.found
         if aim is None:  # it is retired, and leaves node by node as the budget allows
-            for each in found.values() if self._census.nowhere(name) else ():
+            may_return = any(last_good_revision(name, it.gpu_node) for it in self._nodes.values())
+            for each in found.values() if self._census.nowhere(name) and not may_return else ():
                 await self._writer.remove_daemon_set(each)
             return
         if (first := found.get(ORIGINAL)) and not first.is_build:
@@ -199,15 +250,7 @@ class Drivers:
         rollout, member = self._drivers[operand].rollout, None
         if known := self._nodes.get(name):
             pods = self._census.pods_of(operand, name).values()
-            member = member_of(
-                operand,
-                known.node,
-                known.gpu_node,
-                pods,
-                rollout.builds,
-                timestamp(),
-                agent_ready=known.agent_ready,
-            )
+            member = member_of(operand, known.node, known.gpu_node, pods, rollout.builds)
         return rollout.note(name, member)
 
     def _advance(self, name: str) -> None:
@@ -237,6 +280,13 @@ class Drivers:
         else:
             self._troubles.pop(pod.uid, None)
         return stalls.judge(pod, now - since, build, healing, now, act=act)
+
+
+def _coming(member: Member, decision: Decision) -> str:
+    """Return the build that the node is about to start."""
+    if decision.successor:
+        return decision.successor.id
+    return "" if member.deployed else decision.build
 
 
 def _described(build: BuildInfo | None) -> str:

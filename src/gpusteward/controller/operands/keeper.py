@@ -68,6 +68,7 @@ class Operands:
         self._unconfigured: set[str] = set()  # of those, the drivers that lack a ConfigMap
         self._refused: dict[str, str] = {}  # why the API server will not have it
         self._uses: tuple[OperandUse, ...] | None = None
+        self._revisions: dict[str, str] = {}
         self._unvisited: set[str] | None = None  # None until the caches are filled
         self._synced = asyncio.Event()
 
@@ -254,8 +255,9 @@ class Operands:
         return Aim(recipe, functools.partial(renderer.build, use, gate, recipe, files.get), plain)
 
     def _announce(self) -> None:
-        if (uses := self._present_uses()) != self._uses:
-            self._uses = uses
+        now = self._present_uses(), self.drivers.revisions()
+        if now != (self._uses, self._revisions):
+            self._uses, self._revisions = now
             self._uses_changed()
         self._status_changed()
 

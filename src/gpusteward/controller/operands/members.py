@@ -6,9 +6,9 @@ from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.meta import find_condition
 from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.controller.operands.builds import Member
 from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo
 from gpusteward.controller.operands.records import PodRecord
-from gpusteward.controller.operands.rollout import Member
 from gpusteward.controller.operands.systems import system_of
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
 from gpusteward.controller.resolve import Role, is_paused, role
@@ -25,9 +25,6 @@ def member_of(
     gpu_node: GPUNodeRecord | None,
     pods: Collection[PodRecord],
     builds: Mapping[str, BuildInfo],
-    now: str,
-    *,
-    agent_ready: bool,
 ) -> Member | None:
     """Return None for a node that takes no part, such as one whose driver is the host's."""
     if role(node, gpu_node) is not Role.MANAGED:
@@ -48,23 +45,24 @@ def member_of(
     if deployed and not (build and operand in spec.deployed):
         build = label or next((pod.build for pod in pods), ORIGINAL)
     own_pods = [pod for pod in pods if pod.build == build and not pod.ending]
-    pod_ready = any(pod.ready for pod in own_pods)
     ready = find_condition(report.conditions, names.GPU_READY)
     succeeded = report.state == node.labels.get(names.STATE) == "success"
+    works = succeeded and any(pod.ready for pod in own_pods)
     answered = gpu_node is not None and gpu_node.is_answered(node) and stored.id == build
-    grant = spec.grant
+    rollout = spec.rollout
     return Member(
         system_of(node, stored.os or (builds[build].os if build in builds else "")),
         build,
         deployed=deployed,
         foreign=foreign,
-        moving=bool(stored.successor),
-        begun=bool(grant and grant.stage == "Cleared") or bool(report.ask and report.ask.begun),
-        timed_out=bool(grant and grant.stage == "Queued" and grant.since > now),
-        paused=is_paused(node),
-        live=agent_ready,
-        ready=node.labels.get(names.READY) == "true",
-        pod_ready=pod_ready,
+        revision=rollout.drivers.get(operand, ""),
+        last_good=last_good_revision(operand, gpu_node),
+        read_only=is_paused(node) or spec.observe_only,
         unpulled=any(pod.trouble == "pull" and not pod.started for pod in own_pods),
-        proves=answered and succeeded and pod_ready and ready is not None and ready.holds,
+        proves=answered and works and ready is not None and ready.holds and not rollout.last_good,
     )
+
+
+def last_good_revision(operand: str, gpu_node: GPUNodeRecord | None) -> str:
+    last_good = gpu_node.spec.rollout.last_good if gpu_node else None
+    return last_good.revision.drivers.get(operand, "") if last_good else ""

@@ -21,6 +21,7 @@ RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 
 Trouble = Literal["", "starting", "pull", "config", "crash", "restarted"]
 
+_NEVER_MADE = "ContainerStatusUnknown"
 _STUCK = (
     "ErrImagePull",
     "ImagePullBackOff",
@@ -32,6 +33,7 @@ _STUCK = (
 
 class _Metadata(Model, frozen=True):
     name: str = ""
+    namespace: str = ""
     uid: str = ""
     generation: int = 0
     creation_timestamp: str | None = None
@@ -57,6 +59,7 @@ class _PodSpec(Model, frozen=True):
     volumes: tuple[Object, ...] = ()
     affinity: Object = field(default_factory=dict)
     node_name: str = ""
+    service_account_name: str = ""
     image_pull_secrets: tuple[dict[str, str], ...] = ()
 
     def gate(self) -> Gate:
@@ -74,6 +77,7 @@ class _Waiting(Model, frozen=True):
 class _Run(Model, frozen=True):
     started_at: str | None = None
     exit_code: int = 0
+    reason: str = ""
 
 
 class _State(Model, frozen=True):
@@ -92,6 +96,7 @@ class _ContainerStatus(Model, frozen=True):
 
 
 class _PodStatus(Model, frozen=True):
+    phase: str = ""
     container_statuses: tuple[_ContainerStatus, ...] = ()
     init_container_statuses: tuple[_ContainerStatus, ...] = ()
 
@@ -179,6 +184,8 @@ class PodRecord:
     why: str = ""  # the same, for people
     ending: str = ""  # when its grace period runs out, if it has been told to end
     forced: bool = False  # it has no grace period to cut short
+    pulled: bool = False  # the node has the images of all its main containers
+    failed: bool = False
 
 
 daemon_set = msgspec.json.Decoder(DaemonSet).decode
@@ -214,7 +221,17 @@ def pod_record(raw: msgspec.Raw) -> PodRecord:
         why=why,
         ending=metadata.deletion_timestamp or "",
         forced=metadata.deletion_grace_period_seconds == 0,
+        pulled=len(main) == len(pod.spec.containers) and all(map(_has_image, main)),
+        failed=pod.status.phase == "Failed",
     )
+
+
+def _has_image(status: _ContainerStatus) -> bool:
+    """The kubelet creates a container only after its pull. A rejected pod's are `terminated`."""
+    state, after_pull = status.state, ("CreateContainerError", "RunContainerError")
+    if state.waiting:
+        return state.waiting.reason in after_pull
+    return bool(state.running or (state.terminated and state.terminated.reason != _NEVER_MADE))
 
 
 def _trouble(pod: _Pod) -> tuple[Trouble, str]:

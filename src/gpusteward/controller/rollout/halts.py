@@ -1,0 +1,56 @@
+"""Puts halts into words, and reads which of them an administrator has resumed. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpusteward.api import names
+from gpusteward.api.meta import Condition, clip, condition
+from gpusteward.api.rollout import Halt
+
+_RESUME = "`gpusteward rollout resume`"
+_LONGEST_CAUSE = 500  # so that the way on is never cut from a message
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The ids of halts in the policy's annotations."""
+
+    retried: frozenset[str] = frozenset()
+    accepted: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, annotations: Mapping[str, str]) -> "Resumed":
+        lists = (annotations.get(key, "") for key in (names.RETRY, names.ACCEPT))
+        return cls(*(frozenset(ids.replace(",", " ").split()) for ids in lists))
+
+    def __contains__(self, id: str) -> bool:
+        return id in self.retried or id in self.accepted
+
+
+def holds_anything_up(halt: Halt) -> bool:
+    """A node's own label that was obeyed halts nothing, until a second node asks for the same."""
+    return bool(halt.waiting or halt.returned_to)
+
+
+def explain(halt: Halt) -> str:
+    """Say what is halted, why, and how to go on."""
+    what, cause = clip(halt.what, 200), clip(halt.cause, _LONGEST_CAUSE)
+    if halt.kind == "Selector":
+        return f"{what} is halted, as {cause}; correct it, or run {_RESUME} to let them go"
+    if halt.kind == "Remedy":
+        way_on = f"mend the cause, or run {_RESUME} to try it on another node"
+        return f"{what} is halted, as it has not helped on node {halt.node} ({cause}); {way_on}"
+    undone = ", which was given its last good revision" if halt.returned_to else ""
+    goal = "apply it anyway" if halt.as_asked else "try it again"
+    return (
+        f"the rollout of {what} is halted, as it harmed the canary node {halt.node}{undone} "
+        f"({cause}); revert or correct the edit, or run {_RESUME} to {goal}"
+    )
+
+
+def halted_condition(halts: Sequence[Halt]) -> Condition:
+    active = [halt for halt in halts if holds_anything_up(halt)]
+    if not active:
+        return condition(names.HALTED, False, "NothingHalted", "no rollout or remedy is halted")
+    more = f" (and {len(active) - 1} more in `gpusteward rollout status`)" if active[1:] else ""
+    return condition(names.HALTED, True, f"{active[0].kind}Halted", explain(active[0]) + more)

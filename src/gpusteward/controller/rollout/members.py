@@ -1,0 +1,190 @@
+"""Reads a node's part in rollouts from its Node and its GPUNode. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpusteward.api import names
+from gpusteward.api.meta import find_condition, timestamp
+from gpusteward.api.node import NodeSpec
+from gpusteward.api.rollout import LastGood
+from gpusteward.controller.operands.systems import system_of
+from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.resolve import Catalog, resolve
+from gpusteward.controller.rollout.revision import (
+    Settings,
+    labels_digest,
+    revision_of,
+    settings_of,
+)
+
+# The agent is `pending` for these, although its hardware is as its present spec asks.
+_DONE_BUT_PENDING = (names.AWAITING_ROLLOUT, names.ROLLOUT_HALTED, names.HELD)
+# The node offers nothing for these, whatever its revision is.
+_NO_EVIDENCE = ("Drained", "AnotherPlugin")
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """All that decides which revision a node gets. Nodes that share it are decided for at once."""
+
+    hardware: str
+    wanted: Settings
+    current: Settings | None = None  # None: it has no GPUNode yet
+    last_good: Settings | None = None  # until `current` has shown that it works
+    at_stake: bool = False  # it has capacity or pods to lose
+    asks: bool = False  # for GPUs to be emptied, for a planned change that has not begun
+    granted: bool = False
+    eligible: bool = True  # it is not paused, and its agent is there
+    idle: bool = True
+    labelled: bool = False  # as a canary
+
+    @property
+    def is_settled(self) -> bool:
+        return self.wanted == self.current and not (self.last_good or self.asks)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What the node's present revision has come to."""
+
+    done: bool = False  # it has been applied, for better or worse
+    inconclusive: bool = False  # it is refused, or the node would offer nothing anyway
+    offers: bool = False
+    unchecked: bool = False  # the checks are new, and no GPU has been free for them
+    harm: str = ""  # why it may be harmful
+    as_asked: bool = False  # nothing has failed, and that harm is what the request says
+    flawless: bool = False  # no GPU fails, unless its hardware reports a fault
+    waiting: bool = False  # for a place or for pods, with nothing changed yet
+    blocked: bool = False  # and that may take long
+    timed_out: bool = False
+    begun: bool = False
+
+    @property
+    def works(self) -> bool:
+        return self.done and self.offers and not (self.harm or self.unchecked or self.inconclusive)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    group: Group
+    outcome: Outcome = Outcome()
+    trial: str = ""  # as in its GPUNode
+    pods: int = 0
+    healthy: bool = True
+    paused: bool = False
+    drivers: tuple[str, ...] = ()  # the driver operands that it runs, or is about to
+    # What it would return to, if it were given another revision now.
+    fallback: LastGood = field(default_factory=LastGood)
+
+
+def member_of(
+    node: NodeRecord,
+    gpu_node: GPUNodeRecord | None,
+    catalog: Catalog,
+    drivers: Mapping[str, str],
+    *,
+    agent_ready: bool,
+) -> Member | None:
+    """Return None without a policy. `drivers` has the revision of each that the node runs."""
+    asked = resolve(node, gpu_node, catalog)
+    if catalog.policy is None or asked is None:
+        return None
+    stored = gpu_node.spec if gpu_node else NodeSpec()
+    report = (gpu_node and gpu_node.status) or Report()
+    enabled = {use.name for use in asked.operands if use.role == "Driver" and not use.retired}
+    # Settings that cannot be rendered have no revision, and leave a driver as it is.
+    newest = {name: catalog.drivers.get(name) or drivers.get(name) or "-" for name in enabled}
+    labels = stored.rollout.labels if asked.refusal else labels_digest(node.labels)
+    wanted = settings_of(revision_of(asked, newest, labels))
+    if gpu_node is None:
+        return Member(Group("", wanted), paused=asked.paused)
+
+    running = {
+        use.name: drivers.get(use.name) or newest.get(use.name) or "-"
+        for use in stored.operands
+        if use.role == "Driver" and not use.retired
+    }
+    current = settings_of(revision_of(stored, running, stored.rollout.labels))
+    live = agent_ready and report.boot_id == node.boot_id
+    answered = live and gpu_node.is_answered(node)
+    outcome = _outcome(stored, report, running, answered=answered)
+    last_good = None if outcome.works else stored.rollout.last_good
+    offering, ask, grant = report.offering, report.ask, stored.grant
+    in_use = outcome.offers or offering.pods or ask or (last_good and last_good.offered)
+    changes = any(step.disruptive and step.action != "Drain" for step in report.steps)
+    degraded = find_condition(report.conditions, names.GPU_DEGRADED)
+    group = Group(
+        hardware=" ".join((offering.hardware, *(system_of(node) if drivers else ()))),
+        wanted=wanted,
+        current=current,
+        last_good=settings_of(last_good.revision) if last_good else None,
+        at_stake=bool(in_use) and not stored.observe_only,
+        asks=bool(ask and changes and not (ask.repair or ask.begun)),
+        granted=bool(grant and grant.stage != "Queued"),
+        eligible=live and not asked.paused,
+        idle=not offering.pods,
+        labelled=node.labels.get(names.CANARY) == "true",
+    )
+    return Member(
+        group,
+        outcome,
+        trial=stored.rollout.trial,
+        pods=offering.pods,
+        healthy=outcome.offers and not (degraded and degraded.holds) and ask is None,
+        paused=asked.paused,
+        drivers=tuple(drivers),
+        fallback=last_good or LastGood(current.revision, offering.gpus, outcome.offers),
+    )
+
+
+def _outcome(
+    spec: NodeSpec, report: Report, drivers: Mapping[str, str], *, answered: bool
+) -> Outcome:
+    offering, ask, grant, last_good = (
+        report.offering,
+        report.ask,
+        spec.grant,
+        spec.rollout.last_good,
+    )
+    settled = find_condition(report.conditions, names.SETTLED)
+    ready = find_condition(report.conditions, names.GPU_READY)
+    reason, message = (settled.reason, settled.message) if settled else ("", "")
+    runs_its_drivers = all(
+        build.revision == drivers.get(build.operand) and not build.successor
+        for build in spec.builds
+        if build.operand in spec.deployed and build.operand in drivers
+    )
+    finished = report.state in ("success", "failed") or reason in _DONE_BUT_PENDING
+    done = answered and finished and (runs_its_drivers or offering.refused)
+    offers = report.offers or (reason == names.HELD and bool(offering.gpus))  # under its old name
+    offered_before = last_good is None or last_good.offered
+    no_evidence = not offers and (
+        not offered_before or bool(ready and ready.reason in _NO_EVIDENCE)
+    )
+    inconclusive = done and (offering.refused or no_evidence)
+
+    harm = next((build.pull_error for build in spec.builds if build.pull_error), "")
+    as_asked = False
+    if done and not inconclusive:
+        baseline = last_good.gpus if last_good else ()
+        harm = next((why for gpu, why in offering.failing.items() if gpu in baseline), "")
+        if not offers:
+            as_asked = report.state != "failed" or reason == names.ROLLED_BACK
+            harm = "it leaves the node with no device to offer" if as_asked else message or "?"
+    waiting = bool(ask and not ask.begun)
+    queued = bool(grant and grant.stage == "Queued")
+    return Outcome(
+        done=done,
+        inconclusive=inconclusive,
+        offers=offers,
+        unchecked=bool(
+            offering.unchecked and last_good and last_good.revision.checks != spec.checks
+        ),
+        harm=harm,
+        as_asked=as_asked,
+        flawless=not (offering.failing or (offering.unchecked and spec.checks)),
+        waiting=waiting,
+        blocked=waiting and bool(grant and grant.blocked_by),
+        timed_out=bool(queued and grant and grant.since > timestamp()),
+        begun=bool(ask and ask.begun) or bool(grant and grant.stage == "Cleared"),
+    )

@@ -1,0 +1,152 @@
+"""Revisions as sets of settings, so that two can be compared and one held back. No I/O."""
+
+import functools
+import hashlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from gpusteward.api import names
+from gpusteward.api.change import Purpose
+from gpusteward.api.node import NodeSpec
+from gpusteward.api.rollout import Revision
+
+# The digest of each setting's new value, by the setting's name. Empty: it is gone.
+Changes = Mapping[str, str]
+
+_PURPOSE, _DRIVER = "purpose.", "driver."
+_PLAIN = ("checks", "resource_names", "injection", "rdma", "extras", "observe_only")
+_PURPOSE_LABELS = sorted(names.REQUEST_LABELS - {names.PAUSED})
+_WORDS = {
+    "checks": "validation.checks",
+    "resource_names": "resourceNames",
+    "injection": "nvidia.injection",
+    "rdma": "nvidia.rdma",
+    "extras": "the settings under intel",
+    "observe_only": "observeOnly",
+    "purpose.naming": "the naming strategy",
+    "purpose.allocation": "the allocation policy",
+    "purpose.sriov_report": "intel.sriovReport",
+    "purpose.default_allocation": "allocation",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """A Revision with a digest of each setting. Nodes with equal revisions share one."""
+
+    fingerprint: str  # of the whole, with the labels that asked for it
+    id: str = field(compare=False)  # of the settings alone
+    revision: Revision = field(compare=False)
+    digests: Changes = field(compare=False)
+
+    def key(self, hardware: str) -> str:
+        """Return what a proof is stored under. It holds only for like hardware."""
+        return _key(self.id, hardware)
+
+    def changes_from(self, before: "Settings") -> dict[str, str]:
+        return {
+            name: self.digests.get(name, "")
+            for name in sorted(self.digests.keys() | before.digests.keys())
+            if self.digests.get(name) != before.digests.get(name)
+        }
+
+    def has(self, changes: Changes) -> bool:
+        return all(self.digests.get(name, "") == value for name, value in changes.items())
+
+    def with_values_of(self, other: "Settings", settings: Collection[str]) -> "Settings":
+        """Return this with some settings as `other` has them.
+
+        The purpose is taken whole, since half of one would be a layout that nobody asked for.
+        """
+        ours, theirs = self.revision, other.revision
+        values = {name: getattr(theirs, name) for name in _PLAIN if name in settings}
+        if touches_purpose(settings):
+            values |= {"purpose": theirs.purpose, "labels": theirs.labels}
+        drivers = {
+            name: revision
+            for name in sorted(ours.drivers.keys() | theirs.drivers.keys())
+            if (revision := (theirs if _DRIVER + name in settings else ours).drivers.get(name))
+        }
+        return settings_of(replace(ours, drivers=drivers, **values))
+
+    def describe(self, changes: Collection[str]) -> str:
+        """Name the settings in words, such as `GPUProfile small, validation.checks`."""
+        return ", ".join(dict.fromkeys(_in_words(name, self.revision) for name in changes))
+
+
+def settings_of(revision: Revision) -> Settings:
+    return _settings(msgspec.json.encode(revision, order="deterministic"))
+
+
+def revision_of(spec: NodeSpec, drivers: Mapping[str, str], labels: str) -> Revision:
+    plain = {name: getattr(spec, name) for name in _PLAIN}
+    return Revision(spec.purpose, drivers=dict(drivers), labels=labels, **plain)
+
+
+def with_revision(spec: NodeSpec, revision: Revision) -> NodeSpec:
+    """Return the spec with these settings. A driver that is not among them is to leave."""
+    operands = tuple(
+        replace(use, retired=use.name not in revision.drivers) if use.role == "Driver" else use
+        for use in spec.operands
+    )
+    plain = {name: getattr(revision, name) for name in _PLAIN}
+    return replace(spec, purpose=revision.purpose, operands=operands, **plain)
+
+
+def labels_digest(labels: Mapping[str, str]) -> str:
+    """Return a digest of the labels that a purpose is resolved from; empty if there are none."""
+    asked = {key: labels[key] for key in _PURPOSE_LABELS if labels.get(key)}
+    return digest(asked) if asked else ""
+
+
+def touches_purpose(settings: Collection[str]) -> bool:
+    return any(name.startswith(_PURPOSE) for name in settings)
+
+
+def touches_drivers(settings: Collection[str]) -> bool:
+    return any(name.startswith(_DRIVER) for name in settings)
+
+
+def removes_a_driver(changes: Changes) -> bool:
+    return any(name.startswith(_DRIVER) and not value for name, value in changes.items())
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:12]
+
+
+@functools.lru_cache(maxsize=1024)
+def _settings(encoded: bytes) -> Settings:
+    revision = msgspec.json.decode(encoded, type=Revision)
+    purpose = revision.purpose
+    values = {_PURPOSE + name: getattr(purpose, name) for name in Purpose.__struct_fields__}
+    values |= {name: getattr(revision, name) for name in _PLAIN}
+    values |= {_DRIVER + name: value for name, value in revision.drivers.items()}
+    digests = {name: digest(value) for name, value in values.items()}
+    # Defaults are not encoded, so a release that adds a setting keeps every proof.
+    return Settings(digest(encoded), digest(replace(revision, labels="")), revision, digests)
+
+
+@functools.lru_cache(maxsize=4096)
+def _key(id: str, hardware: str) -> str:
+    return digest(id, hardware)
+
+
+def _in_words(setting: str, revision: Revision) -> str:
+    purpose = revision.purpose
+    if setting.startswith(_DRIVER):
+        name = setting.removeprefix(_DRIVER)
+        return f"operand {name}" if name in revision.drivers else f"disabling operand {name}"
+    configs = {
+        "purpose.mig": ("MIG config", purpose.mig.config),
+        "purpose.vgpu": ("vGPU config", purpose.vgpu.config),
+        "purpose.partitions": ("partition config", purpose.partitions.config),
+        "purpose.sharing": ("device plugin config", purpose.sharing.config),
+        "purpose.mode": ("mode", purpose.mode),
+        "purpose.vendor_modes": ("mode", ", ".join(purpose.vendor_modes.values())),
+    }
+    kind, value = configs.get(setting, ("GPUProfile", purpose.profile))
+    return _WORDS.get(setting) or (f"{kind} {value}" if value else f"no {kind}")

@@ -1,0 +1,78 @@
+"""Keeps nodes managed when several leave the policy's selector at once. No I/O.
+
+A node that leaves loses its agent and all its capacity, so no trial is needed to know the harm.
+One node may leave. Further ones stay until an administrator resumes the rollout.
+"""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpusteward.api.meta import timestamp_at
+from gpusteward.api.rollout import Halt
+from gpusteward.controller.rollout.halts import Resumed
+from gpusteward.controller.rollout.revision import digest
+from gpusteward.controller.rollout.revisions import GATHER_TIME
+
+AT_ONCE = 600  # seconds; a second node that leaves within these is held
+
+
+class SelectorGuard:
+    def __init__(self, halts: Iterable[Halt] = ()) -> None:
+        self.next_due: float | None = None
+        self._halt = next(iter(halts), None)
+        self._selected_by: dict[str, str] = {}  # the selector that each node in use last matched
+        self._held: dict[str, bool] = {}  # whether the node's own labels have changed
+        self._let_go: set[str] = set()
+        self._last_arrival = 0.0
+        self._last_departure: float | None = None
+
+    def note(self, name: str, selector: str, now: float, *, selected: bool, in_use: bool) -> bool:
+        """Take in a node's present state, and return whether it is news."""
+        matched = self._selected_by.pop(name, None)
+        if selected and in_use:
+            self._selected_by[name] = selector
+        if selected or not in_use:
+            self._let_go.discard(name)
+            return self._held.pop(name, None) is not None
+        if name in self._held or name in self._let_go:
+            return False
+        self._held[name], self._last_arrival = matched == selector, now
+        return True
+
+    def advance(self, resumed: Resumed, now: float) -> set[str]:
+        """Return the nodes that this has news for."""
+        held, self.next_due = set(self._held), None
+        if not held:
+            self._halt = None
+        elif self._halt and self._halt.id in resumed:
+            self._release(None)
+        elif self._halt:
+            return set()
+        elif now < self._last_arrival + GATHER_TIME:
+            self.next_due = self._last_arrival + GATHER_TIME
+            return set()
+        elif self._may_leave(now):
+            self._release(now)
+        else:
+            cause = "nodes that offer GPUs no longer match it, and would lose them"
+            what = "the change of nodeSelector, or of the labels that it matches,"
+            id = digest(sorted(held), now)[:8]
+            self._halt = Halt(id, "Selector", what, cause, timestamp_at(now), as_asked=True)
+        return held
+
+    def holds(self, name: str) -> bool:
+        return name in self._held
+
+    def halts(self) -> list[Halt]:
+        return [replace(self._halt, waiting=len(self._held))] if self._halt and self._held else []
+
+    def _may_leave(self, now: float) -> bool:
+        recent = self._last_departure is not None and now - self._last_departure < AT_ONCE
+        # An edit of the policy that leaves no node at all is a mistake on a cluster of one, too.
+        deliberate = any(self._held.values()) or bool(self._selected_by)
+        return len(self._held) == 1 and deliberate and not recent
+
+    def _release(self, departure: float | None) -> None:
+        self._let_go |= self._held.keys()
+        self._held, self._halt, self._last_departure = {}, None, departure
