@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import field
 
 from gpusteward.api.change import Purpose
-from gpusteward.api.meta import Message, Model, Time, doc
+from gpusteward.api.meta import Message, Model, Time, doc, schema
 from gpusteward.api.policy import Checks, Extras, Injection, Rdma, ResourceNames
 
 DriverRevisions = Annotated[dict[str, str], doc("The revision of each driver operand, by name.")]
@@ -29,7 +29,11 @@ class Revision(Model, frozen=True):
 class LastGood(Model, frozen=True):
     """What the node returns to if its present revision proves harmful."""
 
-    revision: Revision = Revision()
+    revision: Annotated[
+        Revision,
+        doc("Copies of the fields of the same names in a GPUNode's spec."),
+        schema(**{"x-kubernetes-preserve-unknown-fields": True}),
+    ] = Revision()
     gpus: Annotated[tuple[str, ...], doc("The PCI addresses of the GPUs that it offered.")] = ()
     offered: Annotated[bool, doc("It offered any device.")] = False
 

@@ -26,6 +26,8 @@ def structural(model: Any, *, defaults: bool) -> Schema:
         if "$ref" in node:
             node = components[node.pop("$ref")] | node
         node.pop("title", None)
+        if node.get("x-kubernetes-preserve-unknown-fields"):  # its fields go unchecked
+            node.pop("properties", None)
         if "enum" in node:
             node |= {"type": "string", "enum": [each for each in node["enum"] if each is not None]}
         if not node.get("required"):
