@@ -11,6 +11,7 @@ from gpusteward.host import pci
 from gpusteward.kube.api import Api
 from gpusteward_lab.hardware import network_driver
 from gpusteward_lab.hardware.boot import Flavour
+from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.launcher import SimulatedLauncher
 from gpusteward_lab.hardware.machine import Machine
@@ -57,12 +58,19 @@ async def driver(
     except OSError as error:
         return 1, f"cannot start {flavour}: {error.strerror}"
     try:
+        while flavour == "compute" and not _a_gpu_answers(machine):  # its startup probe
+            await asyncio.sleep(_POLL)
         return await idle(set_ready)
     finally:
         try:
             await asyncio.to_thread(machine.stop_driver)  # Removing VFs waits for the GPU's users.
         except OSError as error:
             log.warning("the driver container leaves its driver behind: %s", error.strerror)
+
+
+def _a_gpu_answers(machine: Machine) -> bool:
+    driven = (gpu for gpu in machine.gpus if gpu.driver == "nvidia")
+    return any(not machine.has(Fault.OFF_BUS, gpu) for gpu in driven)
 
 
 async def peermem(machine: Machine, set_ready: SetReady, *, host_mofed: bool) -> Exit:

@@ -66,3 +66,14 @@ async def test_the_gate_waits_for_its_own_vendor():
     assert not gate.done()
     machine.put_file(f"{names.DRIVER_READY_FOLDER}/nvidia", b"")
     assert await gate == (0, "")
+
+
+async def test_a_driver_is_ready_once_any_gpu_answers():
+    machine, ready = Machine("a=t4:2,driver=container", faults=["off-bus"]), asyncio.Queue()
+    running = asyncio.create_task(operands.driver(machine, "compute", ready.put))
+    await asyncio.sleep(0)  # It has looked once.
+    assert ready.empty()
+    machine.fault("off-bus", 1, clear=True)
+    async with asyncio.timeout(10):
+        assert await ready.get()
+    await stop(running)

@@ -114,10 +114,13 @@ _MODULE_PARAMETERS = ConfigSlot(
     file="nvidia.conf",
 )
 _MARKER, _DAEMONS = f"{_VALIDATIONS}/.driver-ctr-ready", f"{_VALIDATIONS}/.driver-daemons-status"
+# nvidia-smi also makes the device nodes. Its exit status is of no use: it fails if any one GPU is
+# lost, though it lists the others, and it succeeds if it finds none.
+_A_GPU_ANSWERS = '{ gpus=$(nvidia-smi -L); echo "$gpus"; echo "$gpus" | grep -q "^GPU [0-9]"; }'
 # The module comes first, because nvidia-smi would try to load one that is still being installed.
 _DRIVER_STARTED = (
     f"test -e /sys/module/nvidia/refcnt && (test ! -e {_DAEMONS} || grep -qx Ready {_DAEMONS})"
-    f" && nvidia-smi -L && mkdir -p {_VALIDATIONS} && touch {_MARKER}"
+    f" && {_A_GPU_ANSWERS} && mkdir -p {_VALIDATIONS} && touch {_MARKER}"
 )
 
 _DRIVER = BuiltIn(

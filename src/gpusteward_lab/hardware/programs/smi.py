@@ -42,8 +42,13 @@ def nvidia_smi(run: Run) -> list[str]:
         raise ExitError("Failed to initialize NVML: Driver/library version mismatch", 18)
     nvidia_nodes.make_for_nvml(run.boot, run.root)
     lines = [] if options.keys() - {"-i"} else [f"Driver Version: {run.boot.nvidia_version}"]
+    lost = False
     for index, gpu in _chosen(run.boot, options.get("-i")):
         run.machine.block_while(Fault.HANG, gpu, run.alive)
+        if run.machine.has(Fault.OFF_BUS, gpu) and options.keys() == {"-L"}:
+            lost = True
+            lines.append(f"Unable to determine the device handle for gpu {index}: Unknown Error")
+            continue
         if run.machine.has(Fault.OFF_BUS, gpu):
             reason = f"Unable to determine the device handle for GPU{gpu.address}: Unknown Error"
             raise ExitError(reason, 15)
@@ -63,6 +68,8 @@ def nvidia_smi(run: Run) -> list[str]:
             nvidia_driver.set_persistence(run.boot, gpu, on=mode)
             verb = "Enabled" if mode else "Disabled"
             lines.append(f"{verb} persistence mode for {_name(gpu)}.")
+    if lost:  # The listing goes on past a lost GPU, and fails only at its end.
+        raise ExitError("\n".join(lines), _REFUSED)
     return [*lines, "All done."] if changes else lines
 
 
