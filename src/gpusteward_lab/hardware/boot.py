@@ -127,6 +127,7 @@ class OpenFile:
     path: str  # as the process sees it
     number: DeviceNumber
     alive: Callable[[], bool] = lambda: True  # once false, the file counts as closed
+    memory: int = 0  # the bytes that its process computes in, on the device that this is a node of
 
 
 class DevEntry(NamedTuple):
@@ -184,6 +185,8 @@ class Boot:
         self.sleeping_reads = Counter[str]()  # of the RAS counters, while the GPU had no power
         self.kfd_serials: dict[str, int] = {}  # of when KFD last made the GPU's nodes
         self.kfd_refusals: dict[str, int] = {}  # switches refused for a process that has ended
+        self.isolation: dict[str, list[int]] = {}  # amdgpu's enforce_isolation, for each partition
+        self.cleanings = Counter[tuple[str, int]]()  # of a partition, by amdgpu's cleaner shader
 
         self.mei: dict[int, tuple[str, str]] = {}  # by minor, a card's address and the interface
 
@@ -243,6 +246,11 @@ class Boot:
 
     def is_open(self, number: DeviceNumber) -> bool:
         return any(file.number == number for file in self.open_files)
+
+    def allocations(self, *numbers: DeviceNumber) -> dict[Task, int]:
+        """Return the bytes of each process that computes on the device behind these nodes."""
+        files = (file for file in self.open_files if file.memory and file.number in numbers)
+        return {file.task: file.memory for file in files}
 
     def close(self, chosen: Callable[[OpenFile], bool]) -> None:
         self.open_files = tuple(file for file in self.open_files if not chosen(file))

@@ -3,9 +3,9 @@
 import time
 from typing import NamedTuple
 
-from gpusteward_lab.hardware.boot import Boot, Gpu
+from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, Task
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.models import MIB
+from gpusteward_lab.hardware.models import MIB, NvidiaModel
 
 _LEFT_FREE = 16 * MIB
 
@@ -15,16 +15,37 @@ class Load(NamedTuple):
     degrees: int
     watts: int
     megahertz: int
+    allocated: int = 0  # bytes, by processes that the simulator knows
 
     def memory_used(self, total: int) -> int:
-        return max(total - _LEFT_FREE, 0) if self.percent else 0
+        return max(total - _LEFT_FREE, 0) if self.percent else min(self.allocated, total)
 
 
 _IDLE, _BUSY = Load(0, 35, 60, 345), Load(100, 75, 300, 1410)
 
 
 def load(boot: Boot, gpu: Gpu) -> Load:
-    return _BUSY if boot.has(Fault.BUSY, gpu) else _IDLE
+    if boot.has(Fault.BUSY, gpu):
+        return _BUSY
+    return _IDLE._replace(allocated=sum(allocations(boot, gpu).values()))
+
+
+def allocations(boot: Boot, gpu: Gpu) -> dict[Task, int]:
+    """Return the bytes of each process that computes on a GPU."""
+    if gpu.minor is not None:
+        return boot.allocations(DeviceNumber(boot.majors.nvidia, gpu.minor))
+    renders = (device.render for device in gpu.drm if device.render)
+    return boot.allocations(*(DeviceNumber(boot.majors.drm, minor) for minor in renders))
+
+
+def host_memory_used(boot: Boot) -> int:
+    """Return the bytes that processes have on GPUs that compute in the host's memory."""
+    unified = (
+        gpu
+        for gpu in boot.gpus
+        if gpu.model.integrated or (isinstance(gpu.model, NvidiaModel) and gpu.model.unified_memory)
+    )
+    return sum(size for gpu in unified for size in allocations(boot, gpu).values())
 
 
 def totals(boot: Boot, gpu: Gpu, gt: int = 0) -> tuple[float, float]:

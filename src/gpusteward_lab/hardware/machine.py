@@ -246,8 +246,11 @@ class Machine:
         with self.changing() as boot:
             driver_container.command(boot, "kill" if killed else "stop")
 
-    def start_process(self, name: str, *held: int | str, cgroup: str = "") -> int:
-        """Start a process that keeps GPUs (by index) or device nodes open, and return its pid."""
+    def start_process(self, name: str, *held: int | str, cgroup: str = "", memory: int = 0) -> int:
+        """Start a process that keeps GPUs (by index) or device nodes open, and return its pid.
+
+        With `memory`, it also computes, in that many bytes of each device.
+        """
         with self.lock:
             nodes: dict[str, DeviceNumber] = {}
             for each in held:
@@ -255,7 +258,7 @@ class Machine:
             task = Task(next(self.boot.pids), name, cgroup or f"/system.slice/{name}.service")
             try:
                 for path, number in nodes.items():
-                    self.open(OpenFile(task, path, number))
+                    self.open(OpenFile(task, path, number, memory=memory))
             except OSError:
                 self.end_process(task.pid)
                 raise
@@ -270,10 +273,15 @@ class Machine:
             vfio.check_open(self.boot, file.number)
             if file.alive():
                 self.boot.open_files += (file,)
+            if file.memory:
+                self._publish()
 
     def close(self, chosen: Callable[[OpenFile], bool]) -> None:
         with self.lock:
+            frees_memory = any(file.memory and chosen(file) for file in self.boot.open_files)
             self.boot.close(chosen)
+            if frees_memory:
+                self._publish()
             self.lock.notify_all()
 
     def reap(self) -> None:

@@ -26,7 +26,8 @@ class File:
     # As in sysfs: what gives the content when it is read, and what takes a write.
     show: Callable[[], str] | None = field(default=None, compare=False)
     store: Callable[[str], None] | None = field(default=None, compare=False)
-    selector: bool = False  # a write only chooses what other files show, and changes no hardware
+    # A write changes no setting: it only chooses what other files show, or runs a kernel.
+    selector: bool = False
 
 
 @dataclass(frozen=True)

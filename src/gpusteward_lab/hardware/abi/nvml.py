@@ -21,7 +21,7 @@ from gpusteward_lab.hardware.board import NVSWITCH_DRIVER, domain, split_address
 from gpusteward_lab.hardware.boot import CUDA_VERSION, Boot, Gpu, OpenFile
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import vgpu
-from gpusteward_lab.hardware.load import load, totals
+from gpusteward_lab.hardware.load import Load, allocations, load, totals
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import MIB, NvidiaModel, VgpuSupport, VgpuType
 
@@ -175,7 +175,17 @@ class Nvml(Library):
         gpu = self._gpu(handle)
         if model_of(gpu).unified_memory:
             raise StatusError(Status.NOT_SUPPORTED)
-        self._write_memory(result, gpu, gpu.model.memory_mib * MIB)
+        self._write_memory(result, load(self.machine.boot, gpu), gpu.model.memory_mib * MIB)
+
+    @export("nvmlDeviceGetComputeRunningProcesses_v3")
+    def processes(self, handle: Word, count: Word, result: Word) -> None:
+        users = allocations(self.machine.boot, self._gpu(handle))
+        [room] = self.caller.unpack("I", count)
+        self.caller.pack("I", count, len(users))
+        if room < len(users):
+            raise StatusError(Status.INSUFFICIENT_SIZE)
+        for place, (task, size) in enumerate(users.items()):  # and no MIG instance's ids
+            self.caller.pack("I4xQii", result + 24 * place, task.pid, size, -1, -1)
 
     @export("nvmlDeviceGetUtilizationRates")
     def utilization(self, handle: Word, result: Word) -> None:
@@ -369,8 +379,8 @@ class Nvml(Library):
                     return kind
         raise StatusError(Status.INVALID_ARGUMENT)
 
-    def _write_memory(self, result: int, gpu: Gpu, total: int) -> None:
-        used = load(self.machine.boot, gpu).memory_used(total)
+    def _write_memory(self, result: int, now: Load, total: int) -> None:
+        used = now.memory_used(total)
         self.caller.pack("3Q", result, total, total - used, used)
 
     def _write_ids(self, count: int, result: int, ids: Sequence[int]) -> None:

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from gpusteward_lab.hardware.abi.library import StatusError, Word, export
 from gpusteward_lab.hardware.abi.mig import capable, set_mode, usable_devices
 from gpusteward_lab.hardware.abi.nvml import FIRST_HANDLE, Nvml, Status
-from gpusteward_lab.hardware.boot import Boot, Gpu, GpuInstance
+from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, GpuInstance
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import caps, mig
 from gpusteward_lab.hardware.kernel.mig import MigDevice
+from gpusteward_lab.hardware.load import load
 from gpusteward_lab.hardware.mig_profiles import ComputeProfile, MigSupport, Profile
 from gpusteward_lab.hardware.models import MIB
 
@@ -240,7 +241,10 @@ class NvmlWithMig(Nvml):
     @export("nvmlDeviceGetMemoryInfo")
     def memory(self, handle: Word, result: Word) -> None:
         if isinstance(device := self._either(handle), MigDevice):
-            self._write_memory(result, device.gpu, device.instance.profile.memory_mib * MIB)
+            boot = self.machine.boot  # Compute instances share their GPU instance's memory.
+            users = boot.allocations(DeviceNumber(boot.majors.caps, device.minors[0]))
+            now = load(boot, device.gpu)._replace(allocated=sum(users.values()))
+            self._write_memory(result, now, device.instance.profile.memory_mib * MIB)
         elif device.mig and not capable(self.machine, self.caller, caps.MONITOR):
             raise StatusError(Status.NO_PERMISSION)  # The total is over everyone's instances.
         else:

@@ -7,11 +7,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gpusteward_lab.hardware.board import domain, split_address
-from gpusteward_lab.hardware.boot import Boot, Gpu, digest
+from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, digest
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
-from gpusteward_lab.hardware.kernel import amdgpu, kfd, ras
+from gpusteward_lab.hardware.kernel import amdgpu, isolation, kfd, ras
 from gpusteward_lab.hardware.models import MIB, AmdModel
-from gpusteward_lab.hardware.tree import CharDevice, File, Folder, Node, Tree, attribute, setting
+from gpusteward_lab.hardware.tree import (
+    CharDevice,
+    File,
+    Folder,
+    Node,
+    Tree,
+    attribute,
+    setting,
+    trigger,
+)
 
 _KFD = "/sys/devices/virtual/kfd/kfd"
 _CPU_LINK, _PCIE, _XGMI = 1, 2, 11
@@ -19,6 +28,7 @@ _CORES = 64  # a socket
 _SYSTEM_MEMORY = 512 << 30  # a socket
 _SIMDS_PER_CU = 4
 _MOST_NODES = 256
+_FIRST_GPU_ID = 1000
 _FIRST_BAD_PAGE = 0x4_2000
 # Every node has these, in this order; a GPU's node has more.
 _PROPERTIES = """cpu_cores_count simd_count mem_banks_count caches_count io_links_count
@@ -54,6 +64,7 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManag
             tree.add("/usr/share/libdrm/amdgpu.ids", attribute(f"1.0.0\n{line}"))
         else:
             _add_ras(tree, boot, gpu, lock)
+        _add_isolation(tree, boot, gpu)
         if gpu.partition:
             tree.folder(folder).entries.update(_mode_files(boot, gpu, gpu.model, faults))
         if gpu.index in faults[Fault.NO_KFD]:
@@ -66,6 +77,7 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManag
     tree.add(f"{_KFD}/topology/generation_id", attribute(generation))
     for number in range(len(nodes)):
         tree.add(f"{_KFD}/topology/nodes/{number}", Folder(partial(_node_files, number, nodes)))
+    _add_processes(tree, boot, nodes)
     tree.add_link("/sys/class/kfd/kfd", _KFD)
     tree.add("/dev/kfd", CharDevice(boot.majors.kfd, 0))
 
@@ -73,6 +85,26 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManag
 def _attributes(gpu: Gpu, model: AmdModel) -> dict[str, object]:
     identity = {"product_name": model.product, "unique_id": f"{gpu.unique_id:016x}"}
     return {"mem_info_vram_total": model.memory_mib * MIB, **({} if model.integrated else identity)}
+
+
+def _add_isolation(tree: Tree, boot: Boot, gpu: Gpu) -> None:
+    """Linux 6.12 has `run_cleaner_shader` even where that does nothing."""
+    folder, modes = f"/sys/bus/pci/devices/{gpu.address}", isolation.modes(boot, gpu)
+    store = partial(isolation.set_modes, boot, gpu.address)
+    tree.add(f"{folder}/enforce_isolation", setting(" ".join(map(str, modes)), store))
+    if isolation.has_cleaner_shader(gpu) or boot.spec.firmware_nps:
+        run = trigger(partial(isolation.run_cleaner_shader, boot, gpu.address))
+        tree.add(f"{folder}/run_cleaner_shader", replace(run, selector=True))
+
+
+def _add_processes(tree: Tree, boot: Boot, nodes: Sequence[_KfdNode]) -> None:
+    """A process that computes on a partition has memory and a queue there."""
+    for number, node in enumerate(nodes):
+        render = DeviceNumber(boot.majors.drm, node.properties.get("drm_render_minor", -1))
+        for task, size in boot.allocations(render).items():
+            folder, gpu_id = f"{_KFD}/proc/{task.pid}", _FIRST_GPU_ID + number
+            tree.add(f"{folder}/vram_{gpu_id}", attribute(size))
+            tree.add(f"{folder}/queues/{number}/gpuid", attribute(gpu_id))
 
 
 def _add_ras(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
@@ -207,7 +239,7 @@ def _node_files(number: int, nodes: Sequence[_KfdNode]) -> dict[str, Node]:
         "properties": _table(
             {**dict.fromkeys(_PROPERTIES.split(), 0), **node.properties, **counts}
         ),
-        "gpu_id": attribute(1000 + number if is_gpu else 0),
+        "gpu_id": attribute(_FIRST_GPU_ID + number if is_gpu else 0),
         "name": attribute("ip discovery" if is_gpu else ""),
         "mem_banks": _numbered([bank]),
         **{name: _numbered(tables) for name, tables in links.items()},

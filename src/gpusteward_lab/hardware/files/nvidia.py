@@ -15,7 +15,10 @@ _LIBRARIES = {
     "compute": ("libcuda", "libnvidia-ml", "libnvidia-ptxjitcompiler"),
     "vgpu": ("libnvidia-ml",),
 }
-_PARAMETERS = f"ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: {0o666}"
+_PARAMETERS = (
+    f"ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: {0o666}\n"
+    'InitializeSystemMemoryAllocations: 1\nRegistryDwords: ""\nRegistryDwordsPerDevice: ""'
+)
 _VULKAN_ICD = '{"file_format_version": "1.0.1", "ICD": {"library_path": "libGLX_nvidia.so.0"}}'
 _VERSION_FILE = (
     "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  "

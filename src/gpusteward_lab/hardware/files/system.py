@@ -5,6 +5,7 @@ import posixpath
 from gpusteward_lab.hardware import layouts
 from gpusteward_lab.hardware.boot import DRIVER_ROOT, Boot
 from gpusteward_lab.hardware.files.processes import INITIAL_PID_NAMESPACE, PID_NAMESPACE
+from gpusteward_lab.hardware.load import host_memory_used
 from gpusteward_lab.hardware.spec import NodeSpec
 from gpusteward_lab.hardware.tree import File, Folder, Link, Tree, attribute
 
@@ -35,7 +36,9 @@ def add(tree: Tree, boot: Boot) -> None:
     if boot.container_pid:
         tree.add(f"/proc/{boot.container_pid}/comm", attribute("nvidia-driver"))
     tree.add("/proc/devices", attribute(_device_majors(boot)))
-    tree.add("/proc/meminfo", attribute("MemTotal:       125506464 kB"))
+    available = max(120_000_000 - (host_memory_used(boot) >> 10), 0)
+    meminfo = f"MemTotal:       125506464 kB\nMemAvailable:   {available} kB"
+    tree.add("/proc/meminfo", attribute(meminfo))
     tree.add("/proc/sys/kernel/osrelease", attribute(boot.spec.kernel))
     tree.add("/proc/sys/kernel/random/boot_id", attribute(boot.id))
     # A driver container's pod mounts these.

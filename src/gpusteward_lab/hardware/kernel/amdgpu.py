@@ -18,6 +18,7 @@ def probe(boot: Boot, address: str) -> None:
     """Take up a memory mode that was asked of an earlier load, and choose a compute mode for it."""
     gpu = boot.cards[address]
     _join_topology(boot, address)
+    boot.isolation.pop(address, None)
     if not (isinstance(gpu.model, AmdModel) and gpu.partition):
         return
     memory = gpu.memory_mode or gpu.model.memory_modes[0]
