@@ -78,6 +78,7 @@ async def _on_gpu(site: Site, step: Step, cards: Sequence[Card]) -> None:
         case "Carve" if isinstance(vendor, Carver):
             await vendor.carve(site, card.address, step.slices)
         case "RemoveVFs" | "SetVFs":
+            sriov.forget_vfs(host, card.address)
             if step.vfs:
                 await sriov.let_drivers_probe(host, card.address)
             await sriov.set_vfs(host, card.address, step.vfs)

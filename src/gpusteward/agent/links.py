@@ -1,5 +1,6 @@
 """Keeps /dev/char links, without which a systemd reload takes devices from running containers."""
 
+from gpusteward.agent import isolation
 from gpusteward.agent.picture import Picture
 from gpusteward.api.node import NodeSpec
 from gpusteward.host.base import Host
@@ -8,8 +9,13 @@ from gpusteward.vendors.registry import BY_NAME
 
 
 def tend(host: Host, picture: Picture, spec: NodeSpec) -> str:
-    """Make the links of every device that may be offered. Return what stays wrong. It blocks."""
-    if spec.healing is None:
+    """Set the host up for the devices that may be offered. Return what stays wrong. It blocks."""
+    warnings = _make_links(host, picture, spec), isolation.reconcile(host, picture, spec)
+    return "; ".join(filter(None, warnings))
+
+
+def _make_links(host: Host, picture: Picture, spec: NodeSpec) -> str:
+    if spec.healing is None or spec.observe_only:
         return ""
     flaws: list[str] = []
     for name in picture.installations:
@@ -21,7 +27,7 @@ def tend(host: Host, picture: Picture, spec: NodeSpec) -> str:
                 if subject.device and not subject.device.guest
                 for node in card.access(subject.device).nodes
             }
-            write = spec.healing.device_nodes and not spec.paused
+            write = spec.healing.device_nodes and not spec.is_read_only
             flaws += vendor.link_nodes(host, list(nodes), write=write)
     if not flaws:
         return ""

@@ -2,7 +2,9 @@
 
 import errno
 
-from gpusteward.host import locked
+import msgspec
+
+from gpusteward.host import locked, records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.pci import DEVICES, virtual_functions
 
@@ -10,6 +12,13 @@ _CAUSES: dict[int | None, str] = {
     errno.ENOENT: "it has no driver, or one that cannot configure SR-IOV",
     errno.ENOMEM: "check that the firmware enables SR-IOV and decoding above 4 GB",
 }
+
+
+class _Before(msgspec.Struct):
+    """A function as it was before an unbind, which ends its VFs."""
+
+    vfs: int
+    binding: int
 
 
 async def let_drivers_probe(host: Host, address: str) -> None:
@@ -40,3 +49,44 @@ async def set_vfs(host: Host, address: str, count: int) -> None:
         raise
     if (reached := len(virtual_functions(host, address))) != count:
         raise HostError(f"the driver of {address} enabled {reached} VFs, not {count}")
+
+
+def remember_vfs(host: Host, address: str) -> None:
+    """Record a function's VFs before an unbind, so that even another agent can restore them."""
+    count = len(virtual_functions(host, address)) or vfs_before_unbind(host, address)
+    if count and (binding := _binding(host, address)):
+        records.write(host, _record(address), msgspec.json.encode(_Before(count, binding)))
+
+
+def vfs_before_unbind(host: Host, address: str) -> int:
+    """Return the recorded count, once the function has been unbound and bound again; else 0."""
+    before = records.read(host, _record(address), _Before)
+    return before.vfs if before and _binding(host, address) not in (None, before.binding) else 0
+
+
+async def restore_vfs(host: Host, address: str) -> None:
+    """Make the recorded VFs again, if the function is back on a driver. It is tried once."""
+    if not (count := vfs_before_unbind(host, address)):
+        return
+    try:
+        if not virtual_functions(host, address):
+            await set_vfs(host, address, count)
+    except HostError:
+        forget_vfs(host, address)
+        raise
+    forget_vfs(host, address)
+
+
+def forget_vfs(host: Host, address: str) -> None:
+    if host.find(_record(address)):
+        records.write(host, _record(address), b"")
+
+
+def _binding(host: Host, address: str) -> int | None:
+    """Identify this binding. The kernel makes the link anew at each bind."""
+    link = host.find(f"{DEVICES}/{address}/driver")
+    return link.inode if link else None
+
+
+def _record(address: str) -> str:
+    return f"/run/gpusteward/reset-vfs-{address}.json"  # a reboot ends the VFs, and this

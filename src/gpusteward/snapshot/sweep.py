@@ -31,7 +31,8 @@ _OF_A_MODULE = "version srcversion initstate refcnt holders/*"
 _OF_A_FUNCTION = """vendor device class revision subsystem_vendor subsystem_device modalias
     numa_node boot_vga driver iommu_group power/runtime_status"""
 _OF_A_GPU = """driver_override reset_method sriov_* virtfn* physfn drm/*/dev vfio-dev/*/dev
-    iommu_group/type iommu_group/devices/* aer_dev_* mdev_supported_types/*/name"""
+    iommu_group/type iommu_group/devices/* aer_dev_* mdev_supported_types/*/name
+    enforce_isolation"""
 # These ask the device or its driver, which would wake one that sleeps.
 _OF_A_WAKING_GPU = """current_link_speed current_link_width max_link_speed max_link_width
     product_name serial_number unique_id vbios_version mem_info_vram_total mem_info_vram_used

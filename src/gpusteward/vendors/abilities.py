@@ -1,6 +1,6 @@
 """What only some vendors can do. A change raises HostError, and is safe to repeat."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, runtime_checkable
 
@@ -236,6 +236,24 @@ class Linker(Protocol):
 
         Return a sentence for each that stays wrong. Called every poll, in a thread.
         """
+
+
+@runtime_checkable
+class TenantIsolator(Protocol):
+    """Has a driver that must be told to clear what one process leaves on a device for the next."""
+
+    async def clear_device(self, host: Host, gpu: Gpu, device: Device) -> None:
+        """Clear a device between two tenants, within seconds. It changes no setting."""
+
+    def isolate_processes(self, host: Host, gpu: Gpu, shared: Collection[str]) -> list[str]:
+        """Have the driver clear the `shared` devices between any two processes. It blocks.
+
+        The same goes for each that `clear_device` last failed on; return why it did.
+        Called every poll, in a thread.
+        """
+
+    def end_isolation(self, host: Host, gpu: Gpu) -> None:
+        """Undo `isolate_processes`. It blocks."""
 
 
 @runtime_checkable

@@ -48,15 +48,14 @@ async def rebind(host: Host, function: pci.Function) -> None:
     address = function.address
     if not (driver := pci.driver_of(host, address)) or vfio.is_vfio(driver):
         raise HostError(f"{address} is not on its own driver")
-    vfs = len(pci.virtual_functions(host, address))
+    sriov.remember_vfs(host, address)
     try:
         # The display's setup by the firmware would not survive a reset of the function.
         await patiently(_cycle, host, address, driver, not function.console)
     except OSError as error:
         raise HostError(f"cannot reset {address} and give it back to {driver}: {error}") from error
     finally:
-        if vfs and pci.driver_of(host, address):
-            await sriov.set_vfs(host, address, vfs)
+        await sriov.restore_vfs(host, address)
 
 
 async def patiently(call: Callable[..., T], *arguments: Hashable) -> T:
@@ -79,7 +78,7 @@ def reset_function(host: Host, address: str) -> None:
 
 
 def _cycle(host: Host, address: str, driver: str, with_reset: bool) -> None:
-    """If the agent dies in here, `give_drivers` finishes the job."""
+    """If the agent dies in here, `give_drivers` and `sriov.restore_vfs` finish the job."""
     host.write(f"{pci.DRIVERS}/{driver}/unbind", address)
     try:
         if with_reset:

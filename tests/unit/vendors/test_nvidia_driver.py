@@ -176,3 +176,21 @@ async def test_libraries_are_found_where_talos_has_them(rig):
     access = survey.shared + gpu.devices[0].access
     assert {each.rpartition("/")[0] for each in access.view().libraries.values()} == {theirs}
     assert (await node.vendor.probe(node.host, gpu, gpu.devices[0], access, "compute")).passed
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ('RegistryDwords: "RMDisableScrubOnFree=1"', "RMDisableScrubOnFree"),
+        ('RegistryDwords: "A=1; rmdisablescrubonfree = 0x1"', "RMDisableScrubOnFree"),
+        ('RegistryDwordsPerDevice: "pci=0000:17:00.0;RMDisableScrubOnFree=1"', "RMDisableScrub"),
+        ("InitializeSystemMemoryAllocations: 0", "NVreg_InitializeSystemMemoryAllocations"),
+        ('RegistryDwords: "RMDisableScrubOnFree=0x0;RMDisableFastScrubber=1"', ""),
+        ("InitializeSystemMemoryAllocations: 1", ""),
+    ],
+)
+async def test_an_nvidia_module_that_does_not_scrub_is_warned_of(rig, line, named):
+    node = rig("t4")
+    node.machine.override("/proc/driver/nvidia/params", f"ModifyDeviceFiles: 1\n{line}\n")
+    warnings = (await node.survey()).warnings
+    assert [named in each for each in warnings] == [True] * bool(named)

@@ -24,6 +24,7 @@ class KfdNode:
     hive_id: int
     dies: int
     target: str = ""  # what code is compiled for, such as gfx942
+    firmware: int = 0  # the version of its MEC's
 
 
 def _properties(host: Host, folder: str) -> dict[str, int]:
@@ -53,6 +54,7 @@ def read_nodes(host: Host) -> list[KfdNode]:
                 hive_id=found.get("hive_id", 0),
                 dies=found.get("num_xcc", 0),
                 target=_target(found.get("gfx_target_version", 0)),
+                firmware=found.get("fw_version", 0),
             )
         )
     return sorted(nodes, key=lambda node: node.number)
@@ -86,10 +88,31 @@ def xgmi_peers(host: Host, node: KfdNode) -> Iterable[int]:
 
 def memory_users(host: Host, render_nodes: Collection[str]) -> set[int]:
     """Return the processes that have VRAM on a partition. KFD lists one until it has freed all."""
-    pids = list(filter(str.isdecimal, host.names(f"{KFD}/proc")))
-    files = [
-        f"vram_{host.number(f'{TOPOLOGY}/nodes/{node.number}/gpu_id')}"
-        for node in (read_nodes(host) if pids else ())
-        if f"/dev/dri/renderD{node.render_minor}" in render_nodes
-    ]
-    return {int(pid) for pid in pids for file in files if host.number(f"{KFD}/proc/{pid}/{file}")}
+    return set(memory_by_process(host, render_nodes))
+
+
+def memory_by_process(host: Host, render_nodes: Collection[str]) -> dict[int, int]:
+    """Return the bytes of VRAM that each of those processes has on it."""
+    pids = _pids(host)
+    files = [f"vram_{gpu_id}" for gpu_id in _gpu_ids(host, render_nodes)] if pids else []
+    sizes = (
+        (int(pid), sum(host.number(f"{KFD}/proc/{pid}/{file}") or 0 for file in files))
+        for pid in pids
+    )
+    return {pid: size for pid, size in sizes if size}
+
+
+def has_queues(host: Host, render_nodes: Collection[str]) -> bool:
+    """Whether any process can run a kernel on a partition."""
+    folders = (f"{KFD}/proc/{pid}/queues" for pid in _pids(host))
+    used = {host.number(f"{path}/{queue}/gpuid") for path in folders for queue in host.names(path)}
+    return bool(used) and not used.isdisjoint(_gpu_ids(host, render_nodes))
+
+
+def _pids(host: Host) -> list[str]:
+    return list(filter(str.isdecimal, host.names(f"{KFD}/proc")))
+
+
+def _gpu_ids(host: Host, render_nodes: Collection[str]) -> list[int]:
+    own = (n for n in read_nodes(host) if f"/dev/dri/renderD{n.render_minor}" in render_nodes)
+    return list(filter(None, (host.number(f"{TOPOLOGY}/nodes/{n.number}/gpu_id") for n in own)))

@@ -1,7 +1,7 @@
 """AMD as a vendor: each of its abilities, and the module that has it."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -20,6 +20,7 @@ from gpusteward.vendors.abilities import Incident, Layouts
 from gpusteward.vendors.amd import (
     hip,
     ioctls,
+    isolation,
     kfd,
     labels,
     log,
@@ -31,11 +32,12 @@ from gpusteward.vendors.amd import (
     sensors,
     state,
     switch,
+    usage,
 )
 from gpusteward.vendors.amd.cards import RESOURCE, drm_folders, layout_of, product_of, read_cards
 from gpusteward.vendors.amd.tool import AmdSmi
 from gpusteward.vendors.drm import ask_each, drm_nodes
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.finding import Finding, busy
 from gpusteward.vendors.model import Access, Device, Glance, Gpu, Node, Site, Survey
 from gpusteward.vendors.sensors import Measured, Reading, Series, from_sysfs
 from gpusteward.vendors.tools import Tool
@@ -91,6 +93,8 @@ class Amd:
         version, source = (
             host.text(f"/sys/module/amdgpu/{name}") or "" for name in ("version", "srcversion")
         )
+        nodes = {each.function: each.partitions for each in described}
+        uncleaned = await asyncio.to_thread(isolation.warnings, host, nodes)
         return Survey(
             gpus=(*(replace(gpu, driver_version=version) for gpu in gpus), *unloaded),
             shared=Access((_kfd_node(host),)),
@@ -98,7 +102,8 @@ class Amd:
             needs_reload=needs_reload,
             cannot_reload=cannot_reload,
             labels=labels.describe(functions, described, version, source),
-            warnings=tuple(
+            warnings=uncleaned
+            + tuple(
                 f"the family of the GPU at {each.function.address} is unknown"
                 for each in described
                 if not each.facts or each.facts.family not in labels.FAMILIES
@@ -113,6 +118,10 @@ class Amd:
         finding = await host.run(ioctls.probe, request, access.view(), model.DEADLINE)
         if not (finding.passed and (libraries := await asyncio.to_thread(hip.installed, host))):
             return finding
+        if depth == "compute" and (
+            why := await asyncio.to_thread(usage.shortage, host, gpu, device)
+        ):
+            return busy(f"{finding.message}; {why}")
         job = runtimes.Job(next(iter(libraries)), gpu.function.address)
         view = structs.replace(access.view(), libraries=libraries)
         return await runtimes.deepen(host, hip.probe, job, view, depth, finding)
@@ -156,6 +165,15 @@ class Amd:
 
     def memory_users(self, host: Host, device: Device) -> set[int]:
         return kfd.memory_users(host, [node.path for node in device.access.nodes])
+
+    async def clear_device(self, host: Host, gpu: Gpu, device: Device) -> None:
+        await isolation.clear(host, gpu, device)
+
+    def isolate_processes(self, host: Host, gpu: Gpu, shared: Collection[str]) -> list[str]:
+        return isolation.enforce(host, gpu, shared)
+
+    def end_isolation(self, host: Host, gpu: Gpu) -> None:
+        isolation.release(host, gpu)
 
     def plan_layouts(
         self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose

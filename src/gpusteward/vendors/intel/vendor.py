@@ -9,14 +9,14 @@ from msgspec import structs
 from gpusteward.api.layout import Naming
 from gpusteward.api.node import Depth
 from gpusteward.api.policy import Extras
-from gpusteward.host import pci
+from gpusteward.host import pci, sriov
 from gpusteward.host.base import Host
 from gpusteward.host.devices import module_load, sysfs_numbers
-from gpusteward.vendors import complaints, guests, model, remedies, runtimes
+from gpusteward.vendors import complaints, guests, model, reasons, remedies, runtimes
 from gpusteward.vendors.abilities import Incident, Offering, Presentation
 from gpusteward.vendors.drm import ask_each, drm_nodes
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.intel import ioctls, labels, level_zero, log, sensors
+from gpusteward.vendors.finding import Finding, busy, unchecked
+from gpusteward.vendors.intel import ioctls, labels, level_zero, log, sensors, usage
 from gpusteward.vendors.intel.present import CARD, MEMORY, present
 from gpusteward.vendors.intel.products import PRODUCTS, Product
 from gpusteward.vendors.intel.tool import XpuSmi
@@ -79,6 +79,8 @@ class Intel:
         libraries = await asyncio.to_thread(level_zero.installed, host)
         if not (finding.passed and libraries):
             return finding
+        if depth == "compute" and (shortage := await usage.shortage(host, gpu, device)):
+            return busy(f"{finding.message}; {shortage}")
         job = runtimes.Job(level_zero.LOADER, function.address)
         view = structs.replace(access.view(), libraries=libraries)
         return await runtimes.deepen(host, level_zero.probe, job, view, depth, finding)
@@ -100,6 +102,8 @@ class Intel:
             await remedies.give_drivers(site.host, functions, self.drivers)
         finally:
             await asyncio.to_thread(self._remake_nodes, site.host, functions)
+        for function in functions:
+            await sriov.restore_vfs(site.host, function.address)
 
     def _remake_nodes(self, host: Host, functions: Sequence[pci.Function]) -> None:
         now = model.working(self, [pci.read_function(host, each.address) for each in functions])
@@ -155,10 +159,23 @@ def _gpu(site: Site, function: pci.Function) -> Gpu:
     mounts = tuple(Mount(node.key, link, node.source) for node, link in links if host.find(link))
     access = Access(nodes, mounts if site.extras.by_path == "single" else ())
     device = Device(f"{card}-0", f"gpu.intel.com/{function.driver}", access, traits={CARD: card})
-    gpu = replace(gpu, devices=(device,), nodes=_mei_nodes(host, function))
+    problem = _unfinished_reset(site, function)
+    gpu = replace(gpu, devices=(device,), nodes=_mei_nodes(host, function), problem=problem)
     folder = f"{function.path}/drm/{card}"
     tiles = sum(name.startswith("gt") for name in host.names(f"{folder}/gt")) or 1
     return _with_memory(gpu, (host.number(f"{folder}/lmem_total_bytes") or 0) * tiles)
+
+
+def _unfinished_reset(site: Site, function: pci.Function) -> Finding | None:
+    """Keep out a GPU whose VFs are yet to be restored. This reason has `mend` called."""
+    if not (count := sriov.vfs_before_unbind(site.host, function.address)):
+        return None
+    if not function.enabled_vfs:
+        message = f"a reset has yet to restore its {count} virtual functions"
+        return unchecked("nodes", reasons.NOT_LOADED, message)
+    if site.may_write:
+        sriov.forget_vfs(site.host, function.address)
+    return None
 
 
 def _with_memory(gpu: Gpu, size: int) -> Gpu:

@@ -16,6 +16,7 @@ from gpusteward.api.node import Depth
 from gpusteward.host.native import Native
 from gpusteward.vendors import reasons
 from gpusteward.vendors.finding import Finding, busy, fault, proven, unchecked
+from gpusteward.vendors.nvidia import usage
 
 BLOCKS, THREADS = 4, 256
 
@@ -78,6 +79,8 @@ class CudaRequest(msgspec.Struct):
     depth: Depth
     through_mps: bool = False
     instance: bool = False  # it is for a MIG instance, which has no PCI address of its own
+    uuid: str = ""  # of the GPU or the MIG instance
+    host_is_short: bool = False  # it computes in the host's memory, which has none to spare
 
 
 class _CudaError(Exception):
@@ -127,6 +130,8 @@ def probe(native: Native, request: CudaRequest) -> Finding:
         return busy("CUDA starts and finds the GPU; a pod holds it, so no kernel was run")
     if request.through_mps and not _is_mps_client(cuda, device):
         return unchecked("driver", "MPSUnavailable", "CUDA does not find the MPS control daemon")
+    if shortage := usage.shortage(native, request.uuid, host_is_short=request.host_is_short):
+        return busy(f"CUDA starts and finds the GPU, but {shortage}")
 
     try:
         wrong = _compute(cuda, device)

@@ -4,17 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from msgspec import structs
-
 from gpusteward.api.profile import VGPU
 from gpusteward.host import modules, pci
 from gpusteward.host.base import HostError
 from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.model import DEADLINE, Gpu, Site
 from gpusteward.vendors.nvidia import blacklist, devfiles, driver, keeper, mps, rdma, reset
-from gpusteward.vendors.nvidia.mig import build, mode
+from gpusteward.vendors.nvidia.mig import restore
 from gpusteward.vendors.nvidia.mig.handle import Handle
-from gpusteward.vendors.nvidia.mig.work import work_for
 
 
 async def mend(site: Site, functions: Sequence[pci.Function]) -> None:
@@ -33,6 +30,11 @@ async def mend(site: Site, functions: Sequence[pci.Function]) -> None:
         if not modules.loaded(host, "nvidia"):  # each of the others would load it
             break
     complaints += await devfiles.make(site, [each.address for each in functions])
+    for function in () if complaints else functions:
+        try:
+            await restore.finish(site, function.address)
+        except HostError as error:
+            complaints.append(str(error))
     if complaints:
         raise HostError("; ".join(complaints))
 
@@ -63,6 +65,8 @@ async def reset_gpu(site: Site, gpu: Gpu) -> None:
     addresses = (gpu.function.address, *gpu.reset_with)
     functions = [await asyncio.to_thread(pci.read_function, site.host, each) for each in addresses]
     reset.check_possible(functions)
+    if gpu.mode != VGPU:
+        restore.remember(site.host, gpu)
     for address in addresses:  # an MPS server keeps its GPU open after its last client has gone
         with contextlib.suppress(HostError):  # a sick GPU may refuse its old compute mode
             await mps.stop(site, address)  # the agent orders the daemon again
@@ -75,13 +79,4 @@ async def reset_gpu(site: Site, gpu: Gpu) -> None:
             who = who or await asyncio.to_thread(Handle(site, addresses[0]).other_users)
             raise HostError(f"it cannot be reset while it is in use by {who}") from error
     await devfiles.make(site, addresses)  # the next survey tells of any that stay wrong
-    if gpu.mig and gpu.mig.enabled and gpu.mode != VGPU:
-        await _divide_again(Handle(site, addresses[0]), gpu)
-
-
-async def _divide_again(handle: Handle, before: Gpu) -> None:
-    """A reset ends the instances, and no profile brings back those that were adopted as found."""
-    layout = tuple(structs.replace(each, device="") for each in before.slices)
-    await mode.set_mode(handle, on=True)
-    if layout:
-        await build.rebuild(handle, lambda report, _: work_for(report.instances, layout))
+    await restore.finish(site, addresses[0])

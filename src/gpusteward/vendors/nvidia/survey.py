@@ -31,6 +31,7 @@ from gpusteward.vendors.nvidia import (
     permissions,
     rdma,
     reset,
+    scrubbing,
     vgpus,
 )
 from gpusteward.vendors.nvidia.mig import caps
@@ -174,7 +175,8 @@ def _survey(
             labels={key: value for key, value in described.items() if "/cuda." not in key},
         )
     toolkit = hooks.toolkit(host, userland.driver)
-    return Survey(gpus, userland.shared, toolkit, described, _persistence_warnings(report))
+    warnings = _persistence_warnings(report) + scrubbing.warnings(host)
+    return Survey(gpus, userland.shared, toolkit, described, warnings)
 
 
 def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:

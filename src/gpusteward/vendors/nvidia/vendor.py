@@ -15,7 +15,7 @@ from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.host.devices import module_load
 from gpusteward.host.launch import Launcher
-from gpusteward.vendors import guests, model
+from gpusteward.vendors import guests, headroom, model
 from gpusteward.vendors.abilities import Incident, Installation, Layouts, Offering, Presentation
 from gpusteward.vendors.finding import Finding
 from gpusteward.vendors.model import Access, Device, Glance, Gpu, Node, Site, Survey
@@ -41,7 +41,7 @@ from gpusteward.vendors.nvidia import (
     visible,
     xid,
 )
-from gpusteward.vendors.nvidia.mig import build, caps, plan
+from gpusteward.vendors.nvidia.mig import build, caps, plan, restore
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE
 from gpusteward.vendors.nvidia.survey import ask_vgpu_types, take_survey
 from gpusteward.vendors.nvidia.tool import NvidiaSmi
@@ -90,6 +90,7 @@ class Nvidia:
 
     async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
         survey = await take_survey(site, functions, model.working(self, functions))
+        survey = await asyncio.to_thread(restore.applied, site, survey)
         return await asyncio.to_thread(node_access.added, site.host, survey)
 
     async def probe(
@@ -98,8 +99,14 @@ class Nvidia:
         view = access.view(CUDA_VISIBLE_DEVICES=device.id, CUDA_CACHE_DISABLE="1")
         # CUDA knows no PCI address for a MIG device, and may know none where there is no sysfs.
         unaddressed = device.id != gpu.uuid or not gpu.function.route
+        memory = await asyncio.to_thread(headroom.of_host, host) if gpu.unified_memory_mib else None
         request = cuda.CudaRequest(
-            gpu.function.address, depth, through_mps=bool(view.folders), instance=unaddressed
+            gpu.function.address,
+            depth,
+            through_mps=bool(view.folders),
+            instance=unaddressed,
+            uuid=device.id,
+            host_is_short=bool(headroom.shortage(memory)),
         )
         return await host.run(cuda.probe, request, mps.for_probe(view, depth), model.DEADLINE)
 
@@ -129,9 +136,11 @@ class Nvidia:
         return plan.plan_layouts(gpus, rules, purpose)
 
     async def partition(self, site: Site, step: Step) -> None:
+        restore.forget(site.host, step.gpus[0])
         await build.partition(site, step)
 
     async def carve(self, site: Site, address: str, places: Sequence[Slice]) -> None:
+        restore.forget(site.host, address)
         await build.carve(site, address, places)
 
     def present(

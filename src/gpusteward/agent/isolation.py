@@ -1,0 +1,69 @@
+"""Keeps what one tenant leaves on a device from the next, where the driver must be told to."""
+
+import asyncio
+import logging
+
+from gpusteward.agent.picture import Card, Picture
+from gpusteward.api.node import NodeSpec
+from gpusteward.api.profile import CONTAINER
+from gpusteward.host import pci
+from gpusteward.host.base import Host, HostError
+from gpusteward.vendors.abilities import TenantIsolator
+from gpusteward.vendors.model import Device
+
+log = logging.getLogger(__name__)
+
+
+def reconcile(host: Host, picture: Picture, spec: NodeSpec) -> str:
+    """Bring each GPU's isolation of processes to what its sharing needs. Return a warning.
+
+    It blocks.
+    """
+    warnings = [_reconcile_gpu(host, card, spec) for card in picture.cards]
+    return next(filter(None, warnings), "")
+
+
+async def clear_for_tenant(host: Host, card: Card, device: Device, spec: NodeSpec) -> None:
+    """Clear a device that a new pod is about to start on. Await it after any probe has ended.
+
+    It never fails the pod: where clearing fails, the driver isolates the pod's processes instead.
+    Like a probe's kernel it changes no setting, so it also runs on a paused node.
+    """
+    vendor = card.vendor
+    if not (spec.isolate_tenants and isinstance(vendor, TenantIsolator) and _serves(card)):
+        return
+    # A shared device needs no clearing once it is isolated, but one that sleeps must be woken.
+    if card.share(device).replicas == 1 or await asyncio.to_thread(_sleeps, host, card):
+        try:
+            await vendor.clear_device(host, card.gpu, device)
+        except HostError as error:
+            log.warning("cannot clear %s: %s", device.id, error, extra=card.log_fields)
+    await asyncio.to_thread(_reconcile_gpu, host, card, spec)
+
+
+def _reconcile_gpu(host: Host, card: Card, spec: NodeSpec) -> str:
+    vendor, gpu = card.vendor, card.gpu
+    if spec.is_read_only or not (isinstance(vendor, TenantIsolator) and _serves(card)):
+        return ""
+    try:
+        if not spec.isolate_tenants:
+            vendor.end_isolation(host, gpu)
+            return ""
+        shared = [device.id for device in gpu.devices if card.share(device).replicas > 1]
+        failures = vendor.isolate_processes(host, gpu, shared)
+    except HostError as error:
+        return f"the isolation of tenants on {card.title} cannot be set: {error}"
+    if not failures:
+        return ""
+    outcome = "so its processes take turns until the next"
+    return f"{card.title} was not cleared before its latest pod, {outcome}: {failures[0]}"
+
+
+def _serves(card: Card) -> bool:
+    """Whether it has devices for containers, and its survey is up to date."""
+    surveyed = any(s.device and s.fingerprint and not s.problem for s in card.subjects)
+    return surveyed and card.gpu.mode == CONTAINER
+
+
+def _sleeps(host: Host, card: Card) -> bool:
+    return pci.is_asleep(host, card.gpu.function.path)
