@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 
 from gpusteward.agent.picture import Card, Picture
 from gpusteward.api.node import NodeSpec
@@ -23,12 +24,19 @@ def reconcile(host: Host, picture: Picture, spec: NodeSpec) -> str:
     return next(filter(None, warnings), "")
 
 
-async def clear_for_tenant(host: Host, card: Card, device: Device, spec: NodeSpec) -> None:
-    """Clear a device that a new pod is about to start on. Await it after any probe has ended.
+async def clear_for_tenant(
+    host: Host, picture: Picture, spec: NodeSpec, device_ids: Collection[str]
+) -> None:
+    """Clear the devices that a new pod is about to start on. Await it once their probes have ended.
 
     It never fails the pod: where clearing fails, the driver isolates the pod's processes instead.
     Like a probe's kernel it changes no setting, so it also runs on a paused node.
     """
+    devices = ((card, d) for card in picture.cards for d in card.gpu.devices if d.id in device_ids)
+    await asyncio.gather(*(_clear(host, card, device, spec) for card, device in devices))
+
+
+async def _clear(host: Host, card: Card, device: Device, spec: NodeSpec) -> None:
     vendor = card.vendor
     if not (spec.isolate_tenants and isinstance(vendor, TenantIsolator) and _serves(card)):
         return

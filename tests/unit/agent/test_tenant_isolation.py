@@ -3,6 +3,7 @@
 import pytest
 
 from gpusteward.agent import isolation
+from gpusteward.agent.picture import Picture
 from gpusteward.api.change import Purpose
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import Rule, Selector
@@ -26,9 +27,9 @@ def cleanings(node):
 
 
 async def hand_over(node, partition=0):
-    card = node.agent.exporter.scene.cards[0]
-    host, device = SimulatedHost(node.machine), card.gpu.devices[partition]
-    await isolation.clear_for_tenant(host, card, device, node.request.spec)
+    picture = Picture(cards=node.agent.exporter.scene.cards)
+    ids = [picture.cards[0].gpu.devices[partition].id]
+    await isolation.clear_for_tenant(SimulatedHost(node.machine), picture, node.request.spec, ids)
 
 
 async def test_a_partition_is_cleared_for_its_next_tenant_and_no_setting_changes(bench):
