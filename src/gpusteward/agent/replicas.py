@@ -25,20 +25,29 @@ class Slot(NamedTuple):
 
 
 def offered_slots(card: Card) -> Iterator[Slot]:
-    devices = tuple(each.device for each in card.subjects if each.device)
-    groups: list[tuple[str, tuple[Device, ...]]] = [(each.id, (each,)) for each in devices]
-    if card.merged and devices:
-        groups = [(card.gpu.uuid, devices)]
-    for id, group in groups:
+    for id, group in _offered_groups(card):
         replicas = card.share(group[0]).replicas
         if replicas == 1:
             yield Slot(id, group)
         else:
-            yield from (Slot(replica_id(card, id, n), group, n) for n in range(replicas))
+            prefix = _replica_prefix(card, id)
+            yield from (Slot(f"{prefix}{place}", group, place) for place in range(replicas))
+
+
+def _offered_groups(card: Card) -> list[tuple[str, tuple[Device, ...]]]:
+    """Return each id that is offered or replicated, with the devices that it stands for."""
+    devices = tuple(each.device for each in card.subjects if each.device)
+    if card.merged and devices:
+        return [(card.gpu.uuid, devices)]
+    return [(device.id, (device,)) for device in devices]
 
 
 def replica_id(card: Card, id: str, place: int) -> str:
-    return f"{_split(card, id)[0]}{card.vendor.replica_mark}{place}"
+    return f"{_replica_prefix(card, id)}{place}"
+
+
+def _replica_prefix(card: Card, id: str) -> str:
+    return _split(card, id)[0] + card.vendor.replica_mark
 
 
 def slots_among(card: Card, ids: Iterable[str]) -> list[Slot]:
@@ -85,9 +94,14 @@ def held_devices(picture: Picture, held: Collection[str]) -> set[str]:
 
 def open_devices(card: Card, held: Collection[str]) -> set[str]:
     """Return the time-sliced devices with a free replica. A probe is only one more tenant there."""
-    free = (slot for slot in offered_slots(card) if slot.id not in held)
-    shares = ((each.id, card.share(each)) for slot in free for each in slot.devices)
-    return {id for id, share in shares if share.replicas > 1 and share.strategy == "time-slicing"}
+    with_room: set[str] = set()
+    for id, group in _offered_groups(card):
+        share = card.share(group[0])
+        replica_ids = (replica_id(card, id, place) for place in range(share.replicas))
+        time_sliced = share.replicas > 1 and share.strategy == "time-slicing"
+        if time_sliced and any(replica not in held for replica in replica_ids):
+            with_room.update(device.id for device in group)
+    return with_room
 
 
 def held_on(

@@ -23,7 +23,7 @@ from gpusteward.kubelet.podresources import KubeletView
 
 log = logging.getLogger(__name__)
 
-# A kubelet that disagrees with a list for this long has lost track of us.
+# A kubelet that stays on one outdated list for this long has lost track of us.
 _PATIENCE = 10.0
 # A plugin registers within this time of making its socket.
 _REGISTRATION_LAG = 10.0
@@ -41,6 +41,15 @@ class Delivery:
     error: str = ""
 
 
+@dataclass(frozen=True)
+class _Lag:
+    """The kubelet shows another list than the one that it was last sent."""
+
+    shown: frozenset[str]  # the healthy ids
+    since: float  # when it was first seen to show these
+    checked_at: float  # the last pass that saw them; the next one asks the kubelet after that
+
+
 class Outlet:
     def __init__(
         self,
@@ -54,8 +63,8 @@ class Outlet:
         self._known_rivals = known_rivals
         self._wake = wake
         self._endpoints: dict[str, Endpoint] = {}
-        # For each registered resource, since when the kubelet shows another list; None if not.
-        self._differs_since: dict[str, float | None] = {}
+        # For each registered resource; None while the kubelet shows our list.
+        self._lags: dict[str, _Lag | None] = {}
         # For each resource, when the kubelet last showed our list, on the clock of file times.
         self._confirmed_at: dict[str, float] = {}
         # For each resource that shows a rival's list, the sockets that cannot be the rival's.
@@ -80,7 +89,7 @@ class Outlet:
         deliveries = []
         for resource, listings in sorted(lists.items()):
             if rivals[resource]:
-                self._differs_since.pop(resource, None)
+                self._lags.pop(resource, None)
                 deliveries += [Delivery(resource, listings, rival=rivals[resource])] * bool(
                     listings
                 )
@@ -98,14 +107,18 @@ class Outlet:
             return Delivery(resource, listings, error=kubelet.silent)
         healthy = {each.id for each in listings if each.healthy}
         shown = kubelet.allocatable.get(resource, frozenset())
-        if endpoint.connected and resource in self._differs_since:
+        if endpoint.connected and resource in self._lags:
             if shown == healthy:
-                self._differs_since[resource] = None
+                self._lags[resource] = None
                 self._confirmed_at[resource] = time.time()
                 endpoint.asked_for_foreign_ids = False
                 return Delivery(resource, listings, endpoint.revision, serving=bool(healthy))
-            since = self._differs_since[resource] = self._differs_since[resource] or now
-            if now - since < _PATIENCE:
+            # Registering anew hangs up, and the kubelet fails every pod until it has a list again.
+            # So neither a list that keeps changing nor a slow pass may count against it.
+            lag = self._lags[resource]
+            lag = lag if lag and lag.shown == shown else _Lag(shown, now, now)
+            self._lags[resource] = _Lag(shown, lag.since, now)
+            if lag.checked_at - lag.since < _PATIENCE:
                 return Delivery(resource, listings, serving=bool(shown & healthy))
         try:
             await rpc.call(endpoint.register())
@@ -113,7 +126,7 @@ class Outlet:
             cause = f"cannot register at {self._folder / KUBELET_SOCKET}: {error}"
             return Delivery(resource, listings, error=cause)
         log.info("registered %s", resource)
-        self._differs_since[resource] = now
+        self._lags[resource] = _Lag(shown, now, now)
         return Delivery(resource, listings)
 
     def _rival(self, endpoint: Endpoint, kubelet: KubeletView) -> str:
