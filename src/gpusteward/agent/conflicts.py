@@ -48,7 +48,8 @@ def check_vgpu_config(node: Inventory, purpose: Purpose, found: Mapping[str, Tar
     gpus = [
         gpu
         for gpu in node.gpus
-        if found[gpu.address].own_vgpus and not (first_rule(purpose.rules, gpu) or Rule()).vgpu
+        if found[gpu.address].own_vgpus
+        if purpose.yields_to(purpose.vgpu) or not (first_rule(purpose.rules, gpu) or Rule()).vgpu
     ]
     if rules is not None and gpus and not any(first_rule(rules, gpu) for gpu in gpus):
         ids = ", ".join(sorted({gpu.device_id for gpu in gpus}))

@@ -8,7 +8,7 @@ from gpusteward.agent.dra.choice import named_by, possible, possible_rule
 from gpusteward.agent.functions import physical_rule, wanted_vfs, why_unreported
 from gpusteward.agent.inventory import Inventory, Target, makes_vgpus
 from gpusteward.agent.sharing import Terms, terms_for
-from gpusteward.agent.vgpus import wanted_vgpus
+from gpusteward.agent.vgpus import precedence_warning, profile_vgpus, wanted_vgpus
 from gpusteward.api.change import Purpose
 from gpusteward.api.layout import DRA, PLUGIN
 from gpusteward.api.node import GPUStatus
@@ -124,7 +124,7 @@ def _target(
         )
         return replace(_as_found(node, gpu), warning=warning)
     if mode == VGPU and makes_vgpus(gpu):
-        return _with_vgpus(node, purpose, gpu, rule)
+        return _with_vgpus(node, purpose, gpu)
     if mode == VGPU and not gpu.pci.parent:
         message = f"{gpu.title} has no virtual functions to give to VMs; valid modes for it: "
         raise RefusalError("NoVirtualFunctions", f"{message}{CONTAINER}, {PASSTHROUGH}")
@@ -182,16 +182,15 @@ def _awaits_identity(purpose: Purpose, gpu: GPUStatus) -> bool:
     return unseen and may_tell and hangs_on_identity(purpose.rules, gpu)
 
 
-def _with_vgpus(node: Inventory, purpose: Purpose, gpu: GPUStatus, rule: Rule) -> Target:
+def _with_vgpus(node: Inventory, purpose: Purpose, gpu: GPUStatus) -> Target:
+    own = profile_vgpus(gpu, purpose)
     if maker := node.vgpu_maker(gpu.vendor):
-        if rule.vgpu:
+        if own:
             message = f"profile {purpose.profile} sets vgpu, but operand {maker.name} makes them"
             raise RefusalError("VGPUsNotOurs", f"{message}; remove the field or disable it")
         return Target(VGPU)
-    counts = wanted_vgpus(gpu, rule.vgpu, purpose.vgpu)
-    overridden = rule.vgpu and purpose.vgpu.config not in ("", "default")
-    warning = f"profile {purpose.profile} overrides vGPU config {purpose.vgpu.config}"
-    return Target(VGPU, own_vgpus=True, vgpus=counts, warning=warning if overridden else "")
+    counts = wanted_vgpus(gpu, own, purpose.vgpu)
+    return Target(VGPU, own_vgpus=True, vgpus=counts, warning=precedence_warning(gpu, purpose))
 
 
 def _check_something_switches(

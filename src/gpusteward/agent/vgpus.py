@@ -1,9 +1,10 @@
 """Which vGPUs a GPU is to have, and whether they fit. No I/O."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 
-from gpusteward.api.change import VgpuRequest
+from gpusteward.api.change import Purpose, VgpuRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
@@ -15,6 +16,31 @@ Counts = dict[str, int]
 
 def describe(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in sorted(counts.items())) or "no vGPUs"
+
+
+def profile_vgpus(gpu: GPUStatus, purpose: Purpose) -> Counts:
+    """Return the vGPUs that the profile gives a GPU, unless the node's own label goes first."""
+    rule, request = first_rule(purpose.rules, gpu), purpose.vgpu
+    label_wins = purpose.yields_to(request) and _has_entry(gpu, request)
+    return rule.vgpu if rule and not label_wins else {}
+
+
+def precedence_warning(gpu: GPUStatus, purpose: Purpose) -> str:
+    """Say which of the profile and the config overrides the other, if they differ for a GPU."""
+    rule, request = first_rule(purpose.rules, gpu), purpose.vgpu
+    is_asked = request.labelled or request.config not in ("", "default")
+    if not (rule and rule.vgpu and is_asked and _has_entry(gpu, request)):
+        return ""
+    with contextlib.suppress(RefusalError):  # the one that loses may be flawed
+        if wanted_vgpus(gpu, rule.vgpu, request) == wanted_vgpus(gpu, {}, request):
+            return ""
+    if purpose.yields_to(request):
+        return f"vGPU config {request.config} overrides profile {purpose.profile}"
+    return purpose.override_warning("vGPU", request.config)
+
+
+def _has_entry(gpu: GPUStatus, request: VgpuRequest) -> bool:
+    return request.rules is None or first_rule(request.rules, gpu) is not None
 
 
 def wanted_vgpus(gpu: GPUStatus, own: Counts, request: VgpuRequest) -> Counts | None:

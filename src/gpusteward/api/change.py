@@ -54,6 +54,7 @@ class VgpuRequest(Model, frozen=True):
         tuple[Rule, ...] | None, doc("The config's entries, if it is from a ConfigMap.")
     ] = None
     problem: Annotated[Message, doc("Why the config cannot be used.")] = ""
+    labelled: Annotated[bool, doc("The node's label names it, not the policy's default.")] = False
 
 
 class Purpose(Model, frozen=True):
@@ -79,9 +80,16 @@ class Purpose(Model, frozen=True):
     sriov_report: Annotated[SriovReport, doc("For each GPU whose rule names none.")] = "vfs"
     default_allocation: Annotated[Allocation, doc("For each GPU whose rule names none.")] = PLUGIN
 
-    def yields_to(self, request: VendorRequest) -> bool:
+    def yields_to(self, request: VendorRequest | VgpuRequest) -> bool:
         """A profile wins over a vendor's config, unless only the latter is named by a label."""
         return self.profile_is_default and request.labelled
+
+    def override_warning(self, kind: str, config: str) -> str:
+        """Return the agent's warning that the profile overrides a vendor's config.
+
+        The controller looks for it, to keep that config's state label from saying success.
+        """
+        return f"profile {self.profile} overrides {kind} config {config}"
 
 
 class OperandUse(Model, frozen=True):

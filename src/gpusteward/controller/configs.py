@@ -82,13 +82,13 @@ def unknown(source: str, value: str, kind: str, valid: Collection[str]) -> str:
 
 def _vgpu(choice: _Choice) -> VgpuRequest:
     if choice.source is None:
-        return VgpuRequest(choice.name)
+        return VgpuRequest(choice.name, labelled=choice.labelled)
     named = _Choice(VGPU, choice.name or "default", choice.labelled, choice.source)
     found = named.find()
     found = named.unknown() if found is None else found
     if isinstance(found, Flaw):
-        return VgpuRequest(choice.name, problem=clip(found.message))
-    return VgpuRequest(named.name, found)
+        return VgpuRequest(choice.name, problem=clip(found.message), labelled=choice.labelled)
+    return VgpuRequest(named.name, found, labelled=choice.labelled)
 
 
 def _mig(choice: _Choice) -> MigRequest:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpusteward.api import names
+from gpusteward.api.change import VgpuRequest
+from gpusteward.api.configs import VendorRequest
 from gpusteward.api.meta import Condition, condition, find_condition
 from gpusteward.api.node import ResourceStatus, State
 from gpusteward.api.profile import VGPU
@@ -105,8 +107,29 @@ def _state_labels(node: NodeRecord, gpu_node: GPUNodeRecord | None, state: State
         any(each.creates_vgpus for each in spec.operands) or key in node.labels.keys() - node.owned
     )
     if VGPU in asked and not theirs:
-        labels[key] = state
+        label = node.labels.get(names.VGPU_CONFIG, "")
+        if shown := _config_state(gpu_node, "vGPU", purpose.vgpu, label, state):
+            labels[key] = shown
     return labels
+
+
+def _config_state(
+    gpu_node: GPUNodeRecord,
+    kind: str,
+    request: VendorRequest | VgpuRequest,
+    label: str,
+    state: State,
+) -> str:
+    """Return the state of one vendor's config, given the node's label for it. Empty: none."""
+    spec, report = gpu_node.spec, gpu_node.status or Report()
+    # Without a policy the spec is frozen, and no longer follows the label.
+    is_current = label.lower() == request.config.lower() if label else not request.labelled
+    if not (spec.refusal or is_current):
+        return "pending"
+    overridden = spec.purpose.override_warning(kind, request.config) in report.warnings
+    if state == "success" and overridden:
+        return "failed" if label else ""  # a default is there to be overridden
+    return state
 
 
 def _vendor_states(
@@ -118,10 +141,11 @@ def _vendor_states(
     spec, report, found = gpu_node.spec, gpu_node.status or Report(), {}
     settled = find_condition(report.conditions, names.SETTLED)
     nvidia = {"pending": "rebooting"} if settled and settled.reason == names.REBOOTING else {}
-    for vendor, label, key, request, spelling in (
-        ("nvidia", names.MIG_CONFIG, names.MIG_CONFIG_STATE, spec.purpose.mig, nvidia),
+    for vendor, kind, label, key, request, spelling in (
+        ("nvidia", "MIG", names.MIG_CONFIG, names.MIG_CONFIG_STATE, spec.purpose.mig, nvidia),
         (
             "amd",
+            "partition",
             names.PARTITION_CONFIG,
             names.PARTITION_CONFIG_STATE,
             spec.purpose.partitions,
@@ -133,11 +157,7 @@ def _vendor_states(
         if (asked or request.config) and (
             report.has(vendor) if report.gpus else key in node.labels
         ):
-            # Without a policy the spec is frozen, and no longer follows the label.
-            taken_up = spec.refusal or asked.lower() == (
-                request.config.lower() if request.labelled else ""
-            )
-            shown = state if taken_up else "pending"
+            shown = _config_state(gpu_node, kind, request, asked, state)
             found[key] = spelling.get(shown, shown)
     return found
 

@@ -170,6 +170,54 @@ async def test_one_syntax_serves_every_vgpu_interface(bench, hardware, chosen, o
     assert (state_of(node)[1], node.asks) == ({resource: 4}, asks)
 
 
+FOUR, EIGHT = {"nvidia.com/GRID_T4-4Q": 4}, {"nvidia.com/GRID_T4-8Q": 2}
+PROFILE_WINS = ("profile p overrides vGPU config T4-4Q",)
+
+
+@pytest.mark.parametrize(
+    ("is_default", "config", "labelled", "offered", "warnings"),
+    [
+        (True, "T4-4Q", True, FOUR, ("vGPU config T4-4Q overrides profile p",)),
+        (True, "T4-4Q", False, EIGHT, PROFILE_WINS),
+        (False, "T4-4Q", True, EIGHT, PROFILE_WINS),
+        (False, "T4-8Q", True, EIGHT, ()),
+        (False, "T4-5Q", True, EIGHT, ("profile p overrides vGPU config T4-5Q",)),
+        (True, "", False, EIGHT, ()),
+    ],
+)
+async def test_the_vgpu_label_wins_over_the_default_profile_only(
+    bench, is_default, config, labelled, offered, warnings
+):
+    purpose = Purpose(
+        VGPU,
+        profile="p",
+        rules=(Rule(vgpu={"T4-8Q": 2}),),
+        profile_is_default=is_default,
+        vgpu=VgpuRequest(config, labelled=labelled),
+    )
+    node = await bench("t4,driver=vgpu", purpose=purpose)
+    status = await node.settled()
+    assert (status.state, node.offered(), status.warnings) == ("success", offered, warnings)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"problem": "there is no such config"}, {"rules": (Rule(Selector(index=(5,))),)}],
+    ids=["unknown", "for other GPUs"],
+)
+async def test_the_default_profile_does_not_hide_a_wrong_vgpu_label(bench, config):
+    purpose = Purpose(
+        VGPU,
+        profile="p",
+        rules=(Rule(vgpu={"T4-8Q": 2}),),
+        profile_is_default=True,
+        vgpu=VgpuRequest("mine", labelled=True, **config),
+    )
+    node = await bench("t4,driver=vgpu", purpose=purpose)
+    await node.settled()
+    assert node.condition("Settled").reason == "BadVGPUConfig"
+
+
 async def test_a_missing_vgpu_fails_the_verdict_until_it_is_back(bench):
     node = await bench("t4,driver=vgpu", purpose=Purpose(VGPU))
     lost = (await node.settled("1/1")).gpus[0].devices[0].id

@@ -173,6 +173,48 @@ def test_each_vendors_state_label_has_its_spelling(record, node, expected):
     assert (labels.get(MIG_STATE), labels.get(AMD_STATE)) == expected
 
 
+VGPU_LABELS = {names.MODE: "vm-vgpu", names.VGPU_CONFIG: "T4-4Q"}
+
+
+def test_the_agent_is_told_whether_the_vgpu_config_is_the_nodes_own():
+    policy = {"nvidia": {"vgpuConfig": {"default": "T4-8Q"}}}
+    assert request(VGPU_LABELS, policy).purpose.vgpu.labelled
+    assert not request({}, policy).purpose.vgpu.labelled
+
+
+@pytest.mark.parametrize(
+    ("labels", "config", "key", "failed"),
+    [
+        ({MIG: "halves"}, "MIG config halves", MIG_STATE, "failed"),
+        ({AMD: "dpx-nps1"}, "partition config dpx-nps1", AMD_STATE, "failure"),
+        (VGPU_LABELS, "vGPU config T4-4Q", names.VGPU_CONFIG_STATE, "failed"),
+    ],
+)
+def test_a_state_label_does_not_say_success_for_an_overridden_config(labels, config, key, failed):
+    labels = labels | {names.PROFILE: "p"}
+
+    def states(*warnings):
+        record = changed(gpu_node(warnings=warnings), spec=request(labels))
+        shown = published(record, replace(NODE, labels=labels)).labels
+        return shown[names.STATE], shown[key]
+
+    assert states(f"profile p overrides {config}") == ("success", failed)
+    assert states(f"{config} overrides profile p") == states() == ("success", "success")
+
+
+def test_a_default_config_that_is_overridden_has_no_state_label():
+    policy = {"defaultProfile": "p", "nvidia": {"migConfig": {"default": "all-balanced"}}}
+    record = gpu_node(warnings=["profile p overrides MIG config all-balanced"])
+    shown = published(changed(record, spec=request({}, policy)), replace(NODE, labels={}))
+    assert (shown.labels[names.STATE], shown.labels.get(MIG_STATE)) == ("success", None)
+
+
+def test_a_vgpu_label_that_a_frozen_node_has_not_taken_up_is_pending():
+    node = replace(NODE, labels=VGPU_LABELS | {names.VGPU_CONFIG: "T4-8Q"})
+    shown = published(changed(gpu_node(), spec=request(VGPU_LABELS)), node).labels
+    assert shown[names.VGPU_CONFIG_STATE] == "pending"
+
+
 def test_only_intels_annotation_gets_through_and_it_stays_while_unknown():
     ours = {names.INTEL_REGISTER: "igpu,card0"}
     node = replace(NODE, annotations=ours)
