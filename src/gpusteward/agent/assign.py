@@ -8,11 +8,13 @@ from msgspec import structs
 from gpusteward.agent.change import Plan, plan_or_fall_back
 from gpusteward.agent.daemons import is_set_up
 from gpusteward.agent.inventory import Inventory, Target
+from gpusteward.agent.layouts import SHARING_LOST
 from gpusteward.agent.memory import Course, Refused, Service
 from gpusteward.agent.picture import Card, Picture
 from gpusteward.agent.present import mixed_vendors, present
 from gpusteward.agent.replicas import device_holders
 from gpusteward.agent.vgpus import describe
+from gpusteward.api.change import Purpose, Step
 from gpusteward.api.node import DeviceStatus, DraSupport, GPUStatus, NodeSpec
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
 from gpusteward.host.vfio import is_vfio
@@ -56,12 +58,24 @@ def assign(
     )
     plan, refused = _plan(inventory, spec, course)
 
-    assigned = [_with_allocation(_assigned(card, found, plan), course, plan) for card in before]
-    assigned = [_with_shares(card, course, plan) for card in assigned]
+    # The GPUs of a paused node serve by its last request, since some edits take no step.
+    applied = _applied(course)
+    postponed = spec.paused and bool(applied) and plan.purpose not in (None, applied[0])
+    in_force = plan_or_fall_back(inventory, applied[0], "", applied[1:]) if postponed else plan
+    assigned = [
+        card if postponed and card.in_service else _assigned(card, before, found, in_force)
+        for card in before
+    ]
+    if postponed and not plan.steps:
+        plan = replace(plan, steps=tuple(_postponed_steps(assigned, before, found, plan)))
+
+    assigned = [_with_allocation(card, course, in_force) for card in assigned]
+    assigned = [_with_shares(card, course, in_force) for card in assigned]
     cards = tuple(_one_device_a_group([_behind_daemon(card) for card in assigned]))
     picture = replace(found, cards=cards, warnings=(*plan.warnings, *found.warnings))
-    mixed = mixed_vendors(picture, plan, course)
-    picture = present(picture, plan, spec, mixed)
+    mixed = mixed_vendors(picture, in_force, course)
+    cards = tuple(_shared_by_new_names(card, in_force, mixed) for card in cards)
+    picture = present(replace(picture, cards=cards), in_force, spec, mixed)
 
     served = {
         card.address: course.served[card.address]
@@ -74,7 +88,7 @@ def assign(
     course = structs.replace(
         course, served=served, refused=refused, mixed=mixed, overviews=overviews
     )
-    if plan.purpose is not None and not (found.stale or plan.steps):
+    if plan.purpose is not None and not (found.stale or plan.steps or postponed):
         # A lost GPU refuses nothing now, and may when it is back. So the older request is kept.
         unsure = any(card.wiring.lost for card in found.cards)
         if unsure and course.reached not in (None, plan.purpose):
@@ -85,18 +99,44 @@ def assign(
 
 
 def _plan(node: Inventory, spec: NodeSpec, course: Course) -> tuple[Plan, Refused | None]:
-    """Going back to VFIO hides a flaw that only a driver shows. It must not be tried for ever."""
-    earlier = [each for each in (course.begun, course.reached) if each is not None]
-    plan = plan_or_fall_back(node, spec.purpose, spec.refusal, earlier)
+    """Return the plan, and a refusal to remember because its cause is not always in sight.
+
+    Going back to VFIO hides a flaw that only a driver shows, and a reboot ends the instances
+    whose sharing was at stake. The request must not be taken up then.
+    """
+    earlier = _applied(course)
+    plan = plan_or_fall_back(node, spec.purpose, spec.refusal, earlier, spec.resource_names)
     actions = {step.action for step in plan.steps}
-    if plan.refusal and course.begun == spec.purpose and "Bind" in actions:
-        return plan, Refused(spec.purpose, plan.refusal.message)
+    if plan.refusal:
+        goes_back = course.begun == spec.purpose and "Bind" in actions
+        if goes_back or (plan.refusal.reason == SHARING_LOST and plan.purpose is not None):
+            return plan, Refused(spec.purpose, plan.refusal.message)
     if course.refused is None or course.refused.purpose != spec.purpose:
         return plan, None
-    if plan.refusal is None and "Restore" in actions:
-        others = [each for each in earlier if each != spec.purpose]
-        plan = plan_or_fall_back(node, spec.purpose, course.refused.message, others)
-    return plan, course.refused
+    if plan.refusal:
+        return plan, course.refused
+    others = [each for each in earlier if each != spec.purpose]
+    fallback = plan_or_fall_back(node, spec.purpose, course.refused.message, others)
+    coming = any(fallback.targets[gpu.address].mode and not gpu.in_service for gpu in node.gpus)
+    return (fallback, course.refused) if coming or "Restore" in actions else (plan, None)
+
+
+def _applied(course: Course) -> list[Purpose]:
+    """Return the requests that the node has been changed for, the latest first."""
+    return [purpose for purpose in (course.begun, course.reached) if purpose is not None]
+
+
+def _postponed_steps(
+    assigned: Sequence[Card], before: Sequence[Card], found: Picture, plan: Plan
+) -> Iterator[Step]:
+    """Name what a paused node would begin or cease to offer. These steps are only waited for."""
+    for card, as_served in zip(assigned, before, strict=True):
+        vendor, gpus = card.vendor.name, (card.address,)
+        wanted = _assigned(as_served, before, found, plan).in_service
+        if wanted and not card.in_service:
+            yield Step("Share", f"offer {card.title}", vendor, gpus)
+        elif card.in_service and not wanted:
+            yield Step("Retire", f"stop offering {card.title}", vendor, gpus)
 
 
 def _stale(card: Card, found: Picture) -> bool:
@@ -140,6 +180,7 @@ def _for_planning(card: Card, tenancy: Tenancy) -> GPUStatus:
             each.id,
             each.resource,
             healthy=False,
+            selector=each.guest.selector if each.guest else "",
             names=each.names,
             share=card.share(each),
             holders=holders.get(each.id, ()),
@@ -150,8 +191,9 @@ def _for_planning(card: Card, tenancy: Tenancy) -> GPUStatus:
     return structs.replace(card.described(), devices=devices)
 
 
-def _assigned(card: Card, found: Picture, plan: Plan) -> Card:
+def _assigned(card: Card, cards: Sequence[Card], found: Picture, plan: Plan) -> Card:
     target, stale = plan.targets[card.address], _stale(card, found)
+    awaits_relative = not card.in_service and _has_relative_to_empty(card, cards, plan)
     if card.in_service and (stale or card.address in plan.touched):
         return card
     card = replace(card, mode=target.mode, in_service=False, left_alone=target.why_not)
@@ -162,9 +204,23 @@ def _assigned(card: Card, found: Picture, plan: Plan) -> Card:
         return replace(card, subjects=tuple(waiting))
     if not all(step.keeps for step in plan.steps if card.address in step.gpus):
         return _between_setups(card, target)
+    if awaits_relative:
+        return replace(card, subjects=())
     if card.gpu.mode == VGPU and not (card.gpu.devices or card.gpu.problem):
         return replace(card, mode=None, left_alone="it has been given no vGPUs", subjects=())
     return replace(card, in_service=True)
+
+
+def _has_relative_to_empty(card: Card, cards: Sequence[Card], plan: Plan) -> bool:
+    """Whether a function's PF, or one of its VFs, still serves and is to be emptied.
+
+    They are the same hardware, so the one that takes over would share it with the other's pods.
+    """
+    return any(
+        other.in_service and other.address in plan.disrupted
+        for other in cards
+        if other.wiring.parent == card.address or other.address == card.wiring.parent
+    )
 
 
 def _between_setups(card: Card, target: Target) -> Card:
@@ -200,6 +256,23 @@ def _with_shares(card: Card, course: Course, plan: Plan) -> Card:
     if service and earlier.keys() & shares:
         return replace(card, shares=shares, naming=service.naming, merged=service.merged)
     return replace(card, shares=shares, naming=terms.naming, merged=terms.merges(card.gpu.slices))
+
+
+def _shared_by_new_names(card: Card, plan: Plan, mixed: Collection[str]) -> Card:
+    """Share a GPU's devices as the config says of their new names, when layouts rename them.
+
+    This evicts nobody: a held device is offered to no other pod until it is free.
+    """
+    terms = plan.targets[card.address].terms
+    old = terms.before_renaming(card.naming, mixed=card.mixed)
+    if old == terms or terms.mixed != (card.vendor.name in mixed):
+        return card
+    renamed = {
+        device.id: terms.share(device.names)
+        for device in card.gpu.devices
+        if card.shares.get(device.id) == old.share(device.names)
+    }
+    return replace(card, shares={**card.shares, **renamed})
 
 
 def _behind_daemon(card: Card) -> Card:

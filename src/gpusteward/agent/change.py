@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
+from gpusteward.agent.conflicts import check_resource_names
 from gpusteward.agent.daemons import daemon_operands, daemon_steps, wanted_clients
 from gpusteward.agent.inventory import Inventory, Target, makes_vgpus
-from gpusteward.agent.layouts import named, plan_layouts, unused_sharing
+from gpusteward.agent.layouts import check_sharing_kept, named, plan_layouts, unused_sharing
 from gpusteward.agent.reloads import plan_reload
 from gpusteward.agent.sharing import share_step
 from gpusteward.agent.target import as_served, targets
@@ -18,6 +19,7 @@ from gpusteward.agent.vgpus import describe, only_adds
 from gpusteward.api.change import Action, OperandUse, Purpose, Step
 from gpusteward.api.layout import DRA
 from gpusteward.api.node import GPUStatus
+from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
 from gpusteward.api.refusal import RefusalError
 from gpusteward.host.vfio import is_vfio, leaves_group_viable
@@ -94,9 +96,12 @@ def _waits_for(step: Step, earlier: Step) -> bool:
     return earlier.action not in SELF_CONTAINED or bool(set(step.gpus) & set(earlier.gpus))
 
 
-def plan_change(node: Inventory, purpose: Purpose) -> Plan:
-    """Raises RefusalError."""
+def plan_change(
+    node: Inventory, purpose: Purpose, model_names: Sequence[ResourceName] = ()
+) -> Plan:
+    """Raises RefusalError. The policy's `model_names` take no step, and are only checked."""
     wanted = targets(node, purpose)
+    check_resource_names(node.gpus, purpose, wanted, model_names)
     operands = operands_for(node, {address: each.mode for address, each in wanted.items()})
     steps: list[Step] = []
     services: list[str] = []
@@ -108,6 +113,7 @@ def plan_change(node: Inventory, purpose: Purpose) -> Plan:
             warnings.append(f"another {vendor} driver container serves; ours starts once it stops")
         layouts = plan_layouts(gpus, wanted, purpose)
         wanted |= named(gpus, wanted, layouts, purpose)
+        check_sharing_kept(gpus, wanted, layouts, purpose)
         clients |= {g.address: wanted_clients(node, g, wanted[g.address], layouts) for g in gpus}
         own = [*_vendor_steps(node, vendor, wanted, operands), *layouts.steps]
         reload = plan_reload(node, vendor, wanted, purpose, operands, own)
@@ -131,13 +137,17 @@ def in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def plan_or_fall_back(
-    node: Inventory, purpose: Purpose, bad: str, earlier: Sequence[Purpose]
+    node: Inventory,
+    purpose: Purpose,
+    bad: str,
+    earlier: Sequence[Purpose],
+    model_names: Sequence[ResourceName] = (),
 ) -> Plan:
     """A refused request leaves the node to the first of the `earlier` ones that can be met."""
     try:
         if bad:
             raise RefusalError("BadRequest", bad)
-        return plan_change(node, purpose)
+        return plan_change(node, purpose, model_names)
     except RefusalError as refusal:
         if earlier:
             return replace(plan_or_fall_back(node, earlier[0], "", earlier[1:]), refusal=refusal)

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpusteward.agent.inventory import Inventory, Target
+from gpusteward.agent.inventory import Inventory, Target, model_resource
 from gpusteward.api import names
 from gpusteward.api.change import Purpose
+from gpusteward.api.layout import PLUGIN
 from gpusteward.api.node import GPUStatus
+from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
+from gpusteward.compat.kubevirt import vm_resource_kind
 from gpusteward.host.vfio import is_vfio
 
 _INERT = ("", "pci-stub")  # drivers that do nothing with a device
@@ -55,6 +58,42 @@ def check_vgpu_config(node: Inventory, purpose: Purpose, found: Mapping[str, Tar
         ids = ", ".join(sorted({gpu.device_id for gpu in gpus}))
         message = f"vGPU config {purpose.vgpu.config} has no entry for this node's GPUs ({ids})"
         raise RefusalError("BadVGPUConfig", f"{message}; choose another with {names.VGPU_CONFIG}")
+
+
+def check_resource_names(
+    gpus: Sequence[GPUStatus],
+    purpose: Purpose,
+    found: Mapping[str, Target],
+    model_names: Sequence[ResourceName],
+) -> None:
+    """Refuse a VM's resource name for containers, even if this node has no GPU for VMs.
+
+    The scheduler pools a name across the cluster, so a VM would be sent to a container's device.
+    """
+    for gpu in gpus:
+        target = found[gpu.address]
+        if target.mode != CONTAINER or target.allocation != PLUGIN:
+            continue
+        config = f"device plugin config {purpose.sharing.config}"
+        given = [(config, entry.rule.resource_name) for entry in target.terms.by_resource]
+        given.append(("the policy's resourceNames", model_resource(gpu.model, model_names)))
+        if name := target.terms.rule.resource_name:
+            given = [(f"profile {purpose.profile}", name)]
+        for source, name in given:
+            if taken := name and vm_device_named(name, gpus):
+                message = f"{source} would offer {gpu.title} to containers as {name}"
+                hint = f"VMs get {taken} under that name; choose another"
+                raise RefusalError("ResourceNameTaken", f"{message}, but {hint}")
+
+
+def vm_device_named(name: str, gpus: Sequence[GPUStatus]) -> str:
+    """Say what VMs get under a resource name, here or on any node. Empty if it is free."""
+    for gpu in gpus:
+        if any(device.selector and device.resource == name for device in gpu.devices):
+            return gpu.title
+    # A board that is in no database is passed through under its device id.
+    unlisted = (gpu.title for gpu in gpus if name == f"{gpu.vendor}.com/{gpu.device_id}")
+    return vm_resource_kind(name) or next(unlisted, "")
 
 
 def check_driver(node: Inventory, vendor: str, found: Mapping[str, Target]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from gpusteward.agent.dra.choice import Unmet
 from gpusteward.agent.sharing import Terms
@@ -9,6 +10,7 @@ from gpusteward.agent.vgpus import Counts
 from gpusteward.api.change import Build, OperandUse, Step
 from gpusteward.api.layout import PLUGIN, Allocation
 from gpusteward.api.node import DraSupport, DriverStatus, GPUStatus
+from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import VGPU, Mode, Rule
 from gpusteward.vendors.abilities import Virtualizer
 from gpusteward.vendors.registry import BY_NAME
@@ -103,3 +105,9 @@ class Inventory:
 
 def makes_vgpus(gpu: GPUStatus) -> bool:
     return isinstance(BY_NAME[gpu.vendor], Virtualizer)
+
+
+def model_resource(model: str, names: Sequence[ResourceName]) -> str:
+    """Return the policy's resource name for a model of GPU. Empty if it gives none."""
+    matching = (entry.name for entry in names if fnmatchcase(model.lower(), entry.model.lower()))
+    return next(matching, "")

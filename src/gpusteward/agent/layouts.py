@@ -7,6 +7,7 @@ from msgspec import structs
 
 from gpusteward.agent.inventory import Target
 from gpusteward.api.change import Purpose
+from gpusteward.api.configs import SharedResource
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import CONTAINER
@@ -17,6 +18,7 @@ from gpusteward.vendors.model import whole_name
 from gpusteward.vendors.registry import BY_NAME
 
 _LAYOUT_FIELDS = ("mig", "partition", "sriov")
+SHARING_LOST = "SharingLost"
 
 
 def plan_layouts(
@@ -83,10 +85,35 @@ def named(
     return {gpu.address: settled(gpu.address) for gpu in serving}
 
 
+def check_sharing_kept(
+    gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], layouts: Layouts, purpose: Purpose
+) -> None:
+    """Refuse a layout that would rename another GPU's devices out of the config that shares them.
+
+    Pods that ask for the shared resource would find it gone from a GPU that nobody changed.
+    """
+    for gpu in gpus:
+        terms = wanted[gpu.address].terms
+        present = terms.before_renaming(gpu.naming, mixed=gpu.mixed)
+        sizes = {device.names[-1] for device in gpu.devices if device.names}
+        if not gpu.in_service or layouts.names.get(gpu.address, sizes) != sizes:
+            continue
+        for device in gpu.devices:
+            entry = present.entry(device.names)
+            if entry and device.share.replicas > 1 and not terms.entry(device.names):
+                message = (
+                    f"with several sizes on the node, the devices of {gpu.title} would become "
+                    f"{device.names[-1]}, and device plugin config {purpose.sharing.config} shares "
+                    f"them only as {entry.resource}; list the new name there too, or set "
+                    "migStrategy to mixed to end their sharing"
+                )
+                raise RefusalError(SHARING_LOST, message)
+
+
 def unused_sharing(
     gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], layouts: Layouts, purpose: Purpose
 ) -> list[str]:
-    """Warn of a vendor's sharing config that fits nothing, since the node succeeds all the same."""
+    """Warn of a vendor's sharing config that fits nothing, or of an entry that ceases to fit."""
     request, whole = purpose.sharing, whole_name(BY_NAME[gpus[0].vendor])
     terms = {gpu.address: wanted[gpu.address].terms for gpu in gpus if gpu.vendor == request.vendor}
     fits = [
@@ -98,7 +125,19 @@ def unused_sharing(
     if request.resources and fits and not any(fits):
         shared = ", ".join(dict.fromkeys(each.resource for each in request.resources))
         return [f"device plugin config {request.config} is for none of these devices: {shared}"]
-    return []
+    in_use = {
+        entry.resource
+        for gpu in gpus
+        if gpu.address in terms and gpu.in_service
+        for present in [terms[gpu.address].before_renaming(gpu.naming, mixed=gpu.mixed)]
+        for device in gpu.devices
+        if device.share.replicas > 1 and (entry := present.entry(device.names))
+    }
+    staying = {fit.resource for fit in fits if isinstance(fit, SharedResource)}
+    return [
+        f"no device will be left of {resource}, which device plugin config {request.config} shares"
+        for resource in (sorted(in_use - staying) if fits else ())
+    ]
 
 
 def _present_names(gpu: GPUStatus, layouts: Layouts) -> list[str]:

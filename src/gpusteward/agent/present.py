@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from gpusteward.agent.change import Plan
+from gpusteward.agent.conflicts import vm_device_named
+from gpusteward.agent.inventory import model_resource
 from gpusteward.agent.memory import Course
 from gpusteward.agent.picture import Card, Picture, with_labels
 from gpusteward.api.layout import PLUGIN, Naming
@@ -86,6 +87,5 @@ def _as_named(card: Card, device: Device) -> Device:
 
 
 def _alias(card: Card, names: Sequence[ResourceName]) -> str:
-    model = card.gpu.model.lower()
-    matching = (each.name for each in names if fnmatchcase(model, each.model.lower()))
-    return next(matching, "") if card.mode == CONTAINER else ""
+    name = model_resource(card.gpu.model, names) if card.mode == CONTAINER else ""
+    return "" if name and vm_device_named(name, [card.described()]) else name

@@ -1,7 +1,7 @@
 """How each device is to be shared, and what it takes to get there. No I/O."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpusteward.api.change import Purpose, Step
 from gpusteward.api.configs import SharedResource
@@ -25,13 +25,18 @@ class Terms:
     def merges(self, slices: Sequence[Slice]) -> bool:
         return self.naming == "none" and bool(slices)
 
-    def entry(self, names: Sequence[str]) -> Rule | None:
+    def entry(self, names: Sequence[str]) -> SharedResource | None:
         """Return what the vendor's config says of a device, given the vendor's names for it."""
         called = names[:1] if self.naming == "none" else names[-1:] if self.mixed else names
-        return next((each.rule for each in self.by_resource if each.resource in called), None)
+        return next((each for each in self.by_resource if each.resource in called), None)
+
+    def before_renaming(self, naming: Naming, *, mixed: bool) -> "Terms":
+        """Return the terms under a GPU's present names, if only the node's layouts change those."""
+        return replace(self, mixed=mixed) if naming == self.naming == "auto" else self
 
     def share(self, names: Sequence[str]) -> Share:
-        rule = self.entry(names) or self.rule
+        entry = self.entry(names)
+        rule = entry.rule if entry else self.rule
         name = self.rule.resource_name or rule.resource_name
         if (rule.replicas or 1) == 1:
             return Share(resource_name=name)
@@ -51,8 +56,7 @@ def terms_for(gpu: GPUStatus, rule: Rule, purpose: Purpose) -> Terms:
     if gpu.vendor != request.vendor or not (request.config or request.problem):
         return Terms(rule)
     if rule.replicas is not None and not purpose.yields_to(request):
-        warning = f"profile {purpose.profile} overrides device plugin config {request.config}"
-        return Terms(rule, warning=warning)
+        return Terms(rule, warning=purpose.override_warning("device plugin", request.config))
     if request.problem:
         raise RefusalError("BadSharingConfig", request.problem)
     entries = tuple(each for each in request.resources if selects(each.rule.select, gpu))
@@ -63,9 +67,17 @@ def share_step(gpu: GPUStatus, devices: Sequence[DeviceStatus], terms: Terms) ->
     """Return the step for those of a GPU's devices that no other step removes."""
     wanted = {each.id: terms.share(each.names) for each in devices}
     regrouped = gpu.merged != terms.merges(gpu.slices)
-    # Names that follow other GPUs' layouts take no step, as those must not disturb this GPU.
+    # Names that follow the node's layouts take no step, and nor does the sharing that goes by
+    # those names, as a change to another device must not disturb this one's pods.
     renamed = gpu.naming != terms.naming
-    changed = [each for each in devices if regrouped or renamed or each.share != wanted[each.id]]
+    present = terms.before_renaming(gpu.naming, mixed=gpu.mixed)
+    changed = [
+        device
+        for device in devices
+        if regrouped
+        or renamed
+        or device.share not in (wanted[device.id], present.share(device.names))
+    ]
     if not changed:
         return None
 

@@ -130,6 +130,32 @@ async def test_a_vf_that_is_no_longer_to_be_offered_is_emptied_first(bench):
     assert not node.machine.journal
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "offered"),
+    [
+        (profile(), profile(report="pf"), {I915: 1}),
+        (profile(report="pf"), profile(), {I915: 2}),
+        (profile(), profile(vf_mode=PASSTHROUGH), {I915: 1, FOR_VMS: 2}),
+    ],
+    ids=["to pf", "to vfs", "to VMs"],
+)
+async def test_a_function_is_offered_only_once_those_that_it_replaces_are_empty(
+    bench, old, new, offered
+):
+    node = await bench("flex-170,vfs=2", purpose=old)
+    await reach(node)
+    await given(node, "train")
+    before = ever_offered(node)
+    node.granting = False
+    node.amend(purpose=new)
+    await node.waits("Queued")
+    node.granting = True
+    await node.waits("Emptying")
+    assert ever_offered(node) == before
+    node.kubelet.release("train")
+    assert await reach(node) == offered
+
+
 async def test_offering_more_disturbs_no_pod(bench):
     node = await bench("flex-170,vfs=2")
     await reach(node)
