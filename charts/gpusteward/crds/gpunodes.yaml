@@ -763,6 +763,10 @@ spec:
                         maxLength: 1024
                         description: Why the config cannot be used.
                         type: string
+                      labelled:
+                        description: The node's label names it, not the policy's default.
+                        type: boolean
+                        default: false
                     default: {}
                   profileIsDefault:
                     description: The policy names the profile, not a label.
@@ -1762,6 +1766,10 @@ spec:
                                     maxLength: 1024
                                     description: Why the config cannot be used.
                                     type: string
+                                  labelled:
+                                    description: The node's label names it, not the policy's default.
+                                    type: boolean
+                                    default: false
                                 default: {}
                               profileIsDefault:
                                 description: The policy names the profile, not a label.

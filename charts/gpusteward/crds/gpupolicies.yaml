@@ -1654,6 +1654,9 @@ spec:
                                       maxLength: 1024
                                       description: Why the config cannot be used.
                                       type: string
+                                    labelled:
+                                      description: The node's label names it, not the policy's default.
+                                      type: boolean
                                 profileIsDefault:
                                   description: The policy names the profile, not a label.
                                   type: boolean
