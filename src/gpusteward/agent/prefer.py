@@ -1,6 +1,5 @@
 """Which devices a pod should get: those closest to each other, leaving the rest usable together."""
 
-import functools
 import itertools
 import math
 import re
@@ -82,9 +81,14 @@ def prefer_replicas(
     """Choose `size` ids of shared devices. `available` is in the kubelet's order."""
     chosen = [each for each in required if each in available]
     free: dict[Replica, list[str]] = {}
-    for id in available if policy == "none" else sorted(available, key=_naturally):
+    for id, replica in available.items():
         if id not in chosen:
-            free.setdefault(available[id], []).append(id)
+            free.setdefault(replica, []).append(id)
+    if policy != "none":
+        for ids in free.values():  # these differ only in a last number, and may be thousands
+            ids.sort()
+            ids.sort(key=len)
+        free = dict(sorted(free.items(), key=lambda item: _naturally(item[1][0])))
 
     def rank(replica: Replica) -> tuple[float, ...]:
         mine = [available[each] for each in chosen]
@@ -102,6 +106,5 @@ def prefer_replicas(
     return chosen
 
 
-@functools.lru_cache(maxsize=4096)
 def _naturally(id: str) -> tuple[str, ...]:
     return tuple(part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", id))

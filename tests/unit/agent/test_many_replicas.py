@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent import replicas
+from gpusteward.agent import prefer, replicas
 from gpusteward.api.change import Purpose
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.kubelet import outlet
@@ -62,6 +62,18 @@ async def test_a_kubelet_that_has_stopped_following_is_registered_with_again(pas
     for proven in range(1, 4):
         await passes.offer(proven, shown=["0"])
     assert len(passes.sockets) == 2
+
+
+def test_choosing_a_replica_parses_one_id_for_each_device(monkeypatch):
+    parsed, parse = [], prefer._naturally
+    monkeypatch.setattr(prefer, "_naturally", lambda id: parsed.append(id) or parse(id))
+    available = {
+        f"card{card}-{place}": prefer.Replica(str(card), str(card), MAX_REPLICAS)
+        for card in (10, 9)
+        for place in reversed(range(2, MAX_REPLICAS))
+    }
+    assert prefer.prefer_replicas(available, [], 3, "auto") == ["card9-2", "card10-2", "card9-3"]
+    assert len(parsed) == 2
 
 
 async def test_a_pass_goes_through_the_replicas_only_once(bench, monkeypatch):
