@@ -50,6 +50,21 @@ def test_a_waiting_pod_does_not_start_until_the_probe_has_passed(cluster):
     assert (cluster.labels("e")["gpusteward.io/ready"], cluster.taints("e")) == ("true", set())
 
 
+def test_a_gpu_that_breaks_behind_a_queue_starts_no_further_pod(cluster):
+    cluster.probe_often()
+    cluster.join("e=t4")
+    cluster.hold("first", {GPU: 1}, "e")
+    cluster.start("next", {GPU: 1}, "sleep 3600", "e")
+    eventually(lambda: cluster.report("e")["gpus"][0].get("holders"))
+    cluster.fault("e", "compute-broken")
+    # Idle GPUs are probed once an interval, so after two more rounds e's proof is older than that.
+    rounds = cluster.lab.hardware("a").launches()[0]
+    eventually(lambda: cluster.lab.hardware("a").launches()[0] > rounds + 1)
+    cluster.kubectl("delete", "pod", "first")
+    eventually(lambda: cluster.report("e")["gpus"][0]["verdict"]["result"], "Fault")
+    assert cluster.phase("next") != "Running"
+
+
 @pytest.mark.release
 def test_a_missing_library_is_could_not_check_and_harms_nothing(cluster):
     cluster.join("e=t4", faults=["library-missing"], taints=[f"{STARTUP_TAINT}:NoSchedule"])

@@ -38,9 +38,22 @@ class Leftovers:
         self._former: dict[str, tuple[str, ...]] = {}  # the pods that held it last
         self._scanned: dict[str, frozenset[Numbers]] = {}  # since it was freed
         self._found: dict[str, dict[Process, str]] = {}  # each with its description
+        # The pod of each process that counts only because the kubelet does not list that pod.
+        self._unlisted: dict[Process, str] = {}
 
-    def check(self, host: Host, picture: Picture, pods: Mapping[str, str]) -> dict[str, Finding]:
-        """Return the findings by subject key. `pods` has the pod of each id. It blocks."""
+    def check(
+        self,
+        host: Host,
+        picture: Picture,
+        pods: Mapping[str, str],
+        live_pods: Collection[str] | None = None,
+        unstarted: Collection[str] = (),
+    ) -> dict[str, Finding]:
+        """Return the findings by subject key. It blocks.
+
+        `pods` has the pod of each id. The `unstarted` devices are searched in any case: their new
+        pods have yet to run, and may have the names of the old ones.
+        """
         held = {id: who for card in picture.cards for id, who in device_holders(card, pods).items()}
         devices = {each.device.id: each for card in picture.cards for each in _exclusive(card)}
         free = {id: each for id, each in devices.items() if id not in held}
@@ -49,15 +62,34 @@ class Leftovers:
         due += (
             each
             for id, each in devices.items()
-            if id in held and id not in self._scanned and self._former.get(id, held[id]) != held[id]
+            if id in held
+            if id in unstarted
+            or (id not in self._scanned and self._former.get(id, held[id]) != held[id])
         )
+        departed = {
+            id: set(self._former.get(id, ())).difference(
+                () if id in unstarted else held.get(id, ())
+            )
+            for id in devices
+        }
+        # A kubelet that has only just started lists no pods.
+        back = {process for process, pod in self._unlisted.items() if pod in (live_pods or ())}
         stay = (
-            (id, _staying(host, devices[id], each))
+            (
+                id,
+                _staying(host, devices[id], {p: text for p, text in each.items() if p not in back}),
+            )
             for id, each in self._found.items()
             if id in devices
         )
-        self._found = {id: each for id, each in stay if each} | self._scan(host, due)
-        self._former |= held
+        self._found = {id: each for id, each in stay if each}
+        self._found |= self._scan(host, due, departed, live_pods)
+        self._unlisted = {
+            process: pod
+            for process, pod in self._unlisted.items()
+            if any(process in each for each in self._found.values())
+        }
+        self._former |= {id: who for id, who in held.items() if id not in unstarted}
         self._scanned = {id: each.numbers for id, each in free.items()}
         return {id: _finding(list(each.values())) for id, each in self._found.items()}
 
@@ -70,7 +102,13 @@ class Leftovers:
         for device in card.gpu.devices:
             self._found.pop(device.id, None)
 
-    def _scan(self, host: Host, due: Sequence[_Exclusive]) -> dict[str, dict[Process, str]]:
+    def _scan(
+        self,
+        host: Host,
+        due: Sequence[_Exclusive],
+        departed: Mapping[str, Collection[str]],
+        live_pods: Collection[str] | None,
+    ) -> dict[str, dict[Process, str]]:
         if not due:
             return {}
         names = pod_names(host)
@@ -80,7 +118,12 @@ class Leftovers:
             if process.pod_uid not in names:
                 return bool(process.pod_uid) and knows_pods
             pod = process.pod(names)
-            return any(pod in self._former.get(each.device.id, ()) for each in devices)
+            if any(pod in departed[each.device.id] for each in devices):
+                return True
+            if live_pods is None or pod in live_pods:
+                return False
+            self._unlisted[process] = pod
+            return True
 
         def search(devices: Sequence[_Exclusive]) -> Iterator[tuple[_Exclusive, Process]]:
             """Reading every process's files is slow, so halve only while there is a culprit."""

@@ -32,6 +32,8 @@ from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
 from gpusteward.backoff import backoff
 from gpusteward.host.base import Host
+from gpusteward.host.holders import pod_names
+from gpusteward.kubelet.checkpoint import DeviceCheckpoint
 from gpusteward.kubelet.endpoint import KUBELET_SOCKET
 from gpusteward.kubelet.podresources import KubeletView, PodResources
 from gpusteward.vendors.model import Site
@@ -73,7 +75,11 @@ class Agent:
             steps=self._changer.tally,
         )
         self.exporter = Exporter(self._sampler, tallies)
-        self._kubelet = PodResources(options.pod_resources_dir)
+        self._kubelet = PodResources(
+            options.pod_resources_dir,
+            DeviceCheckpoint(options.plugin_dir).entries,
+            lambda: pod_names(host),
+        )
         self._kubelet_said = KubeletView()
         self._server = Server(options, host, cluster, self._memory, self._yield_devices, self.wake)
         self.dra = self._server.dra
@@ -136,7 +142,7 @@ class Agent:
 
     async def _pass(self, request: Request) -> NodeStatus:
         spec, changer, medic = request.spec, self._changer, self._medic
-        asked_at = time.monotonic()
+        asked_at, unstarted = time.monotonic(), set(self._server.gate.unstarted)
         kubelet = self._kubelet_said = await self._kubelet.read()
         if not kubelet.silent:
             self._server.desk.shown(kubelet.holders, asked_at)
@@ -147,12 +153,16 @@ class Agent:
         kubelet = self.dra.with_claims(kubelet, found)
         cdi_obstacle = await self._server.cdi_obstacle(found, spec)
         tenancy = Tenancy(kubelet.pods, self.dra.claimed, self.dra.support_with(cdi_obstacle))
-        now, proofs, cautions = await self._judge(found, spec, tenancy)
+        searches = spec.between_tenants and not kubelet.silent
+        searched = self._server.gate.to_search(found, unstarted) if searches else set()
+        now, proofs, cautions = await self._judge(found, spec, tenancy, kubelet, searched)
 
         changer.withhold(now, spec, proofs, self._server.held(kubelet))
         self._sampler.follow(found, proofs, changer.course.withheld)
         current = not (changer.is_acting or found.stale)
-        moment = Moment(request, now, proofs, changer.course, self._kubelet_said, kubelet, current)
+        moment = Moment(
+            request, now, proofs, changer.course, self._kubelet_said, kubelet, current, searched
+        )
         facts = await self._server.serve(moment, cdi_obstacle, self._verifier.run)
 
         around = Circumstances(
@@ -203,12 +213,17 @@ class Agent:
         return replace(status, ask=course.ask, operands=course.operands, news=news)
 
     async def _judge(
-        self, found: Picture, spec: NodeSpec, tenancy: Tenancy
+        self,
+        found: Picture,
+        spec: NodeSpec,
+        tenancy: Tenancy,
+        kubelet: KubeletView,
+        to_search: Collection[str],
     ) -> tuple[Assignment, dict[str, Proof], list[str]]:
         """Return what is to be done, the proofs that stand, and some warnings."""
         changer = self._changer
         now = changer.assign(found, spec, tenancy)
-        seen = await self._intake.screen(now, spec, tenancy.pods, changer.outcomes)
+        seen = await self._intake.screen(now, spec, kubelet, changer.outcomes, to_search)
         self._verifier.void({subject.key for card in seen.void for subject in card.subjects})
         self._verifier.review(seen.now.picture, changer.uncarved)
         # Only these are offered. A probe that ends meanwhile counts after the next look.
@@ -235,6 +250,7 @@ class Agent:
             self._ledger.book,
             self.dra.support,
             dict(self.dra.desk.records),
+            frozenset(self._server.gate.unstarted),
         )
         unsaved = await self._save()
         self.dra.desk.answer(unsaved)
@@ -259,7 +275,7 @@ class Agent:
 
     def _yield_devices(self, ids: Sequence[str]) -> None:
         """This starts no pass, since the kubelet's next call would have to wait for it."""
-        self._verifier.stop(ids)
+        self._verifier.stop(set(ids) - self._server.awaited)  # another replica's pod needs those
         self._intake.handed_out(ids)
 
     async def _save(self) -> str:

@@ -42,6 +42,7 @@ class Proof(Model, frozen=True):
     since: str
     checked_at: float = 0.0  # on the monotonic clock, which is as long-lived as a fingerprint
     setbacks: int = 0  # checks in a row that were not a full pass
+    shallow: bool = False  # its kernel or its checks were left out, as a pod held the device
 
 
 class Request(Model, frozen=True):
@@ -120,6 +121,7 @@ class Memory(Model, frozen=True):
     book: Book = Book()
     dra: DraSupport | None = None  # the API server's
     claims: dict[str, Claim] = msgspec.field(default_factory=dict)  # by UID
+    unstarted: frozenset[str] = frozenset()  # the kubelet's ids whose new pod has yet to start
 
 
 class _File(Model, frozen=True):

@@ -1,5 +1,6 @@
 """Offer: the devices as the kubelet is to see them, and the answers to its questions."""
 
+import asyncio
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from gpusteward.agent.memory import Course, Proof
 from gpusteward.agent.picture import Card, Picture, Subject
 from gpusteward.agent.plan import proof_of
 from gpusteward.agent.prefer import Replica, prefer, prefer_replicas
+from gpusteward.agent.prestart import PreStartGate
 from gpusteward.agent.replicas import Slot, offered_slots, slots_among
 from gpusteward.api.layout import PLUGIN, Packing, Share
 from gpusteward.kubelet.endpoint import Answer, Listing
@@ -17,6 +19,9 @@ from gpusteward.vendors.model import Device
 
 # How long the kubelet may take to show a new allocation in its pod resources.
 _ALLOCATION_LAG = 5.0
+# The kubelet gives up after 30 seconds. After any error it leaves the container waiting, whatever
+# the pod's restart policy, and calls again about ten seconds later.
+PRE_START_TIMEOUT = 25.0
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,13 @@ def listings(offers: Mapping[str, Offered]) -> dict[str, tuple[Listing, ...]]:
 class Desk:
     """Where the kubelet is served: the `Allocator` behind every endpoint."""
 
-    def __init__(self, injector: Injector, on_allocate: Callable[[Sequence[str]], None]) -> None:
+    def __init__(
+        self,
+        injector: Injector,
+        gate: PreStartGate,
+        on_allocate: Callable[[Sequence[str]], None],
+        wake: Callable[[], None],
+    ) -> None:
         self.allocation: Mapping[str, Packing] = {}  # by vendor
         self._offers: Mapping[str, Offered] = {}
         self._choice: Choice | None = None
@@ -132,9 +143,15 @@ class Desk:
         self._injector = injector
         self._on_allocate = on_allocate
         self._allocated: dict[str, tuple[str, float]] = {}
+        self._shown: Collection[str] = ()
+        self._gate = gate
+        self._wake = wake
+        self._stocked = asyncio.Event()
 
     def stock(self, offers: Mapping[str, Offered], choice: Choice | None, linked: Linked) -> None:
         self._offers, self._choice, self._linked = offers, choice, linked
+        self._stocked.set()
+        self._stocked.clear()
 
     def just_allocated(self) -> dict[str, str]:
         """Return the resource of each device that was handed out a moment ago."""
@@ -143,6 +160,7 @@ class Desk:
 
     def shown(self, ids: Collection[str], asked_at: float) -> None:
         """Note what the kubelet shows as held. From then on, its own word on those counts."""
+        self._shown = ids
         self._allocated = {
             id: each for id, each in self._allocated.items() if id not in ids or each[1] > asked_at
         }
@@ -158,6 +176,37 @@ class Desk:
                 return f"{device_id} is being emptied for a change"
         return "" if held else _too_many(resource, [self._offers[each] for each in ids])
 
+    async def pre_start(self, resource: str, ids: Sequence[str]) -> str:
+        """Wait for a new pod's proof. A probe that takes longer goes on, for the next call."""
+        self._gate.called(ids)
+        if self._awaited(resource, ids):
+            self._wake()
+        try:
+            async with asyncio.timeout(PRE_START_TIMEOUT):
+                while awaited := self._awaited(resource, ids):
+                    await self._stocked.wait()
+        except TimeoutError:
+            return awaited
+        if objection := self.objection(resource, ids, held=True):
+            return objection
+        if new := self._gate.unstarted.intersection(ids):
+            devices = [device for id in new for device in self._devices(id)]
+            self._gate.started(new, devices)
+            self._on_allocate(devices)
+            # What only an init container has shows no sooner than its pod's sandbox.
+            self._allocated |= {id: (resource, time.monotonic()) for id in new - set(self._shown)}
+            self._wake()
+        return ""
+
+    def _awaited(self, resource: str, ids: Sequence[str]) -> str:
+        if any(id not in self._offers or self._offers[id].resource != resource for id in ids):
+            return ""
+        return next(filter(None, (self._gate.waits_for(id, self._devices(id)) for id in ids)), "")
+
+    def _devices(self, id: str) -> list[str]:
+        offered = self._offers[id]
+        return [] if offered.overview else [device.id for device in offered.devices]
+
     def shares_devices(self, resource: str, ids: Collection[str]) -> bool:
         ours = [each for each in self._offers.values() if each.resource == resource]
         devices = {device.id for each in ours if not each.overview for device in each.devices}
@@ -170,6 +219,7 @@ class Desk:
         self._allocated |= {each: (picks[0].resource, time.monotonic()) for each in ids}
         # Replicas of one device give it once.
         devices = {device.id: (each.card, device) for each in picks for device in each.devices}
+        self._gate.allocated(ids)
         self._on_allocate(() if picks[0].overview else list(devices))
         if for_vm := [device for _, device in devices.values() if device.guest]:
             return self._injector.answer_for_vm(picks[0].resource, for_vm)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpusteward.agent.facts import Facts, is_as_asked
-from gpusteward.agent.heal.ladder import DEAD, NODE_FAULTS, REPORTED
+from gpusteward.agent.heal.ladder import DEAD, NODE_FAULTS, REPORTED, STUCK
+from gpusteward.agent.memory import Proof
 from gpusteward.agent.picture import Card
 from gpusteward.agent.plan import proof_of
 from gpusteward.api.health import StrandedPod
@@ -12,7 +13,6 @@ from gpusteward.api.meta import clip
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.rollout import Offering
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding
 
 
 def offering(facts: Facts, gpus: Sequence[GPUStatus]) -> Offering:
@@ -40,6 +40,7 @@ def offering(facts: Facts, gpus: Sequence[GPUStatus]) -> Offering:
 
 
 _NOT_THE_REQUESTS = (reasons.DRAINED, reasons.LEFTOVERS)
+_PROBE_TRIES = 3  # that could not run, over a quarter of a minute
 
 
 def stranded(facts: Facts, gpus: Sequence[GPUStatus]) -> list[StrandedPod]:
@@ -55,17 +56,18 @@ def stranded(facts: Facts, gpus: Sequence[GPUStatus]) -> list[StrandedPod]:
 def _stranded_on(card: Card, gpu: GPUStatus, facts: Facts) -> Iterator[StrandedPod]:
     proofs = {subject.key: proof_of(subject, facts.proofs) for subject in card.subjects}
     for device in gpu.devices:
-        if (proof := proofs.get(device.id)) and _blocks_for_long(proof.finding):
+        if (proof := proofs.get(device.id)) and _blocks_for_long(proof):
             cause = clip(f"{gpu.title} has failed: {proof.finding.message}")
             dead = _cause(gpu, proof.finding.reason) in DEAD
             yield from (StrandedPod(pod, cause, device.resource, dead) for pod in device.holders)
 
 
-def _blocks_for_long(finding: Finding) -> bool:
+def _blocks_for_long(proof: Proof) -> bool:
     """Device nodes are mended in a moment, and a driver that is starting ends by itself."""
+    finding = proof.finding
     if finding.result == "Fault":
         return finding.reason not in NODE_FAULTS
-    return finding.reason in (reasons.LEFTOVERS, reasons.CHECK_NOT_RUN)
+    return finding.reason in STUCK or (not finding.passed and proof.setbacks > _PROBE_TRIES)
 
 
 def _offers(gpu: GPUStatus) -> bool:

@@ -62,6 +62,7 @@ class Situation:
     now: float = 0.0
     withheld: Collection[str] = ()  # the addresses of GPUs that are being emptied
     kept: Collection[str] = ()  # the ids of their devices that serve on
+    awaited: Collection[str] = ()  # the ids of devices that a new pod needs a full probe of
 
 
 def plan(situation: Situation, files: Collection[File], interval: float) -> list[Chore]:
@@ -69,21 +70,35 @@ def plan(situation: Situation, files: Collection[File], interval: float) -> list
     probes = [
         Probe(card, subject, depth, _is_fair_game(subject, situation))
         for card, subject in situation.picture.subjects()
-        if card.address not in situation.withheld or subject.key in situation.kept
+        if card.address not in situation.withheld
+        or subject.key in situation.kept
+        or subject.key in situation.awaited
         if (depth := _due(card, subject, situation, interval))
     ]
-    return chores + sorted(probes, key=lambda probe: _urgency(probe.subject, situation.proofs))
+    return chores + sorted(probes, key=lambda probe: _urgency(probe.subject, situation))
 
 
-def _urgency(subject: Subject, proofs: Mapping[str, Proof]) -> tuple[int, float]:
+def _urgency(subject: Subject, situation: Situation) -> tuple[int, float]:
     """First capacity that is going to waste, then what is on offer, and last what has failed."""
-    proof = proof_of(subject, proofs)
-    return (0, 0) if proof is None else (1 if proof.finding.passed else 2, proof.checked_at)
+    proof = proof_of(subject, situation.proofs)
+    if proof is None or (proof.finding.passed and subject.key in situation.awaited):
+        return 0, 0
+    return 1 if proof.finding.passed else 2, proof.checked_at
 
 
 def proof_of(subject: Subject, proofs: Mapping[str, Proof]) -> Proof | None:
     proof = proofs.get(subject.key)
     return proof if proof and proof.fingerprint == subject.fingerprint else None
+
+
+def is_fresh(proof: Proof | None, asked_at: float, interval: float) -> bool:
+    """Whether a pod that has waited since `asked_at` may start on this proof.
+
+    If the GPU itself is too busy for a kernel, one try for that pod is all that can be done.
+    """
+    if proof is None or proof.shallow or not proof.finding.passed:
+        return False
+    return proof.checked_at > asked_at - (0 if proof.finding.deferred else interval)
 
 
 def _is_fair_game(subject: Subject, situation: Situation) -> bool:
@@ -102,7 +117,7 @@ def _due(card: Card, subject: Subject, situation: Situation, interval: float) ->
             return None
         if not _is_fair_game(subject, situation):
             depth = "driver"
-    if proof is None:
+    if proof is None or (proof.finding.passed and subject.key in situation.awaited):
         return depth
     wait = backoff(proof.setbacks, min(interval, 2), interval) if proof.setbacks else interval
     return None if 0 <= situation.now - proof.checked_at < wait else depth

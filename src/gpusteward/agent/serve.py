@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpusteward.agent import files, links
 from gpusteward.agent.assign import Assignment
@@ -18,6 +18,7 @@ from gpusteward.agent.offer import Desk, listings, make_offers
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.plan import Chore, Link, Probe, Situation, Write, plan
+from gpusteward.agent.prestart import PreStartGate
 from gpusteward.agent.replicas import held_devices, open_devices
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import seconds
@@ -39,6 +40,7 @@ class Moment:
     said: KubeletView  # with only the device plugins' holders
     kubelet: KubeletView  # with those of claims too
     current: bool  # no write or survey can have outdated the picture
+    searched: Collection[str] = ()  # the held devices that it has searched for leftovers
 
 
 class Server:
@@ -59,7 +61,9 @@ class Server:
             options.root_on_node, options.state_dir / "links", options.cdi_dir
         )
         self.listed = memory.listed  # resources that the kubelet may still count devices of
-        self.desk = Desk(self._injector, on_handing_out)
+        self.gate = PreStartGate(memory.unstarted)
+        self.awaited: set[str] = set()  # the devices that are being proven for a new pod
+        self.desk = Desk(self._injector, self.gate, on_handing_out, wake)
         rivals = {name: socket for each in VENDORS for name, socket in each.plugin_sockets.items()}
         self._outlet = Outlet(options.plugin_dir, self.desk, rivals, wake)
         self.dra = DraOutlet(options, cluster, memory, on_handing_out, wake)
@@ -95,10 +99,15 @@ class Server:
         for toolkit in {card.survey.toolkit for card in picture.cards if card.survey.toolkit}:
             choice = choose(spec.injection, toolkit, cdi_obstacle, groups=has_groups(picture))
         offers = make_offers(picture, proofs, self.held(said), course, self.dra.barred(picture))
+        interval = seconds(spec.probe_interval) if spec.between_tenants else None
+        self.gate.update(picture, proofs, self.held(moment.kubelet), moment.searched, interval)
+        if moment.current and not said.silent:
+            self.gate.forget_others(offers.keys() | self.held(said))
         self.desk.allocation = spec.purpose.allocation
         self.desk.stock(offers, choice, linkable(self._runtime, links_written=Link not in failures))
 
         shop = Shop(picture, proofs, wares, moment.now.plan.touched, moment.current)
+        shop = replace(shop, interval=interval)
         stock = await self.dra.sync(shop, moment.request.uid, cdi_obstacle)
         deliveries = await self._outlet.sync(
             dict.fromkeys(self.listed, ()) | listings(offers), said
@@ -121,10 +130,13 @@ class Server:
         # While a repair waits for a pod, the GPU may yet recover by itself.
         watched = {*course.keeps, *(held if now.plan.repair else ())}
         full = held.difference(*(open_devices(card, given) for card in picture.cards))
+        self.awaited = self.gate.to_prove(picture, moment.proofs, given)
+        self.awaited |= self.dra.desk.to_prove(picture, moment.proofs) - held
+        full -= self.awaited
         wanted = injector.files(picture, on_disk, self._runtime)
         if picture.labels is not None:  # or the agent has only just started
             wanted += injector.claim_files(wares, on_disk, self._runtime)
         situation = Situation(
-            picture, moment.proofs, full, on_disk, clock, course.withheld, watched
+            picture, moment.proofs, full, on_disk, clock, course.withheld, watched, self.awaited
         )
         return plan(situation, wanted, seconds(moment.request.spec.probe_interval))

@@ -135,11 +135,9 @@ class Verifier:
 
     def run(self, probes: Sequence[Probe]) -> None:
         """Make these the probes under way, the first ones first."""
-        wanted = {each.subject.key: (each.subject.fingerprint, each.depth) for each in probes}
+        wanted = {each.subject.key: _kind(each) for each in probes}
         self.stop(
-            key
-            for key, (probe, _, _) in self._running.items()
-            if wanted.get(key) != (probe.subject.fingerprint, probe.depth)
+            key for key, (probe, _, _) in self._running.items() if wanted.get(key) != _kind(probe)
         )
         now = time.monotonic()
         for probe in probes:
@@ -184,11 +182,13 @@ class Verifier:
                 concerned = [each for each in card.subjects if not each.problem]
         self.tally[card.address, finding.result] += 1
         for each in concerned:
-            self._record(card, each, finding)
+            self._record(card, each, finding, shallow=bool(finding.deferred) and not probe.idle)
         del self._running[subject.key]
         self._wake()
 
-    def _record(self, card: Card, subject: Subject, finding: Finding) -> None:
+    def _record(
+        self, card: Card, subject: Subject, finding: Finding, *, shallow: bool = False
+    ) -> None:
         finding, open_fault = weigh(finding, self.faults.pop(subject.key, None))
         if open_fault:
             self.faults[subject.key] = open_fault
@@ -196,7 +196,11 @@ class Verifier:
         if before is None or before.finding.reason != finding.reason:
             _log(card, subject, finding)
         proof = judge(before, subject.fingerprint, finding, time.monotonic(), timestamp())
-        self.proofs[subject.key] = proof
+        self.proofs[subject.key] = replace(proof, shallow=shallow)
+
+
+def _kind(probe: Probe) -> tuple[str, str, bool]:
+    return probe.subject.fingerprint, probe.depth, probe.idle
 
 
 def _log(card: Card, subject: Subject, finding: Finding) -> None:

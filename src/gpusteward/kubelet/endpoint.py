@@ -1,4 +1,4 @@
-"""One resource's device plugin: the socket that the kubelet calls. It answers from memory."""
+"""One resource's device plugin: the socket that the kubelet calls."""
 
 import asyncio
 import contextlib
@@ -49,6 +49,9 @@ class Answer:
 class Allocator(Protocol):
     def objection(self, resource: str, ids: Sequence[str], *, held: bool) -> str:
         """Say why a pod may not be given these devices now or, if `held`, use them."""
+
+    async def pre_start(self, resource: str, ids: Sequence[str]) -> str:
+        """Say why a container may not start now. It may wait, within the kubelet's deadline."""
 
     def shares_devices(self, resource: str, ids: Collection[str]) -> bool:
         """Whether any of another plugin's ids means a device that is offered as this resource."""
@@ -170,7 +173,7 @@ class Endpoint(DevicePluginBase):
             if not self.ever_listed.issuperset(each.ids):
                 self.asked_for_foreign_ids = True
                 self._wake()
-            self._insist(each.ids, held=False)
+            _refuse(self._allocator.objection(self.resource, each.ids, held=False))
             response.container_responses.append(_response(self._allocator.allocate(each.ids)))
         await stream.send_message(response)
 
@@ -178,12 +181,13 @@ class Endpoint(DevicePluginBase):
         self, stream: Stream[wire.PreStartContainerRequest, wire.PreStartContainerResponse]
     ) -> None:
         # A restarted container gets its old answer with no new Allocate, so this is the only gate.
-        self._insist((await rpc.receive(stream)).ids, held=True)
+        _refuse(await self._allocator.pre_start(self.resource, (await rpc.receive(stream)).ids))
         await stream.send_message(wire.PreStartContainerResponse())
 
-    def _insist(self, ids: Sequence[str], *, held: bool) -> None:
-        if objection := self._allocator.objection(self.resource, ids, held=held):
-            raise GRPCError(Status.FAILED_PRECONDITION, objection)
+
+def _refuse(objection: str) -> None:
+    if objection:
+        raise GRPCError(Status.FAILED_PRECONDITION, objection)
 
 
 def _device(listing: Listing) -> wire.Device:

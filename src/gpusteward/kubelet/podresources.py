@@ -1,7 +1,7 @@
 """Asks the kubelet which devices it can hand out, and which pods have them."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,6 +11,7 @@ from grpclib.client import Channel, UnaryUnaryMethod
 from gpusteward.api.names import DRA_DRIVER, is_gpu_resource
 from gpusteward.backoff import backoff
 from gpusteward.kubelet import rpc
+from gpusteward.kubelet.checkpoint import Entry
 from gpusteward.kubelet.proto import podresources_pb2 as wire
 from gpusteward.kubelet.proto.podresources_grpc import PodResourcesListerStub
 
@@ -41,6 +42,8 @@ class KubeletView:
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
     silent: str = ""  # why the kubelet did not answer; holders and uses are then the last known
     uses: tuple[Use, ...] = ()
+    # Every pod that it lists, with or without devices. None if that is not known.
+    live_pods: frozenset[str] | None = field(default=None, compare=False)
 
     @property
     def listed(self) -> set[str]:
@@ -52,7 +55,15 @@ class KubeletView:
 
 
 class PodResources:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        checkpoint: Callable[[], Iterable[Entry]] = list,
+        pod_names: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
+        """`pod_names` returns the node's pods as namespace/name, by UID."""
+        self._checkpoint = checkpoint
+        self._pod_names = pod_names
         self._socket = folder / "kubelet.sock"
         self._channel = Channel(path=str(self._socket))
         self._holders: dict[str, Holder] = {}
@@ -75,12 +86,39 @@ class PodResources:
             if is_gpu_resource(devices.resource_name)
             for device_id in devices.device_ids
         }
+        self._holders |= self._init_holders(pods)
         self._uses = tuple(sorted(_uses(pods), key=lambda each: each[:3]))
         allocatable: dict[str, frozenset[str]] = {}
         for devices in offered.devices:  # one resource may come in many entries
             name = devices.resource_name
             allocatable[name] = allocatable.get(name, frozenset()).union(devices.device_ids)
-        return KubeletView(allocatable, self._holders, uses=self._uses)
+        live_pods = frozenset(f"{pod.namespace}/{pod.name}" for pod in pods.pod_resources)
+        return KubeletView(allocatable, self._holders, uses=self._uses, live_pods=live_pods)
+
+    def _init_holders(self, pods: wire.ListPodResourcesResponse) -> dict[str, Holder]:
+        """Return the devices that only an init container has, which the kubelet does not list.
+
+        They are its pod's until that ends, since a new sandbox runs the init containers again.
+        """
+        unlisted = [
+            (device_id, entry)
+            for entry in self._checkpoint()
+            if is_gpu_resource(entry.resource)
+            for device_id in entry.device_ids - self._holders.keys()
+        ]
+        if not unlisted:
+            return {}
+        names = self._pod_names()
+        containers = {
+            f"{pod.namespace}/{pod.name}": {container.name for container in pod.containers}
+            for pod in pods.pod_resources
+        }
+        return {
+            device_id: Holder(entry.resource, pod, entry.container)
+            for device_id, entry in unlisted
+            if (pod := names.get(entry.pod_uid, "")) in containers
+            if entry.container not in containers[pod]
+        }
 
     def close(self) -> None:
         self._channel.close()

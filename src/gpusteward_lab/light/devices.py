@@ -1,7 +1,9 @@
 """The kubelet's device manager, with its quirks, and with no need for an API server."""
 
 import asyncio
+import json
 import time
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +17,7 @@ from gpusteward_lab.light.services import Claimed, Listener, PodResources, Regis
 __all__ = ["AdmissionError", "Device", "DeviceManager", "Grant", "Listing", "PluginError"]
 
 _GRACE_PERIOD = 300  # how long a resource outlasts its plugin
+_CHECKPOINT = "kubelet_internal_checkpoint"
 
 
 class AdmissionError(Exception):
@@ -53,6 +56,7 @@ class DeviceManager:
         self._endpoints: dict[str, dict[str, Plugin]] = {}  # by resource, then by socket
         self._stopped_at: dict[str, float] = {}
         self._pods: dict[str, dict[str, Grant]] = {}
+        self.uids: dict[str, str] = {}  # of the pods that are admitted, by namespace/name
         self._listeners: list[Listener] = []
         self._watches: set[asyncio.Task[None]] = set()
         self._admitting = asyncio.Lock()
@@ -119,6 +123,7 @@ class DeviceManager:
         """Allocate one container's devices. A refusal frees those of the whole pod."""
         async with self._admitting:
             grants = self._pods.setdefault(_key(pod), {})
+            self.uids.setdefault(_key(pod), str(uuid.uuid4()))
             grant = Grant(init=init)
             try:
                 for resource, count in limits.items():
@@ -131,6 +136,8 @@ class DeviceManager:
                 message = f"Allocate failed due to {error}, which is unexpected"
                 raise AdmissionError(message) from error
             grants[container] = grant
+            if grant.ids:
+                self._write_checkpoint()
             return grant
 
     async def pre_start(self, pod: str, container: str = "main") -> None:
@@ -140,6 +147,23 @@ class DeviceManager:
 
     def release(self, pod: str) -> None:
         self._pods.pop(_key(pod), None)
+        self.uids.pop(_key(pod), None)
+
+    def _write_checkpoint(self) -> None:
+        """Write the allocations, init containers' too. The end of a pod causes no write."""
+        entries = [
+            {
+                "PodUID": self.uids[pod],
+                "ContainerName": container,
+                "ResourceName": resource,
+                "DeviceIDs": {"-1": ids},
+            }
+            for pod, grants in self._pods.items()
+            for container, grant in grants.items()
+            for resource, ids in grant.ids.items()
+        ]
+        content = json.dumps({"Data": {"PodDeviceEntries": entries or None}})
+        (self._plugin_dir / _CHECKPOINT).write_text(content)
 
     async def _choose(self, resource: str, count: int, siblings: Iterable[Grant]) -> list[str]:
         if not (healthy := self.healthy(resource)):

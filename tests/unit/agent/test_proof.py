@@ -246,7 +246,7 @@ async def test_a_hung_driver_is_not_blamed_on_the_gpu_and_spares_other_vendors(b
 async def test_a_stuck_library_holds_up_no_call_of_the_kubelet_and_probes_do_not_pile_up(
     bench, monkeypatch
 ):
-    node = await bench("t4:2", probe_interval="1s")
+    node = await bench("t4:2", probe_interval="1s", between_tenants=False)
     await node.settled("2/2")
     stuck, go_on, run = [], asyncio.Event(), SimulatedHost.run
 

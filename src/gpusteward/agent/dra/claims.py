@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpusteward.agent.dra.wares import Ware, fit, name_of, prefix
+from gpusteward.agent.heal.ladder import STUCK
 from gpusteward.agent.memory import Claim, Pick, Proof
 from gpusteward.agent.picture import Card, Picture
 from gpusteward.agent.plan import proof_of
@@ -23,6 +24,7 @@ class Obstacle(NamedTuple):
     message: str
     lasting: bool = False  # waiting will not help
     failing: bool = False  # a check has failed, and nothing is being done about it
+    checked: bool = False  # it is the device's own trouble, and not a driver that is starting
 
 
 def shown_claims(uses: Sequence[Use], boot_id: str) -> list[Claim]:
@@ -113,6 +115,7 @@ class Shop:
     changing: Collection[str]  # the addresses of GPUs that steps are planned for
     current: bool  # no write or survey can have outdated the picture
     spent: Collection[str] = ()  # the names of partitions that a claim has given back
+    interval: float | None = None  # how old a new claim's proof may be. None: any age.
 
     def obstacle(self, claim: Claim, *, prepared: bool) -> Obstacle | None:
         found = [self._obstacle(pick, prepared=prepared) for pick in claim.picks]
@@ -134,7 +137,9 @@ class Shop:
             if finding and not finding.passed:
                 settled, message = self._is_settled(ware.card), finding.message
                 lasting = settled and _is_final(finding)
-                return Obstacle(f"{name} cannot be used: {message}", lasting, settled)
+                return Obstacle(
+                    f"{name} cannot be used: {message}", lasting, settled, finding.reason in STUCK
+                )
         if ware.withheld and not prepared:
             return Obstacle(f"{name} cannot be used yet: {ware.withheld}")
         if ware.shape and pick.admin and not ware.device:

@@ -13,7 +13,9 @@ from gpusteward.agent.dra.claims import Shop, allot, shown_claims
 from gpusteward.agent.dra.cluster import Cluster
 from gpusteward.agent.dra.metadata import is_for_vm, metadata_device
 from gpusteward.agent.dra.wares import Ware
-from gpusteward.agent.memory import Claim, Pick
+from gpusteward.agent.memory import Claim, Pick, Proof
+from gpusteward.agent.picture import Picture
+from gpusteward.agent.plan import is_fresh, proof_of
 from gpusteward.kube.api import ApiError
 from gpusteward.kubelet.dra import ClaimRef, Prepared, PrepareError
 from gpusteward.kubelet.podresources import Use
@@ -36,6 +38,8 @@ class _Request:
     waits_for: str = "the agent has yet to look at the GPUs"
     hopeless: bool = False
     ready: Sequence[Prepared] = ()
+    free_since: float | None = None  # when it first lacked nothing but fresh proofs
+    unproven: Collection[str] = ()  # the ids of the devices that lack one
 
     def refuse(self, message: str) -> None:
         for call in self.calls:
@@ -57,6 +61,8 @@ class ClaimDesk:
         self._on_prepare = on_prepare
         self._wake = wake
         self._requests: dict[str, _Request] = {}  # by UID, oldest first
+        self._unsearched: set[str] = set()  # names that were given back since the pass began
+        self._interval = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -75,6 +81,21 @@ class ClaimDesk:
     def prepared(self, boot_id: str) -> list[Claim]:
         """After a reboot, the kubelet has each claim prepared again."""
         return [each for each in self.records.values() if each.boot_id == boot_id]
+
+    def begin_pass(self) -> None:
+        """This pass sees the devices that were given back as free, and so searches them."""
+        self._unsearched.clear()
+
+    def to_prove(self, picture: Picture, proofs: Mapping[str, Proof]) -> set[str]:
+        """Return the ids of the devices that a claim needs a full probe of."""
+        return {
+            subject.key
+            for request in self._requests.values()
+            if request.free_since is not None
+            for _, subject in picture.subjects()
+            if subject.key in request.unproven
+            if not is_fresh(proof_of(subject, proofs), request.free_since, self._interval)
+        }
 
     def adopt(self, uses: Sequence[Use], boot_id: str) -> None:
         """Take the kubelet's word for the claims whose records have been lost."""
@@ -140,7 +161,8 @@ class ClaimDesk:
         keys, waits = {each.key for each in prepared}, {}
         for uid, request in requests.items():
             found = waits[uid] = shop.obstacle(request.claim, prepared=request.claim.key in keys)
-            overdue = time.monotonic() - request.since > HOPE
+            hope = min(HOPE, PATIENCE) if found and found.checked else HOPE
+            overdue = time.monotonic() - request.since > hope
             request.hopeless = bool(found and (found.lasting or (found.failing and overdue)))
         hopeful = [each.claim for each in requests.values() if not each.hopeless]
         taken, awaited = allot(prepared, hopeful, shop.wares)
@@ -148,10 +170,38 @@ class ClaimDesk:
             found, rival = waits[uid], awaited.get(request.claim.key)
             turn = rival and f"ResourceClaim {rival} has yet to give its devices back"
             request.waits_for = turn or (found.message if found else obstacle)
+            if request.waits_for or request.claim.key in keys:
+                request.free_since, request.unproven = None, ()
+            else:
+                request.waits_for = self._between_tenants(request, shop, prepared)
             request.ready = () if request.waits_for else self._admit(uid, request.claim, shop)
             if request.hopeless:
                 request.refuse(request.waits_for)
         return taken.keys() - self.spent
+
+    def _between_tenants(self, request: _Request, shop: Shop, prepared: Sequence[Claim]) -> str:
+        """Say what a new claim waits for, although its devices are free and have passed."""
+        if shop.interval is None:
+            request.free_since, request.unproven = None, ()
+            return ""
+        own = [pick for pick in shop.with_ids(request.claim).picks if not pick.admin]
+        if name := next((pick.name for pick in own if pick.name in self._unsearched), ""):
+            return f"{name} is being searched for the processes of earlier pods"
+        if request.free_since is None:
+            request.free_since = time.monotonic()
+        self._interval = shop.interval
+        in_use = {pick.name for claim in prepared for pick in claim.picks}  # with admin access
+        proofs = {each.key: proof_of(each, shop.proofs) for _, each in shop.picture.subjects()}
+        stale = {
+            pick.id: pick.name
+            for pick in own
+            if pick.name not in in_use
+            if not is_fresh(proofs.get(pick.id), request.free_since, shop.interval)
+        }
+        if stale.keys() - request.unproven:
+            self._wake()  # for a pass that starts their probes
+        request.unproven = set(stale)
+        return next((f"{name} is being checked before its next pod" for name in stale.values()), "")
 
     def hold_back_vms(self, wares: Mapping[str, Ware], why: str) -> None:
         """Answer no claim for a VM's device in this pass."""
@@ -185,6 +235,7 @@ class ClaimDesk:
         if claim := self.records.pop(id, None):
             log.info("unprepared %s", claim.key)
             self.spent |= {each.name for each in claim.picks if not each.admin}
+            self._unsearched |= {each.name for each in claim.picks}
         self._wake()
 
     async def _fetch(self, ref: ClaimRef) -> Claim:

@@ -94,6 +94,7 @@ class DraOutlet:
     def with_claims(self, kubelet: KubeletView, found: Picture) -> KubeletView:
         """Return the kubelet's view, with the pods that have claims among its holders."""
         self._kubelet = kubelet
+        self.desk.begin_pass()
         if not (self._has_adopted or kubelet.silent) and found.boot_id:
             self._has_adopted = True
             self.desk.adopt(kubelet.uses, found.boot_id)

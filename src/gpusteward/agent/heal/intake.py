@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ from gpusteward.api.health import Orders
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing, seconds
 from gpusteward.host.base import Host, HostError, RebootNeededError
+from gpusteward.kubelet.podresources import KubeletView
 from gpusteward.vendors import reasons
 from gpusteward.vendors.abilities import ErrorCounter, Healer, Incident
 from gpusteward.vendors.finding import fault
@@ -62,10 +63,15 @@ class Intake:
         self._calm_at: dict[str, float] = {}  # when a passing error next voids a GPU's proof
 
     async def screen(
-        self, now: Assignment, spec: NodeSpec, pods: Mapping[str, str], outcomes: Sequence[Outcome]
+        self,
+        now: Assignment,
+        spec: NodeSpec,
+        kubelet: KubeletView,
+        outcomes: Sequence[Outcome],
+        unstarted: Collection[str],
     ) -> Screening:
-        """`pods` has the pod that holds each of the kubelet's ids."""
-        ledger, picture, result = self._ledger, now.picture, Screening(now)
+        """`unstarted` has the devices to search for leftovers before their new pods start."""
+        ledger, picture, result, pods = self._ledger, now.picture, Screening(now), kubelet.pods
         if not (picture.boot_id and picture.cards):
             return result
         if picture.boot_id != ledger.book.boot_id:
@@ -85,7 +91,9 @@ class Intake:
         self._follow_checks(spec, result)
         self._follow_rollback(spec, result)
 
-        leftovers = await asyncio.to_thread(self._leftovers.check, self._host, picture, pods)
+        leftovers = await asyncio.to_thread(
+            self._leftovers.check, self._host, picture, pods, kubelet.live_pods, unstarted
+        )
         drained = ledger.book.drained
         result.bars = {
             card.address: bars_of(

@@ -1,0 +1,345 @@
+"""A GPU that goes straight from one pod to the next is still proven, and searched."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from gpusteward.agent import offer, prestart, serve, verify
+from gpusteward.agent.dra import desk
+from gpusteward.api.change import Purpose
+from gpusteward.api.policy import Check
+from gpusteward.api.profile import PASSTHROUGH, Rule
+from gpusteward.host.native import TaskTimeoutError
+from gpusteward_lab.hardware.host import SimulatedHost
+from gpusteward_lab.hardware.tree import Folder
+from gpusteward_lab.light.plugin import PluginError
+from tests.healing import GPU
+
+CHECK = Check("burn-in", ("burn-in",), timeout="10m")
+
+
+@pytest.fixture
+def an_hour_passes(monkeypatch):
+    """Return a function that makes every proof an hour older."""
+    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
+    for module in (prestart, serve, verify, desk):
+        monkeypatch.setattr(module, "time", clock)
+
+    def advance():
+        clock.ahead += 3600
+
+    return advance
+
+
+@pytest.fixture
+def burn_in(monkeypatch):
+    """Stand in for the program of CHECK, which runs until `may_end` is set."""
+    program, execute = SimpleNamespace(runs=0, may_end=asyncio.Event()), SimulatedHost.execute
+    program.may_end.set()
+
+    async def run(self, argv, **options):
+        if argv[0] != "burn-in":
+            return await execute(self, argv, **options)
+        program.runs += 1
+        await program.may_end.wait()
+        return ""
+
+    monkeypatch.setattr(SimulatedHost, "execute", run)
+    return program
+
+
+async def start(node, pod, resource=GPU):
+    await node.kubelet.admit(pod, {resource: 1})
+    await node.kubelet.pre_start(pod)
+    await node.until(lambda: f"default/{pod}" in node.status.gpus[0].holders)
+
+
+async def hand_over(node, old, new, resource=GPU):
+    """Admit a pod in the place of another, so that the agent never sees the GPU free."""
+    node.kubelet.release(old)
+    await node.kubelet.admit(new, {resource: 1})
+
+
+def sandbox(node, pod):
+    """Make the folder for a pod's logs, as the kubelet does. Return the pod's cgroup."""
+    uid = node.kubelet.uids[f"default/{pod}"]
+    node.machine.override(f"/var/log/pods/default_{pod}_{uid}", Folder())
+    return f"/kubepods/pod{uid}/c"
+
+
+def stranded(node):
+    return [(each.pod, each.resource, each.dead) for each in node.status.stranded]
+
+
+async def test_a_gpu_that_breaks_behind_a_queue_starts_no_further_pod(bench, an_hour_passes):
+    node = await bench("t4")
+    await node.settled()
+    await start(node, "first")
+    node.machine.fault("compute-broken")
+    an_hour_passes()
+    await hand_over(node, "first", "next")
+    with pytest.raises(PluginError, match="values wrong"):
+        await node.kubelet.pre_start("next")
+    await node.until(lambda: stranded(node) == [("default/next", GPU, False)])
+
+    node.machine.fault("compute-broken", clear=True)
+    an_hour_passes()
+    await node.finds("Proven")
+    await node.kubelet.pre_start("next")
+
+
+@pytest.mark.parametrize(("hardware", "resource"), [("t4", GPU), ("mi210", "amd.com/gpu")])
+async def test_the_checks_run_between_pods_once_an_interval(
+    bench, an_hour_passes, burn_in, hardware, resource
+):
+    node = await bench(hardware, checks=(CHECK,))
+    await node.settled()
+    await start(node, "pod-0", resource)
+    runs = []
+    for number in range(1, 5):
+        if number % 2:
+            an_hour_passes()
+            await node.more_passes()  # in which a GPU with no kernel gets its shallow probe
+        await hand_over(node, f"pod-{number - 1}", f"pod-{number}", resource)
+        await node.kubelet.pre_start(f"pod-{number}")
+        runs.append(burn_in.runs)
+    assert runs == [2, 2, 3, 3]
+
+
+async def test_a_free_gpu_with_a_fresh_proof_is_answered_without_a_pass(bench, monkeypatch):
+    node = await bench("t4")
+    await node.settled()
+    monkeypatch.setattr(node.agent._kubelet, "read", asyncio.Event().wait)
+    monkeypatch.setattr(offer, "PRE_START_TIMEOUT", 0)
+    await node.kubelet.admit("pod", {GPU: 1})
+    await node.kubelet.pre_start("pod")
+    assert node.machine.launches == {0: 1}
+
+
+async def test_a_slow_check_runs_to_its_end_over_several_calls(
+    bench, an_hour_passes, burn_in, monkeypatch
+):
+    node = await bench("t4", checks=(CHECK,))
+    await node.settled()
+    await start(node, "first")
+    an_hour_passes()
+    burn_in.may_end.clear()
+    monkeypatch.setattr(offer, "PRE_START_TIMEOUT", 0.01)
+    await hand_over(node, "first", "next")
+    for _ in range(3):
+        with pytest.raises(PluginError, match="is being"):
+            await node.kubelet.pre_start("next")
+        await node.until(lambda: burn_in.runs == 2)
+        await node.more_passes()
+    assert (stranded(node), node.offered()) == ([], {GPU: 1})
+
+    burn_in.may_end.set()
+    await node.until(lambda: not node.agent._server.awaited)
+    an_hour_passes()  # however late the kubelet comes back
+    await node.more_passes()
+    await node.kubelet.pre_start("next")
+    assert burn_in.runs == 2
+
+
+async def test_a_pod_that_waits_on_a_gpu_being_emptied_still_gets_its_proof(bench, an_hour_passes):
+    node = await bench("t4")
+    await node.settled()
+    await node.kubelet.admit("job", {GPU: 1})
+    node.amend(purpose=Purpose(PASSTHROUGH))
+    await node.waits("Emptying")
+    an_hour_passes()
+    await node.kubelet.pre_start("job")
+    assert node.machine.launches == {0: 2}
+
+
+async def test_an_agent_that_restarts_before_the_container_still_proves_the_gpu(
+    bench, an_hour_passes
+):
+    node = await bench("t4")
+    await node.settled()
+    await node.kubelet.admit("pod", {GPU: 1})
+    await node.more_passes()
+    an_hour_passes()
+    await node.restart()
+    await node.kubelet.pre_start("pod")
+    assert node.machine.launches == {0: 2}
+
+
+async def test_only_a_pods_first_container_waits_for_a_kernel(bench, an_hour_passes):
+    node = await bench("t4")
+    await node.settled()
+    await node.kubelet.admit("pod", {GPU: 1}, "prepare", init=True)
+    await node.kubelet.admit("pod", {GPU: 1})
+    an_hour_passes()
+    await node.kubelet.pre_start("pod", "prepare")
+    for _ in range(2):  # its main container, and a restart of that
+        an_hour_passes()
+        await node.kubelet.pre_start("pod")
+    await node.more_passes()
+    assert node.machine.launches == {0: 2}
+
+
+async def test_a_shared_gpu_is_proven_only_for_a_pod_that_is_alone_on_it(bench, an_hour_passes):
+    node = await bench("t4", purpose=Purpose(rules=(Rule(replicas=2),)))
+    await node.settled()
+    for pod in ("one", "two"):
+        await node.kubelet.admit(pod, {GPU: 1})
+    an_hour_passes()
+    await asyncio.gather(node.kubelet.pre_start("one"), node.kubelet.pre_start("two"))
+    assert node.machine.launches == {0: 2}
+
+    await hand_over(node, "two", "three")
+    await node.more_passes()
+    an_hour_passes()
+    await node.kubelet.pre_start("three")
+    assert node.machine.launches == {0: 2}
+
+
+async def test_without_the_setting_a_pod_starts_on_an_old_proof(bench, an_hour_passes):
+    node = await bench("t4", between_tenants=False)
+    await node.settled()
+    await start(node, "first")
+    await hand_over(node, "first", "next")
+    an_hour_passes()
+    await node.kubelet.pre_start("next")
+    assert node.machine.launches == {0: 1}
+
+
+async def test_a_pod_whose_gpu_hangs_in_its_probe_is_named(bench, an_hour_passes, monkeypatch):
+    node = await bench("t4")
+    await node.settled()
+    await node.kubelet.admit("pod", {GPU: 1})
+    an_hour_passes()
+
+    async def hang(*_):
+        raise TaskTimeoutError("no answer")
+
+    monkeypatch.setattr(SimulatedHost, "run", hang)
+    with pytest.raises(PluginError, match="no answer"):
+        await node.kubelet.pre_start("pod")
+    await node.until(lambda: stranded(node) == [("default/pod", GPU, False)])
+
+
+@pytest.mark.parametrize("successor", ["next", "first"])
+async def test_a_waiting_pod_does_not_start_beside_a_dead_pods_process(
+    bench, monkeypatch, successor
+):
+    node = await bench("t4")
+    await node.settled()
+    await start(node, "first")
+    pid = node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))
+    await hand_over(node, "first", successor)
+    with monkeypatch.context() as patch:
+        patch.setattr(offer, "PRE_START_TIMEOUT", 0.01)
+        with pytest.raises(PluginError):
+            await node.kubelet.pre_start(successor)
+        await node.until(lambda: stranded(node) == [(f"default/{successor}", GPU, False)])
+        with pytest.raises(PluginError, match=f"process {pid} "):
+            await node.kubelet.pre_start(successor)
+
+    starting = asyncio.create_task(node.kubelet.pre_start(successor))
+    await node.more_passes()
+    assert not starting.done()
+    node.machine.end_process(pid)
+    await starting
+    assert node.machine.launches == {0: 2}
+
+
+async def test_a_dead_pods_process_still_counts_after_the_agent_restarts(bench):
+    node = await bench("t4")
+    await node.settled()
+    await start(node, "killed")
+    node.machine.start_process("train", 0, cgroup=sandbox(node, "killed"))
+    node.kubelet.release("killed")
+    await node.finds("ProcessesLeftBehind")
+    await node.restart()
+    assert (node.verdicts(), node.offered()) == (["ProcessesLeftBehind"], {GPU: 0})
+
+
+async def test_a_process_stops_counting_when_the_kubelet_lists_its_pod_again(bench):
+    async def prepare(node):
+        node.machine.override(f"/var/log/pods/default_exporter_{'1' * 32}", Folder())
+        node.machine.start_process("exporter", 0, cgroup=f"/kubepods/pod{'1' * 32}/c")
+
+    node = await bench("t4", prepare=prepare)
+    await node.finds("ProcessesLeftBehind")
+    await node.kubelet.admit("exporter", {})
+    await node.finds("Proven")
+
+
+async def test_a_gpu_that_only_an_init_container_has_is_held(bench, an_hour_passes):
+    node = await bench("t4")
+    await node.settled()
+    await node.kubelet.admit("pod", {GPU: 1}, "convert", init=True)
+    await node.kubelet.admit("pod", {})
+    sandbox(node, "pod")
+    await node.kubelet.pre_start("pod", "convert")
+    await node.until(lambda: node.status.gpus[0].holders)
+    an_hour_passes()
+    await node.restart()
+    await node.more_passes()
+    assert (node.status.gpus[0].holders, node.machine.launches) == (("default/pod",), {0: 1})
+
+    node.amend(purpose=Purpose(PASSTHROUGH))
+    assert "pod default/pod to end" in await node.waits("Emptying")
+    node.kubelet.release("pod")  # which leaves its logs, and its entry in the checkpoint
+    await node.until(lambda: node.bindings() == ["vfio-pci"])
+
+
+async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(
+    shop, an_hour_passes
+):
+    node = await shop("t4")
+    await node.prepare("first", *node.api.shown)
+    node.machine.fault("compute-broken")
+    an_hour_passes()
+    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    await node.end("first")
+    with pytest.raises(PluginError, match="values wrong"):
+        await node.prepare("next")
+    await node.until(lambda: node.status.orphans == ("uid-next",))
+
+
+async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(
+    shop, an_hour_passes, burn_in
+):
+    node = await shop("t4", checks=(CHECK,))
+    await node.prepare("first", *node.api.shown)
+    an_hour_passes()
+    burn_in.may_end.clear()
+    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    await node.end("first")
+    await node.is_told("is being checked", "next")
+    await node.until(lambda: burn_in.runs == 2)
+    await node.is_told("is being checked", "next")
+    assert node.status.orphans == ()
+    burn_in.may_end.set()
+    await node.prepare("next")
+    await node.end("next")
+    await node.prepare("last", *node.api.shown)
+    assert burn_in.runs == 2
+
+
+async def test_a_claim_is_not_prepared_beside_a_dead_pods_process(shop, monkeypatch):
+    node = await shop("t4")
+    await node.prepare("first", *node.api.shown)
+    await node.until(lambda: node.status.gpus[0].holders)
+    node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))
+    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    preparing, screen = asyncio.create_task(node.prepare("next")), node.agent._intake.screen
+
+    async def give_back_in_mid_pass(*arguments):
+        monkeypatch.setattr(node.agent._intake, "screen", screen)
+        await node.claims.unprepare("default/first")
+        node.kubelet.release("first")
+        return await screen(*arguments)
+
+    monkeypatch.setattr(node.agent._intake, "screen", give_back_in_mid_pass)
+    await node.finds("ProcessesLeftBehind")
+    assert not preparing.done()
+    monkeypatch.setattr(desk, "PATIENCE", 0)
+    with pytest.raises(PluginError, match="left it in use"):
+        await preparing
+    await node.until(lambda: node.status.orphans == ("uid-next",))
