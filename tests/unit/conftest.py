@@ -38,6 +38,7 @@ class Bench:
             self.options.plugin_dir, self.options.pod_resources_dir, self.claims.resources
         )
         self.status = None
+        self.stored_status = None  # the API server's, which outlasts the agent
         self.passes = 0
         self.states = set()
         self.signals = []  # every GPUReady that has been reported
@@ -57,7 +58,7 @@ class Bench:
     async def _run(self, agent):
         background = asyncio.create_task(agent.dra.run())
         try:
-            await agent.run(lambda: self.request, self._report)
+            await agent.run(lambda: self.request, self._report, lambda: self.stored_status)
         finally:
             background.cancel()
 
@@ -77,6 +78,12 @@ class Bench:
         for name in DRIVERS.keys() & set(self.request.spec.deployed):
             self.start_driver(name)
         self.start()
+
+    def lose_every_record(self):
+        """Remove both state files, and the status that the API server has."""
+        for path in self.options.state_dir.glob("state*.json"):
+            path.unlink()
+        self.stored_status = None
 
     def die_at_each_write(self):
         """End the agent as each write first lands, and start another at the next wait."""
@@ -167,7 +174,7 @@ class Bench:
         return self.status
 
     def _report(self, status):
-        self.status = status
+        self.status = self.stored_status = status
         self.passes += 1
         self.states.add(status.state)
         ready = find_condition(status.conditions, "GPUReady")

@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.agent import memory
+from gpusteward.agent import recovery
 from gpusteward.agent.assemble import assemble, remember
 from gpusteward.agent.assign import Assignment, Tenancy
 from gpusteward.agent.changer import Changer, Circumstances
+from gpusteward.agent.checkpoint import CheckpointStore
 from gpusteward.agent.dra.cluster import Cluster
 from gpusteward.agent.facts import Facts
 from gpusteward.agent.heal.intake import Intake
@@ -55,9 +56,8 @@ class Agent:
         self._woken = asyncio.Event()
         self.wake = self._woken.set
 
-        self._memory_file = options.state_dir / "state.json"
-        self._memory, self._memory_warning = memory.load(self._memory_file)
-        self._saved = self._memory
+        self._store = CheckpointStore(options.state_dir)
+        self._memory, self._memory_warning = self._store.load()
 
         site = Site(host, options.driver_root, may_write=True)
         self._observer = Observer(site, VENDORS, self.wake)
@@ -85,9 +85,15 @@ class Agent:
         self.dra = self._server.dra
 
     async def run(
-        self, requested: Callable[[], Request | None], report: Callable[[NodeStatus], None]
+        self,
+        requested: Callable[[], Request | None],
+        report: Callable[[NodeStatus], None],
+        reported: Callable[[], NodeStatus | None],
     ) -> None:
-        """Serve the latest request, or the stored one while the API server is away."""
+        """Serve the latest request, or the stored one while the API server is away.
+
+        `reported` returns the status that the API server has.
+        """
         unconfirmed_passes = 0
         try:
             while True:
@@ -95,6 +101,8 @@ class Agent:
                 latest, rest = requested(), 0.0
                 if latest and not self.dra.can_follow(latest.spec.purpose):
                     latest = None
+                if latest and self._memory.request is None and (last_status := reported()):
+                    self._recover(last_status)
                 if request := latest or self._memory.request:
                     status = await self._pass(request)
                     if latest == requested():
@@ -115,6 +123,14 @@ class Agent:
             self._verifier.close()
             self._kubelet.close()
             await self._server.close()
+
+    def _recover(self, status: NodeStatus) -> None:
+        """Take the lost state from the last status. With no stored request, no pass has run yet."""
+        if state := recovery.recover(status):
+            self._memory, self._ledger.book = state, state.book
+            self._changer.course = state.course
+            self._verifier.faults = dict(state.faults)
+            self.dra.desk.records = dict(state.claims)
 
     def _is_quiet(self) -> bool:
         busy = self._observer.surveying or self._server.is_busy
@@ -210,7 +226,13 @@ class Agent:
         self.exporter.scene = Scene(
             self._options.node, facts.picture.cards, status.gpus, kubelet.holders, spec.deployed
         )
-        return replace(status, ask=course.ask, operands=course.operands, news=news)
+        return replace(
+            status,
+            ask=course.ask,
+            operands=course.operands,
+            news=news,
+            checkpoint=recovery.encode(self._memory),
+        )
 
     async def _judge(
         self,
@@ -279,10 +301,9 @@ class Agent:
         self._intake.handed_out(ids)
 
     async def _save(self) -> str:
-        if self._memory != self._saved:
+        if not self._store.is_saved(self._memory):
             try:
-                await asyncio.to_thread(memory.save, self._memory_file, self._memory)
+                await asyncio.to_thread(self._store.save, self._memory)
             except OSError as error:
-                return f"cannot write {self._memory_file}: {error.strerror}"
-            self._saved = self._memory
+                return f"cannot write {self._store.path}: {error.strerror}"
         return ""

@@ -52,4 +52,6 @@ async def serve(options: AgentOptions, host: Host) -> None:
             group.create_task(events.watch_kernel(agent.wake))
             group.create_task(events.watch_folders(folders, agent.wake))
             group.create_task(agent.dra.run())
-            group.create_task(agent.run(lambda: reporter.request, reporter.report))
+            group.create_task(
+                agent.run(lambda: reporter.request, reporter.report, reporter.stored_status)
+            )

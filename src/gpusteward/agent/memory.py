@@ -140,11 +140,19 @@ def load(path: Path) -> tuple[Memory, str]:
         return Memory(), ""
     except (OSError, ValueError, msgspec.DecodeError) as error:
         cause = str(error)
-    warning = f"{path} could not be used ({cause}), so every GPU is proven afresh"
+    warning = f"{path} could not be used ({cause})"
     try:
-        return Memory(), f"{warning}; it was kept as {path.replace(path.with_suffix('.unused'))}"
+        return Memory(), f"{warning}, and was kept as {path.replace(path.with_suffix('.unused'))}"
     except OSError:
         return Memory(), warning
+
+
+def has_other_format(path: Path) -> bool:
+    """Whether the file is whole, and was written by a release with another format."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_File).format != FORMAT
+    except (OSError, ValueError, msgspec.DecodeError):
+        return False
 
 
 def save(path: Path, memory: Memory) -> None:

@@ -30,6 +30,10 @@ class Reporter:
     def request(self) -> Request | None:
         return _request(self._informer.items.get(self._node))
 
+    def stored_status(self) -> NodeStatus | None:
+        node = self._informer.items.get(self._node)
+        return node.status if node else None
+
     def report(self, status: NodeStatus) -> None:
         if status != self._status:
             self._status = status

@@ -299,6 +299,10 @@ class NodeStatus(Model, frozen=True):
     news: Annotated[
         tuple[News, ...], doc("The latest faults and repairs."), schema(maxItems=MAX_NEWS)
     ] = ()
+    checkpoint: Annotated[
+        str,
+        doc("The agent's own copy of its repair records and claims, for when its disk has none."),
+    ] = ""
     conditions: Conditions = ()
 
 

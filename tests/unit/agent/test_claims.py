@@ -138,7 +138,7 @@ async def test_a_gpu_that_a_pod_has_from_a_plugin_is_not_listed_by_a_new_agent(s
     node = await shop("t4:2", allocation="devicePlugin")
     await node.kubelet.admit("old", {GPU: 1})
     await node.stop()
-    (node.options.state_dir / "state.json").unlink()
+    node.lose_every_record()
     node.amend(purpose=Purpose(default_allocation="dra"))
     node.start()
     assert "pod default/old has it from a device plugin" in await node.waits("Held")
@@ -170,7 +170,7 @@ async def test_a_restart_changes_nothing_and_prepares_the_same_again(shop, loses
     assert node.records() == {"pod"}
     await node.stop()
     if loses_memory:
-        (node.options.state_dir / "state.json").unlink()
+        node.lose_every_record()
     node.claims.restart()
     node.start()
     await node.until(lambda: node.status.gpus and node.status.gpus[0].holders == ("default/pod",))
@@ -324,7 +324,7 @@ async def test_claims_that_only_the_kubelet_remembers_are_known_in_full_again(sh
     await node.prepare("pod", first)
     await node.prepare("monitor", second, admin=True)
     await node.stop()
-    (node.options.state_dir / "state.json").unlink()
+    node.lose_every_record()
     node.start()
     await node.settled()
     await node.agent.dra.desk.sweep(shown=("default/pod", "default/monitor"))

@@ -114,7 +114,7 @@ async def test_the_next_claim_for_a_place_gets_a_new_instance(node, loses_memory
     await node.prepare("old", name)
     if loses_memory:
         await node.stop()
-        (node.options.state_dir / "state.json").unlink()
+        node.lose_every_record()
         node.start()
         await node.settled()
     [old] = (each for each in node.instances() if each.start == 0)
@@ -190,7 +190,7 @@ async def test_a_restart_keeps_the_instances_of_running_claims(node, loses_memor
     writes, [kept] = len(node.machine.journal), node.instances()
     await node.stop()
     if loses_memory:
-        (node.options.state_dir / "state.json").unlink()
+        node.lose_every_record()
     node.start()
     status = await node.settled()
     assert (status.state, status.gpus[0].holders) == ("success", ("default/pod",))

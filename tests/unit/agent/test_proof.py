@@ -194,6 +194,7 @@ async def test_a_held_gpu_without_a_verdict_gets_its_kernel_once_it_is_free(benc
     await node.settled("1/1")
     await node.kubelet.admit("train", {GPU: 1})
     await node.stop()
+    node.lose_every_record()
     (node.options.state_dir / "state.json").write_text('{"format": 1, "mem')
     launches = node.machine.launches[0]
     node.start()

@@ -101,7 +101,9 @@ async def test_a_torn_state_file_is_survived_and_the_hardware_tells_the_fault(be
     broken = (await node.settled("1/2")).gpus[1].uuid
     await node.stop()
     state = node.options.state_dir / "state.json"
-    state.write_bytes(state.read_bytes()[:200])
+    torn = state.read_bytes()[:200]
+    node.lose_every_record()
+    state.write_bytes(torn)
     kernels = node.machine.launches[0]
     node.kubelet.history.clear()
     node.start()

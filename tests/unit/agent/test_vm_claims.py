@@ -94,7 +94,7 @@ async def test_the_file_outlasts_the_agent_and_goes_with_the_claim(shop, state_i
         await node.prepare(pod, name)
     await node.stop()
     if state_is_lost:
-        (node.options.state_dir / "state.json").unlink()
+        node.lose_every_record()
     node.start()
     await node.settled()
     assert len(leftovers(node)) == 4

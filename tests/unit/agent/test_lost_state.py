@@ -1,0 +1,159 @@
+"""Losing the state file, or its whole folder, loses nothing that the hardware cannot tell again."""
+
+import json
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+from gpusteward.agent import memory
+from gpusteward.agent.checkpoint import CheckpointStore
+from gpusteward.agent.memory import Memory
+from gpusteward.api.health import Orders
+from gpusteward.api.mig import Mig
+from gpusteward.api.profile import Rule
+from tests.healing import GPU, OFF, eager, listed_as, resets
+
+
+def tear(folder):
+    path = folder / "state.json"
+    path.write_bytes(path.read_bytes()[:200])
+
+
+def delete(folder):
+    (folder / "state.json").unlink()
+
+
+LOSSES = pytest.mark.parametrize("lose", [tear, delete, shutil.rmtree])
+
+
+async def restart_after(lose, node):
+    await node.stop()
+    lose(node.options.state_dir)
+    if lose is not shutil.rmtree:
+        node.stored_status = None  # the disk must do
+    node.kubelet.history.clear()
+    node.start()
+    return await node.settled()
+
+
+@LOSSES
+async def test_a_gpu_with_a_logged_fatal_error_stays_out(bench, lose):
+    node = await bench("t4:2", healing=eager())
+    await node.settled()
+    node.machine.fault("xid:54", 1)
+    await node.finds("Proven", "FatalXID")
+    for _ in range(2):
+        await restart_after(lose, node)
+        await node.finds("Proven", "FatalXID")
+        assert listed_as(node, node.machine.gpus[1].uuid) == {False}
+        assert len(node.news("GPUError")) == 1
+
+
+@LOSSES
+async def test_an_error_that_is_logged_while_the_agent_is_away_counts(bench, lose):
+    node = await bench("t4", healing=OFF)
+    await node.settled()
+    await node.stop()
+    node.machine.fault("xid:54", 0)
+    await restart_after(lose, node)
+    assert node.verdicts() == ["FatalXID"]
+
+
+@LOSSES
+async def test_a_quarantine_stays_and_an_old_release_does_not_act_again(bench, lose):
+    healing = eager(attempts=1, probation=False, canary=False)
+    node = await bench("t4:2", healing=healing, orders=Orders(release=("1@once",)))
+    await node.settled()
+    node.machine.fault("compute-broken", 1)
+    node.amend(orders=replace(node.request.spec.orders, revalidate="now"))
+    before = (await node.finds("Proven", "Quarantined")).gpus[1].repairs
+    node.machine.fault("compute-broken", 1, clear=True)
+    await restart_after(lose, node)
+    assert (await node.finds("Proven", "Quarantined")).gpus[1].repairs == before
+    assert (before.attempts, len(resets(node))) == ({"ResetGPU": 1}, 1)
+    assert listed_as(node, node.machine.gpus[1].uuid) == {False}
+
+
+async def test_a_gpu_that_has_left_the_bus_is_still_missed_and_its_pod_named(bench):
+    node = await bench("t4:2", healing=OFF)
+    await node.settled()
+    await node.kubelet.admit("job", {GPU: 2})
+    await node.stop()
+    node.machine.override(f"/sys/bus/pci/devices/{node.machine.gpus[1].address}", None)
+    node.start()
+    before = await node.until(lambda: node.status.summary == "1/2" and node.status.stranded)
+    after = await restart_after(shutil.rmtree, node)
+    assert (after.summary, after.stranded) == ("1/2", before.stranded)
+
+
+@LOSSES
+async def test_an_instance_that_the_kubelet_does_not_show_is_kept(shop, lose):
+    """It shows no claim of an init container, and on 1.34 none for an extended resource."""
+    node = await shop("h100", Rule(mig=Mig(on_demand=True)))
+    await node.prepare("pod", next(name for name in node.api.shown if name.endswith("3g-40gb-4")))
+    node.kubelet.release("pod")
+    await node.more_passes()
+    [kept] = node.instances()
+    status = await restart_after(lose, node.node)
+    await node.more_passes()
+    assert status.gpus[0].holders == ("default/pod",)
+    assert kept.serial in [instance.serial for instance in node.instances()]
+    await node.end("pod")
+    await node.until(lambda: not node.instances())
+
+
+async def test_the_backup_serves_with_no_api_server(bench):
+    node = await bench("t4:2", healing=OFF)
+    await node.settled()
+    node.machine.fault("xid:54", 1)
+    await node.finds("Proven", "FatalXID")
+    await node.stop()
+    await node.kubelet.until(lambda: not node.kubelet.healthy(GPU))
+    tear(node.options.state_dir)
+    node.request = node.stored_status = None
+    node.start()
+    await node.kubelet.until(lambda: node.kubelet.healthy(GPU))
+    assert node.kubelet.healthy(GPU) == [node.machine.gpus[0].uuid]
+
+
+async def test_the_files_are_written_only_if_they_change_or_go(bench):
+    def versions():
+        paths = sorted(node.options.state_dir.glob("state*.json"))
+        return [(path.name, path.stat().st_mtime_ns) for path in paths]
+
+    node = await bench("t4")
+    await node.settled()
+    await node.more_passes()
+    before = versions()
+    await node.more_passes(10)
+    assert (len(before), versions()) == (2, before)
+    delete(node.options.state_dir)
+    await node.until(lambda: len(versions()) == 2)
+
+
+async def test_a_checkpoint_that_cannot_be_read_costs_no_gpu(bench):
+    node = await bench("t4")
+    await node.settled()
+    await node.stop()
+    node.stored_status = replace(node.stored_status, checkpoint='{"book": 1}')
+    await restart_after(shutil.rmtree, node)
+    assert node.offered() == {GPU: 1}
+
+
+def test_what_an_earlier_release_wrote_wins_over_the_backup_and_replaces_it(tmp_path):
+    older, newer = (Memory(listed=frozenset({name})) for name in ("older", "newer"))
+    CheckpointStore(tmp_path).save(older)
+    memory.save(tmp_path / "state.json", newer)
+    store = CheckpointStore(tmp_path)
+    assert (store.load(), store.is_saved(newer)) == ((newer, ""), False)
+    store.save(newer)
+    delete(tmp_path)
+    assert CheckpointStore(tmp_path).load() == (newer, "")
+
+
+def test_the_backup_does_not_stand_in_for_a_file_of_a_later_format(tmp_path):
+    CheckpointStore(tmp_path).save(Memory(listed=frozenset({"older"})))
+    (tmp_path / "state.json").write_text(json.dumps({"format": 2, "memory": {}}))
+    state, warning = CheckpointStore(tmp_path).load()
+    assert (state, "it has format 2" in warning) == (Memory(), True)
