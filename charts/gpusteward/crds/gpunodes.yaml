@@ -3658,6 +3658,10 @@ spec:
                   - time
                   - reason
                   - message
+              checkpoint:
+                description: The agent's own copy of its repair records and claims, for when its disk
+                  has none.
+                type: string
               conditions:
                 description: The standard conditions.
                 x-kubernetes-list-type: map
