@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpusteward.agent import notices
 from gpusteward.agent.act import ON_HARDWARE, Actor, Closed, Outcome
+from gpusteward.agent.as_found import as_found
 from gpusteward.agent.ask import is_granted, withhold
 from gpusteward.agent.assign import Assignment, Tenancy, assign
 from gpusteward.agent.blockers import blockers
@@ -108,13 +109,15 @@ class Changer:
 
     def assign(self, found: Picture, spec: NodeSpec, tenancy: Tenancy) -> Assignment:
         assignment = assign(found, spec, self.course, tenancy)
+        if spec.observe_only:
+            return as_found(assignment, self.course)
         self.course = assignment.course
         return assignment
 
     def withhold(
         self, now: Assignment, spec: NodeSpec, proofs: Mapping[str, Proof], held: Mapping[str, str]
     ) -> None:
-        if spec.paused:
+        if spec.is_read_only:
             self._actor.halt()
             if not self._was_acting:
                 self.course = replace(self.course, ask=None, withheld=frozenset())
@@ -151,6 +154,9 @@ class Changer:
         """Work out what may be done now. The course then holds all that must be saved first."""
         self._to_take, self.taken = [], ()
         self._actor.configure(spec.rdma)
+        if spec.observe_only:
+            self._only_observe(now, around)
+            return
         if spec.operands or self._has_posted:  # or the files may be another operator's
             self._has_posted = wanted = bool(spec.operands)
             self.warning = await asyncio.to_thread(
@@ -181,6 +187,23 @@ class Changer:
             step for step in around.carvings if self._may_take(step, now, around)
         ]
         self.course, self.taken = _having_taken(self.course, now, due), due
+
+    def _only_observe(self, now: Assignment, around: Circumstances) -> None:
+        """Take no step, except to start the host's services that a change of ours has stopped."""
+        self.wait, self.failure, self.next_try, self.warning, self.block = None, "", "", "", ""
+        if self._is_current(now):
+            self.finish()
+            undoing = [step for step in now.plan.steps if step.action == "StartServices"]
+            self._actor.review(undoing)
+            if now.found.stopped_services:
+                self._to_take = [step for step in undoing if self._may_take(step, now, around)]
+
+    def operands(self, spec: NodeSpec) -> tuple[str, ...] | None:
+        """Return the operands to ask for. An observing agent keeps what runs, and adds none."""
+        asked = self.course.operands
+        if not spec.observe_only:
+            return asked
+        return tuple(name for name in spec.deployed if asked is None or name in asked)
 
     def act(self, now: Assignment) -> None:
         if self._to_take:

@@ -28,6 +28,7 @@ from gpusteward.agent.picture import Picture
 from gpusteward.agent.progress import is_over, kept_place
 from gpusteward.agent.serve import Moment, Server
 from gpusteward.agent.status import is_at_rest, node_status
+from gpusteward.agent.vendor_plugins import VendorPlugins
 from gpusteward.agent.verify import Verifier
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
@@ -81,6 +82,7 @@ class Agent:
             lambda: pod_names(host),
         )
         self._kubelet_said = KubeletView()
+        self._vendor_plugins = VendorPlugins(options.plugin_dir)
         self._server = Server(options, host, cluster, self._memory, self._yield_devices, self.wake)
         self.dra = self._server.dra
 
@@ -163,7 +165,8 @@ class Agent:
         if not kubelet.silent:
             self._server.desk.shown(kubelet.holders, asked_at)
         changer.begin_pass(self._observer)
-        found = await self._observe(request, changer.changing())
+        hands_off = self._vendor_plugins.stopped(kubelet) if spec.observe_only else set()
+        found = await self._observe(request, changer.changing() | hands_off)
         if found.boot_id and not kubelet.silent and not self.paths_work:
             self.paths_work = (self._options.plugin_dir / KUBELET_SOCKET).exists()
         kubelet = self.dra.with_claims(kubelet, found)
@@ -174,12 +177,16 @@ class Agent:
         now, proofs, cautions = await self._judge(found, spec, tenancy, kubelet, searched)
 
         changer.withhold(now, spec, proofs, self._server.held(kubelet))
-        self._sampler.follow(found, proofs, changer.course.withheld)
+        closed = {card.address for card in found.cards if card.vendor.name in hands_off}
+        self._sampler.follow(found, proofs, changer.course.withheld | closed)
         current = not (changer.is_acting or found.stale)
         moment = Moment(
             request, now, proofs, changer.course, self._kubelet_said, kubelet, current, searched
         )
-        facts = await self._server.serve(moment, cdi_obstacle, self._verifier.run)
+        if spec.observe_only:
+            facts = await self._server.observe(moment, hands_off, self._verifier.run)
+        else:
+            facts = await self._server.serve(moment, cdi_obstacle, self._verifier.run)
 
         around = Circumstances(
             kubelet,
@@ -224,12 +231,17 @@ class Agent:
         course, news = changer.course, self._ledger.book.news
         status = node_status(facts, request.generation)
         self.exporter.scene = Scene(
-            self._options.node, facts.picture.cards, status.gpus, kubelet.holders, spec.deployed
+            self._options.node,
+            facts.picture.cards,
+            status.gpus,
+            kubelet.holders,
+            spec.deployed,
+            spec.observe_only,
         )
         return replace(
             status,
             ask=course.ask,
-            operands=course.operands,
+            operands=changer.operands(spec),
             news=news,
             checkpoint=recovery.encode(self._memory),
         )
@@ -283,8 +295,9 @@ class Agent:
         return unsaved
 
     async def _observe(self, request: Request, hands_off: Collection[str]) -> Picture:
-        self._observer.configure(request.spec.extras, request.spec.rdma)
-        observation = await self._observer.observe(seconds(request.spec.probe_interval), hands_off)
+        spec = request.spec
+        self._observer.configure(spec.extras, spec.rdma, observe_only=spec.observe_only)
+        observation = await self._observer.observe(seconds(spec.probe_interval), hands_off)
         identities, before = self._memory.identities, self._memory.request
         if before and before.uid != request.uid:
             # Deleting the GPUNode is how an administrator says that a missing GPU is gone for good.

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpusteward.agent.read_only import read_only
 from gpusteward.api.node import Wiring
 from gpusteward.api.policy import Extras, Rdma
 from gpusteward.api.profile import CONTAINER
@@ -95,6 +96,7 @@ class Observer:
     ) -> None:
         """`unlisted` are GPUs that sysfs does not show, as in some containers."""
         self._site = site
+        self._sites = {False: site, True: replace(site, host=read_only(site.host), may_write=False)}
         self._unlisted = unlisted
         self._surveyors = [_Surveyor(vendor) for vendor in vendors]
         self._wake = wake
@@ -122,8 +124,8 @@ class Observer:
         same_bus = self._site.host.names(pci.DEVICES) == self._bus
         return same_bus and all(_stands(self._site, each) for each in self._sightings)
 
-    def configure(self, extras: Extras, rdma: Rdma) -> None:
-        self._site = replace(self._site, extras=extras, rdma=rdma)
+    def configure(self, extras: Extras, rdma: Rdma, *, observe_only: bool = False) -> None:
+        self._site = replace(self._sites[observe_only], extras=extras, rdma=rdma)
 
     def outdate(self, vendor: str) -> None:
         """Note a change to a vendor's GPUs that only a survey may be able to see."""
@@ -199,7 +201,7 @@ def _sight(site: Site, surveyor: _Surveyor, functions: Sequence[pci.Function]) -
         installation = vendor.installation(site)
     elif working(vendor, own):
         installation = Installation(CONTAINER, ready=True)
-    unseen = surveyor.outdatings, site.extras, site.rdma
+    unseen = surveyor.outdatings, site.extras, site.rdma, site.may_write
     look = Look(own, vendor.glance(site, own), installation.ready, unseen) if own else Look()
     bad_nodes = check_nodes(site.host, survey)
     wiring = {function.address: _wiring(site.host, vendor, function) for function in own}

@@ -63,6 +63,7 @@ class Situation:
     withheld: Collection[str] = ()  # the addresses of GPUs that are being emptied
     kept: Collection[str] = ()  # the ids of their devices that serve on
     awaited: Collection[str] = ()  # the ids of devices that a new pod needs a full probe of
+    spares_held: bool = False  # not even a fault gets a held device a kernel
 
 
 def plan(situation: Situation, files: Collection[File], interval: float) -> list[Chore]:
@@ -103,7 +104,8 @@ def is_fresh(proof: Proof | None, asked_at: float, interval: float) -> bool:
 
 def _is_fair_game(subject: Subject, situation: Situation) -> bool:
     proof = proof_of(subject, situation.proofs)
-    return subject.key not in situation.held or bool(proof and proof.finding.result == "Fault")
+    is_faulty = proof is not None and proof.finding.result == "Fault"
+    return subject.key not in situation.held or (is_faulty and not situation.spares_held)
 
 
 def _due(card: Card, subject: Subject, situation: Situation, interval: float) -> Depth | None:

@@ -76,6 +76,8 @@ def _on_present_request(
         return Headway("pending", names.HOST_UNREADABLE, message)
     if not facts.picture.cards:
         return Headway("success", names.NO_GPU, facts.picture.unsupported or "the node has no GPU")
+    if facts.spec.observe_only:
+        return _observing(facts, managed, tally)
     if change := _change(facts):
         return change
     if awaited := _awaited(facts, managed):
@@ -101,6 +103,30 @@ def _on_present_request(
     return Headway("success", "Offered", tally)
 
 
+def _observing(facts: Facts, managed: Sequence[GPUStatus], tally: str) -> Headway:
+    """An observing agent has done its work once the GPUs have verdicts."""
+    if facts.picture.labels is None or facts.picture.unsure:
+        return _discovering()
+    if proving := _proving(managed):
+        return Headway("pending", *proving)
+    if refusal := facts.plan.refusal or facts.unmet:
+        would = f"refuse the request: {refusal.message}"
+    else:
+        would = "; ".join(step.text for step in facts.plan.steps) or "change nothing"
+    return Headway(
+        "success", names.OBSERVING, clip(f"{tally}; without observeOnly it would {would}")
+    )
+
+
+def _discovering() -> Headway:
+    return Headway("pending", "Discovering", "waiting for the drivers to describe the GPUs")
+
+
+def _proving(managed: Sequence[GPUStatus]) -> tuple[str, str] | None:
+    unproven = [gpu.title for gpu in managed if gpu.verdict is None]
+    return ("Proving", f"waiting for the checks of {', '.join(unproven)}") if unproven else None
+
+
 def _rollout(spec: NodeSpec) -> Headway | None:
     """Say why the node has not been given its newest request, if it has not."""
     rollout = spec.rollout
@@ -115,9 +141,8 @@ def _rollout(spec: NodeSpec) -> Headway | None:
 
 def _change(facts: Facts) -> Headway | None:
     picture, refusal = facts.picture, facts.plan.refusal
-    discovering = Headway("pending", "Discovering", "waiting for the drivers to describe the GPUs")
     if picture.labels is None:
-        return discovering
+        return _discovering()
     if refusal:
         return Headway("failed", refusal.reason, refusal.message)
     if facts.failure:
@@ -128,12 +153,12 @@ def _change(facts: Facts) -> Headway | None:
     if facts.wait:
         stalled = facts.wait.reason == reasons.STALLED
         return Headway("failed" if stalled else "pending", *facts.wait)
-    return discovering if picture.unsure or facts.plan.steps else None
+    return _discovering() if picture.unsure or facts.plan.steps else None
 
 
 def _awaited(facts: Facts, managed: Sequence[GPUStatus]) -> tuple[str, str] | None:
-    if unproven := [gpu.title for gpu in managed if gpu.verdict is None]:
-        return "Proving", f"waiting for the checks of {', '.join(unproven)}"
+    if proving := _proving(managed):
+        return proving
     for each in facts.deliveries:
         if each.error:
             hint = "it must run, and hostPaths in the GPUPolicy must match it"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpusteward.agent import files, links
+from gpusteward.agent.as_found import devices_in_use
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.dra.claims import Shop
 from gpusteward.agent.dra.cluster import Cluster
@@ -66,10 +67,15 @@ class Server:
         self.desk = Desk(self._injector, self.gate, on_handing_out, wake)
         rivals = {name: socket for each in VENDORS for name, socket in each.plugin_sockets.items()}
         self._outlet = Outlet(options.plugin_dir, self.desk, rivals, wake)
+        self._has_rival = False
+        self._is_observing = False
+        self._is_withdrawing = False
         self.dra = DraOutlet(options, cluster, memory, on_handing_out, wake)
 
     @property
     def is_busy(self) -> bool:
+        if self._is_observing:
+            return self._is_withdrawing
         return bool(self.desk.just_allocated()) or self.dra.desk.is_busy
 
     def held(self, kubelet: KubeletView) -> dict[str, str]:
@@ -86,7 +92,7 @@ class Server:
         self, moment: Moment, cdi_obstacle: str, start: Callable[[Sequence[Probe]], None]
     ) -> Facts:
         spec, picture, proofs = moment.request.spec, moment.now.picture, moment.proofs
-        course, said = moment.course, moment.said
+        course, said, self._is_observing = moment.course, moment.said, False
         wares = make_wares(self._node, picture, proofs, course, said)
         chores = await self._chores(moment, wares.values())
         start([each for each in chores if isinstance(each, Probe)])
@@ -113,8 +119,46 @@ class Server:
             dict.fromkeys(self.listed, ()) | listings(offers), said
         )
         self.listed = frozenset(d.resource for d in deliveries if d.listings or not d.confirmed)
+        self._has_rival = any(delivery.rival for delivery in deliveries)
         warnings, pods = [failures.get(Link, ""), unlinked], moment.kubelet.pods
         return Facts(picture, proofs, offers, pods, deliveries, choice, warnings, stock=stock)
+
+    async def observe(
+        self, moment: Moment, hands_off: Collection[str], start: Callable[[Sequence[Probe]], None]
+    ) -> Facts:
+        """Only probe, and withdraw what was offered. No GPU of a `hands_off` vendor is opened."""
+        picture, kubelet = moment.now.picture, moment.kubelet
+        held = devices_in_use(picture, kubelet) | held_devices(picture, self.held(kubelet))
+        situation = Situation(picture, moment.proofs, held, now=time.monotonic(), spares_held=True)
+        chores = plan(situation, (), seconds(moment.request.spec.probe_interval))
+        probes = (chore for chore in chores if isinstance(chore, Probe))
+        start([probe for probe in probes if probe.card.vendor.name not in hands_off])
+
+        self.listed, self.awaited = frozenset(), set()
+        self.gate.forget_others(())
+        self.desk.stock({}, None, ())
+        stock = await self.dra.withdraw(moment.request.uid)
+        deliveries = await self._outlet.sync({}, moment.said)
+        # Hanging up cuts off any plugin that has registered since we did, so it cannot be put off.
+        # The empty lists of the first such pass have yet to be sent.
+        self._is_withdrawing = bool(deliveries) and not self._has_rival
+        if (
+            self._is_withdrawing
+            and self._is_observing
+            and all(each.confirmed for each in deliveries)
+        ):
+            await self._outlet.close()
+        self._is_observing = True
+        warnings = [
+            f"the device plugin of {vendor} has stopped, perhaps for a change by its operator, "
+            "so its GPUs are not opened for now"
+            for vendor in sorted(hands_off)
+        ]
+        if kubelet.silent:
+            warnings.append(f"no kernel is run, as {kubelet.silent}")
+        return Facts(
+            picture, moment.proofs, {}, kubelet.pods, deliveries, None, warnings, stock=stock
+        )
 
     async def close(self) -> None:
         await self._outlet.close()

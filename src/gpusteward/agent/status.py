@@ -30,7 +30,9 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
     tally = f"{usable} of {len(managed)} GPUs usable"
     progress = progress_of(facts, managed, flaws, tally)
 
-    if facts.stock.serving or any(each.serving for each in facts.deliveries):
+    observing = facts.spec.observe_only
+    serving = facts.stock.serving or any(each.serving for each in facts.deliveries)
+    if serving or (observing and usable):
         ready = condition(names.GPU_READY, True, "Proven", tally)
     else:
         ready = condition(names.GPU_READY, False, *_why_not_ready(progress, managed, flaws))
@@ -38,7 +40,7 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
         boot_id=picture.boot_id,
         observed_generation=generation,
         state=progress.state,
-        mode=facts.plan.mode,
+        mode=None if observing else facts.plan.mode,
         summary=f"{usable}/{len(managed)}",
         injection=clip(str(choice)) if choice else "",
         gpus=gpus,
@@ -57,7 +59,7 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
         dra=facts.dra,
         claimable=facts.stock.listed,
         orphans=tuple(facts.stock.orphans)[:MAX_ORPHANS],
-        stranded=tuple(stranded(facts, gpus))[:MAX_ORPHANS],
+        stranded=() if observing else tuple(stranded(facts, gpus))[:MAX_ORPHANS],
         offering=offering(facts, gpus),
         labels=None if picture.labels is None else dict(picture.labels),
         annotations=dict(picture.annotations),

@@ -42,6 +42,7 @@ class KubeletView:
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
     silent: str = ""  # why the kubelet did not answer; holders and uses are then the last known
     uses: tuple[Use, ...] = ()
+    other_drivers: frozenset[str] = frozenset()  # the DRA drivers whose devices pods have
     # Every pod that it lists, with or without devices. None if that is not known.
     live_pods: frozenset[str] | None = field(default=None, compare=False)
 
@@ -93,7 +94,13 @@ class PodResources:
             name = devices.resource_name
             allocatable[name] = allocatable.get(name, frozenset()).union(devices.device_ids)
         live_pods = frozenset(f"{pod.namespace}/{pod.name}" for pod in pods.pod_resources)
-        return KubeletView(allocatable, self._holders, uses=self._uses, live_pods=live_pods)
+        return KubeletView(
+            allocatable,
+            self._holders,
+            uses=self._uses,
+            other_drivers=_drivers(pods) - {DRA_DRIVER},
+            live_pods=live_pods,
+        )
 
     def _init_holders(self, pods: wire.ListPodResourcesResponse) -> dict[str, Holder]:
         """Return the devices that only an init container has, which the kubelet does not list.
@@ -132,6 +139,16 @@ async def _call(method: UnaryUnaryMethod[Request, Response], request: Request) -
         except rpc.RateLimitedError:
             await asyncio.sleep(backoff(failures, 0.01, 0.5))
     return await rpc.call(method(request))
+
+
+def _drivers(answer: wire.ListPodResourcesResponse) -> frozenset[str]:
+    return frozenset(
+        device.driver_name
+        for pod in answer.pod_resources
+        for container in pod.containers
+        for claim in container.dynamic_resources
+        for device in claim.claim_resources
+    )
 
 
 def _uses(answer: wire.ListPodResourcesResponse) -> Iterator[Use]:

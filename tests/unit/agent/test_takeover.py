@@ -16,6 +16,9 @@ class Obliging:
     def objection(self, resource, ids, *, held):
         return ""
 
+    async def pre_start(self, resource, ids):
+        return ""
+
     def allocate(self, ids):
         return Answer()
 

@@ -69,6 +69,11 @@ class ClaimDesk:
         return bool(self._requests or self.spent)
 
     @property
+    def has_claims(self) -> bool:
+        """Whether the kubelet has a claim to give back."""
+        return bool(self._requests or self.records)
+
+    @property
     def orphans(self) -> dict[str, str]:
         """Return a sentence about each pod that cannot start, by its UID."""
         return {
@@ -202,6 +207,12 @@ class ClaimDesk:
             self._wake()  # for a pass that starts their probes
         request.unproven = set(stale)
         return next((f"{name} is being checked before its next pod" for name in stale.values()), "")
+
+    def refuse_all(self, why: str) -> None:
+        for request in self._requests.values():
+            request.ready, request.waits_for, request.hopeless = (), why, False
+            request.free_since = None
+            request.refuse(why)
 
     def hold_back_vms(self, wares: Mapping[str, Ware], why: str) -> None:
         """Answer no claim for a VM's device in this pass."""

@@ -149,6 +149,14 @@ class DraOutlet:
             self.desk.hold_back_vms(shop.wares, failure)
         return stock
 
+    async def withdraw(self, owner: str) -> Stock:
+        """List no device. The plugin stays only for pods with claims, which cannot end without."""
+        self.desk.refuse_all("no claim is prepared, as the policy has observeOnly")
+        if self._in_use and self._cluster.synced:
+            self._cluster.publish({}, owner)
+        await (self._plugin.keep_open() if self.desk.has_claims else self._plugin.close())
+        return Stock(confirmed=not self._cluster.shown, claimed=self.claimed)
+
     def _wait(self, shop: Shop, obstacle: str, wanted: Collection[str]) -> Wait | None:
         if obstacle:
             return Wait("Publishing", f"waiting for CDI to work: {obstacle}")

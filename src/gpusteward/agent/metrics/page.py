@@ -38,6 +38,7 @@ class Scene:
     gpus: Sequence[GPUStatus] = ()  # one for each card
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by the kubelet's id
     operands: Collection[str] = ()
+    observe_only: bool = False  # the vendors' operators run their exporters
 
 
 def page(scene: Scene, readings: Mapping[str, Reading], tallies: Tallies) -> list[Metric]:
@@ -67,10 +68,13 @@ def _series(scene: Scene, readings: Mapping[str, Reading], tallies: Tallies) -> 
             labels = {"node": scene.node, **card.log_fields, **more}
             yield Series(f"gpusteward_gpu_{name}", help, labels, value)
         # Where the vendor's own exporter runs, its series would be there twice.
-        if isinstance(card.vendor, Impersonator) and card.vendor.exporter not in scene.operands:
+        vendor = card.vendor
+        if isinstance(vendor, Impersonator) and not (
+            scene.observe_only or vendor.exporter in scene.operands
+        ):
             who = {id: [_who(each) for each in holders] for id, holders in held.items()}
             last_error = tallies.last_errors.get(card.address, 0)
-            yield from card.vendor.familiar(
+            yield from vendor.familiar(
                 Measured(scene.node, card.gpu, gpu, reading, who, last_error)
             )
 

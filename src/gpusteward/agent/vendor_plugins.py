@@ -1,0 +1,42 @@
+"""Notices when a vendor's own device plugin stops, so that an observing agent can stand back.
+
+An operator stops its plugin before it changes a MIG layout or unloads a driver. Both fail while
+any process has the GPU open.
+"""
+
+import time
+from pathlib import Path
+
+from gpusteward.kubelet.endpoint import KUBELET_SOCKET, SOCKET_PREFIX
+from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.vendors.registry import VENDORS
+
+# A plugin that stays away for longer may be down because of a GPU, which then needs its verdict.
+LONGEST_CHANGE = 900.0
+
+
+class VendorPlugins:
+    def __init__(self, plugin_dir: Path) -> None:
+        self._folder = plugin_dir
+        self._sockets: dict[str, set[str]] = {}  # by vendor: all that were there while it served
+        self._stopped_at: dict[str, float] = {}
+
+    def stopped(self, kubelet: KubeletView) -> set[str]:
+        """Return the vendors whose plugin has gone lately.
+
+        One that only lists its devices as unhealthy keeps its socket.
+        """
+        now, sockets = time.monotonic(), self._other_sockets()
+        domains = [name.partition("/")[0] for name, ids in kubelet.allocatable.items() if ids]
+        for vendor in (vendor.name for vendor in VENDORS if not kubelet.silent):
+            earlier = self._sockets.get(vendor, set())
+            if any(vendor in domain for domain in domains):
+                is_back = self._stopped_at.pop(vendor, None) is not None
+                self._sockets[vendor] = sockets if is_back else earlier | sockets
+            elif earlier - sockets:
+                self._stopped_at.setdefault(vendor, now)
+        return {vendor for vendor, at in self._stopped_at.items() if now - at < LONGEST_CHANGE}
+
+    def _other_sockets(self) -> set[str]:
+        names = (path.name for path in self._folder.glob("*") if path.is_socket())
+        return {name for name in names if not name.startswith((KUBELET_SOCKET, SOCKET_PREFIX))}
