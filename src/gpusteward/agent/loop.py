@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.agent import memory
+from gpusteward.agent import recovery
 from gpusteward.agent.assemble import assemble, remember
 from gpusteward.agent.assign import Assignment, Tenancy
 from gpusteward.agent.changer import Changer, Circumstances
+from gpusteward.agent.checkpoint import CheckpointStore
 from gpusteward.agent.dra.cluster import Cluster
 from gpusteward.agent.facts import Facts
 from gpusteward.agent.heal.intake import Intake
@@ -27,11 +28,14 @@ from gpusteward.agent.picture import Picture
 from gpusteward.agent.progress import is_over, kept_place
 from gpusteward.agent.serve import Moment, Server
 from gpusteward.agent.status import is_at_rest, node_status
+from gpusteward.agent.vendor_plugins import VendorPlugins
 from gpusteward.agent.verify import Verifier
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
 from gpusteward.backoff import backoff
 from gpusteward.host.base import Host
+from gpusteward.host.holders import pod_names
+from gpusteward.kubelet.checkpoint import DeviceCheckpoint
 from gpusteward.kubelet.endpoint import KUBELET_SOCKET
 from gpusteward.kubelet.podresources import KubeletView, PodResources
 from gpusteward.vendors.model import Site
@@ -53,9 +57,8 @@ class Agent:
         self._woken = asyncio.Event()
         self.wake = self._woken.set
 
-        self._memory_file = options.state_dir / "state.json"
-        self._memory, self._memory_warning = memory.load(self._memory_file)
-        self._saved = self._memory
+        self._store = CheckpointStore(options.state_dir)
+        self._memory, self._memory_warning = self._store.load()
 
         site = Site(host, options.driver_root, may_write=True)
         self._observer = Observer(site, VENDORS, self.wake)
@@ -73,15 +76,26 @@ class Agent:
             steps=self._changer.tally,
         )
         self.exporter = Exporter(self._sampler, tallies)
-        self._kubelet = PodResources(options.pod_resources_dir)
+        self._kubelet = PodResources(
+            options.pod_resources_dir,
+            DeviceCheckpoint(options.plugin_dir).entries,
+            lambda: pod_names(host),
+        )
         self._kubelet_said = KubeletView()
+        self._vendor_plugins = VendorPlugins(options.plugin_dir)
         self._server = Server(options, host, cluster, self._memory, self._yield_devices, self.wake)
         self.dra = self._server.dra
 
     async def run(
-        self, requested: Callable[[], Request | None], report: Callable[[NodeStatus], None]
+        self,
+        requested: Callable[[], Request | None],
+        report: Callable[[NodeStatus], None],
+        reported: Callable[[], NodeStatus | None],
     ) -> None:
-        """Serve the latest request, or the stored one while the API server is away."""
+        """Serve the latest request, or the stored one while the API server is away.
+
+        `reported` returns the status that the API server has.
+        """
         unconfirmed_passes = 0
         try:
             while True:
@@ -89,6 +103,8 @@ class Agent:
                 latest, rest = requested(), 0.0
                 if latest and not self.dra.can_follow(latest.spec.purpose):
                     latest = None
+                if latest and self._memory.request is None and (last_status := reported()):
+                    self._recover(last_status)
                 if request := latest or self._memory.request:
                     status = await self._pass(request)
                     if latest == requested():
@@ -109,6 +125,14 @@ class Agent:
             self._verifier.close()
             self._kubelet.close()
             await self._server.close()
+
+    def _recover(self, status: NodeStatus) -> None:
+        """Take the lost state from the last status. With no stored request, no pass has run yet."""
+        if state := recovery.recover(status):
+            self._memory, self._ledger.book = state, state.book
+            self._changer.course = state.course
+            self._verifier.faults = dict(state.faults)
+            self.dra.desk.records = dict(state.claims)
 
     def _is_quiet(self) -> bool:
         busy = self._observer.surveying or self._server.is_busy
@@ -136,24 +160,33 @@ class Agent:
 
     async def _pass(self, request: Request) -> NodeStatus:
         spec, changer, medic = request.spec, self._changer, self._medic
-        asked_at = time.monotonic()
+        asked_at, unstarted = time.monotonic(), set(self._server.gate.unstarted)
         kubelet = self._kubelet_said = await self._kubelet.read()
         if not kubelet.silent:
             self._server.desk.shown(kubelet.holders, asked_at)
         changer.begin_pass(self._observer)
-        found = await self._observe(request, changer.changing())
+        hands_off = self._vendor_plugins.stopped(kubelet) if spec.observe_only else set()
+        found = await self._observe(request, changer.changing() | hands_off)
         if found.boot_id and not kubelet.silent and not self.paths_work:
             self.paths_work = (self._options.plugin_dir / KUBELET_SOCKET).exists()
         kubelet = self.dra.with_claims(kubelet, found)
         cdi_obstacle = await self._server.cdi_obstacle(found, spec)
         tenancy = Tenancy(kubelet.pods, self.dra.claimed, self.dra.support_with(cdi_obstacle))
-        now, proofs, cautions = await self._judge(found, spec, tenancy)
+        searches = spec.between_tenants and not kubelet.silent
+        searched = self._server.gate.to_search(found, unstarted) if searches else set()
+        now, proofs, cautions = await self._judge(found, spec, tenancy, kubelet, searched)
 
         changer.withhold(now, spec, proofs, self._server.held(kubelet))
-        self._sampler.follow(found, proofs, changer.course.withheld)
+        closed = {card.address for card in found.cards if card.vendor.name in hands_off}
+        self._sampler.follow(found, proofs, changer.course.withheld | closed)
         current = not (changer.is_acting or found.stale)
-        moment = Moment(request, now, proofs, changer.course, self._kubelet_said, kubelet, current)
-        facts = await self._server.serve(moment, cdi_obstacle, self._verifier.run)
+        moment = Moment(
+            request, now, proofs, changer.course, self._kubelet_said, kubelet, current, searched
+        )
+        if spec.observe_only:
+            facts = await self._server.observe(moment, hands_off, self._verifier.run)
+        else:
+            facts = await self._server.serve(moment, cdi_obstacle, self._verifier.run)
 
         around = Circumstances(
             kubelet,
@@ -198,17 +231,33 @@ class Agent:
         course, news = changer.course, self._ledger.book.news
         status = node_status(facts, request.generation)
         self.exporter.scene = Scene(
-            self._options.node, facts.picture.cards, status.gpus, kubelet.holders, spec.deployed
+            self._options.node,
+            facts.picture.cards,
+            status.gpus,
+            kubelet.holders,
+            spec.deployed,
+            spec.observe_only,
         )
-        return replace(status, ask=course.ask, operands=course.operands, news=news)
+        return replace(
+            status,
+            ask=course.ask,
+            operands=changer.operands(spec),
+            news=news,
+            checkpoint=recovery.encode(self._memory),
+        )
 
     async def _judge(
-        self, found: Picture, spec: NodeSpec, tenancy: Tenancy
+        self,
+        found: Picture,
+        spec: NodeSpec,
+        tenancy: Tenancy,
+        kubelet: KubeletView,
+        to_search: Collection[str],
     ) -> tuple[Assignment, dict[str, Proof], list[str]]:
         """Return what is to be done, the proofs that stand, and some warnings."""
         changer = self._changer
         now = changer.assign(found, spec, tenancy)
-        seen = await self._intake.screen(now, spec, tenancy.pods, changer.outcomes)
+        seen = await self._intake.screen(now, spec, kubelet, changer.outcomes, to_search)
         self._verifier.void({subject.key for card in seen.void for subject in card.subjects})
         self._verifier.review(seen.now.picture, changer.uncarved)
         # Only these are offered. A probe that ends meanwhile counts after the next look.
@@ -235,6 +284,7 @@ class Agent:
             self._ledger.book,
             self.dra.support,
             dict(self.dra.desk.records),
+            frozenset(self._server.gate.unstarted),
         )
         unsaved = await self._save()
         self.dra.desk.answer(unsaved)
@@ -245,8 +295,9 @@ class Agent:
         return unsaved
 
     async def _observe(self, request: Request, hands_off: Collection[str]) -> Picture:
-        self._observer.configure(request.spec.extras, request.spec.rdma)
-        observation = await self._observer.observe(seconds(request.spec.probe_interval), hands_off)
+        spec = request.spec
+        self._observer.configure(spec.extras, spec.rdma, observe_only=spec.observe_only)
+        observation = await self._observer.observe(seconds(spec.probe_interval), hands_off)
         identities, before = self._memory.identities, self._memory.request
         if before and before.uid != request.uid:
             # Deleting the GPUNode is how an administrator says that a missing GPU is gone for good.
@@ -259,14 +310,13 @@ class Agent:
 
     def _yield_devices(self, ids: Sequence[str]) -> None:
         """This starts no pass, since the kubelet's next call would have to wait for it."""
-        self._verifier.stop(ids)
+        self._verifier.stop(set(ids) - self._server.awaited)  # another replica's pod needs those
         self._intake.handed_out(ids)
 
     async def _save(self) -> str:
-        if self._memory != self._saved:
+        if not self._store.is_saved(self._memory):
             try:
-                await asyncio.to_thread(memory.save, self._memory_file, self._memory)
+                await asyncio.to_thread(self._store.save, self._memory)
             except OSError as error:
-                return f"cannot write {self._memory_file}: {error.strerror}"
-            self._saved = self._memory
+                return f"cannot write {self._store.path}: {error.strerror}"
         return ""

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpusteward.agent import files, links
+from gpusteward.agent.as_found import devices_in_use
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.dra.claims import Shop
 from gpusteward.agent.dra.cluster import Cluster
@@ -18,6 +19,7 @@ from gpusteward.agent.offer import Desk, listings, make_offers
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.plan import Chore, Link, Probe, Situation, Write, plan
+from gpusteward.agent.prestart import PreStartGate
 from gpusteward.agent.replicas import held_devices, open_devices
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import seconds
@@ -39,6 +41,7 @@ class Moment:
     said: KubeletView  # with only the device plugins' holders
     kubelet: KubeletView  # with those of claims too
     current: bool  # no write or survey can have outdated the picture
+    searched: Collection[str] = ()  # the held devices that it has searched for leftovers
 
 
 class Server:
@@ -59,13 +62,20 @@ class Server:
             options.root_on_node, options.state_dir / "links", options.cdi_dir
         )
         self.listed = memory.listed  # resources that the kubelet may still count devices of
-        self.desk = Desk(self._injector, on_handing_out)
+        self.gate = PreStartGate(memory.unstarted)
+        self.awaited: set[str] = set()  # the devices that are being proven for a new pod
+        self.desk = Desk(self._injector, self.gate, on_handing_out, wake)
         rivals = {name: socket for each in VENDORS for name, socket in each.plugin_sockets.items()}
         self._outlet = Outlet(options.plugin_dir, self.desk, rivals, wake)
+        self._has_rival = False
+        self._is_observing = False
+        self._is_withdrawing = False
         self.dra = DraOutlet(options, cluster, memory, on_handing_out, wake)
 
     @property
     def is_busy(self) -> bool:
+        if self._is_observing:
+            return self._is_withdrawing
         return bool(self.desk.just_allocated()) or self.dra.desk.is_busy
 
     def held(self, kubelet: KubeletView) -> dict[str, str]:
@@ -82,7 +92,7 @@ class Server:
         self, moment: Moment, cdi_obstacle: str, start: Callable[[Sequence[Probe]], None]
     ) -> Facts:
         spec, picture, proofs = moment.request.spec, moment.now.picture, moment.proofs
-        course, said = moment.course, moment.said
+        course, said, self._is_observing = moment.course, moment.said, False
         wares = make_wares(self._node, picture, proofs, course, said)
         chores = await self._chores(moment, wares.values())
         start([each for each in chores if isinstance(each, Probe)])
@@ -95,17 +105,60 @@ class Server:
         for toolkit in {card.survey.toolkit for card in picture.cards if card.survey.toolkit}:
             choice = choose(spec.injection, toolkit, cdi_obstacle, groups=has_groups(picture))
         offers = make_offers(picture, proofs, self.held(said), course, self.dra.barred(picture))
+        interval = seconds(spec.probe_interval) if spec.between_tenants else None
+        self.gate.update(picture, proofs, self.held(moment.kubelet), moment.searched, interval)
+        if moment.current and not said.silent:
+            self.gate.forget_others(offers.keys() | self.held(said))
         self.desk.allocation = spec.purpose.allocation
         self.desk.stock(offers, choice, linkable(self._runtime, links_written=Link not in failures))
 
         shop = Shop(picture, proofs, wares, moment.now.plan.touched, moment.current)
+        shop = replace(shop, interval=interval)
         stock = await self.dra.sync(shop, moment.request.uid, cdi_obstacle)
         deliveries = await self._outlet.sync(
             dict.fromkeys(self.listed, ()) | listings(offers), said
         )
         self.listed = frozenset(d.resource for d in deliveries if d.listings or not d.confirmed)
+        self._has_rival = any(delivery.rival for delivery in deliveries)
         warnings, pods = [failures.get(Link, ""), unlinked], moment.kubelet.pods
         return Facts(picture, proofs, offers, pods, deliveries, choice, warnings, stock=stock)
+
+    async def observe(
+        self, moment: Moment, hands_off: Collection[str], start: Callable[[Sequence[Probe]], None]
+    ) -> Facts:
+        """Only probe, and withdraw what was offered. No GPU of a `hands_off` vendor is opened."""
+        picture, kubelet = moment.now.picture, moment.kubelet
+        held = devices_in_use(picture, kubelet) | held_devices(picture, self.held(kubelet))
+        situation = Situation(picture, moment.proofs, held, now=time.monotonic(), spares_held=True)
+        chores = plan(situation, (), seconds(moment.request.spec.probe_interval))
+        probes = (chore for chore in chores if isinstance(chore, Probe))
+        start([probe for probe in probes if probe.card.vendor.name not in hands_off])
+
+        self.listed, self.awaited = frozenset(), set()
+        self.gate.forget_others(())
+        self.desk.stock({}, None, ())
+        stock = await self.dra.withdraw(moment.request.uid)
+        deliveries = await self._outlet.sync({}, moment.said)
+        # Hanging up cuts off any plugin that has registered since we did, so it cannot be put off.
+        # The empty lists of the first such pass have yet to be sent.
+        self._is_withdrawing = bool(deliveries) and not self._has_rival
+        if (
+            self._is_withdrawing
+            and self._is_observing
+            and all(each.confirmed for each in deliveries)
+        ):
+            await self._outlet.close()
+        self._is_observing = True
+        warnings = [
+            f"the device plugin of {vendor} has stopped, perhaps for a change by its operator, "
+            "so its GPUs are not opened for now"
+            for vendor in sorted(hands_off)
+        ]
+        if kubelet.silent:
+            warnings.append(f"no kernel is run, as {kubelet.silent}")
+        return Facts(
+            picture, moment.proofs, {}, kubelet.pods, deliveries, None, warnings, stock=stock
+        )
 
     async def close(self) -> None:
         await self._outlet.close()
@@ -121,10 +174,13 @@ class Server:
         # While a repair waits for a pod, the GPU may yet recover by itself.
         watched = {*course.keeps, *(held if now.plan.repair else ())}
         full = held.difference(*(open_devices(card, given) for card in picture.cards))
+        self.awaited = self.gate.to_prove(picture, moment.proofs, given)
+        self.awaited |= self.dra.desk.to_prove(picture, moment.proofs) - held
+        full -= self.awaited
         wanted = injector.files(picture, on_disk, self._runtime)
         if picture.labels is not None:  # or the agent has only just started
             wanted += injector.claim_files(wares, on_disk, self._runtime)
         situation = Situation(
-            picture, moment.proofs, full, on_disk, clock, course.withheld, watched
+            picture, moment.proofs, full, on_disk, clock, course.withheld, watched, self.awaited
         )
         return plan(situation, wanted, seconds(moment.request.spec.probe_interval))

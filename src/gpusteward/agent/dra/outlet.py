@@ -94,6 +94,7 @@ class DraOutlet:
     def with_claims(self, kubelet: KubeletView, found: Picture) -> KubeletView:
         """Return the kubelet's view, with the pods that have claims among its holders."""
         self._kubelet = kubelet
+        self.desk.begin_pass()
         if not (self._has_adopted or kubelet.silent) and found.boot_id:
             self._has_adopted = True
             self.desk.adopt(kubelet.uses, found.boot_id)
@@ -147,6 +148,14 @@ class DraOutlet:
         if failure := await asyncio.to_thread(self._metadata.sync, records, shop.wares):
             self.desk.hold_back_vms(shop.wares, failure)
         return stock
+
+    async def withdraw(self, owner: str) -> Stock:
+        """List no device. The plugin stays only for pods with claims, which cannot end without."""
+        self.desk.refuse_all("no claim is prepared, as the policy has observeOnly")
+        if self._in_use and self._cluster.synced:
+            self._cluster.publish({}, owner)
+        await (self._plugin.keep_open() if self.desk.has_claims else self._plugin.close())
+        return Stock(confirmed=not self._cluster.shown, claimed=self.claimed)
 
     def _wait(self, shop: Shop, obstacle: str, wanted: Collection[str]) -> Wait | None:
         if obstacle:
