@@ -75,7 +75,7 @@ def test_pods_leave_a_dead_gpu_whatever_a_change_would_wait_for(cluster):
     cluster.fault("a", "xid:48", repairable)
     [told] = eventually(lambda: cluster.events(pods[job], "GPUPodEvicted"))
     assert f"GPU {job}" in told
-    assert "off the bus" in told
+    assert "fallen off" in told
     eventually(lambda: cluster.events("a", "GPURepaired"))
     assert cluster.events(pods[repairable], "GPUPodEvicted")
     eventually(lambda: cluster.report("a")["gpus"][worn]["verdict"]["reason"], "RowRemapFailed")

@@ -208,7 +208,9 @@ def _still_expected(
     """Return the vendor's remembered GPUs, less those that have been moved or replaced."""
     present = {each.address: each for each in sighting.now.functions if not each.virtual}
     own = {key: each for key, each in identities.items() if each.vendor == sighting.vendor.name}
-    live_uuids = {gpu.uuid for gpu in sighting.survey.gpus if gpu.uuid}
+    # The survey may be older than the bus, and still list a GPU that has just vanished.
+    surveyed = (gpu for gpu in sighting.survey.gpus if gpu.function.address in present)
+    live_uuids = {gpu.uuid for gpu in surveyed if gpu.uuid}
 
     def expected(address: str, identity: Identity) -> bool:
         if address in present:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from gpusteward.agent.change import Plan, plan_or_fall_back
+from gpusteward.agent.conflicts import NAME_TAKEN
 from gpusteward.agent.daemons import is_set_up
 from gpusteward.agent.inventory import Inventory, Target
 from gpusteward.agent.layouts import SHARING_LOST
@@ -57,6 +58,9 @@ def assign(
         dra=tenancy.dra,
     )
     plan, refused = _plan(inventory, spec, course)
+    if plan.refusal and plan.refusal.reason == NAME_TAKEN and course.resource_names is not None:
+        spec = structs.replace(spec, resource_names=course.resource_names)
+    course = structs.replace(course, resource_names=spec.resource_names)
 
     # The GPUs of a paused node serve by its last request, since some edits take no step.
     applied = _applied(course)

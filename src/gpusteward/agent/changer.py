@@ -10,7 +10,7 @@ from gpusteward.agent import notices
 from gpusteward.agent.act import ON_HARDWARE, Actor, Closed, Outcome
 from gpusteward.agent.as_found import as_found
 from gpusteward.agent.ask import is_granted, withhold
-from gpusteward.agent.assign import Assignment, Tenancy, assign
+from gpusteward.agent.assign import Assignment, Tenancy
 from gpusteward.agent.blockers import blockers
 from gpusteward.agent.change import RESTORATIVE, operands_for, writing
 from gpusteward.agent.memory import Course, Proof, Service
@@ -18,6 +18,7 @@ from gpusteward.agent.observe import Observer
 from gpusteward.agent.picture import Card, Picture
 from gpusteward.agent.plan import proof_of
 from gpusteward.agent.replicas import held_on, offered_slots, slots_among
+from gpusteward.agent.rollback import assign_with_rollback
 from gpusteward.agent.turn import Occupancy, Wait, is_idle, turn
 from gpusteward.api import names
 from gpusteward.api.change import Step
@@ -108,7 +109,7 @@ class Changer:
         self._was_acting = bool(self._actor.under_way)
 
     def assign(self, found: Picture, spec: NodeSpec, tenancy: Tenancy) -> Assignment:
-        assignment = assign(found, spec, self.course, tenancy)
+        assignment = assign_with_rollback(found, spec, self.course, tenancy)
         if spec.observe_only:
             return as_found(assignment, self.course)
         self.course = assignment.course

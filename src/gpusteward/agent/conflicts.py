@@ -14,6 +14,7 @@ from gpusteward.api.rules import first_rule
 from gpusteward.compat.kubevirt import vm_resource_kind
 from gpusteward.host.vfio import is_vfio
 
+NAME_TAKEN = "ResourceNameTaken"
 _INERT = ("", "pci-stub")  # drivers that do nothing with a device
 
 
@@ -83,7 +84,7 @@ def check_resource_names(
             if taken := name and vm_device_named(name, gpus):
                 message = f"{source} would offer {gpu.title} to containers as {name}"
                 hint = f"VMs get {taken} under that name; choose another"
-                raise RefusalError("ResourceNameTaken", f"{message}, but {hint}")
+                raise RefusalError(NAME_TAKEN, f"{message}, but {hint}")
 
 
 def vm_device_named(name: str, gpus: Sequence[GPUStatus]) -> str:

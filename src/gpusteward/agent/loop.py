@@ -24,6 +24,7 @@ from gpusteward.agent.metrics.page import Scene, Tallies
 from gpusteward.agent.metrics.sampler import Sampler
 from gpusteward.agent.observe import Observer
 from gpusteward.agent.options import AgentOptions
+from gpusteward.agent.pause import in_force
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.progress import is_over, kept_place
 from gpusteward.agent.serve import Moment, Server
@@ -159,6 +160,7 @@ class Agent:
         return True
 
     async def _pass(self, request: Request) -> NodeStatus:
+        request, postponed = in_force(request, self._memory.request)
         spec, changer, medic = request.spec, self._changer, self._medic
         asked_at, unstarted = time.monotonic(), set(self._server.gate.unstarted)
         kubelet = self._kubelet_said = await self._kubelet.read()
@@ -202,7 +204,7 @@ class Agent:
             facts,
             plan=now.plan,
             dra=tenancy.dra,
-            wait=changer.wait,
+            wait=changer.wait or postponed,
             failure=changer.failure,
             next_try=changer.next_try,
             spec=spec,

@@ -10,7 +10,8 @@ from gpusteward.api.change import Ask, Purpose
 from gpusteward.api.layout import PLUGIN, Allocation, Naming, Share
 from gpusteward.api.meta import Model
 from gpusteward.api.node import Description, DraSupport, NodeSpec
-from gpusteward.api.profile import Mode
+from gpusteward.api.policy import ResourceNames
+from gpusteward.api.profile import Mode, Rule
 from gpusteward.vendors.finding import Finding
 
 FORMAT = 1
@@ -72,12 +73,20 @@ class Refused(Model, frozen=True):
     message: str
 
 
+class BeforeTrial(Model, frozen=True):
+    """The last good request, and the layouts that the GPUs had under it."""
+
+    purpose: Purpose
+    layouts: tuple[Rule, ...] = ()
+
+
 class Course(Model, frozen=True):
     """What the hardware cannot tell about a change. It is saved before each write."""
 
     reached: Purpose | None = None  # the last request that was met
     begun: Purpose | None = None  # a later one that GPUs were changed for, or lost during
     refused: Refused | None = None
+    before_trial: BeforeTrial | None = None
     served: dict[str, Service] = msgspec.field(default_factory=dict)  # by PCI address
     claimed: frozenset[str] = frozenset()  # GPUs whose binding we changed
     withheld: frozenset[str] = frozenset()  # GPUs that are being emptied
@@ -89,6 +98,7 @@ class Course(Model, frozen=True):
     operands: tuple[str, ...] | None = None  # as last asked of the controller
     spoilt: frozenset[str] = frozenset()  # drivers stopped for a repair: their modules must go
     mixed: frozenset[str] = frozenset()  # vendors whose devices are named after their sizes
+    resource_names: ResourceNames | None = None  # the policy's last that were not refused
     # The vendor of each overview that is offered, or that a pod still has.
     overviews: dict[str, str] = msgspec.field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpusteward.agent.inject import Choice, Injector, Linked
@@ -81,10 +81,19 @@ def _offers_of(
     strays = [slot for slot in slots_among(card, held_as) if slots and slot.id not in slots]
     taken = {device.id for slot in strays for device in slot.devices}.union(barred)
 
+    is_emptying = card.address in course.withheld
+    alike: dict[object, Offered] = {}  # most replicas of a device are, and there may be thousands
+
     def offered(slot: Slot) -> Offered:
+        emptied = is_emptying and not slot.is_kept(course.keeps)
+        key = slot.devices[0].id, len(slot.devices), held_as.get(slot.id), emptied
+        if key not in alike:
+            alike[key] = new_offer(slot, emptied=emptied)
+        return alike[key]
+
+    def new_offer(slot: Slot, *, emptied: bool) -> Offered:
         wanted = card.resource(slot.devices[0])
         reason = next(filter(None, (objections.get(each.id) for each in slot.devices)), "")
-        emptied = card.address in course.withheld and not slot.is_kept(course.keeps)
         # Under a new name the kubelet would take a held device for a free one. Under the old
         # one, its pod's successor must not get it, or it would never be renamed.
         resource = held_as.get(slot.id, wanted)
@@ -135,6 +144,7 @@ class Desk:
         gate: PreStartGate,
         on_allocate: Callable[[Sequence[str]], None],
         wake: Callable[[], None],
+        clear: Callable[[Sequence[str]], Awaitable[None]],
     ) -> None:
         self.allocation: Mapping[str, Packing] = {}  # by vendor
         self._offers: Mapping[str, Offered] = {}
@@ -146,6 +156,7 @@ class Desk:
         self._shown: Collection[str] = ()
         self._gate = gate
         self._wake = wake
+        self._clear = clear
         self._stocked = asyncio.Event()
 
     def stock(self, offers: Mapping[str, Offered], choice: Choice | None, linked: Linked) -> None:
@@ -191,8 +202,9 @@ class Desk:
             return objection
         if new := self._gate.unstarted.intersection(ids):
             devices = [device for id in new for device in self._devices(id)]
-            self._gate.started(new, devices)
             self._on_allocate(devices)
+            await self._clear(devices)
+            self._gate.started(new, devices)
             # What only an init container has shows no sooner than its pod's sandbox.
             self._allocated |= {id: (resource, time.monotonic()) for id in new - set(self._shown)}
             self._wake()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpusteward.agent import files, links
+from gpusteward.agent import files, isolation, links
 from gpusteward.agent.as_found import devices_in_use
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.dra.claims import Shop
@@ -64,13 +64,14 @@ class Server:
         self.listed = memory.listed  # resources that the kubelet may still count devices of
         self.gate = PreStartGate(memory.unstarted)
         self.awaited: set[str] = set()  # the devices that are being proven for a new pod
-        self.desk = Desk(self._injector, self.gate, on_handing_out, wake)
+        self._picture, self._spec = Picture(), NodeSpec()  # of the latest pass
+        self.desk = Desk(self._injector, self.gate, on_handing_out, wake, self._clear)
         rivals = {name: socket for each in VENDORS for name, socket in each.plugin_sockets.items()}
         self._outlet = Outlet(options.plugin_dir, self.desk, rivals, wake)
         self._has_rival = False
         self._is_observing = False
         self._is_withdrawing = False
-        self.dra = DraOutlet(options, cluster, memory, on_handing_out, wake)
+        self.dra = DraOutlet(options, cluster, memory, on_handing_out, wake, self._clear)
 
     @property
     def is_busy(self) -> bool:
@@ -93,6 +94,7 @@ class Server:
     ) -> Facts:
         spec, picture, proofs = moment.request.spec, moment.now.picture, moment.proofs
         course, said, self._is_observing = moment.course, moment.said, False
+        self._picture, self._spec = picture, spec
         wares = make_wares(self._node, picture, proofs, course, said)
         chores = await self._chores(moment, wares.values())
         start([each for each in chores if isinstance(each, Probe)])
@@ -163,6 +165,9 @@ class Server:
     async def close(self) -> None:
         await self._outlet.close()
         await self.dra.close()
+
+    async def _clear(self, device_ids: Sequence[str]) -> None:
+        await isolation.clear_for_tenant(self._host, self._picture, self._spec, device_ids)
 
     async def _chores(self, moment: Moment, wares: Collection[Ware]) -> list[Chore]:
         now, course, injector = moment.now, moment.course, self._injector

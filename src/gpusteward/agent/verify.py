@@ -88,6 +88,9 @@ class Verifier:
         self._host = host
         self._wake = wake
         self._running: dict[str, Running] = {}
+        # First proofs follow each other without a pass in between, which can take a second.
+        self._unproven: dict[str, Probe] = {}
+        self._recorded: set[str] = set()  # since the last review, so the pass does not know yet
 
     @property
     def is_quiet(self) -> bool:
@@ -96,6 +99,7 @@ class Verifier:
 
     def review(self, picture: Picture, uncarved: Mapping[str, Finding] | None = None) -> None:
         """Void the proofs that no longer fit, and record what the cheap checks found."""
+        self._recorded.clear()
         kept = {}
         for card, subject in picture.subjects():
             proof = proof_of(subject, self.proofs)
@@ -139,6 +143,13 @@ class Verifier:
         self.stop(
             key for key, (probe, _, _) in self._running.items() if wanted.get(key) != _kind(probe)
         )
+        probes = [probe for probe in probes if probe.subject.key not in self._recorded]
+        self._unproven = {
+            probe.subject.key: probe for probe in probes if not proof_of(probe.subject, self.proofs)
+        }
+        self._start(probes)
+
+    def _start(self, probes: Iterable[Probe]) -> None:
         now = time.monotonic()
         for probe in probes:
             if probe.subject.key not in self._running and may_start(
@@ -154,6 +165,7 @@ class Verifier:
 
     def stop(self, keys: Iterable[str]) -> None:
         for key in list(keys):
+            self._unproven.pop(key, None)
             if running := self._running.pop(key, None):
                 running.task.cancel()
 
@@ -183,7 +195,10 @@ class Verifier:
         self.tally[card.address, finding.result] += 1
         for each in concerned:
             self._record(card, each, finding, shallow=bool(finding.deferred) and not probe.idle)
+            self._recorded.add(each.key)
+            self._unproven.pop(each.key, None)
         del self._running[subject.key]
+        self._start(self._unproven.values())
         self._wake()
 
     def _record(

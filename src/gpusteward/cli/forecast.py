@@ -64,7 +64,7 @@ def forecast(view: View, name: str) -> Forecast:
         dra=status.dra or DraSupport(),
     )
     try:
-        plan = plan_change(node, request.purpose)
+        plan = plan_change(node, request.purpose, request.resource_names)
         layouts = tuple(prospects(node, plan))
     except RefusalError as refusal:
         return Forecast(name, refusal=refusal.message)
@@ -104,7 +104,8 @@ def cautions(plan: Plan, gpus: Sequence[GPUStatus], request: NodeSpec) -> Iterat
     for gpu in gpus:
         if why := kept_out(gpu):
             yield f"{gpu.title} is {why}, so it is not offered until it is released"
-    if request.paused and plan.steps:
+    offers_others = any(bool(gpu.mode) != bool(plan.targets[gpu.address].mode) for gpu in gpus)
+    if request.paused and (plan.steps or offers_others):
         yield f"it is paused, so nothing is done until the label {names.PAUSED} is removed"
 
 

@@ -48,6 +48,9 @@ class PartitionTeller:
         )
         if state is None:
             return []
+        overridden = gpu_node.spec.purpose.override_warning("partition", self.request.config)
+        if report.state == "success" and overridden in report.warnings:
+            settled = Condition(names.SETTLED, "False", message=overridden)
         reasons: tuple[str, ...]
         if state == "success":
             reasons = (_NOT_NEEDED if self.found and self.found == _modes(report) else _DONE,)

@@ -89,10 +89,10 @@ class PodResources:
         }
         self._holders |= self._init_holders(pods)
         self._uses = tuple(sorted(_uses(pods), key=lambda each: each[:3]))
-        allocatable: dict[str, frozenset[str]] = {}
-        for devices in offered.devices:  # one resource may come in many entries
-            name = devices.resource_name
-            allocatable[name] = allocatable.get(name, frozenset()).union(devices.device_ids)
+        healthy: dict[str, set[str]] = {}
+        for devices in offered.devices:  # each device comes in an entry of its own
+            healthy.setdefault(devices.resource_name, set()).update(devices.device_ids)
+        allocatable = {resource: frozenset(ids) for resource, ids in healthy.items()}
         live_pods = frozenset(f"{pod.namespace}/{pod.name}" for pod in pods.pod_resources)
         return KubeletView(
             allocatable,

@@ -62,8 +62,8 @@ async def test_a_held_remedy_is_not_begun_and_device_nodes_are_still_mended(benc
 
     # Nobody renews it, as when the API server is away.
     node.amend(held_remedies=(RemedyHold("WrongResult", "", timestamp(later_by=-1)),))
-    await node.until(lambda: node.status.gpus[0].repairs.stage == "Failed")
-    assert len(resets(node)) == 2
+    [gpu] = (await node.finds("Quarantined")).gpus
+    assert (gpu.repairs.stage, len(resets(node))) == ("Failed", 2)
 
 
 async def test_editing_a_check_forgets_its_failures(bench):

@@ -49,7 +49,7 @@ async def test_vgpus_stay_under_a_vm_while_nvml_cannot_name_them(bench, memory):
     await node.stop()
     node.machine.fault("version-mismatch")
     if memory == "lost":
-        (node.options.state_dir / "state.json").unlink()
+        node.lose_every_record()
     else:
         node.start()
         assert ((await node.settled("0/1")).steps, node.asks) == ((), [])

@@ -1,5 +1,6 @@
 """A node with thousands of replicas, whose passes are slow and whose list keeps growing."""
 
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,12 +8,17 @@ from types import SimpleNamespace
 import pytest
 
 from gpusteward.agent import prefer, replicas
+from gpusteward.agent.memory import Memory
+from gpusteward.agent.plan import Probe
+from gpusteward.agent.verify import Verifier
 from gpusteward.api.change import Purpose
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.kubelet import outlet
 from gpusteward.kubelet.endpoint import Listing
-from gpusteward.kubelet.podresources import KubeletView
-from gpusteward_lab.light.devices import DeviceManager
+from gpusteward.kubelet.podresources import KubeletView, PodResources
+from gpusteward_lab.hardware.host import SimulatedHost
+from gpusteward_lab.light.devices import Device, DeviceManager
+from tests.support import until
 
 GPU, DEVICES = "nvidia.com/gpu", 8
 
@@ -86,3 +92,36 @@ async def test_a_pass_goes_through_the_replicas_only_once(bench, monkeypatch):
     first = node.passes
     await node.more_passes()
     assert len(made) / (node.passes - first) < 2 * MAX_REPLICAS
+
+
+async def test_reading_the_kubelets_list_does_not_copy_it_for_each_device():
+    count, copied = 1000, []
+
+    def note_copy(frame, event, function):
+        if event == "c_call" and function.__name__ in ("union", "copy"):
+            copied.append(len(function.__self__))
+
+    with tempfile.TemporaryDirectory() as folder:
+        async with DeviceManager(Path(folder, "plugins"), Path(folder, "resources")) as kubelet:
+            kubelet.devices[GPU] = {str(n): Device(healthy=True) for n in range(count)}
+            client = PodResources(Path(folder, "resources"))
+            sys.setprofile(note_copy)
+            try:
+                view = await client.read()
+            finally:
+                sys.setprofile(None)
+                client.close()
+    assert len(view.allocatable[GPU]) == count
+    assert sum(copied) < 10 * count
+
+
+async def test_new_devices_are_proven_one_after_another_without_a_pass_for_each(bench):
+    node = await bench("h100,mig=1g.10gb:7")
+    await node.settled()
+    await node.stop()
+    cards = node.agent.exporter.scene.cards
+    probes = [Probe(card, subject, "compute") for card in cards for subject in card.subjects]
+    verifier = Verifier(SimulatedHost(node.machine), Memory(), lambda: None)
+    verifier.run(probes)
+    await until(lambda: len(verifier.proofs) == 7)
+    assert verifier.tally.total() == 7

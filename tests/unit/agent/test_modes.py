@@ -368,7 +368,7 @@ async def test_restarting_under_a_running_vm_writes_nothing(bench):
     writes, labels = node.machine.journal, node.status.labels
     await node.restart()
     await node.stop()
-    (node.options.state_dir / "state.json").unlink()
+    node.lose_every_record()
     node.start()
     status = await node.settled("1/1")
     assert (node.machine.journal, node.offered(), status.labels) == (writes, {A10: 1}, labels)

@@ -3,6 +3,7 @@
 import pytest
 
 from gpusteward.api.change import Purpose
+from gpusteward.api.policy import Check, Extras, ResourceName
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
 
 GPU, I915 = "nvidia.com/gpu", "gpu.intel.com/i915"
@@ -57,3 +58,26 @@ async def test_a_paused_node_follows_its_hardware_by_the_request_from_before(ben
     await node.waits("Paused")
     await node.until(lambda: node.offered() == {I915: 2})
     assert not node.status.gpus[0].in_service
+
+
+SETTINGS = {
+    "resourceNames": {"resource_names": (ResourceName("*", "gpusteward.io/any"),)},
+    "intel": {"extras": Extras(monitoring="single")},
+    "validation.checks": {"checks": (Check("absent", ("/no/such/program",)),)},
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+async def test_a_setting_of_the_policy_waits_for_the_pause_to_end(bench, setting):
+    node = await bench("flex-170")
+    await node.settled()
+    before = listed(node)
+    node.amend(paused=True, **SETTINGS[setting])
+    await node.waits("Paused")
+    await node.stop()
+    node.start()
+    await node.until(lambda: node.condition("GPUReady").holds)
+    assert setting in await node.waits("Paused")
+    assert listed(node) == before
+    node.amend(paused=False)
+    await node.until(lambda: listed(node) != before)

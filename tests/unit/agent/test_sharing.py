@@ -126,7 +126,7 @@ async def test_a_pod_that_had_the_gpu_before_the_agent_came_keeps_it_to_itself(b
     await node.settled()
     await node.kubelet.admit("x/alone", {GPU: 1})
     await node.stop()
-    (node.options.state_dir / "state.json").unlink()
+    node.lose_every_record()
     node.amend(purpose=profile(Rule(replicas=4)))
     node.start()
     assert "pod x/alone" in await node.waits("Held")

@@ -155,3 +155,23 @@ async def test_a_time_sliced_gpu_that_is_nearly_full_stays_on_offer_without_a_ke
     assert (status.gpus[0].verdict.deferred, node.offered()) == (("compute",), {GPU: 5})
     node.machine.end_process(pid)
     await node.finds("Proven")
+
+
+async def test_a_gpu_is_cleared_before_each_new_pod_and_not_for_a_restart(bench):
+    node = await bench("mi210")
+    await node.settled()
+    for count, pod in enumerate(("first", "second"), 1):
+        await node.kubelet.admit(pod, {AMD: 1})
+        for _ in range(2):
+            await node.kubelet.pre_start(pod)
+            assert cleanings(node) == {0: count}
+        node.kubelet.release(pod)
+
+
+async def test_a_gpu_is_cleared_before_each_new_claim(shop):
+    node = await shop("mi210")
+    [name] = node.api.devices()
+    for count, pod in enumerate(("first", "second"), 1):
+        await node.prepare(pod, name)
+        assert cleanings(node) == {0: count}
+        await node.end(pod)

@@ -76,3 +76,11 @@ def test_every_built_in_board_name_is_known_as_a_vms(device_id):
 )
 def test_the_names_that_people_give_to_models_are_free(name):
     assert vm_resource_kind(f"nvidia.com/{name}") == ""
+
+
+async def test_a_model_keeps_its_last_good_name_while_the_new_one_is_refused(bench):
+    node = await bench("t4", resource_names=(ResourceName("*T4*", "nvidia.com/t4"),))
+    await node.settled()
+    node.amend(resource_names=(ResourceName("*T4*", BOARD),))
+    await node.waits("ResourceNameTaken")
+    assert node.offered() == {"nvidia.com/t4": 1}

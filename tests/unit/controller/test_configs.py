@@ -255,6 +255,13 @@ def test_each_outcome_is_told_once_with_amds_reason():
     ]
 
 
+def test_an_overridden_partition_config_is_told_as_a_failure_with_its_cause():
+    cause = "profile p overrides partition config dpx-nps1"
+    record = changed(gpu_node(warnings=[cause]), spec=request(LABELS | {names.PROFILE: "p"}))
+    [event] = told(record)
+    assert (event.reason, json.loads(event.message)["Reason"]) == ("PartitionFailure", cause)
+
+
 def test_a_new_leader_does_not_tell_it_again():
     shown = replace(NODE, labels=LABELS | {AMD_STATE: "success"}, owned=frozenset({AMD_STATE}))
     assert told(gpu_node(), gpu_node("pending"), gpu_node(), node=shown) == []

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -54,12 +54,15 @@ class ClaimDesk:
         records: Mapping[str, Claim],
         on_prepare: Callable[[Sequence[str]], None],
         wake: Callable[[], None],
+        clear: Callable[[Sequence[str]], Awaitable[None]],
     ) -> None:
         self.records = dict(records)  # by UID, or by name if only the kubelet has told of it
         self.spent: set[str] = set()  # names that were given back, and are yet to be removed
         self._cluster = cluster
         self._on_prepare = on_prepare
         self._wake = wake
+        self._clear = clear
+        self._uncleared: dict[str, list[str]] = {}  # by UID, the device ids of a new claim
         self._requests: dict[str, _Request] = {}  # by UID, oldest first
         self._unsearched: set[str] = set()  # names that were given back since the pass began
         self._interval = 0.0
@@ -116,11 +119,14 @@ class ClaimDesk:
         self._wake()
         try:
             async with asyncio.timeout(PATIENCE):
-                return await call
+                prepared = await call
         except TimeoutError:
             raise PrepareError(request.waits_for) from None
         finally:
             request.calls.remove(call)
+        await self._clear(self._uncleared.get(ref.uid, ()))
+        self._uncleared.pop(ref.uid, None)
+        return prepared
 
     def unprepare(self, ref: ClaimRef) -> None:
         """It never fails or waits.
@@ -235,12 +241,15 @@ class ClaimDesk:
         record = replace(shop.with_ids(claim), boot_id=shop.picture.boot_id)
         if self.records.get(uid) != record:
             log.info("prepared %s: %s", record.key, ", ".join(each.name for each in record.picks))
+        if not {uid, record.key} & self.records.keys():
+            self._uncleared[uid] = [pick.id for pick in record.picks if not pick.admin]
         self.records.pop(record.key, None)
         self.records[uid] = record
         self._on_prepare([each.id for each in record.picks])
         return [_prepared(record, pick, shop.wares[pick.name]) for pick in record.picks]
 
     def _forget(self, id: str) -> None:
+        self._uncleared.pop(id, None)
         if request := self._requests.pop(id, None):
             request.refuse("the claim has been given back")
         if claim := self.records.pop(id, None):

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -48,9 +48,10 @@ class DraOutlet:
         memory: Memory,
         on_prepare: Callable[[Sequence[str]], None],
         wake: Callable[[], None],
+        clear: Callable[[Sequence[str]], Awaitable[None]],
     ) -> None:
         self.support = memory.dra  # the API server's; None until it has been asked
-        self.desk = ClaimDesk(cluster, memory.claims, on_prepare, wake)
+        self.desk = ClaimDesk(cluster, memory.claims, on_prepare, wake, clear)
         self.claimed: Mapping[str, str] = {}
         self._cluster = cluster
         self._wake = wake

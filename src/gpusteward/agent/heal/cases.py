@@ -92,8 +92,9 @@ def stage(case: Case, ladder: Ladder, rules: Healing, now: float) -> RemedyStage
     remedy = None if case.quarantine else _next(case, ladder, rules)
     if not any(map(disrupts, _in_vain(case))):
         return "Pending" if disrupts(remedy) else None
-    # With no ladder, the driver is still on its way back.
-    spent = ladder and remedy is None and now >= _due_at(case, None, rules, now)
+    # A fault that has remedies ends in a quarantine. Other troubles have only the clock to go by.
+    gives_up_at = _due_at(case, None, rules, now) + seconds(rules.stall_after)
+    spent = remedy is None and (case.trouble.result != "Fault" or not ladder) and now >= gives_up_at
     return "Failed" if case.quarantine or spent else "Trying"
 
 

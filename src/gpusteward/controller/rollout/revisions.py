@@ -139,8 +139,8 @@ class Revisions:
 
         before = self._decided
         self._decided = {group: self._decide(group) for group in self._groups}
-        self._decided |= self._trials.items()
         self._decided |= {halt.node: halt.id for halt in self._halts.values()}
+        self._decided |= self._trials.items()
         news: set[str] = set()
         for key in before.keys() | self._decided.keys():
             if before.get(key) != self._decided.get(key):

@@ -1,0 +1,62 @@
+"""Gives a canary's GPUs their old layouts back when it returns to its last good revision. No I/O.
+
+A request that names no layout leaves a GPU as it is found. Returning to such a request would leave
+the harmful layout in place, so the old layouts are noted when the trial begins.
+"""
+
+import dataclasses
+from collections import Counter
+
+import msgspec
+from msgspec.structs import replace
+
+from gpusteward.agent.assign import Assignment, Tenancy, assign
+from gpusteward.agent.memory import BeforeTrial, Course
+from gpusteward.agent.picture import Picture
+from gpusteward.api.change import Purpose
+from gpusteward.api.mig import Mig
+from gpusteward.api.node import GPUStatus, NodeSpec
+from gpusteward.api.partition import Partition
+from gpusteward.api.profile import CONTAINER, VGPU, Rule, Selector, Sriov
+from gpusteward.api.rules import first_rule
+from gpusteward.vendors.registry import BY_NAME
+
+
+def assign_with_rollback(
+    found: Picture, spec: NodeSpec, course: Course, tenancy: Tenancy
+) -> Assignment:
+    """Do as `assign`, but first restore the layouts that an abandoned trial has changed."""
+    before, last_good = course.before_trial, spec.rollout.last_good
+    if before and spec.purpose == before.purpose and not spec.refusal:
+        pinned = replace(spec.purpose, rules=(*before.layouts, *spec.purpose.rules))
+        now = assign(found, replace(spec, purpose=pinned), course, tenancy)
+        if found.stale or (now.plan.steps and not now.plan.refusal):
+            return now
+        before = None
+    now = assign(found, spec, course, tenancy)
+    if last_good is None or last_good.revision.purpose == spec.purpose:
+        before = None
+    elif not found.stale and (before is None or before.purpose != last_good.revision.purpose):
+        purpose = last_good.revision.purpose
+        rules = (_as_it_is(gpu, purpose) for gpu in now.inventory.gpus)
+        before = BeforeTrial(purpose, tuple(filter(None, rules)))
+    return dataclasses.replace(now, course=replace(now.course, before_trial=before))
+
+
+def _as_it_is(gpu: GPUStatus, purpose: Purpose) -> Rule | None:
+    """Return the GPU's rule with its present layout spelt out, unless the rule has one already."""
+    rule = first_rule(purpose.rules, gpu) or Rule()
+    pinned, sriov = rule, rule.sriov or Sriov()
+    if rule.exclude or gpu.pci.parent or gpu.pci.lost:
+        return None
+    if gpu.mode == CONTAINER and gpu.mig and not rule.mig:
+        devices = Counter(instance.profile for instance in gpu.slices)
+        pinned = replace(rule, mig=Mig(gpu.mig.enabled, dict(devices)))
+    elif gpu.mode == CONTAINER and gpu.partition and gpu.partition.compute:
+        modes = {"compute": gpu.partition.compute, "memory": gpu.partition.memory or None}
+        pinned = replace(rule, partition=msgspec.convert(modes, Partition))
+    elif gpu.mode == VGPU and purpose.vgpu.rules and not first_rule(purpose.vgpu.rules, gpu):
+        pinned = replace(rule, vgpu=rule.vgpu or gpu.vgpus)
+    elif BY_NAME[gpu.vendor].layout_field == "sriov" and gpu.pci.max_vfs and sriov.vfs is None:
+        pinned = replace(rule, sriov=replace(sriov, vfs=gpu.pci.vfs))
+    return None if pinned == rule else replace(pinned, select=Selector(address=(gpu.address,)))

@@ -1,0 +1,50 @@
+"""A canary that returns to a request which names no layout gets its old layout back."""
+
+import pytest
+
+from gpusteward.api.change import Purpose
+from gpusteward.api.mig import Mig
+from gpusteward.api.partition import Partition
+from gpusteward.api.profile import Rule, Sriov
+from gpusteward.api.rollout import LastGood, NodeRollout, Revision
+
+HALVES = Rule(mig=Mig(devices={"3g.40gb": 2}))
+LAYOUTS = {
+    "a whole GPU": ("a100", None, Rule(mig=Mig())),
+    "adopted MIG instances": ("a100", HALVES, Rule(mig=Mig())),
+    "AMD's partitions": ("mi300x", None, Rule(partition=Partition("CPX"))),
+    "virtual functions": ("flex-170,vfs=2", None, Rule(sriov=Sriov(vfs=3))),
+}
+ON_TRIAL = NodeRollout(last_good=LastGood(Revision(Purpose())))
+
+
+def layout(node):
+    return node.offered(), [(gpu.layout, gpu.pci.vfs) for gpu in node.status.gpus]
+
+
+@pytest.mark.parametrize(("hardware", "found", "tried"), LAYOUTS.values(), ids=LAYOUTS)
+async def test_the_layout_from_before_the_trial_returns(bench, hardware, found, tried):
+    node = await bench(hardware, purpose=Purpose(rules=(found,) if found else ()))
+    await node.settled()
+    await node.switch()
+    before = layout(node)
+    node.amend(purpose=Purpose(rules=(tried,)), rollout=ON_TRIAL)
+    await node.settled()
+    assert layout(node) != before
+    await node.restart()
+
+    node.amend(purpose=Purpose(), rollout=NodeRollout())
+    assert (await node.settled()).state == "success"
+    assert layout(node) == before
+
+
+async def test_a_layout_that_has_passed_its_trial_is_left_as_found(bench):
+    node = await bench("a100")
+    await node.settled()
+    node.amend(purpose=Purpose(rules=(HALVES,)), rollout=ON_TRIAL)
+    await node.settled()
+    node.amend(rollout=NodeRollout())
+    await node.settled()
+    proven = layout(node)
+    await node.switch()
+    assert layout(node) == proven
