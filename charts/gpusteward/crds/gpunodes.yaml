@@ -1323,7 +1323,7 @@ spec:
                 type: object
                 properties:
                   labels:
-                    description: A digest of the node's labels that the purpose follows.
+                    description: A digest of the node's labels that ask for settings.
                     type: string
                   drivers:
                     description: The revision of each driver operand, by name.

@@ -9,7 +9,7 @@ from gpusteward.api.meta import Message, Model, Time, doc, schema
 from gpusteward.api.policy import Checks, Extras, Injection, Rdma, ResourceNames
 
 DriverRevisions = Annotated[dict[str, str], doc("The revision of each driver operand, by name.")]
-LabelsDigest = Annotated[str, doc("A digest of the node's labels that the purpose follows.")]
+LabelsDigest = Annotated[str, doc("A digest of the node's labels that ask for settings.")]
 
 
 class Revision(Model, frozen=True):

@@ -97,8 +97,9 @@ def with_revision(spec: NodeSpec, revision: Revision) -> NodeSpec:
 
 
 def labels_digest(labels: Mapping[str, str]) -> str:
-    """Return a digest of the labels that a purpose is resolved from; empty if there are none."""
+    """Return a digest of the labels by which a node asks for settings; empty if it has none."""
     asked = {key: labels[key] for key in _PURPOSE_LABELS if labels.get(key)}
+    asked |= {k: v for k, v in labels.items() if k.startswith(names.DEPLOY_PREFIX) and v != "true"}
     return digest(asked) if asked else ""
 
 

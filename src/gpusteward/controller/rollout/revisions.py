@@ -315,7 +315,9 @@ class Revisions:
     def _halt(self, trial: _Trial, cause: str, now: float, *, as_asked: bool = False) -> None:
         last_good, labels = trial.last_good, trial.settings.revision.labels
         relabelled = last_good is not None and last_good.revision.labels != labels
-        by_label = relabelled and touches_purpose(trial.changes)
+        by_label = relabelled and (
+            touches_purpose(trial.changes) or removes_a_driver(trial.changes)
+        )
         # A node's own label is obeyed, unless it is one of many and has broken the node.
         obeyed = by_label and (as_asked or not self._count_waiting()[trial])
         trial.halt = Halt(
