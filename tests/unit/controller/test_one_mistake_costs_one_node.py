@@ -1,5 +1,6 @@
 """Which nodes get a new revision, and what becomes of one that harms its canary."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -7,6 +8,8 @@ from gpusteward.api import names
 from gpusteward.api.change import Grant
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule
+from gpusteward.api.rollout import Revision
+from gpusteward.controller.rollout.revision import settings_of
 
 GRACE = 60  # healing.stallAfter
 EMPTY = (Rule(mig=Mig(enabled=True)),)
@@ -254,3 +257,18 @@ def test_one_node_may_leave_the_selector_and_a_second_one_later(fleet):
     fleet.wait(600)
     fleet.label("c", "pool", "none")
     assert (fleet.left, fleet.halted) == ({"a", "c"}, "")
+
+
+def test_a_revision_is_the_same_once_the_api_server_has_filled_in_its_defaults():
+    bare = {"checks": [{"name": "a", "command": ["x"]}]}
+    filled = {
+        "purpose": {"sharing": {"vendor": "nvidia"}, "mig": {}, "sriovReport": "vfs"},
+        "checks": [{"name": "a", "command": ["x"], "root": "host", "timeout": "1m"}],
+        "rdma": {"method": "auto"},
+    }
+    one, other = (
+        settings_of(msgspec.json.decode(msgspec.json.encode(fields), type=Revision))
+        for fields in (bare, filled)
+    )
+    assert (one, one.changes_from(other)) == (other, {})
+    assert one.key("h100") == other.key("h100") == "3d5efe07d9d9"  # proofs are stored under it

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import NODEFAULT
 from msgspec.structs import replace
 
 from gpusteward.api import names
@@ -116,7 +117,28 @@ def removes_a_driver(changes: Changes) -> bool:
 
 
 def digest(*values: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(values, order="deterministic")).hexdigest()[:12]
+    encoded = msgspec.json.encode(_without_defaults(values), order="deterministic")
+    return hashlib.sha256(encoded).hexdigest()[:12]
+
+
+def _without_defaults(value: object) -> object:
+    """Return plain data that is the same for equal values, and when a release adds a field.
+
+    msgspec leaves a default out only if it is the very same object, and the API server fills
+    defaults in.
+    """
+    if isinstance(value, msgspec.Struct):
+        blank = {
+            field.name: field.default_factory()
+            if field.default_factory is not NODEFAULT
+            else field.default
+            for field in msgspec.structs.fields(value)
+        }
+        values = ((name, getattr(value, name)) for name in blank)
+        return {name: _without_defaults(own) for name, own in values if own != blank[name]}
+    if isinstance(value, dict):
+        return {key: _without_defaults(item) for key, item in value.items()}
+    return [_without_defaults(item) for item in value] if isinstance(value, tuple) else value
 
 
 @functools.lru_cache(maxsize=1024)
@@ -127,8 +149,7 @@ def _settings(encoded: bytes) -> Settings:
     values |= {name: getattr(revision, name) for name in _PLAIN}
     values |= {_DRIVER + name: value for name, value in revision.drivers.items()}
     digests = {name: digest(value) for name, value in values.items()}
-    # Defaults are not encoded, so a release that adds a setting keeps every proof.
-    return Settings(digest(encoded), digest(replace(revision, labels="")), revision, digests)
+    return Settings(digest(revision), digest(replace(revision, labels="")), revision, digests)
 
 
 @functools.lru_cache(maxsize=4096)
