@@ -35,6 +35,7 @@ from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
 from gpusteward.backoff import backoff
 from gpusteward.host.base import Host
+from gpusteward.host.devices import boot_id
 from gpusteward.host.holders import pod_names
 from gpusteward.kubelet.checkpoint import DeviceCheckpoint
 from gpusteward.kubelet.endpoint import KUBELET_SOCKET
@@ -129,7 +130,7 @@ class Agent:
 
     def _recover(self, status: NodeStatus) -> None:
         """Take the lost state from the last status. With no stored request, no pass has run yet."""
-        if state := recovery.recover(status):
+        if state := recovery.recover(status, boot_id(self._host)):
             self._memory, self._ledger.book = state, state.book
             self._changer.course = state.course
             self._verifier.faults = dict(state.faults)

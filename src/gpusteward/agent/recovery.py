@@ -22,8 +22,12 @@ def encode(state: Memory) -> str:
     return msgspec.json.encode(kept, order="deterministic").decode()
 
 
-def recover(status: NodeStatus) -> Memory | None:
-    """Return the state that a status holds, if any."""
+def recover(status: NodeStatus, boot_id: str) -> Memory | None:
+    """Return the state that a status holds, if any.
+
+    One from another boot may be that of another machine with this name, so its GPUs are not
+    expected here. Their records go by UUID, and so do no harm.
+    """
     if not status.checkpoint:
         return None
     try:
@@ -37,6 +41,8 @@ def recover(status: NodeStatus) -> Memory | None:
         return None
     log.warning("no state is on disk, so that in the GPUNode's status is used")
     book = replace(state.book, news=status.news)
+    if status.boot_id != boot_id:
+        return replace(state, book=book)
     return replace(state, identities=identities, course=_course(status), book=book)
 
 

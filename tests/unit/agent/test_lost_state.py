@@ -12,6 +12,7 @@ from gpusteward.agent.memory import Memory
 from gpusteward.api.health import Orders
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule
+from gpusteward_lab.hardware.machine import Machine
 from tests.healing import GPU, OFF, eager, listed_as, resets
 
 
@@ -157,3 +158,11 @@ def test_the_backup_does_not_stand_in_for_a_file_of_a_later_format(tmp_path):
     (tmp_path / "state.json").write_text(json.dumps({"format": 2, "memory": {}}))
     state, warning = CheckpointStore(tmp_path).load()
     assert (state, "it has format 2" in warning) == (Memory(), True)
+
+
+async def test_another_machine_of_the_same_name_misses_none_of_the_old_gpus(bench):
+    node = await bench("a100:2", healing=OFF)
+    await node.settled()
+    await node.stop()
+    node.machine = Machine("other=t4")
+    assert (await restart_after(shutil.rmtree, node)).summary == "1/1"
