@@ -9,6 +9,7 @@ from gpusteward.agent.picture import Card
 from gpusteward.api.policy import Check, seconds
 from gpusteward.host.base import Host, HostError, ProgramFailedError
 from gpusteward.vendors import reasons
+from gpusteward.vendors.abilities import MemoryGauge
 from gpusteward.vendors.finding import Finding, fault, unchecked
 from gpusteward.vendors.model import Device
 
@@ -24,7 +25,13 @@ def command(check: Check, card: Card, device: Device) -> list[str]:
 
 
 async def run(host: Host, card: Card, device: Device, passed: Finding) -> Finding:
-    """Return the first failure, or else `passed` with a word on the checks."""
+    """Return the first failure, or else `passed` with a word on the checks.
+
+    They are put off where a kernel would be, also on a host whose probes run none.
+    """
+    gauge = card.vendor if isinstance(card.vendor, MemoryGauge) else None
+    if passed.depth != "compute" and gauge and await gauge.memory_shortage(host, card.gpu, device):
+        return put_off(card, passed)
     for check in card.checks:
         root, env = (card.driver_root, card.driver_env) if check.root == "driver" else ("/", {})
         try:

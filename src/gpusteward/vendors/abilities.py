@@ -257,6 +257,14 @@ class TenantIsolator(Protocol):
 
 
 @runtime_checkable
+class MemoryGauge(Protocol):
+    """Can tell how full a device is on a host where no probe runs a kernel."""
+
+    async def memory_shortage(self, host: Host, gpu: Gpu, device: Device) -> str:
+        """Say why nothing may run beside the device's present users; empty if something may."""
+
+
+@runtime_checkable
 class Accountant(Protocol):
     """Has a driver that knows who has memory on a device, even with its node closed."""
 

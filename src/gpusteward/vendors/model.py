@@ -190,7 +190,7 @@ class Site:
     driver_root: str
     extras: Extras = field(default_factory=Extras)
     rdma: Rdma = field(default_factory=Rdma)
-    may_write: bool = False  # a survey may put questions to a driver that take a write to sysfs
+    may_write: bool = False  # a survey may write, to ask a driver or to tidy up after a killed step
 
 
 class Vendor(Protocol):

@@ -1,15 +1,21 @@
 """What a reset takes away comes back, even if the agent dies in the middle of it."""
 
+import asyncio
+import contextlib
+
 import pytest
 
+from gpusteward.agent.heal import cases
 from gpusteward.api.change import Purpose
-from gpusteward.api.profile import Rule, Sriov
+from gpusteward.api.profile import VGPU, Rule, Sriov
 from gpusteward.host import pci, sriov
+from gpusteward.vendors.model import Site
+from gpusteward.vendors.nvidia import repair, reset
+from gpusteward_lab.hardware import nvidia_driver
 from gpusteward_lab.hardware.host import SimulatedHost
-from tests.healing import eager
+from tests.healing import GPU, eager
 
 XE = "gpu.intel.com/xe"
-PERSISTENT = eager(attempts=100)  # each death costs one
 MAY_RESET = Purpose(rules=(Rule(allow_reset=True),))
 
 
@@ -18,7 +24,7 @@ def vfs(node):
 
 
 async def test_vfs_that_no_profile_asks_for_come_back_if_the_agent_dies_at_each_write(bench):
-    node = await bench("arc-b60,vfs=2", purpose=MAY_RESET, healing=PERSISTENT)
+    node = await bench("arc-b60,vfs=2", purpose=MAY_RESET, healing=eager())
     await node.until(lambda: node.offered() == {XE: 2})
     node.die_at_each_write()
     node.machine.fault("wedged", 0)
@@ -71,11 +77,15 @@ async def test_a_profiles_count_of_vfs_wins_over_the_one_before_the_reset(bench,
 
 
 @pytest.mark.parametrize("model", ["a100", "h100"])
-async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(bench, model):
+async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(
+    bench, monkeypatch, model
+):
+    monkeypatch.setattr(cases, "MOST_UNFINISHED_RESETS", 100)  # it dies at each of many writes
+
     def layout():
         return [(each.profile.name, each.start) for each in node.machine.gpus[0].instances]
 
-    node = await bench(f"{model},mig=3g.40gb:2", healing=PERSISTENT)
+    node = await bench(f"{model},mig=3g.40gb:2", healing=eager())
     await node.settled("1/1")
     before, offered = layout(), node.offered()
     node.die_at_each_write()
@@ -84,3 +94,88 @@ async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(bench,
     await node.until(lambda: layout() and node.verdicts() == ["Proven"])
     await node.settled("1/1")
     assert (layout(), node.offered()) == (before, offered)
+
+
+@pytest.mark.parametrize(
+    ("deaths", "verdict", "resets"), [(3, "Proven", 4), (99, "Quarantined", 5)]
+)
+async def test_a_reset_that_the_agent_dies_in_uses_up_no_attempt_unless_that_goes_on(
+    bench, monkeypatch, deaths, verdict, resets
+):
+    monkeypatch.setattr(cases, "MOST_UNFINISHED_RESETS", 3)
+    begun, reset_gpu = [], repair.reset_gpu
+
+    async def fatal(site, gpu):
+        await reset_gpu(site, gpu)
+        begun.append(gpu)
+        if len(begun) <= deaths:
+            node.deaths.add(len(begun))
+            node._task.cancel()
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(repair, "reset_gpu", fatal)
+    node = await bench("t4", healing=eager())
+    await node.settled()
+    node.machine.fault("xid:119")
+    await node.until(lambda: begun and node.verdicts() in (["Proven"], ["Quarantined"]))
+    assert (node.verdicts(), len(begun)) == ([verdict], resets)
+
+
+@pytest.mark.parametrize("daemon", [True, False])
+async def test_persistence_mode_comes_back_if_the_agent_dies_in_a_reset(bench, daemon):
+    def persistent(node):
+        return nvidia_driver.persistent(node.machine.boot, node.machine.gpus[0])
+
+    async def prepare(node):
+        if not daemon:
+            node.machine.override("/run/nvidia-persistenced/socket", None)
+        host = SimulatedHost(node.machine)
+        function = pci.read_function(host, node.machine.gpus[0].address)
+        await unfinished.enter_async_context(reset.let_go(Site(host, "/none"), [function]))
+        assert not persistent(node)
+
+    async with contextlib.AsyncExitStack() as unfinished:
+        node = await bench("t4", prepare=prepare)
+        await node.settled()
+        assert (persistent(node), node.offered()) == (True, {GPU: 1})
+
+        # It is restored once, and is the administrator's again after that.
+        nvidia_driver.set_persistence(node.machine.boot, node.machine.gpus[0], on=False)
+        await node.restart()
+        assert not persistent(node)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4])
+async def test_a_gpu_gets_its_vgpus_if_sriov_manage_dies_with_the_agent(bench, monkeypatch, steps):
+    node = await bench("a10,driver=vgpu")
+    await node.settled()
+    address, execute = node.machine.gpus[0].address, SimulatedHost.execute
+    device, stub = f"{pci.DEVICES}/{address}", f"{pci.DRIVERS}/pci-pf-stub"
+    # The simulator has no new_id, so an override stands in for it.
+    script = [
+        [(f"{pci.DRIVERS}/nvidia/unbind", address)],
+        [
+            (f"{device}/driver_override", "pci-pf-stub"),
+            (f"{stub}/bind", address),
+            (f"{device}/driver_override", "\n"),
+        ],
+        [(f"{device}/sriov_numvfs", "32")],
+        [(f"{stub}/unbind", address)],
+    ]
+
+    async def killed(host, argv, **options):
+        if not argv[0].endswith("sriov-manage") or node.deaths:
+            return await execute(host, argv, **options)
+        await execute(host, ["modprobe", "pci-pf-stub"], **options)
+        for path, text in (write for step in script[:steps] for write in step):
+            host.write(path, text)
+        node.deaths.add("sriov-manage")
+        node._task.cancel()
+        await asyncio.wait([node._task])
+        return ""
+
+    monkeypatch.setattr(SimulatedHost, "execute", killed)
+    node.amend(purpose=Purpose(VGPU))
+    await node.until(lambda: node.deaths and node.status.state != "pending")
+    await node.until(lambda: node.offered() or node.status.state == "failed")
+    assert (node.bindings(), node.offered()) == (["nvidia"], {"nvidia.com/NVIDIA_A10-12Q": 2})

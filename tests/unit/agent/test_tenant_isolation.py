@@ -1,11 +1,13 @@
 """What a tenant leaves on a GPU does not reach the next, and a probe leaves tenants room."""
 
+import asyncio
+
 import pytest
 
 from gpusteward.agent import isolation
 from gpusteward.agent.picture import Picture
 from gpusteward.api.change import Purpose
-from gpusteward.api.policy import Healing
+from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.vendors.amd import isolation as amd_isolation
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -175,3 +177,35 @@ async def test_a_gpu_is_cleared_before_each_new_claim(shop):
         await node.prepare(pod, name)
         assert cleanings(node) == {0: count}
         await node.end(pod)
+
+
+async def test_a_claims_gpu_is_cleared_if_the_agent_dies_once_it_has_recorded_the_claim(shop):
+    async def hang(*_):
+        await asyncio.Event().wait()
+
+    node = await shop("mi210")
+    [name] = node.api.devices()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(isolation, "clear_for_tenant", hang)
+        call = asyncio.create_task(node.prepare("pod", name))
+        await node.until(node.records)
+        await node.stop()
+        call.cancel()
+        await asyncio.wait([call])
+    node.start()
+    await node.settled()
+    await node.until(lambda: node.agent.dra._plugin.registered)
+    await node.prepare("pod")
+    assert cleanings(node) == {0: 1}
+
+
+@pytest.mark.parametrize(("hardware", "gib"), [("mi210", 60), ("arc-b60", 20)])
+async def test_with_no_runtime_a_check_leaves_tenants_their_memory_too(bench, hardware, gib):
+    node = await bench(hardware, purpose=FIVE_WAYS, probe_interval="1s")
+    await node.settled()
+    pid = node.machine.start_process("tenant", 0, memory=gib << 30)
+    node.amend(checks=(Check("absent", ("burn-in",)),))
+    await node.until(lambda: (v := node.status.gpus[0].verdict) and "check absent" in v.message)
+    assert node.status.gpus[0].verdict.deferred == ("compute",)
+    node.machine.end_process(pid)
+    await node.finds("CheckNotRun")

@@ -248,6 +248,24 @@ async def test_a_driver_that_would_not_come_back_is_never_unloaded(spoil, words)
     assert await node.reach("CPX") == ["CPX/NPS1"]
 
 
+@pytest.mark.parametrize("still_wanted", [True, False])
+async def test_a_memory_mode_whose_unload_failed_comes_later_only_if_it_is_still_wanted(
+    monkeypatch, still_wanted
+):
+    async def fail(*_):
+        raise HostError("cannot unload amdgpu")
+
+    node = Node("mi300x:2,partition=dpx")
+    step = (await node.plan("/NPS4", "/NPS4")).steps[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(switch.modules, "unload", fail)
+        with pytest.raises(HostError, match="cannot unload"):
+            await node.vendor.partition(node.site, step)
+    repair = replace(step, partitions={})
+    await node.vendor.partition(node.site, step if still_wanted else repair)
+    assert node.modes() == ["CPX/NPS4" if still_wanted else "DPX/NPS1"] * 2
+
+
 async def test_a_pair_that_the_kernel_turned_down_is_not_tried_again():
     node = Node("mi300x")
     path = f"{node.function().path}/available_compute_partition"

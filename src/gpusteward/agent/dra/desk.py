@@ -62,7 +62,8 @@ class ClaimDesk:
         self._on_prepare = on_prepare
         self._wake = wake
         self._clear = clear
-        self._uncleared: dict[str, list[str]] = {}  # by UID, the device ids of a new claim
+        # By UID. A record is no sign of this, since its agent may have died before it cleared.
+        self._cleared: set[str] = set()
         self._requests: dict[str, _Request] = {}  # by UID, oldest first
         self._unsearched: set[str] = set()  # names that were given back since the pass began
         self._interval = 0.0
@@ -124,8 +125,9 @@ class ClaimDesk:
             raise PrepareError(request.waits_for) from None
         finally:
             request.calls.remove(call)
-        await self._clear(self._uncleared.get(ref.uid, ()))
-        self._uncleared.pop(ref.uid, None)
+        if ref.uid not in self._cleared and (record := self.records.get(ref.uid)):
+            await self._clear([pick.id for pick in record.picks if not pick.admin])
+            self._cleared |= {ref.uid} & self.records.keys()
         return prepared
 
     def unprepare(self, ref: ClaimRef) -> None:
@@ -241,15 +243,13 @@ class ClaimDesk:
         record = replace(shop.with_ids(claim), boot_id=shop.picture.boot_id)
         if self.records.get(uid) != record:
             log.info("prepared %s: %s", record.key, ", ".join(each.name for each in record.picks))
-        if not {uid, record.key} & self.records.keys():
-            self._uncleared[uid] = [pick.id for pick in record.picks if not pick.admin]
         self.records.pop(record.key, None)
         self.records[uid] = record
         self._on_prepare([each.id for each in record.picks])
         return [_prepared(record, pick, shop.wares[pick.name]) for pick in record.picks]
 
     def _forget(self, id: str) -> None:
-        self._uncleared.pop(id, None)
+        self._cleared.discard(id)
         if request := self._requests.pop(id, None):
             request.refuse("the claim has been given back")
         if claim := self.records.pop(id, None):

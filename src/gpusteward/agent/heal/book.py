@@ -26,6 +26,7 @@ class Case(Model, frozen=True):
     passing_since: float | None = None  # while it is on probation
     # Of the attempts, those at troubles that have ended. They do not count against the limit.
     worked: dict[str, int] = msgspec.field(default_factory=dict)
+    unfinished_resets: int = 0  # begun in this boot, with no outcome seen: the agent died in them
     last_reason: str = ""  # of the trouble that has ended
     helped: bool = False  # it ended after a remedy that disrupts
 

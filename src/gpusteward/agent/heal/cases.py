@@ -25,6 +25,8 @@ DEEDS: dict[str, str] = {
 
 # Time for the controller to see that other nodes have the same trouble, and to hold the remedy.
 _HOLD_LATENCY = 3
+# So many resets with no outcome are free. Beyond that, the reset may be what kills the agent.
+MOST_UNFINISHED_RESETS = 10
 _MOST_DOUBLINGS = 10
 
 
@@ -189,6 +191,7 @@ def _next(case: Case, ladder: Ladder, rules: Healing) -> Remedy | None:
     if ladder == ("MendNodes",) and case.trouble and case.trouble.result != "Fault":
         return "MendNodes"  # a module may still be being built, and trying harms nobody
     tried = _in_vain(case)
+    tried["ResetGPU"] -= min(case.unfinished_resets, MOST_UNFINISHED_RESETS)
     return next((remedy for remedy in ladder if tried[remedy] < rules.attempts), None)
 
 

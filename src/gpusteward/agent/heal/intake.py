@@ -158,6 +158,8 @@ class Intake:
         for card in result.cards:
             case, remedy = ledger.case(card), begins(step, card)
             tried = step.action in ("MendNodes", "ReloadDriver") and remedy in case.attempts
+            if remedy == "ResetGPU" and case.unfinished_resets:
+                case = replace(case, unfinished_resets=case.unfinished_resets - 1)
             if remedy == "ResetGPU" or tried:
                 result.afresh(card)
                 case = _cured(case) if remedy == "ResetGPU" and not error else case

@@ -111,6 +111,8 @@ class Medic:
         for card in now.picture.cards:
             case = ledger.case(card)
             if case.order and any(begins(step, card) == case.order for step in steps):
+                unfinished = case.unfinished_resets + (case.order == "ResetGPU")
+                case = replace(case, unfinished_resets=unfinished)
                 ledger.set(card, cases.attempted(case, clock))
         if any(step.action == "Reboot" for step in steps):
             ledger.book = reboots.requested(ledger.book, clock)

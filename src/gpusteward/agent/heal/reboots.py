@@ -27,9 +27,9 @@ def after_boot(book: Book, boot_id: str) -> Book:
 
 
 def _case_after_boot(case: Case) -> Case:
-    """Each boot has modules and nodes of its own to mend."""
+    """Each boot has modules and nodes of its own to mend. A reset may have crashed the host."""
     attempts = {remedy: count for remedy, count in case.attempts.items() if remedy != "MendNodes"}
-    return replace(case, incident=None, order=None, attempts=attempts)
+    return replace(case, incident=None, order=None, attempts=attempts, unfinished_resets=0)
 
 
 def requested(book: Book, now: float) -> Book:

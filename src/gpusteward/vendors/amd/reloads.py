@@ -32,6 +32,7 @@ class Record(Model, frozen=True):
     under_way: bool = False
     gpus: dict[str, Before] = msgspec.field(default_factory=dict)  # by PCI address
     stale_load: int | None = None  # the load of the module that has to be replaced
+    left_request: bool = False  # an unload failed after a memory mode had been requested
 
 
 def read(host: Host) -> Record:

@@ -85,15 +85,32 @@ async def reload(
             await remedies.patiently(while_unloaded)
     finally:
         await modules.load(host, MODULE, _MODULE_DEADLINE)
+    if record.left_request and (former := _former_memory_modes(host, record, wanted)):
+        record = await _unload(host, former, record.gpus)
+        await modules.load(host, MODULE, _MODULE_DEADLINE)
     earlier = {address: before.status.compute for address, before in record.gpus.items()}
     for address, compute in (earlier | {a: modes.compute for a, modes in wanted.items()}).items():
         if compute and compute in state.available(host, address, "compute"):
             await set_compute(host, address, compute)
-    reloads.write(host, replace(record, under_way=False, stale_load=None))
+    reloads.write(host, replace(record, under_way=False, stale_load=None, left_request=False))
     for address, mode in requests.items():
         if (found := state.current(host, address)[1]) != mode:
             what = f"has {found}" if found else "has not come back"
             raise HostError(f"after the reload {address} {what}; see the kernel's log")
+
+
+def _former_memory_modes(
+    host: Host, record: Record, wanted: Mapping[str, Partition]
+) -> dict[str, str]:
+    """Return the modes that a load has replaced on a request that is no longer wanted."""
+    if any(modes.memory for modes in wanted.values()):
+        return {}
+    former = {address: before.status.memory for address, before in record.gpus.items()}
+    return {
+        address: mode
+        for address, mode in former.items()
+        if mode and state.current(host, address)[1] not in (mode, "")
+    }
 
 
 async def _unload(host: Host, requests: Mapping[str, str], now: Mapping[str, Before]) -> Record:
@@ -110,7 +127,7 @@ async def _unload(host: Host, requests: Mapping[str, str], now: Mapping[str, Bef
         else each
         for address, each in now.items()
     }
-    record = Record(under_way=True, gpus=gpus, stale_load=module_load(host, MODULE))
+    record = replace(earlier, under_way=True, gpus=gpus, stale_load=module_load(host, MODULE))
     reloads.write(host, record)
     try:
         for address, mode in requests.items():
@@ -119,7 +136,8 @@ async def _unload(host: Host, requests: Mapping[str, str], now: Mapping[str, Bef
     except HostError:
         # An rmmod that is only late may yet finish, and then the driver is ours to load.
         if host.text(f"{reloads.FOLDER}/initstate") == "live":
-            reloads.write(host, earlier)
+            left_request = earlier.left_request or bool(requests)
+            reloads.write(host, replace(earlier, left_request=left_request))
         raise
     return record
 

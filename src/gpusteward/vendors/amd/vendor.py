@@ -118,13 +118,14 @@ class Amd:
         finding = await host.run(ioctls.probe, request, access.view(), model.DEADLINE)
         if not (finding.passed and (libraries := await asyncio.to_thread(hip.installed, host))):
             return finding
-        if depth == "compute" and (
-            why := await asyncio.to_thread(usage.shortage, host, gpu, device)
-        ):
+        if depth == "compute" and (why := await self.memory_shortage(host, gpu, device)):
             return busy(f"{finding.message}; {why}")
         job = runtimes.Job(next(iter(libraries)), gpu.function.address)
         view = structs.replace(access.view(), libraries=libraries)
         return await runtimes.deepen(host, hip.probe, job, view, depth, finding)
+
+    async def memory_shortage(self, host: Host, gpu: Gpu, device: Device) -> str:
+        return await asyncio.to_thread(usage.shortage, host, gpu, device)
 
     def incident(self, line: str) -> Incident | None:
         return complaints.read(line, self.drivers, log.COMPLAINTS)

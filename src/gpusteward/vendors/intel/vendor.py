@@ -85,6 +85,9 @@ class Intel:
         view = structs.replace(access.view(), libraries=libraries)
         return await runtimes.deepen(host, level_zero.probe, job, view, depth, finding)
 
+    async def memory_shortage(self, host: Host, gpu: Gpu, device: Device) -> str:
+        return await usage.shortage(host, gpu, device)
+
     def makes_vfs(self, host: Host, function: pci.Function) -> bool:
         """The kernel's own i915 makes none. Intel's builds that do have a folder to set them up."""
         if function.driver != "i915" or function.enabled_vfs:

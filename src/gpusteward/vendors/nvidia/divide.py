@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from gpusteward.api.mig import MigProfile, MigStatus
 from gpusteward.host import pci, sriov
 from gpusteward.host.base import Host, HostError
-from gpusteward.vendors.model import DEADLINE, Site
-from gpusteward.vendors.nvidia import driver, handover, sizing, vgpus
+from gpusteward.vendors.model import Site
+from gpusteward.vendors.nvidia import driver, handover, sizing, sriov_manage, vgpus
 from gpusteward.vendors.nvidia.mig import backing, build
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.mode import set_mode
@@ -22,7 +22,6 @@ from gpusteward.vendors.nvidia.mig.work import Work, slices_of, work_for
 from gpusteward.vendors.nvidia.nvml import VgpuType
 from gpusteward.vendors.nvidia.vgpus import Instance
 
-_SRIOV_MANAGE = "/usr/lib/nvidia/sriov-manage"
 _UUIDS = uuid.uuid5(uuid.NAMESPACE_DNS, "gpusteward.io")
 _TYPES_PATIENCE = 30.0  # new VFs learn their types from a daemon
 
@@ -170,23 +169,21 @@ async def _await_types(site: Site, address: str) -> None:
 
 async def _set_vfs(site: Site, address: str, count: int) -> None:
     """Enable all VFs or none. Most releases of the driver leave that to their own script."""
-    host, root = site.host, driver.find_driver(site).root
+    host = site.host
 
     def reached() -> bool:
         return bool(pci.virtual_functions(host, address)) == bool(count)
 
     if reached():
         return
-    complaint = f"{_SRIOV_MANAGE} did not finish its work"
+    complaint = f"{sriov_manage.PROGRAM} did not finish its work"
     await handover.end_persistence(site, address)
     try:
-        # It lends the GPU to another driver for a moment, and would strand it there if ended.
-        argv = [_SRIOV_MANAGE, "-e" if count else "-d", address]
-        await asyncio.shield(host.execute(argv, root=root, deadline=DEADLINE))
+        await sriov_manage.run(site, address, enable=bool(count))
     except HostError as error:
         complaint = str(error)
-    if pci.driver_of(host, address) == "pci-pf-stub":
-        raise HostError(f"{complaint}, and left {address} bound to pci-pf-stub")
+    if pci.driver_of(host, address) == sriov_manage.STUB:
+        raise HostError(f"{complaint}, and left {address} bound to {sriov_manage.STUB}")
     if not reached():
         try:
             await sriov.set_vfs(host, address, count)

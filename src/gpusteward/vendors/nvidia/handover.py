@@ -29,7 +29,7 @@ async def release(site: Site, function: pci.Function) -> None:
         return
     _check_modesetting(host, function)
     complaint = await end_persistence(site, address)
-    if host.find(_lock(address)):
+    if host.find(unbind_lock(address)):
         await _take_lock(host, address)
     elif users := await asyncio.to_thread(_users, site, address):
         raise HostError("; ".join(filter(None, (f"{address} is open in {users}", complaint))))
@@ -42,8 +42,8 @@ async def adopt(site: Site, function: pci.Function, *, persistent: bool = False)
     host, address, found = site.host, function.address, driver.find_driver(site)
     if not _bound(host, address) or not found.folder:
         return
-    if host.text(_lock(address)) == "1":  # left by a release that no unbind followed
-        await host.set(_lock(address), "0\n")
+    if host.text(unbind_lock(address)) == "1":  # left by a release that no unbind followed
+        await host.set(unbind_lock(address), "0\n")
     # Run with privileges, the driver's programs make the nodes that they miss.
     if driver.has_program(host, found, "nvidia-smi"):
         await driver.smi(site, address)
@@ -105,15 +105,15 @@ def _users(site: Site, address: str) -> str:
     return ", ".join(f"{each.name} (pid {each.pid})" for each in found)
 
 
-def _lock(address: str) -> str:
+def unbind_lock(address: str) -> str:
     """Only a vGPU host driver has it. It is granted to an idle GPU, and keeps new users out."""
     return f"{kernel.GPUS}/{address}/unbindLock"
 
 
 async def _take_lock(host: Host, address: str) -> None:
     for _ in range(_LOCK_TRIES):
-        await host.set(_lock(address), "1\n")
-        if host.text(_lock(address)) == "1":
+        await host.set(unbind_lock(address), "1\n")
+        if host.text(unbind_lock(address)) == "1":
             return
         await asyncio.sleep(_LOCK_PAUSE)
-    raise HostError(f"the driver does not grant {_lock(address)}: the GPU is still in use")
+    raise HostError(f"the driver does not grant {unbind_lock(address)}: the GPU is still in use")

@@ -9,7 +9,16 @@ from gpusteward.host import modules, pci
 from gpusteward.host.base import HostError
 from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.model import DEADLINE, Gpu, Site
-from gpusteward.vendors.nvidia import blacklist, devfiles, driver, keeper, mps, rdma, reset
+from gpusteward.vendors.nvidia import (
+    blacklist,
+    devfiles,
+    driver,
+    keeper,
+    mps,
+    rdma,
+    reset,
+    sriov_manage,
+)
 from gpusteward.vendors.nvidia.mig import restore
 from gpusteward.vendors.nvidia.mig.handle import Handle
 
@@ -37,6 +46,18 @@ async def mend(site: Site, functions: Sequence[pci.Function]) -> None:
             complaints.append(str(error))
     if complaints:
         raise HostError("; ".join(complaints))
+
+
+async def finish_interrupted(site: Site, functions: Sequence[pci.Function]) -> None:
+    """Undo what a step had set aside for a moment when an earlier agent died in it.
+
+    No plan could ask for this, as the GPU looks as if its administrator had set it up so.
+    """
+    for function in functions:
+        if not function.virtual:
+            with contextlib.suppress(HostError):  # the record stays, for the next survey
+                await sriov_manage.finish_interrupted(site, function.address)
+                await reset.restore_persistence(site, function)
 
 
 def _wanted_modules(

@@ -5,7 +5,9 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from gpusteward.host import pci
+import msgspec
+
+from gpusteward.host import pci, records
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import handover, smi
@@ -26,13 +28,18 @@ class NeedsPeersError(HostError):
 
 @contextlib.asynccontextmanager
 async def let_go(site: Site, functions: Sequence[pci.Function]) -> AsyncIterator[None]:
-    """End persistence, which keeps a GPU open. Afterwards restore it, whatever happened."""
-    legacy = [await handover.has_legacy_persistence(site, each.address) for each in functions]
+    """End persistence, which keeps a GPU open. Afterwards restore it, whatever happened.
+
+    It is recorded on the host first, for the next agent if this one dies meanwhile.
+    """
+    for function in functions:
+        if _recorded_persistence(site, function) is None:
+            legacy = await handover.has_legacy_persistence(site, function.address)
+            records.write(site.host, _record(function), msgspec.json.encode(legacy))
 
     async def restore() -> None:
-        for function, persistent in zip(functions, legacy, strict=True):
-            with contextlib.suppress(HostError):  # the next survey tells if nodes are missing
-                await handover.adopt(site, function, persistent=persistent)
+        for function in functions:
+            await restore_persistence(site, function)
 
     try:
         for function in functions:
@@ -40,6 +47,24 @@ async def let_go(site: Site, functions: Sequence[pci.Function]) -> AsyncIterator
         yield
     finally:
         await asyncio.shield(restore())
+
+
+async def restore_persistence(site: Site, function: pci.Function) -> None:
+    """Undo `let_go` for a GPU, if that is still to be done. It is tried once."""
+    if (legacy := _recorded_persistence(site, function)) is None:
+        return
+    with contextlib.suppress(HostError):  # the next survey tells if nodes are missing
+        await handover.adopt(site, function, persistent=legacy)
+    records.write(site.host, _record(function), b"")
+
+
+def _recorded_persistence(site: Site, function: pci.Function) -> bool | None:
+    """Return whether persistence mode was on with no daemon; None if there is no record."""
+    return records.read(site.host, _record(function), bool)
+
+
+def _record(function: pci.Function) -> str:
+    return f"/run/gpusteward/reset-persistence-{function.address}.json"
 
 
 def check_possible(functions: Sequence[pci.Function]) -> None:

@@ -89,6 +89,8 @@ class Nvidia:
         return Glance(stamp, layouts, tuple(hints))
 
     async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
+        if site.may_write:
+            await repair.finish_interrupted(site, functions)
         survey = await take_survey(site, functions, model.working(self, functions))
         survey = await asyncio.to_thread(restore.applied, site, survey)
         return await asyncio.to_thread(node_access.added, site.host, survey)
