@@ -4,6 +4,7 @@ import re
 import shlex
 
 import pytest
+import yaml
 
 from tests.support import CHECKOUT, eventually, gpusteward
 
@@ -62,3 +63,16 @@ def test_the_vgpu_configmap(cluster):
     follow(cluster, "vgpu-configmap.yaml", "a")
     eventually(lambda: cluster.offered("a"), {"nvidia.com/NVIDIA_A10-4Q": 6})
     cluster.kubectl("delete", "--filename", path)
+
+
+def test_with_the_edge_values_a_lone_node_reboots_for_a_gpu_that_is_off_the_bus(cluster):
+    cluster.set_policy(yaml.safe_load((EXAMPLES / "values/edge.yaml").read_text())["policy"])
+    cluster.join_settled("a=t4")
+
+    def boot():
+        return cluster.kubectl("get", "node/a", "--output=jsonpath={.status.nodeInfo.bootID}")
+
+    before = boot()
+    cluster.fault("a", "off-bus", 0)
+    eventually(lambda: boot() != before, True)
+    eventually(lambda: cluster.offered("a"), {"nvidia.com/gpu": 1})

@@ -1,5 +1,6 @@
 """The files for other tools: values for distributions, Argo CD's health check, the workflow."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -11,6 +12,8 @@ import yaml
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import AgentSettings, agent_blueprint
+from gpusteward.controller.pods import GpuPod, protection
+from gpusteward.kube.api import FIELD_MANAGER
 from gpusteward_lab.tools import conda, debian
 from tests.builds import CACHE, VERSION
 from tests.monitoring import render, succeed
@@ -41,6 +44,23 @@ def test_a_distributions_values_give_the_agent_its_kubelet_and_only_writable_fol
     assert all(each.startswith(("/var/", "/run/")) for each in made)
 
 
+def test_the_values_for_a_site_with_nobody_there_repair_unaided_and_keep_jobs_and_bare_pods():
+    found = render(files=[EXAMPLES / "values/k3s.yaml", EXAMPLES / "values/edge.yaml"])
+    policy = msgspec.convert(found["GPUPolicy", "default"]["spec"], PolicySpec)
+    healing, rules = policy.healing, policy.disruption
+    assert all((healing.reboot, healing.retry_after, healing.force_after))
+    assert healing.delete_rejected_pods
+    server = GpuPod("default/server", "uid", local_data=True)
+    assert not protection(server, rules)
+    assert protection(dataclasses.replace(server, job=True), rules)
+    assert protection(dataclasses.replace(server, replaced=False), rules)
+
+
+def test_resuming_a_rollout_writes_nothing_that_a_gitops_tool_would_undo():
+    assert not render()["GPUPolicy", "default"]["metadata"].get("annotations")
+    assert not FIELD_MANAGER.startswith("kubectl")  # Flux removes the fields of such managers
+
+
 def lua(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {lua(each)}" for key, each in value.items()) + "}"
@@ -60,6 +80,11 @@ def conditions(generation, **states):
         (conditions(2, Ready="True", Settled="False", OperandsValid="False"), "Healthy Settled"),
         (conditions(2, Ready="False", Settled="False", OperandsValid="False"), "Degraded Ready"),
         (conditions(2, Ready="True", Settled="True", OperandsValid="True"), "Healthy"),
+        (conditions(2, Ready="True", Settled="True", Halted="False"), "Healthy"),
+        (conditions(2, Ready="True", Settled="False", Halted="True"), "Degraded Halted"),
+        (conditions(2, Halted="True", Ready="True", Settled="False"), "Degraded Halted"),
+        (conditions(2, Halted="True", Ready="False"), "Degraded Ready"),
+        (conditions(1, Ready="True", Halted="True"), "Progressing waiting for the controller"),
         (conditions(2, Ready="False") | {"kind": "GPUProfile"}, "Progressing Ready"),
     ],
 )

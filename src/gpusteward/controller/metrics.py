@@ -17,7 +17,8 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily
 
 from gpusteward.api import names
-from gpusteward.api.meta import find_condition
+from gpusteward.api.change import Grant
+from gpusteward.api.meta import clip, find_condition
 from gpusteward.api.rollout import Halt
 from gpusteward.controller import disruption, evictions
 from gpusteward.controller.budget import Budget
@@ -29,6 +30,7 @@ from gpusteward.kube.queue import KeyedQueue
 
 # So many nodes are named for each kind of trouble. A bad day must not make a scrape dear.
 MOST_NAMED = 100
+_LONGEST_LABEL = 250
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Metrics:
         if leading and (view := self._view()):
             yield from _nodes(view)
             yield from _budget(view)
+            yield _awaiting_work(view)
             yield _halts(view.halts)
             yield from _queues(view.queues)
 
@@ -116,6 +119,7 @@ def _nodes(view: View) -> Iterator[Metric]:
         for members in in_state.values()
         for name in members - ready
         if _why_unready(view.nodes[name]) not in _AS_INTENDED
+        if not (_why_unready(view.nodes[name]) == "Emptying" and _work_grant(view, name))
     )
     yield _gauge(
         "gpusteward_node_unready",
@@ -147,13 +151,42 @@ def _why_unsettled(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> str:
 
 
 def _halts(halts: Sequence[Halt]) -> Metric:
-    waiting = {(h.kind, h.node, h.what): h.waiting for h in halts if holds_anything_up(h)}
+    waiting = {_halt_labels(halt): halt.waiting for halt in halts if holds_anything_up(halt)}
     return _gauge(
         "gpusteward_rollout_halted",
         "A revision or a remedy that is halted. The value is how many more nodes wait for it.",
-        ("kind", "node", "what"),
+        ("kind", "node", "what", "cause", "reason"),
         heapq.nsmallest(MOST_NAMED, waiting.items()),
     )
+
+
+def _halt_labels(halt: Halt) -> tuple[str, ...]:
+    """A remedy's `reason` is that of the verdicts which wait for it, so alerts can match them."""
+    reason = halt.what.rpartition(" ")[2] if halt.kind == "Remedy" else ""
+    what, cause = (clip(text, _LONGEST_LABEL) for text in (halt.what, halt.cause))
+    return halt.kind, halt.node, what, cause, reason
+
+
+def _awaiting_work(view: View) -> Metric:
+    grants = ((name, _work_grant(view, name)) for name in view.budget.placed)
+    since = ((grant.since, name) for name, grant in grants if grant)
+    return _gauge(
+        "gpusteward_node_awaiting_work_seconds",
+        f"How long a change has waited for jobs or local data. At most {MOST_NAMED} nodes.",
+        ("node",),
+        (((name,), _age(moment)) for moment, name in heapq.nsmallest(MOST_NAMED, since)),
+    )
+
+
+def _work_grant(view: View, name: str) -> Grant | None:
+    """Return the node's grant if it waits for jobs or local data, which may rightly take days."""
+    gpu_node = view.gpu_nodes.get(name)
+    grant = gpu_node.spec.grant if gpu_node else None
+    return grant if grant and grant.blocked_by == "Work" else None
+
+
+def _age(moment: str) -> float:
+    return max(0, time.time() - datetime.fromisoformat(moment).timestamp())
 
 
 def _budget(view: View) -> Iterator[Metric]:
@@ -178,8 +211,9 @@ def _blocked_for(view: View) -> float:
     given, waiting = times(budget.placed, "Granted", "Cleared"), times(budget.queued, "Queued")
     if not waiting or len(given) < budget.size:
         return 0
-    last_moved = max([*given, min(waiting)])
-    return max(0, time.time() - datetime.fromisoformat(last_moved).timestamp())
+    if all(_work_grant(view, name) for name in budget.placed):
+        return 0
+    return _age(max([*given, min(waiting)]))
 
 
 def _queues(queues: Sequence[KeyedQueue]) -> Iterator[Metric]:

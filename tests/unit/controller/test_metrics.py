@@ -1,6 +1,7 @@
 """What the controller tells Prometheus."""
 
 import asyncio
+import dataclasses
 import json
 import time
 
@@ -21,6 +22,7 @@ from gpusteward.controller.resolve import Catalog, resolve
 from gpusteward.kube.api import ApiError, Page
 from gpusteward.kube.queue import KeyedQueue
 from tests.support import until
+from tests.unit.controller.test_remedies import report
 
 CATALOG = Catalog(PolicySpec())
 
@@ -127,6 +129,34 @@ def test_a_new_leader_knows_how_long_the_budget_has_been_blocked(size, grants, b
     counts = [leader.read(f"budget_{each}") for each in ("places", "used_places", "queued_nodes")]
     assert [each[""] for each in counts] == [size, len(grants) - queued, queued]
     assert leader.read("budget_blocked_seconds")[""] == pytest.approx(blocked, abs=20)
+
+
+def test_a_node_that_waits_for_work_is_neither_unready_nor_blocks_the_budget():
+    leader = Leader()
+    leader.add("a", "pending", "Emptying", ready="Emptying")
+    leader.inherit(a=("Granted", 7200), b=("Queued", 7200))
+    assert (set(leader.read("node_unready")), leader.read("node_awaiting_work_seconds")) == (
+        {"a Emptying"},
+        {},
+    )
+    grant = replace(leader.view.gpu_nodes["a"].spec.grant, blocked_by="Work")
+    leader.view.gpu_nodes["a"] = GPUNodeRecord(spec=NodeSpec(grant=grant))
+    assert (leader.read("node_unready"), leader.read("budget_blocked_seconds")) == ({}, {"": 0})
+    assert leader.read("node_awaiting_work_seconds") == {"a": pytest.approx(7200, abs=20)}
+
+
+def test_a_halt_is_named_with_its_cause_and_a_remedys_with_the_reason_of_its_verdicts(fleet):
+    fleet.join(a={"pods": 1}, b={"pods": 2}, c={"pods": 3})
+    fleet.check("bad")
+    fleet.wait(120)
+    report(fleet, "abc", "Pending")
+    report(fleet, "a", "Failed")
+    leader = Leader()
+    leader.view = dataclasses.replace(leader.view, halts=fleet.policy.status.halts)
+    assert leader.read("rollout_halted") == {
+        "a check fails Revision a  validation.checks": 2,
+        "after 2 x ResetGPU Remedy a WrongResult the remedy for WrongResult": 2,
+    }
 
 
 def test_a_change_is_counted_once_and_not_again_by_the_next_leader():

@@ -90,7 +90,7 @@ def _standing(gpu: GPUStatus, holders: Collection[Holder]) -> Iterator[Series]:
         labels = {"result": verdict.result, "reason": verdict.reason, "depth": verdict.depth}
         yield Series("verdict", "Its verdict. Absent while it is being proven.", labels, 1)
     repairs = gpu.repairs or Repairs()
-    yield Series("quarantined", "Whether it is out until it is released.", {}, repairs.quarantined)
+    yield Series("quarantined", "Whether it is kept out after faults.", {}, repairs.quarantined)
     yield Series("drained", "Whether an administrator has taken it out.", {}, repairs.drained)
     for each in sorted(holders):
         who = {**_who(each), "resource": each.resource}
