@@ -174,6 +174,16 @@ def test_a_refusal_proves_nothing_and_the_last_good_revision_is_kept(fleet):
     assert (fleet.having("two"), fleet.ever_had("empty")) == ("b", "b")
 
 
+def test_a_refusal_that_comes_after_the_evictions_is_harm(fleet):
+    three(fleet)
+    fleet.label("b", names.CANARY, "true")
+    fleet.nodes["b"].says = ASKS | {"ask": ASKS["ask"] | {"begun": True}}
+    fleet.edit(defaultProfile="two")
+    fleet.nodes["b"].offering, fleet.nodes["b"].says = {"refused": True}, {"state": "failed"}
+    fleet.run()
+    assert (fleet.ever_had("two"), "refused after" in fleet.halted) == ("b", True)
+
+
 def test_checks_that_no_gpu_was_free_for_prove_nothing(fleet):
     three(fleet)
     fleet.nodes["b"].offering = {"unchecked": True}

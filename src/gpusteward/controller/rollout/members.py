@@ -49,6 +49,7 @@ class Outcome:
 
     done: bool = False  # it has been applied, for better or worse
     inconclusive: bool = False  # it is refused, or the node would offer nothing anyway
+    refusal: str = ""
     offers: bool = False
     unchecked: bool = False  # the checks are new, and no GPU has been free for them
     harm: str = ""  # why it may be harmful
@@ -176,6 +177,7 @@ def _outcome(
     return Outcome(
         done=done,
         inconclusive=inconclusive,
+        refusal=message if done and offering.refused else "",
         offers=offers,
         unchecked=bool(
             offering.unchecked and last_good and last_good.revision.checks != spec.checks

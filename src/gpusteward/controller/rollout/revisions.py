@@ -46,6 +46,7 @@ class _Trial:
     changes: Changes  # from the last good revision
     replaces: Collection[str]  # those settings, and any of an untested revision in between
     last_good: rollout.LastGood | None  # None: the node had these settings from the start
+    begun: bool = False  # the node's GPUs have been emptied for it
     harmed_since: float | None = None
     stalled_since: float | None = None
     halt: Halt | None = None  # until it is stored; a new leader would otherwise try again
@@ -282,6 +283,10 @@ class Revisions:
             return True  # it is no longer asked for
         if member.trial != trial.key:
             return False  # its GPUNode has yet to be written
+        trial.begun |= outcome.begun
+        if outcome.refusal and trial.begun:  # some flaws show only to another driver
+            self._halt(trial, f"it was refused after the GPUs were emptied: {outcome.refusal}", now)
+            return False
         if outcome.works:
             assert group.current
             self._prove(trial.key)
