@@ -159,11 +159,21 @@ def _driver(draft: Draft, section: Sheet, name: str) -> None:
 
 def _upgrades(draft: Draft, policy: Sheet) -> None:
     pods.carry_budget(draft, policy, "maxUnavailable")
+    upgrades = policy.flag("autoUpgrade", default=True)
     for each in ("podDeletion", "gpuPodDeletion", "drain"):
-        if policy.flag(f"{each}.force") and policy.flag(f"{each}.enable", default=each != "drain"):
-            draft.carry(policy.at(f"{each}.force"), "disruption.force")
-    draft.carry(policy.at("waitForCompletion.podSelector"), "disruption.gpuPods", "Wait")
-    if not policy.flag("autoUpgrade", default=True):
+        eviction = policy.at(each)
+        enabled = eviction.flag("enable", default=each != "drain")
+        if enabled and eviction.flag("force"):
+            draft.carry(eviction.at("force"), "disruption.force")
+        if not eviction.flag("deleteEmptyDir"):
+            eviction.settle(unneeded("disruption.localData is Wait by default"), "deleteEmptyDir")
+        elif enabled and upgrades:
+            draft.carry(eviction.at("deleteEmptyDir"), "disruption.localData", "Evict")
+    completion = policy.at("waitForCompletion")
+    draft.carry(completion.at("podSelector"), "disruption.jobs", "Wait")
+    if completion["podSelector"] and completion.number("timeoutSeconds"):
+        completion.settle(unsupported("a job is awaited for as long as it runs"), "timeoutSeconds")
+    if not upgrades:
         reason = "a new version always rolls out; the label gpusteward.io/paused holds a node back"
         policy.settle(unsupported(reason), "autoUpgrade")
 

@@ -204,9 +204,27 @@ def test_what_would_behave_otherwise_is_called_unsupported(tmp_path, values, los
     assert Converted(args=[tmp_path / "values"]).told("not supported") == {lost} - {None}
 
 
-def test_jobs_that_were_waited_for_are_not_evicted():
-    found = Converted("driver: {upgradePolicy: {waitForCompletion: {podSelector: app=train}}}")
-    assert found.policy["disruption"] == {"gpuPods": "Wait"}
+@pytest.mark.parametrize(
+    ("upgrades", "disruption"),
+    [
+        ("waitForCompletion: {podSelector: app=train}", {"jobs": "Wait"}),
+        ("gpuPodDeletion: {deleteEmptyDir: true}", {"localData": "Evict"}),
+        ("podDeletion: {deleteEmptyDir: true}", {"localData": "Evict"}),
+        ("drain: {enable: true, deleteEmptyDir: true}", {"localData": "Evict"}),
+        ("drain: {deleteEmptyDir: true}", None),
+        ("autoUpgrade: false, gpuPodDeletion: {deleteEmptyDir: true}", None),
+        ("gpuPodDeletion: {deleteEmptyDir: false}", None),
+    ],
+)
+def test_work_is_lost_only_where_nvidias_operator_was_told_to_lose_it(upgrades, disruption):
+    found = Converted(f"driver: {{upgradePolicy: {{{upgrades}}}}}")
+    assert found.policy.get("disruption") == disruption
+
+
+def test_a_limit_on_the_wait_for_jobs_is_called_unsupported():
+    wait = "waitForCompletion: {podSelector: app=train, timeoutSeconds: 600}"
+    found = Converted(f"driver: {{upgradePolicy: {{{wait}}}}}")
+    assert found.told("not supported") == {"driver.upgradePolicy.waitForCompletion.timeoutSeconds"}
 
 
 def test_a_config_map_that_nothing_names_is_not_put_to_use():
