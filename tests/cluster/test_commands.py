@@ -113,7 +113,9 @@ def test_a_blocked_node_and_the_one_behind_it_are_explained(lab, run):
 
     eventually(lambda: "await pod default/train" in planned())
     assert "it has no controller" in planned()
-    force = json.dumps({"spec": {"disruption": {"force": True}}})
+    # A blocked canary would give way to the idle node, and nobody would queue.
+    rules = {"force": True, "jobs": "Evict", "canary": "Drivers"}
+    force = json.dumps({"spec": {"disruption": rules}})
     lab.kubectl("patch", "gpupolicy", "default", "--type=merge", "--patch", force)
     assert "PodDisruptionBudget keep allows no disruption" in planned()
 

@@ -103,7 +103,9 @@ async def test_bad_input_writes_nothing(scene):
     for args, words in (
         (["drain", "--gpu", "0", "--gpu", "7"], "no GPU '7'; valid: 0 (0000:3b:00.0, GPU-aa), 1"),
         (["release", "--gpu", "GPU-cc"], "no GPU 'GPU-cc'"),
-        (["release"], "Missing option"),
+        (["release"], "a node and --gpu, or --all"),
+        (["release", "--all", "--gpu", "0"], "a node and --gpu, or --all"),
+        (["release", "-l", "a=b"], "not both"),
         (["revalidate", "--timeout", "soon"], "--timeout must be"),
     ):
         assert words in (await scene.run(*args, code=2)).stderr
@@ -121,7 +123,7 @@ async def test_a_drain_waits_for_the_spec_the_answer_and_the_last_pod(scene):
     await scene.report(OUT, SECOND)
     code, said = await scene.ends()
     assert (code, said.startswith(f"{FIRST.title}: success")) == (0, True)
-    assert f"release {scene.name} --gpu {FIRST.address}" in (
+    assert f"release {scene.name} --gpu {FIRST.uuid}" in (
         (await scene.run("status", code=1)).stdout
     )
 

@@ -17,13 +17,15 @@ from gpusteward.cli import (
     maintain,
     plan,
     relabel,
+    rollout,
     snapshot,
     status,
 )
 from gpusteward.cli.help import Command, Program
 
+_AGAINST_A_CLUSTER = "Against a cluster"
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Against a cluster": {
+    _AGAINST_A_CLUSTER: {
         "status": status.status,
         "explain": explain.explain,
         "plan": plan.plan,
@@ -61,6 +63,14 @@ def _options(
     """One Kubernetes operator for NVIDIA, AMD and Intel GPUs."""
 
 
+def _rollout() -> typer.Typer:
+    help = "Show what is on trial or halted, and let it go on."
+    group = typer.Typer(cls=Program, help=help, rich_markup_mode=None, no_args_is_help=True)
+    for command in (rollout.status, rollout.resume):
+        group.command(cls=Command, rich_help_panel="Commands")(command)
+    return group
+
+
 def build() -> typer.Typer:
     app = typer.Typer(
         cls=Program,
@@ -75,6 +85,7 @@ def build() -> typer.Typer:
     for heading, commands in _COMMANDS.items():
         for name, command in commands.items():
             app.command(name, cls=Command, rich_help_panel=heading)(command)
+    app.add_typer(_rollout(), name="rollout", rich_help_panel=_AGAINST_A_CLUSTER)
     for extension in metadata.entry_points(group="gpusteward.commands"):
         extension.load()(app)
     return app

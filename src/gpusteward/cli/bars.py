@@ -22,9 +22,9 @@ _COLUMNS = 32  # four for each eighth, which is the finest that MIG and AMD divi
 _HELD, _FREE = "#", "."
 _MARKS = {"offered": "-", "withheld": "~", "failing": "!", "kept": "=", "new": "+"}
 _MEANINGS = {
-    _HELD: "in use",
-    "-": "idle",
-    _FREE: "free room",
+    _HELD: "allocated",
+    "-": "free",
+    _FREE: "undivided",
     "~": "not offered",
     "!": "not usable",
     "=": "kept",
@@ -165,7 +165,7 @@ def _fill(part: Part, room: int, letter: str) -> str:
 def _usage(division: Division) -> str:
     used = sum(each.used for each in division.parts)
     shared = any(each.replicas > 1 for each in division.parts)
-    return f", {used} in use" if shared and used else ""
+    return f", {used} allocated" if shared and used else ""
 
 
 def _holders(division: Division, most: int | None) -> str:
@@ -231,7 +231,7 @@ def _by_layout(nodes: Mapping[str, Sequence[Division]]) -> list[RenderableType]:
             for part, *real in places
         )
         sums.append(replace(each, parts=parts))
-        usage = f"{sum(p.used for p in parts)} of {sum(p.replicas for p in parts)} in use"
+        usage = f"{sum(p.used for p in parts)} of {sum(p.replicas for p in parts)} allocated"
         where = some(list(dict.fromkeys(name for name, _ in gpus)), 2)
         lines.append(_line(label.ljust(indent), sums[-1], caption(each)))
         lines.append(_Line(Text(" " * (indent + 4)), f"{usage}, on {where}"))

@@ -14,7 +14,7 @@ from gpusteward.api import names
 from gpusteward.api.meta import Metadata, Model
 from gpusteward.api.node import GPUNode
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
-from gpusteward.api.policy_status import GPUPolicy
+from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile
 from gpusteward.cli import output
 from gpusteward.cli.failures import explained
@@ -69,9 +69,9 @@ async def listed(
 async def read_view(api: Api) -> View:
     gpu_nodes = await listed(api, GPU_NODE, decode_gpu_node)
     nodes = await listed(api, NODE, node_record)
-    policies = await listed(api, GPU_POLICY, decode_policy)
+    stored = await read_policy(api)
     profiles = await listed(api, GPU_PROFILE, decode_profile)
-    policy = next((each.spec for each in policies if each.metadata.name == POLICY_NAME), None)
+    policy = stored.spec if stored else None
     namespace, absence = await find_controller(api)
     return View(
         nodes={each.name: each for each in nodes},
@@ -83,7 +83,14 @@ async def read_view(api: Api) -> View:
         ),
         namespace=namespace,
         controller_absence=absence,
+        status=stored.status if stored else PolicyStatus(),
+        annotations=stored.metadata.annotations if stored else {},
     )
+
+
+async def read_policy(api: Api) -> GPUPolicy | None:
+    policies = await listed(api, GPU_POLICY, decode_policy)
+    return next((policy for policy in policies if policy.metadata.name == POLICY_NAME), None)
 
 
 async def find_controller(api: Api) -> tuple[str, str]:

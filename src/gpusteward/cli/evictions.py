@@ -91,7 +91,8 @@ async def with_pods(api: Api, view: View, forecasts: Sequence[Forecast]) -> list
             return each
         pods = await listed(api, POD, decode_pod, fieldSelector=f"spec.nodeName={each.name}")
         gpus = [gpu for gpu in status.gpus if gpu.address in each.disrupted]
-        found = tuple(fates(gpus, pods, rules, budgets, each.keeps, each.written))
+        dead = {pod.pod for pod in status.stranded if pod.dead and rules.dead_gpus == "Evict"}
+        found = tuple(fates(gpus, pods, rules, budgets, each.keeps, each.written, dead))
         return replace(each, pods=found, warnings=each.warnings + (unread if found else ()))
 
     return [await completed(each) for each in forecasts]
@@ -104,8 +105,12 @@ def fates(
     budgets: Sequence[PodBudget],
     keeps: Mapping[str, int] | None = None,
     written: Collection[str] = (),
+    dead: Collection[str] = (),
 ) -> Iterator[Fate]:
-    """Say what it means for a node's pods to empty these GPUs of all that is not kept."""
+    """Say what it means for a node's pods to empty these GPUs of all that is not kept.
+
+    `dead` has the pods whose GPU is known to be dead, and whose work is therefore not awaited.
+    """
     keeps = keeps or {}
     devices = (device for gpu in gpus for device in gpu.devices)
     resources = {each.resource for each in devices if keeps.get(each.id, 0) < each.share.replicas}
@@ -116,7 +121,8 @@ def fates(
         held = [title for title, holders in leaving.items() if pod.key in holders]
         watched = [gpu.title for gpu in gpus if gpu.address in written and pod.key in gpu.monitors]
         if held or watched:
-            why = protection(pod, rules) or _objection([b for b in budgets if b.covers(metadata)])
+            why = protection(pod, rules, can_work=pod.key not in dead)
+            why = why or _objection([budget for budget in budgets if budget.covers(metadata)])
             holds = f"it holds {', '.join(held)}" if held else f"it monitors {watched[0]}"
             yield Fate(pod.key, "await" if why else "evict", f"{holds}; {why}" if why else holds)
         elif pod.admitted and pod.initialising_on & resources:

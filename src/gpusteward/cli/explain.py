@@ -9,22 +9,23 @@ from rich.console import Group, RenderableType
 
 from gpusteward.api import names
 from gpusteward.api.change import Build
-from gpusteward.api.health import News
+from gpusteward.api.health import News, StrandedPod
 from gpusteward.api.meta import Model, find_condition, timestamp
 from gpusteward.api.names import NO_AGENT, NO_REPORT
 from gpusteward.api.node import GPUStatus, NodeStatus
 from gpusteward.api.policy import seconds
 from gpusteward.api.profile import VGPU
-from gpusteward.cli import output, troubles
+from gpusteward.cli import node_rollout, output, troubles
 from gpusteward.cli.connection import check_exists, connected, read_view
 from gpusteward.cli.forecast import forecast
 from gpusteward.cli.gpus import gpu_table, remarks
-from gpusteward.cli.output import STATE_STYLES, UNSURE, Format, FormatOption, section, text
+from gpusteward.cli.output import BAD, STATE_STYLES, UNSURE, Format, FormatOption, section, text
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, Standing, View
 from gpusteward.compat import formats
 from gpusteward.controller.resolve import Role, role
 from gpusteward.kube.config import Target
+from gpusteward.vendors.reasons import DRAINED
 
 _PODS = "kubectl --namespace {namespace} describe pods"
 _OWN_PODS = "kubectl --namespace {namespace} get pods --field-selector spec.nodeName={node}"
@@ -43,9 +44,9 @@ _REMEDIES = {
     "StepFailed": "removing the cause on the host, or another request",
     "Repairing": "the end of the repair, which needs nobody",
     names.REBOOTING: "the node coming back; if it does not, see its console",
-    "AwaitingRollout": (
-        "the new driver passing on the nodes ahead of it (see `gpusteward status`), "
-        "or the earlier version in the GPUPolicy"
+    names.AWAITING_ROLLOUT: (
+        "the new settings working on the canary (see `gpusteward rollout status`), "
+        "or reverting the edit"
     ),
 }
 _ANOTHER_REQUEST = "another request; try one with `gpusteward plan {node} --mode MODE`"
@@ -72,6 +73,16 @@ class Explanation(Model, frozen=True, omit_defaults=False):
     warnings: tuple[str, ...] = ()
     builds: tuple[Build, ...] = ()
     news: tuple[News, ...] = ()
+    rollout: tuple[str, ...] = ()  # its part in rollouts, and the remedies that are held
+    stranded: tuple[StrandedPod, ...] = ()
+    unusable: tuple[str, ...] = ()  # the addresses of GPUs that fail, but for a plain drain
+    paused: bool = False
+    observe_only: bool = False
+
+    @property
+    def needs_attention(self) -> bool:
+        halted = self.reason == names.ROLLOUT_HALTED
+        return self.state == "failed" or halted or not self.ready or bool(self.unusable)
 
 
 @connects
@@ -80,12 +91,15 @@ def explain(
     node: Annotated[str, typer.Argument(help="The node's name.")],
     format: FormatOption = Format.table,
 ) -> None:
-    """Say what a node is doing and waiting for. Exits with 1 if it has failed or is not ready."""
+    """Say what a node is doing and waiting for. Exits with 1 if it needs attention.
+
+    That is a node that has failed, is not ready, is held by a halt, or has a GPU that fails.
+    """
     view = connected(cluster, read_view)
     check_exists(node, view.nodes, view.gpu_nodes)
     answer = explanation(view, node)
     output.show(answer, render(answer), format)
-    if answer.state == "failed" or not answer.ready:
+    if answer.needs_attention:
         raise typer.Exit(output.NEGATIVE)
 
 
@@ -98,6 +112,7 @@ def explanation(view: View, name: str) -> Explanation:
     status, grant = gpu_node.status or NodeStatus(), gpu_node.spec.grant
     ready = find_condition(node.conditions, names.GPU_READY)
     queued = standing.reason == "Queued" or (grant is not None and grant.stage == "Queued")
+    queued = queued and standing.reason != names.ROLLOUT_HALTED
     warnings = [*absence, *view.request(name).notes, *status.warnings]
     warnings += troubles.strays(name, node.orders, status)
     if standing.reason == NO_AGENT and status.gpus:
@@ -105,6 +120,7 @@ def explanation(view: View, name: str) -> Explanation:
     remedies = [
         each.format(node=name, namespace=view.namespace) for each in _remedies(view, name, standing)
     ]
+    remedies += (*node_rollout.ways_on(view, name), *_for_troubles(view, name, status))
     return Explanation(
         name,
         *standing,
@@ -113,20 +129,31 @@ def explanation(view: View, name: str) -> Explanation:
         gpus=status.gpus,
         steps=tuple(step.text for step in status.steps),
         budget_holders=tuple(_budget_holders(view)) if queued else (),
-        remedies=(*remedies, *_for_troubles(view, name, status)),
+        remedies=tuple(dict.fromkeys(remedies)),
         warnings=tuple(dict.fromkeys(warnings)),
         builds=gpu_node.spec.builds,
         news=status.news,
+        rollout=tuple(node_rollout.story(view, name)),
+        stranded=status.stranded,
+        unusable=tuple(_unusable(status)),
+        paused=gpu_node.spec.paused,
+        observe_only=gpu_node.spec.observe_only,
     )
 
 
 def render(answer: Explanation) -> RenderableType:
-    ready = "ready" if answer.ready else "not ready"
+    count = len(answer.unusable)
+    headline = [answer.state, "ready" if answer.ready else "not ready"]
+    headline += [f"{count} GPU{'s' * (count > 1)} not usable"] * bool(count)
+    headline += ["paused"] * answer.paused + ["only observing"] * answer.observe_only
+    style = BAD if count else STATE_STYLES.get(answer.state, UNSURE)
+    stranded = [f"{pod.pod}: {pod.cause}" for pod in answer.stranded]
     since = f" (since {answer.since})" if answer.since else ""
     parts: list[RenderableType] = [
-        text(f"{answer.name}: {answer.state}, {ready}", STATE_STYLES.get(answer.state, UNSURE)),
+        text(f"{answer.name}: {', '.join(headline)}", style),
         text(answer.message + since),
         *section("Asked for", answer.asked),
+        *section("Rollout", answer.rollout),
     ]
     if answer.gpus:
         table = gpu_table(answer.gpus, "not offered yet", modes=True)
@@ -134,6 +161,7 @@ def render(answer: Explanation) -> RenderableType:
     return Group(
         *parts,
         *section("Repairs", list(filter(None, map(troubles.record, answer.gpus)))),
+        *section("Stranded pods", stranded),
         *section("Drivers", [troubles.build_line(each) for each in answer.builds]),
         *section("Latest news", troubles.latest(answer.news)),
         *section("Steps left", output.numbered(answer.steps)),
@@ -141,6 +169,17 @@ def render(answer: Explanation) -> RenderableType:
         *section("What would unblock it", answer.remedies),
         *section("Warnings", answer.warnings, UNSURE),
     )
+
+
+def _unusable(status: NodeStatus) -> Iterator[str]:
+    """A GPU that is asked to have no devices has no pass either, and the agent calls it no flaw."""
+    degraded = find_condition(status.conditions, names.GPU_DEGRADED)
+    for gpu in status.gpus:
+        verdict = gpu.verdict
+        if verdict is None or gpu.usable or verdict.reason == DRAINED:
+            continue
+        if verdict.result == "Fault" or (degraded and degraded.holds):
+            yield gpu.address
 
 
 def _why_unmanaged(view: View, name: str) -> str:
@@ -186,6 +225,8 @@ def _asked(view: View, name: str) -> Iterator[str]:
         yield from source("vGPU config", names.VGPU_CONFIG, "nvidia.vgpuConfig.default", default)
     for what, kind in _VENDOR_CONFIGS.items():
         yield from source(what, kind.label, f"{kind.setting}.default", kind.chosen(policy).default)
+    if request.observe_only:
+        yield "checks alone, with nothing offered, changed or evicted, by the policy's observeOnly"
     if request.paused:
         yield f"no change for now, by the label {names.PAUSED}"
 
@@ -200,12 +241,15 @@ def _budget_holders(view: View) -> Iterator[str]:
 def _for_troubles(view: View, name: str, status: NodeStatus) -> Iterator[str]:
     """These hold even for a node that has reached its request."""
     pods = _OWN_PODS.format(node=name, namespace=view.namespace)
-    for build in view.gpu_nodes[name].spec.builds:
+    spec = view.gpu_nodes[name].spec
+    for build in spec.builds:
         if build.stalled:
             yield f"a pod of {build.operand} that starts; see `{pods}`"
     for gpu in status.gpus:
-        if way := troubles.way_back(name, gpu):
+        if way := troubles.way_back(name, gpu, spec.healing):
             yield f"for {gpu.title}: {way}"
+    if spec.paused and any(gpu.repairs and gpu.repairs.stage == "Pending" for gpu in status.gpus):
+        yield node_rollout.unpause(name)
 
 
 def _remedies(view: View, name: str, standing: Standing) -> Iterator[str]:
@@ -221,10 +265,14 @@ def _remedies(view: View, name: str, standing: Standing) -> Iterator[str]:
         yield f"its next turn: it lost its place, and queues again at {grant.since}"
     elif standing.reason == "Emptying" and not (ask and ask.pods):
         return
+    elif standing.reason in (names.ROLLED_BACK, names.ROLLOUT_HALTED):
+        return  # `ways_on` has these
     elif standing.reason in _REMEDIES:
         yield _REMEDIES[standing.reason]
     elif standing.state == "failed" and forecast(view, name).refusal:
         yield _ANOTHER_REQUEST
+    if grant and grant.blocked_by == "Work":
+        return  # jobs and local data are awaited with no timeout
     if policy and grant and grant.stage == "Granted" and ask and not ask.begun:
         end = datetime.fromisoformat(grant.since) + timedelta(0, seconds(policy.disruption.timeout))
         yield f"failing that, it offers its GPUs again at {end:%FT%TZ}, and queues anew"

@@ -1,4 +1,4 @@
-"""Watches nodes for a command that waits."""
+"""Watches nodes, or the policy, for a command that waits."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpusteward.api.policy import POLICY_NAME
+from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.cli import connection
 from gpusteward.cli.view import View
 from gpusteward.controller.records import node_record
@@ -34,14 +35,35 @@ async def follow(
     gpu_nodes = Informer(api, GPU_NODE.path(), connection.decode_gpu_node, wake, only)
     policies = Informer(api, GPU_POLICY.path(), connection.decode_policy, wake)
     profiles = Informer(api, GPU_PROFILE.path(), connection.decode_profile, wake)
-    informers: Sequence[Informer[Any]] = (nodes, gpu_nodes, policies, profiles)
 
     def present() -> View:
         policy = policies.items.get(POLICY_NAME)
         rules = {name: each.spec.gpus for name, each in profiles.items.items()}
         catalog = replace(view.catalog, policy=policy.spec if policy else None, profiles=rules)
-        return replace(view, nodes=nodes.items, gpu_nodes=gpu_nodes.items, catalog=catalog)
+        status = policy.status if policy else PolicyStatus()
+        return replace(
+            view, nodes=nodes.items, gpu_nodes=gpu_nodes.items, catalog=catalog, status=status
+        )
 
+    informers = (nodes, gpu_nodes, policies, profiles)
+    await _until(lambda: is_over(present()), informers, changed, patience)
+
+
+async def follow_policy(
+    api: Api, patience: float, is_over: Callable[[GPUPolicy | None], bool]
+) -> None:
+    """Do as `follow`, for the GPUPolicy alone."""
+    changed = asyncio.Event()
+    policies = Informer(api, GPU_POLICY.path(), connection.decode_policy, lambda *_: changed.set())
+    await _until(lambda: is_over(policies.items.get(POLICY_NAME)), [policies], changed, patience)
+
+
+async def _until(
+    is_over: Callable[[], bool],
+    informers: Sequence[Informer[Any]],
+    changed: asyncio.Event,
+    patience: float,
+) -> None:
     tasks = [asyncio.create_task(each.run()) for each in informers]
     try:
         with contextlib.suppress(TimeoutError):
@@ -49,7 +71,7 @@ async def follow(
                 await asyncio.gather(*(each.synced.wait() for each in informers))
                 while True:
                     changed.clear()
-                    if is_over(present()):
+                    if is_over():
                         break
                     await asyncio.sleep(_REDRAW)
                     await changed.wait()

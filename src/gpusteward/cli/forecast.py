@@ -14,14 +14,26 @@ from gpusteward.api import names
 from gpusteward.api.change import Step
 from gpusteward.api.meta import Model, find_condition
 from gpusteward.api.names import NO_AGENT
-from gpusteward.api.node import DraSupport, GPUStatus, NodeSpec
+from gpusteward.api.node import DraSupport, GPUStatus, NodeSpec, NodeStatus
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
 from gpusteward.cli.bars import draw_changes, grouped, legend, some
 from gpusteward.cli.output import BAD, UNSURE, numbered, section, text
-from gpusteward.cli.prospects import UPKEEP, Prospect, prospects
-from gpusteward.cli.troubles import kept_out
+from gpusteward.cli.preview import NodeStage, Stage
+from gpusteward.cli.prospects import UPKEEP, Prospect, offers_nothing, prospects
+from gpusteward.cli.troubles import is_on_probation, kept_out
 from gpusteward.cli.view import View
+from gpusteward.controller.operands.recipe import build_for
+from gpusteward.controller.operands.systems import system_of
+
+_NOTHING = "it would offer no device"
+_STAGES: dict[Stage, str] = {
+    "canary": "it is the canary",
+    "follower": "it follows {awaits}",
+    "direct": "it needs no canary",
+    "waiting": "it waits for {awaits}",
+    "halted": "that is halted, so nothing is done until `gpusteward rollout resume`",
+}
 
 
 class Fate(Model, frozen=True, omit_defaults=False):
@@ -44,10 +56,33 @@ class Forecast(Model, frozen=True, omit_defaults=False):
     written: tuple[str, ...] = ()  # of those disrupted, the ones whose hardware changes
     keeps: dict[str, int] = field(default_factory=dict)  # their devices' replicas that serve on
     layouts: tuple[Prospect, ...] = ()
+    offers_nothing: bool = False  # and it offers something now
+    changes: str = ""  # the settings that are new to the node, in words
+    stage: Stage = ""
+    awaits: str = ""
+
+    @property
+    def is_change(self) -> bool:
+        return bool(self.steps or self.layouts or self.changes) and not self.refusal
+
+
+def staged_forecast(view: View, name: str, stage: NodeStage) -> Forecast:
+    """Do as `forecast`, and add the node's part in the rollout."""
+    if stage.leaves:
+        warning = "it would be outside the policy's nodeSelector, and lose its agent"
+        offers = _offers(view.gpu_nodes[name].status)
+        warnings = (warning, *[_NOTHING] * offers)
+        result = Forecast(name, warnings=warnings, offers_nothing=offers)
+    else:
+        result = forecast(view, name)
+    if stage.halted and stage.stage != "halted":
+        warning = "some of its new settings are halted, and only the others go on"
+        result = replace(result, warnings=(*result.warnings, warning))
+    return replace(result, changes=stage.changes, stage=stage.stage, awaits=stage.awaits)
 
 
 def forecast(view: View, name: str) -> Forecast:
-    """The pods are left to `evictions`, which has to read them."""
+    """Dry-run the planner for one node. `evictions` fills in `pods`."""
     request, status = view.request(name), view.gpu_nodes[name].status
     if request.refusal:
         return Forecast(name, refusal=request.refusal)
@@ -80,6 +115,13 @@ def forecast(view: View, name: str) -> Forecast:
             warnings.append(f"its agent also means to {step.text}")
     if status.boot_id != view.nodes[name].boot_id or (ready and ready.reason == NO_AGENT):
         warnings.append("its agent is not reporting, so this goes by an old report")
+    warnings += _unbuildable(view, name, request)
+    emptied = _offers(status) and (request.observe_only or offers_nothing(node, plan))
+    warnings += [_NOTHING] * emptied
+    if request.observe_only:
+        would = "; ".join(step.text for step in plan.steps)
+        warnings += [f"observeOnly is set; without it the node would {would}"] * bool(would)
+        return Forecast(name, warnings=tuple(warnings), offers_nothing=emptied)
     return Forecast(
         name,
         steps=plan.steps,
@@ -89,7 +131,21 @@ def forecast(view: View, name: str) -> Forecast:
         written=tuple(sorted(plan.written)),
         keeps=plan.keeps,
         layouts=layouts,
+        offers_nothing=emptied,
     )
+
+
+def _offers(status: NodeStatus | None) -> bool:
+    if status is None:
+        return False
+    return bool(status.claimable) or any(resource.allocatable for resource in status.resources)
+
+
+def _unbuildable(view: View, name: str, request: NodeSpec) -> Iterator[str]:
+    for build in request.builds:
+        recipe = view.drivers.recipes.get(build.operand)
+        if recipe and not build_for(recipe, system_of(view.nodes[name], build.os)):
+            yield f"operand {build.operand} has no image for it until its operating system is known"
 
 
 def cautions(plan: Plan, gpus: Sequence[GPUStatus], request: NodeSpec) -> Iterator[str]:
@@ -102,7 +158,9 @@ def cautions(plan: Plan, gpus: Sequence[GPUStatus], request: NodeSpec) -> Iterat
     if any(plan.targets[gpu.address].own_vgpus and gpu.vgpu_types is None for gpu in gpus):
         yield "vGPU types and counts can only be checked once the vGPU host driver has the GPUs"
     for gpu in gpus:
-        if why := kept_out(gpu):
+        if is_on_probation(gpu, request.healing):
+            yield f"{gpu.title} is quarantined, so it is not offered until it passes steadily"
+        elif why := kept_out(gpu):
             yield f"{gpu.title} is {why}, so it is not offered until it is released"
     offers_others = any(bool(gpu.mode) != bool(plan.targets[gpu.address].mode) for gpu in gpus)
     if request.paused and (plan.steps or offers_others):
@@ -139,7 +197,9 @@ def render_all(forecasts: Iterable[Forecast]) -> Iterator[RenderableType]:
 
     def gist(each: Forecast) -> Hashable:
         steps = tuple(step.text for step in each.steps)
-        return each.known, each.refusal, steps, each.scope, each.layouts, each.pods, each.warnings
+        stage = each.changes, each.stage, each.awaits
+        effects = steps, each.scope, each.layouts, each.pods, each.warnings
+        return each.known, each.refusal, stage, effects
 
     for alike in grouped((gist(each), each) for each in forecasts).values():
         yield render(replace(alike[0], name=some([each.name for each in alike])))
@@ -152,9 +212,14 @@ def render(each: Forecast) -> RenderableType:
     gist = f"{count} step{'s' * (count != 1)}" if count else "nothing to do"
     if each.layouts and not count:
         gist = "more is offered, which takes no step"
+    elif each.changes and not count:
+        gist = "new settings, which take no step"
+    stage = _STAGES.get(each.stage, "").format(awaits=each.awaits)
+    rollout = "; ".join(filter(None, (each.changes and f"new: {each.changes}", stage)))
     changes = [(layout.now, layout.then) for layout in each.layouts]
     return Group(
         text(f"{each.name}: {gist if each.known else 'cannot be planned yet'}", "bold"),
+        *section("", [rollout] * bool(rollout)),
         *section("", each.scope, UNSURE),
         *section("", numbered([step.text for step in each.steps])),
         *draw_changes(changes),

@@ -83,6 +83,8 @@ def _devices(gpu: GPUStatus) -> str:
 
 def _verdict(gpu: GPUStatus, no_verdict: str) -> Text:
     if gpu.repairs and (why := kept_out(gpu)):
+        if not gpu.repairs.quarantined and gpu.verdict and gpu.verdict.result == "Fault":
+            return text(f"{why}, fault", BAD)
         return text(why, BAD if gpu.repairs.quarantined else UNSURE)
     if gpu.verdict is None:
         return text("left alone" if gpu.left_alone else no_verdict)

@@ -1,81 +1,95 @@
 """`drain`, `release` and `revalidate`: annotate a node, and follow its GPUs until it is done."""
 
-import asyncio
-import random
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from http import HTTPStatus
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated
 
-import msgspec
 import typer
 
-from gpusteward.api import names
-from gpusteward.api.meta import Model
-from gpusteward.backoff import backoff
 from gpusteward.cli import options, orders, output
+from gpusteward.cli.annotations import edit_annotations
+from gpusteward.cli.bars import some
 from gpusteward.cli.connection import choose, connected, read_view
 from gpusteward.cli.failures import explained
 from gpusteward.cli.follow import follow
+from gpusteward.cli.node_rollout import unpause
 from gpusteward.cli.orders import Order, OrderError, Outcome
 from gpusteward.cli.output import Format, FormatOption
 from gpusteward.cli.progress import Progress
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import View
-from gpusteward.controller.records import ObjectMeta
-from gpusteward.kube.api import MERGE, Api, ApiError
+from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.config import Target
 from gpusteward.kube.kinds import NODE
 
-_TRIES = 10
+Outcomes = dict[str, list[Outcome]]  # by node
 
 _Node = Annotated[str, typer.Argument(help="The node's name.")]
-_Gpus = Annotated[
-    list[str],
-    typer.Option(
-        "--gpu",
-        metavar="ID",
-        help="An index, vendor/index, PCI address, UUID or device id. It may be repeated.",
-    ),
-]
-
-
-class _Object(Model, frozen=True):
-    metadata: ObjectMeta
+_GPU_OPTION = typer.Option(
+    "--gpu",
+    metavar="ID",
+    help="An index, vendor/index, PCI address, UUID or device id. It may be repeated.",
+)
 
 
 @connects
 def drain(
     cluster: Target,
     node: _Node,
-    gpus: _Gpus,
+    gpus: Annotated[list[str], _GPU_OPTION],
     wait: Annotated[bool, typer.Option(help="Follow the GPUs until no pod holds them.")] = True,
     timeout: options.Timeout = "15m",
     format: FormatOption = Format.table,
 ) -> None:
     """Take a GPU out of service until it is released. Exits with 1 if that takes too long."""
-
-    def order(view: View) -> Order:
-        return orders.drain(view, node, gpus)
-
-    _give(order, node, wait, timeout, cluster, format)
+    _give_one(lambda view: orders.drain(view, node, gpus), node, wait, timeout, cluster, format)
 
 
 @connects
 def release(
     cluster: Target,
-    node: _Node,
-    gpus: _Gpus,
+    node: Annotated[str | None, typer.Argument(help="The node's name.")] = None,
+    gpus: Annotated[list[str] | None, _GPU_OPTION] = None,
+    every: Annotated[
+        bool,
+        typer.Option(
+            "--all", help="Every quarantined or troubled GPU, of the node or else of all nodes."
+        ),
+    ] = False,
+    selector: Annotated[
+        str | None, typer.Option("--selector", "-l", help="As --all, on the nodes with this label.")
+    ] = None,
     wait: Annotated[bool, typer.Option(help="Follow the GPUs until they have a verdict.")] = True,
     timeout: options.Timeout = "15m",
     format: FormatOption = Format.table,
 ) -> None:
-    """Give a drained or quarantined GPU a fresh start. Exits with 1 unless it then passes."""
+    """Give a drained or quarantined GPU a fresh start. Exits with 1 unless it then passes.
 
-    def order(view: View) -> Order:
-        return orders.release(view, node, gpus, _token())
+    With --all or --selector, a drained GPU stays drained and keeps its record, since somebody has
+    taken it out on purpose. Only --gpu ends a drain.
+    """
+    token, many = _token(), every or selector is not None
+    if node and gpus and not many:
 
-    _give(order, node, wait, timeout, cluster, format)
+        def order(view: View) -> Order:
+            return orders.release(view, node, gpus, token)
+
+        return _give_one(order, node, wait, timeout, cluster, format)
+    if gpus or not many:
+        output.refuse("give either a node and --gpu, or --all, or --selector")
+
+    def order_for(view: View, name: str) -> Order | None:
+        if drained := [gpu.title for gpu in orders.drained_gpus(view, name)]:
+            output.warn(f"{name}: left drained: {some(drained)}; only --gpu ends a drain")
+        return orders.release_all(view, name, token)
+
+    named = [node] if node else []
+    outcomes = _give(order_for, named, selector, wait, timeout, cluster, format, many=True)
+    if format is not Format.table:
+        output.emit({"nodes": [{"node": k, "gpus": v} for k, v in outcomes.items()]}, format)
+    elif not outcomes:
+        print("No GPU is quarantined or in trouble.")
+    return _conclude(_rows(outcomes, many=True), outcomes, timeout)
 
 
 @connects
@@ -87,18 +101,16 @@ def revalidate(
     format: FormatOption = Format.table,
 ) -> None:
     """Have a node prove its GPUs anew. Exits with 1 unless they all pass."""
-
-    def order(view: View) -> Order:
-        return orders.revalidate(view, node, _token())
-
-    _give(order, node, wait, timeout, cluster, format)
+    _give_one(
+        lambda view: orders.revalidate(view, node, _token()), node, wait, timeout, cluster, format
+    )
 
 
 def _token() -> str:
     return secrets.token_hex(6)
 
 
-def _give(
+def _give_one(
     make: Callable[[View], Order],
     node: str,
     wait: bool,
@@ -106,83 +118,118 @@ def _give(
     cluster: Target,
     format: Format,
 ) -> None:
+    outcomes = _give(lambda view, _: make(view), [node], None, wait, timeout, cluster, format)
+    if format is not Format.table:
+        output.emit({"node": node, "gpus": outcomes[node]}, format)
+    _conclude(_rows(outcomes, many=False), outcomes, timeout)
+
+
+def _give(
+    make: Callable[[View, str], Order | None],
+    nodes: Sequence[str],
+    selector: str | None,
+    wait: bool,
+    timeout: str,
+    cluster: Target,
+    format: Format,
+    *,
+    many: bool = False,
+) -> Outcomes:
+    """Annotate each chosen node that `make` has an order for, and follow them all."""
     patience = options.timeout_seconds(timeout)
 
-    async def work(api: Api) -> Sequence[Outcome]:
-        view = await read_view(api)
-        await choose(api, view, [node], None)
-        try:
-            order = make(view)
-            await annotate(api, node, order)
-        except OrderError as error:
-            output.refuse(str(error))
-        except ApiError as error:
-            output.refuse(f"cannot annotate {node}: {explained(error)}")
-        for warning in _warnings(view, node, order):
+    async def work(api: Api) -> Outcomes:
+        view, given = await read_view(api), dict[str, Order]()
+        for node in await choose(api, view, nodes, selector):
+            so_far = f"; nodes annotated so far: {some(list(given))}" if given else ""
+            try:
+                if order := make(view, node):
+                    await annotate(api, node, order)
+                    given[node] = order
+            except OrderError as error:
+                output.refuse(f"{node}: " * many + f"{error}{so_far}")
+            except ApiError as error:
+                output.refuse(f"cannot annotate {node}: {explained(error)}{so_far}")
+        for warning in dict.fromkeys(w for each in given.items() for w in _warnings(view, *each)):
             output.warn(warning)
         with Progress(format, "GPU") as progress:
-            if wait:
-                return await _follow(api, view, node, order, progress, patience)
-            outcomes = order.everywhere(
-                "annotated", "", f"`gpusteward status {node}` shows how it goes"
-            )
-            _show(progress, outcomes)
+
+            def show(outcomes: Outcomes) -> None:
+                rows = _rows(outcomes, many=many).items()
+                progress.show({name: (row.state, row.message) for name, row in rows})
+
+            if wait and given:
+                return await _follow(api, view, given, show, patience)
+            outcomes = {
+                node: order.everywhere(
+                    "annotated", "", f"`gpusteward status {node}` shows how it goes"
+                )
+                for node, order in given.items()
+            }
+            show(outcomes)
             return outcomes
 
-    outcomes = connected(cluster, work)
-    if format is not Format.table:
-        output.emit({"node": node, "gpus": outcomes}, format)
-    for each in outcomes:
-        if each.state == "pending":
-            output.complain(f"{each.name} is still pending after {timeout}: {each.message}")
-    if any(each.state not in ("success", "annotated") for each in outcomes):
-        output.complain(f"see `gpusteward explain {node}` for what to do next")
+    return connected(cluster, work)
+
+
+def _rows(outcomes: Outcomes, *, many: bool) -> dict[str, Outcome]:
+    return {
+        f"{node}: " * many + outcome.name: outcome
+        for node, own in outcomes.items()
+        for outcome in own
+    }
+
+
+def _conclude(rows: Mapping[str, Outcome], outcomes: Outcomes, timeout: str) -> None:
+    for name, row in rows.items():
+        if row.state == "pending":
+            output.complain(f"{name} is still pending after {timeout}: {row.message}")
+    unfinished = [
+        node
+        for node, own in outcomes.items()
+        if any(outcome.state not in ("success", "annotated") for outcome in own)
+    ]
+    if unfinished:
+        others = f", and likewise for {some(unfinished[1:])}" if unfinished[1:] else ""
+        output.complain(f"see `gpusteward explain {unfinished[0]}` for what to do next{others}")
         raise typer.Exit(output.NEGATIVE)
 
 
 async def annotate(api: Api, node: str, order: Order) -> None:
-    """Others write to the same lists, so each try starts from what is there. Raises ApiError."""
-    for tries in range(1, _TRIES + 1):
-        found = msgspec.json.decode(await api.get(NODE.path(node)), type=_Object).metadata
-        values = {key: value or None for key, value in order.annotations(found.annotations).items()}
-        if not values:
-            return
-        patch = {"metadata": {"resourceVersion": found.resource_version, "annotations": values}}
-        try:
-            # Not an apply: the controller would take the annotations for its own, and remove them.
-            await api.send("PATCH", NODE.path(node), patch, MERGE)
-        except ApiError as error:
-            if error.code != HTTPStatus.CONFLICT or tries == _TRIES:
-                raise
-            await asyncio.sleep(backoff(tries, 0.02, 0.5) * random.uniform(0.5, 1))
-        else:
-            return
+    """Raises ApiError and OrderError."""
+    await edit_annotations(api, NODE.path(node), order.annotations)
 
 
 def _warnings(view: View, node: str, order: Order) -> Iterator[str]:
     if view.controller_absence:
         yield view.controller_absence
-    if view.request(node).paused:
-        resume = f"`kubectl label node {node} {names.PAUSED}-`"
-        yield f"{node} is paused: {order.pause_means()} until {resume}"
-    if view.catalog.policy is None and isinstance(order, orders.Drain):
+    request, drains = view.request(node), isinstance(order, orders.Drain)
+    if request.paused:
+        yield f"{node} is paused: {order.pause_means()} until {unpause(node)}"
+    if request.observe_only and drains:
+        yield "the policy has observeOnly, so the other operator goes on offering the GPU"
+    if view.catalog.policy is None and drains:
         yield "there is no GPUPolicy, so no pod is evicted; create one named default"
 
 
 async def _follow(
-    api: Api, view: View, node: str, order: Order, progress: Progress, patience: float
-) -> Sequence[Outcome]:
-    outcomes = order.everywhere("pending", "", "waiting for the API server")
+    api: Api,
+    view: View,
+    given: Mapping[str, Order],
+    show: Callable[[Outcomes], None],
+    patience: float,
+) -> Outcomes:
+    waiting = "pending", "", "waiting for the API server"
+    outcomes = {node: order.everywhere(*waiting) for node, order in given.items()}
+
+    def is_pending(node: str) -> bool:
+        return any(outcome.state == "pending" for outcome in outcomes[node])
 
     def is_over(present: View) -> bool:
-        nonlocal outcomes
-        outcomes = orders.advanced(outcomes, present, node, order)
-        _show(progress, outcomes)
-        return all(each.state != "pending" for each in outcomes)
+        for node in filter(is_pending, given):
+            outcomes[node] = orders.advanced(outcomes[node], present, node, given[node])
+        show(outcomes)
+        return not any(map(is_pending, given))
 
-    await follow(api, view, [node], patience, is_over)
+    await follow(api, view, list(given), patience, is_over)
     return outcomes
-
-
-def _show(progress: Progress, outcomes: Sequence[Outcome]) -> None:
-    progress.show({each.name: (each.state, each.message) for each in outcomes})

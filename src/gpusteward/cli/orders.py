@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpusteward.api import names
+from gpusteward.api.gpu_ids import named_gpu, spells
 from gpusteward.api.health import Orders
 from gpusteward.api.meta import Model, find_condition
 from gpusteward.api.names import NO_REPORT
 from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
-from gpusteward.cli.identify import entered, entry_for, listing, spells, typed
-from gpusteward.cli.view import NO_CONTROLLER, Standing, View
+from gpusteward.cli.identify import entry_for, listing, typed
+from gpusteward.cli.view import NO_CONTROLLER, Standing, View, is_queued_behind_halt
 
 Annotations = Mapping[str, str]
 
@@ -55,6 +56,8 @@ class Order(ABC):
         if (verdict := gpu.verdict) is None:
             if _is_left_alone(gpu, status):
                 return Standing("success", "LeftAlone", "it is left alone, so it is not checked")
+            if is_queued_behind_halt(spec):
+                return Standing("failed", names.ROLLOUT_HALTED, spec.rollout.awaits)
             return Standing("pending", "Proving", f"waiting for its checks{_meanwhile(status)}")
         if gpu.usable:
             put_off = "".join(
@@ -73,7 +76,7 @@ class Order(ABC):
         for entry, gpu in self.chosen.items():
             # Without its driver, a GPU may be known by its address alone.
             nameless = (g for g in status.gpus if g.address == gpu.address and not g.uuid)
-            if now := next(iter(entered(entry, status.gpus) or nameless), None):
+            if now := named_gpu(entry, status.gpus) or next(nameless, None):
                 standing = self.judge(now, spec, status)
             else:
                 standing = _undiscovered(status) or _GONE
@@ -104,34 +107,43 @@ class Drain(Order):
         held = f"withdrawn, and held by {', '.join(gpu.holders)}"
         if spec.paused:
             return Standing("pending", "Paused", f"{held}; the node is paused, so none is evicted")
+        if is_queued_behind_halt(spec):
+            return Standing("failed", names.ROLLOUT_HALTED, f"{held}; {spec.rollout.awaits}")
         waits = spec.grant.waiting_for if spec.grant else ()
         why = f"; waiting for {'; and for '.join(waits)}" if waits else ""
         return Standing("pending", "Emptying", held + why)
 
 
 class Release(Order):
+    """Gives GPUs a fresh start, and leaves every drain as it is."""
+
     def annotations(self, before: Annotations) -> dict[str, str]:
-        drains = [each for each in _entries(before, names.DRAIN) if not self._concerns(each)]
-        releases = [
-            each
-            for each in _entries(before, names.RELEASE)
-            if not self._concerns(each.partition("@")[0])
-        ]
-        lists = {names.DRAIN: drains, names.RELEASE: [*releases, *self._fresh()]}
-        return _checked(self, before, lists)
+        return _checked(self, before, self._lists(before))
 
     def stands(self, orders: Orders) -> bool:
-        drained = any(map(self._concerns, orders.drain))
-        return not drained and set(self._fresh()) <= set(orders.release)
+        return set(self._fresh()) <= set(orders.release)
+
+    def _lists(self, before: Annotations) -> dict[str, list[str]]:
+        entries = _entries(before, names.RELEASE)
+        others = [entry for entry in entries if not self._concerns(entry.partition("@")[0])]
+        return {names.RELEASE: [*others, *self._fresh()]}
 
     def _fresh(self) -> list[str]:
         return [f"{entry}@{self.token}" for entry in self.chosen]
 
     def _concerns(self, entry: str) -> bool:
-        """That includes a spelling that only a command understands."""
-        guessed = typed(entry, self.gpus)
-        meant = entered(entry, self.gpus) or (guessed if len(guessed) == 1 else [])
-        return entry in self.strays or any(gpu in meant for gpu in self.chosen.values())
+        """That includes a device's id, which only a command understands."""
+        meant = typed(entry, self.gpus)
+        return entry in self.strays or (len(meant) == 1 and meant[0] in self.chosen.values())
+
+
+class ReleaseAndUndrain(Release):
+    def stands(self, orders: Orders) -> bool:
+        return super().stands(orders) and not any(map(self._concerns, orders.drain))
+
+    def _lists(self, before: Annotations) -> dict[str, list[str]]:
+        drains = [entry for entry in _entries(before, names.DRAIN) if not self._concerns(entry)]
+        return {names.DRAIN: drains, **super()._lists(before)}
 
 
 class Revalidate(Order):
@@ -160,13 +172,28 @@ def drain(view: View, node: str, words: Sequence[str]) -> Order:
 def release(view: View, node: str, words: Sequence[str], token: str) -> Order:
     """Raises OrderError."""
     gpus = _gpus(view, node)
-    idle = [each for each in view.nodes[node].orders.drain if not entered(each, gpus)]
+    idle = [each for each in view.nodes[node].orders.drain if not named_gpu(each, gpus)]
     unknown = [word.strip() for word in words if len(typed(word, gpus)) != 1]
     found = {word: [each for each in idle if spells(word, each)] for word in unknown}
     strays = tuple(dict.fromkeys(each for entries in found.values() for each in entries))
     hint = f"; also drained, but not there: {', '.join(idle)}" if idle else ""
     chosen = _choose(node, gpus, [word for word in words if not found.get(word.strip())], hint)
-    return Release(gpus, chosen, token, strays)
+    return ReleaseAndUndrain(gpus, chosen, token, strays)
+
+
+def release_all(view: View, node: str, token: str) -> Order | None:
+    """Release the GPUs that are quarantined or in trouble. None if the node has no such GPU.
+
+    A drain is somebody's decision, so a drained GPU keeps both its drain and its record.
+    """
+    gpus, drained = _gpus(view, node), drained_gpus(view, node)
+    chosen = {entry_for(gpu, gpus): gpu for gpu in gpus if _is_troubled(gpu) and gpu not in drained}
+    return Release(gpus, chosen, token) if chosen else None
+
+
+def drained_gpus(view: View, node: str) -> list[GPUStatus]:
+    gpus, orders = _gpus(view, node), view.nodes[node].orders
+    return [gpu for gpu in gpus if _is_drained(gpu, orders, gpus)]
 
 
 def revalidate(view: View, node: str, token: str) -> Order:
@@ -232,7 +259,13 @@ def _checked(order: Order, before: Annotations, lists: Mapping[str, list[str]]) 
 
 
 def _is_drained(gpu: GPUStatus, orders: Orders, gpus: Sequence[GPUStatus]) -> bool:
-    return any(gpu in entered(each, gpus) for each in orders.drain)
+    return any(named_gpu(entry, gpus) == gpu for entry in orders.drain)
+
+
+def _is_troubled(gpu: GPUStatus) -> bool:
+    if gpu.repairs is None or gpu.repairs.drained:
+        return False
+    return gpu.repairs.quarantined or not (gpu.repairs.recovered or gpu.usable)
 
 
 def _is_left_alone(gpu: GPUStatus, status: NodeStatus) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from gpusteward.cli.banner import NO_BANNER, Banner
 from gpusteward.cli.output import BAD, GOOD, UNSURE, text
 from gpusteward.cli.summary import NodeSummary, render
 
@@ -26,8 +27,26 @@ class Scope:
         return [each for each in nodes if not (self.problems_only and _is_fine(each))]
 
 
-def report(nodes: Sequence[NodeSummary], scope: Scope) -> RenderableType:
+def report(
+    nodes: Sequence[NodeSummary], scope: Scope, banner: Banner = NO_BANNER
+) -> RenderableType:
     """Return the whole answer. The totals come last, where a long one leaves them on the screen."""
+    top = banner.lines()
+    return Group(*top, *[""] * bool(top), _nodes(nodes, scope, banner.selector))
+
+
+def answer(nodes: Sequence[NodeSummary], scope: Scope, banner: Banner) -> dict[str, object]:
+    """Return the same for programs."""
+    return {"nodes": scope.shown(nodes), "halts": banner.halts, "nodeSelector": banner.selector}
+
+
+def _nodes(nodes: Sequence[NodeSummary], scope: Scope, managed: str) -> RenderableType:
+    if not nodes and managed:
+        also = f" and {scope.selector}" if scope.selector else ""
+        return text(
+            f"No node with GPUs matches the GPUPolicy's nodeSelector ({managed}){also}. "
+            "Nodes outside that selector are not looked at."
+        )
     if not nodes:
         matching = f" that matches {scope.selector}" if scope.selector else ""
         return text(f"No node{matching} has GPUs.")

@@ -49,6 +49,23 @@ def prospects(node: Inventory, plan: Plan) -> Iterator[Prospect]:
                 yield Prospect(gpu.address, now, then)
 
 
+def offers_nothing(node: Inventory, plan: Plan) -> bool:
+    """Whether the node would have no device at all once the plan is carried out."""
+    vendors = {
+        action: {step.vendor for step in plan.steps if step.action == action}
+        for action in ("StopDriver", "StartDriver")
+    }
+    driverless = vendors["StopDriver"] - vendors["StartDriver"]
+
+    def serves(gpu: GPUStatus) -> bool:
+        target = plan.targets[gpu.address]
+        if target.mode is None:  # its virtual functions may have yet to be made
+            return bool(target.vfs) and target.vfs != gpu.pci.vfs
+        return target.on_vfio or not (target.empty or gpu.vendor in driverless)
+
+    return not any(serves(gpu) for gpu in node.gpus if not gpu.pci.lost)
+
+
 def _with_vfs(gpu: GPUStatus, plan: Plan) -> Iterator[GPUStatus]:
     """Yield what is there in a function's place once the counts of VFs are as asked."""
     step = _last(plan, gpu.address, "SetVFs", "RemoveVFs")

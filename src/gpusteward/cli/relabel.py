@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpusteward.api.meta import Model
-from gpusteward.api.names import NO_REPORT
+from gpusteward.api.names import NO_REPORT, ROLLED_BACK, ROLLOUT_HALTED
 from gpusteward.cli import options, output
 from gpusteward.cli.connection import choose, connected, read_view
 from gpusteward.cli.follow import follow
@@ -76,7 +76,7 @@ def set_labels(
 
 def _vet(view: View, chosen: Sequence[str], changes: Changes, format: Format) -> list[Outcome]:
     """Return an outcome for every node if any refuses the request, and otherwise none."""
-    after = view.relabelled(changes)
+    after = view.relabelled(changes, chosen)
     forecasts = [forecast(after, name) for name in chosen]
     if refused := [each for each in forecasts if each.refusal]:
         if format is Format.table:
@@ -135,6 +135,8 @@ def advanced(before: Mapping[str, Standing], view: View, changes: Changes) -> di
         if view.catalog.policy is None or name not in view.gpu_nodes:
             return Standing("pending", "", "waiting for a GPUPolicy and the node's GPUNode")
         standing = view.standing(name)
+        if standing.reason in (ROLLOUT_HALTED, ROLLED_BACK):  # only a person ends either
+            return standing._replace(state="failed")
         # Each word from the controller leaves the agent a moment behind, which is no news.
         return last if standing.reason == NO_REPORT and last.since else standing
 

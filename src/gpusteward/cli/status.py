@@ -1,20 +1,22 @@
 """`status`: the GPUs of a cluster."""
 
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import Annotated
 
 import typer
 
 from gpusteward.cli import options, output
-from gpusteward.cli.connection import check_nodes, connected, decode_gpu_node, listed
+from gpusteward.cli.banner import Banner, banner_of
+from gpusteward.cli.connection import check_nodes, connected, decode_gpu_node, listed, read_policy
 from gpusteward.cli.output import Format, FormatOption
-from gpusteward.cli.overview import Scope, report
+from gpusteward.cli.overview import Scope, answer, report
 from gpusteward.cli.summary import NodeSummary, summarise, urgency
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_POLICY
 from gpusteward.cli.watch import watch_nodes
 from gpusteward.controller.records import node_record
-from gpusteward.kube.api import Api
+from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.config import Target
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE
 
@@ -37,22 +39,34 @@ def status(
         output.refuse("give either node names or --selector, not both")
     scope = Scope(tuple(nodes or ()), selector or "", problems)
 
-    async def work(api: Api) -> list[NodeSummary]:
+    async def work(api: Api) -> tuple[list[NodeSummary], Banner | None]:
         # Also before a watch, which would wait for ever where this can say what is wrong.
         summaries = await read_summaries(api, scope.names, scope.selector)
+        banner = await _read_banner(api)
         if watch:
-            await watch_nodes(api, scope, format)
-        return summaries
+            await watch_nodes(api, scope, format, with_policy=banner is not None)
+        return summaries, banner
 
     try:
-        summaries = connected(cluster, work)
+        summaries, banner = connected(cluster, work)
     except KeyboardInterrupt:
         if watch:  # that is how a watch ends
             return
         raise
-    output.show({"nodes": scope.shown(summaries)}, report(summaries, scope), format)
+    banner = banner or Banner()
+    output.show(answer(summaries, scope, banner), report(summaries, scope, banner), format)
     if any(each.problems for each in summaries):
         raise typer.Exit(output.NEGATIVE)
+
+
+async def _read_banner(api: Api) -> Banner | None:
+    """Return None for a user who may read the nodes, but not the policy."""
+    try:
+        return banner_of(await read_policy(api))
+    except ApiError as error:
+        if error.code != HTTPStatus.FORBIDDEN:
+            raise
+        return None
 
 
 async def read_summaries(

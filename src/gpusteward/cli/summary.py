@@ -11,7 +11,7 @@ from gpusteward.api.change import Build
 from gpusteward.api.health import News
 from gpusteward.api.meta import Model, find_condition
 from gpusteward.api.node import GPUNode, GPUStatus, NodeStatus
-from gpusteward.cli import troubles
+from gpusteward.cli import node_rollout, troubles
 from gpusteward.cli.bars import draw_fleet
 from gpusteward.cli.divisions import divisions
 from gpusteward.cli.gpus import gpu_table, has_vm_modes, mode_of, remarks
@@ -35,6 +35,8 @@ class NodeSummary(Model, frozen=True, omit_defaults=False):
     builds: tuple[Build, ...] = ()
     news: tuple[News, ...] = ()
     claimable: int = 0  # devices in its ResourceSlices
+    paused: bool = False
+    observe_only: bool = False
 
     def offers(self, *, none_too: bool) -> str:
         counts = [f"{name}: {n}" for name, n in self.allocatable.items() if n or none_too]
@@ -58,12 +60,12 @@ def summarise(node: NodeRecord, gpu_node: GPUNode) -> NodeSummary:
             "the Node does not match its agent's last report; "
             "if this lasts, see whether the controller and the agent are running",
         )
-    concerns = list(_concerns(gpu_node, status))
+    spec, concerns = gpu_node.spec, list(_concerns(gpu_node, status, " ".join(problems)))
     offering = bool(status.claimable) or any(free != "0" for _, free in node.counts.values())
     return NodeSummary(
         name=node.name,
         state=state,
-        ready=ready is not None and ready.holds and offering,
+        ready=ready is not None and ready.holds and (offering or spec.observe_only),
         usable=sum(gpu.usable for gpu in status.gpus),
         expected=sum(bool(gpu.mode) for gpu in status.gpus),
         allocatable={
@@ -76,20 +78,40 @@ def summarise(node: NodeRecord, gpu_node: GPUNode) -> NodeSummary:
         warnings=(*status.warnings, *troubles.strays(node.name, node.orders, status)),
         gpus=status.gpus,
         notices=tuple(line for line, grave in concerns if not grave),
-        builds=gpu_node.spec.builds,
+        builds=spec.builds,
         news=status.news,
         claimable=status.claimable,
+        paused=spec.paused,
+        observe_only=spec.observe_only,
     )
 
 
-def _concerns(gpu_node: GPUNode, status: NodeStatus) -> Iterator[tuple[str, bool]]:
-    """Yield a line for each repair and each build in motion, and whether it is a problem."""
-    name = gpu_node.metadata.name
+def _concerns(gpu_node: GPUNode, status: NodeStatus, said: str) -> Iterator[tuple[str, bool]]:
+    """Yield a line for all that is held or in motion, and whether it is a problem.
+
+    `said` has the node's problems, which are not repeated.
+    """
+    name, spec = gpu_node.metadata.name, gpu_node.spec
+    if spec.paused:
+        until = node_rollout.unpause(name)
+        yield f"it is paused: nothing is changed, repaired or evicted until {until}", False
+    if spec.rollout.trial:
+        yield "it is the canary of a rollout; see `gpusteward rollout status`", False
+    settled = find_condition(status.conditions, names.SETTLED)
+    observes = settled and settled.reason == names.OBSERVING
+    if settled and observes and not settled.message.endswith("change nothing"):
+        yield settled.message, False
     for gpu in status.gpus:
         if gpu.repairs and (record := troubles.record(gpu)):
-            line = "; ".join(filter(None, (record, troubles.way_back(name, gpu))))
-            yield line, gpu.repairs.quarantined
-    for build in gpu_node.spec.builds:
+            hinted = troubles.release_command(name, gpu) in said
+            way_back = "" if hinted else troubles.way_back(name, gpu, spec.healing)
+            yield "; ".join(filter(None, (record, way_back))), gpu.repairs.quarantined
+    outlooks = " ".join(gpu.repairs.outlook for gpu in status.gpus if gpu.repairs)
+    for hold in node_rollout.held_remedies(spec):
+        if hold.awaits not in outlooks:
+            yield node_rollout.hold_line(hold), False
+    yield from ((line, False) for line in node_rollout.stranded_lines(status))
+    for build in spec.builds:
         if not troubles.is_steady(build):
             hint = f"; see `gpusteward explain {name}`" if build.stalled else ""
             yield troubles.build_line(build) + hint, bool(build.stalled)
@@ -107,7 +129,9 @@ def _problems(node: NodeRecord, status: NodeStatus) -> Iterator[str]:
         causes = [ready]
     flaws = degraded.message if degraded and degraded.holds else ""
     for each in causes:
-        if each.message not in flaws:
+        if each.reason == names.ROLLOUT_HALTED:  # which is spelt out once, above the nodes
+            yield "its newest settings are halted; see `gpusteward rollout status`"
+        elif each.message not in flaws:
             yield f"{each.message} (since {each.last_transition_time})"
     if degraded and flaws:
         dates = [gpu.verdict.since for gpu in status.gpus if gpu.verdict and not gpu.usable]
@@ -130,7 +154,7 @@ def render(nodes: Sequence[NodeSummary], *, each_gpu: bool) -> RenderableType:
             f"{node.usable}/{node.expected}",
             _models(node),
             *[_modes(node)] * modes,
-            node.offers(none_too=True) or "nothing",
+            node.offers(none_too=True) or "nothing" + " (observeOnly)" * node.observe_only,
         )
         for node in nodes
     )

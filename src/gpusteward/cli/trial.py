@@ -6,40 +6,51 @@ from typing import Any
 
 from msgspec import structs
 
+from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Model
-from gpusteward.api.node import GPUNode
 from gpusteward.api.operand import BUILT_IN, Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli import choices
+from gpusteward.cli.bars import some
+from gpusteward.cli.drivers import config_maps_of, driver_operands
 from gpusteward.cli.manifests import Manifests
 from gpusteward.cli.view import View
 from gpusteward.compat import formats
 from gpusteward.compat.errors import ConfigError
 from gpusteward.controller.operands.render import enabled
-from gpusteward.controller.resolve import profile_of
+from gpusteward.controller.resolve import Catalog, Role, profile_of, role
 
 _PLANNED = (
+    "observeOnly",
+    "nodeSelector",
     "defaultMode",
     "defaultProfile",
+    "allocation",
+    "resourceNames",
+    "validation.checks",
     "disruption",
+    "nvidia.",
     "amd.",
-    "intel.sriovReport",
-    "nvidia.migStrategy",
-    *(each.setting for each in formats.FORMATS),
+    "intel.",
 )
 _PLANNED_OF_OPERANDS = ("enabled", "role", "vendors", "modes")
+# These make a driver's recipe.
+_PLANNED_OF_DRIVERS = (
+    *("repository", "image", "version", "osSuffix", "usePrecompiled", "args", "env", "config"),
+    *("kernelModuleType", "licensingConfig", "repoConfig", "certConfig", "secretEnv"),
+)
 
 
 def tried(view: View, file: Manifests, labels: Mapping[str, str | None] | None = None) -> View:
     """`labels` are those to be tried, and may choose from any of the files. Raises ConfigError."""
-    policy, gpu_nodes = file.policy or view.catalog.policy, view.gpu_nodes
+    policy, operands = file.policy or view.catalog.policy, view.catalog.operands
     if file.policy:
         for name, operand in file.policy.operands.items():
             if name not in BUILT_IN and operand.template is None:
                 raise ConfigError(
                     f"spec.operands.{name} has no template; built in are {', '.join(BUILT_IN)}"
                 )
-        gpu_nodes = {name: _with_operands(each, file.policy) for name, each in gpu_nodes.items()}
+        operands = _operands(view, file.policy)
     named = _named_config_maps(view, file)
     for source in named.values():
         if flaw := next(source.flaws(), None):
@@ -51,8 +62,7 @@ def tried(view: View, file: Manifests, labels: Mapping[str, str | None] | None =
         **choices.sources_for(labels or {}, file),
     }
     profiles = {**view.catalog.profiles, **file.profiles}
-    catalog = replace(view.catalog, policy=policy, profiles=profiles, sources=sources)
-    return replace(view, catalog=catalog, gpu_nodes=gpu_nodes)
+    return replace(view, catalog=Catalog(policy, profiles, sources, operands))
 
 
 def left_out(before: View, after: View, file: Manifests, nodes: Sequence[str]) -> Iterator[str]:
@@ -63,12 +73,27 @@ def left_out(before: View, after: View, file: Manifests, nodes: Sequence[str]) -
         yield f"GPUProfile {name}: none of these nodes asks for it; name nodes and --profile {name}"
     yield from _unused_configs(after, file, nodes)
     yield from (f"the spelling of {each}" for each in file.respelled)
-    yield from (f"{each}: only gpusteward's own settings are planned" for each in file.others)
+    yield from unforeseen(before, after, file)
     if file.policy:
-        old, new = before.catalog.policy or PolicySpec(), file.policy
-        if fields := [each for each in _changed(old, new) if not _is_planned(each)]:
-            yield f"the GPUPolicy's changes to {', '.join(fields)}: the planner does not read them"
         yield "the GPUPolicy's CEL rules: `kubectl apply --dry-run=server` checks those"
+
+
+def unforeseen(before: View, after: View, file: Manifests) -> Iterator[str]:
+    """Yield each part of the change that may change nodes in ways that `plan` cannot see."""
+    old, new = before.catalog.policy or PolicySpec(), after.catalog.policy or PolicySpec()
+    yield from (f"{each}: only gpusteward's own settings are planned" for each in file.others)
+    if fields := [path for path in _changed(old, new) if not _is_planned(path, old, new)]:
+        yield f"the GPUPolicy's changes to {', '.join(fields)}: the planner does not read them"
+    for name, why in after.drivers.unknown.items():
+        yield f"whether nodes run the driver that operand {name} asks for: {why}"
+    joining = sorted(
+        name
+        for name, node in after.nodes.items()
+        if name not in after.gpu_nodes and role(node, None, new) is Role.MANAGED
+        if not before.nodes[name].is_selected_by(old)
+    )
+    if joining:
+        yield f"{some(joining)}: the policy selects them, and no agent has described them yet"
 
 
 def _named_config_maps(view: View, file: Manifests) -> formats.Sources:
@@ -94,14 +119,16 @@ def _unused_configs(after: View, file: Manifests, nodes: Sequence[str]) -> Itera
         elif named.get(format) != source:
             yield f"where {source.title} is kept: the cluster reads only the {where}"
     known = {each.title for each in (*named.values(), *(source for _, source in offered))}
+    for driver in driver_operands(policy).values():
+        known |= {f"ConfigMap {name}" for name in config_maps_of(driver)}
     for title in sorted({f"ConfigMap {name}" for name in file.config_maps} - known):
         yield f"{title}: it holds no vendor's config"
 
 
-def _with_operands(gpu_node: GPUNode, policy: PolicySpec) -> GPUNode:
-    retired = {each.name: structs.replace(each, retired=True) for each in gpu_node.spec.operands}
-    operands = tuple(use for _, use in sorted((retired | enabled(policy)).items()))
-    return structs.replace(gpu_node, spec=structs.replace(gpu_node.spec, operands=operands))
+def _operands(view: View, policy: PolicySpec) -> tuple[OperandUse, ...]:
+    stored = (use for gpu_node in view.gpu_nodes.values() for use in gpu_node.spec.operands)
+    retired = {use.name: structs.replace(use, retired=True) for use in stored}
+    return tuple(use for _, use in sorted((retired | enabled(policy)).items()))
 
 
 def _changed(old: Any, new: Any, path: str = "") -> Iterator[str]:
@@ -119,6 +146,12 @@ def _changed(old: Any, new: Any, path: str = "") -> Iterator[str]:
         yield from _changed(before, after, f"{path}.{key}".lstrip("."))
 
 
-def _is_planned(path: str) -> bool:
-    of_operand = path.startswith("operands.") and path.rpartition(".")[2] in _PLANNED_OF_OPERANDS
-    return of_operand or path.startswith(_PLANNED)
+def _is_planned(path: str, old: PolicySpec, new: PolicySpec) -> bool:
+    section, _, rest = path.partition(".")
+    if section != "operands":
+        return path.startswith(_PLANNED)
+    name, _, field = rest.partition(".")
+    if name not in enabled(new) or name not in enabled(old):
+        return True  # it stops, starts, or runs nowhere
+    of_driver = name in driver_operands(new) and field in _PLANNED_OF_DRIVERS
+    return of_driver or field in _PLANNED_OF_OPERANDS

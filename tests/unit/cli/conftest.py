@@ -4,6 +4,9 @@ from gpusteward.cli import host as host_commands
 from gpusteward_lab.hardware import container
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
+from tests.unit.controller.conftest import fleet
+
+__all__ = ["fleet"]
 
 
 @pytest.fixture

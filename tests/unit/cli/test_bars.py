@@ -51,7 +51,7 @@ def test_slices_are_drawn_to_scale_with_free_room_and_holders():
     assert lines(remarks([gpu(0, MIG, held={0: ("a/train",), 2: ("b/serve",)})])) == [
         "  nvidia 0  |---|a##|.......|b##############|  2x 1g.10gb, 3g.40gb",
         "            a=b/serve  b=a/train",
-        "  (# in use, - idle, . free room)",
+        "  (# allocated, - free, . undivided)",
     ]
 
 
@@ -73,7 +73,7 @@ def test_a_shared_gpu_fills_with_its_pods_and_looks_full_only_when_it_is(count, 
 def test_every_pod_is_named_whole_at_80_columns_and_on_one_line_in_a_pipe():
     shared = [gpu(share=Share(50, "mps"), held={0: PODS})]
     narrow = lines(remarks(shared))
-    assert "50 MPS replicas, 50 in use" in narrow[0]
+    assert "50 MPS replicas, 50 allocated" in narrow[0]
     assert max(map(len, narrow)) <= 80
     assert " ".join(narrow[1:-1]).replace(",", "").split() == list(PODS)
     assert lines(remarks(shared), width=2000)[1].strip() == ", ".join(PODS)
@@ -143,7 +143,7 @@ def test_a_busy_fleet_is_summed_up_by_layout():
 
     assert lines(draw_fleet({f"n{n}": node(n) for n in range(100)}))[1:3] == [
         "  800x amd  |###|---|---|---|---|---|---|---|  8x cpx_nps4",
-        "            800 of 6400 in use, on n0, n1 and 98 more",
+        "            800 of 6400 allocated, on n0, n1 and 98 more",
     ]
 
 

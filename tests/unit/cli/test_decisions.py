@@ -144,8 +144,7 @@ def test_a_policy_is_tried_and_what_has_no_bearing_is_said():
         "GPUProfile idle",
         "ConfigMap stray",
         "Pod p",
-        "the GPUPolicy's changes to healing.deleteRejectedPods, "
-        "operands.nvidia-vgpu-manager.version",
+        "the GPUPolicy's changes to healing.deleteRejectedPods",
         "the GPUPolicy's CEL rules",
     ]
 
@@ -181,6 +180,21 @@ def test_only_holders_are_evicted_and_budgets_are_honoured(budgets, action):
 
     found = fates([GPU], [pod("train"), pod("bystander")], Disruption(force=True), budgets)
     assert [(each.pod, each.action) for each in found] == [("team/train", action)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "dead", "why"),
+    [
+        ({"restartPolicy": "Never"}, (), "disruption.jobs is Wait"),
+        ({"volumes": [{"emptyDir": {}}]}, (), "disruption.localData is Wait"),
+        ({"restartPolicy": "Never"}, ["team/train"], ""),
+    ],
+)
+def test_work_is_awaited_unless_its_gpu_is_dead(spec, dead, why):
+    spec = spec | {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}
+    pod = json.dumps({"metadata": {"name": "train", "namespace": "team"}, "spec": spec}).encode()
+    [fate] = fates([GPU], [decode_pod(pod)], Disruption(force=True), [], dead=dead)
+    assert (fate.action, why in fate.why) == ("await" if why else "evict", True)
 
 
 def test_kubevirt_gets_one_entry_a_resource_even_where_selectors_repeat():

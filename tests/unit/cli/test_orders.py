@@ -18,6 +18,7 @@ from gpusteward.api.node import (
     Verdict,
     Wiring,
 )
+from gpusteward.api.rollout import NodeRollout
 from gpusteward.cli import orders
 from gpusteward.cli.orders import OrderError
 from gpusteward.cli.view import View
@@ -127,6 +128,30 @@ def test_a_wrong_release_names_the_entries_that_are_for_no_gpu():
         released("GPU-olf", drain="GPU-aa,GPU-old")
 
 
+def test_a_drain_entry_means_the_same_gpu_as_to_the_agent():
+    given = Orders(drain=("nvidia/1",))
+    assert orders.drained_gpus(view(given=given), "n") == [SECOND]
+
+
+@pytest.mark.parametrize(
+    ("repairs", "drain", "is_released"),
+    [
+        (Repairs(quarantined=True), "", True),
+        (Repairs(reason="WrongResult"), "", True),
+        (Repairs(flaps=1, recovered=True), "", False),
+        (None, "", False),
+        (Repairs(quarantined=True, drained=True), "GPU-aa", False),
+        (Repairs(quarantined=True), "nvidia/0", False),
+    ],
+)
+def test_release_all_takes_troubled_gpus_and_leaves_drained_ones(repairs, drain, is_released):
+    gpus = structs.replace(FIRST, repairs=repairs, verdict=None), SECOND
+    order = orders.release_all(view(gpus, Orders.parse(drain, "", "")), "n", "new")
+    assert (order is not None) == is_released
+    if order:  # not even a drain that arrives meanwhile is ended
+        assert order.annotations({DRAIN: "GPU-aa"}) == {RELEASE: "GPU-aa@new"}
+
+
 def first(**changes):
     return [structs.replace(FIRST, **changes)]
 
@@ -140,7 +165,13 @@ OUT, DRAINING = Repairs(drained=True), Orders(drain=("GPU-aa",))
 EMPTY, HELD = first(repairs=OUT), first(repairs=OUT, holders=("team/train",))
 BLOCKED = Grant("a", "Granted", "2025-01-01T00:00:00Z", ("pod team/train to end (a budget)",))
 DEAD = condition(names.GPU_READY, False, "AgentNotReady", "waiting for the pod")
+HALTED = NodeSpec(
+    orders=DRAINING,
+    rollout=NodeRollout(awaits="x is halted", halted=True),
+    grant=Grant("a", "Queued", "2025-01-01T00:00:00Z", ("an end to the halt: x is halted",)),
+)
 DRAINS = {
+    "behind a halt": (view(HELD, DRAINING, HALTED), "failed: RolloutHalted"),
     "not in the spec": (view(EMPTY, DRAINING, NodeSpec()), "pending: AwaitingController"),
     "not answered": (view(EMPTY, DRAINING, generation=2), "pending: AwaitingReport"),
     "from another boot": (view(EMPTY, DRAINING, boot_id="old"), "pending: AwaitingReport"),

@@ -116,6 +116,7 @@ async def test_plan_foresees_the_layout_and_the_evictions(bench, hardware, old, 
         node.kubelet.release(pod)
     status = await node.settled()
     assert status.state == "success"
+    assert not found.offers_nothing
     [layout] = found.layouts
     assert outline(layout.then) == outline(divisions(status.gpus)[layout.address])
 
@@ -147,3 +148,10 @@ async def test_only_the_gpus_that_change_are_drawn(bench):
     assert not foreseen(node, Rule(mode=PASSTHROUGH)).layouts
     found = foreseen(node, Rule(Selector(index=(1,)), replicas=2))
     assert [each.then.index for each in found.layouts] == [1]
+
+
+@pytest.mark.parametrize("rule", [Rule(mig=Mig(enabled=True)), Rule(exclude=True)])
+async def test_plan_warns_of_a_node_that_would_offer_nothing(bench, rule):
+    node = await running(bench, "a100:2", Rule())
+    assert "it would offer no device" in foreseen(node, rule).warnings
+    assert not foreseen(node, structs.replace(rule, select=Selector(index=(1,)))).offers_nothing

@@ -68,6 +68,7 @@ def test_no_color_is_heeded(env, coloured):
         ("status --wa", ["--watch"]),
         ("--context dev st", ["status"]),
         ("status --context ", ["dev"]),
+        ("rollout ", ["status", "resume"]),
         ("lab re", ["reboot"]),
         ("explain ", []),  # the cluster does not answer
     ],

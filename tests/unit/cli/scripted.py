@@ -1,0 +1,52 @@
+"""The controller's scripted fleet, as a command sees it."""
+
+import msgspec
+from msgspec import structs
+
+from gpusteward.agent.progress import _rollout
+from gpusteward.api import names
+from gpusteward.api.meta import Metadata, condition
+from gpusteward.api.node import GPUNode, NodeStatus
+from gpusteward.cli.view import View
+from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.resolve import Catalog
+from tests.unit.cli.test_decisions import GPU, READY
+
+
+def view_of(fleet):
+    nodes, gpu_nodes = {}, {}
+    for name, node in fleet.nodes.items():
+        labels = {names.PRESENT: "true", **node.labels}
+        if stored := node.stored:
+            status = _status(stored, node.repairs)
+            metadata = Metadata(name, generation=stored.metadata.generation)
+            gpu_nodes[name] = GPUNode(metadata, stored.spec, status)
+            labels |= {names.STATE: status.state, names.APPLIED_MODE: "container"}
+            labels[names.APPLIED_PROFILE] = stored.spec.purpose.profile
+        pairs = tuple(map("=".join, labels.items()))
+        nodes[name] = NodeRecord(name, labels=labels, pairs=pairs, conditions=(READY,))
+    policy = fleet.policy
+    catalog = Catalog(policy.spec, dict(fleet.profiles))
+    annotations = policy.metadata.annotations
+    return View(nodes, gpu_nodes, catalog, status=policy.status, annotations=annotations)
+
+
+def _status(stored, repairs):
+    report = stored.status
+    done = report.state == "success" and _rollout(stored.spec)
+    state, reason, message = done or (report.state, "Offered", "as the agent says")
+    gpu = structs.replace(GPU, repairs=report.gpus[0].repairs if repairs else None)
+    return NodeStatus(
+        observed_generation=report.observed_generation,
+        state=state,
+        gpus=(gpu,),
+        claimable=report.claimable,
+        offering=report.offering,
+        ask=report.ask,
+        labels={},
+        conditions=(condition(names.SETTLED, state == "success", reason, message),),
+    )
+
+
+def edited(policy, **spec):
+    return msgspec.convert(msgspec.to_builtins(policy) | spec, type(policy))
