@@ -11,7 +11,7 @@ from gpusteward.api.node import GPUNode
 from gpusteward.api.rollout import Halt
 from gpusteward.controller.records import GPUNodeRecord
 from gpusteward.controller.rollout.halts import holds_anything_up
-from gpusteward.controller.rollout.remedies import _halt_id, troubles_of
+from gpusteward.controller.rollout.remedies import halt_id, troubles_of
 
 Action = Literal["retry", "accept"]
 
@@ -56,7 +56,7 @@ def ids_in_use(halts: Iterable[Halt], gpu_nodes: Mapping[str, GPUNode]) -> set[s
         if gpu_node.status and any(gpu.repairs for gpu in gpu_node.status.gpus):
             record = msgspec.json.decode(msgspec.json.encode(gpu_node), type=GPUNodeRecord)
             troubles = troubles_of(record, live=True).items()
-            ids |= {_halt_id(reason, name, trouble) for reason, trouble in troubles}
+            ids |= {halt_id(reason, name, trouble) for reason, trouble in troubles}
     return ids
 
 

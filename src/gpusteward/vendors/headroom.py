@@ -4,10 +4,7 @@ A context takes a few hundred MiB for a second or two. No driver tells what a te
 allocate, so the margin is wide: every tenant must be able to double its memory meanwhile.
 """
 
-import re
 from typing import NamedTuple
-
-from gpusteward.host.base import Host
 
 PROBE_BYTES = 1 << 30  # set aside for a context, its stacks and the kernel
 _DRIVERS_OWN_BYTES = 64 << 20  # less than any process that computes
@@ -30,12 +27,3 @@ def shortage(memory: MemoryUse | None) -> str:
         f"it is too busy for a kernel: {memory.used >> 20} MiB are in use, and their users may "
         f"need the {max(memory.free, 0) >> 20} MiB that are free"
     )
-
-
-def of_host(host: Host) -> MemoryUse | None:
-    """Read the host's memory, for a GPU that computes in it."""
-    lines = re.findall(r"^(\w+): +(\d{1,20}) kB", host.text("/proc/meminfo") or "", re.MULTILINE)
-    sizes = {name: int(kib) << 10 for name, kib in lines}
-    if "MemTotal" not in sizes or "MemAvailable" not in sizes:
-        return None
-    return MemoryUse(sizes["MemTotal"] - sizes["MemAvailable"], sizes["MemAvailable"])

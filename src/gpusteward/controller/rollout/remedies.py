@@ -183,7 +183,7 @@ class Remedies:
         for name, trouble in self._by_reason[reason].items():
             if trouble.stage is None or trouble.since <= self._helped_at.get(reason, 0):
                 continue
-            if trouble.stage == "Failed" and _halt_id(reason, name, trouble) in resumed:
+            if trouble.stage == "Failed" and halt_id(reason, name, trouble) in resumed:
                 continue
             # A GPU that its hardware calls broken loses nothing by a remedy, so it waits less.
             old = now - trouble.since > SAME_OUTBREAK
@@ -197,13 +197,13 @@ def _what(reason: str) -> str:
 
 
 def _halt(reason: str, node: str, trouble: Trouble, waiting: int) -> Halt:
-    id, cause = _halt_id(reason, node, trouble), clip(f"after {trouble.attempts}")
+    id, cause = halt_id(reason, node, trouble), clip(f"after {trouble.attempts}")
     return Halt(
         id, "Remedy", clip(_what(reason)), cause, timestamp_at(trouble.since), node, waiting
     )
 
 
-def _halt_id(reason: str, node: str, trouble: Trouble) -> str:
+def halt_id(reason: str, node: str, trouble: Trouble) -> str:
     return digest(reason, node, trouble.since)[:8]
 
 

@@ -4,6 +4,7 @@ from gpusteward.host.base import Host
 from gpusteward.vendors import headroom
 from gpusteward.vendors.amd import kfd
 from gpusteward.vendors.headroom import MemoryUse
+from gpusteward.vendors.host_memory import host_memory
 from gpusteward.vendors.model import Device, Gpu
 
 
@@ -16,6 +17,6 @@ def shortage(host: Host, gpu: Gpu, device: Device) -> str:
     if len(gpu.devices) == 1 and not gpu.unified_memory_mib:
         used = max(used, host.number(f"{gpu.function.path}/mem_info_vram_used") or 0)
     free = (device.memory_mib << 20) - used
-    if gpu.unified_memory_mib and (of_host := headroom.of_host(host)):
+    if gpu.unified_memory_mib and (of_host := host_memory(host)):
         free = min(free, of_host.free)
     return headroom.shortage(MemoryUse(used, free))

@@ -7,6 +7,7 @@ from gpusteward.host.holders import holders
 from gpusteward.vendors import headroom
 from gpusteward.vendors.drm import ask_each
 from gpusteward.vendors.headroom import MemoryUse
+from gpusteward.vendors.host_memory import host_memory
 from gpusteward.vendors.intel import ioctls
 from gpusteward.vendors.intel.present import CARD
 from gpusteward.vendors.model import Device, Gpu
@@ -15,7 +16,7 @@ from gpusteward.vendors.model import Device, Gpu
 async def shortage(host: Host, gpu: Gpu, device: Device) -> str:
     """Say why no kernel may run now; empty if one may."""
     if not gpu.memory_mib:
-        why = headroom.shortage(await asyncio.to_thread(headroom.of_host, host))
+        why = headroom.shortage(await asyncio.to_thread(host_memory, host))
     elif gpu.function.driver == "i915":
         return headroom.shortage(await asyncio.to_thread(_i915_memory, host, gpu, device))
     elif used := (await ask_each(host, ioctls.xe_memory_used, [gpu]))[0]:

@@ -18,6 +18,7 @@ from gpusteward.host.launch import Launcher
 from gpusteward.vendors import guests, headroom, model
 from gpusteward.vendors.abilities import Incident, Installation, Layouts, Offering, Presentation
 from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.host_memory import host_memory
 from gpusteward.vendors.model import Access, Device, Glance, Gpu, Node, Site, Survey
 from gpusteward.vendors.nvidia import (
     boards,
@@ -101,7 +102,7 @@ class Nvidia:
         view = access.view(CUDA_VISIBLE_DEVICES=device.id, CUDA_CACHE_DISABLE="1")
         # CUDA knows no PCI address for a MIG device, and may know none where there is no sysfs.
         unaddressed = device.id != gpu.uuid or not gpu.function.route
-        memory = await asyncio.to_thread(headroom.of_host, host) if gpu.unified_memory_mib else None
+        memory = await asyncio.to_thread(host_memory, host) if gpu.unified_memory_mib else None
         request = cuda.CudaRequest(
             gpu.function.address,
             depth,

@@ -1,0 +1,14 @@
+"""The host's memory, for a GPU that computes in it."""
+
+import re
+
+from gpusteward.host.base import Host
+from gpusteward.vendors.headroom import MemoryUse
+
+
+def host_memory(host: Host) -> MemoryUse | None:
+    lines = re.findall(r"^(\w+): +(\d{1,20}) kB", host.text("/proc/meminfo") or "", re.MULTILINE)
+    sizes = {name: int(kib) << 10 for name, kib in lines}
+    if "MemTotal" not in sizes or "MemAvailable" not in sizes:
+        return None
+    return MemoryUse(sizes["MemTotal"] - sizes["MemAvailable"], sizes["MemAvailable"])
