@@ -28,6 +28,7 @@ __all__ = ["as_controller"]
 UBUNTU, RHEL = "Ubuntu 24.04.2 LTS", "Red Hat Enterprise Linux 9.4 (Plow)"
 OLD, NEW, BAD = "570.1.1", "580.2.2", "590.3.99"
 DEPLOY, BUILD = names.DEPLOY_PREFIX + DRIVER, f"gpusteward.io/build.{DRIVER}"
+KEEP = names.KEEP_PREFIX + DRIVER
 KINDS = (NODE, GPU_NODE, GPU_POLICY, POD, DAEMON_SET, EVENT)
 
 
@@ -41,6 +42,8 @@ class World:
         self.writes, self._controller = 0, None
         api.may_write = self._count_write
         self.host_drivers, self.missing, self.undying = set(), set(), set()
+        self.slow = set()  # images whose pull has not ended yet
+        self.loaded = {}  # by node, the digest of modules that are in use, whatever pod there is
         self.ran = {}  # by node, the driver pods that it has had: their images by uid
         self.readiness = []  # each generation and status that the policy's Settled has shown
         self.broken_promises = []
@@ -95,6 +98,13 @@ class World:
 
     def awaits(self, node):
         return self.all(GPU_NODE)[node]["spec"]["rollout"].get("awaits", "")
+
+    def grant(self, node):
+        return self.all(GPU_NODE)[node]["spec"].get("grant", {})
+
+    def finish_pulls(self):
+        self.slow.clear()
+        self._wake.set()
 
     def daemon_sets(self):
         return {name: each for name, each in self.all(DAEMON_SET).items() if DRIVER in name}
@@ -165,6 +175,8 @@ class World:
             if name not in self.undying:
                 await self.delete(pod, gracePeriodSeconds=0)
         elif pod["spec"].get("nodeName") and "containerStatuses" not in pod["status"]:
+            if main["image"] in self.slow:
+                return
             pulled = main["image"] not in self.missing
             state = {"running": {}} if pulled else {"waiting": {"reason": "ImagePullBackOff"}}
             status = {"imageID": "", "restartCount": 0, "state": state, "ready": pulled}
@@ -199,6 +211,8 @@ class World:
                 wanted = not (replacing and begun)
             else:
                 del self._changing[node]
+        if (digest := self.loaded.get(node)) and not deployed and build.digest != digest:
+            ask = {"id": "clear", "cause": "remove the old driver", "gpus": []}
         ready = node in self.host_drivers or (loaded and not ask)
         done = ready and not (build.successor or build.awaits or spec.rollout.awaits)
         reason = names.AWAITING_ROLLOUT if ready and not build.successor else "Changing"
@@ -208,6 +222,7 @@ class World:
             "state": "success" if done else "pending",
             "claimable": int(bool(ready)),
             "operands": [DRIVER] if wanted else [],
+            "drivers": [{"vendor": "nvidia", "digest": digest}] if digest else [],
             "conditions": [
                 {"type": names.GPU_READY, "status": str(bool(ready))},
                 {"type": names.SETTLED, "status": str(bool(done)), "reason": reason},
@@ -291,6 +306,79 @@ async def test_a_bad_version_stops_at_the_canary_and_reverting_recovers_it(world
     await until(lambda: len(world.daemon_sets()) == 1)
 
 
+async def test_a_node_gets_its_grant_only_once_it_has_pulled_the_image(world):
+    await started(world, "a")
+    world.slow.add(tagged(NEW))
+    await world.set(NEW)
+    (pull,) = await until(lambda: world.pods("a", f"pull.{DRIVER}"))
+    assert image(pull["spec"]) == tagged(NEW)
+    await until(lambda: world.grant("a").get("waitingFor") == [f"image {tagged(NEW)} to be pulled"])
+
+    await world.lead()
+    await world.label("a", {names.STATE: None})
+    await until(lambda: names.STATE in world.labels("a"))  # so the new leader has had a pass
+    assert world.grant("a")["stage"] == "Queued"
+    assert names.CHANGING_TAINT not in str(world.all(NODE)["a"]["spec"])
+    assert not terminating(world.pods("a")[0])
+
+    world.finish_pulls()
+    await world.settled("a")
+    assert world.images("a") == [tagged(OLD), tagged(NEW)]
+    await until(lambda: not world.pods("a", f"pull.{DRIVER}"))
+
+
+async def test_a_node_made_anew_behind_the_controllers_back_gets_the_build_that_is_loaded(world):
+    await started(world, "a", "b", "c")
+    for node in "bc":
+        await world.label(node, {names.PAUSED: "true"})
+    await until(lambda: all(world.all(GPU_NODE)[node]["spec"].get("paused") for node in "bc"))
+    await world.set(NEW)
+    await until(lambda: world.build("b").successor and len(world.images("a")) == 2, 60)
+
+    await world.resign()
+    world.loaded["b"] = world.build("b").digest
+    for kind in (GPU_NODE, NODE):
+        await world.admin.send("DELETE", kind.path("b"))
+    await until(lambda: "b" not in world.all(NODE))
+    await world.join("b")
+    await until(lambda: not world.pods("b"))  # Kubernetes ends it
+    await world.label("b", {names.PAUSED: "true"})
+    await world.lead()
+    await until(lambda: len(world.images("b")) == 2)
+    assert world.images("b") == [tagged(OLD)] * 2
+
+
+async def test_an_earlier_releases_old_build_learns_the_keep_label_and_keeps_its_pod(world):
+    await started(world, "a")
+    await world.label("a", {names.PAUSED: "true"})
+    await world.resign()
+    (name,) = world.daemon_sets()
+    nodes = {"affinity": None, "nodeSelector": {DEPLOY: "true"}}
+    edit = {"spec": {"template": {"spec": nodes}}}
+    await world.admin.send("PATCH", DAEMON_SET.path(name, NAMESPACE), edit, MERGE)
+    await world.label("a", {KEEP: None})
+    await until(lambda: KEEP not in str((world.daemon_sets(), world.labels("a"))))
+
+    await world.set(NEW)
+    await world.lead()
+    await until(
+        lambda: KEEP in str(world.daemon_sets()[name]["spec"]) and KEEP in world.labels("a")
+    )
+    await world.label("a", {DEPLOY: "false"})
+    # A write that Kubernetes answers after it has seen that label.
+    edit = {"spec": {"minReadySeconds": 1}}
+    await world.admin.send("PATCH", DAEMON_SET.path(name, NAMESPACE), edit, MERGE)
+
+    def status():
+        found = world.daemon_sets()[name]
+        current = found["status"]["observedGeneration"] == found["metadata"]["generation"]
+        return current and "minReadySeconds" in found["spec"] and found["status"]
+
+    assert (await until(status))["desiredNumberScheduled"] == 1
+    await until(lambda: f"{DEPLOY}=false" in str(world.all(GPU_NODE)["a"]["spec"].get("notes")))
+    assert (world.images("a"), terminating(world.pods("a")[0])) == ([tagged(OLD)], False)
+
+
 async def test_a_missing_image_fails_only_its_node_whose_pod_is_recreated_a_few_times(world):
     healing = {"stallAfter": "1s", "backoff": "1s", "attempts": 2}
     await started(world, "a", usePrecompiled=True, healing=healing)
@@ -372,6 +460,7 @@ async def test_the_single_daemon_set_of_an_earlier_release_is_taken_over(world, 
     spec = {"operands": {DRIVER: {"enabled": True, "version": OLD}}}
     policy = msgspec.convert(spec, PolicySpec)
     earlier = Renderer(policy, {}).operand(enabled(policy)[DRIVER], Gate("unused", "", (), {}))
+    earlier["spec"]["template"]["spec"] |= {"affinity": None, "nodeSelector": {DEPLOY: "true"}}
     await world.admin.send("POST", DAEMON_SET.path(namespace=NAMESPACE), earlier)
     await world.join("a", "b")
     for node in "ab":

@@ -111,6 +111,7 @@ def test_an_uninstall_leaves_a_driver_and_a_new_install_takes_it_back(cluster):
     eventually(lambda: not cluster.operator_pods("agent"))
     assert {each.partition(".nvidia")[0] for each in marks(cluster, "a")} == {
         "gpusteward.io/deploy",
+        "gpusteward.io/keep",
         "gpusteward.io/build",
     }
     cluster.lab.helm("install", *RELEASE, *values)

@@ -4,6 +4,7 @@ There is no kubelet: the tests write the pods' status, and end the pods that are
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 
@@ -88,7 +89,7 @@ class Rig:
     async def ask_for(self, *drivers):
         """Have a node list the drivers, and return the label that each one's build selects."""
         gpu_node = GPUNodeRecord(status=Report(operands=drivers))
-        self.keeper.drivers.note(NODE_NAME, NodeRecord(NODE_NAME), gpu_node, agent_ready=True)
+        self.keeper.drivers.note(NODE_NAME, NodeRecord(NODE_NAME), gpu_node)
         self.keeper.nodes_known()
         await until(lambda: set(drivers) <= self.keeper._deployed().keys())
         self.builds = self.keeper.drivers.placement(NODE_NAME, None).labels
@@ -160,7 +161,7 @@ class Rig:
         await self.admin.send(
             "PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE
         )
-        self.keeper.labelled(NODE_NAME, frozenset(operands))
+        self.keeper.labelled(NODE_NAME, frozenset(operands), {})
 
     async def pod(self, name, holds=lambda pod: True):
         def matching(found):
@@ -383,12 +384,77 @@ async def test_a_removed_driver_waits_for_the_labels(rig):
     rig.set({})
     await rig.start()
     await rig.drain()  # the nodes are not known yet
-    rig.keeper.labelled("a", frozenset({DRIVER}))
+    rig.keeper.labelled("a", frozenset({DRIVER}), {})
     rig.keeper.nodes_known()
     await rig.drain()
     assert await rig.get(DAEMON_SET, rig.named(DRIVER))
-    rig.keeper.labelled("a", frozenset())
+    rig.keeper.labelled("a", frozenset(), {})
     await rig.gone(DRIVER)
+
+
+async def test_an_old_build_stays_for_a_node_that_has_only_its_labels(rig):
+    rig.set({DRIVER: WORKING})
+    await rig.ask_for(DRIVER)
+    rig.keeper.labelled("unmanaged", {DRIVER}, {DRIVER: rig.builds[BUILD_PREFIX + DRIVER]})
+    rig.keeper.drivers.note(NODE_NAME, None, None)
+    await rig.drain()
+    assert await rig.get(DAEMON_SET, rig.named(DRIVER))
+    rig.keeper.labelled("unmanaged", set(), {})
+    await rig.gone(DRIVER)
+
+
+async def test_a_users_driver_sees_no_edit_of_its_config_and_no_other_role_ends_it(rig):
+    async def store(text):
+        files = {"data": {"a.conf": text}, "binaryData": {"blob": blob}}
+        body = {**CONFIG_MAP.header, "metadata": {"name": "mine"}, **files}
+        await rig.admin.apply(CONFIG_MAP.path("mine", NAMESPACE), body)
+        await until(lambda: text in str(rig.keeper._config_map("mine")))
+
+    async def mounted():
+        [volume] = (await rig.daemon_set("mine"))["spec"]["template"]["spec"]["volumes"]
+        found = await rig.wait(CONFIG_MAP, volume["configMap"]["name"])
+        owners = [owner["name"] for owner in found["metadata"]["ownerReferences"]]
+        return found["data"], found["binaryData"], owners
+
+    blob = base64.b64encode(bytes(range(128, 256))).decode()
+    mine = ON | {"template": TEMPLATE, "role": "Driver", "config": {"name": "mine"}}
+    await store("A=1")
+    rig.set({"mine": mine})
+    await rig.ask_for("mine")
+    rig.keeper.labelled(NODE_NAME, {"mine"}, {"mine": rig.builds[BUILD_PREFIX + "mine"]})
+    first = {"a.conf": "A=1"}, {"blob": blob}, [rig.named("mine")]
+    assert await mounted() == first
+
+    await store("A=2")
+    await rig.drain()
+    assert await mounted() == first
+    rig.set({"mine": mine | {"role": "Independent"}})
+    await rig.drain()
+    assert "disable it before its role changes" in rig.valid.message
+    assert await mounted() == first
+
+    rig.set({"mine": mine})
+    await rig.ask_for("mine")
+    assert (await mounted())[0] == {"a.conf": "A=2"}
+
+
+async def test_a_users_driver_gets_a_new_selector_only_as_a_new_build(rig, node):
+    mine = ON | {"template": TEMPLATE, "role": "Driver"}
+    rig.set({"mine": mine})
+    await rig.ask_for("mine")
+    labels = {names.DEPLOY_PREFIX + "mine": "true", **rig.builds}
+    await rig.admin.send("PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE)
+    await until(lambda: rig.keeper.pods_on(NODE_NAME) == {"mine"})
+    before = await rig.daemon_set("mine")
+
+    mine["template"] = {"spec": TEMPLATE["spec"] | {"nodeSelector": {"pool": "mistyped"}}}
+    rig.set({"mine": mine})
+    await rig.drain()
+    assert "would end its running pods" in rig.valid.message
+    rig.set({"mine": mine | {"env": [{"name": "A", "value": "1"}]}})
+    await rig.drain()
+    assert rig.valid.holds
+    assert (await rig.daemon_set("mine"))["spec"] == before["spec"]
 
 
 async def test_a_driver_that_cannot_be_pulled_is_named_and_replaced_once_corrected(rig, node):

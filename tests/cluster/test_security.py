@@ -168,6 +168,7 @@ def test_a_lie_sets_no_foreign_label_annotation_condition_or_capacity(cluster, l
         "kubernetes.io/hostname": "honest",
         "gpusteward.io/mode": "vm-passthrough",
         "gpusteward.io/deploy.nvidia-driver": "true",
+        "gpusteward.io/keep.nvidia-driver": "true",
         "nvidia.com/mig.config": "all-1g.5gb",
         "nvidia.com/gpu.family": "not a label's value",
     }
@@ -192,7 +193,8 @@ def test_a_lie_sets_no_foreign_label_annotation_condition_or_capacity(cluster, l
 
 @pytest.mark.parametrize("stranded", [False, True])
 def test_a_lie_evicts_only_gpu_pods_of_its_own_node(cluster, liars, stranded):
-    cluster.set_policy({"disruption": {"force": True}, "healing": {"forceAfter": "1s"}})
+    ruthless = {"force": True, "jobs": "Evict"}
+    cluster.set_policy({"disruption": ruthless, "healing": {"forceAfter": "1s"}})
     cluster.hold("elsewhere", {GPU: 1}, "honest")
     for name, limits in (("no-gpu", {"cpu": 1}), ("own", {GPU: 1})):
         manifest = pod(name, SHELL, limits)
@@ -222,6 +224,23 @@ def test_a_lie_takes_no_place_beyond_the_budget(cluster, liars):
         assert cluster.stage("two") == "Queued"
     first.report()
     eventually(lambda: second.stage_after(ask=urgent | {"id": "c"}), "Cleared")
+
+
+def test_the_controller_creates_pods_and_config_maps_only_in_its_own_namespace(cluster):
+    def rights(namespace):
+        account = "--as=system:serviceaccount:gpusteward:gpusteward-controller"
+        listed = cluster.kubectl("auth", "can-i", "--list", f"--namespace={namespace}", account)
+        rows = (line.split(None, 3) for line in listed.splitlines())
+        return {
+            (row[0], verb)
+            for row in rows
+            if row[0] in ("pods", "pods/exec", "configmaps", "secrets") and row[2] == "[]"
+            for verb in row[3].strip("[]").split()
+        }
+
+    anywhere = {("pods", verb) for verb in ("list", "watch", "delete")}
+    at_home = {("pods", "create"), *(("configmaps", verb) for verb in ("list", "watch", "create"))}
+    assert (rights("default"), rights("gpusteward")) == (anywhere, anywhere | at_home)
 
 
 def test_the_controller_passes_the_restricted_profile_and_the_agent_does_not(cluster):

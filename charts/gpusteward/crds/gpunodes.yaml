@@ -1299,6 +1299,9 @@ spec:
                     - dra
                     default: devicePlugin
                     type: string
+                  mpsOptOut:
+                    description: The node's label that turns the MPS operand off.
+                    type: string
                 default: {}
               refusal:
                 maxLength: 1024
@@ -1425,6 +1428,13 @@ spec:
                       maxLength: 1024
                       description: Why it has no DaemonSet, and so cannot start.
                       type: string
+                    optOut:
+                      description: The node's label that turns it off.
+                      type: string
+                    pinned:
+                      description: An administrator's label runs it, and the agent has no say.
+                      type: boolean
+                      default: false
                   required:
                   - name
                   - role

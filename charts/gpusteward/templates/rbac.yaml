@@ -64,8 +64,8 @@ rules:
   - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch, create, patch, delete]}
   # To pull a driver's image before its node is emptied.
   - {apiGroups: [""], resources: [pods], verbs: [create]}
-  # The vendors' configs.
-  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  # The vendors' configs, and the copy that each build of a user's own driver mounts.
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [default-vgpu-devices-config]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from gpusteward.agent.conflicts import check_resource_names
-from gpusteward.agent.daemons import daemon_operands, daemon_steps, wanted_clients
+from gpusteward.agent.daemons import daemon_operands, daemon_steps, wanted_clients, with_operand
 from gpusteward.agent.inventory import Inventory, Target, makes_vgpus
 from gpusteward.agent.layouts import check_sharing_kept, named, plan_layouts, unused_sharing
 from gpusteward.agent.reloads import plan_reload
@@ -18,6 +18,7 @@ from gpusteward.agent.target import as_served, targets
 from gpusteward.agent.vgpus import describe, only_adds
 from gpusteward.api.change import Action, OperandUse, Purpose, Step
 from gpusteward.api.layout import DRA
+from gpusteward.api.names import MIG_OFF
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
@@ -106,7 +107,7 @@ def plan_change(
     steps: list[Step] = []
     services: list[str] = []
     clients: dict[str, int] = {}
-    warnings = [each.warning for each in wanted.values() if each.warning]
+    warnings = list(_unapplied_configs(node, purpose, wanted))
     for vendor in dict.fromkeys(gpu.vendor for gpu in node.gpus):
         gpus = [gpu for gpu in node.gpus if gpu.vendor == vendor]
         if node.has_foreign_container(vendor):
@@ -114,7 +115,11 @@ def plan_change(
         layouts = plan_layouts(gpus, wanted, purpose)
         wanted |= named(gpus, wanted, layouts, purpose)
         check_sharing_kept(gpus, wanted, layouts, purpose)
-        clients |= {g.address: wanted_clients(node, g, wanted[g.address], layouts) for g in gpus}
+        for gpu in gpus:
+            if count := wanted_clients(gpu, wanted[gpu.address], layouts):
+                target = with_operand(node, gpu, wanted[gpu.address], purpose.mps_opt_out)
+                wanted[gpu.address], count = target, count if target.mode else 0
+            clients[gpu.address] = count
         own = [*_vendor_steps(node, vendor, wanted, operands), *layouts.steps]
         reload = plan_reload(node, vendor, wanted, purpose, operands, own)
         if reload.restarts:
@@ -129,6 +134,7 @@ def plan_change(
     steps += daemon_steps(node, clients, Plan(wanted, tuple(steps)).written)
     steps += _operand_steps(node, [*operands, *daemon_operands(node, clients)], steps)
     mode = _node_mode(node, purpose, wanted)
+    warnings = [*(each.warning for each in wanted.values() if each.warning), *warnings]
     return Plan(wanted, in_order(steps), mode, purpose, warnings=tuple(dict.fromkeys(warnings)))
 
 
@@ -168,6 +174,18 @@ def operands_for(node: Inventory, modes: Mapping[str, Mode | None]) -> list[Oper
             if (mode := modes.get(gpu.address))
         )
     ]
+
+
+def _unapplied_configs(
+    node: Inventory, purpose: Purpose, wanted: Mapping[str, Target]
+) -> Iterator[str]:
+    """Warn of a layout that the node's label names, if no GPU is there to be given it."""
+    requests = ("nvidia", "MIG", purpose.mig), ("amd", "partition", purpose.partitions)
+    for vendor, kind, request in requests:
+        modes = {wanted[gpu.address].mode for gpu in node.gpus if gpu.vendor == vendor}
+        if request.labelled and request.config != MIG_OFF and modes and CONTAINER not in modes:
+            why = f"no {vendor} GPU is for containers"
+            yield f"{kind} config {request.config} is not applied, as {why}"
 
 
 def _node_mode(node: Inventory, purpose: Purpose, wanted: Mapping[str, Target]) -> Mode | None:
@@ -220,7 +238,9 @@ def _driver_steps(
             raise RefusalError("BrokenOperand", f"operand {each.name} cannot run: {each.fault}")
 
     if leaving:
-        text = ", ".join((f"stop operand {', '.join(leaving)}", *replaced.values()))
+        labels = (each.opt_out for each in ours if each.retired and each.name in leaving)
+        causes = (*replaced.values(), *(f"as the label {label} asks" for label in labels if label))
+        text = ", ".join((f"stop operand {', '.join(leaving)}", *causes))
         yield Step("StopDriver", text, vendor, _addresses(served), True, operands=leaving)
     # Never clear under a driver container that runs: what it has loaded so far looks the same.
     abandoned = not (coming or needing or spared) and (leaving or not driver.ready)
@@ -286,7 +306,7 @@ def _operand_steps(
     changing = {step.vendor for step in writing(others)}
     stop, start = [], []
     for each in node.operands:
-        if each.role == "Driver":
+        if each.role == "Driver" or each.pinned:
             continue
         paused = each.role == "DriverClient" and any(map(each.concerns, changing))
         stays = each in wanted and node.keeps(each) and not paused

@@ -1,7 +1,9 @@
 """Which GPUs are shared through a daemon, and the steps that start and stop those. No I/O."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from gpusteward.agent.dra.choice import Unmet
 from gpusteward.agent.inventory import Inventory, Target
 from gpusteward.api.change import OperandUse, Step
 from gpusteward.api.layout import Share
@@ -13,6 +15,7 @@ from gpusteward.vendors.model import whole_name
 from gpusteward.vendors.registry import BY_NAME
 
 _NONE = DaemonStatus()
+_NO_OPERAND = "NoMPSOperand"
 
 
 def clients(shares: Collection[Share]) -> int:
@@ -24,7 +27,7 @@ def is_set_up(daemon: DaemonStatus | None, shares: Collection[Share]) -> bool:
     return (daemon or _NONE).replicas == clients(shares)
 
 
-def wanted_clients(node: Inventory, gpu: GPUStatus, target: Target, layouts: Layouts) -> int:
+def wanted_clients(gpu: GPUStatus, target: Target, layouts: Layouts) -> int:
     """Judge a GPU as it is to be laid out. Raises RefusalError."""
     if target.mode != CONTAINER:
         return 0
@@ -47,10 +50,31 @@ def wanted_clients(node: Inventory, gpu: GPUStatus, target: Target, layouts: Lay
         raise RefusalError("TooManyReplicas", f"{asked} {count} ways; valid replicas: 2 to {most}")
     if gpu.daemon and not gpu.daemon.replicas:
         raise RefusalError("NoMPS", f"{asked}, but {gpu.daemon.problem}; install it, or {instead}")
-    if not _operand(node, gpu):
-        message = f"{asked}; enable operands.{vendor.daemon_operand} in the GPUPolicy"
-        raise RefusalError("NoMPSOperand", f"{message}, and see that it is valid")
     return count
+
+
+def with_operand(node: Inventory, gpu: GPUStatus, target: Target, opt_out: str) -> Target:
+    """Return the target of a GPU that needs a daemon, given its operand. Raises RefusalError.
+
+    The node's `opt_out` label takes the GPU out of service. A disabled operand serves on, since
+    the request still asks for it. Neither costs the pods of a GPU that is not shared by MPS yet.
+    """
+    vendor, asked = BY_NAME[gpu.vendor], f"{gpu.title} is to be shared by mps"
+    assert isinstance(vendor, Multiplexer)  # or the request would have been refused
+    name, operand = vendor.daemon_operand, _operand(node, gpu)
+    if opt_out:
+        why = f"the label {opt_out} turns operand {name} off"
+        message = f"{asked}, but {why}; remove the label, or end MPS"
+        if gpu.in_service and not clients([device.share for device in gpu.devices]):
+            raise RefusalError(_NO_OPERAND, message)
+        return Target(why_not=why, excluded=True, warning=why, unmet=Unmet(_NO_OPERAND, message))
+    if operand is None:
+        message = f"{asked}; enable operands.{name} in the GPUPolicy"
+        raise RefusalError(_NO_OPERAND, f"{message}, and see that it is valid")
+    if operand.retired:
+        message = f"operand {name} is disabled, but stays while {asked}; end MPS, or enable it"
+        return replace(target, unmet=Unmet(_NO_OPERAND, message))
+    return target
 
 
 def daemon_operands(node: Inventory, wanted: Mapping[str, int]) -> list[OperandUse]:
@@ -93,4 +117,5 @@ def _may_have_daemon(node: Inventory, gpu: GPUStatus) -> bool:
 
 def _operand(node: Inventory, gpu: GPUStatus) -> OperandUse | None:
     running = (each for each in node.operands if each.runs_daemons)
-    return next((each for each in running if each.fits(gpu.vendor, CONTAINER)), None)
+    own = (each for each in running if gpu.vendor in each.vendors)
+    return next((each for each in own if not each.retired or node.keeps(each)), None)

@@ -71,10 +71,12 @@ class Inventory:
         return fresh and bool(loaded.digest) and any(same)
 
     def keeps(self, operand: OperandUse) -> bool:
-        """One that has been told to stop must finish stopping, even if it is wanted again."""
-        return operand.name in self.deployed and (
-            self.running is None or operand.name in self.running
-        )
+        """One that has been told to stop must finish stopping, even if it is wanted again.
+
+        A pinned one counts as kept, so that it runs on when it is the agent's again.
+        """
+        asked_for = self.running is None or operand.name in self.running
+        return operand.pinned or (operand.name in self.deployed and asked_for)
 
     def driver(self, vendor: str) -> DriverStatus:
         return next((each for each in self.drivers if each.vendor == vendor), DriverStatus(vendor))

@@ -79,6 +79,7 @@ class Purpose(Model, frozen=True):
     ] = field(default_factory=dict)
     sriov_report: Annotated[SriovReport, doc("For each GPU whose rule names none.")] = "vfs"
     default_allocation: Annotated[Allocation, doc("For each GPU whose rule names none.")] = PLUGIN
+    mps_opt_out: Annotated[str, doc("The node's label that turns the MPS operand off.")] = ""
 
     def yields_to(self, request: VendorRequest | VgpuRequest) -> bool:
         """A profile wins over a vendor's config, unless only the latter is named by a label."""
@@ -103,6 +104,10 @@ class OperandUse(Model, frozen=True):
     runs_daemons: Annotated[bool, doc("It is only for nodes that share a GPU by MPS.")] = False
     retired: Annotated[bool, doc("It is disabled, and is to leave the node.")] = False
     fault: Annotated[Message, doc("Why it has no DaemonSet, and so cannot start.")] = ""
+    opt_out: Annotated[str, doc("The node's label that turns it off.")] = ""
+    pinned: Annotated[bool, doc("An administrator's label runs it, and the agent has no say.")] = (
+        False
+    )
 
     @property
     def carries_pods(self) -> bool:
@@ -110,7 +115,8 @@ class OperandUse(Model, frozen=True):
         return self.role == "Driver" or self.runs_daemons
 
     def concerns(self, vendor: str) -> bool:
-        return not self.vendors or vendor in self.vendors
+        """Whether the agent starts and stops it for this vendor's GPUs."""
+        return not self.pinned and (not self.vendors or vendor in self.vendors)
 
     def fits(self, vendor: str, mode: Mode) -> bool:
         return not self.retired and self.concerns(vendor) and (not self.modes or mode in self.modes)

@@ -25,6 +25,8 @@ REQUEST_LABELS = frozenset(
     }
 )
 MAX_CONFIG_NAME = 253
+# The MIG config that NVIDIA's operator labels every capable node with, those for VMs too.
+MIG_OFF = "all-disabled"
 # The annotations behind the commands of the same names.
 DRAIN = "gpusteward.io/drain"
 RELEASE = "gpusteward.io/release"
@@ -42,6 +44,8 @@ APPLIED_MODE = "gpusteward.io/applied-mode"
 APPLIED_PROFILE = "gpusteward.io/applied-profile"
 MODEL_PREFIX = "gpusteward.io/model."
 DEPLOY_PREFIX = "gpusteward.io/deploy."
+# Holds a driver or the MPS daemon on a node, whatever its deploy label says, until it may go.
+KEEP_PREFIX = "gpusteward.io/keep."
 VGPU_CONFIG_STATE = "nvidia.com/vgpu.config.state"
 MIG_CONFIG_STATE = "nvidia.com/mig.config.state"
 PARTITION_CONFIG_STATE = "dcm.amd.com/gpu-config-profile-state"

@@ -2,6 +2,7 @@
 
 The agent says which it wants. An operand enters `spec.deployed` before it gets its label, and
 leaves only after its pod, so the agent never changes hardware under a pod that it has not heard of.
+One that GPU pods depend on also gets the keep label, so an edit of its deploy label ends no pod.
 """
 
 import dataclasses
@@ -53,11 +54,30 @@ def with_pull_refusal(placement: Placement, refusal: str) -> Placement:
 
 
 def labelled(node: NodeRecord) -> frozenset[str]:
-    return frozenset(
-        key.removeprefix(names.DEPLOY_PREFIX)
-        for key, value in node.labels.items()
-        if key.startswith(names.DEPLOY_PREFIX) and value == "true"
-    )
+    """Return the operands whose DaemonSets want a pod on the node."""
+    return _named(node, names.DEPLOY_PREFIX) | kept(node)
+
+
+def kept(node: NodeRecord) -> frozenset[str]:
+    return _named(node, names.KEEP_PREFIX)
+
+
+def builds(node: NodeRecord) -> dict[str, str]:
+    """Return the id in each of the node's build labels, by driver."""
+    ids = ((key, id) for key, id in node.labels.items() if key.startswith(BUILD_PREFIX))
+    return {key.removeprefix(BUILD_PREFIX): id for key, id in ids}
+
+
+def is_pinned(node: NodeRecord, operand: str) -> bool:
+    """Whether an administrator has set the operand's deploy label to true."""
+    key = names.DEPLOY_PREFIX + operand
+    return node.labels.get(key) == "true" and key not in node.owned
+
+
+def opt_out(node: NodeRecord, operand: str) -> str:
+    """Return the label by which an administrator has turned the operand off, as key=value."""
+    key = names.DEPLOY_PREFIX + operand
+    return "" if node.labels.get(key, "true") == "true" else f"{key}={node.labels[key]}"
 
 
 def deployed(
@@ -65,27 +85,54 @@ def deployed(
 ) -> tuple[str, ...]:
     wanted = gpu_node.status.operands if gpu_node and gpu_node.status else None
     present = {*labelled(node), *pods, *(wanted or ())}
-    return tuple(each.name for each in spec.operands if each.name in present)
+    return tuple(use.name for use in spec.operands if use.name in present and not use.pinned)
 
 
 def runs_vgpu_maker(spec: NodeSpec) -> bool:
     return any(each.creates_vgpus and each.name in spec.deployed for each in spec.operands)
 
 
-def lasting_labels(node: NodeRecord, operands: Iterable[OperandUse]) -> dict[str, str]:
+def lasting(node: NodeRecord, operands: Iterable[OperandUse]) -> frozenset[str]:
     """With no agent to empty the GPUs, what their pods stand on must stay: drivers and daemons."""
-    staying = labelled(node) & {
-        use.name for use in operands if use.carries_pods and not use.retired
-    }
-    keys = {prefix + name for name in staying for prefix in (names.DEPLOY_PREFIX, BUILD_PREFIX)}
-    return {key: node.labels[key] for key in keys & node.owned}
+    return labelled(node) & {use.name for use in operands if use.carries_pods}
+
+
+def unwanted(node: NodeRecord, operands: Iterable[OperandUse]) -> frozenset[str]:
+    """Return the operands that are disabled, or whose deploy label is no longer true."""
+    wanted = _named(node, names.DEPLOY_PREFIX)
+    return frozenset(use.name for use in operands if use.retired or use.name not in wanted)
+
+
+def lasting_labels(node: NodeRecord, operands: Iterable[str]) -> dict[str, str]:
+    """Return the labels of ours that hold these operands on a node as they are."""
+    labels: dict[str, str] = {}
+    for name in operands:
+        keys = {prefix + name for prefix in (names.DEPLOY_PREFIX, names.KEEP_PREFIX, BUILD_PREFIX)}
+        if ours := keys & node.owned & node.labels.keys():
+            labels |= {key: node.labels[key] for key in ours} | {names.KEEP_PREFIX + name: "true"}
+    return labels
 
 
 def deploy_labels(node: NodeRecord, gpu_node: GPUNodeRecord) -> dict[str, str]:
-    ours = {name for name in labelled(node) if names.DEPLOY_PREFIX + name in node.owned}
-    report = gpu_node.status
+    """Return the deploy and keep labels of a managed node. An administrator's are left alone."""
+    spec, report = gpu_node.spec, gpu_node.status
     if report and report.operands is not None and gpu_node.is_answered(node):
-        wanted = set(report.operands) & set(gpu_node.spec.deployed)
+        wanted = frozenset(report.operands) & set(spec.deployed)
     else:
-        wanted = ours & {use.name for use in gpu_node.spec.operands}
-    return {names.DEPLOY_PREFIX + name: "true" for name in wanted}
+        wanted = labelled(node)
+    keys = []
+    for use in spec.operands:
+        key = names.DEPLOY_PREFIX + use.name
+        if use.name in wanted and (key in node.owned or key not in node.labels):
+            keys.append(key)
+        if use.carries_pods and (use.name in wanted or use.pinned):
+            keys.append(names.KEEP_PREFIX + use.name)
+    return dict.fromkeys(keys, "true")
+
+
+def _named(node: NodeRecord, prefix: str) -> frozenset[str]:
+    return frozenset(
+        key.removeprefix(prefix)
+        for key, value in node.labels.items()
+        if key.startswith(prefix) and value == "true"
+    )

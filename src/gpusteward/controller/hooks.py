@@ -12,7 +12,7 @@ from http import HTTPStatus
 import msgspec
 
 from gpusteward import service
-from gpusteward.api import names, schema
+from gpusteward.api import schema
 from gpusteward.api.change import OperandUse
 from gpusteward.backoff import backoff
 from gpusteward.controller import deploy
@@ -81,9 +81,9 @@ async def uninstall(api: Api, namespace: str) -> None:
     await api.send("DELETE", GPU_NODE.path())
     log.info("cleared %d nodes", len(nodes))
 
-    lasting = {key for node in nodes for key in deploy.lasting_labels(node, uses)}
+    lasting = {name for node in nodes for name in deploy.lasting(node, uses)}
     for each in daemon_sets:
-        if each.use and names.DEPLOY_PREFIX + each.use.name in lasting:
+        if each.use and each.use.name in lasting:
             log.warning("DaemonSet %s stays, since pods may depend on it", each.metadata.name)
         elif each.use:
             await Writer(api, namespace).remove_daemon_set(each)

@@ -20,6 +20,7 @@ from gpusteward.controller.disruption import Disruptions
 from gpusteward.controller.fleet import Fleet, first_report_due_in
 from gpusteward.controller.nodes import NodeReconciler
 from gpusteward.controller.operands.agent import AGENT_LABELS, AgentSettings
+from gpusteward.controller.operands.deleted_nodes import DeletedNodes
 from gpusteward.controller.operands.keeper import Operands
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 from gpusteward.controller.resolve import Catalog
@@ -43,6 +44,7 @@ class Manager:
         self._namespace = namespace
         self._catalog = Catalog()
         self._fleet = Fleet()
+        self._deleted_nodes = DeletedNodes()
         self._ready_agents = Counter[str]()  # by node
         self._no_agent_pods_since: float | None = None
         self._informed = False
@@ -75,7 +77,7 @@ class Manager:
         self._configs = Informer(
             api, CONFIG_MAP.path(namespace=namespace), records.config_data, self._catalog_changed
         )
-        self._nodes = Informer(api, NODE.path(), records.node_record, self._node_changed)
+        self._nodes = Informer(api, NODE.path(), records.node_record, self._node_object_changed)
         self._gpu_nodes = Informer(api, GPU_NODE.path(), decode_gpu_node, self._node_changed)
         self._agent_pods = Informer(
             api,
@@ -179,13 +181,20 @@ class Manager:
         self._operands.agents_counted(fleet.agent_nodes, fleet.nodes_without_agent)
         self._status_changed()
 
+    def _node_object_changed(
+        self, name: str, old: NodeRecord | None, new: NodeRecord | None
+    ) -> None:
+        self._deleted_nodes.note(old, new)
+        self._node_changed(name)
+
     def _node_changed(self, name: str, *_: object) -> None:
         node, gpu_node = self._records(name)
         self._count(name)
         if policy := self._policy:
             size = places(policy.disruption.max_unavailable, self._fleet.gpu_nodes)
             self._disruptions.budget.resize(size)
-        self._operands.labelled(name, deploy.labelled(node) if node else frozenset())
+        labels = (deploy.labelled(node), deploy.builds(node)) if node else (frozenset[str](), {})
+        self._operands.labelled(name, *labels)
         selected = node is not None and (policy is None or node.is_selected_by(policy))
         self._operands.drivers.note(name, node if selected else None, gpu_node)
         self._note_for_staging(name)
@@ -249,6 +258,9 @@ class Manager:
         if node is None:
             await self._reconciler.forget(name, gpu_node)
             return
+        if labels := self._deleted_nodes.missing_labels(node):
+            await self._reconciler.restore_labels(node, labels)
+            return  # that write brings the node here again
         healing = self._policy.healing if self._policy else None
         look_again_in = await self._reconciler.reconcile(
             node,

@@ -19,6 +19,7 @@ from gpusteward.api.node import NodeSpec
 from gpusteward.controller import deploy, news, room
 from gpusteward.controller.disruption import Answer, Disruptions, Hold
 from gpusteward.controller.events import Event, tell
+from gpusteward.controller.evictions import gpu_pods_on
 from gpusteward.controller.partition_events import PartitionTeller
 from gpusteward.controller.publish import Publication, condition_events, differs, publication
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report, node_record
@@ -31,6 +32,7 @@ from gpusteward.kube.kinds import GPU_NODE, NODE, POD
 from gpusteward.kube.pods import delete_pod
 
 _ROOM_POLL = 60  # seconds; the controller does not watch other people's pods
+_GPU_POD_POLL = 10  # likewise
 
 
 @dataclass
@@ -51,6 +53,7 @@ class NodeReconciler:
         self._disruptions = disruptions
         self._stranded = StrandedPods(api)
         self._told: dict[str, _Told] = {}
+        self._awaiting_pods: set[str] = set()  # nodes with no agent, and an operand that is to go
 
     def inherit(self, name: str, report: Report) -> None:
         """Assume that the last leader passed this on. At worst the kubelet's own tick does it."""
@@ -59,6 +62,7 @@ class NodeReconciler:
 
     async def forget(self, name: str, gpu_node: GPUNodeRecord | None) -> None:
         self._told.pop(name, None)
+        self._awaiting_pods.discard(name)
         self._stranded.forget(name)
         if gpu_node:
             options = {"preconditions": {"uid": gpu_node.metadata.uid}}
@@ -114,13 +118,18 @@ class NodeReconciler:
         wanted = publication(node, node_role, gpu_node, agent_ready=agent_ready)
         wanted = _only_our_own(wanted) if observing else wanted
         managed = gpu_node if node_role is Role.MANAGED else None
-        room_poll = None
+        room_poll, awaits_pods = None, False
         if managed and agent_pod and await self._would_preempt(node, managed.spec, agent_pod):
             wanted, room_poll = Publication(), _ROOM_POLL
         if managed:
             operands = deploy.deploy_labels(node, managed) | dict(placement.labels)
         else:
-            operands = deploy.lasting_labels(node, catalog.operands)
+            lasting = deploy.lasting(node, catalog.operands)
+            unwanted = (
+                lasting & deploy.unwanted(node, catalog.operands) if catalog.policy else set()
+            )
+            awaits_pods = bool(unwanted) and await self._has_gpu_pods(node, unwanted)
+            operands = deploy.lasting_labels(node, lasting if awaits_pods else lasting - unwanted)
         before, node = node, await self._write_labels(node, wanted, operands, report)
         if managed and not observing:
             await tell(self._api, node, teller.events(before, node, managed))
@@ -139,6 +148,9 @@ class NodeReconciler:
 
         if node_role is not Role.MANAGED:
             await self.forget(node.name, gpu_node)
+            if awaits_pods:
+                self._awaiting_pods.add(node.name)
+                return _GPU_POD_POLL
         elif report.labels is not None:  # or the agent has only just started, and knows little
             fresh = [each for each in report.warnings if each not in told.warnings]
             told.warnings = report.warnings
@@ -148,6 +160,27 @@ class NodeReconciler:
         pauses = (answer.look_again_in, placement.look_again_in, stranded.look_again_in, room_poll)
         retry = deploy.PULL_RETRY if told.pull_refusal or placement.pull_error else None
         return min(filter(None, (*pauses, retry)), default=None)
+
+    async def restore_labels(self, node: NodeRecord, labels: Mapping[str, str]) -> None:
+        """Give a Node that was made anew these labels, besides any of ours that it has."""
+        ours = {key: value for key, value in node.labels.items() if key in node.owned}
+        metadata = {
+            "name": node.name,
+            "resourceVersion": node.version,
+            "labels": {**ours, **labels},
+        }
+        await self._api.apply(NODE.path(node.name), {**NODE.header, "metadata": metadata})
+
+    async def _has_gpu_pods(self, node: NodeRecord, operands: Collection[str]) -> bool:
+        """Whether pods hold up these operands' leaving. A node with no agent is never drained."""
+        pods = await gpu_pods_on(self._api, node.name)
+        if pods and node.name not in self._awaiting_pods:
+            message = (
+                f"operand {', '.join(sorted(operands))} leaves once the node's GPU pods have "
+                f"ended, such as {pods[0].key}"
+            )
+            await tell(self._api, node, [Event(False, "OperandAwaitsPods", message)])
+        return bool(pods)
 
     async def _tend_driver_pods(
         self, node: NodeRecord, placement: deploy.Placement, *, held: bool
@@ -176,7 +209,7 @@ class NodeReconciler:
         """Take every mark off a node for good, with the start-up taint that nobody would lift."""
         nothing = Publication()
         node = await self._write_status(node, nothing)
-        lasting = deploy.lasting_labels(node, operands)
+        lasting = deploy.lasting_labels(node, deploy.lasting(node, operands))
         node = await self._write_labels(node, nothing, lasting, Report())
         taints = wanted_taints(node.taints, None, nothing, changing=False)
         await self._write_taints(node, [t for t in taints if t["key"] != names.STARTUP_TAINT], "")

@@ -158,6 +158,8 @@ def _vendor_states(
             report.has(vendor) if report.gpus else key in node.labels
         ):
             shown = _config_state(gpu_node, kind, request, asked, state)
+            if shown == "success" and report.has_none_for_containers(vendor):
+                shown = "failed" if asked and request.config != names.MIG_OFF else ""
             found[key] = spelling.get(shown, shown)
     return found
 

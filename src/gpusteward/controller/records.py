@@ -16,7 +16,7 @@ from gpusteward.api.node import NodeSpec, ResourceStatus, State
 from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.api.policy import PolicySpec
-from gpusteward.api.profile import Mode
+from gpusteward.api.profile import CONTAINER, Mode
 from gpusteward.api.rollout import Offering
 from gpusteward.kube.api import FIELD_MANAGER
 
@@ -155,7 +155,7 @@ def node_record(raw: Json) -> NodeRecord:
             sys.intern(key): sys.intern(value)  # a fleet repeats the same few
             for key, value in metadata.labels.items()
             if key in _NAMED_LABELS
-            or key.startswith((names.DEPLOY_PREFIX, BUILD_PREFIX))
+            or key.startswith((names.DEPLOY_PREFIX, names.KEEP_PREFIX, BUILD_PREFIX))
             or names.is_descriptive(key)
         },
         owned=frozenset(
@@ -206,8 +206,14 @@ class _GPU(Model, frozen=True):
     address: str = ""
     vendor: str = ""
     index: int = 0
+    mode: Mode | None = None
+    left_alone: str = ""
     partition: PartitionStatus | None = None
     repairs: Repairs | None = None
+
+
+class _Driver(Model, frozen=True):
+    digest: str = ""
 
 
 class _Step(Model, frozen=True):
@@ -237,6 +243,7 @@ class Report(Model, frozen=True):
     news: tuple[News, ...] = ()
     conditions: tuple[Condition, ...] = ()
     gpus: tuple[_GPU, ...] = ()
+    drivers: tuple[_Driver, ...] = ()
     steps: tuple[_Step, ...] = ()
 
     @property
@@ -245,6 +252,13 @@ class Report(Model, frozen=True):
 
     def has(self, vendor: str) -> bool:
         return any(gpu.vendor == vendor for gpu in self.gpus)
+
+    def has_none_for_containers(self, vendor: str) -> bool:
+        """Whether every GPU of the vendor is known to be for VMs, or is left alone."""
+        own = [gpu for gpu in self.gpus if gpu.vendor == vendor]
+        return bool(own) and all(
+            gpu.mode != CONTAINER and (gpu.mode or gpu.left_alone) for gpu in own
+        )
 
 
 class _OwnedMetadata(Model, frozen=True):

@@ -1,6 +1,6 @@
 """Which nodes have a GPUNode, and what is asked of each. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -10,10 +10,13 @@ from gpusteward.api import names
 from gpusteward.api.change import OperandUse, Purpose
 from gpusteward.api.meta import clip, find_condition
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.policy import Extras, PolicySpec
 from gpusteward.api.profile import MODES, Mode, Rule
 from gpusteward.compat.formats import Sources
+from gpusteward.controller import deploy
 from gpusteward.controller.configs import unknown, with_configs
+from gpusteward.controller.operands.render import enabled
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 
 RuleSets = Mapping[str, tuple[Rule, ...]]
@@ -74,7 +77,8 @@ def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) 
         purpose, notes = with_configs(purpose, node.labels, policy, catalog.sources)
     except _BadLabelError as error:
         purpose, refusal, notes = before.purpose, clip(str(error)), ()
-    foreign = node.labels.keys() - node.owned
+    if (opt_out := deploy.opt_out(node, MPS_DAEMON)) != purpose.mps_opt_out and not refusal:
+        purpose = replace(purpose, mps_opt_out=opt_out)
     return NodeSpec(
         injection=policy.nvidia.injection,
         runtime=node.runtime,
@@ -91,12 +95,10 @@ def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) 
         extras=Extras(*(getattr(policy.intel, each) for each in Extras.__struct_fields__)),
         purpose=purpose,
         refusal=refusal,
-        notes=(*_overridden(node.labels), *notes),
+        notes=(*_overridden(node.labels), *_drivers_turned_off(node, policy), *notes),
         paused=paused,
         observe_only=policy.observe_only,
-        operands=tuple(
-            each for each in catalog.operands if names.DEPLOY_PREFIX + each.name not in foreign
-        ),
+        operands=tuple(_operands(node, before, catalog.operands)),
         rollout=before.rollout,
         held_remedies=before.held_remedies,
         deployed=before.deployed,
@@ -111,6 +113,33 @@ def is_paused(node: NodeRecord) -> bool:
 
 def profile_of(labels: Mapping[str, str], policy: PolicySpec) -> str:
     return labels.get(names.PROFILE) or policy.default_profile
+
+
+def _operands(
+    node: NodeRecord, before: NodeSpec, operands: Sequence[OperandUse]
+) -> Iterator[OperandUse]:
+    """Yield the operands that the node's own deploy labels leave to the agent, or that run.
+
+    A driver that a label turns off is retired until it has left. For the MPS daemon the label is
+    part of the purpose. Either way it is a revision, and so is staged.
+    """
+    for use in operands:
+        key = names.DEPLOY_PREFIX + use.name
+        if key in node.owned or key not in node.labels:
+            yield use
+        elif use.carries_pods and deploy.is_pinned(node, use.name):
+            yield replace(use, pinned=True)
+        elif use.runs_daemons:
+            yield use
+        elif use.role == "Driver" and use.name in (*deploy.kept(node), *before.deployed):
+            yield replace(use, retired=True, opt_out=deploy.opt_out(node, use.name))
+
+
+def _drivers_turned_off(node: NodeRecord, policy: PolicySpec) -> Iterator[str]:
+    for name in sorted(policy.operands):
+        label = deploy.opt_out(node, name)
+        if label and (use := enabled(policy).get(name)) and use.role == "Driver":
+            yield f"the label {label} turns operand {name} off"
 
 
 def _purpose(labels: Mapping[str, str], policy: PolicySpec, profiles: RuleSets) -> Purpose:

@@ -215,10 +215,37 @@ def test_update_strategy(name, given, default, expected):
     assert made["spec"]["updateStrategy"] == expected
 
 
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def required_labels(spec):
+    """Return the labels that a node needs, for each of the pod's alternatives."""
+    terms = spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
+    return [[expression["key"] for expression in term["matchExpressions"]] for term in terms]
+
+
+def test_a_users_driver_keeps_its_own_affinity_and_a_malformed_one_is_named():
+    def driver(terms):
+        affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+        template = {"spec": TEMPLATE["spec"] | {"affinity": affinity}}
+        return pod("mine", {"role": "Driver", "template": template})
+
+    spec = driver([{"matchExpressions": [{"key": key, "operator": "Exists"}]} for key in "xy"])
+    ours = ("gpusteward.io/deploy.mine", "gpusteward.io/keep.mine")
+    assert required_labels(spec) == [[own, label] for own in "xy" for label in ours]
+    assert spec["nodeSelector"] == {"pool": "a"}
+    with pytest.raises(OperandError, match="nodeSelectorTerms"):
+        driver("x")
+
+
 @pytest.mark.parametrize("name", [*BUILT_IN, "mine"])
 def test_an_operand_follows_its_label_and_tolerates_our_taints(name):
     spec = pod(name, SOME_IMAGE, validation={"taintKey": "example.com/new"})
-    assert spec["nodeSelector"][f"gpusteward.io/deploy.{name}"] == "true"
+    deploy, keep = (f"gpusteward.io/{word}.{name}" for word in ("deploy", "keep"))
+    if name in BUILT_INS and BUILT_INS[name].use.carries_pods:
+        assert (spec["nodeSelector"], required_labels(spec)) == ({}, [[deploy], [keep]])
+    else:
+        assert (spec["nodeSelector"][deploy], "affinity" in spec) == ("true", False)
     tolerated = {each["key"] for each in spec["tolerations"]}
     assert tolerated == {names.CHANGING_TAINT, "example.com/new", "nvidia.com/gpu"}
 

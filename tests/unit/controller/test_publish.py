@@ -3,11 +3,15 @@
 import json
 from dataclasses import replace
 
+import msgspec
 import pytest
 from msgspec.structs import replace as changed
 
+from gpusteward.api import names
+from gpusteward.api.change import Purpose
+from gpusteward.api.configs import MigRequest, PartitionRequest
 from gpusteward.api.meta import condition
-from gpusteward.api.node import ResourceStatus
+from gpusteward.api.node import NodeSpec, ResourceStatus
 from gpusteward.controller.pods import uid_of_rejected_pod
 from gpusteward.controller.publish import condition_events, publication
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
@@ -101,6 +105,34 @@ def test_an_agent_sets_no_other_condition_or_resource():
         resources=(ResourceStatus("cpu", 9, 9, "x"), ResourceStatus("amd.com/gpu", 1, 1)),
     )
     assert (published.conditions, published.confirmed) == ((IS_READY,), ())
+
+
+VM, POD = {"mode": "vm-passthrough"}, {"mode": "container"}
+CONFIG_STATES = {
+    "all for VMs": ("halves", True, [VM, VM], ("failed", "failure")),
+    "for VMs, or left alone": ("halves", True, [VM, {"leftAlone": "x"}], ("failed", "failure")),
+    "one for containers": ("halves", True, [VM, POD], ("success", "success")),
+    "the policy's default": ("halves", False, [VM], (None, None)),
+    "no MIG": ("all-disabled", True, [VM], (None, "failure")),
+}
+
+
+@pytest.mark.parametrize(
+    ("mig", "labelled", "gpus", "expected"), CONFIG_STATES.values(), ids=list(CONFIG_STATES)
+)
+def test_a_layout_that_no_gpu_gets_is_no_success(mig, labelled, gpus, expected):
+    purpose = Purpose(mig=MigRequest(mig, labelled), partitions=PartitionRequest("dpx", labelled))
+    asked = {names.MIG_CONFIG: mig, names.PARTITION_CONFIG: "dpx"} if labelled else {}
+    both = [gpu | {"vendor": vendor} for vendor in ("nvidia", "amd") for gpu in gpus]
+    report = changed(REPORT, gpus=msgspec.convert({"gpus": both}, Report).gpus)
+    gpu_node = GPUNodeRecord(spec=NodeSpec(purpose=purpose), status=report)
+    node = replace(NODE, labels=NODE.labels | asked)
+    labels = publication(node, Role.MANAGED, gpu_node, agent_ready=True).labels
+    assert (
+        labels.get(names.MIG_CONFIG_STATE),
+        labels.get(names.PARTITION_CONFIG_STATE),
+    ) == expected
+    assert labels[STATE] == "success"
 
 
 TAINTS = {

@@ -24,6 +24,7 @@ class Member:
     system: System
     build: str = ""  # that it runs, or was last told that it would get
     deployed: bool = False  # so its build must stay as it is
+    loaded: bool = False  # it is not deployed, but pods use that build's modules
     foreign: bool = False  # an administrator has labelled it, and its agent has no say
     revision: str = ""  # that the rollout has given it; empty if none has been yet
     last_good: str = ""  # the revision that it may have to return to
@@ -138,6 +139,8 @@ class Builds:
         return f"{left} of {total} nodes run an older build" if self._recipe and left else ""
 
     def _decide(self, member: Member) -> Decision:
+        if member.loaded:
+            return Decision(member.build)
         destination = self._destination(member)
         if not member.deployed or (member.foreign and member.build not in self.builds):
             if destination is None:

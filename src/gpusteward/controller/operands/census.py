@@ -1,9 +1,10 @@
 """Where the operands' pods and labels are, at a cost that does not grow with the fleet. No I/O."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 from gpusteward.controller.operands.agent import AGENT
+from gpusteward.controller.operands.recipe import ORIGINAL
 from gpusteward.controller.operands.records import PodRecord
 
 
@@ -14,8 +15,8 @@ class Census:
         self._pods_on: dict[str, dict[str, PodRecord]] = {}  # by node, then by the pod's key
         self._builds = Counter[tuple[str, str]]()
         self._pods = Counter[str]()
-        self._labels_on: dict[str, frozenset[str]] = {}
-        self._labels = Counter[str]()
+        self._labels_on: dict[str, frozenset[tuple[str, str]]] = {}  # each operand and its build
+        self._labels = Counter[tuple[str, str]]()
 
     def pods_on(self, node: str) -> frozenset[str]:
         return frozenset(pod.component for pod in self._pods_on.get(node, {}).values())
@@ -27,18 +28,23 @@ class Census:
     def has_pods(self, name: str, build: str) -> bool:
         return self._builds[name, build] > 0
 
+    def is_in_use(self, name: str, build: str) -> bool:
+        """Whether any node has the build's labels or pod, be it a node with no agent."""
+        return self.has_pods(name, build) or (name, build) in self._labels
+
     def nowhere(self, name: str) -> bool:
         """Whether it is certain that no node has the operand's label or pod."""
-        return self.nodes_known and not self._labels[name] and not self._pods[name]
+        labelled = any(operand == name for operand, _ in self._labels)
+        return self.nodes_known and not labelled and not self._pods[name]
 
-    def label(self, node: str, operands: frozenset[str]) -> frozenset[str]:
-        """Note a node's labels, and return those that it has lost."""
+    def label(self, node: str, operands: Set[str], builds: Mapping[str, str]) -> set[str]:
+        """Note a node's labels, and return the operands of which a build has lost its last node."""
         before = self._labels_on.pop(node, frozenset())
-        if operands:
-            self._labels_on[node] = operands
-        self._labels.update(operands - before)
-        self._labels.subtract(before - operands)
-        return before - operands
+        if after := frozenset((name, builds.get(name, ORIGINAL)) for name in operands):
+            self._labels_on[node] = after
+        self._labels += Counter(after - before)
+        self._labels -= Counter(before - after)
+        return {name for name, build in before if (name, build) not in self._labels}
 
     def count(self, key: str, pod: PodRecord, change: int) -> None:
         """Add a pod with 1, or take it away with -1."""

@@ -19,7 +19,7 @@ from gpusteward.controller.operands.builds import Builds, Decision, Member, revi
 from gpusteward.controller.operands.census import Census
 from gpusteward.controller.operands.members import last_good_revision, member_of, stored_build
 from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo, Recipe, original_of
-from gpusteward.controller.operands.records import DaemonSet, PodRecord
+from gpusteward.controller.operands.records import ConfigMap, DaemonSet, PodRecord
 from gpusteward.controller.operands.writer import Writer
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 
@@ -31,6 +31,7 @@ class Aim:
     recipe: Recipe
     render: Callable[[BuildInfo], Object]
     plain: Object  # its pod's spec as it was rendered before there were builds
+    config: ConfigMap | None = None  # of a user's own driver; each build mounts a copy
 
 
 @dataclass
@@ -214,7 +215,7 @@ class Drivers:
                 del pods[key]
         return pull, [Deletion(key, pod.uid, False) for key, pod in pods.items() if not pod.ending]
 
-    async def converge(self, name: str) -> None:
+    async def converge(self, name: str, config_map: Callable[[str], ConfigMap | None]) -> None:
         driver = self._drivers[name]
         rollout, aim, found = driver.rollout, driver.aim, driver.found
         if aim is None:  # it is retired, and leaves node by node as the budget allows
@@ -240,9 +241,12 @@ class Drivers:
         for id, info in wanted.items():
             driver.unwritten = info
             await self._writer.keep_daemon_set(aim.render(info), found.get(id))
+            copy_name = render.config_copy_name(name, info)
+            if aim.config and id in found and config_map(copy_name) is None:
+                await self._writer.copy_config(aim.config, copy_name, found[id])
         driver.unwritten = None
         for id, each in found.items():
-            unused = id not in rollout.needed() and not self._census.has_pods(name, id)
+            unused = id not in rollout.needed() and not self._census.is_in_use(name, id)
             if unused and driver.aim is aim:
                 await self._writer.remove_daemon_set(each)
 

@@ -12,7 +12,7 @@ from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Condition, clip, condition
 from gpusteward.api.operand import VGPU_DEVICE_MANAGER
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.operands import records, render, vgpu_boards
+from gpusteward.controller.operands import records, render, selection, vgpu_boards
 from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate
 from gpusteward.controller.operands.blueprint import APP_LABEL, Object, OperandError, object_name
 from gpusteward.controller.operands.census import Census
@@ -119,18 +119,17 @@ class Operands:
         self._plan()
 
     def uses(self) -> tuple[OperandUse, ...]:
-        """Return the operands that nodes may run, and the drivers that have yet to leave."""
+        """Return the operands that nodes may run, and the disabled ones that have yet to leave."""
         return self._uses or ()
 
     def pods_on(self, node: str) -> frozenset[str]:
         """Return the operands that have a pod on the node, be it terminating."""
         return self._census.pods_on(node)
 
-    def labelled(self, node: str, operands: frozenset[str]) -> None:
-        """Note the deploy labels that are true on a node now. A deleted node has none."""
-        for name in self._census.label(node, operands):
-            if self._census.nowhere(name):
-                self._queue.add(name)
+    def labelled(self, node: str, operands: Set[str], builds: Mapping[str, str]) -> None:
+        """Note the operands and builds that a node is labelled for. A deleted node has none."""
+        for name in self._census.label(node, operands, builds):
+            self._queue.add(name)
 
     def nodes_known(self) -> None:
         """Note that `labelled` has been called for every node. Until then no driver is removed."""
@@ -230,12 +229,17 @@ class Operands:
         self._wanted, self._invalid, self._unconfigured, aims = {}, {}, set(), {}
         if policy := self._policy():
             renderer, gate = render.Renderer(policy, self._environ), self._gate()
+            drivers = {name for name, use in self._deployed().items() if use.role == "Driver"}
             for name, use in {AGENT: None, **render.enabled(policy)}.items():
                 try:
                     if use is None:
                         self._wanted[name] = renderer.agent(self._agent_settings, self._log_level)
                     elif use.role == "Driver":
                         aims[name] = self._aim(renderer, use, gate)
+                    elif name in drivers:
+                        raise OperandError(
+                            "it runs as a Driver; disable it before its role changes"
+                        )
                     else:
                         self._wanted[name] = renderer.operand(use, gate)
                 except OperandError as error:
@@ -250,9 +254,23 @@ class Operands:
     def _aim(self, renderer: render.Renderer, use: OperandUse, gate: Gate) -> Aim:
         plain = renderer.operand(use, gate)["spec"]["template"]["spec"]
         recipe = recipe_of(use.name, renderer.policy, self._environ, self._files)
+        self._check_selection(use.name, renderer.policy, recipe.revision)
         mounted = filter(None, (recipe.repositories, recipe.certificates))
         files = {name: needed(self._files, name) for name in mounted}
-        return Aim(recipe, functools.partial(renderer.build, use, gate, recipe, files.get), plain)
+        build = functools.partial(renderer.build, use, gate, recipe, files.get)
+        config = self._config_map(recipe.config.name) if recipe.config else None
+        return Aim(recipe, build, plain, config)
+
+    def _check_selection(self, name: str, policy: PolicySpec, revision: str) -> None:
+        """Refuse to change which nodes a running build selects: Kubernetes would end its pods."""
+        wanted = selection.own_selection(policy.operands[name].template)
+        for id, found in self._builds().get(name, {}).items():
+            changes = found.metadata.annotations.get(render.SELECTION, wanted) != wanted
+            if changes and found.build.revision == revision and self._census.has_pods(name, id):
+                raise OperandError(
+                    "a new nodeSelector or affinity would end its running pods; "
+                    "change its env too, so that it is rolled out as a new build"
+                )
 
     def _announce(self) -> None:
         now = self._present_uses(), self.drivers.revisions()
@@ -270,7 +288,7 @@ class Operands:
             uses = {
                 name: msgspec.structs.replace(use, retired=True)
                 for name, use in deployed.items()
-                if use.role == "Driver"
+                if use.carries_pods
             }
             for name, use in render.enabled(policy).items():
                 if name not in self._invalid and name not in self._refused:
@@ -312,9 +330,14 @@ class Operands:
     async def _reconcile(self, name: str) -> None:
         refusal = self._refused.get(name, "")
         try:
-            for each in self._builds().get(name, {}).values():  # as an earlier release made them
+            found = self._builds().get(name, {}).values()
+            for each in found:  # as an earlier release made them
                 await self._writer.disown(each)
-            if policy := self._policy():  # without one, everything is frozen as it is
+            # Other writes wait until the cache shows this one, since some build on its affinity.
+            outdated = [each for each in found if each.ignores_keep_label]
+            for each in outdated:
+                await self._writer.follow_keep_label(each)
+            if not outdated and (policy := self._policy()):  # without one, everything is frozen
                 await self._converge(name, policy)
             refusal = ""
         except ApiError as error:
@@ -336,7 +359,7 @@ class Operands:
         if name in self._invalid:
             return  # what runs goes on running, with its ConfigMap
         if name in self.drivers:
-            await self.drivers.converge(name)
+            await self.drivers.converge(name, self._config_map)
             await self._replace_stuck_drivers(name)
             return
         wanted, found = self._wanted.get(name), self._found(name)
@@ -351,7 +374,8 @@ class Operands:
             await self._writer.keep_daemon_set(wanted, found)
             await self._replace_stuck_drivers(name)
         for id, each in self._builds().get(name, {}).items():
-            if not wanted or id != ORIGINAL:  # the latter if it used to be a driver
+            in_use = each.use and each.use.carries_pods and not self._census.nowhere(name)
+            if not (in_use or (wanted and id == ORIGINAL)):
                 await self._writer.remove_daemon_set(each)
         if generates and mounted != vgpu_boards.CONFIG_MAP:
             await self._writer.remove_vgpu_config(config)

@@ -6,6 +6,7 @@ from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.meta import find_condition
 from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.controller import deploy
 from gpusteward.controller.operands.builds import Member
 from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo
 from gpusteward.controller.operands.records import PodRecord
@@ -29,21 +30,24 @@ def member_of(
     """Return None for a node that takes no part, such as one whose driver is the host's."""
     if role(node, gpu_node) is not Role.MANAGED:
         return None
-    stored, key = stored_build(operand, gpu_node), names.DEPLOY_PREFIX + operand
+    stored = stored_build(operand, gpu_node)
     spec, report = (gpu_node or GPUNodeRecord()).spec, (gpu_node and gpu_node.status) or Report()
-    labelled, foreign = node.labels.get(key) == "true", key in node.labels.keys() - node.owned
+    labelled, foreign = operand in deploy.labelled(node), deploy.is_pinned(node, operand)
     listed = operand in (report.operands or ())
     deployed = labelled or bool(pods) or (listed and operand in spec.deployed)
     # Between two builds the agent lists none, but it has a step left, or still holds its ask.
     planned = any(operand in step.operands for step in report.steps)
     between = stored is not None and (report.ask is not None or report.operands is None)
-    if not (labelled if foreign else deployed or listed or planned or between):
+    allowed = not deploy.opt_out(node, operand) or any(u.name == operand for u in spec.operands)
+    if not (labelled or (allowed and (deployed or listed or planned or between))):
         return None
 
     stored = stored or Build(operand)
     label, build = node.labels.get(BUILD_PREFIX + operand), stored.id
     if deployed and not (build and operand in spec.deployed):
         build = label or next((pod.build for pod in pods), ORIGINAL)
+    loaded = "" if deployed else _loaded_build(stored, report, builds)
+    build = loaded or build
     own_pods = [pod for pod in pods if pod.build == build and not pod.ending]
     ready = find_condition(report.conditions, names.GPU_READY)
     succeeded = report.state == node.labels.get(names.STATE) == "success"
@@ -54,6 +58,7 @@ def member_of(
         system_of(node, stored.os or (builds[build].os if build in builds else "")),
         build,
         deployed=deployed,
+        loaded=bool(loaded),
         foreign=foreign,
         revision=rollout.drivers.get(operand, ""),
         last_good=last_good_revision(operand, gpu_node),
@@ -61,6 +66,17 @@ def member_of(
         unpulled=any(pod.trouble == "pull" and not pod.started for pod in own_pods),
         proves=answered and works and ready is not None and ready.holds and not rollout.last_good,
     )
+
+
+def _loaded_build(stored: Build, report: Report, builds: Mapping[str, BuildInfo]) -> str:
+    """Return the build whose modules are still loaded and in use, although its pod is gone.
+
+    Any other build would have to wait for the GPUs to be emptied, with no driver pod meanwhile.
+    """
+    digests = {driver.digest for driver in report.drivers if driver.digest}
+    loaded = next((id for id, build in builds.items() if build.digest in digests), "")
+    in_use = report.ask is not None and not report.ask.begun
+    return loaded if in_use or (stored.id == loaded and not stored.successor) else ""
 
 
 def last_good_revision(operand: str, gpu_node: GPUNodeRecord | None) -> str:

@@ -58,6 +58,7 @@ class _PodSpec(Model, frozen=True):
     init_containers: tuple[_Container, ...] = ()
     volumes: tuple[Object, ...] = ()
     affinity: Object = field(default_factory=dict)
+    node_selector: dict[str, str] = field(default_factory=dict)
     node_name: str = ""
     service_account_name: str = ""
     image_pull_secrets: tuple[dict[str, str], ...] = ()
@@ -134,6 +135,12 @@ class DaemonSet(Model, frozen=True):
         return BUILD in self.metadata.annotations
 
     @property
+    def ignores_keep_label(self) -> bool:
+        """Whether GPU pods depend on it, and an earlier release gave it only the deploy label."""
+        use, labels = self.use, self.spec.template.spec.node_selector
+        return bool(use and use.carries_pods and names.DEPLOY_PREFIX + use.name in labels)
+
+    @property
     def build(self) -> BuildInfo:
         """What it is as a driver's build. An original has served, and so counts as proven."""
         notes, template = self.metadata.annotations, self.spec.template
@@ -158,13 +165,15 @@ class DaemonSet(Model, frozen=True):
 
 class _ConfigMap(Model, frozen=True):
     metadata: _Metadata
+    binary_data: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class ConfigMap:
     uid: str
     labels: dict[str, str]
-    data: dict[str, str]
+    data: dict[str, str]  # every file, as text
+    binary: Mapping[str, bytes]  # those of them that are stored as bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +203,7 @@ _pod = msgspec.json.Decoder(_Pod).decode
 
 def config_map(raw: msgspec.Raw) -> ConfigMap:
     found = msgspec.json.decode(raw, type=_ConfigMap)
-    return ConfigMap(found.metadata.uid, found.metadata.labels, config_data(raw))
+    return ConfigMap(found.metadata.uid, found.metadata.labels, config_data(raw), found.binary_data)
 
 
 def pod_record(raw: msgspec.Raw) -> PodRecord:

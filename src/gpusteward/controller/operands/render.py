@@ -18,7 +18,7 @@ from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.operand import BUILD_PREFIX, Config, OperandDefaults, Overrides, UpdateStrategy
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.operands import fittings, images, original
+from gpusteward.controller.operands import fittings, images, original, selection
 from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate, agent_blueprint
 from gpusteward.controller.operands.blueprint import (
     Blueprint,
@@ -42,10 +42,17 @@ REVISION = "gpusteward.io/revision"
 BUILD = "gpusteward.io/build"
 # On a driver's DaemonSet, once a node has proven its GPUs on it.
 PROVEN = "gpusteward.io/proven"
+# On a driver's DaemonSet: a digest of its template's own nodeSelector and node affinity.
+SELECTION = "gpusteward.io/selection"
 
 
 def build_name(operand: str, id: str) -> str:
     return object_name(operand if id == ORIGINAL else f"{operand}-{id}")
+
+
+def config_copy_name(operand: str, info: BuildInfo) -> str:
+    """Name a build's own copy of its ConfigMap, which no later edit reaches."""
+    return f"{object_name(operand)}-config-{info.digest}"
 
 
 def build_notes(info: BuildInfo) -> dict[str, str]:
@@ -95,7 +102,7 @@ class Renderer:
         return _daemon_set(AGENT, template, self._strategy(blueprint, self.policy.agent), {})
 
     def operand(self, use: OperandUse, gate: Gate) -> Object:
-        template, strategy = self._operand(use, gate, configured=True)
+        template, strategy = self._operand(use, gate, config_of(use.name, self.policy))
         return _daemon_set(use.name, template, strategy, _use_note(use))
 
     def build(
@@ -103,7 +110,10 @@ class Renderer:
     ) -> Object:
         """Return the DaemonSet of one of a driver's builds."""
         name, built_in = use.name, use.name in BUILT_INS
-        template, strategy = self._operand(use, gate, configured=not built_in)
+        config = recipe.config or Config()  # NVIDIA's drivers get theirs among the fittings
+        if config.name:
+            config = Config(config_copy_name(name, info), config.default)
+        template, strategy = self._operand(use, gate, config)
         pod = template["spec"]
         main = pod["containers"][0]
         main["image"] = info.image
@@ -121,12 +131,14 @@ class Renderer:
             own = {BUILD: info.id}
             pod["nodeSelector"][BUILD_PREFIX + name] = info.id
             template["metadata"]["labels"] |= own
-        made = _daemon_set(name, template, strategy, _use_note(use) | build_notes(info))
+        notes = _use_note(use) | build_notes(info)
+        notes[SELECTION] = selection.own_selection(self.policy.operands[name].template)
+        made = _daemon_set(name, template, strategy, notes)
         made["metadata"]["name"] = build_name(name, info.id)
         made["spec"]["selector"]["matchLabels"] |= own
         return made
 
-    def _operand(self, use: OperandUse, gate: Gate, *, configured: bool) -> tuple[Object, Object]:
+    def _operand(self, use: OperandUse, gate: Gate, config: Config) -> tuple[Object, Object]:
         name, given, paths = use.name, self.policy.operands[use.name], self.policy.host_paths
         if name in BUILT_INS:
             blueprint = BUILT_INS[name].blueprint(paths)
@@ -138,10 +150,13 @@ class Renderer:
         pod = template["spec"]
         pod.setdefault("priorityClassName", "system-node-critical")
         pod["nodeSelector"] = pod.get("nodeSelector", {}) | {names.DEPLOY_PREFIX + name: "true"}
+        if use.carries_pods:
+            del pod["nodeSelector"][names.DEPLOY_PREFIX + name]
+            pod["affinity"] = selection.deployed_or_kept(pod.get("affinity") or {}, name)
         taints = (names.CHANGING_TAINT, self.policy.validation.taint_key, "nvidia.com/gpu")
         _extend(pod, "tolerations", ({"key": key, "operator": "Exists"} for key in taints))
-        if blueprint.config and configured:
-            _configure(pod, blueprint.config, config_of(name, self.policy), given)
+        if blueprint.config:
+            _configure(pod, blueprint.config, config, given)
         if use.role == "DriverClient":
             pod["initContainers"] = [gate.container(use.vendors), *pod.get("initContainers", ())]
             _extend(pod, "volumes", [gate.volume(paths)])

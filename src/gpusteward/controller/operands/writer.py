@@ -8,8 +8,8 @@ from http import HTTPStatus
 
 import msgspec
 
-from gpusteward.api import operand
-from gpusteward.controller.operands import records, vgpu_boards
+from gpusteward.api import names, operand
+from gpusteward.controller.operands import records, selection, vgpu_boards
 from gpusteward.controller.operands.blueprint import Object, object_name, selector
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind
@@ -58,6 +58,34 @@ class Writer:
     async def disown(self, found: records.DaemonSet) -> None:
         if found.metadata.owner_references and found.use and found.use.carries_pods:
             await self._merge(found, {"metadata": {"ownerReferences": None}})
+
+    async def follow_keep_label(self, found: records.DaemonSet) -> None:
+        """Widen an earlier release's DaemonSet to the keep label, and restart none of its pods."""
+        assert found.use
+        name, pod = found.use.name, found.spec.template.spec
+        nodes = {
+            "nodeSelector": {names.DEPLOY_PREFIX + name: None},
+            "affinity": selection.deployed_or_kept(pod.affinity, name),
+        }
+        strategy = {"type": "OnDelete", "rollingUpdate": None}
+        await self._merge(
+            found, {"spec": {"updateStrategy": strategy, "template": {"spec": nodes}}}
+        )
+
+    async def copy_config(
+        self, source: records.ConfigMap, name: str, owner: records.DaemonSet
+    ) -> None:
+        """Make a ConfigMap that cannot be edited, and that goes with the DaemonSet."""
+        reference = {**DAEMON_SET.header, "name": owner.metadata.name, "uid": owner.metadata.uid}
+        body = {
+            **CONFIG_MAP.header,
+            "metadata": {"name": name, "ownerReferences": [reference]},
+            "immutable": True,
+            "data": {key: text for key, text in source.data.items() if key not in source.binary},
+            "binaryData": source.binary,
+        }
+        with _unless_gone():  # or it exists, and the cache has yet to show it
+            await self._api.send("POST", CONFIG_MAP.path(namespace=self._namespace), body)
 
     async def annotate(self, found: records.DaemonSet, key: str, value: str) -> None:
         await self._merge(found, {"metadata": {"annotations": {key: value}}})

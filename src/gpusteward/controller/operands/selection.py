@@ -1,0 +1,65 @@
+"""Which nodes run an operand that GPU pods depend on: a driver, or the MPS daemon. No I/O.
+
+Kubernetes ends a DaemonSet's pod as soon as its node stops matching, and administrators edit the
+deploy label. So these DaemonSets also match the keep label, which only the controller removes.
+"""
+
+import copy
+import hashlib
+
+import msgspec
+
+from gpusteward.api import names
+from gpusteward.api.meta import Model
+from gpusteward.controller.operands.blueprint import Object, OperandError
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class _Term(Model, frozen=True):
+    match_expressions: tuple[Object, ...] = ()
+
+
+class _NodeSelector(Model, frozen=True):
+    node_selector_terms: tuple[_Term, ...] = ()
+
+
+class _NodeAffinity(Model, frozen=True):
+    required: _NodeSelector = msgspec.field(default=_NodeSelector(), name=_REQUIRED)
+
+
+class _Affinity(Model, frozen=True):
+    """The parts that are edited here. The API server judges the rest."""
+
+    node_affinity: _NodeAffinity = _NodeAffinity()
+
+
+def deployed_or_kept(affinity: Object, operand: str) -> Object:
+    """Return the affinity, narrowed to nodes with the operand's deploy label or its keep label."""
+    try:
+        msgspec.convert(affinity, _Affinity)
+    except msgspec.ValidationError as error:
+        raise OperandError(f"template: affinity: {error}") from error
+    affinity = copy.deepcopy(affinity)
+    required = affinity.setdefault("nodeAffinity", {}).setdefault(_REQUIRED, {})
+    either = [
+        {"key": prefix + operand, "operator": "In", "values": ["true"]}
+        for prefix in (names.DEPLOY_PREFIX, names.KEEP_PREFIX)
+    ]
+    terms: list[Object] = []
+    for term in required.get("nodeSelectorTerms") or [{}]:
+        own = term.get("matchExpressions", [])
+        if any(expression in own for expression in either):
+            terms.append(term)
+        else:
+            terms += [term | {"matchExpressions": [*copy.deepcopy(own), e]} for e in either]
+    required["nodeSelectorTerms"] = terms
+    return affinity
+
+
+def own_selection(template: Object | None) -> str:
+    """Return a digest of what a user's pod template requires of a node."""
+    pod = (template or {}).get("spec", {})
+    required = (pod.get("affinity") or {}).get("nodeAffinity", {}).get(_REQUIRED, {})
+    encoded = msgspec.json.encode((pod.get("nodeSelector", {}), required), order="sorted")
+    return hashlib.sha256(encoded).hexdigest()[:16]
