@@ -1490,6 +1490,9 @@ spec:
                     os:
                       description: The node's operating system, as in the tags of images.
                       type: string
+                    trial:
+                      description: The build that the node is a canary for, until it is proven.
+                      type: string
                     revision:
                       description: The revision of the operand's settings that it is of.
                       type: string

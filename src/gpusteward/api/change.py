@@ -140,6 +140,7 @@ class Build(Model, frozen=True):
     recreations: Annotated[int, doc("How often that pod has been recreated in vain.")] = 0
     recreated_at: Annotated[Time, doc("When it last was.")] = ""
     os: Annotated[str, doc("The node's operating system, as in the tags of images.")] = ""
+    trial: Annotated[str, doc("The build that the node is a canary for, until it is proven.")] = ""
     revision: Annotated[str, doc("The revision of the operand's settings that it is of.")] = ""
     pull_error: Annotated[Message, doc("Why the image of the next build cannot be pulled.")] = ""
 

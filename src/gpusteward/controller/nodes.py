@@ -88,7 +88,7 @@ class NodeReconciler:
         told = self._told.setdefault(node.name, _Told())
         if node_role is Role.MANAGED and spec:
             placement = deploy.with_pull_refusal(placement, told.pull_refusal)
-            spec = replace(directive.applied_to(spec), builds=placement.builds)
+            spec = directive.applied_to(replace(spec, builds=placement.builds))
             rules = catalog.policy.disruption if catalog.policy else None
             superseded = gpu_node is not None and gpu_node.spec != spec
             hold = _hold(gpu_node, directive, placement)

@@ -51,6 +51,8 @@ class PartitionTeller:
         overridden = gpu_node.spec.purpose.override_warning("partition", self.request.config)
         if report.state == "success" and overridden in report.warnings:
             settled = Condition(names.SETTLED, "False", message=overridden)
+        elif report.state == "success" and report.has_none_for_containers("amd"):
+            settled = Condition(names.SETTLED, "False", message="no amd GPU is for containers")
         reasons: tuple[str, ...]
         if state == "success":
             reasons = (_NOT_NEEDED if self.found and self.found == _modes(report) else _DONE,)

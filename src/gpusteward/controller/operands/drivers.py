@@ -161,6 +161,7 @@ class Drivers:
                 held_back.add(operand)
             if member.foreign:
                 continue
+            destination = decision.successor.id if decision.successor else decision.build
             build = Build(
                 operand,
                 decision.build,
@@ -169,6 +170,7 @@ class Drivers:
                 successor=_described(decision.successor),
                 awaits=clip(decision.awaits),
                 os=member.system.os,
+                trial=destination if member.last_good not in ("", member.revision) else "",
                 revision=revision_of(info) if info else "",
                 pull_error=clip(own_pull.error),
             )

@@ -27,6 +27,7 @@ _WORDS = {
     "rdma": "nvidia.rdma",
     "extras": "the settings under intel",
     "observe_only": "observeOnly",
+    "purpose.mps_opt_out": "the label that turns the MPS operand off",
     "purpose.naming": "the naming strategy",
     "purpose.allocation": "the allocation policy",
     "purpose.sriov_report": "intel.sriovReport",

@@ -36,7 +36,9 @@ class Directive:
         if self.assignment is None:
             return spec
         spec = with_revision(spec, self.assignment.revision)
-        return replace(spec, rollout=self.assignment.rollout)
+        rollout = self.assignment.rollout
+        builds = spec.builds if rollout.trial else tuple(replace(b, trial="") for b in spec.builds)
+        return replace(spec, rollout=rollout, builds=builds)
 
     def grant_awaits(self, *, repair: bool) -> str:
         """Say why the node's ask gets no place in the budget; nothing if it may have one."""
