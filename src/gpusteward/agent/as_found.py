@@ -68,6 +68,6 @@ def _may_be_among(card: Card, unknown: Mapping[str, str], dra_drivers: Collectio
     """`unknown` has the resource of each held id that names no GPU."""
     vendor = card.vendor.name
     resources = (resource.partition("/") for resource in unknown.values())
-    return any(vendor in driver and "gpu" in driver for driver in dra_drivers) or any(
+    return card.vendor.dra_driver in dra_drivers or any(
         vendor in domain and name.startswith(("gpu", "mig")) for domain, _, name in resources
     )

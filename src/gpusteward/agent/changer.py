@@ -115,6 +115,11 @@ class Changer:
         self.course = assignment.course
         return assignment
 
+    def halt_for(self, vendors: Collection[str]) -> None:
+        """Take no further step of those under way, if any is on these vendors' GPUs."""
+        if not self.changing().isdisjoint(vendors):
+            self._actor.halt()
+
     def withhold(
         self, now: Assignment, spec: NodeSpec, proofs: Mapping[str, Proof], held: Mapping[str, str]
     ) -> None:

@@ -15,6 +15,7 @@ from gpusteward.agent.picture import Card, Picture
 from gpusteward.agent.plan import proof_of
 from gpusteward.agent.replicas import device_holders, held_replicas, open_devices
 from gpusteward.agent.turn import Wait
+from gpusteward.api.change import Step
 from gpusteward.api.health import Repairs
 from gpusteward.api.meta import clip
 from gpusteward.api.node import (
@@ -45,6 +46,9 @@ class Facts:
     spec: NodeSpec = field(default_factory=NodeSpec)
     stock: Stock = field(default_factory=Stock)
     dra: DraSupport | None = None
+    # Why each GPU, by its address, is left to its vendor's DRA driver, and the steps that wait.
+    rival_gpus: Mapping[str, str] = field(default_factory=dict)
+    postponed_steps: Sequence[Step] = ()
 
     @property
     def delivered(self) -> bool:

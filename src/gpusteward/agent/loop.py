@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.agent import recovery
+from gpusteward.agent import recovery, stand_back
 from gpusteward.agent.assemble import assemble, remember
 from gpusteward.agent.assign import Assignment, Tenancy
 from gpusteward.agent.changer import Changer, Circumstances
@@ -29,8 +29,10 @@ from gpusteward.agent.picture import Picture
 from gpusteward.agent.progress import is_over, kept_place
 from gpusteward.agent.serve import Moment, Server
 from gpusteward.agent.status import is_at_rest, node_status
+from gpusteward.agent.vendor_dra import VendorDraDrivers
 from gpusteward.agent.vendor_plugins import VendorPlugins
 from gpusteward.agent.verify import Verifier
+from gpusteward.api.change import Step
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
 from gpusteward.backoff import backoff
@@ -85,6 +87,8 @@ class Agent:
         )
         self._kubelet_said = KubeletView()
         self._vendor_plugins = VendorPlugins(options.plugin_dir)
+        self._vendor_dra = VendorDraDrivers(options.registry_dir)
+        self._rivals: stand_back.Rivals = {}
         self._server = Server(options, host, cluster, self._memory, self._yield_devices, self.wake)
         self.dra = self._server.dra
 
@@ -146,6 +150,8 @@ class Agent:
         while await self._sleep(pause) and time.monotonic() < until and self._is_quiet():
             if await self._kubelet.read() != self._kubelet_said:
                 return
+            if self._vendor_dra.detect(self._kubelet_said) != self._rivals:
+                return
             if not await asyncio.to_thread(self._observer.sees_no_change):
                 return
 
@@ -172,19 +178,29 @@ class Agent:
         found = await self._observe(request, changer.changing() | hands_off)
         if found.boot_id and not kubelet.silent and not self.paths_work:
             self.paths_work = (self._options.plugin_dir / KUBELET_SOCKET).exists()
+        rivals = self._follow_rivals(found, kubelet, spec)
         kubelet = self.dra.with_claims(kubelet, found)
         cdi_obstacle = await self._server.cdi_obstacle(found, spec)
         tenancy = Tenancy(kubelet.pods, self.dra.claimed, self.dra.support_with(cdi_obstacle))
         searches = spec.between_tenants and not kubelet.silent
         searched = self._server.gate.to_search(found, unstarted) if searches else set()
         now, proofs, cautions = await self._judge(found, spec, tenancy, kubelet, searched)
+        now, postponed_steps = self._with_repairs(now, spec, rivals)
 
         changer.withhold(now, spec, proofs, self._server.held(kubelet))
         closed = {card.address for card in found.cards if card.vendor.name in hands_off}
         self._sampler.follow(found, proofs, changer.course.withheld | closed)
         current = not (changer.is_acting or found.stale)
         moment = Moment(
-            request, now, proofs, changer.course, self._kubelet_said, kubelet, current, searched
+            request,
+            now,
+            proofs,
+            changer.course,
+            self._kubelet_said,
+            kubelet,
+            current,
+            searched,
+            rivals,
         )
         if spec.observe_only:
             facts = await self._server.observe(moment, hands_off, self._verifier.run)
@@ -209,6 +225,8 @@ class Agent:
             failure=changer.failure,
             next_try=changer.next_try,
             spec=spec,
+            rival_gpus=stand_back.rival_gpus(found, rivals),
+            postponed_steps=postponed_steps,
         )
         expected = changer.expected(medic.quarantined(now), self._ledger.book.drained)
         ask = changer.course.ask
@@ -230,7 +248,8 @@ class Agent:
         )
         warnings = [each for each in flaws if each]
         self._has_warnings = bool(warnings)
-        facts = dataclasses.replace(facts, warnings=warnings, repairs=medic.repairs(now, spec))
+        repairs = stand_back.postpone_repairs(medic.repairs(now, spec), facts.rival_gpus)
+        facts = dataclasses.replace(facts, warnings=warnings, repairs=repairs)
         course, news = changer.course, self._ledger.book.news
         status = node_status(facts, request.generation)
         self.exporter.scene = Scene(
@@ -271,7 +290,29 @@ class Agent:
         if not changer.is_acting:
             self._medic.examine(seen, spec, proofs, changer.block)
         proofs = self._medic.with_quarantines(seen.now, proofs)
-        return self._medic.prescribe(seen.now, spec, changer.course.ask), proofs, seen.warnings
+        return seen.now, proofs, seen.warnings
+
+    def _follow_rivals(
+        self, found: Picture, kubelet: KubeletView, spec: NodeSpec
+    ) -> stand_back.Rivals:
+        """Return the vendors' DRA drivers to stand back for. An observing agent does so anyway."""
+        before, self._rivals = self._rivals, self._vendor_dra.detect(kubelet)
+        self._changer.halt_for(self._rivals)
+        if gone := before.keys() - self._rivals.keys():  # their pods may have left processes
+            cards = (card for card in found.cards if card.vendor.name in gone)
+            self._intake.handed_out([device.id for card in cards for device in card.gpu.devices])
+        return {} if spec.observe_only else self._rivals
+
+    def _with_repairs(
+        self, now: Assignment, spec: NodeSpec, rivals: stand_back.Rivals
+    ) -> tuple[Assignment, Sequence[Step]]:
+        """Return the assignment with the repairs that are due, and the steps left for later."""
+        if self._medic.rebooting:  # it cannot be called off
+            rivals = {}
+        ours = dataclasses.replace(now, picture=stand_back.without_rivals(now.picture, rivals))
+        plan = self._medic.prescribe(ours, spec, self._changer.course.ask).plan
+        plan, postponed = stand_back.postpone_steps(now, plan, rivals)
+        return dataclasses.replace(now, plan=plan), postponed
 
     async def _record_and_act(self, request: Request, now: Assignment, facts: Facts) -> str:
         """Return why the memory cannot be saved, in which case no hardware is touched."""

@@ -12,6 +12,7 @@ from gpusteward.agent.plan import proof_of
 from gpusteward.agent.prefer import Replica, prefer, prefer_replicas
 from gpusteward.agent.prestart import PreStartGate
 from gpusteward.agent.replicas import Slot, offered_slots, slots_among
+from gpusteward.agent.stand_back import Rivals
 from gpusteward.api.layout import PLUGIN, Packing, Share
 from gpusteward.kubelet.endpoint import Answer, Listing
 from gpusteward.vendors.abilities import Overview
@@ -35,10 +36,11 @@ class Offered:
     objection: str  # empty if it is proven
     withheld: bool = False  # it is being emptied: its pod may go on, but no other may have it
     overview: bool = False  # the devices stay free
+    rival: str = ""  # why it is left to its vendor's DRA driver; a pod that runs on it may go on
 
     @property
     def healthy(self) -> bool:
-        return not (self.objection or self.withheld)
+        return not (self.objection or self.withheld or self.rival)
 
     @property
     def share(self) -> Share:
@@ -61,6 +63,15 @@ def make_offers(
     for card, overview in picture.overviews:
         offers[overview.device.id] = _overview_offer(card, overview, picture, objections, course)
     return offers
+
+
+def with_rivals(offers: dict[str, Offered], rivals: Rivals) -> dict[str, Offered]:
+    """Mark the offers of each vendor whose own DRA driver is there."""
+    return offers | {
+        id: replace(offer, rival=rivals[offer.card.vendor.name])
+        for id, offer in (offers.items() if rivals else ())
+        if offer.card.vendor.name in rivals
+    }
 
 
 def objection(subject: Subject, proofs: Mapping[str, Proof]) -> str:
@@ -127,9 +138,18 @@ def _overview_offer(
     )
 
 
-def listings(offers: Mapping[str, Offered]) -> dict[str, tuple[Listing, ...]]:
+def listings(
+    offers: Mapping[str, Offered], held: Collection[str]
+) -> dict[str, tuple[Listing, ...]]:
+    """Return each resource's device list.
+
+    A rival may serve the same name as an extended resource. So its GPUs are listed only for the
+    pods that hold them, whose containers cannot restart without a plugin.
+    """
     lists: dict[str, list[Listing]] = {}
     for device_id, each in offers.items():
+        if each.rival and device_id not in held:
+            continue
         numa_node = None if each.overview else each.card.gpu.function.numa_node
         lists.setdefault(each.resource, []).append(Listing(device_id, each.healthy, numa_node))
     return {resource: tuple(each) for resource, each in lists.items()}
@@ -183,6 +203,8 @@ class Desk:
                 return f"{device_id} is not a {resource} of this node"
             if offered.objection:
                 return f"{device_id} cannot be used: {offered.objection}"
+            if offered.rival and (not held or device_id in self._gate.unstarted):
+                return f"{device_id} cannot be used: {offered.rival}"
             if offered.withheld and not held:
                 return f"{device_id} is being emptied for a change"
         return "" if held else _too_many(resource, [self._offers[each] for each in ids])
@@ -211,7 +233,8 @@ class Desk:
         return ""
 
     def _awaited(self, resource: str, ids: Sequence[str]) -> str:
-        if any(id not in self._offers or self._offers[id].resource != resource for id in ids):
+        offers = map(self._offers.get, ids)
+        if any(not offer or offer.resource != resource or offer.rival for offer in offers):
             return ""
         return next(filter(None, (self._gate.waits_for(id, self._devices(id)) for id in ids)), "")
 

@@ -41,6 +41,7 @@ def is_over(
         gpu
         for gpu in gpu_statuses(facts)
         if gpu.address in expected and gpu.mode and not gpu.pci.lost
+        if gpu.address not in facts.rival_gpus
         if is_vfio(gpu.driver) or gpu.vendor not in driverless  # which is what was asked for
     ]
     proven = all(gpu.verdict for gpu in gpus) and (
@@ -80,9 +81,15 @@ def _on_present_request(
         return _observing(facts, managed, tally)
     if change := _change(facts):
         return change
-    if awaited := _awaited(facts, managed):
+    ours = [gpu for gpu in managed if gpu.address not in facts.rival_gpus]
+    stands_back = len(ours) < len(managed) or bool(facts.postponed_steps)
+    awaited = _awaited(facts, ours)
+    if awaited and not (stands_back and awaited[0] == names.HELD):
         return Headway("pending", *awaited)
 
+    if stands_back:
+        causes = "; ".join(sorted(set(facts.rival_gpus.values())))
+        return Headway("failed", "AnotherPlugin", f"standing back: {causes}")
     for each in facts.deliveries:
         if each.rival:
             message = (

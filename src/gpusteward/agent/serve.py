@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gpusteward.agent import files, isolation, links
 from gpusteward.agent.as_found import devices_in_use
@@ -15,14 +15,16 @@ from gpusteward.agent.dra.wares import Ware, make_wares
 from gpusteward.agent.facts import Facts
 from gpusteward.agent.inject import Choice, Injector, choose, has_groups, linkable
 from gpusteward.agent.memory import Course, Memory, Proof, Request
-from gpusteward.agent.offer import Desk, listings, make_offers
+from gpusteward.agent.offer import Desk, listings, make_offers, with_rivals
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.plan import Chore, Link, Probe, Situation, Write, plan
 from gpusteward.agent.prestart import PreStartGate
 from gpusteward.agent.replicas import held_devices, open_devices
+from gpusteward.agent.stand_back import Rivals, without_rivals
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import seconds
+from gpusteward.api.profile import CONTAINER
 from gpusteward.host.base import Host
 from gpusteward.kubelet.outlet import Outlet
 from gpusteward.kubelet.podresources import KubeletView
@@ -42,6 +44,7 @@ class Moment:
     kubelet: KubeletView  # with those of claims too
     current: bool  # no write or survey can have outdated the picture
     searched: Collection[str] = ()  # the held devices that it has searched for leftovers
+    rivals: Rivals = field(default_factory=dict)
 
 
 class Server:
@@ -95,18 +98,20 @@ class Server:
         spec, picture, proofs = moment.request.spec, moment.now.picture, moment.proofs
         course, said, self._is_observing = moment.course, moment.said, False
         self._picture, self._spec = picture, spec
-        wares = make_wares(self._node, picture, proofs, course, said)
-        chores = await self._chores(moment, wares.values())
+        wares = make_wares(self._node, picture, proofs, course, said, moment.rivals)
+        chores = [*await self._chores(moment, wares.values()), *_probes_beside_rivals(moment)]
         start([each for each in chores if isinstance(each, Probe)])
         writes = [each for each in chores if not isinstance(each, Probe)]
         failures = await asyncio.to_thread(files.write, writes) if writes else {}
-        unlinked = await asyncio.to_thread(links.tend, self._host, picture, spec)
+        ours = without_rivals(picture, moment.rivals)
+        unlinked = await asyncio.to_thread(links.tend, self._host, ours, spec)
         cdi_obstacle = cdi_obstacle or failures.get(Write, "")
 
         choice: Choice | None = None
         for toolkit in {card.survey.toolkit for card in picture.cards if card.survey.toolkit}:
             choice = choose(spec.injection, toolkit, cdi_obstacle, groups=has_groups(picture))
         offers = make_offers(picture, proofs, self.held(said), course, self.dra.barred(picture))
+        offers = with_rivals(offers, moment.rivals)
         interval = seconds(spec.probe_interval) if spec.between_tenants else None
         self.gate.update(picture, proofs, self.held(moment.kubelet), moment.searched, interval)
         if moment.current and not said.silent:
@@ -118,7 +123,7 @@ class Server:
         shop = replace(shop, interval=interval)
         stock = await self.dra.sync(shop, moment.request.uid, cdi_obstacle)
         deliveries = await self._outlet.sync(
-            dict.fromkeys(self.listed, ()) | listings(offers), said
+            dict.fromkeys(self.listed, ()) | listings(offers, self.held(said)), said
         )
         self.listed = frozenset(d.resource for d in deliveries if d.listings or not d.confirmed)
         self._has_rival = any(delivery.rival for delivery in deliveries)
@@ -185,7 +190,21 @@ class Server:
         wanted = injector.files(picture, on_disk, self._runtime)
         if picture.labels is not None:  # or the agent has only just started
             wanted += injector.claim_files(wares, on_disk, self._runtime)
+        ours = without_rivals(picture, moment.rivals)
         situation = Situation(
-            picture, moment.proofs, full, on_disk, clock, course.withheld, watched, self.awaited
+            ours, moment.proofs, full, on_disk, clock, course.withheld, watched, self.awaited
         )
         return plan(situation, wanted, seconds(moment.request.spec.probe_interval))
+
+
+def _probes_beside_rivals(moment: Moment) -> list[Chore]:
+    """Return the probes of GPUs that a rival's pods may have: no kernel, and no VM's device."""
+    cards = tuple(
+        card
+        for card in moment.now.picture.cards
+        if card.vendor.name in moment.rivals and card.gpu.mode == CONTAINER
+    )
+    picture = Picture(cards=cards)
+    held = {subject.key for _, subject in picture.subjects()}
+    situation = Situation(picture, moment.proofs, held, now=time.monotonic(), spares_held=True)
+    return plan(situation, (), seconds(moment.request.spec.probe_interval))

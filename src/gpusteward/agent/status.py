@@ -30,6 +30,7 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
     tally = f"{usable} of {len(managed)} GPUs usable"
     progress = progress_of(facts, managed, flaws, tally)
 
+    steps = (*facts.plan.steps, *facts.postponed_steps)
     observing = facts.spec.observe_only
     serving = facts.stock.serving or any(each.serving for each in facts.deliveries)
     if serving or (observing and usable):
@@ -45,7 +46,7 @@ def node_status(facts: Facts, generation: int) -> NodeStatus:
         injection=clip(str(choice)) if choice else "",
         gpus=gpus,
         drivers=picture.drivers,
-        steps=tuple(replace(step, text=clip(step.text)) for step in facts.plan.steps),
+        steps=tuple(replace(step, text=clip(step.text)) for step in steps),
         resources=tuple(
             ResourceStatus(
                 name=each.resource,

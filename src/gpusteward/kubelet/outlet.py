@@ -10,7 +10,6 @@ list cannot tell whether a rival is still there. Only its socket can.
 
 import contextlib
 import logging
-import socket
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -133,7 +132,7 @@ class Outlet:
         """A socket does not tell what it serves, so go by its name or by the kubelet's list."""
         resource = endpoint.resource
         known = self._known_rivals.get(resource)
-        if known and _listening(self._folder / known):
+        if known and rpc.is_listening(self._folder / known):
             return known
         if endpoint.asked_for_foreign_ids or not self._not_ours(resource, kubelet):
             self._unrelated.pop(resource, None)
@@ -161,7 +160,7 @@ class Outlet:
         sockets = {}
         for path in self._folder.glob("*"):
             is_other = path.name != KUBELET_SOCKET and not path.name.startswith(SOCKET_PREFIX)
-            if is_other and _listening(path):
+            if is_other and rpc.is_listening(path):
                 with contextlib.suppress(FileNotFoundError):
                     sockets[path.name] = path.stat().st_mtime
         return sockets
@@ -178,11 +177,3 @@ def _unrelated(sockets: Mapping[str, float], confirmed_at: float) -> set[str]:
 
 def _either(sockets: Collection[str]) -> str:
     return " or ".join(sorted(sockets))
-
-
-def _listening(path: Path) -> bool:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        probe.connect(str(path))
-        return True
-    return False

@@ -40,7 +40,7 @@ class Use(NamedTuple):
 class KubeletView:
     allocatable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the healthy ids
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
-    silent: str = ""  # why the kubelet did not answer; holders and uses are then the last known
+    silent: str = ""  # why the kubelet did not answer; what pods have is then the last known
     uses: tuple[Use, ...] = ()
     other_drivers: frozenset[str] = frozenset()  # the DRA drivers whose devices pods have
     # Every pod that it lists, with or without devices. None if that is not known.
@@ -69,6 +69,7 @@ class PodResources:
         self._channel = Channel(path=str(self._socket))
         self._holders: dict[str, Holder] = {}
         self._uses: tuple[Use, ...] = ()
+        self._other_drivers: frozenset[str] = frozenset()
 
     async def read(self) -> KubeletView:
         stub = PodResourcesListerStub(self._channel)
@@ -78,7 +79,12 @@ class PodResources:
         except rpc.RpcError as error:
             self._channel.close()  # the next call connects afresh
             silent = f"{self._socket} does not answer: {error}"
-            return KubeletView(holders=self._holders, silent=silent, uses=self._uses)
+            return KubeletView(
+                holders=self._holders,
+                silent=silent,
+                uses=self._uses,
+                other_drivers=self._other_drivers,
+            )
         self._holders = {
             device_id: Holder(devices.resource_name, f"{pod.namespace}/{pod.name}", container.name)
             for pod in pods.pod_resources
@@ -89,6 +95,7 @@ class PodResources:
         }
         self._holders |= self._init_holders(pods)
         self._uses = tuple(sorted(_uses(pods), key=lambda each: each[:3]))
+        self._other_drivers = _drivers(pods) - {DRA_DRIVER}
         healthy: dict[str, set[str]] = {}
         for devices in offered.devices:  # each device comes in an entry of its own
             healthy.setdefault(devices.resource_name, set()).update(devices.device_ids)
@@ -98,7 +105,7 @@ class PodResources:
             allocatable,
             self._holders,
             uses=self._uses,
-            other_drivers=_drivers(pods) - {DRA_DRIVER},
+            other_drivers=self._other_drivers,
             live_pods=live_pods,
         )
 

@@ -1,7 +1,9 @@
 """gRPC over local sockets. Calls have one deadline, and fail with RpcError."""
 
 import asyncio
+import socket
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any, TypeVar
 
 from grpclib import Status
@@ -52,3 +54,14 @@ async def stop(server: Server) -> None:
     server.close()
     # From Python 3.12 this also waits for the kubelet to hang up, which it may not do.
     await asyncio.wait([asyncio.ensure_future(server.wait_closed())], timeout=0.5)
+
+
+def is_listening(path: Path) -> bool:
+    """Whether a server has this socket. One that was killed leaves only the file."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # its backlog is full
+    return True

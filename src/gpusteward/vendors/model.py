@@ -201,6 +201,7 @@ class Vendor(Protocol):
     unfit_drivers: tuple[str, ...]  # those that take a GPU by default, not by anyone's choice
     deepest: Depth
     plugin_sockets: Mapping[str, str]  # the vendor's own device plugin, by resource
+    dra_driver: str  # the name of the vendor's own DRA driver for GPUs
     layout_field: str  # the field of a profile's rule that divides its GPUs
     replica_mark: str  # stands before the number in a replica's id
 

@@ -21,7 +21,7 @@ def carvings(wares: Collection[Ware], wanted: Collection[str]) -> Iterator[Step]
             pools.setdefault(ware.pool, []).append(ware)
     for own in pools.values():
         card, problem = own[0].card, own[0].card.gpu.problem
-        # Any other reason to withhold it means that a device plugin's pods may be on it.
+        # Any other reason to withhold it means that another plugin's pods may be on it.
         if own[0].withheld not in ("", EMPTYING) or (problem and problem.reason != reasons.VACANT):
             continue
         places = sorted((each.place for each in _shapes(own, wanted)), key=lambda each: each.start)

@@ -13,6 +13,7 @@ from gpusteward.agent.memory import Course, Proof
 from gpusteward.agent.picture import Card, Picture, Subject
 from gpusteward.agent.plan import proof_of
 from gpusteward.agent.replicas import Slot, device_holders, slots_among
+from gpusteward.agent.stand_back import Rivals
 from gpusteward.api.layout import DRA, Slice
 from gpusteward.kubelet.podresources import KubeletView
 from gpusteward.vendors.finding import Finding
@@ -46,13 +47,19 @@ class Ware:
 
 
 def make_wares(
-    node: str, picture: Picture, proofs: Mapping[str, Proof], course: Course, plugins: KubeletView
+    node: str,
+    picture: Picture,
+    proofs: Mapping[str, Proof],
+    course: Course,
+    plugins: KubeletView,
+    rivals: Rivals,
 ) -> dict[str, Ware]:
     """Return them by name. `plugins` has what device plugins list and have handed out."""
     wares: dict[str, Ware] = {}
     for card in picture.cards:
         if card.allocation == DRA and card.subjects:
-            for ware in _wares_of(node, card, proofs, course, plugins):
+            rival = rivals.get(card.vendor.name, "")
+            for ware in _wares_of(node, card, proofs, course, plugins, rival):
                 twin = wares.get(ware.name)  # the GPUs of one IOMMU group are one device
                 wares[ware.name] = (
                     replace(twin, withheld=twin.withheld or ware.withheld) if twin else ware
@@ -61,7 +68,12 @@ def make_wares(
 
 
 def _wares_of(
-    node: str, card: Card, proofs: Mapping[str, Proof], course: Course, plugins: KubeletView
+    node: str,
+    card: Card,
+    proofs: Mapping[str, Proof],
+    course: Course,
+    plugins: KubeletView,
+    rival: str,
 ) -> Iterator[Ware]:
     on_a_list = bool(slots_among(card, plugins.listed))
     holders = device_holders(card, plugins.pods)
@@ -71,6 +83,8 @@ def _wares_of(
         return proof.finding if proof else None
 
     def withheld(*devices: Device) -> str:
+        if rival:
+            return rival
         kept = devices and Slot("", devices).is_kept(course.keeps)
         if card.address in course.withheld and not kept:
             return EMPTYING

@@ -55,6 +55,7 @@ class Amd:
     layout_field = "partition"
     replica_mark = "::"
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
+    dra_driver = "gpu.amd.com"
 
     def glance(self, site: Site, functions: Sequence[pci.Function]) -> Glance:
         host = site.host

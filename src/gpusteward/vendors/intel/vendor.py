@@ -40,6 +40,7 @@ class Intel:
         f"gpu.intel.com/{name}": f"gpu.intel.com-{name}.sock"
         for name in (*drivers, "monitoring", "i915_monitoring", "xe_monitoring")
     }
+    dra_driver = "gpu.intel.com"
 
     def glance(self, site: Site, functions: Sequence[pci.Function]) -> Glance:
         # Each GPU depends on its own driver alone, and a rebind can change its card number.

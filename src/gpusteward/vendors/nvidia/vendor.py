@@ -61,6 +61,8 @@ class Nvidia:
     layout_field = "mig"
     replica_mark = "::"
     plugin_sockets: Mapping[str, str] = {WHOLE: "nvidia-gpu.sock"}
+    # Its chart also brings compute-domain.nvidia.com, which hands out no GPU and can run alone.
+    dra_driver = "gpu.nvidia.com"
     notice_paths: tuple[str, ...] = keeper.NOTICES
     yielding: tuple[str, ...] = handover.YIELDING
     exporter = operand.DCGM_EXPORTER

@@ -1,0 +1,53 @@
+"""Detects a vendor's own DRA driver, which hands out the same GPUs under names of its own."""
+
+import os
+import time
+from pathlib import Path
+
+from gpusteward.kubelet import rpc
+from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.vendors.registry import VENDORS
+
+# The kubelet keeps a driver's ResourceSlices for 30 seconds, in case it is only restarting.
+TAKEOVER_DELAY = 35.0
+
+
+class VendorDraDrivers:
+    def __init__(self, registry_dir: Path) -> None:
+        self._folder = registry_dir
+        self._seen_at: dict[str, float] = {}  # by vendor
+
+    def detect(self, kubelet: KubeletView) -> dict[str, str]:
+        """Return, by vendor, why its GPUs are its DRA driver's.
+
+        Where there is no such driver, this costs one listing of a folder.
+        """
+        now, files, rivals = time.monotonic(), self._files(), {}
+        for vendor in VENDORS:
+            driver = vendor.dra_driver
+            sockets = (self._folder / name for name in files if _is_socket_of(driver, name))
+            if any(map(rpc.is_listening, sockets)):
+                cause = "serves its vendor's GPUs; end its pods, and then stop it to hand over"
+                self._seen_at[vendor.name] = now
+            elif driver in kubelet.other_drivers:
+                cause = "has stopped, but pods still have its claims, and cannot end without it"
+                self._seen_at[vendor.name] = now
+            elif vendor.name in self._seen_at and now - self._seen_at[vendor.name] < TAKEOVER_DELAY:
+                cause = "has only just stopped, and may be restarting"
+            else:
+                continue
+            rivals[vendor.name] = f"the DRA driver {driver} {cause}"
+        return rivals
+
+    def _files(self) -> list[str]:
+        try:
+            return os.listdir(self._folder)
+        except OSError:
+            return []
+
+
+def _is_socket_of(driver: str, name: str) -> bool:
+    """Match DRIVER-reg.sock, DRIVER-UID-reg.sock of rolling updates, and the older DRIVER.sock."""
+    return name == f"{driver}.sock" or (
+        name.startswith(f"{driver}-") and name.endswith("-reg.sock")
+    )
