@@ -124,7 +124,8 @@ def _driver_ready(picture: Picture) -> Condition:
 
 
 def _dra_ready(facts: Facts) -> Iterator[Condition]:
-    if trouble := facts.unmet or facts.stock.wait:
+    unmet = facts.unmet if facts.unmet and facts.unmet.reason != "NoMPSOperand" else None
+    if trouble := unmet or facts.stock.wait:
         yield condition(names.DRA_READY, False, *trouble)
     elif any(card.allocation == DRA for card in facts.picture.cards):
         message = f"devices in the node's ResourceSlices: {facts.stock.listed}"

@@ -19,8 +19,6 @@ from gpusteward.controller.rollout.revision import (
 
 # The agent is `pending` for these, although its hardware is as its present spec asks.
 _DONE_BUT_PENDING = (names.AWAITING_ROLLOUT, names.ROLLOUT_HALTED, names.HELD)
-# The node offers nothing for these, whatever its revision is.
-_NO_EVIDENCE = ("Drained", "AnotherPlugin")
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,9 +157,8 @@ def _outcome(
     done = answered and finished and (runs_its_drivers or offering.refused)
     offers = report.offers or (reason == names.HELD and bool(offering.gpus))  # under its old name
     offered_before = last_good is None or last_good.offered
-    no_evidence = not offers and (
-        not offered_before or bool(ready and ready.reason in _NO_EVIDENCE)
-    )
+    drained = ready is not None and ready.reason == "Drained"
+    no_evidence = reason == "AnotherPlugin" or (not offers and (drained or not offered_before))
     inconclusive = done and (offering.refused or no_evidence)
 
     harm = next((build.pull_error for build in spec.builds if build.pull_error), "")
