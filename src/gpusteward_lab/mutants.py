@@ -32,6 +32,14 @@ MUTANTS = {
         )
     ],
     "budget": [Edit("controller/budget.py", "self._size - len(self._placed)", "len(self._queue)")],
+    "canary": [
+        Edit("controller/rollout/revisions.py", "return bool(changes) and (", "return False and (")
+    ],
+    "evidence": [Edit("agent/offering.py", "_cause(gpu, proof.finding.reason) in DEAD", "True")],
+    "jobs": [
+        Edit("controller/pods.py", "if can_work and pod.job and", "if False and"),
+        Edit("controller/pods.py", "if can_work and pod.local_data and", "if False and"),
+    ],
     "early-counts": [Edit("controller/nodes.py", "if early:", "if False:")],
     "brief-taint": [
         Edit("controller/taints.py", "] * changing", "] * 0"),
@@ -46,7 +54,7 @@ def write(folder: Path, names: Iterable[str]) -> Path:
     """Make a copy with these mutations, and return the folder to put on PYTHONPATH."""
     copy = folder / "gpusteward"
     source = Path(gpusteward.__file__).parent
-    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(source, copy)  # with the bytecode, which holds for all but the edited files
     for file, old, new in (edit for name in names for edit in MUTANTS[name]):
         if (text := (copy / file).read_text()).count(old) != 1:
             raise LabError(f"{file} has changed, so `{old}` no longer names one place in it")

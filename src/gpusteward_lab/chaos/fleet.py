@@ -1,10 +1,10 @@
 """The nodes of a chaos run, and what they can be asked for. No I/O.
 
-Only a node's first GPU is ever changed or broken. The second serves a bystander, under a
+Only a bad edit changes more than a node's first GPU. The second serves a bystander, under a
 resource name of its own or through a claim.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ BUDGET = 3
 CONTROL = "control"  # the node of both controllers, which no step touches
 SLOTS = ("a", "b")  # each kind has a profile for each, and edits change what these ask for
 BAD = "bad"
+NOTHING = "nothing"  # a profile for any hardware, which leaves no device
 
 FOREIGN_LABELS = {"example.com/rack": "7", "nvidia.com/gpu.machine": "theirs"}
 FOREIGN_TAINT = "example.com/slow"
@@ -156,10 +157,14 @@ KINDS = (
 )
 # These strike the second GPU too.
 WIDE_FAULTS = {"uvm-missing", "uvm-stale", "module-unloaded", "driver-pod"}
+# These are the host's trouble. Mending them takes no pod and no reset.
+HOST_FAULTS = {"uvm-missing", "uvm-stale", "module-unloaded", "node-closed"}
 
 
-def nodes(count: int) -> dict[str, Kind]:
-    kinds = cycle(each for each in KINDS if pins.has_dra() or not each.has_claims)
+def nodes(count: int, only: Collection[str] = ()) -> dict[str, Kind]:
+    """`only` names the kinds to take."""
+    wanted = (each for each in KINDS if each.name in only or not only)
+    kinds = cycle(each for each in wanted if pins.has_dra() or not each.has_claims)
     return {f"{kind.name}-{n + 1}": kind for n, kind in zip(range(count), kinds, strict=False)}
 
 
@@ -179,6 +184,21 @@ def profile(name: str, rule: Object) -> Object:
     second = {"allocation": "dra"} if kind.has_claims else {"resourceName": BYSTANDER}
     rules = [first | {"select": {"index": [0]}}, second | {"select": {"index": [1]}}]
     return {**GPU_PROFILE.header, "metadata": {"name": name}, "spec": {"gpus": rules}}
+
+
+def excluding_profile() -> Object:
+    spec = {"gpus": [{"exclude": True}]}
+    return {**GPU_PROFILE.header, "metadata": {"name": NOTHING}, "spec": spec}
+
+
+def job(node: str) -> Object:
+    """Return a Job with scratch data, beside the node's tenant. It runs until it is deleted."""
+    name = f"job-{node}"
+    spec = workloads.pod(name, workloads.SHELL, {TENANT: 1}, command=["sleep", "inf"])["spec"]
+    spec["nodeSelector"] = {"kubernetes.io/hostname": node}
+    spec["volumes"] = [{"name": "scratch", "emptyDir": {}}]
+    header = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}}
+    return header | {"spec": {"backoffLimit": 0, "template": {"spec": spec}}}
 
 
 def holders(node: str, kind: Kind) -> Iterator[Object]:

@@ -72,7 +72,7 @@ class Striker:
             case "recreate-node":
                 await self._recreate(node)
             case "kill-leader" | "freeze-leader":
-                return self._depose(kill=step.action == "kill-leader")
+                return self.depose(kill=step.action == "kill-leader")
             case "restart-api-server":
                 return asyncio.to_thread(lab.start_api_server)
             case "restart-etcd":
@@ -128,7 +128,7 @@ class Striker:
         await self.send("DELETE", NODE.path(name))
         await self.send("POST", NODE.path(), NODE.header | new)
 
-    async def _depose(self, *, kill: bool) -> None:
+    async def depose(self, *, kill: bool) -> None:
         async with self._leader:
             leader = self._judge.leader
             await self._signal(leader, signal.SIGKILL if kill else signal.SIGSTOP)

@@ -1,18 +1,17 @@
-"""The ten promises, the budget and the Lease, held against the simulator's truth. No I/O."""
+"""The promises, the budget and the Lease, held against the simulator's truth. No I/O."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gpusteward.api import names
-from gpusteward.kubelet.podresources import KubeletView
-from gpusteward_lab.chaos import fleet
-from gpusteward_lab.chaos.fleet import BYSTANDER, Kind, Layout, Object
+from gpusteward_lab.chaos import fleet, scenarios
+from gpusteward_lab.chaos.blast_radius import BlastRadius
+from gpusteward_lab.chaos.fleet import Kind, Layout, Object
+from gpusteward_lab.chaos.sample import Sample, gpu_of
 from gpusteward_lab.chaos.steps import Step
 from gpusteward_lab.cluster.audit import Write
 from gpusteward_lab.cluster.settling import boot_id, condition
-from gpusteward_lab.hardware.truth import Census, Standing
+from gpusteward_lab.hardware.truth import Standing
 from gpusteward_lab.soak.judge import BreachError
 
 # How long a broken GPU may stay on offer, on a machine that runs the whole fleet.
@@ -20,33 +19,11 @@ WITHDRAWAL = 20.0
 # A slice needs the API server too, and outlasts a node's reboot until its kubelet is back.
 SLICE_WITHDRAWAL = 60.0
 _WHOLE = Layout({}, 1)
+_PROFILE_MISTAKES = ("empty-profile", "harmful-label")
 
-
-class Sample(NamedTuple):
-    """One node at one moment."""
-
-    time: float
-    census: Census
-    kubelet: KubeletView
-    listed: Sequence[str] = ()  # the devices in its ResourceSlices
-
-    def offered(self, gpu: int) -> int:
-        lists = self.kubelet.allocatable.items()
-        return sum(len(ids) for resource, ids in lists if _gpu_of(resource) == gpu)
-
-    def pods(self, gpu: int) -> set[str]:
-        return {each.pod for each in self.kubelet.holders.values() if _gpu_of(each.resource) == gpu}
-
-    def claimable(self, gpu: int) -> int:
-        return sum(self._is_on(gpu, name) for name in self.listed)
-
-    def claimants(self, gpu: int) -> set[str]:
-        uses = self.kubelet.uses
-        return {use.pod for use in uses for _, name in use.devices if self._is_on(gpu, name)}
-
-    def _is_on(self, gpu: int, name: str) -> bool:
-        addresses = [each.address for each in self.census.gpus[gpu : gpu + 1]]
-        return any(re.sub("[:.]", "-", each) in name for each in addresses)
+ONE_NODE = "11, one mistake costs one node"
+EVIDENCE = "12, no further than the evidence"
+WORK = "13, work is kept"
 
 
 @dataclass
@@ -82,6 +59,8 @@ class _Story:
     writes: int | None = None  # in its journal then
     touched: bool = False
     may_write: bool = False
+    may_disrupt: bool = False  # A change was asked for, or the hardware has reported a fault.
+    doubted: bool = False  # Its first GPU works, and fails the probe.
     troubled: bool = False  # by more than requests
     wide: bool = False  # Its bystander's GPU has been struck too.
     driver_lost: bool = False  # Somebody else has ended its driver's pod, under its workloads.
@@ -96,7 +75,13 @@ class Judge:
         self.leader = ""  # the pod
         self.renewals_since_write = 0
         self.samples: dict[str, Sample] = {}
+        self.budget = fleet.BUDGET
+        self.ran: set[str] = set()  # the pods whose container has been seen running
+        self.blast_radius: BlastRadius | None = None  # of the mistake that is being made
         self._led_at = ""
+        # Of the nodes that have a place: those that have waited for pods, and those that repair.
+        self._waiting: set[str] = set()
+        self._repairing: set[str] = set()
         self._counts: dict[str, set[int]] = {}  # that each profile has asked for
         self._stories: dict[str, _Story] = {}
         self._eras = {name: (_Era(), _Era()) for name in nodes}
@@ -108,15 +93,20 @@ class Judge:
         for name, kind in self.nodes.items():
             self.layouts |= fleet.first_layouts(kind)
             first = list(fleet.first_labels(kind).values())
-            self._stories[name] = _Story(first, touched=True, may_write=True, troubled=True)
+            self._stories[name] = _Story(
+                first, touched=True, may_write=True, may_disrupt=True, troubled=True
+            )
 
     def settled(self) -> None:
+        self.blast_radius = None
         self._counts = {name: {_counted(each)} for name, each in self.layouts.items()}
         for name, story in self._stories.items():
             self._stories[name] = _Story(story.profiles[-1:], self.samples[name].census.writes)
 
     def expect(self, step: Step) -> None:
-        if step.action in ("edit-profile", "delete-profile"):
+        if step.action in scenarios.SCENARIOS:
+            self._expect_scenario(step.action)
+        elif step.action in ("edit-profile", "delete-profile"):
             edited = step.action == "edit-profile"
             for name, story in self._stories.items():
                 if edited and step.node in fleet.first_layouts(kind := self.nodes[name]):
@@ -124,6 +114,7 @@ class Judge:
                     self._counts[step.node].add(_counted(kind.layouts[step.detail]))
                 if step.node in story.profiles:
                     story.touched, story.may_write = True, story.may_write or edited
+                    story.may_disrupt |= edited
         elif step.node:
             story, kind = self._stories[step.node], self.nodes[step.node]
             story.touched = True
@@ -134,11 +125,34 @@ class Judge:
             story.wide |= unlabelled or step.detail in fleet.WIDE_FAULTS
             story.wide |= kind.hive and step.action == "fault"
             struck = unlabelled or step.action in ("fault", "reboot")
+            asked = step.detail in self.layouts
+            story.may_disrupt |= asked or (struck and step.detail not in fleet.HOST_FAULTS)
             # A new pod's claim may need a new instance.
             replaced = step.action in ("delete-pods", "recreate-node")
             struck |= replaced and any(each.on_demand for each in kind.layouts.values())
-            story.may_write |= struck or step.detail in self.layouts
+            story.may_write |= struck or asked
             story.profiles += [step.detail] * (step.action == "relabel")
+
+    def _expect_scenario(self, name: str) -> None:
+        """One that is no mistake is made of ordinary steps, which are expected one by one."""
+        scenario, nodes = scenarios.SCENARIOS[name], scenarios.targets(name, self.nodes)
+        edits_policy, false_alarm = name not in _PROFILE_MISTAKES, name == "false-alarm"
+        for node, story in self._stories.items():
+            story.touched |= edits_policy or node in nodes
+        if scenario.cost is None:
+            return
+        self.blast_radius = BlastRadius(self.samples, scenario.cost, false_alarm=false_alarm)
+        for story in (self._stories[node] for node in nodes if scenario.cost):
+            story.may_write, story.troubled, story.doubted = True, edits_policy, false_alarm
+            story.may_disrupt = story.wide = scenario.evicts
+            if name in _PROFILE_MISTAKES:
+                profile = fleet.NOTHING if name == "harmful-label" else story.profiles[-1]
+                self._counts.setdefault(profile, set()).add(0)
+
+    def check_evictions_had_remedies(self) -> None:
+        """A false alarm may take a pod only so that a remedy can be tried."""
+        if self.blast_radius and (nodes := sorted(self.blast_radius.evicted_without_remedy)):
+            raise _breach(EVIDENCE, f"a failed probe alone has taken pods from {', '.join(nodes)}")
 
     def hear_sample(self, node: str, sample: Sample) -> None:
         before, story = self.samples.get(node), self._stories[node]
@@ -150,10 +164,18 @@ class Judge:
             refused = story.profiles and story.profiles[-1] not in self.layouts
             promise = "7, a bad request harms nothing" if refused else "5, nothing changes unasked"
             raise _breach(promise, f"the hardware of {node} was written to")
+        changed = before is not None and before.setups != sample.setups
+        if changed and not (story.may_disrupt or story.doubted):
+            raise _breach(
+                EVIDENCE, f"a GPU of {node} was reset or rebound, with no fault of its own"
+            )
+        if self.blast_radius:
+            self.blast_radius.note(node, sample)
+            self._check_blast_radius()
         for index, gpu in enumerate(sample.census.gpus):
             era = self._eras[node][index]
             era.pods = set() if story.driver_lost else era.pods
-            _follow(era, f"GPU {index} of {node}", gpu, sample, index)
+            _follow(era, f"GPU {index} of {node}", gpu, sample, index, doubted=story.doubted)
             _follow_claims(self._claims[node][index], f"GPU {index} of {node}", sample, index)
 
     def hear_node(self, old: Object | None, new: Object) -> None:
@@ -170,14 +192,30 @@ class Judge:
             raise _breach("2, success means visible", message)
 
     def hear_gpu_node(self, name: str, everyone: Mapping[str, Object]) -> None:
-        grants = ((key, each.get("spec", {}).get("grant")) for key, each in everyone.items())
-        placed = [key for key, grant in grants if grant and grant["stage"] != "Queued"]
-        if len(placed) > fleet.BUDGET:
-            raise BreachError(f"the budget of {fleet.BUDGET} is exceeded: {', '.join(placed)}")
+        self._check_budget(everyone)
         if (new := everyone.get(name)) and new.get("status", {}).get("state") == "pending":
             wait = condition(new, names.SETTLED)
-            if not wait.get("message", "").startswith(("waiting for ", "working to ")):
+            said = wait.get("message", "")
+            names_the_way_on = " is halted, as " in said and "rollout resume" in said
+            if not (said.startswith(("waiting for ", "working to ")) or names_the_way_on):
                 raise _breach("8, every wait has a name", f"{name} is pending, and says {wait}")
+
+    def _check_budget(self, everyone: Mapping[str, Object]) -> None:
+        """A repair, and nothing else, may use the place of a node that only waits for pods."""
+        grants = {key: each.get("spec", {}).get("grant") for key, each in everyone.items()}
+        placed = {key: it for key, it in grants.items() if it and it["stage"] != "Queued"}
+        asks = {key: everyone[key].get("status", {}).get("ask", {}) for key in placed}
+        self._waiting = {
+            key for key in placed if key in self._waiting or "blockedBy" in placed[key]
+        }
+        self._repairing = {key for key in placed if key in self._repairing or "repair" in asks[key]}
+        if len(placed) - min(len(self._waiting), len(self._repairing)) > self.budget:
+            raise BreachError(f"the budget of {self.budget} is exceeded: {', '.join(placed)}")
+
+    def _check_blast_radius(self) -> None:
+        if (radius := self.blast_radius) and len(radius.nodes) > radius.limit:
+            nodes = ", ".join(sorted(radius.nodes))
+            raise _breach(ONE_NODE, f"it may cost {radius.limit}, and has cost {nodes}")
 
     def hear_write(self, write: Write) -> None:
         if write.resource == "leases":
@@ -195,15 +233,25 @@ class Judge:
             raise _breach("10, quiet when settled", f"nothing had happened to cause {write}")
         if write.resource == "pods" and not write.name.startswith("gpusteward-"):
             raise _breach("4, nothing is taken from a workload", f"{write} is no eviction")
-        stories = self._stories.items()
-        fair_game = [f"tenant-{name}-" for name, story in stories if story.may_write]
-        fair_game += (
-            f"bystander-{name}-"
-            for name, story in stories
-            if story.wide or (story.may_write and self.nodes[name].reloads)
-        )
-        if write.resource == "pods/eviction" and not write.name.startswith(tuple(fair_game)):
+        if write.resource == "pods/eviction":
+            self._hear_eviction(write)
+
+    def _hear_eviction(self, write: Write) -> None:
+        role, _, rest = write.name.partition("-")
+        node = next((name for name in self.nodes if rest.startswith(f"{name}-")), "")
+        if role == "job":  # No step breaks its GPU.
+            raise _breach(WORK, f"a Job has lost its scratch data to {write}")
+        # A pod whose container was refused, and has never run, loses nothing by being moved.
+        story, ran = self._stories.get(node), write.name in self.ran
+        if story and self.blast_radius and ran:
+            self.blast_radius.evicted.add(node)
+            self._check_blast_radius()
+        both_gpus = story and (story.wide or (story.may_write and self.nodes[node].reloads))
+        concerned = {"tenant": story and story.may_write, "bystander": both_gpus}
+        if not (story and concerned.get(role)):
             raise _breach("3, the GPU is the unit", f"there was {write}")
+        if ran and not (story.may_disrupt or story.doubted):
+            raise _breach(EVIDENCE, f"no GPU was broken and no change asked for, before {write}")
 
     def missing(self, name: str, node: Object | None, gpu_node: Object | None) -> str:
         """Say how a node differs from its request. That it ceases to is promise 6."""
@@ -236,7 +284,9 @@ class Judge:
         return "" if found == wanted else f"it says success, with {found} in place of {wanted}"
 
 
-def _follow(era: _Era, title: str, gpu: Standing, sample: Sample, index: int) -> None:
+def _follow(
+    era: _Era, title: str, gpu: Standing, sample: Sample, index: int, *, doubted: bool
+) -> None:
     key, pods = (sample.census.boot, gpu.setup, gpu.instances), sample.pods(index)
     if key != era.key:
         same_boot = key[0] == era.key[0]
@@ -249,7 +299,9 @@ def _follow(era: _Era, title: str, gpu: Standing, sample: Sample, index: int) ->
     offered = sample.offered(index)
     if offered and gpu.driver == "nvidia" and not (era.held or gpu.launches > era.earlier_launches):
         raise _breach("1, proven before offered", f"{title} is offered, and has run no kernel")
-    era.broken_since = (era.broken_since or sample.time) if offered and not gpu.usable else None
+    # No probe runs on a device that one pod has to itself, so a false alarm cannot reach it.
+    broken = not gpu.usable and (sample.free(index) if doubted else offered)
+    era.broken_since = (era.broken_since or sample.time) if broken else None
     if era.broken_since and sample.time - era.broken_since > WITHDRAWAL:
         raise _breach("1, proven before offered", f"{title} is broken, and stays on offer")
 
@@ -286,10 +338,6 @@ def _counted(layout: Layout) -> int:
     return 0 if layout.for_claims else layout.devices
 
 
-def _gpu_of(resource: str) -> int:
-    return int(resource == BYSTANDER)
-
-
 def _gpus(gpu_node: Object) -> list[Object]:
     return list(gpu_node.get("status", {}).get("gpus", ()))
 
@@ -297,7 +345,7 @@ def _gpus(gpu_node: Object) -> list[Object]:
 def _allocatable(node: Object) -> tuple[int, ...]:
     counts = [0, 0]
     for resource, count in node["status"].get("allocatable", {}).items():
-        counts[_gpu_of(resource)] += int(count) if "/" in resource else 0
+        counts[gpu_of(resource)] += int(count) if "/" in resource else 0
     return tuple(counts)
 
 

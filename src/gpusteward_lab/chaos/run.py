@@ -8,20 +8,27 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from gpusteward.api import names
+from gpusteward.api.policy import POLICY_NAME
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
-from gpusteward.kube.kinds import GPU_NODE, NODE, RESOURCE_SLICE
+from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE, POD, RESOURCE_SLICE
 from gpusteward.kubelet.podresources import PodResources
 from gpusteward_lab import operands
 from gpusteward_lab.chaos import fleet
 from gpusteward_lab.chaos.fleet import Kind, Object
 from gpusteward_lab.chaos.mishaps import Striker
-from gpusteward_lab.chaos.promises import Judge, Sample
+from gpusteward_lab.chaos.promises import ONE_NODE, Judge
+from gpusteward_lab.chaos.sample import Sample
+from gpusteward_lab.chaos.scenarios import SCENARIOS
+from gpusteward_lab.chaos.scripts import Script
 from gpusteward_lab.chaos.steps import Step
 from gpusteward_lab.cluster import audit
+from gpusteward_lab.cluster.settling import condition
 from gpusteward_lab.errors import LabError
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.hardware.truth import Census
@@ -63,7 +70,7 @@ def start_lab(home: Path, nodes: Mapping[str, Kind], *, light: bool) -> Lab:
 
 
 def _manifests(nodes: Mapping[str, Kind]) -> list[Object]:
-    found = [fleet.plain_pods()]
+    found = [fleet.plain_pods(), fleet.excluding_profile()]
     for kind in fleet.KINDS:
         found += (fleet.profile(k, v.rule) for k, v in fleet.first_layouts(kind).items())
         if kind.impossible:
@@ -92,6 +99,15 @@ def _setups(census: Census) -> object:
     return census.boot, [(gpu.setup, gpu.instances) for gpu in census.gpus]
 
 
+def _is_single_move(step: Step) -> bool:
+    return step.action not in SCENARIOS
+
+
+def _is_running(pod: msgspec.Raw) -> bool:
+    containers = msgspec.json.decode(pod)["status"].get("containerStatuses", ())
+    return any("running" in container["state"] for container in containers)
+
+
 class _Run:
     def __init__(self, lab: Lab, nodes: Mapping[str, Kind], report: Report) -> None:
         self.moment = "at the start"
@@ -104,11 +120,14 @@ class _Run:
         self._nodes = Informer(api, NODE.path(), decode, self._node_changed)
         self._gpu_nodes = Informer(api, GPU_NODE.path(), decode, self._gpu_node_changed)
         self._slices = Informer(api, RESOURCE_SLICE.path(), decode, lambda *_: None)
+        self._policies = Informer(api, GPU_POLICY.path(), decode, lambda *_: None)
+        self._pods = Informer(api, POD.path(namespace="default"), _is_running, self._pod_changed)
 
     async def through(self, seeds: Mapping[int, Sequence[Step]]) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))
         async with self._api, asyncio.TaskGroup() as group:
-            informers = [self._nodes, self._gpu_nodes, *[self._slices] * pins.has_dra()]
+            informers: list[Informer[Any]] = [self._nodes, self._gpu_nodes, self._policies]
+            informers += [self._pods, *[self._slices] * pins.has_dra()]
             watches = [group.create_task(each.run()) for each in informers]
             for seed, steps in seeds.items():
                 started = time.monotonic()
@@ -129,11 +148,15 @@ class _Run:
         await self._settle()
 
     async def _suffer(self, seed: int, steps: Sequence[Step]) -> None:
+        """Scenarios come first, since they need a settled fleet with its first requests."""
         async with asyncio.TaskGroup() as group:
             lasting = []
-            for number, step in enumerate(steps, 1):
+            for number, step in enumerate(sorted(steps, key=_is_single_move), 1):
                 self.moment = f"seed {seed}, step {number} ({step})"
                 self._report(f"  {self.moment}")
+                if step.action in SCENARIOS:
+                    await self._play(step)
+                    continue
                 self._judge.expect(step)
                 if rest := await self._striker.strike(step):
                     lasting.append(group.create_task(rest))
@@ -143,6 +166,13 @@ class _Run:
             while not all(each.done() for each in lasting):
                 await asyncio.wait(lasting, timeout=_POLL)
                 await self._check()
+        if any(map(_is_single_move, steps)):
+            await self._settle()
+
+    async def _play(self, step: Step) -> None:
+        watches = self._policies, self._gpu_nodes
+        await Script(step, self._lab, self._judge, self._striker, *watches, self._until).run()
+        self._judge.renewals_since_write = 0  # It has just been reverted.
         await self._settle()
 
     async def _settle(self) -> None:
@@ -153,6 +183,9 @@ class _Run:
                 if gap := judge.missing(name, nodes.items.get(name), gpu_nodes.items.get(name)):
                     judge.renewals_since_write = 0
                     return f"promise 6, it resumes: {name} has not settled, as {gap}"
+            policy = self._policies.items.get(POLICY_NAME, {})
+            if (halt := condition(policy, names.HALTED)).get("status") == "True":
+                return f"promise {ONE_NODE}: a halt outlasts its cause: {halt['message']}"
             quiet = judge.renewals_since_write >= _QUIET_RENEWALS
             return "" if quiet else "promise 10, quiet when settled: the writes go on"
 
@@ -171,10 +204,9 @@ class _Run:
 
     async def _check(self) -> None:
         """Writes are read first and judged last, so that the samples show what caused them."""
-        writes, names = self._audit.news(), list(self._judge.nodes)
-        for name, sample in zip(
-            names, await asyncio.gather(*map(self._sample, names)), strict=True
-        ):
+        writes, nodes = self._audit.news(), list(self._judge.nodes)
+        samples = await asyncio.gather(*map(self._sample, nodes))
+        for name, sample in zip(nodes, samples, strict=True):
             if sample:
                 self._judge.hear_sample(name, sample)
             else:
@@ -206,3 +238,7 @@ class _Run:
 
     def _gpu_node_changed(self, name: str, *_: object) -> None:
         self._judge.hear_gpu_node(name, self._gpu_nodes.items)
+
+    def _pod_changed(self, key: str, _: bool | None, running: bool | None) -> None:
+        if running:
+            self._judge.ran.add(key.partition("/")[2])

@@ -1,9 +1,10 @@
 """What a seed does to a fleet. No I/O: the seed decides every step, but not the timing."""
 
 import random
-from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, get_args
 
+from gpusteward_lab.chaos import scenarios
 from gpusteward_lab.chaos.fleet import BAD, SLOTS, Kind
 
 Action = Literal[
@@ -24,6 +25,7 @@ Action = Literal[
     "freeze-leader",
     "restart-api-server",
     "restart-etcd",
+    scenarios.Name,
 ]
 
 _ONCE_AT_MOST: tuple[Action, ...] = (
@@ -47,7 +49,7 @@ _LIGHT_MISHAPS: tuple[Action, ...] = ("cut-watches", "state-full")
 class Step(NamedTuple):
     action: Action
     node: str = ""  # or the profile
-    detail: str = ""  # a profile, a layout or a fault
+    detail: str = ""  # a profile, a layout or a fault; for a scenario, kill-leader or nothing
     lasts: float = 0  # seconds, for what is undone later
     pause: float = 0  # before the next step
 
@@ -66,6 +68,16 @@ def schedule(seed: int, count: int, nodes: Mapping[str, Kind], *, light: bool) -
         each._replace(lasts=dice.uniform(2, 12), pause=dice.choice((0, 0.1, 0.3, 1, 2)))
         for each in chosen
     ]
+
+
+def schedule_scenarios(
+    seed: int, count: int, nodes: Mapping[str, Kind], only: Sequence[scenarios.Name] = ()
+) -> list[Step]:
+    """Choose among those that fit the fleet. In one of three, the leader is killed midway."""
+    dice = random.Random(f"scenarios {seed}")
+    names = [name for name in only or get_args(scenarios.Name) if scenarios.targets(name, nodes)]
+    chosen = dice.sample(names, min(count, len(names)))
+    return [Step(name, detail=dice.choice(("", "", "kill-leader"))) for name in chosen]
 
 
 def _node_steps(

@@ -7,14 +7,16 @@ import pytest
 from gpusteward.api import names
 from gpusteward.kubelet.podresources import Holder, KubeletView, Use
 from gpusteward_lab import mutants
-from gpusteward_lab.chaos import fleet
-from gpusteward_lab.chaos.promises import SLICE_WITHDRAWAL, WITHDRAWAL, Judge, Sample
-from gpusteward_lab.chaos.steps import Action, Step, schedule
+from gpusteward_lab.chaos import fleet, scenarios
+from gpusteward_lab.chaos.promises import SLICE_WITHDRAWAL, WITHDRAWAL, Judge
+from gpusteward_lab.chaos.sample import Sample
+from gpusteward_lab.chaos.steps import Action, Step, schedule, schedule_scenarios
 from gpusteward_lab.cluster.audit import Write
 from gpusteward_lab.hardware.truth import Census, Standing
 from gpusteward_lab.soak.judge import BreachError
 
-NODES, NODE = fleet.nodes(8), "mig-1"
+NODES, NODE = fleet.nodes(18), "mig-1"
+MIGS, DRIVERS = (scenarios.targets(name, NODES) for name in ("empty-profile", "bad-driver"))
 AMD = next(each for each in NODES if each.startswith("amd"))
 RELABEL = Step("relabel", NODE, "mig-b")
 
@@ -45,6 +47,17 @@ def write(resource, name, pod="controller-a", time="2"):
     return Write(time, pod, "patch", resource, name, accepted=True)
 
 
+def evict(judge, node, role="tenant", *, ran=True):
+    name = f"{role}-{node}-x"
+    judge.ran |= {name} if ran else set()
+    judge.hear_write(write("pods/eviction", name))
+
+
+def placed(*, repair=False, **grant):
+    ask = {"repair": True} if repair else {}
+    return {"spec": {"grant": {"stage": "Granted", **grant}}, "status": {"ask": ask}}
+
+
 @pytest.fixture
 def judge():
     judge = Judge(NODES)
@@ -59,7 +72,16 @@ def test_a_seed_decides_its_steps_and_twenty_of_them_use_every_action():
     first, again, other = (schedule(seed, 30, NODES, light=True) for seed in (1, 1, 2))
     assert first == again != other
     used = {each.action for seed in range(20) for each in schedule(seed, 30, NODES, light=True)}
-    assert used == set(get_args(Action))
+    played = [each for seed in range(20) for each in schedule_scenarios(seed, 2, NODES)]
+    assert used | {each.action for each in played} == set(get_args(Action))
+    assert {each.detail for each in played} == {"", "kill-leader"}
+
+
+def test_a_scenario_is_left_out_of_a_fleet_in_which_it_could_show_nothing():
+    assert schedule_scenarios(1, 10, fleet.nodes(1)) == []
+    fitting = {each.action for each in schedule_scenarios(1, 10, fleet.nodes(2, ["driver"]))}
+    assert {"bad-driver", "missing-driver"} <= fitting
+    assert not fitting & {"false-alarm", "failing-check", "waiting-job"}
 
 
 def test_every_mutation_still_fits_the_product(tmp_path):
@@ -71,7 +93,7 @@ def test_every_mutation_still_fits_the_product(tmp_path):
 
 def test_an_orderly_change_passes(judge):
     judge.expect(RELABEL)
-    judge.hear_write(write("pods/eviction", "tenant-mig-1-x"))
+    evict(judge, NODE)
     judge.hear_sample(NODE, sample(writes=3, setup="whole", offered=0))
     judge.hear_sample(NODE, sample(writes=3, setup="whole", offered=1, launches=3))
     judge.hear_node(node("", 0), node("mig-b", 1))
@@ -146,3 +168,82 @@ def test_objects_that_break_a_promise(judge):
     judge.hear_gpu_node(NODE, dict.fromkeys(fitting, granted))
     with pytest.raises(BreachError, match="budget"):
         judge.hear_gpu_node(extra, dict.fromkeys([*fitting, extra], granted))
+
+
+def test_only_a_repair_may_use_the_place_of_a_node_that_waits_for_pods(judge):
+    judge.budget, waiting = 1, placed(blockedBy="Work")
+    judge.hear_gpu_node("b", {"a": waiting, "b": placed(repair=True)})
+    judge.hear_gpu_node("a", {"a": placed(), "b": placed(repair=True)})  # its job has ended
+    for everyone in (
+        {"c": waiting, "d": placed()},
+        {"e": placed(), "f": placed(repair=True)},
+        {"g": waiting, "h": placed(repair=True), "i": placed(repair=True)},
+    ):
+        with pytest.raises(BreachError, match="budget of 1"):
+            judge.hear_gpu_node(min(everyone), everyone)
+
+
+@pytest.mark.parametrize("harm", ["pods", "devices"])
+def test_a_bad_edit_may_cost_one_node_and_no_second(judge, harm):
+    judge.expect(Step("empty-profile"))
+    evict(judge, MIGS[0])
+    evict(judge, MIGS[0], "bystander")
+    judge.hear_sample(MIGS[0], sample(writes=1, setup="empty", offered=0))
+    assert judge.blast_radius.not_restored(judge.samples) == MIGS[:1]
+    second = {
+        "pods": lambda: evict(judge, MIGS[1]),
+        "devices": lambda: judge.hear_sample(MIGS[1], sample(offered=1)),
+    }
+    with pytest.raises(BreachError, match="promise 11,"):
+        second[harm]()
+
+
+@pytest.mark.parametrize("scenario", ["missing-driver", "empty-selector"])
+def test_a_mistake_that_needs_no_trial_may_cost_nothing(judge, scenario):
+    judge.expect(Step(scenario))
+    with pytest.raises(BreachError, match="promise 11,"):
+        judge.hear_sample(DRIVERS[0], sample(offered=0))
+
+
+def test_a_false_alarm_may_withdraw_everywhere_and_take_pods_for_two_remedies(judge):
+    def remedy(node):
+        evict(judge, node)
+        judge.hear_sample(node, sample(writes=1, setup="reset", offered=0))
+
+    judge.expect(Step("false-alarm"))
+    for node in (*MIGS, *DRIVERS):
+        for time in (2, WITHDRAWAL + 3):  # The pod's own device stays in the list.
+            judge.hear_sample(node, sample(time, usable=False, offered=1, pod="default/tenant"))
+    for node in MIGS:
+        remedy(node)
+    judge.check_evictions_had_remedies()
+    with pytest.raises(BreachError, match="promise 11,"):
+        remedy(DRIVERS[0])
+
+
+def test_a_doubt_must_withdraw_free_devices_and_do_no_more(judge):
+    judge.expect(Step("false-alarm"))
+    evict(judge, NODE)
+    with pytest.raises(BreachError, match="promise 12,"):
+        judge.check_evictions_had_remedies()
+    judge.hear_sample(NODE, sample(usable=False))
+    with pytest.raises(BreachError, match="promise 1,"):
+        judge.hear_sample(NODE, sample(WITHDRAWAL + 2, usable=False))
+
+
+@pytest.mark.parametrize("step", [Step("fault", NODE, "uvm-missing"), Step("missing-check")])
+def test_trouble_of_the_host_moves_only_a_pod_that_never_ran_and_resets_nothing(judge, step):
+    judge.expect(step)
+    evict(judge, NODE, ran=False)
+    with pytest.raises(BreachError, match="promise 12,"):
+        evict(judge, NODE)
+    with pytest.raises(BreachError, match="promise 12,"):
+        judge.hear_sample(NODE, sample(writes=1, setup="reset", offered=0))
+
+
+def test_a_pod_may_leave_a_dead_gpu_and_a_job_must_outlast_a_change(judge):
+    judge.expect(Step("fault", MIGS[1], scenarios.DEAD))
+    evict(judge, MIGS[1])
+    judge.expect(RELABEL)
+    with pytest.raises(BreachError, match="promise 13,"):
+        evict(judge, NODE, "job")
