@@ -63,10 +63,10 @@ async def _relabel_each(lab: Lab, rounds: int, *, at_once: bool) -> dict[str, fl
 
     async def median(view: View, kind: str) -> float:
         node, profiles, took = kind.lower(), itertools.cycle(_CHANGES[kind]), []
-        for _ in range(rounds + 1):
+        for _ in range(rounds + 2):
             await asyncio.sleep(random.uniform(0, _TICK if at_once else 1))
             took.append(await _relabel(view, node, next(profiles)))
-        return statistics.median(took[1:])  # The first is another change: from how it was found.
+        return statistics.median(took[2:])  # The first use of each profile is a canary's trial.
 
     async with view_of(lab) as view:
         medians = (median(view, kind) for kind in _CHANGES)
@@ -131,7 +131,9 @@ async def _suffer(lab: Lab, node: str) -> tuple[float, float]:
 
 
 def admissions() -> list[Figure]:
-    with lab_of("amd=mi300x", values=["policy.disruption.force=true"]) as lab:
+    # The pods have no controller and run to completion, so by default they would be awaited.
+    evicting = ["policy.disruption.force=true", "policy.disruption.jobs=Evict"]
+    with lab_of("amd=mi300x", values=evicting) as lab:
         put_profiles(lab, _RULES)
         say("Repartitioning under a stream of pods")
         ran, failed = asyncio.run(_stream(lab, _REPARTITIONS))

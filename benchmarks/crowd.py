@@ -15,6 +15,7 @@ from gpusteward.api import names
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import GPU_NODE, NODE, POD
 from gpusteward_lab.cluster.control_plane import NAMESPACE
+from gpusteward_lab.errors import LabError
 from gpusteward_lab.lab import Lab
 
 WORKERS = 8  # as the controller has
@@ -43,7 +44,7 @@ class Crowd:
         await self.answer(api, name)
 
     async def answer(self, api: Api, name: str) -> None:
-        """Report that the latest request is met."""
+        """Report that the latest request is met, with the `offering` that a rollout judges by."""
         text = json.dumps(self.report)
         for gpu in self.report["gpus"]:  # No two nodes have the same GPUs.
             text = text.replace(
@@ -71,6 +72,8 @@ def crowd_of(size: int) -> Iterator[Crowd]:
 
         [pod] = get("pods", OURS, f"--selector={names.COMPONENT}=agent")["items"]
         node, report = _padded(get("node", "real")), get("gpunode", "real")["status"]
+        if not report.get("offering", {}).get("gpus"):
+            raise LabError("the real agent offers no GPU, so no copy of it could pass as a canary")
         stop_controller(lab)
         lab.stop_kubernetes_controllers()
         lab.remove_node("real")

@@ -21,6 +21,9 @@ from gpusteward_lab.cluster import audit, settling
 SMALL, LARGE = 500, 5000
 _CHANGES = 12
 _QUIET = 15  # renewals of the Lease
+_NEW_LABEL = {"metadata": {"labels": {names.MODE: "container"}}}
+_STATUS_DELAY = 0.7  # The policy's status follows after half a second.
+_PATIENCE = 120
 
 
 class Costs(NamedTuple):
@@ -78,6 +81,7 @@ async def _follow(crowd: Crowd, changes: int, quiet: int) -> Costs:
         say(f"It took {peak:.0f} MiB. Restarting the controller")
         with own_controller(crowd.lab) as pid:
             await _idle(pid)
+            await _prove_on_canary(api, crowd, crowd.names[-1])
             log.news()
             costs = [await _change(api, crowd, name, pid) for name in crowd.names[:changes]]
             requests = len(_but_the_lease(log.news())) / changes
@@ -132,6 +136,25 @@ async def _bare_sync(crowd: Crowd, spec: Object) -> float:
         return time.monotonic() - started
 
 
+async def _prove_on_canary(api: Api, crowd: Crowd, name: str) -> None:
+    """Make the change once, so that the nodes which are measured need no trial of their own.
+
+    A canary's request is rewritten when its trial ends, and its agent must answer that too.
+    """
+    await api.send("PATCH", NODE.path(name), _NEW_LABEL, MERGE)
+    async with asyncio.timeout(_PATIENCE):
+        while True:
+            found = msgspec.json.decode(await api.get(GPU_NODE.path(name)))
+            spec = found["spec"]
+            if found["status"]["observedGeneration"] != found["metadata"]["generation"]:
+                await crowd.answer(api, name)
+            elif "mode" in spec.get("purpose", {}) and "trial" not in spec.get("rollout", {}):
+                break
+            await asyncio.sleep(0.1)
+    await asyncio.sleep(2 * _STATUS_DELAY)
+    await _settled(api, len(crowd.names))
+
+
 async def _change(api: Api, crowd: Crowd, name: str, pid: int) -> float:
     """Return the CPU time from a new label, through pending, to success in the policy's status."""
 
@@ -140,11 +163,12 @@ async def _change(api: Api, crowd: Crowd, name: str, pid: int) -> float:
             await asyncio.sleep(0.01)
 
     before, path = cpu_seconds(pid), NODE.path(name)
-    await api.send("PATCH", path, {"metadata": {"labels": {names.MODE: "container"}}}, MERGE)
-    await state_becomes("pending")
-    await crowd.answer(api, name)
-    await state_becomes("success")
-    await asyncio.sleep(0.7)  # The policy's status follows after half a second.
+    async with asyncio.timeout(_PATIENCE):
+        await api.send("PATCH", path, _NEW_LABEL, MERGE)
+        await state_becomes("pending")
+        await crowd.answer(api, name)
+        await state_becomes("success")
+    await asyncio.sleep(_STATUS_DELAY)
     return cpu_seconds(pid) - before
 
 
