@@ -22,6 +22,7 @@ def main(argv: Sequence[str]) -> None:
         type=trial.positive,
         help=f"how many at once (default: {LIGHT_NODES}, or 1 if full)",
     )
+    add("--together", action="store_true", help="reboot all nodes at once, each time with a race")
     add("--full", action="store_true", help="use real kubelets, whose lists are only sampled")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a value for the chart")
     options = parser.parse_args(argv)
@@ -29,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
 
     def work(lab: Lab) -> None:
         try:
-            trial.say(soak(lab, options.seed, options.count, nodes, trial.say))
+            seed, count = options.seed, options.count
+            trial.say(soak(lab, seed, count, nodes, trial.say, together=options.together))
         except LabError as error:
             sets = "".join(f" --set={each}" for each in options.set)
             raise LabError(f"{error}{sets}") from error

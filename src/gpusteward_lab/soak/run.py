@@ -3,10 +3,11 @@
 import asyncio
 import json
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,8 +24,8 @@ from gpusteward_lab.hardware.faults import NEXT
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.lab import Lab
 from gpusteward_lab.soak import ledger
-from gpusteward_lab.soak.events import Event, schedule
-from gpusteward_lab.soak.judge import BreachError, Judge
+from gpusteward_lab.soak.events import Event, schedule, schedule_rounds
+from gpusteward_lab.soak.judge import BreachError, Judge, Restart, restarted_unproven
 from gpusteward_lab.soak.sampler import Sampler
 from gpusteward_lab.tools.cache import Report
 
@@ -42,10 +43,17 @@ _PROFILE = {
 _PODS = "/api/v1/namespaces/default/pods"
 _PATIENCE = 90
 _POLL = 0.05
+_LIGHT_POLL = 0.25  # A light node's ledger misses nothing, however seldom it is read.
 
 
 class _Source(Protocol):
     async def news(self) -> list[ledger.Entry]: ...
+
+
+@dataclass(frozen=True)
+class _Round:
+    start: asyncio.Barrier
+    restarts: list[Restart] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,16 +63,22 @@ class Outcome:
     slowest_withdrawal: float
     slowest_recovery: float
     seconds: float
+    restarts: int  # of drivers, to repair the races of rounds
+    restarted_unproven: int  # the most in one round that began before any had helped
 
     def __str__(self) -> str:
         reboots = sum(each.reboot for each in self.events)
+        restarts = (
+            f" {self.restarts} drivers were restarted, and in each round at most "
+            f"{self.restarted_unproven} before the first had helped."
+        )
         return (
             f"{reboots} reboots and {len(self.events) - reboots} new driver pods in "
             f"{self.seconds:.0f} s, with {sum(bool(each.race) for each in self.events)} races and "
             f"{sum(each.runs_pod for each in self.events)} vectoradd pods. "
             f"All {self.lists} lists were sound. At worst, a withdrawal took "
             f"{self.slowest_withdrawal:.1f} s and a recovery {self.slowest_recovery:.1f} s."
-        )
+        ) + restarts * bool(self.restarts)
 
 
 def start_lab(home: Path, *, light: bool, values: Sequence[str] = ()) -> Lab:
@@ -75,23 +89,27 @@ def start_lab(home: Path, *, light: bool, values: Sequence[str] = ()) -> Lab:
     return Lab.up(home, nodes, light=light, helm_values=[*ours, *values], tied=True)
 
 
-def soak(lab: Lab, seed: int, count: int, nodes: int, report: Report) -> Outcome:
+def soak(
+    lab: Lab, seed: int, count: int, nodes: int, report: Report, *, together: bool = False
+) -> Outcome:
     """Add so many nodes to the lab, and soak them. Raises BreachError at the first failure."""
     added = [f"soak-{number}" for number in range(1, nodes + 1)]
     lab.kubectl("apply", "--filename=-", input=json.dumps(_PROFILE))
     for name in added:
         lab.add_node(parse_node(f"{name}={HARDWARE}"), labels={names.PROFILE: "soak"})
+    events = (schedule_rounds if together else schedule)(seed, count, added)
     try:
-        return asyncio.run(_soak(lab, added, schedule(seed, count, added), report))
+        return asyncio.run(_soak(lab, added, events, report))
     except* BreachError as breaches:
         replay = f"python -m gpusteward_lab.soak --seed={seed} --count={count} --nodes={nodes}"
-        kind = "" if lab.light else " --full"
+        kind = " --full" * (not lab.light) + " --together" * together
         raise BreachError(f"{breaches.exceptions[0]}\nTo replay it: {replay}{kind}") from None
 
 
 async def _soak(lab: Lab, added: Sequence[str], events: Sequence[Event], report: Report) -> Outcome:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * len(added)))
-    started = time.monotonic()
+    started, sizes = time.monotonic(), Counter(event.round for event in events if event.round)
+    rounds = {number: _Round(asyncio.Barrier(size)) for number, size in sizes.items()}
     async with Api.connect(lab.kubeconfig) as api, asyncio.TaskGroup() as group:
         nodes, pods = (
             Informer(api, f"/api/v1/{kind}", msgspec.json.decode, lambda *_: None)
@@ -99,7 +117,8 @@ async def _soak(lab: Lab, added: Sequence[str], events: Sequence[Event], report:
         )
         watches = [group.create_task(each.run()) for each in (nodes, pods)]
         subjects = [_Subject(lab, api, name, nodes, pods) for name in added]
-        await asyncio.wait([group.create_task(each.endure(events, report)) for each in subjects])
+        tasks = [group.create_task(each.endure(events, rounds, report)) for each in subjects]
+        await asyncio.wait(tasks)
         for watch in watches:
             watch.cancel()
     return Outcome(
@@ -108,6 +127,8 @@ async def _soak(lab: Lab, added: Sequence[str], events: Sequence[Event], report:
         max(each.judge.slowest_withdrawal for each in subjects),
         max(each.slowest_recovery for each in subjects),
         time.monotonic() - started,
+        sum(len(each.restarts) for each in rounds.values()),
+        max((restarted_unproven(each.restarts) for each in rounds.values()), default=0),
     )
 
 
@@ -127,14 +148,20 @@ class _Subject:
             else Sampler(lab, name, RESOURCE)
         )
 
-    async def endure(self, events: Sequence[Event], report: Report) -> None:
+    async def endure(
+        self, events: Sequence[Event], rounds: Mapping[int, _Round], report: Report
+    ) -> None:
         moment: object = f"the first boot of {self._name}"
         try:
             await self._until(lambda: self._unwell(None, rebooted=False))
             for event in events:
                 if event.node == self._name:
-                    moment = event
+                    moment, shared = event, rounds.get(event.round or 0)
+                    if shared:
+                        await shared.start.wait()
                     report(f"{event}: well after {await self._suffer(event):.1f} s")
+                    if shared and self.judge.restart:
+                        shared.restarts.append(self.judge.restart)
         except (LabError, ApiError) as error:
             for entry in self._heard:
                 ledger.append(self._lab.logs / "nodes" / self._name / ledger.FILE, entry)
@@ -157,6 +184,7 @@ class _Subject:
             await asyncio.to_thread(self._hardware.fault, f"{event.race}:{NEXT}")
         if event.reboot:
             await asyncio.to_thread(self._lab.power_cycle, self._name)
+            self.judge.powered_off(before.boot if before else "")
         else:
             await self._api.send("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods/{self._driver()}")
         await self._until(lambda: self._unwell(before, rebooted=event.reboot))
@@ -198,7 +226,7 @@ class _Subject:
             if now > deadline:
                 said = self._condition().get("message", "nothing")
                 raise BreachError(f"after {_PATIENCE} s, {missing}; {names.GPU_READY} says: {said}")
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_LIGHT_POLL if self._lab.light else _POLL)
 
     async def _unwell(self, before: ledger.Era | None, *, rebooted: bool) -> str | None:
         era, node = self.judge.era, self._nodes.items.get(self._name, {})

@@ -10,8 +10,8 @@ from gpusteward_lab.light.injection import container_view
 from gpusteward_lab.light.vectoradd import vectoradd
 from gpusteward_lab.light.witness import Witness
 from gpusteward_lab.soak import ledger
-from gpusteward_lab.soak.events import schedule
-from gpusteward_lab.soak.judge import BreachError, Judge
+from gpusteward_lab.soak.events import schedule, schedule_rounds
+from gpusteward_lab.soak.judge import BreachError, Judge, Restart, restarted_unproven
 from gpusteward_lab.soak.ledger import Change, Era, Offer
 
 FIRST, BETWEEN, SECOND, REBOOTED = Era("a", 1), Era("a", None), Era("a", 2), Era("b", 1)
@@ -31,6 +31,21 @@ def test_a_seed_decides_every_event():
     events = schedule(7, 30, "abc")
     assert events == schedule(7, 30, "abc") != schedule(8, 30, "abc")
     assert all({each.node: each.runs_pod for each in events}.values())
+
+
+def test_in_a_round_every_node_reboots_into_the_same_race():
+    events = schedule_rounds(7, 6, "abc")
+    assert all(each.reboot for each in events)
+    assert [(each.round, each.node) for each in events] == [(n, x) for n in (1, 2) for x in "abc"]
+    assert [each.race for each in events] == ["uvm-stale"] * 3 + ["uvm-missing"] * 3
+
+
+def test_restarts_that_did_not_wait_for_the_first_to_help_are_counted():
+    restarted = (*SERVING, Change(10, BETWEEN), Change(11, SECOND, sound=True))
+    assert judged(*restarted).restart == Restart(10, 11)
+    assert judged(*restarted, Change(20, REBOOTED, sound=True)).restart is None
+    assert restarted_unproven([Restart(1, 2), Restart(3, 4), Restart(3, 5)]) == 1
+    assert restarted_unproven([Restart(1, 3), Restart(2, 4), Restart(5, 6)]) == 2
 
 
 def test_a_list_from_before_counts_for_nothing_until_it_is_withdrawn_and_proven():
@@ -58,6 +73,16 @@ def test_a_reboot_leaves_nothing_to_withdraw():
 def test_what_the_judge_refuses(last, complaint):
     with pytest.raises(BreachError, match=complaint):
         judged(*RECREATED, last)
+
+
+def test_a_node_that_is_slow_to_boot_offers_nothing_meanwhile():
+    judge = judged(*SERVING, Change(10, BETWEEN))
+    judge.powered_off(FIRST.boot)
+    judge.check_withdrawn(1000)
+    for entry in Change(1000, REBOOTED), Offer(1001, REBOOTED, GPU), Change(1010, Era("b", None)):
+        judge.hear(entry)
+    with pytest.raises(BreachError, match="stayed healthy"):
+        judge.check_withdrawn(1060)
 
 
 def test_silence_is_no_withdrawal():
