@@ -16,7 +16,7 @@ class Edit(NamedTuple):
 
 
 MUTANTS = {
-    "proof": [Edit("agent/offer.py", "not (self.objection or self.withheld)", "not self.withheld")],
+    "proof": [Edit("agent/offer.py", "not (self.objection or self.withheld", "not (self.withheld")],
     "success": [
         Edit(
             "controller/publish.py",
@@ -33,7 +33,7 @@ MUTANTS = {
     ],
     "budget": [Edit("controller/budget.py", "self._size - len(self._placed)", "len(self._queue)")],
     "canary": [
-        Edit("controller/rollout/revisions.py", "return bool(changes) and (", "return False and (")
+        Edit("controller/rollout/decision.py", "staged = bool(changes) and", "staged = False and")
     ],
     "evidence": [Edit("agent/offering.py", "_cause(gpu, proof.finding.reason) in DEAD", "True")],
     "jobs": [

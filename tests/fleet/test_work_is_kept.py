@@ -80,3 +80,36 @@ def test_pods_leave_a_dead_gpu_whatever_a_change_would_wait_for(cluster):
     assert cluster.events(pods[repairable], "GPUPodEvicted")
     eventually(lambda: cluster.report("a")["gpus"][worn]["verdict"]["reason"], "RowRemapFailed")
     assert [cluster.phase(pods[index]) for index in (worn, spared)] == ["Running"] * 2
+
+
+def test_a_pod_that_meets_a_broken_gpu_between_tenants_is_moved_to_another(cluster):
+    cluster.set_policy({"validation": {"interval": "1s"}, "healing": {"reset": False}})
+    cluster.join_settled("a=t4")
+    cluster.hold("first", {GPU: 1}, "a")
+    cluster.fault("a", "compute-broken")
+    cluster.kubectl("create", "deployment", "next", f"--image={SHELL}", "--replicas=0")
+    cluster.kubectl("set", "resources", "deployment/next", f"--limits={GPU}=1")
+    cluster.kubectl("scale", "deployment/next", "--replicas=1")
+    cluster.restart("controller")  # meanwhile the proof grows old
+    cluster.kubectl("delete", "pod", "first", "--grace-period=1")
+    eventually(lambda: cluster.report("a")["gpus"][0]["verdict"]["reason"], "WrongResult")
+
+    cluster.join_settled("b=t4")
+    [moved] = eventually(lambda: cluster.running("next"))
+    assert cluster.get("pod", moved)["spec"]["nodeName"] == "b"
+
+
+def test_an_observer_evicts_nobody_and_sets_nothing_of_the_vendors(cluster):
+    cluster.set_policy({"observeOnly": True, "validation": {"taint": True}})
+    cluster.join("a=a100:2", labels={"nvidia.com/mig.config": "all-1g.10gb"})
+    cluster.settle()
+    cluster.awaits("a", "MIG")
+    for index in (0, 1):
+        cluster.fault("a", "xid:48", index)
+    eventually(lambda: cluster.condition("a", "GPUReady").get("reason"), "UncorrectableECC")
+    assert [key for key in cluster.labels("a") if "nvidia.com" in key] == ["nvidia.com/mig.config"]
+    assert (cluster.allocatable("a"), cluster.lab.hardware("a").journal()) == ({}, [])
+    assert "gpusteward.io/not-ready" not in cluster.taints("a")
+
+    cluster.set_policy({"observeOnly": False})
+    eventually(lambda: cluster.offered("a"), {GPU: 14})

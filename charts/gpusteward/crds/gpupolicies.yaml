@@ -1224,7 +1224,7 @@ spec:
                       description: 'Nothing failed: the request itself leaves no device.'
                       type: boolean
                     key:
-                      description: The revision and the hardware that it was tried on.
+                      description: The revision and its hardware; for a remedy, the trouble's reason.
                       type: string
                     changes:
                       description: A digest of each setting that was new.

@@ -34,7 +34,11 @@ def assign_with_rollback(
             return now
         before = None
     now = assign(found, spec, course, tenancy)
-    if last_good is None or last_good.revision.purpose == spec.purpose:
+    if last_good is None:
+        # A label that leaves no device is obeyed, and taking it off is to undo it all the same.
+        emptied = found.stale or any(target.empty for target in now.plan.targets.values())
+        before = before if emptied else None
+    elif last_good.revision.purpose == spec.purpose:
         before = None
     elif not found.stale and (before is None or before.purpose != last_good.revision.purpose):
         purpose = last_good.revision.purpose

@@ -81,7 +81,9 @@ class Halt(Model, frozen=True):
     node: Annotated[str, doc("The node that it was tried on.")] = ""
     waiting: Annotated[int, doc("How many nodes it keeps from their request, or their repair.")] = 0
     as_asked: Annotated[bool, doc("Nothing failed: the request itself leaves no device.")] = False
-    key: Annotated[str, doc("The revision and the hardware that it was tried on.")] = ""
+    key: Annotated[
+        str, doc("The revision and its hardware; for a remedy, the trouble's reason.")
+    ] = ""
     changes: Annotated[dict[str, str], doc("A digest of each setting that was new.")] = field(
         default_factory=dict
     )

@@ -35,10 +35,11 @@ NO_BANNER = Banner()
 def banner_of(policy: GPUPolicy | None) -> Banner:
     if policy is None:
         return NO_BANNER
-    spec, halts = policy.spec, filter(holds_anything_up, policy.status.halts)
+    spec, halts = policy.spec, [*filter(holds_anything_up, policy.status.halts)]
     terms = [*map("=".join, spec.node_selector.items())]
     terms += map(_term, spec.node_selector_expressions)
-    return Banner(tuple(map(halt_status, halts)), spec.observe_only, ",".join(terms))
+    observing = spec.observe_only and not any("observe_only" in halt.changes for halt in halts)
+    return Banner(tuple(map(halt_status, halts)), observing, ",".join(terms))
 
 
 def _term(expression: LabelExpression) -> str:

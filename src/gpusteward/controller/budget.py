@@ -13,8 +13,8 @@ def places(max_unavailable: int | str, nodes: int) -> int:
 class Budget:
     """Repairs first, and otherwise first come, first served.
 
-    A node that only waits with its place lends it to repairs.
-    `wake` is called with each node whose turn may have come.
+    A node that only waits with its place lends it to a repair, so at most twice as many nodes
+    have one. `wake` is called with each node whose turn may have come.
     """
 
     def __init__(self, wake: Callable[[str], None]) -> None:
@@ -87,7 +87,7 @@ class Budget:
         free = self._size - len(self._placed)
         changes = (node for node in self._queue if node not in self._repairs)
         return [
-            *islice(self._repairs, max(0, free + len(self._lent))),
+            *islice(self._repairs, max(0, free + min(len(self._lent), self._size))),
             *islice(changes, max(0, free - len(self._repairs))),
         ]
 

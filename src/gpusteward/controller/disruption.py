@@ -7,7 +7,7 @@ Places are stored as grants in the GPUNodes, from which a new leader takes them 
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -16,6 +16,7 @@ from prometheus_client import Counter
 
 from gpusteward.api import names
 from gpusteward.api.change import MAX_WAITS, Ask, Grant, Stage
+from gpusteward.api.health import StrandedPod
 from gpusteward.api.meta import clip, timestamp
 from gpusteward.api.policy import Disruption, seconds
 from gpusteward.controller import pods
@@ -145,10 +146,10 @@ class Disruptions:
                     return Answer(grant, keeps_taint or not shown, POD_POLL)
                 healing = gpu_node.spec.healing
                 may_force = ask.repair and healing is not None and healing.force_after is not None
-                dead = {
-                    pod.pod for pod in report.stranded if pod.dead and rules.dead_gpus == "Evict"
-                }
-                return await self._empty(node, ask, grant, rules, dead, hold, may_force=may_force)
+                stranded = {pod.pod: pod for pod in report.stranded}
+                return await self._empty(
+                    node, ask, grant, rules, stranded, hold, may_force=may_force
+                )
         return await self._admit(node, ask, grant, rules if live else None, hold)
 
     async def _lapse(
@@ -157,7 +158,8 @@ class Disruptions:
         if rules is None:
             return Answer(_grant(ask, "Queued", timestamp()))
         # Were the GPUs offered again, the next job would take them, and so on for ever.
-        if grant.blocked_by == "Work" or _age(grant.since) < seconds(rules.timeout):
+        awaits_work = grant.blocked_by == "Work" and node.ready == "True"
+        if awaits_work or _age(grant.since) < seconds(rules.timeout):
             return None
         rest = min(seconds(rules.timeout), _LONGEST_REST)
         blocked_by = "; and for ".join(grant.waiting_for) or "the agent to see the GPUs free"
@@ -208,12 +210,17 @@ class Disruptions:
         ask: Ask,
         grant: Grant,
         rules: Disruption,
-        dead: Collection[str],
+        stranded: Mapping[str, StrandedPod],
         hold: Hold | None,
         *,
         may_force: bool,
     ) -> Answer:
-        """Evict or await the ask's pods. `dead` has those whose GPU is known to be dead."""
+        """Evict or await the ask's pods. `stranded` has those whose GPU has failed, by name."""
+
+        def can_work(pod: GpuPod) -> bool:
+            failed = stranded.get(pod.key)
+            return not (failed and (pod.refused or (failed.dead and rules.dead_gpus == "Evict")))
+
         visit, waits = self._visit(node.name, ask), [hold.awaits] if hold else []
         here = await gpu_pods_on(self._api, node.name)
         visit.uids = {pod.key: pod.uid for pod in here if pod.key in ask.pods} | visit.uids
@@ -232,13 +239,13 @@ class Disruptions:
             if pod in going:
                 if may_force and pod.key in ask.stranded and not pod.static:
                     why = await force_pod(self._api, node, pod, f"to {ask.cause}")
-                elif not (why := pods.protection(pod, rules, can_work=pod.key not in dead)):
+                elif not (why := pods.protection(pod, rules, can_work=can_work(pod))):
                     why = await evict_pod(self._api, node, pod, f"to {ask.cause}")
                 waits.append(f"pod {pod.key} to end ({why})")
                 staying += [pod] * (why != TERMINATING)
             elif pod.admitted and pod.initialising_on & set(ask.resources):
                 waits.append(f"pod {pod.key} to start (its init containers may have the GPUs)")
-        work = [pod for pod in staying if pod.key not in dead and pods.is_work(pod, rules)]
+        work = [pod for pod in staying if can_work(pod) and pods.is_work(pod, rules)]
         # The timeout starts anew once the work is done.
         since = timestamp() if grant.blocked_by == "Work" and not work else grant.since
         if not waits and ask.idle:

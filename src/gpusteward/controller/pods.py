@@ -182,7 +182,8 @@ def protection(pod: GpuPod, rules: Disruption, *, can_work: bool = True) -> str:
 def is_work(pod: GpuPod, rules: Disruption) -> bool:
     """Whether a pod that is awaited is so with no timeout. A VM's pod only looks like a job."""
     keeps_data = pod.local_data and rules.local_data == "Wait"
-    return (pod.job or keeps_data) and not (pod.vm or pod.static or pod.ending)
+    job = pod.job and "Wait" in (rules.jobs, rules.gpu_pods)
+    return (job or keeps_data) and not (pod.vm or pod.static or pod.ending)
 
 
 def node_of_ready_pod(raw: Json) -> str:

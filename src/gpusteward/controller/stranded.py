@@ -5,13 +5,14 @@ refuses to let its container start there. And a claim keeps its devices for as l
 pods exists, even if the devices do not.
 """
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpusteward.api import names
 from gpusteward.api.health import StrandedPod
-from gpusteward.api.policy import Disruption
+from gpusteward.api.policy import Disruption, seconds
 from gpusteward.controller import pods
 from gpusteward.controller.disruption import ADMISSION_POLL, POD_POLL, Answer
 from gpusteward.controller.evictions import evict_pod, gpu_pods_on
@@ -35,6 +36,7 @@ class _Known:
     uids: dict[str, str] = field(default_factory=dict)
     # Those that share a claim and are on their way out. The agent forgets them first.
     leaving: set[str] = field(default_factory=set)
+    refused_at: dict[str, float] = field(default_factory=dict)  # by UID, when first seen so
 
 
 class StrandedPods:
@@ -60,6 +62,8 @@ class StrandedPods:
         known.uids = {
             pod.key: known.uids.get(pod.key, pod.uid) for pod in here if pod.key in named
         } | {key: uid for key, uid in known.uids.items() if key in named}
+        refused = (pod.uid for pod in here if pod.refused and pod.key in named)
+        known.refused_at = {uid: known.refused_at.get(uid, time.monotonic()) for uid in refused}
         leavers = list(_leavers(node, report, here, known, rules))
 
         free = [leaver for leaver in leavers if not leaver.protection]
@@ -88,9 +92,11 @@ def _leavers(
             yield _Leaver(pod, "as its claim's device is gone or broken", lenient)
         elif stranded and stranded.dead and rules.dead_gpus == "Evict":
             yield _Leaver(pod, f"as {stranded.cause}", lenient)
-        elif stranded and pod.refused:
-            # The GPU may be back soon, so a pod that has done work is kept as for any change.
-            protection = pods.protection(pod, rules, can_work=pod.has_run)
+        elif stranded and pod.refused and not (pod.has_run and rules.dead_gpus == "Wait"):
+            # A false alarm may end soon, so what a pod has done already is kept for a while.
+            waited = time.monotonic() - known.refused_at[pod.uid]
+            can_work = pod.has_run and waited < seconds(rules.timeout)
+            protection = pods.protection(pod, rules, can_work=can_work)
             yield _Leaver(pod, f"as it cannot start: {stranded.cause}", protection)
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from gpusteward.agent.heal import cases
-from gpusteward.agent.heal.book import Case
+from gpusteward.agent.heal.book import Book, Case
+from gpusteward.agent.heal.reboots import after_boot
 from gpusteward.api.change import Purpose
 from gpusteward.api.health import Orders, RemedyHold
 from gpusteward.api.meta import timestamp
@@ -182,3 +183,11 @@ async def test_a_busy_gpu_is_reset_ahead_of_a_change_that_waits_for_another_pod(
     await node.waits("Emptying")
     ask = node.status.ask
     assert (ask.pods, ask.begun, ask.repair) == (changing.holders, False, False)
+
+
+def test_a_repair_that_worked_delays_none_at_the_next_boot():
+    worked = {"RestartDriver": 9}
+    book = Book("first", cases={"gpu": Case(attempts=worked, worked=worked, tried_at=1000)})
+    case, rules = after_boot(book, "second").cases["gpu"], Healing(canary=False)
+    missing = fault("nodes", "DeviceNodeMissing", "")
+    assert cases.examined(case, missing, ("RestartDriver",), rules, 1001).order == "RestartDriver"

@@ -48,3 +48,15 @@ async def test_a_layout_that_has_passed_its_trial_is_left_as_found(bench):
     proven = layout(node)
     await node.switch()
     assert layout(node) == proven
+
+
+async def test_taking_off_an_obeyed_label_that_left_no_device_restores_the_layout(bench):
+    node = await bench("a100")
+    await node.settled()
+    before = layout(node)
+    node.amend(purpose=Purpose(rules=(Rule(mig=Mig()),)), rollout=ON_TRIAL)
+    await node.settled()
+    node.amend(rollout=NodeRollout())
+    await node.restart()
+    await node.switch()
+    assert layout(node) == before

@@ -26,12 +26,13 @@ PROFILES = {
 
 @dataclass
 class ScriptedNode:
-    """Its GPUs offer nothing under a MIG rule, or fail a check named after them or `bad`."""
+    """Its GPUs offer nothing under a MIG rule, and fail the check `bad`, or one of their name."""
 
     pods: int = 0
     hardware: str = "h100"
     labels: dict = field(default_factory=dict)
     live: bool = True
+    lacks: str = "bad"  # the program of this check
     says: dict = field(default_factory=dict)  # laid over its report
     offering: dict = field(default_factory=dict)  # likewise
     repairs: dict | None = None
@@ -41,7 +42,13 @@ class ScriptedNode:
     def report(self):
         spec, gpus = self.stored.spec, ["0", "1"]
         checks = {check.name for check in spec.checks}
-        failing = gpus if checks & {"bad", self.hardware} else ["1"] if "half" in checks else []
+        failing = (
+            gpus
+            if checks & {"bad", self.hardware, self.lacks}
+            else ["1"]
+            if "half" in checks
+            else []
+        )
         empty = any(rule.mig for rule in spec.purpose.rules)
         serving = [] if empty else [gpu for gpu in gpus if gpu not in failing]
         offering = {"hardware": self.hardware, "gpus": serving, "pods": self.pods}
@@ -91,6 +98,11 @@ class ScriptedFleet:
 
     def change_leader(self):
         self.staging = Staging(self.policy.status)
+        self.run()
+
+    def delete(self, name):
+        del self.nodes[name]
+        self.staging.note(name, None, None, Catalog(self.policy.spec), {}, agent_ready=False)
         self.run()
 
     def wait(self, seconds):

@@ -53,6 +53,8 @@ def test_a_node_that_only_waits_lends_its_place_to_one_repair_and_to_no_change()
     budget.lend("a", waiting=True)
     assert woken == ["c"]
     assert [budget.admit(node, repair=node in "cd") for node in "bcd"] == [False, True, False]
+    budget.lend("c", waiting=True)
+    assert not budget.admit("d", repair=True)
 
 
 def test_inherited_places_count_even_if_there_are_too_many():

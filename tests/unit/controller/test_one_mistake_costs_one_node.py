@@ -19,6 +19,7 @@ ASKS = {
     "ask": {"id": "x", "cause": "", "gpus": []},
     "steps": [{"action": "Partition", "disruptive": True}],
 }
+BEGUN = ASKS | {"ask": ASKS["ask"] | {"begun": True}}
 
 
 def three(fleet):
@@ -73,7 +74,7 @@ def test_a_halt_outlasts_its_canary(fleet):
     three(fleet)
     fleet.check("bad")
     fleet.wait(GRACE)
-    del fleet.nodes["b"]
+    fleet.delete("b")
     fleet.change_leader()
     assert (fleet.ever_had("bad"), bool(fleet.halted)) == ("", True)
 
@@ -177,7 +178,7 @@ def test_a_refusal_proves_nothing_and_the_last_good_revision_is_kept(fleet):
 def test_a_refusal_that_comes_after_the_evictions_is_harm(fleet):
     three(fleet)
     fleet.label("b", names.CANARY, "true")
-    fleet.nodes["b"].says = ASKS | {"ask": ASKS["ask"] | {"begun": True}}
+    fleet.nodes["b"].says = BEGUN
     fleet.edit(defaultProfile="two")
     fleet.nodes["b"].offering, fleet.nodes["b"].says = {"refused": True}, {"state": "failed"}
     fleet.run()
@@ -211,6 +212,9 @@ def test_a_canary_that_has_not_begun_is_replaced_if_it_is(fleet, why):
     canary = fleet.nodes["b"]
     canary.says = {"state": "pending"}
     fleet.check("bad")
+    canary.says = ASKS | {"claimable": 0}
+    fleet.run()
+    fleet.nodes["c"].pods = 0 if why == "timed out" else 2
     if why == "timed out":
         grant = Grant("x", "Queued", "2999-01-01T00:00:00Z")
         canary.stored = replace(canary.stored, spec=replace(canary.stored.spec, grant=grant))
@@ -228,6 +232,10 @@ def test_at_the_first_install_only_one_node_may_evict_for_an_unproven_revision(f
         return [not fleet.staging.directive(name).grant_awaits(repair=False) for name in "ab"]
 
     assert may_evict() == [False, True]
+    fleet.nodes["b"].says = BEGUN
+    fleet.run()
+    fleet.change_leader()
+    assert not may_evict()[0]
     fleet.nodes["b"].says = {}
     fleet.run()
     assert (may_evict()[0], "node b" in fleet.halted) == (False, True)
@@ -282,3 +290,80 @@ def test_a_revision_is_the_same_once_the_api_server_has_filled_in_its_defaults()
     )
     assert (one, one.changes_from(other)) == (other, {})
     assert one.key("h100") == other.key("h100") == "3d5efe07d9d9"  # proofs are stored under it
+
+
+def test_a_canary_that_is_replaced_in_mid_change_halts_the_rollout(fleet):
+    three(fleet)
+    fleet.label("b", names.CANARY, "true")
+    fleet.nodes["b"].says = BEGUN
+    fleet.edit(defaultProfile="two")
+    fleet.delete("b")
+    assert (fleet.ever_had("two"), "left the cluster" in fleet.halted) == ("", True)
+
+
+def test_a_check_whose_program_only_the_canary_has_costs_one_more_node(fleet):
+    fleet.join(a={}, **{name: {"pods": 1, "lacks": "dcgm"} for name in "bcd"})
+    fleet.check("dcgm")
+    assert fleet.ever_had("dcgm") == "ab"
+    fleet.wait(GRACE)
+    assert (fleet.ever_had("dcgm"), fleet.having("dcgm")) == ("ab", "a")
+    assert "node b" in fleet.halted
+
+
+def test_an_edit_that_meets_a_lone_node_in_its_boot_is_judged_all_the_same(fleet):
+    fleet.join(a={})
+    node = fleet.nodes["a"]
+    node.says, node.offering = {"state": "pending", "claimable": 0}, {"gpus": []}
+    fleet.run()
+    fleet.check("bad")
+    node.says, node.offering = {}, {}
+    fleet.run()
+    fleet.wait(GRACE)
+    assert (fleet.having("bad"), bool(fleet.halted)) == ("", True)
+
+
+def test_a_canary_that_has_no_free_gpu_for_a_check_still_takes_other_edits(fleet):
+    fleet.join(a={"pods": 2, "offering": {"unchecked": True}})
+    fleet.check("good")
+    fleet.label("a", names.PROFILE, "two")
+    assert fleet.having("two") == fleet.having("good") == "a"
+
+
+def test_a_second_vendors_gpu_does_not_hide_that_the_first_offers_nothing(fleet):
+    gpus = [{"address": "0", "vendor": "nvidia"}, {"address": "1", "vendor": "intel"}]
+    fleet.join(a={"says": {"gpus": [gpu | {"mode": "container"} for gpu in gpus]}})
+    node = fleet.nodes["a"]
+    node.report = lambda report=node.report: (
+        replace(report(), claimable=1, offering=replace(report().offering, gpus=("1",)))
+        if node.stored.spec.purpose.rules
+        else report()
+    )
+    fleet.edit(defaultProfile="empty")
+    assert ("no nvidia device" in fleet.halted, fleet.having("empty")) == (True, "")
+
+
+def test_a_node_that_joins_with_other_labels_gets_the_last_good_profile(fleet):
+    fleet.edit(defaultProfile="two")
+    three(fleet)
+    fleet.profiles["two"] = EMPTY
+    fleet.run()
+    fleet.join(late={"labels": {names.MODE: "container"}})
+    purpose = fleet.spec("late").purpose
+    assert (purpose.mode, purpose.rules) == ("container", (Rule(replicas=2),))
+
+
+def test_a_bad_edit_that_came_with_a_good_one_gets_no_second_canary(fleet):
+    fleet.join(a={"labels": {names.PROFILE: "two"}}, b={"pods": 1})
+    fleet.profiles["two"] = (Rule(replicas=3),)
+    fleet.check("bad")
+    fleet.wait(GRACE)
+    assert fleet.ever_had("bad") == "a"
+
+
+def test_a_revision_that_is_forced_reaches_every_kind_of_hardware(fleet):
+    fleet.join(a={}, b={"hardware": "t4"})
+    fleet.check("bad")
+    fleet.wait(GRACE)
+    fleet.resume(names.ACCEPT)
+    fleet.wait(GRACE)
+    assert (fleet.having("bad"), fleet.halted) == ("ab", "")

@@ -92,3 +92,27 @@ def test_no_remedy_is_held_if_the_policy_says_so(busy):
     busy.edit(healing={"canary": False})
     report(busy, "abcd", "Pending")
     assert busy.held() == ""
+
+
+def test_a_halt_outlasts_the_node_that_it_failed_on(busy):
+    report(busy, "abcd", "Pending")
+    report(busy, "b", "Failed")
+    busy.delete("b")
+    busy.change_leader()
+    assert (busy.held(), "node b" in busy.halted) == ("acd", True)
+    busy.resume(names.RETRY)
+    assert busy.held() == "cd"
+
+
+def test_a_canary_that_tries_for_ever_counts_as_failed(busy):
+    report(busy, "abcd", "Pending")
+    report(busy, "b", "Trying")
+    busy.wait(4000)
+    assert "node b" in busy.halted
+
+
+@pytest.mark.parametrize("since", ["2001-09-09t01:46:40z", "2001-09-09T01:46:60Z"])
+def test_no_spelling_of_a_time_stops_the_controller(busy, since):
+    busy.nodes["a"].repairs = {"reason": "WrongResult", "stage": "Pending", "since": since}
+    busy.run()
+    assert busy.held() == ""

@@ -140,7 +140,9 @@ class Medic:
     def _status(self, card: Card, spec: NodeSpec, *, drained: bool) -> Repairs:
         case, rules, clock = self._ledger.case(card), spec.healing or Healing(), time.time()
         steps, hold = self._ladders.get(card.address, ()), _holds(spec, clock).get(case.reason, "")
-        stage = None if drained else cases.stage(case, steps, rules, clock)
+        # Other nodes wait for a remedy that is under way, and none is on a GPU that is left alone.
+        tended = case.quarantine or not (drained or (card.left_alone and not card.wiring.vfs))
+        stage = cases.stage(case, steps, rules, clock) if tended else None
         outlook = cases.outlook(case, steps, rules, clock, hold)
         if case.trouble and "ResetGPU" in remedies(case.trouble) and card.gpu.cannot_reset:
             outlook += f"; {card.gpu.cannot_reset}"

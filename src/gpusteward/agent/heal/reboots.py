@@ -29,7 +29,10 @@ def after_boot(book: Book, boot_id: str) -> Book:
 def _case_after_boot(case: Case) -> Case:
     """Each boot has modules and nodes of its own to mend. A reset may have crashed the host."""
     attempts = {remedy: count for remedy, count in case.attempts.items() if remedy != "MendNodes"}
-    return replace(case, incident=None, order=None, attempts=attempts, unfinished_resets=0)
+    tried_at = case.tried_at if case.trouble else 0.0  # a repair that worked delays no later boot's
+    return replace(
+        case, incident=None, order=None, attempts=attempts, tried_at=tried_at, unfinished_resets=0
+    )
 
 
 def requested(book: Book, now: float) -> Book:

@@ -1,7 +1,9 @@
 """Reads a node's part in rollouts from its Node and its GPUNode. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
 
 from gpusteward.api import names
 from gpusteward.api.meta import find_condition, timestamp
@@ -57,6 +59,7 @@ class Outcome:
     blocked: bool = False  # and that may take long
     timed_out: bool = False
     begun: bool = False
+    starting: bool = False  # it offers nothing yet, as after a boot
 
     @property
     def works(self) -> bool:
@@ -74,6 +77,12 @@ class Member:
     drivers: tuple[str, ...] = ()  # the driver operands that it runs, or is about to
     # What it would return to, if it were given another revision now.
     fallback: LastGood = field(default_factory=LastGood)
+
+    def as_if_offering(self) -> "Member":
+        """Return a node that is on its way back as one that has capacity to lose."""
+        at_stake = not self.fallback.revision.observe_only
+        fallback = structs.replace(self.fallback, offered=True)
+        return replace(self, group=replace(self.group, at_stake=at_stake), fallback=fallback)
 
 
 def member_of(
@@ -164,8 +173,7 @@ def _outcome(
     harm = next((build.pull_error for build in spec.builds if build.pull_error), "")
     as_asked = False
     if done and not inconclusive:
-        baseline = last_good.gpus if last_good else ()
-        harm = next((why for gpu, why in offering.failing.items() if gpu in baseline), "")
+        harm, as_asked = _loss(spec, report, drivers, last_good) if last_good else ("", False)
         if not offers:
             as_asked = report.state != "failed" or reason == names.ROLLED_BACK
             harm = "it leaves the node with no device to offer" if as_asked else message or "?"
@@ -184,6 +192,28 @@ def _outcome(
         flawless=not (offering.failing or (offering.unchecked and spec.checks)),
         waiting=waiting,
         blocked=waiting and bool(grant and grant.blocked_by),
+        starting=report.state == "pending" and not (finished or offers or ask),
         timed_out=bool(queued and grant and grant.since > timestamp()),
         begun=bool(ask and ask.begun) or bool(grant and grant.stage == "Cleared"),
     )
+
+
+def _loss(
+    spec: NodeSpec, report: Report, drivers: Mapping[str, str], last_good: LastGood
+) -> tuple[str, bool]:
+    """Say how GPUs that were offered have been lost, and whether the request asks for that."""
+    offering, before = report.offering, last_good.revision
+    if why := next((why for gpu, why in offering.failing.items() if gpu in last_good.gpus), ""):
+        return why, False
+    offered = [gpu for gpu in report.gpus if gpu.address in last_good.gpus and gpu.mode]
+    lost = [gpu for gpu in offered if gpu.address not in offering.gpus]
+    for gpu in lost:
+        title, record = f"{gpu.vendor} GPU {gpu.index} ({gpu.address})", gpu.repairs
+        troubled = record is not None and not record.recovered
+        if record and troubled and not record.drained and before.drivers != drivers:
+            return f"{title} has {record.reason}", False  # a driver can cause any fault
+        others = (other for other in report.gpus if other.vendor == gpu.vendor)
+        emptied = not any(other.address in offering.gpus for other in others)
+        if emptied and not troubled and before.purpose != spec.purpose:
+            return f"it leaves the node with no {gpu.vendor} device to offer", True
+    return "", False

@@ -2,11 +2,13 @@
 
 The others are held until it has helped. If it has not, one more node may try, provided that this
 costs no working pod: the first may simply have a dead GPU. After that the remedy is halted.
-Everything here follows from the agents' reports, so a new leader comes to the same decisions.
+Everything here follows from the agents' reports and the stored halts, so
+a new leader comes to the same decisions.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from gpusteward.api.health import RemedyHold, RemedyStage
@@ -22,6 +24,7 @@ SAME_OUTBREAK = 3600
 # A hold is renewed this often, and lasts twice as long. A node with no API server then goes on.
 RENEWAL_INTERVAL = 300
 
+_GATHER_TIME = 5  # in which a node with less to lose may still take over as the canary
 _PRECEDENCE: tuple[RemedyStage, ...] = ("Trying", "Failed", "Pending")
 
 
@@ -77,43 +80,67 @@ class _Outbreak:
 
 
 class Remedies:
-    def __init__(self) -> None:
+    def __init__(self, halts: Iterable[Halt] = ()) -> None:
         self.next_due: float | None = None
         self._by_node: dict[str, Mapping[str, Trouble]] = {}
         self._by_reason: dict[str, dict[str, Trouble]] = {}
+        # By reason, the failures on nodes that have left. An autoscaler removes an emptied node.
+        self._departed: dict[str, dict[str, Trouble]] = {}
+        for halt in halts:
+            failure = Trouble(
+                "Failed", _moment(halt.since), attempts=halt.cause.removeprefix("after ")
+            )
+            self._departed.setdefault(halt.key, {})[halt.node] = failure
+        self._trying_since: dict[tuple[str, str], float] = {}  # by reason and node
         self._helped_at: dict[str, float] = {}  # by reason
         self._outbreaks: dict[str, _Outbreak] = {}
+        self._changed: set[str] = set()  # reasons
+        self._resumed = Resumed()
 
-    def note(self, name: str, troubles: Mapping[str, Trouble], now: float) -> bool:
-        """Take in a node's troubles, and return whether they are news."""
-        if (before := self._by_node.get(name, {})) == troubles:
+    def note(self, name: str, troubles: Mapping[str, Trouble] | None, now: float) -> bool:
+        """Take in a node's troubles, and return whether they are news. None: it has left."""
+        for failures in self._departed.values() if troubles is not None else ():
+            failures.pop(name, None)
+        if (before := self._by_node.get(name, {})) == (troubles or {}):
             return False
-        for reason in before:
+        self._changed.update(before, troubles or ())
+        self._by_node.pop(name, None)
+        for reason, trouble in before.items():
             del self._by_reason[reason][name]
             if not self._by_reason[reason]:
                 del self._by_reason[reason]
-        self._by_node.pop(name, None)
-        for reason, trouble in troubles.items():
-            self._by_node[name] = troubles
+            if troubles is None and trouble.stage == "Failed":
+                self._departed.setdefault(reason, {})[name] = replace(trouble, live=True)
+            if reason not in (troubles or ()) or (troubles or {})[reason].stage != "Trying":
+                self._trying_since.pop((reason, name), None)
+        for reason, trouble in (troubles or {}).items():
+            self._by_node[name] = troubles or {}
             self._by_reason.setdefault(reason, {})[name] = trouble
+            if trouble.stage == "Trying":
+                self._trying_since.setdefault((reason, name), now)
             if trouble.helped_at:
                 self._has_helped(reason, min(trouble.helped_at, now))
         return True
 
     def advance(self, resumed: Resumed, now: float) -> set[str]:
         """Return the nodes that this has news for."""
-        before = self._outbreaks
-        for reason, outbreak in before.items():
-            if any(halt.id in resumed.accepted for halt in outbreak.halts):
-                self._has_helped(reason, now)
-        outbreaks = {reason: self._outbreak(reason, resumed, now) for reason in self._by_reason}
-        self._outbreaks = {reason: found for reason, found in outbreaks.items() if found.held}
-        self.next_due = _next_renewal(now) if self._outbreaks else None
+        if resumed != self._resumed or now >= (self.next_due or math.inf):
+            self._changed.update(self._by_reason, self._departed)
         news: set[str] = set()
-        for reason in before.keys() | self._outbreaks.keys():
-            old, new = (side.get(reason, _Outbreak()) for side in (before, self._outbreaks))
+        for reason in self._changed:
+            old = self._outbreaks.pop(reason, _Outbreak())
+            if any(halt.id in resumed.accepted for halt in old.halts):
+                self._has_helped(reason, now)
+            if (new := self._outbreak(reason, old.canary, resumed, now)).held:
+                self._outbreaks[reason] = new
+            else:
+                gone = self._departed.pop(reason, {}).items()
+                if recent := {name: it for name, it in gone if now - it.since < SAME_OUTBREAK}:
+                    self._departed[reason] = recent
             reworded = (old.awaits, old.until) != (new.awaits, new.until)
             news |= old.held | new.held if reworded else old.held ^ new.held
+        self._changed, self._resumed = set(), resumed
+        self.next_due = _next_renewal(now) if self._outbreaks else None
         return news
 
     def holds(self, name: str) -> tuple[RemedyHold, ...]:
@@ -142,7 +169,7 @@ class Remedies:
     def _has_helped(self, reason: str, moment: float) -> None:
         self._helped_at[reason] = max(moment, self._helped_at.get(reason, 0))
 
-    def _outbreak(self, reason: str, resumed: Resumed, now: float) -> _Outbreak:
+    def _outbreak(self, reason: str, last_canary: str, resumed: Resumed, now: float) -> _Outbreak:
         troubles = dict(self._unanswered(reason, resumed, now))
         due = {name: it for name, it in troubles.items() if it.stage != "Failed"}
         if not due:
@@ -154,9 +181,11 @@ class Remedies:
         blocked = {name for name, trouble in due.items() if trouble.blocked}
         spent = len(failed) + len(blocked)
 
-        def rank(name: str) -> tuple[bool, bool, int, float, str]:
+        def rank(name: str) -> tuple[bool, bool, bool, int, float, str]:
             it = due[name]
-            return it.stage != "Trying", not it.granted, it.pods, it.since, name
+            # Each hold names the canary, so choosing another writes to every held node.
+            stays = name == last_canary and now - it.since > _GATHER_TIME
+            return it.stage != "Trying", not it.granted, not stays, it.pods, it.since, name
 
         may_try = (
             name
@@ -180,7 +209,10 @@ class Remedies:
         self, reason: str, resumed: Resumed, now: float
     ) -> Iterator[tuple[str, Trouble]]:
         """Yield the troubles for which the remedy has not been seen to help since they began."""
-        for name, trouble in self._by_reason[reason].items():
+        troubles = self._departed.get(reason, {}) | self._by_reason.get(reason, {})
+        for name, reported in troubles.items():
+            overdue = now - self._trying_since.get((reason, name), now) > SAME_OUTBREAK
+            trouble = replace(reported, stage="Failed") if overdue else reported
             if trouble.stage is None or trouble.since <= self._helped_at.get(reason, 0):
                 continue
             if trouble.stage == "Failed" and halt_id(reason, name, trouble) in resumed:
@@ -199,7 +231,14 @@ def _what(reason: str) -> str:
 def _halt(reason: str, node: str, trouble: Trouble, waiting: int) -> Halt:
     id, cause = halt_id(reason, node, trouble), clip(f"after {trouble.attempts}")
     return Halt(
-        id, "Remedy", clip(_what(reason)), cause, timestamp_at(trouble.since), node, waiting
+        id,
+        "Remedy",
+        clip(_what(reason)),
+        cause,
+        timestamp_at(trouble.since),
+        node,
+        waiting,
+        key=reason,
     )
 
 
@@ -212,4 +251,8 @@ def _next_renewal(now: float) -> float:
 
 
 def _moment(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()
+    """An agent wrote the time, and the API server accepts more spellings than Python does."""
+    try:
+        return datetime.fromisoformat(time.upper()).timestamp()
+    except ValueError:
+        return 0.0

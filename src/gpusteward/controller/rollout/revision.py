@@ -19,6 +19,7 @@ Changes = Mapping[str, str]
 
 _PURPOSE, _DRIVER = "purpose.", "driver."
 _PLAIN = ("checks", "resource_names", "injection", "rdma", "extras", "observe_only")
+_POLICY_WIDE = ("naming", "allocation", "sriov_report", "default_allocation")
 _PURPOSE_LABELS = sorted(names.REQUEST_LABELS - {names.PAUSED})
 _WORDS = {
     "checks": "validation.checks",
@@ -73,6 +74,15 @@ class Settings:
             if (revision := (theirs if _DRIVER + name in settings else ours).drivers.get(name))
         }
         return settings_of(replace(ours, drivers=drivers, **values))
+
+    def with_unlabelled_values_of(self, other: "Settings", settings: Collection[str]) -> "Settings":
+        """Like `with_values_of`, for a node with other labels: only what no label chooses."""
+        ours, theirs = self.revision.purpose, other.revision.purpose
+        fields = [*_POLICY_WIDE, *["rules"] * (ours.profile == theirs.profile)]
+        values = {name: getattr(theirs, name) for name in fields if _PURPOSE + name in settings}
+        rest = [name for name in settings if not name.startswith(_PURPOSE)]
+        revision = self.with_values_of(other, rest).revision
+        return settings_of(replace(revision, purpose=replace(ours, **values)))
 
     def describe(self, changes: Collection[str]) -> str:
         """Name the settings in words, such as `GPUProfile small, validation.checks`."""
@@ -147,6 +157,7 @@ def _settings(encoded: bytes) -> Settings:
     revision = msgspec.json.decode(encoded, type=Revision)
     purpose = revision.purpose
     values = {_PURPOSE + name: getattr(purpose, name) for name in Purpose.__struct_fields__}
+    del values[_PURPOSE + "profile_is_default"]  # or any two relabelled nodes would share a change
     values |= {name: getattr(revision, name) for name in _PLAIN}
     values |= {_DRIVER + name: value for name, value in revision.drivers.items()}
     digests = {name: digest(value) for name, value in values.items()}

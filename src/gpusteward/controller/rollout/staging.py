@@ -63,7 +63,7 @@ class Staging:
             stored.proven_revisions, (halt for halt in halts if halt.kind == "Revision")
         )
         self._selector = SelectorGuard(halt for halt in halts if halt.kind == "Selector")
-        self._remedies = Remedies()
+        self._remedies = Remedies(halt for halt in halts if halt.kind == "Remedy")
         self._policy: GPUPolicy | None = None
         self._selector_digest = ""
         self._has_news = True
@@ -110,7 +110,7 @@ class Staging:
         agent_ready: bool,
     ) -> None:
         """Take in a node as `as_selected` has returned it, with its drivers' revisions."""
-        member, troubles, policy, now = None, {}, catalog.policy, time.time()
+        member, troubles, policy, now = None, None, catalog.policy, time.time()
         if node and policy and role(node, gpu_node, policy) is Role.MANAGED:
             member = member_of(node, gpu_node, catalog, drivers, agent_ready=agent_ready)
             troubles = troubles_of(gpu_node, live=agent_ready) if policy.healing.canary else {}

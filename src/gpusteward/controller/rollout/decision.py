@@ -1,0 +1,117 @@
+"""Which of the settings that a group of nodes is asked for it gets now. No I/O.
+
+A setting that is halted, or on trial on another node, is held back, and the other edits go on.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+
+from gpusteward.api.rollout import Halt, Revision
+from gpusteward.controller.rollout.members import Group
+from gpusteward.controller.rollout.revision import (
+    Changes,
+    Settings,
+    digest,
+    settings_of,
+    touches_drivers,
+    touches_purpose,
+)
+from gpusteward.controller.rollout.trials import Trial
+
+NO_SETTINGS = settings_of(Revision())
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    settings: Settings
+    candidate: Settings | None = None  # these need a canary, and the node could be it
+    trial: Trial | None = None  # that it waits for
+    halt: str = ""  # the id of the one that holds it
+    may_disrupt: bool = True
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of revisions in the cluster."""
+
+    proven: Container[str]  # keys, and the `acceptance` of changes
+    blockers: Sequence[Halt | Trial]
+    stages_all: bool  # or only drivers
+
+    def is_proven(self, settings: Settings, group: Group) -> bool:
+        return settings.key(group.hardware) in self.proven
+
+    def is_staged(self, changes: Changes) -> bool:
+        staged = bool(changes) and (self.stages_all or touches_drivers(changes))
+        return staged and acceptance(changes) not in self.proven
+
+
+def acceptance(changes: Changes) -> str:
+    """Return what is stored when an administrator lets these changes go on, on any hardware."""
+    return digest(dict(changes))
+
+
+def decide(group: Group, evidence: Evidence) -> Decision:
+    if group.current is None:
+        return Decision(_for_new_node(group.wanted, evidence.blockers))
+    current, decision = group.current, Decision(group.wanted)
+    for blocker in evidence.blockers:
+        if not evidence.is_proven(decision.settings, group):
+            decision = _held_back(decision, group, blocker)
+    settings = decision.settings
+    if evidence.is_proven(settings, group) or not group.at_stake:
+        return decision
+    returning = group.last_good is not None and settings.id == group.last_good.id
+    if returning or not evidence.is_staged(changes_of(settings, group)):
+        return decision
+    # Nobody has shown that these settings work here.
+    if settings.id != current.id:
+        return replace(decision, settings=current, candidate=settings)
+    if not group.asks or (group.granted and not group.last_good):
+        return decision
+    blocked = decision.trial or decision.halt
+    return replace(decision, candidate=None if blocked else settings, may_disrupt=False)
+
+
+def changes_of(settings: Settings, group: Group) -> Changes:
+    """Return what is new in these settings. For a node that has had no others, all of them."""
+    assert group.current
+    if group.last_good:
+        return settings.changes_from(group.last_good)
+    first = group.asks and settings.id == group.current.id
+    return settings.changes_from(NO_SETTINGS if first else group.current)
+
+
+def _held_back(decision: Decision, group: Group, blocker: Halt | Trial) -> Decision:
+    assert group.current
+    settings, current = decision.settings, group.current
+    changes = changes_of(settings, group)
+    shared = dict(changes.items() & blocker.changes.items())
+    if isinstance(blocker, Halt):
+        if settings.key(group.hardware) == blocker.key:
+            shared = dict(changes)
+        elif shared != blocker.changes and not blocker.returned_to:
+            return decision  # a label that was obeyed holds only those that ask for the same
+    elif current.has(shared) and not group.asks:
+        return decision  # it took them with nothing to lose, or they proved nothing here
+    if not shared:
+        return decision
+    source = group.last_good if group.last_good and current.has(shared) else current
+    settings = settings.with_values_of(source, shared)
+    if isinstance(blocker, Halt):
+        return replace(decision, settings=settings, halt=decision.halt or blocker.id)
+    return replace(decision, settings=settings, trial=decision.trial or blocker)
+
+
+def _for_new_node(wanted: Settings, blockers: Sequence[Halt | Trial]) -> Settings:
+    """A node that joins gets the last good value of each setting that is in doubt."""
+    for blocker in blockers:
+        last_good = blocker.returned_to if isinstance(blocker, Halt) else blocker.last_good
+        if last_good is None or not wanted.has(blocker.changes):
+            continue
+        good, changes = settings_of(last_good.revision), blocker.changes
+        if good.revision.labels == wanted.revision.labels or not touches_purpose(changes):
+            wanted = wanted.with_values_of(good, changes)
+        else:
+            wanted = wanted.with_unlabelled_values_of(good, changes)
+    return wanted

@@ -1,0 +1,84 @@
+"""One canary's trial of a revision, and when that has done harm. No I/O."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gpusteward.api.meta import clip, timestamp_at
+from gpusteward.api.policy import PolicySpec, seconds
+from gpusteward.api.rollout import Halt, LastGood
+from gpusteward.controller.rollout.members import Member
+from gpusteward.controller.rollout.revision import (
+    Changes,
+    Settings,
+    digest,
+    removes_a_driver,
+    touches_purpose,
+)
+
+
+@dataclass(frozen=True)
+class Harm:
+    cause: str
+    halts_at: float  # unless it has passed by then
+    as_asked: bool = False
+
+
+@dataclass(eq=False)
+class Trial:
+    node: str
+    key: str
+    settings: Settings
+    changes: Changes  # from the last good revision
+    replaces: Collection[str]  # those settings, and any of an untested revision in between
+    last_good: LastGood | None  # None: the node had these settings from the start
+    begun: bool = False  # the node's GPUs have been emptied for it
+    harmed_since: float | None = None
+    stalled_since: float | None = None
+    halt: Halt | None = None  # until it is stored; a new leader would otherwise try again
+
+    @property
+    def what(self) -> str:
+        return self.settings.describe(self.changes)
+
+    def is_wanted(self, wanted: Settings) -> bool:
+        return wanted.with_values_of(self.settings, self.changes).id == wanted.id
+
+    def observe(self, member: Member, policy: PolicySpec, now: float) -> Harm | None:
+        """Take in the canary's state, and return what speaks against the revision."""
+        outcome, stall_after = member.outcome, seconds(policy.healing.stall_after)
+        if outcome.begun > self.begun or (outcome.waiting and not outcome.harm):
+            self.harmed_since = None  # as by a registry that was away for a moment
+        self.begun |= outcome.begun
+        if outcome.refusal and self.begun:  # some flaws show only to another driver
+            return Harm(f"it was refused after the GPUs were emptied: {outcome.refusal}", now)
+        if outcome.harm:
+            self.harmed_since = self.harmed_since or now
+            as_asked = outcome.as_asked or removes_a_driver(self.changes)
+            # A repair may yet help.
+            return Harm(outcome.harm, self.harmed_since + stall_after * (not as_asked), as_asked)
+        if outcome.done or member.paused or (outcome.waiting and member.group.eligible):
+            self.stalled_since = None
+            return None
+        self.stalled_since = self.stalled_since or now
+        # However short the timeout for pods is, a driver may have to be compiled.
+        limit = max(seconds(policy.disruption.timeout), 10 * stall_after)
+        return Harm(f"the node has not finished it within {limit}s", self.stalled_since + limit)
+
+    def halted(self, harm: Harm, now: float, *, others_wait: bool) -> Halt:
+        """A node's own label is obeyed, unless it is one of many and has broken the node."""
+        last_good, labels = self.last_good, self.settings.revision.labels
+        relabelled = last_good is not None and last_good.revision.labels != labels
+        by_label = relabelled and (touches_purpose(self.changes) or removes_a_driver(self.changes))
+        obeyed = by_label and (harm.as_asked or not others_wait)
+        return Halt(
+            id=digest(self.key, self.node, now)[:8],
+            kind="Revision",
+            what=clip(self.what),
+            cause=clip(harm.cause),
+            since=timestamp_at(now),
+            node=self.node,
+            as_asked=harm.as_asked,
+            key=self.key,
+            changes=dict(self.changes),
+            returned_to=None if obeyed else last_good,
+        )
