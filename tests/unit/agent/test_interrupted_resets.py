@@ -14,6 +14,7 @@ from gpusteward.vendors.nvidia import repair, reset
 from gpusteward_lab.hardware import nvidia_driver
 from gpusteward_lab.hardware.host import SimulatedHost
 from tests.healing import GPU, eager
+from tests.unit.agent.deaths import until_despite_deaths
 
 XE = "gpu.intel.com/xe"
 MAY_RESET = Purpose(rules=(Rule(allow_reset=True),))
@@ -91,7 +92,7 @@ async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(
     node.die_at_each_write()
     node.machine.fault("xid:119")
     await node.until(lambda: any(data.endswith(" -r") for _, data in node.deaths))
-    await node.until(lambda: layout() and node.verdicts() == ["Proven"])
+    await until_despite_deaths(node, lambda: layout() and node.verdicts() == ["Proven"])
     await node.settled("1/1")
     assert (layout(), node.offered()) == (before, offered)
 

@@ -9,6 +9,7 @@ from gpusteward.api.mig import Mig
 from gpusteward.api.profile import VGPU, Rule, Selector
 from gpusteward.vendors.nvidia.mig import build
 from gpusteward_lab.hardware.kernel import caps, mig
+from tests.unit.agent.deaths import until_despite_deaths
 
 GPU = "nvidia.com/gpu"
 SEVENTH, QUARTER, HALF = (f"nvidia.com/mig-{each}" for each in ("1g.10gb", "2g.20gb", "3g.40gb"))
@@ -157,7 +158,9 @@ async def test_an_agent_that_dies_at_each_write_still_reaches_each_layout(bench,
         (config("all-disabled"), {GPU: 1}),
     ):
         node.amend(purpose=purpose)
-        await node.until(lambda o=offered: (node.status.state, node.offered()) == ("success", o))
+        await until_despite_deaths(
+            node, lambda o=offered: (node.status.state, node.offered()) == ("success", o)
+        )
         assert all(computes for _, computes in instances(node))
     assert len(node.deaths) > 10
 
@@ -281,8 +284,8 @@ async def test_mig_backed_vgpus_are_offered_and_the_default_stays_time_sliced(be
         (Purpose(VGPU), {f"{board}-40C": 2}, 0),
     ):
         node.amend(purpose=purpose)
-        await node.until(
-            lambda c=counts: (node.status.state, node.status.gpus[0].vgpus) == ("success", c)
+        await until_despite_deaths(
+            node, lambda c=counts: (node.status.state, node.status.gpus[0].vgpus) == ("success", c)
         )
         assert list(node.offered().values()) == list(counts.values())
         assert (len(instances(node)), node.machine.gpus[0].mig) == (made, bool(made))
