@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def reconcile(host: Host, picture: Picture, spec: NodeSpec) -> str:
     """Bring each GPU's isolation of processes to what its sharing needs. Return a warning.
 
-    It blocks.
+    It blocks. A paused node holds edits back, so there this only restores what a reboot has undone.
     """
     warnings = [_reconcile_gpu(host, card, spec) for card in picture.cards]
     return next(filter(None, warnings), "")
@@ -30,7 +30,6 @@ async def clear_for_tenant(
     """Clear the devices that a new pod is about to start on. Await it once their probes have ended.
 
     It never fails the pod: where clearing fails, the driver isolates the pod's processes instead.
-    Like a probe's kernel it changes no setting, so it also runs on a paused node.
     """
     devices = ((card, d) for card in picture.cards for d in card.gpu.devices if d.id in device_ids)
     await asyncio.gather(*(_clear(host, card, device, spec) for card, device in devices))
@@ -51,7 +50,7 @@ async def _clear(host: Host, card: Card, device: Device, spec: NodeSpec) -> None
 
 def _reconcile_gpu(host: Host, card: Card, spec: NodeSpec) -> str:
     vendor, gpu = card.vendor, card.gpu
-    if spec.is_read_only or not (isinstance(vendor, TenantIsolator) and _serves(card)):
+    if spec.observe_only or not (isinstance(vendor, TenantIsolator) and _serves(card)):
         return ""
     try:
         if not spec.isolate_tenants:

@@ -5,10 +5,12 @@ from msgspec.structs import replace
 from gpusteward.agent.memory import Request
 from gpusteward.agent.turn import Wait
 from gpusteward.api import names
+from gpusteward.api.node import NodeSpec
 
 # By their names in the spec and in the policy.
 _SETTINGS = {
     "checks": "validation.checks",
+    "isolate_tenants": "validation.isolateTenants",
     "resource_names": "resourceNames",
     "injection": "nvidia.injection",
     "rdma": "nvidia.rdma",
@@ -30,3 +32,8 @@ def in_force(request: Request, before: Request | None) -> tuple[Request, Wait | 
     edits = ", ".join(_SETTINGS[key] for key in held)
     message = f"waiting for the label {names.PAUSED} to be removed, to take up the policy's {edits}"
     return replace(request, spec=replace(request.spec, **held)), Wait("Paused", message)
+
+
+def with_settings_of(source: NodeSpec, spec: NodeSpec) -> NodeSpec:
+    """Return `spec` with those settings of `source` that a pause holds back."""
+    return replace(spec, **{key: getattr(source, key) for key in _SETTINGS})

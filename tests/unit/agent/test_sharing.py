@@ -28,14 +28,14 @@ async def shared(bench, hardware, **rule):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "resource", "last_id"),
+    ("hardware", "resource", "last_id", "writes"),
     [
-        ("t4", GPU, "{0.uuid}::2"),
-        ("mi210", "amd.com/gpu", "{0.address}::2"),
-        ("flex-170", "gpu.intel.com/i915", "card1-2"),
+        ("t4", GPU, "{0.uuid}::2", []),
+        ("mi210", "amd.com/gpu", "{0.address}::2", [("enforce_isolation", "1")]),
+        ("flex-170", "gpu.intel.com/i915", "card1-2", []),
     ],
 )
-async def test_every_vendor_shares_under_its_own_ids(bench, hardware, resource, last_id):
+async def test_every_vendor_shares_under_its_own_ids(bench, hardware, resource, last_id, writes):
     node = await shared(bench, hardware, replicas=3)
     [gpu] = node.status.gpus
     assert node.offered() == {resource: 3}
@@ -44,7 +44,8 @@ async def test_every_vendor_shares_under_its_own_ids(bench, hardware, resource, 
     assert answers[0].devices
     assert answers[0] == answers[1] == answers[2]
     await node.until(lambda: node.status.gpus[0].holders == ("x/a", "x/b", "x/c"))
-    assert (node.machine.journal, node.asks) == ([], [])
+    written = [(w.path.rpartition(f"/{gpu.address}/")[2], w.data) for w in node.machine.journal]
+    assert (written, node.asks) == (writes, [])
     assert {len(each.devices) for each in node.kubelet.history} == {3}
 
 

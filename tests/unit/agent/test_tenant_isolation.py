@@ -74,13 +74,28 @@ async def test_only_a_time_sliced_gpu_is_isolated_and_before_it_is_offered(bench
     assert (len(node.machine.journal), cleanings(node)) == (1, {})
 
 
-async def test_isolation_is_set_again_after_a_reboot(bench):
+@pytest.mark.parametrize("paused", [False, True])
+async def test_isolation_is_set_again_after_a_reboot(bench, paused):
     node = await bench("mi210", purpose=FIVE_WAYS)
+    await node.settled()
+    node.amend(paused=paused)
     await node.settled()
     await node.reboot()
     assert modes(node) == "0"
     await node.settled("1/1")
     assert modes(node) == "1"
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_an_edit_of_the_isolation_waits_for_the_pause_to_end(bench, isolated):
+    node = await bench("mi210", purpose=FIVE_WAYS, isolate_tenants=isolated)
+    await node.settled()
+    before = modes(node)
+    node.amend(paused=True, isolate_tenants=not isolated)
+    assert "validation.isolateTenants" in await node.waits("Paused")
+    assert modes(node) == before
+    node.amend(paused=False)
+    await node.until(lambda: modes(node) != before)
 
 
 @pytest.mark.parametrize("own", "012")
@@ -105,7 +120,7 @@ def test_a_partition_that_is_gone_gets_its_mode_back_when_it_returns():
 
 
 @pytest.mark.parametrize("setting", ["paused", "observe_only"])
-async def test_a_read_only_node_is_not_written_to(bench, setting):
+async def test_a_read_only_node_gets_back_only_its_isolation_and_only_if_paused(bench, setting):
     node = await bench("mi210+t4", purpose=FIVE_WAYS, healing=Healing())
     await node.settled()
     node.amend(**{setting: True})
@@ -115,7 +130,7 @@ async def test_a_read_only_node_is_not_written_to(bench, setting):
     link = f"/dev/char/{node.machine.boot.majors.nvidia}:0"
     host.make_link(link, "/nowhere")
     await node.more_passes()
-    assert (modes(node), host.read_link(link)) == ("0", "/nowhere")
+    assert (modes(node), host.read_link(link)) == ("1" if setting == "paused" else "0", "/nowhere")
     assert any("/dev/char" in each for each in node.status.warnings) == (setting == "paused")
 
 
