@@ -110,7 +110,7 @@ class Agent:
                 if latest and not self.dra.can_follow(latest.spec.purpose):
                     latest = None
                 if latest and self._memory.request is None and (last_status := reported()):
-                    self._recover(last_status)
+                    self._recover(last_status, latest)
                 if request := latest or self._memory.request:
                     status = await self._pass(request)
                     if latest == requested():
@@ -132,13 +132,13 @@ class Agent:
             self._kubelet.close()
             await self._server.close()
 
-    def _recover(self, status: NodeStatus) -> None:
+    def _recover(self, status: NodeStatus, request: Request) -> None:
         """Take the lost state from the last status. With no stored request, no pass has run yet."""
-        if state := recovery.recover(status, boot_id(self._host)):
+        if state := recovery.recover(status, request, boot_id(self._host)):
             self._memory, self._ledger.book = state, state.book
             self._changer.course = state.course
             self._verifier.faults = dict(state.faults)
-            self.dra.desk.records = dict(state.claims)
+            self.dra.restore(state)
 
     def _is_quiet(self) -> bool:
         busy = self._observer.surveying or self._server.is_busy

@@ -9,29 +9,52 @@ import logging
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.agent.memory import Course, Identity, Memory, Service
-from gpusteward.api.node import GPUStatus, NodeStatus
+from gpusteward.agent.memory import Course, Identity, Memory, Request, Service
+from gpusteward.agent.pause import with_settings_of
+from gpusteward.api.meta import Model
+from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
 
 log = logging.getLogger(__name__)
 
 
+class _Copy(Model, frozen=True):
+    """All that the rest of the status does not say. Nothing in it grows with replicas."""
+
+    state: Memory
+    settings: NodeSpec = NodeSpec()  # only those that a pause holds back
+    setups: dict[str, str] = msgspec.field(default_factory=dict)  # of the served GPUs, by address
+
+
 def encode(state: Memory) -> str:
-    """Return the value of `status.checkpoint`. The status has the news already."""
+    """Return the value of `status.checkpoint`."""
+    course = Course(
+        reached=state.course.reached,
+        begun=state.course.begun,
+        refused=state.course.refused,
+        before_trial=state.course.before_trial,
+        mixed=state.course.mixed,
+        resource_names=state.course.resource_names,
+    )
     book = replace(state.book, news=(), checks=None)
-    kept = Memory(faults=state.faults, book=book, claims=state.claims)
-    return msgspec.json.encode(kept, order="deterministic").decode()
+    copy = _Copy(
+        Memory(faults=state.faults, course=course, book=book, dra=state.dra, claims=state.claims),
+        with_settings_of(state.request.spec, NodeSpec()) if state.request else NodeSpec(),
+        {address: service.setup for address, service in state.course.served.items()},
+    )
+    return msgspec.json.encode(copy, order="deterministic").decode()
 
 
-def recover(status: NodeStatus, boot_id: str) -> Memory | None:
-    """Return the state that a status holds, if any.
+def recover(status: NodeStatus, request: Request, boot_id: str) -> Memory | None:
+    """Return the state that a status holds, if any. `request` is the latest.
 
     One from another boot may be that of another machine with this name, so its GPUs are not
-    expected here. Their records go by UUID, and so do no harm.
+    expected here. Their records go by UUID, and what they served as counts only for a GPU that is
+    found at that address and set up alike.
     """
     if not status.checkpoint:
         return None
     try:
-        state = msgspec.json.decode(status.checkpoint, type=Memory)
+        copy = msgspec.json.decode(status.checkpoint, type=_Copy)
         # Records go by UUID, which a GPU that is off the bus cannot tell.
         identities = {
             gpu.address: _identity(gpu, status.boot_id) for gpu in status.gpus if not gpu.pci.parent
@@ -40,29 +63,32 @@ def recover(status: NodeStatus, boot_id: str) -> Memory | None:
         log.warning("the checkpoint in the GPUNode's status cannot be used: %s", error)
         return None
     log.warning("no state is on disk, so that in the GPUNode's status is used")
-    book = replace(state.book, news=status.news)
-    if status.boot_id != boot_id:
-        return replace(state, book=book)
-    return replace(state, identities=identities, course=_course(status), book=book)
-
-
-def _course(status: NodeStatus) -> Course:
-    """A GPU that is on the bus shows by itself how it is set up."""
-    return Course(
-        served={
-            gpu.address: Service(
-                gpu.mode,
-                shares={device.id: device.share for device in gpu.devices},
-                naming=gpu.naming,
-                merged=gpu.merged,
-                allocation=gpu.allocation,
-                on_demand=gpu.on_demand,
-            )
-            for gpu in status.gpus
-            if gpu.pci.lost and gpu.in_service and gpu.mode
-        },
-        claimed=frozenset(gpu.address for gpu in status.gpus if gpu.claimed),
+    state = replace(
+        copy.state,
+        request=replace(request, spec=with_settings_of(copy.settings, request.spec)),
+        course=replace(copy.state.course, served=_served(status, copy.setups)),
+        book=replace(copy.state.book, news=status.news, checks=copy.settings.checks),
     )
+    if status.boot_id != boot_id:
+        return state
+    claimed = frozenset(gpu.address for gpu in status.gpus if gpu.claimed)
+    return replace(state, identities=identities, course=replace(state.course, claimed=claimed))
+
+
+def _served(status: NodeStatus, setups: dict[str, str]) -> dict[str, Service]:
+    return {
+        gpu.address: Service(
+            gpu.mode,
+            setups[gpu.address],
+            shares={device.id: device.share for device in gpu.devices if not device.selector},
+            naming=gpu.naming,
+            merged=gpu.merged,
+            allocation=gpu.allocation,
+            on_demand=gpu.on_demand,
+        )
+        for gpu in status.gpus
+        if gpu.address in setups and gpu.mode
+    }
 
 
 def _identity(gpu: GPUStatus, boot_id: str) -> Identity:

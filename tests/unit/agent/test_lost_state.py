@@ -6,12 +6,16 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent import memory
+from gpusteward.agent import memory, recovery
 from gpusteward.agent.checkpoint import CheckpointStore
-from gpusteward.agent.memory import Memory
+from gpusteward.agent.memory import Course, Memory, Service
+from gpusteward.api.change import Purpose
 from gpusteward.api.health import Orders
+from gpusteward.api.layout import Share
 from gpusteward.api.mig import Mig
-from gpusteward.api.profile import Rule
+from gpusteward.api.policy import ResourceName
+from gpusteward.api.profile import Rule, Selector
+from gpusteward.api.rollout import LastGood, NodeRollout, Revision
 from gpusteward_lab.hardware.machine import Machine
 from tests.healing import GPU, OFF, eager, listed_as, resets
 
@@ -104,6 +108,102 @@ async def test_an_instance_that_the_kubelet_does_not_show_is_kept(shop, lose):
     await node.until(lambda: not node.instances())
 
 
+REBOOTS = pytest.mark.parametrize("reboots", [False, True], ids=["same boot", "next boot"])
+FOUR_WAYS = Purpose(rules=(Rule(replicas=4),))
+
+
+async def wipe(node, *, reboots):
+    await node.stop()
+    shutil.rmtree(node.options.state_dir)
+    if reboots:
+        node.machine.reboot()
+    node.kubelet.history.clear()
+    node.start()
+
+
+HELD_EDITS = {
+    "an exclusion": {"purpose": Purpose(rules=(Rule(Selector(index=(1,)), exclude=True),))},
+    "a setting": {"resource_names": (ResourceName("*", "gpusteward.io/any"),)},
+}
+
+
+@REBOOTS
+@pytest.mark.parametrize("edit", HELD_EDITS.values(), ids=HELD_EDITS)
+async def test_a_paused_node_goes_on_holding_an_edit_back(bench, edit, reboots):
+    node = await bench("t4:2", purpose=FOUR_WAYS)
+    await node.settled()
+    node.amend(paused=True, **edit)
+    await node.waits("Paused")
+    await wipe(node, reboots=reboots)
+    await node.finds("Proven", "Proven")
+    await node.waits("Paused")
+    assert node.offered() == {GPU: 8}
+
+
+async def test_a_paused_node_goes_on_serving_claims(shop):
+    node = (await shop("t4")).node
+    node.amend(paused=True, purpose=Purpose())
+    await node.waits("Paused")
+    await wipe(node, reboots=False)
+    await node.until(lambda: node.status.claimable == 1)
+    assert node.offered() == {}
+
+
+@REBOOTS
+async def test_a_change_of_sharing_goes_on_waiting_for_its_place(bench, reboots):
+    node = await bench("t4", purpose=FOUR_WAYS)
+    await node.settled()
+    await node.kubelet.admit("job", {GPU: 4})
+    node.granting = False
+    node.amend(purpose=Purpose())
+    await node.waits("Queued")
+    await wipe(node, reboots=reboots)
+    await node.until(lambda: node.status.gpus[0].usable)
+    await node.waits("Queued")
+    assert node.offered() == {GPU: 4}
+
+
+@REBOOTS
+async def test_a_canary_still_returns_to_its_old_layout(bench, reboots):
+    node = await bench("a100")
+    await node.settled()
+    on_trial = NodeRollout(last_good=LastGood(Revision(Purpose())))
+    node.amend(purpose=Purpose(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),)), rollout=on_trial)
+    await node.settled()
+    await wipe(node, reboots=reboots)
+    await node.settled()
+    node.amend(purpose=Purpose(), rollout=NodeRollout())
+    await node.settled()
+    assert (node.machine.gpus[0].mig, node.offered()) == (False, {GPU: 1})
+
+
+@pytest.mark.parametrize("hardware", ["t4", "t4,driver=container"])
+async def test_attempts_and_flaps_outlast_a_reboot_that_wipes_the_folder(bench, hardware):
+    node = await bench(hardware, healing=eager(canary=False))
+    await node.settled()
+    node.machine.fault("xid:48")
+    await node.until(lambda: resets(node) and node.verdicts() == ["Proven"])
+    await node.more_passes()
+    await wipe(node, reboots=True)
+    if "container" in hardware:  # until it has started, the GPU tells no UUID
+        await node.until(lambda: all(node.verdicts()))
+        await node.more_passes()
+        node.machine.start_driver("compute")
+    repairs = (await node.finds("Proven")).gpus[0].repairs
+    assert repairs
+    assert (repairs.attempts, repairs.flaps) == ({"ResetGPU": 1}, 1)
+
+
+def test_the_copy_in_the_status_does_not_grow_with_devices_or_replicas():
+    def size(devices):
+        shares = {f"MIG-{number:036}": Share(replicas=256) for number in range(devices)}
+        service = Service("container", "7 x 1g.10gb", shares)
+        served = {f"0000:{bus:02x}:00.0": service for bus in range(16)}
+        return len(recovery.encode(Memory(course=Course(FOUR_WAYS, served=served))))
+
+    assert size(1) == size(7) < 1024
+
+
 async def test_the_backup_serves_with_no_api_server(bench):
     node = await bench("t4:2", healing=OFF)
     await node.settled()
@@ -126,9 +226,9 @@ async def test_the_files_are_written_only_if_they_change_or_go(bench):
     node = await bench("t4")
     await node.settled()
     await node.more_passes()
-    before = versions()
+    before, checkpoint = versions(), node.status.checkpoint
     await node.more_passes(10)
-    assert (len(before), versions()) == (2, before)
+    assert (len(before), versions(), node.status.checkpoint) == (2, before, checkpoint)
     delete(node.options.state_dir)
     await node.until(lambda: len(versions()) == 2)
 
@@ -165,4 +265,7 @@ async def test_another_machine_of_the_same_name_misses_none_of_the_old_gpus(benc
     await node.settled()
     await node.stop()
     node.machine = Machine("other=t4")
-    assert (await restart_after(shutil.rmtree, node)).summary == "1/1"
+    status = await restart_after(shutil.rmtree, node)
+    assert (status.summary, len(status.gpus), node.offered()) == ("1/1", 1, {GPU: 1})
+    listed = {id for listing in node.kubelet.history for id in listing.devices}
+    assert listed == {node.machine.gpus[0].uuid}

@@ -51,12 +51,12 @@ class ClaimDesk:
     def __init__(
         self,
         cluster: Cluster,
-        records: Mapping[str, Claim],
         on_prepare: Callable[[Sequence[str]], None],
         wake: Callable[[], None],
         clear: Callable[[Sequence[str]], Awaitable[None]],
     ) -> None:
-        self.records = dict(records)  # by UID, or by name if only the kubelet has told of it
+        # By UID, or by name if only the kubelet has told of it.
+        self.records: dict[str, Claim] = {}
         self.spent: set[str] = set()  # names that were given back, and are yet to be removed
         self._cluster = cluster
         self._on_prepare = on_prepare

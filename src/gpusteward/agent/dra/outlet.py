@@ -50,8 +50,8 @@ class DraOutlet:
         wake: Callable[[], None],
         clear: Callable[[Sequence[str]], Awaitable[None]],
     ) -> None:
-        self.support = memory.dra  # the API server's; None until it has been asked
-        self.desk = ClaimDesk(cluster, memory.claims, on_prepare, wake, clear)
+        self.support: DraSupport | None = None  # the API server's; None until it has been asked
+        self.desk = ClaimDesk(cluster, on_prepare, wake, clear)
         self.claimed: Mapping[str, str] = {}
         self._cluster = cluster
         self._wake = wake
@@ -62,8 +62,15 @@ class DraOutlet:
         self._kubelet = KubeletView(silent="it has not been asked")
         self._has_adopted = False
         # Once in use it stays so, since no pod with a claim can end without the plugin.
-        self._in_use = bool(memory.claims or (memory.dra and not memory.dra.obstacle))
-        if memory.dra:
+        self._in_use = False
+        self.restore(memory)
+
+    def restore(self, memory: Memory) -> None:
+        """Take what an earlier agent knew. Call it before the first pass."""
+        self.support = self.support or memory.dra
+        self.desk.records = dict(memory.claims)
+        self._in_use |= bool(memory.claims or (self.support and not self.support.obstacle))
+        if self.support:
             self._needed.set()
 
     def can_follow(self, purpose: Purpose) -> bool:

@@ -25,9 +25,17 @@ class Ledger:
         self.tally: Counter[tuple[str, str]] = Counter()  # of attempts, by address and remedy
 
     def follow(self, cards: Sequence[Card], pods: Mapping[str, str]) -> None:
-        """Of a GPU that has left, only a quarantine is kept: it may be put back."""
+        """Of a GPU that has left, only a quarantine is kept: it may be put back.
+
+        None counts as gone while a GPU has yet to tell its UUID, as before its driver has started.
+        """
         self.pods, old = pods, self.book.cases
-        kept = {key: each for key, each in old.items() if each.quarantine}
+        is_unsure = any(not (card.gpu.uuid or card.gpu.function.virtual) for card in cards)
+        kept = {
+            key: case
+            for key, case in old.items()
+            if case.quarantine or (is_unsure and not _is_address(key))
+        }
         for card in cards:  # its UUID may have become known, or have replaced a partition's
             keys = [key for key in (card.former_uuid, case_key(card), card.address) if key in old]
             kept = {key: case for key, case in kept.items() if key not in keys}
@@ -71,3 +79,7 @@ class Ledger:
     def _store(self, card: Card, case: Case) -> None:
         cases = self.book.cases | {case_key(card): case}
         self.book = replace(self.book, cases={k: v for k, v in cases.items() if v != Case()})
+
+
+def _is_address(key: str) -> bool:
+    return ":" in key
