@@ -1,6 +1,6 @@
 """What a pass has found and done, and each GPU's status by that. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -49,6 +49,9 @@ class Facts:
     # Why each GPU, by its address, is left to its vendor's DRA driver, and the steps that wait.
     rival_gpus: Mapping[str, str] = field(default_factory=dict)
     postponed_steps: Sequence[Step] = ()
+    # Of the ids in `pods`: those held with admin access, and those whose container waits.
+    admin_ids: Collection[str] = ()
+    waiting_ids: Collection[str] = ()
 
     @property
     def delivered(self) -> bool:
@@ -73,8 +76,7 @@ def gpu_statuses(facts: Facts) -> tuple[GPUStatus, ...]:
 
 
 def _gpu_status(card: Card, facts: Facts) -> GPUStatus:
-    # GPUs that share an IOMMU group all show the one device that they are offered as.
-    holders = {id: (pod,) for id, pod in facts.pods.items()} | device_holders(card, facts.pods)
+    holders = _holders(card, facts.pods)
     devices = tuple(
         _device_status(
             card, each.device, facts, holders.get(each.key, ()), objection(each, facts.proofs)
@@ -83,7 +85,11 @@ def _gpu_status(card: Card, facts: Facts) -> GPUStatus:
         if each.device
     )
     pods = {pod for each in devices for pod in each.holders}
-    taken = {each.id for each in devices if each.holders}
+    tenants = holders
+    if facts.admin_ids:
+        own = {id: pod for id, pod in facts.pods.items() if id not in facts.admin_ids}
+        tenants = _holders(card, own)
+    taken = {each.id for each in devices if each.id in tenants}
     views = {view.device.id for own, view in facts.picture.overviews if own.vendor is card.vendor}
     return replace(
         card.described(),
@@ -93,6 +99,11 @@ def _gpu_status(card: Card, facts: Facts) -> GPUStatus:
         holders=tuple(sorted(pods)),
         monitors=tuple(sorted({facts.pods[id] for id in views & facts.pods.keys()})),
     )
+
+
+def _holders(card: Card, pods: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """GPUs that share an IOMMU group all show the one device that they are offered as."""
+    return {id: (pod,) for id, pod in pods.items()} | device_holders(card, pods)
 
 
 def _device_status(

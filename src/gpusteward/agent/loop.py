@@ -38,7 +38,7 @@ from gpusteward.api.policy import seconds
 from gpusteward.backoff import backoff
 from gpusteward.host.base import Host
 from gpusteward.host.devices import boot_id
-from gpusteward.host.holders import pod_names
+from gpusteward.host.holders import live_pod_names
 from gpusteward.kubelet.checkpoint import DeviceCheckpoint
 from gpusteward.kubelet.endpoint import KUBELET_SOCKET
 from gpusteward.kubelet.podresources import KubeletView, PodResources
@@ -83,7 +83,7 @@ class Agent:
         self._kubelet = PodResources(
             options.pod_resources_dir,
             DeviceCheckpoint(options.plugin_dir).entries,
-            lambda: pod_names(host),
+            lambda: live_pod_names(host),
         )
         self._kubelet_said = KubeletView()
         self._vendor_plugins = VendorPlugins(options.plugin_dir)
@@ -200,7 +200,7 @@ class Agent:
             kubelet,
             current,
             searched,
-            rivals,
+            self._rivals,
         )
         if spec.observe_only:
             facts = await self._server.observe(moment, hands_off, self._verifier.run)

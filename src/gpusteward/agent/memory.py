@@ -44,6 +44,7 @@ class Proof(Model, frozen=True):
     checked_at: float = 0.0  # on the monotonic clock, which is as long-lived as a fingerprint
     setbacks: int = 0  # checks in a row that were not a full pass
     shallow: bool = False  # its kernel or its checks were left out, as a pod held the device
+    lacks_only_checks: bool = False  # it is shallow, but as deep as a probe goes beside tenants
 
 
 class Request(Model, frozen=True):

@@ -221,7 +221,9 @@ class Desk:
         except TimeoutError:
             return awaited
         if objection := self.objection(resource, ids, held=True):
+            self._gate.refused.update(ids)
             return objection
+        self._gate.refused.difference_update(ids)
         if new := self._gate.unstarted.intersection(ids):
             devices = [device for id in new for device in self._devices(id)]
             self._on_allocate(devices)

@@ -56,7 +56,14 @@ def stranded(facts: Facts, gpus: Sequence[GPUStatus]) -> list[StrandedPod]:
 def _stranded_on(card: Card, gpu: GPUStatus, facts: Facts) -> Iterator[StrandedPod]:
     proofs = {subject.key: proof_of(subject, facts.proofs) for subject in card.subjects}
     for device in gpu.devices:
-        if (proof := proofs.get(device.id)) and _blocks_for_long(proof):
+        proof = proofs.get(device.id)
+        if proof and proof.finding.reason == reasons.DRAINED:
+            # The drain would wait for ever for a Job that it keeps from starting.
+            waiting = {facts.pods[id] for id in facts.waiting_ids if id in facts.pods}
+            cause = f"{gpu.title} is drained for maintenance"
+            pods = waiting.intersection(device.holders)
+            yield from (StrandedPod(pod, cause, device.resource) for pod in pods)
+        elif proof and _blocks_for_long(proof):
             cause = clip(f"{gpu.title} has failed: {proof.finding.message}")
             dead = _cause(gpu, proof.finding.reason) in DEAD
             yield from (StrandedPod(pod, cause, device.resource, dead) for pod in device.holders)

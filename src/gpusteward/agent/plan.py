@@ -62,8 +62,9 @@ class Situation:
     now: float = 0.0
     withheld: Collection[str] = ()  # the addresses of GPUs that are being emptied
     kept: Collection[str] = ()  # the ids of their devices that serve on
-    awaited: Collection[str] = ()  # the ids of devices that a new pod needs a full probe of
+    awaited: Collection[str] = ()  # the ids of devices that a new pod needs a kernel on
     spares_held: bool = False  # not even a fault gets a held device a kernel
+    beside_tenants: Collection[str] = ()  # those of the awaited ones that other pods run on
 
 
 def plan(situation: Situation, files: Collection[File], interval: float) -> list[Chore]:
@@ -92,18 +93,25 @@ def proof_of(subject: Subject, proofs: Mapping[str, Proof]) -> Proof | None:
     return proof if proof and proof.fingerprint == subject.fingerprint else None
 
 
-def is_fresh(proof: Proof | None, asked_at: float, interval: float) -> bool:
+def is_fresh(
+    proof: Proof | None, asked_at: float, interval: float, *, beside_tenants: bool = False
+) -> bool:
     """Whether a pod that has waited since `asked_at` may start on this proof.
 
     If the GPU itself is too busy for a kernel, one try for that pod is all that can be done.
     """
-    if proof is None or proof.shallow or not proof.finding.passed:
+    if proof is None or not proof.finding.passed:
         return False
-    return proof.checked_at > asked_at - (0 if proof.finding.deferred else interval)
+    if beside_tenants and proof.lacks_only_checks:
+        return proof.checked_at > asked_at - interval
+    most_age = 0 if proof.finding.deferred else interval
+    return not proof.shallow and proof.checked_at > asked_at - most_age
 
 
 def _is_fair_game(subject: Subject, situation: Situation) -> bool:
     proof = proof_of(subject, situation.proofs)
+    if proof and proof.finding.passed and subject.key in situation.beside_tenants:
+        return False  # a check may be a burn-in
     is_faulty = proof is not None and proof.finding.result == "Fault"
     return subject.key not in situation.held or (is_faulty and not situation.spares_held)
 
@@ -112,7 +120,7 @@ def _due(card: Card, subject: Subject, situation: Situation, interval: float) ->
     if subject.problem or subject.overall or not subject.fingerprint:
         return None
     proof, depth = proof_of(subject, situation.proofs), card.deepest
-    if subject.key in situation.held:
+    if subject.key in situation.held and subject.key not in situation.awaited:
         # A kernel takes memory and time from whoever has the GPU; only a fault is worth that.
         # And a VM cannot start while a probe has its group open.
         if proof and proof.finding.passed and (depth == "compute" or card.gpu.mode != CONTAINER):

@@ -20,11 +20,13 @@ class PreStartGate:
 
     def __init__(self, unstarted: Collection[str]) -> None:
         self.unstarted = set(unstarted)  # ids that were allocated, and that no container has used
+        self.refused: set[str] = set()  # ids whose container was refused its latest start
         self._called_at: dict[str, float] = {}  # by id: the first call, which a retry goes on from
         self._in_use: set[str] = set()  # devices that a container has been started on
         self._searched: set[str] = set()  # devices that no container has used since their search
         self._proofs: dict[str, Proof | None] = {}
         self._shared: set[str] = set()
+        self._under_mps: set[str] = set()
         self._interval: float | None = None
         self._updated_at = 0.0
 
@@ -46,23 +48,31 @@ class PreStartGate:
         """Return the devices of these ids that have changed hands without being seen free."""
         return held_devices(picture, self.unstarted.intersection(unstarted)) - self._searched
 
+    def in_use(self, picture: Picture, held: Collection[str]) -> set[str]:
+        """Return the devices on which a pod has started."""
+        return held_devices(picture, set(held) - self.unstarted)
+
     def to_prove(
         self, picture: Picture, proofs: Mapping[str, Proof], held: Collection[str]
     ) -> set[str]:
-        """Return the devices that a container waits for, and that may and must have a full probe.
+        """Return the devices that a container waits for, and that may and must have a kernel.
 
-        A shared device that has another tenant is left alone.
+        A waiting pod has yet to take its share of a time-sliced device, so the probe can have that.
+        Under MPS, a kernel that faults would end the work of the other tenants.
         """
         if self._interval is None or not self._called_at:
             return set()
-        in_use = held_devices(picture, set(held) - self.unstarted)
+        in_use = self.in_use(picture, held)
+        spared = in_use & _under_mps(picture)
         current = {subject.key: proof_of(subject, proofs) for _, subject in picture.subjects()}
         return {
             device
             for id, called_at in self._called_at.items()
             if id in held
-            for device in held_devices(picture, [id]) - in_use
-            if not is_fresh(current.get(device), called_at, self._interval)
+            for device in held_devices(picture, [id]) - spared
+            if not is_fresh(
+                current.get(device), called_at, self._interval, beside_tenants=device in in_use
+            )
         }
 
     def update(
@@ -82,7 +92,7 @@ class PreStartGate:
             for device, share in card.shares.items()
             if share.replicas > 1
         }
-        self._in_use = held_devices(picture, set(held) - self.unstarted)
+        self._under_mps, self._in_use = _under_mps(picture), self.in_use(picture, held)
         # Every pass searches the free devices, as far as their nodes are known.
         free = self._proofs.keys() - held_devices(picture, held)
         known = {
@@ -95,6 +105,7 @@ class PreStartGate:
     def forget_others(self, ids: Collection[str]) -> None:
         """Drop the allocations of devices that no longer exist."""
         self.unstarted.intersection_update(ids)
+        self.refused.intersection_update(ids)
         self._called_at = {id: at for id, at in self._called_at.items() if id in ids}
 
     def waits_for(self, id: str, devices: Collection[str]) -> str:
@@ -112,6 +123,13 @@ class PreStartGate:
                 return f"{id} is being searched for the processes of earlier pods"
             # The other tenant may have ended since the last pass.
             has_other_tenant = device in self._in_use and self._updated_at > called_at
-            if not (has_other_tenant or is_fresh(proof, called_at, self._interval)):
+            if has_other_tenant and device in self._under_mps:
+                continue
+            if not is_fresh(proof, called_at, self._interval, beside_tenants=has_other_tenant):
                 return f"{id} is being checked before its next pod; the kubelet tries again"
         return ""
+
+
+def _under_mps(picture: Picture) -> set[str]:
+    shares = (item for card in picture.cards for item in card.shares.items())
+    return {device for device, share in shares if share.strategy == "mps"}

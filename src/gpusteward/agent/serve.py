@@ -128,7 +128,9 @@ class Server:
         self.listed = frozenset(d.resource for d in deliveries if d.listings or not d.confirmed)
         self._has_rival = any(delivery.rival for delivery in deliveries)
         warnings, pods = [failures.get(Link, ""), unlinked], moment.kubelet.pods
-        return Facts(picture, proofs, offers, pods, deliveries, choice, warnings, stock=stock)
+        facts = Facts(picture, proofs, offers, pods, deliveries, choice, warnings, stock=stock)
+        waiting = self.gate.unstarted | self.gate.refused
+        return replace(facts, admin_ids=moment.kubelet.admin_ids, waiting_ids=waiting)
 
     async def observe(
         self, moment: Moment, hands_off: Collection[str], start: Callable[[Sequence[Probe]], None]
@@ -136,6 +138,8 @@ class Server:
         """Only probe, and withdraw what was offered. No GPU of a `hands_off` vendor is opened."""
         picture, kubelet = moment.now.picture, moment.kubelet
         held = devices_in_use(picture, kubelet) | held_devices(picture, self.held(kubelet))
+        # The kubelet does not show all of a rival's claims.
+        held |= {s.key for card, s in picture.subjects() if card.vendor.name in moment.rivals}
         situation = Situation(picture, moment.proofs, held, now=time.monotonic(), spares_held=True)
         chores = plan(situation, (), seconds(moment.request.spec.probe_interval))
         probes = (chore for chore in chores if isinstance(chore, Probe))
@@ -183,16 +187,27 @@ class Server:
         held, clock = held_devices(picture, given), time.monotonic()
         # While a repair waits for a pod, the GPU may yet recover by itself.
         watched = {*course.keeps, *(held if now.plan.repair else ())}
-        full = held.difference(*(open_devices(card, given) for card in picture.cards))
+        tenants = given.keys() - moment.kubelet.admin_ids
+        taken = held_devices(picture, tenants)
+        full = taken.difference(*(open_devices(card, tenants) for card in picture.cards))
         self.awaited = self.gate.to_prove(picture, moment.proofs, given)
-        self.awaited |= self.dra.desk.to_prove(picture, moment.proofs) - held
-        full -= self.awaited
+        beside_tenants = self.awaited & self.gate.in_use(picture, given)
+        self.awaited |= self.dra.desk.to_prove(picture, moment.proofs) - taken
+        full -= self.awaited - beside_tenants
         wanted = injector.files(picture, on_disk, self._runtime)
         if picture.labels is not None:  # or the agent has only just started
             wanted += injector.claim_files(wares, on_disk, self._runtime)
         ours = without_rivals(picture, moment.rivals)
         situation = Situation(
-            ours, moment.proofs, full, on_disk, clock, course.withheld, watched, self.awaited
+            ours,
+            moment.proofs,
+            full,
+            on_disk,
+            clock,
+            course.withheld,
+            watched,
+            self.awaited,
+            beside_tenants=beside_tenants,
         )
         return plan(situation, wanted, seconds(moment.request.spec.probe_interval))
 

@@ -175,7 +175,7 @@ class Verifier:
     async def _probe(self, probe: Probe) -> None:
         card, subject = probe.card, probe.subject
         assert subject.device is not None
-        concerned = [subject]
+        concerned, shallow, lacks_only_checks = [subject], False, False
         try:
             if subject.device.guest:
                 finding = await guests.probe(self._host, subject.device)
@@ -184,9 +184,13 @@ class Verifier:
                 finding = await card.vendor.probe(
                     self._host, card.gpu, subject.device, access, probe.depth
                 )
+            is_deepest = probe.depth == card.deepest
+            shallow = bool(finding.deferred) and not (probe.idle or is_deepest)
             if card.checks and finding.passed and probe.idle and not finding.deferred:
                 finding = await checks.run(self._host, card, subject.device, finding)
             elif card.checks and finding.passed:
+                lacks_only_checks = is_deepest and not finding.deferred
+                shallow = lacks_only_checks or not (probe.idle or is_deepest)
                 finding = checks.put_off(card, finding)
         except TaskError as error:
             finding = task_failure("the probe", error)
@@ -194,7 +198,7 @@ class Verifier:
                 concerned = [each for each in card.subjects if not each.problem]
         self.tally[card.address, finding.result] += 1
         for each in concerned:
-            self._record(card, each, finding, shallow=bool(finding.deferred) and not probe.idle)
+            self._record(card, each, finding, shallow=shallow, lacks_only_checks=lacks_only_checks)
             self._recorded.add(each.key)
             self._unproven.pop(each.key, None)
         del self._running[subject.key]
@@ -202,7 +206,13 @@ class Verifier:
         self._wake()
 
     def _record(
-        self, card: Card, subject: Subject, finding: Finding, *, shallow: bool = False
+        self,
+        card: Card,
+        subject: Subject,
+        finding: Finding,
+        *,
+        shallow: bool = False,
+        lacks_only_checks: bool = False,
     ) -> None:
         finding, open_fault = weigh(finding, self.faults.pop(subject.key, None))
         if open_fault:
@@ -211,7 +221,9 @@ class Verifier:
         if before is None or before.finding.reason != finding.reason:
             _log(card, subject, finding)
         proof = judge(before, subject.fingerprint, finding, time.monotonic(), timestamp())
-        self.proofs[subject.key] = replace(proof, shallow=shallow)
+        self.proofs[subject.key] = replace(
+            proof, shallow=shallow, lacks_only_checks=lacks_only_checks
+        )
 
 
 def _kind(probe: Probe) -> tuple[str, str, bool]:

@@ -10,6 +10,7 @@ from gpusteward.host.devices import Numbers, node_numbers
 # systemd's cgroup driver writes _ for -, and a static pod's UID has neither.
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
 _POD_LOGS = "/var/log/pods"  # the kubelet names each folder namespace_name_uid
+_CGROUPS, _CGROUPS_V1 = "/sys/fs/cgroup", "/sys/fs/cgroup/memory"
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # the same number on every kernel
 
 
@@ -51,6 +52,30 @@ def pod_names(host: Host) -> dict[str, str]:
     """Return the node's pods as namespace/name, by UID."""
     parts = (name.split("_") for name in host.names(_POD_LOGS))
     return {each[2]: f"{each[0]}/{each[1]}" for each in parts if len(each) == 3}
+
+
+def live_pod_names(host: Host) -> dict[str, str]:
+    """Return what `pod_names` does, less the pods that have completed.
+
+    Such a pod keeps its logs, but the kubelet removes its cgroup. If no pod's cgroup is to be
+    found, as with `cgroupsPerQOS: false`, every pod counts as alive.
+    """
+    matches = filter(None, map(_POD.search, _kubepods_cgroups(host)))
+    uids = {match[1].replace("_", "-") for match in matches}
+    return {uid: name for uid, name in pod_names(host).items() if uid in uids or not uids}
+
+
+def _kubepods_cgroups(host: Host) -> Iterator[str]:
+    """Name the cgroups in kubepods and its QoS classes. It may be one level down, in cgroupRoot."""
+
+    def children(folder: str) -> list[str]:
+        names = (name for name in host.names(folder) if "." not in name.removesuffix(".slice"))
+        return [f"{folder}/{name}" for name in names]
+
+    for top in children(_CGROUPS_V1 if host.find(_CGROUPS_V1) else _CGROUPS):
+        for kubepods in [top] if "kubepods" in top else children(top):
+            for path in children(kubepods) if "kubepods" in kubepods else ():
+                yield from [path] if _POD.search(path) else children(path)
 
 
 def mapped_files(host: Host, pid: int) -> list[str]:

@@ -25,6 +25,7 @@ class Holder(NamedTuple):
     resource: str
     pod: str  # namespace/name
     container: str = ""
+    admin: bool = False  # by a claim with admin access, which keeps the device from nobody
 
 
 class Use(NamedTuple):
@@ -51,6 +52,10 @@ class KubeletView:
         return {device_id for each in self.allocatable.values() for device_id in each}
 
     @property
+    def admin_ids(self) -> set[str]:
+        return {device_id for device_id, holder in self.holders.items() if holder.admin}
+
+    @property
     def pods(self) -> dict[str, str]:
         return {device_id: holder.pod for device_id, holder in self.holders.items()}
 
@@ -62,7 +67,10 @@ class PodResources:
         checkpoint: Callable[[], Iterable[Entry]] = list,
         pod_names: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
-        """`pod_names` returns the node's pods as namespace/name, by UID."""
+        """`pod_names` returns the pods that have not completed, as namespace/name by UID.
+
+        Kubelets without KubeletPodResourcesListUseActivePods go on listing the others.
+        """
         self._checkpoint = checkpoint
         self._pod_names = pod_names
         self._socket = folder / "kubelet.sock"

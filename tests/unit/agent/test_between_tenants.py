@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent import offer, prestart, serve, verify
+from gpusteward.agent import offer, plan, prestart, serve, verify
 from gpusteward.agent.dra import desk
 from gpusteward.api.change import Purpose
-from gpusteward.api.policy import Check
+from gpusteward.api.health import Orders
+from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.host.native import TaskTimeoutError
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -18,6 +19,7 @@ from gpusteward_lab.light.plugin import PluginError
 from tests.healing import GPU
 
 CHECK = Check("burn-in", ("burn-in",), timeout="10m")
+TWO_WAYS = Purpose(rules=(Rule(replicas=2),))
 
 
 @pytest.fixture
@@ -181,20 +183,92 @@ async def test_only_a_pods_first_container_waits_for_a_kernel(bench, an_hour_pas
     assert node.machine.launches == {0: 2}
 
 
-async def test_a_shared_gpu_is_proven_only_for_a_pod_that_is_alone_on_it(bench, an_hour_passes):
-    node = await bench("t4", purpose=Purpose(rules=(Rule(replicas=2),)))
+async def test_a_full_time_sliced_gpu_that_breaks_starts_no_further_pod(bench, an_hour_passes):
+    node = await bench("t4", purpose=TWO_WAYS)
     await node.settled()
     for pod in ("one", "two"):
-        await node.kubelet.admit(pod, {GPU: 1})
-    an_hour_passes()
-    await asyncio.gather(node.kubelet.pre_start("one"), node.kubelet.pre_start("two"))
-    assert node.machine.launches == {0: 2}
-
+        await start(node, pod)
+    await node.more_passes()
+    node.machine.fault("compute-broken")
     await hand_over(node, "two", "three")
+    an_hour_passes()
+    with pytest.raises(PluginError, match="values wrong"):
+        await node.kubelet.pre_start("three")
+    await node.until(lambda: ("default/three", GPU, False) in stranded(node))
+
+
+@pytest.mark.parametrize(
+    ("hardware", "resource", "kernels"), [("t4", GPU, 1), ("mi210", "amd.com/gpu", 0)]
+)
+async def test_beside_other_tenants_a_kernel_runs_once_an_interval_and_no_check(
+    bench, an_hour_passes, burn_in, monkeypatch, hardware, resource, kernels
+):
+    async def starts(*pods):
+        """Return how many kernels and checks have run for these pods."""
+        before = sum(node.machine.launches.values()), burn_in.runs
+        await asyncio.gather(*map(node.kubelet.pre_start, pods))
+        await node.more_passes()
+        return sum(node.machine.launches.values()) - before[0], burn_in.runs - before[1]
+
+    # Or a routine probe could catch up on the checks in the moment that a replica is free.
+    monkeypatch.setattr(plan, "backoff", lambda *_: 3000)
+    node = await bench(hardware, purpose=TWO_WAYS, checks=(CHECK,))
+    await node.settled()
+    for pod in "ab":
+        await node.kubelet.admit(pod, {resource: 1})
     await node.more_passes()
     an_hour_passes()
-    await node.kubelet.pre_start("three")
-    assert node.machine.launches == {0: 2}
+    assert await starts("a", "b") == (kernels, 1)
+
+    await hand_over(node, "b", "c", resource)
+    await node.more_passes()
+    an_hour_passes()
+    assert await starts("c") == (kernels, 0)
+    await hand_over(node, "c", "d", resource)
+    assert await starts("d") == (0, 0)
+
+    await hand_over(node, "a", "e", resource)
+    await hand_over(node, "d", "f", resource)
+    assert await starts("e", "f") == (kernels, 1)
+
+
+async def test_a_pod_starts_with_no_kernel_beside_a_tenant_that_needs_the_memory(
+    bench, an_hour_passes
+):
+    node = await bench("t4", purpose=TWO_WAYS)
+    await node.settled()
+    await start(node, "large")
+    node.machine.start_process("train", 0, memory=13 << 30)
+    await node.kubelet.admit("next", {GPU: 1})
+    await node.more_passes()
+    an_hour_passes()
+    await node.kubelet.pre_start("next")
+    await node.finds("Busy")
+    assert node.machine.launches == {0: 1}
+
+
+async def test_only_the_pods_that_cannot_start_on_a_drained_gpu_are_named(bench):
+    node = await bench("t4", purpose=TWO_WAYS, healing=Healing())
+    await node.settled()
+    await start(node, "running")
+    await node.kubelet.admit("job", {GPU: 1})
+    node.amend(orders=Orders(drain=("0",)))
+    await node.waits("Emptying")
+    assert stranded(node) == [("default/job", GPU, False)]
+    assert node.status.stranded[0].cause.endswith(") is drained for maintenance")
+
+    for pod in ("job", "running"):  # a container that restarts is refused too
+        with pytest.raises(PluginError, match="it is drained"):
+            await node.kubelet.pre_start(pod)
+    await node.until(lambda: len(stranded(node)) == 2)
+
+    node.amend(orders=Orders())
+    await node.finds("Proven")
+    for pod in ("job", "running"):
+        await node.kubelet.pre_start(pod)
+    node.amend(orders=Orders(drain=("0",)))
+    await node.waits("Emptying")
+    assert stranded(node) == []
 
 
 async def test_without_the_setting_a_pod_starts_on_an_old_proof(bench, an_hour_passes):
@@ -286,6 +360,57 @@ async def test_a_gpu_that_only_an_init_container_has_is_held(bench, an_hour_pass
     assert "pod default/pod to end" in await node.waits("Emptying")
     node.kubelet.release("pod")  # which leaves its logs, and its entry in the checkpoint
     await node.until(lambda: node.bindings() == ["vfio-pci"])
+
+
+POD_CGROUPS = {
+    "cgroupfs": "kubepods/burstable/pod{}",
+    "guaranteed": "kubepods/pod{}",
+    "systemd": "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{}.slice",
+    "cgroupRoot": "kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{}.slice",
+    "v1": "memory/kubepods/burstable/pod{}",
+}
+
+
+@pytest.mark.parametrize("layout", POD_CGROUPS.values(), ids=POD_CGROUPS)
+async def test_a_completed_pod_that_is_still_listed_gives_up_its_init_containers_gpu(bench, layout):
+    def cgroup(uid):
+        return "/sys/fs/cgroup/" + layout.format(uid.replace("-", "_") if "." in layout else uid)
+
+    node = await bench("t4")
+    await node.settled()
+    await node.kubelet.admit("pod", {GPU: 1}, "convert", init=True)
+    await node.kubelet.admit("pod", {})
+    own = cgroup(node.kubelet.uids["default/pod"])
+    for folder in (cgroup("0" * 32), own):
+        node.machine.override(folder, Folder())
+    sandbox(node, "pod")
+    await node.until(lambda: node.status.gpus[0].holders == ("default/pod",))
+    node.machine.restore(own)
+    await node.until(lambda: not node.status.gpus[0].holders)
+
+
+async def test_a_claim_with_admin_access_puts_off_no_routine_probe(shop, an_hour_passes):
+    node = await shop("t4")
+    await node.prepare("monitor", *node.api.shown, admin=True)
+    await node.until(lambda: node.status.gpus[0].holders)
+    assert node.status.gpus[0].verdict.deferred == ()
+    node.machine.fault("compute-broken")
+    an_hour_passes()
+    await node.finds("WrongResult")
+
+
+async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(shop, an_hour_passes):
+    node = await shop("t4")
+    await node.prepare("monitor", *node.api.shown, admin=True)
+    await node.prepare("first", *node.api.shown)
+    await node.more_passes()
+    node.machine.fault("compute-broken")
+    an_hour_passes()
+    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    assert node.machine.launches == {0: 1}
+    await node.end("first")
+    with pytest.raises(PluginError, match="values wrong"):
+        await node.prepare("next")
 
 
 async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from gpusteward.agent import prestart
 from gpusteward.api.change import OperandUse, Purpose
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
@@ -72,6 +75,19 @@ async def client(node, pod, resource=GPU):
 def threads(node):
     found = {each.gpus[0].index: each.threads for each in simulated.daemons(node.machine)}
     return dict(sorted(found.items()))
+
+
+async def test_no_kernel_runs_for_a_pod_that_joins_another(sharing, monkeypatch):
+    node = await sharing("t4", mps(2))
+    await node.settled("1/1")
+    for pod in ("first", "second"):
+        await node.kubelet.admit(pod, {GPU: 1})
+    await node.kubelet.pre_start("first")
+    before = dict(node.machine.launches)
+    an_hour_later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+    monkeypatch.setattr(prestart, "time", an_hour_later)
+    await node.kubelet.pre_start("second")
+    assert node.machine.launches == before
 
 
 async def test_each_gpu_has_its_own_count_and_is_proven_through_its_daemon(sharing):

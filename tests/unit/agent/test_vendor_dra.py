@@ -10,6 +10,7 @@ from gpusteward.agent.observe import Observer
 from gpusteward.api.change import Build, OperandUse, Purpose
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
+from gpusteward.api.policy import Check
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.kubelet.podresources import KubeletView
 from gpusteward.kubelet.proto.podresources_pb2 import DynamicResource
@@ -210,6 +211,14 @@ async def test_no_kernel_runs_to_see_whether_a_fault_has_ended(bench, driver):
     before = probes.total()
     await node.until(lambda: probes.total() > before)
     assert (node.machine.launches[0], node.verdicts()) == (launches, ["WrongResult"])
+
+
+async def test_an_observing_agent_runs_no_kernel_and_no_check_on_its_gpus(bench, driver):
+    check = Check("absent", ("/no/such/program",), vendors=("nvidia",))
+    node = await bench("t4", prepare=driver().listen, observe_only=True, checks=(check,))
+    [gpu] = (await node.until(lambda: all(node.verdicts()))).gpus
+    assert (gpu.verdict.result, gpu.verdict.deferred) == ("Pass", ("compute",))
+    assert node.machine.launches == {0: 0}
 
 
 async def test_the_slices_are_emptied_and_no_instance_is_made_or_destroyed(shop, driver):

@@ -45,7 +45,7 @@ def holdings(
     """
     holders: dict[str, Holder] = {}
     claimed: dict[str, str] = {}
-    for claim, card, device in _claimed(claims, picture):
+    for claim, pick, card, device in _claimed(claims, picture):
         claimed.setdefault(device.id, claim.key)
         ids = (replica_id(card, device.id, place) for place in range(1, MAX_REPLICAS))
         free = (
@@ -54,18 +54,20 @@ def holdings(
             if id not in holders and id not in kubelet.holders
         )
         for holder, id in zip(_holders(claim, kubelet.uses), free, strict=False):
-            holders[id] = holder
+            holders[id] = holder._replace(admin=pick.admin)
     return holders, claimed
 
 
-def _claimed(claims: Sequence[Claim], picture: Picture) -> Iterator[tuple[Claim, Card, Device]]:
+def _claimed(
+    claims: Sequence[Claim], picture: Picture
+) -> Iterator[tuple[Claim, Pick, Card, Device]]:
     devices = [(card, each) for card in picture.cards for each in card.gpu.devices if claims]
     by_name = {name_of(card, each): (card, each) for card, each in devices if each.access.nodes}
     remembered = {each.id: (card, each) for card, each in devices if not each.access.nodes}
     for claim in claims:
         for pick in claim.picks:
             if found := by_name.get(pick.name) or remembered.get(pick.id):
-                yield claim, *found
+                yield claim, pick, *found
 
 
 def _holders(claim: Claim, uses: Sequence[Use]) -> list[Holder]:

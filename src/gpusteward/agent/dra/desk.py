@@ -186,13 +186,13 @@ class ClaimDesk:
             if request.waits_for or request.claim.key in keys:
                 request.free_since, request.unproven = None, ()
             else:
-                request.waits_for = self._between_tenants(request, shop, prepared)
+                request.waits_for = self._between_tenants(request, shop)
             request.ready = () if request.waits_for else self._admit(uid, request.claim, shop)
             if request.hopeless:
                 request.refuse(request.waits_for)
         return taken.keys() - self.spent
 
-    def _between_tenants(self, request: _Request, shop: Shop, prepared: Sequence[Claim]) -> str:
+    def _between_tenants(self, request: _Request, shop: Shop) -> str:
         """Say what a new claim waits for, although its devices are free and have passed."""
         if shop.interval is None:
             request.free_since, request.unproven = None, ()
@@ -203,12 +203,10 @@ class ClaimDesk:
         if request.free_since is None:
             request.free_since = time.monotonic()
         self._interval = shop.interval
-        in_use = {pick.name for claim in prepared for pick in claim.picks}  # with admin access
         proofs = {each.key: proof_of(each, shop.proofs) for _, each in shop.picture.subjects()}
         stale = {
             pick.id: pick.name
             for pick in own
-            if pick.name not in in_use
             if not is_fresh(proofs.get(pick.id), request.free_since, shop.interval)
         }
         if stale.keys() - request.unproven:
