@@ -38,7 +38,7 @@ from gpusteward.api.policy import seconds
 from gpusteward.backoff import backoff
 from gpusteward.host.base import Host
 from gpusteward.host.devices import boot_id
-from gpusteward.host.holders import pod_names
+from gpusteward.host.holders import live_pod_names
 from gpusteward.kubelet.checkpoint import DeviceCheckpoint
 from gpusteward.kubelet.endpoint import KUBELET_SOCKET
 from gpusteward.kubelet.podresources import KubeletView, PodResources
@@ -83,7 +83,7 @@ class Agent:
         self._kubelet = PodResources(
             options.pod_resources_dir,
             DeviceCheckpoint(options.plugin_dir).entries,
-            lambda: pod_names(host),
+            lambda: live_pod_names(host),
         )
         self._kubelet_said = KubeletView()
         self._vendor_plugins = VendorPlugins(options.plugin_dir)
@@ -110,7 +110,7 @@ class Agent:
                 if latest and not self.dra.can_follow(latest.spec.purpose):
                     latest = None
                 if latest and self._memory.request is None and (last_status := reported()):
-                    self._recover(last_status)
+                    self._recover(last_status, latest)
                 if request := latest or self._memory.request:
                     status = await self._pass(request)
                     if latest == requested():
@@ -132,13 +132,13 @@ class Agent:
             self._kubelet.close()
             await self._server.close()
 
-    def _recover(self, status: NodeStatus) -> None:
+    def _recover(self, status: NodeStatus, request: Request) -> None:
         """Take the lost state from the last status. With no stored request, no pass has run yet."""
-        if state := recovery.recover(status, boot_id(self._host)):
+        if state := recovery.recover(status, request, boot_id(self._host)):
             self._memory, self._ledger.book = state, state.book
             self._changer.course = state.course
             self._verifier.faults = dict(state.faults)
-            self.dra.desk.records = dict(state.claims)
+            self.dra.restore(state)
 
     def _is_quiet(self) -> bool:
         busy = self._observer.surveying or self._server.is_busy
@@ -200,7 +200,7 @@ class Agent:
             kubelet,
             current,
             searched,
-            rivals,
+            self._rivals,
         )
         if spec.observe_only:
             facts = await self._server.observe(moment, hands_off, self._verifier.run)
