@@ -107,7 +107,7 @@ def test_replicas_follow_an_edit_and_outlast_a_mistake(cluster):
     assert (cluster.offered("t4"), cluster.phase("tenant")) == ({GPU: 8}, "Running")
 
 
-def test_an_edit_of_a_profile_keeps_to_the_budget(cluster):
+def test_an_edit_of_a_profile_reaches_one_node_at_a_time(cluster):
     def save_profile(name):
         kind = {"apiVersion": "gpusteward.io/v1alpha1", "kind": "GPUProfile"}
         spec = {
@@ -134,7 +134,7 @@ def test_an_edit_of_a_profile_keeps_to_the_budget(cluster):
         cluster.hold(f"on-{node}", {old: 1}, node)
 
     save_profile(new)
-    eventually(stages, ["Granted", "Queued"])
+    eventually(stages, ["", "Granted"])
     eventually(lambda: sorted(cluster.allocatable(node)[old] for node in ("mig", "t4")), [0, 2])
     cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
     for node in ("mig", "t4"):

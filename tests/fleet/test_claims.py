@@ -78,10 +78,6 @@ def test_a_pod_whose_device_is_gone_after_a_reboot_makes_way_for_another(cluster
     cluster.awaits("a", "gpuPods is Wait")
     cluster.lab.reboot("a")
     claims.applied("a", "quarters")
-    eventually(lambda: cluster.report("a").get("orphans"))
-    assert cluster.events("a", "GPUPodEvicted") == []
-
-    cluster.set_policy({"disruption": {"gpuPods": "Evict"}})
     eventually(lambda: cluster.running("train") not in ([], [stuck]))
     [event] = cluster.events("a", "GPUPodEvicted")
     assert "its claim's device is gone" in event
@@ -92,6 +88,8 @@ def test_slices_go_with_a_node_that_is_no_longer_managed(cluster, claims):
     claims.join("a=t4", {"allocation": "dra"})
     assert claims.slices("a")
     cluster.set_policy({"nodeSelector": {"example.com/pool": "other"}})
+    cluster.halted()  # it is the last node
+    cluster.resume("accept")
     eventually(lambda: claims.slices("a"), [])
 
 

@@ -44,7 +44,7 @@ def test_an_error_is_told_to_its_pod_which_alone_makes_way_for_the_reset(cluster
 def test_repairs_stop_at_the_budget_go_first_and_are_only_for_present_faults(cluster):
     cluster.set_policy({"healing": {"canary": False}})
     cluster.join_settled("a=t4", "b=t4", "c=t4", "d=t4")
-    cluster.set_policy({"disruption": {"deadGPUs": "Wait"}})
+    cluster.set_policy({"disruption": {"deadGPUs": "Wait", "jobs": "Evict"}})
     cluster.hold("bare", {GPU: 1}, "a")
     pods = {node: cluster.deploy(f"on-{node}", {GPU: 1}, node) for node in "bcd"}
     cluster.protect("on-c")

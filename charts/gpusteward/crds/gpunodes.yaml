@@ -2441,11 +2441,11 @@ spec:
                 items:
                   type: string
               stranded:
-                description: The pods that hold a device which has failed.
+                description: The pods that hold a device which has failed, or on which they cannot start.
                 maxItems: 256
                 type: array
                 items:
-                  description: A pod that holds a device which has failed.
+                  description: A pod that holds a device which has failed, or on which it cannot start.
                   type: object
                   properties:
                     pod:
@@ -2560,7 +2560,7 @@ spec:
                   - reason
                   - message
               checkpoint:
-                description: The agent's own copy of its repair records and claims, for when its disk
+                description: The agent's own copy of its records, requests and claims, for when its disk
                   has none.
                 type: string
               conditions:

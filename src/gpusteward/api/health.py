@@ -52,7 +52,7 @@ class RemedyHold(Model, frozen=True):
 
 
 class StrandedPod(Model, frozen=True):
-    """A pod that holds a device which has failed."""
+    """A pod that holds a device which has failed, or on which it cannot start."""
 
     pod: Annotated[str, doc("As namespace/name.")]
     cause: Annotated[Message, doc("The GPU and its fault.")]

@@ -276,7 +276,7 @@ class NodeStatus(Model, frozen=True):
     ] = ()
     stranded: Annotated[
         tuple[StrandedPod, ...],
-        doc("The pods that hold a device which has failed."),
+        doc("The pods that hold a device which has failed, or on which they cannot start."),
         schema(maxItems=MAX_ORPHANS),
     ] = ()
     offering: Offering = Offering()
@@ -301,7 +301,9 @@ class NodeStatus(Model, frozen=True):
     ] = ()
     checkpoint: Annotated[
         str,
-        doc("The agent's own copy of its repair records and claims, for when its disk has none."),
+        doc(
+            "The agent's own copy of its records, requests and claims, for when its disk has none."
+        ),
     ] = ""
     conditions: Conditions = ()
 
