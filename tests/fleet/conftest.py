@@ -27,3 +27,8 @@ def cluster(lab):
         lab.remove_node(node)
     restore = json.dumps([{"op": "replace", "path": "/spec", "value": spec}])
     cluster.kubectl("patch", "gpupolicy/default", "--type=json", "-p", restore)
+    # No controller runs now, and the next one is to know of no proof.
+    forget = json.dumps({"status": {"provenRevisions": [], "halts": []}})
+    cluster.kubectl(
+        "patch", "gpupolicy/default", "--subresource=status", "--type=merge", "-p", forget
+    )

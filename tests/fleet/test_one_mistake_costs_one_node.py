@@ -136,12 +136,13 @@ def test_a_dead_gpu_makes_no_canary_and_does_not_stop_a_good_driver(cluster):
     cluster.join_settled("a=t4:2,driver=container", "b=t4:2,driver=container")
     cluster.fault("a", "off-bus", 1)
     eventually(lambda: cluster.offered("a"), {GPU: 1})
-    cluster.deploy("job", {GPU: 1}, "b")
+    cluster.deploy("job", {GPU: 1}, "a")
     cluster.protect("job")
 
     cluster.set_policy({"operands": {DRIVER: {"version": NEW_VERSION}}})
-    cluster.awaits("b", "keep-job")
-    cluster.awaits("a", "the canary node b")
+    cluster.awaits("a", "keep-job")
+    assert cluster.report("b")["gpus"][0]["driverVersion"] == NEW_VERSION
+    assert "trial" not in cluster.get("gpunode/a")["spec"]["rollout"]
     cluster.kubectl("delete", "pdb", "keep-job")
     cluster.settle()
     assert [cluster.report(node)["gpus"][0]["driverVersion"] for node in "ab"] == [NEW_VERSION] * 2
