@@ -103,7 +103,7 @@ def test_an_observer_evicts_nobody_and_sets_nothing_of_the_vendors(cluster):
     cluster.set_policy({"observeOnly": True, "validation": {"taint": True}})
     cluster.join("a=a100:2", labels={"nvidia.com/mig.config": "all-1g.10gb"})
     cluster.settle()
-    cluster.awaits("a", "MIG")
+    cluster.awaits("a", "it would give nvidia GPU 0")
     for index in (0, 1):
         cluster.fault("a", "xid:48", index)
     eventually(lambda: cluster.condition("a", "GPUReady").get("reason"), "UncorrectableECC")
