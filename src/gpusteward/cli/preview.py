@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gpusteward.api import names
 from gpusteward.api.meta import Model, find_condition
@@ -71,11 +72,14 @@ def preview(before: View, after: View) -> Preview:
 
     stored = [halt for halt in after.status.halts if halt.kind == "Revision"]
 
+    # The budget only paces the nodes that follow, and all of them are to be named.
+    unpaced = replace(policy, disruption=replace(policy.disruption, max_unavailable="100%"))
+
     def decided(proven: list[str], members: Mapping[str, Member]) -> Revisions:
         revisions = Revisions(proven, stored)
         for name, member in members.items():
             revisions.note(name, member, now)
-        revisions.advance(policy, resumed, {halt.id for halt in stored}, now)
+        revisions.advance(unpaced, resumed, {halt.id for halt in stored}, now)
         return revisions
 
     proven = list(after.status.proven_revisions)
