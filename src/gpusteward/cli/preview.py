@@ -89,7 +89,7 @@ def preview(before: View, after: View) -> Preview:
         result.nodes[name] = _first_stage(name, members[name], revisions)
 
     # Each kind of hardware has a canary of its own, and they take turns.
-    members = {name: dataclasses.replace(member, trial="") for name, member in members.items()}
+    members = {name: _as_if_unharmed(member) for name, member in members.items()}
     while trials := {
         assignment.rollout.trial: trial
         for trial in revisions.trials()
@@ -110,6 +110,11 @@ def preview(before: View, after: View) -> Preview:
                 _restage(result, name, "follower", f"the canary node {trial.node}")
             result.canaries.append(Canary(trial.node, trial.what, tuple(followers)))
     return result
+
+
+def _as_if_unharmed(member: Member) -> Member:
+    outcome = dataclasses.replace(member.outcome, harm="")
+    return dataclasses.replace(member, trial="", outcome=outcome)
 
 
 def _moves_on(name: str, before: Revisions, after: Revisions) -> bool:
