@@ -185,3 +185,8 @@ def test_unusable_state_is_set_aside(tmp_path, content):
     assert loaded == memory.Memory()
     assert (tmp_path / "state.unused").read_bytes() == content
     assert "state.unused" in warning
+
+
+def test_state_with_every_field_set_opens_whole(tmp_path):
+    """Unknown keys are skipped on reading, so a renamed attribute would lose its value unseen."""
+    assert opened_whole(tmp_path, "every-field").book.rollback == "a"
