@@ -15,7 +15,7 @@ from benchmarks.bench import OURS, Object, cpu_seconds, lab_of, mebibytes, put_p
 from benchmarks.figures import Figure, percentile
 from gpusteward.api import names
 from gpusteward.api.policy import Validation, seconds
-from gpusteward.kubelet.endpoint import SOCKET_PREFIX
+from gpusteward.kubelet.device_plugin import SOCKET_PREFIX
 from gpusteward.kubelet.proto import deviceplugin_pb2 as wire
 from gpusteward.kubelet.proto.deviceplugin_grpc import DevicePluginStub
 from gpusteward_lab import linux, workloads

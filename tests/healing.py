@@ -1,12 +1,12 @@
 """What the tests of repairs share."""
 
-from gpusteward.api.change import OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import CONTAINER, Rule
 
 GPU = "nvidia.com/gpu"
 DRIVER = OperandUse("nvidia-driver", "Driver", ("nvidia",), (CONTAINER,))
-FIVE_WAYS = Purpose(rules=(Rule(replicas=5),))
+FIVE_WAYS = DesiredConfig(rules=(Rule(replicas=5),))
 
 
 def eager(**settings):

@@ -25,10 +25,10 @@ _INTEGRATED = "0000:00:02.0"
 def node_like(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
     """Return the node, and how it differs from the original. Raises SpecError."""
     try:
-        site = site_of(load(file))
+        context = site_of(load(file))
     except SnapshotError as error:
         raise SpecError(str(error)) from error
-    everything = asyncio.run(discover(site)).cards
+    everything = asyncio.run(discover(context)).cards
     cards = sorted((e for e in everything if not e.gpu.function.virtual), key=lambda e: e.address)
     if len(cards) > MAX_GPUS:
         raise SpecError(f"{file} has {len(cards)} GPUs, and a node holds up to {MAX_GPUS}")
@@ -47,7 +47,7 @@ def node_like(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
         nvidia_version=next(filter(re.compile(r"[0-9.]{3,20}").fullmatch, versions), ""),
         iommu=not cards or any(each.wiring.iommu_group is not None for each in cards),
         vfio=frozenset(n for n, each in enumerate(cards) if is_vfio(each.gpu.function.driver)),
-        **_system(site.host),  # type: ignore[arg-type]
+        **_system(context.host),  # type: ignore[arg-type]
     )
     differences = [
         f"{card.title} {each}"
@@ -104,7 +104,7 @@ def _place(card: Card, model: Model) -> Place:
     if isinstance(model, AmdModel) and modes and modes.compute in model.compute_modes:
         known = modes.memory in model.memory_modes
         return place._replace(compute=modes.compute, memory=modes.memory) if known else place
-    own_vfs = gpu.mode != VGPU and model.sriov and function.enabled_vfs <= model.sriov.total
+    own_vfs = gpu.driver_mode != VGPU and model.sriov and function.enabled_vfs <= model.sriov.total
     return place._replace(vfs=function.enabled_vfs if own_vfs else 0)
 
 
@@ -122,7 +122,7 @@ def _differences(card: Card, model: Model, place: Place) -> Iterator[str]:
 
 
 def _host_driver(cards: Sequence[Card]) -> str:
-    if any(card.gpu.mode == VGPU for card in cards):
+    if any(card.gpu.driver_mode == VGPU for card in cards):
         return "vgpu"
     return "gim" if any(card.gpu.function.driver == "gim" for card in cards) else ""
 

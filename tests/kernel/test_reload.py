@@ -9,8 +9,8 @@ import pytest
 
 from gpusteward.agent import cdi
 from gpusteward.host.devices import node_numbers
-from gpusteward.vendors.model import Access, Node, Survey
 from gpusteward.vendors.nvidia import devfiles
+from gpusteward.vendors.types import ContainerEdits, DeviceNode, Discovery
 from tests.kernel.systemd import install, on_host, service, systemctl
 from tests.support import until
 
@@ -36,9 +36,9 @@ report after
 @pytest.fixture
 async def gpu(host):
     """A node with NVIDIA's name, for a harmless real device that containers do not get anyway."""
-    node = Node("gpu", GPU, GPU, node_numbers(host, "/dev/cpu_dma_latency"))
+    node = DeviceNode("gpu", GPU, GPU, node_numbers(host, "/dev/cpu_dma_latency"))
     host.make_node(GPU, node.numbers, 0o666)
-    spec = cdi.spec(KIND, Survey(), {"0": Access((node,))}, lambda path: path, RUNTIME)
+    spec = cdi.spec(KIND, Discovery(), {"0": ContainerEdits((node,))}, lambda path: path, RUNTIME)
     host.put_file("/etc/cdi/gpu.json", spec)
     return node
 

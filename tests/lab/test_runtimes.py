@@ -14,16 +14,16 @@ PROBE = """
 import asyncio, pathlib, sys
 from gpusteward.host import pci
 from gpusteward.host.local import LocalHost
-from gpusteward.vendors.model import Site
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.types import HostContext
+from gpusteward.vendors.drivers import DRIVERS
 
 async def main():
     host = LocalHost(pathlib.Path("/run/host"))
     function = pci.read_function(host, sys.argv[1])
     [vendor] = (each for each in VENDORS if each.pci_id == function.vendor_id)
-    survey = await vendor.survey(Site(host, "/"), [function])
+    survey = await vendor.discover(Site(host, "/"), [function])
     [gpu] = survey.gpus
-    access = survey.shared + gpu.devices[0].access
+    access = survey.common_edits + gpu.devices[0].edits
     finding = await vendor.probe(host, gpu, gpu.devices[0], access, "compute")
     print(finding.depth, finding.reason, finding.message)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpusteward.agent import loop
 from gpusteward.agent.memory import Request
 from gpusteward.agent.options import parse
-from gpusteward.api.change import Grant, Purpose
+from gpusteward.api.change import DesiredConfig, DisruptionGrant
 from gpusteward.api.meta import find_condition
 from gpusteward.api.node import NodeSpec
 from gpusteward.host.pci import DEVICES
@@ -104,7 +104,7 @@ class Bench:
         self._request(replace(self.request.spec, **changes))
 
     async def switch(self, mode=None, **purpose):
-        self.amend(purpose=Purpose(mode, **purpose))
+        self.amend(purpose=DesiredConfig(mode, **purpose))
         return await self.settled()
 
     def offered(self):
@@ -191,7 +191,7 @@ class Bench:
             grant = spec.grant
         elif ask:
             stage = "Queued" if not self.granting else "Cleared" if ask.idle else "Granted"
-            grant = Grant(ask.id, stage, "2030-01-01T00:00:00Z")
+            grant = DisruptionGrant(ask.id, stage, "2030-01-01T00:00:00Z")
         deployed = spec.deployed if status.operands is None else status.operands
         for _ in DRIVERS.keys() & set(spec.deployed) - set(deployed):
             self.machine.stop_driver(killed=self.kills_drivers)

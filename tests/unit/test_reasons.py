@@ -4,7 +4,7 @@ import ast
 import re
 from typing import get_args
 
-from gpusteward.api.health import NewsReason
+from gpusteward.api.health import EventReason
 from gpusteward.vendors import reasons
 from tests.support import CHECKOUT
 
@@ -28,7 +28,7 @@ def test_every_reason_is_on_the_troubleshooting_page():
     given = {reason for path in sources if path.name != AMDS_OWN for reason in given_in(path)}
     assert {"WrongResult", "Queued", "NoIOMMU", "GPUPodEvicted"} <= given
     given |= {value for name, value in vars(reasons).items() if name.isupper()}
-    given |= set(get_args(NewsReason))
+    given |= set(get_args(EventReason))
     given -= {"Nodes", reasons.DRIVER_RESET}  # half of one; and one that no verdict shows
     page = (CHECKOUT / "docs/troubleshooting.md").read_text()
     assert given - set(re.findall(r"`(\w+)`", page)) == set()

@@ -13,19 +13,10 @@ from gpusteward.agent.reloads import UNBINDING
 from gpusteward.api.change import Step
 from gpusteward.api.meta import timestamp
 from gpusteward.api.policy import Rdma
-from gpusteward.backoff import backoff
 from gpusteward.host import pci, power, services, sriov, vfio
 from gpusteward.host.base import HostError
-from gpusteward.vendors.abilities import (
-    Carver,
-    DriverKeeper,
-    Healer,
-    Multiplexer,
-    Partitioner,
-    Reloader,
-    Virtualizer,
-)
-from gpusteward.vendors.model import Site
+from gpusteward.retry import RetryPolicy
+from gpusteward.vendors.types import HostContext
 
 log = logging.getLogger(__name__)
 
@@ -43,63 +34,65 @@ _LONGER_DEADLINES = {"ReloadDriver": 1500.0, "ResetGPU": 1500.0}
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 300.0
 
 
-async def perform(site: Site, step: Step, cards: Sequence[Card]) -> None:
+async def perform(context: HostContext, step: Step, cards: Sequence[Card]) -> None:
     """Take one step. Raises HostError."""
     if step.action == "StopServices":
-        await services.stop(site.host, step.services)
+        await services.stop(context.host, step.services)
     elif step.action == "StartServices":
-        await services.restore(site.host)
+        await services.restore(context.host)
     elif step.action == "Reboot":
-        await power.reboot(site.host)
+        await power.reboot(context.host)
     else:
-        await _on_gpu(site, step, cards)
+        await _on_gpu(context, step, cards)
 
 
-async def _on_gpu(site: Site, step: Step, cards: Sequence[Card]) -> None:
+async def _on_gpu(context: HostContext, step: Step, cards: Sequence[Card]) -> None:
     """A step is about the first of its GPUs."""
     own = [card for card in cards if card.vendor.name == step.vendor]
     card = next((each for each in own if each.address in step.gpus[:1]), own[0])
-    host, vendor, function = site.host, card.vendor, card.gpu.function
-    if step.action in UNBINDING and isinstance(vendor, Reloader):
+    host, vendor, function = context.host, card.vendor, card.gpu.function
+    if step.action in UNBINDING and vendor.reloader is not None:
         # The driver may have taken a GPU since the plan was made.
         drivers = [pci.driver_of(host, address) for address in step.gpus]
-        if vendor.module in drivers:
-            await vendor.before_unbind(site)
+        if vendor.reloader.module in drivers:
+            await vendor.reloader.before_unbind(context)
     match step.action:
-        case "MendNodes" if isinstance(vendor, Healer):
+        case "MendNodes" if vendor.repairer is not None:
             ours = (each for each in own if each.address in step.gpus)
-            await vendor.mend(site, [each.gpu.function for each in ours])
-        case "ResetGPU" if isinstance(vendor, Healer):
-            await vendor.reset(site, card.gpu)
-        case "RemoveVGPUs" | "SetVGPUs" if isinstance(vendor, Virtualizer):
-            await vendor.set_vgpus(site, card.gpu, step.vgpus)
-        case "ReloadDriver" | "Partition" if isinstance(vendor, Partitioner):
-            await vendor.partition(site, step)
-        case "Carve" if isinstance(vendor, Carver):
-            await vendor.carve(site, card.address, step.slices)
+            await vendor.repairer.mend_nodes(context, [each.gpu.function for each in ours])
+        case "ResetGPU" if vendor.repairer is not None:
+            await vendor.repairer.reset(context, card.gpu)
+        case "RemoveVGPUs" | "SetVGPUs" if vendor.vgpu_manager is not None:
+            await vendor.vgpu_manager.set_vgpus(context, card.gpu, step.vgpus)
+        case "ReloadDriver" | "Partition" if vendor.partitioner is not None:
+            await vendor.partitioner.partition(context, step)
+        case "Carve" if vendor.dynamic_partitioner is not None:
+            await vendor.dynamic_partitioner.set_partitions(context, card.address, step.slices)
         case "RemoveVFs" | "SetVFs":
             sriov.forget_vfs(host, card.address)
             if step.vfs:
                 await sriov.let_drivers_probe(host, card.address)
             await sriov.set_vfs(host, card.address, step.vfs)
-        case "StartDaemon" if isinstance(vendor, Multiplexer):
-            await vendor.start_daemon(site, card.gpu, card.survey.shared, step.replicas)
-        case "StopDaemon" if isinstance(vendor, Multiplexer):
-            await vendor.stop_daemon(site, card.gpu)
-        case "ClearDriver" if isinstance(vendor, DriverKeeper):
-            await vendor.clear(site)
+        case "StartDaemon" if vendor.sharing_daemon is not None:
+            await vendor.sharing_daemon.start_daemon(
+                context, card.gpu, card.discovery.common_edits, step.replicas
+            )
+        case "StopDaemon" if vendor.sharing_daemon is not None:
+            await vendor.sharing_daemon.stop_daemon(context, card.gpu)
+        case "ClearDriver" if vendor.driver_manager is not None:
+            await vendor.driver_manager.clear(context)
         case "Bind":
-            if isinstance(vendor, DriverKeeper) and function.driver in vendor.drivers:
-                await vendor.release(site, function)
+            if vendor.driver_manager is not None and function.driver in vendor.drivers:
+                await vendor.driver_manager.release(context, function)
             for address in (*card.wiring.companions, card.address):
                 await vfio.bind(host, address)
         case "Restore":
             # A driver that awaits its reload may have no room for the GPU. The next load takes it.
-            await vfio.restore(host, card.address, probe=not card.survey.needs_reload)
+            await vfio.restore(host, card.address, probe=not card.discovery.needs_reload)
             for address in card.wiring.companions:
                 await vfio.restore(host, address)
-            if isinstance(vendor, DriverKeeper):
-                await vendor.adopt(site, function)
+            if vendor.driver_manager is not None:
+                await vendor.driver_manager.adopt(context, function)
         case _:
             raise HostError(f"{vendor.name} GPUs have no step {step.action}")
 
@@ -118,11 +111,13 @@ class _Attempt:
 
 
 class Actor:
-    def __init__(self, site: Site, wake: Callable[[], None], closed: Closed | None = None) -> None:
+    def __init__(
+        self, context: HostContext, wake: Callable[[], None], closed: Closed | None = None
+    ) -> None:
         self.under_way: Sequence[Step] = ()
         self.tally: Counter[tuple[str, str]] = Counter()  # by action and result
         self._closed = closed
-        self._site = site
+        self._context = context
         self._wake = wake
         self._task: asyncio.Task[None] | None = None
         self._attempts: dict[str, _Attempt] = {}  # by the step's text
@@ -130,7 +125,7 @@ class Actor:
         self._tried: list[Outcome] = []
 
     def configure(self, rdma: Rdma) -> None:
-        self._site = replace(self._site, rdma=rdma)
+        self._context = replace(self._context, rdma=rdma)
 
     def collect(self) -> list[Outcome]:
         """Return the steps that have been tried since the last call."""
@@ -179,7 +174,7 @@ class Actor:
             self._tried.append(Outcome(step, error))
             self.tally[step.action, "failed" if error else "done"] += 1
             count = 1 + (self._attempts[step.text].count if step.text in self._attempts else 0)
-            pause = backoff(count, _FIRST_RETRY, _LONGEST_RETRY)
+            pause = RetryPolicy(_FIRST_RETRY, _LONGEST_RETRY).delay(count)
             attempt = _Attempt(
                 count, str(error or ""), time.monotonic() + pause, timestamp(later_by=pause)
             )
@@ -193,7 +188,7 @@ class Actor:
             async with asyncio.timeout(deadline):
                 if self._closed:
                     await self._closed(step.vendor)
-                await perform(self._site, step, cards)
+                await perform(self._context, step, cards)
         except HostError as error:
             return error
         except TimeoutError:

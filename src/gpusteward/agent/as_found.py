@@ -11,7 +11,7 @@ from gpusteward.agent.replicas import held_devices, slots_among
 from gpusteward.api.names import MODEL_PREFIX
 from gpusteward.api.profile import CONTAINER
 from gpusteward.kubelet.podresources import KubeletView
-from gpusteward.vendors.finding import proven
+from gpusteward.vendors.check_result import proven
 
 _NOT_OPENED = proven("nodes", "its nodes are right; it is not opened, as a VM may be starting")
 
@@ -35,12 +35,12 @@ def _as_found(card: Card, target: Target) -> Card:
     gpu = card.gpu
     if target.excluded or (target.unreported and (card.wiring.vfs or card.wiring.parent)):
         return replace(card, subjects=(), left_alone=target.why_not)
-    if gpu.mode == CONTAINER:
+    if gpu.driver_mode == CONTAINER:
         return replace(card, mode=CONTAINER, in_service=True)
     if not (gpu.devices or gpu.problem):
         return replace(card, subjects=(), left_alone="it has no device for VMs")
     subjects = tuple(map(_unopened, card.subjects))
-    return replace(card, mode=gpu.mode, in_service=True, subjects=subjects)
+    return replace(card, mode=gpu.driver_mode, in_service=True, subjects=subjects)
 
 
 def _unopened(subject: Subject) -> Subject:

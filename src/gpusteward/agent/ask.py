@@ -6,17 +6,17 @@ from collections.abc import Set
 from msgspec.structs import replace
 
 from gpusteward.agent.memory import Course
-from gpusteward.api.change import Ask, Grant
+from gpusteward.api.change import DisruptionGrant, DisruptionRequest
 
 
-def is_granted(ask: Ask | None, grant: Grant | None) -> bool:
+def is_granted(ask: DisruptionRequest | None, grant: DisruptionGrant | None) -> bool:
     return bool(ask and grant and grant.id == ask.id and grant.stage != "Queued")
 
 
 def withhold(
     course: Course,
     disrupted: frozenset[str],
-    grant: Grant | None,
+    grant: DisruptionGrant | None,
     *,
     proven: Set[str],
     held: Set[str],
@@ -45,4 +45,6 @@ def withhold(
         return replace(course, ask=None, withheld=frozenset())
     repair = ask is not None and ask.repair
     id = ask.id if ask and not granted else secrets.token_hex(4)
-    return replace(course, ask=Ask(id, "", gpus, begun=begun, repair=repair), withheld=withheld)
+    return replace(
+        course, ask=DisruptionRequest(id, "", gpus, begun=begun, repair=repair), withheld=withheld
+    )

@@ -8,13 +8,14 @@ from gpusteward.agent.memory import Identity
 from gpusteward.agent.observe import Look, Observation, Sighting
 from gpusteward.agent.picture import Card, Picture, Subject, description_of, digest, with_labels
 from gpusteward.api import names
-from gpusteward.api.node import Wiring
+from gpusteward.api.node import PciStatus
 from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.host.pci import Function
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, unchecked
-from gpusteward.vendors.model import Access, Device, Gpu, Vendor
+from gpusteward.vendors.check_result import CheckResult, fault, unchecked
+from gpusteward.vendors.driver import Driver
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu
 
 
 def assemble(observation: Observation, identities: Mapping[str, Identity]) -> Picture:
@@ -34,12 +35,12 @@ def assemble(observation: Observation, identities: Mapping[str, Identity]) -> Pi
     if not all(each.surveyed for each in sightings):
         return picture
 
-    labels = {key: value for each in sightings for key, value in each.survey.labels.items()}
+    labels = {key: value for each in sightings for key, value in each.discovery.labels.items()}
     models = Counter(card.gpu.model for card in cards if card.gpu.model and not card.wiring.lost)
     labels |= {_model_label(model): str(count) for model, count in models.items()}
     warnings = (
         *(warning for card in cards for warning in _unknowns(card)),
-        *(warning for each in sightings for warning in each.survey.warnings),
+        *(warning for each in sightings for warning in each.discovery.warnings),
     )
     return with_labels(replace(picture, warnings=warnings), labels)
 
@@ -87,7 +88,7 @@ def _unknowns(card: Card) -> Iterator[str]:
 def _cards(sighting: Sighting, identities: Mapping[str, Identity], boot_id: str) -> Iterator[Card]:
     vendor = sighting.vendor
     present = {each.address: each for each in sighting.now.functions}
-    surveyed = {gpu.function.address: gpu for gpu in sighting.survey.gpus}
+    surveyed = {gpu.function.address: gpu for gpu in sighting.discovery.gpus}
     known = _still_expected(sighting, identities, boot_id)
     live_ids = {device.id for gpu in surveyed.values() for device in gpu.devices}
     functions = {
@@ -95,15 +96,15 @@ def _cards(sighting: Sighting, identities: Mapping[str, Identity], boot_id: str)
     }
     functions |= present
 
-    def recalled(function: Function) -> Gpu:
+    def recalled(function: Function) -> DiscoveredGpu:
         """Fill in what a GPU cannot say just now. Its old devices stay, listed as unhealthy."""
-        gpu = replace(surveyed.get(function.address, Gpu(function)), function=function)
+        gpu = replace(surveyed.get(function.address, DiscoveredGpu(function)), function=function)
         identity = known.get(function.address, Identity(vendor.name, boot_id))
         # A rule that selects a model must go on doing so, so the driver's name outlasts VFIO.
         model = (is_vfio(function.driver) and identity.model) or gpu.model or identity.model
         uuid, architecture = gpu.uuid or identity.uuid, gpu.architecture or identity.architecture
         gpu = replace(gpu, uuid=uuid, model=model, architecture=architecture)
-        if gpu.devices or gpu.layout or (gpu.mode != CONTAINER and not gpu.problem):
+        if gpu.devices or gpu.layout or (gpu.driver_mode != CONTAINER and not gpu.problem):
             return gpu
         old = (
             Device(key, name, resource_if_mixed=identity.mixed_names.get(key, ""))
@@ -120,11 +121,11 @@ def _cards(sighting: Sighting, identities: Mapping[str, Identity], boot_id: str)
         unnamed = address not in surveyed or (gpu.problem and not surveyed[address].devices)
         if unnamed and gpu.devices and gpu.function.driver in vendor.drivers:
             vgpus = identity.vgpus  # a driver that cannot name its vGPUs has not lost them
-        if gpu.mode == VGPU and not gpu.problem and _has_started(sighting.surveyed):
+        if gpu.driver_mode == VGPU and not gpu.problem and _has_started(sighting.surveyed):
             types = dict(gpu.vgpu_types)
-        wiring = sighting.wiring.get(address, Wiring(lost=True))
+        wiring = sighting.wiring.get(address, PciStatus(lost=True))
         description = description_of(gpu) or identity.description
-        card = Card(vendor, index, gpu, sighting.survey, (), wiring, vgpus, types, description)
+        card = Card(vendor, index, gpu, sighting.discovery, (), wiring, vgpus, types, description)
         former_uuid = _former_uuid(identity, surveyed.get(address), surveyed.values())
         root, env = sighting.installation.root, sighting.installation.env
         card = replace(card, driver_root=root, driver_env=env, former_uuid=former_uuid)
@@ -132,10 +133,12 @@ def _cards(sighting: Sighting, identities: Mapping[str, Identity], boot_id: str)
         devices: Sequence[Device | None] = gpu.devices or [None]
         subjects = (_subject(card, each, early, sighting, boot_id) for each in devices)
         card = replace(card, subjects=tuple(subjects))
-        yield _with_steady(card, sighting, boot_id) if gpu.shapes and not early else card
+        yield _with_steady(card, sighting, boot_id) if gpu.placements and not early else card
 
 
-def _former_uuid(identity: Identity, gpu: Gpu | None, surveyed: Iterable[Gpu]) -> str | None:
+def _former_uuid(
+    identity: Identity, gpu: DiscoveredGpu | None, surveyed: Iterable[DiscoveredGpu]
+) -> str | None:
     """Return the partition's id that a state file has for this GPU, so that nothing of it is lost.
 
     Files without `former_uuid` have KFD's id, which on newer kernels is a die's in any mode but
@@ -151,8 +154,8 @@ def _former_uuid(identity: Identity, gpu: Gpu | None, surveyed: Iterable[Gpu]) -
     return identity.uuid if identity.former_uuid is None and partitioned and not moved else ""
 
 
-def _vgpus(gpu: Gpu) -> dict[str, int]:
-    guests = (device.guest for device in gpu.devices if device.guest)
+def _vgpus(gpu: DiscoveredGpu) -> dict[str, int]:
+    guests = (device.vfio for device in gpu.devices if device.vfio)
     return dict(Counter(guest.vgpu_type for guest in guests if guest.vgpu_type))
 
 
@@ -161,7 +164,7 @@ def _has_started(look: Look | None) -> bool:
 
 
 def _subject(
-    card: Card, device: Device | None, early: Finding | None, sighting: Sighting, boot_id: str
+    card: Card, device: Device | None, early: CheckResult | None, sighting: Sighting, boot_id: str
 ) -> Subject:
     gpu, address = card.gpu, card.gpu.function.address
     key = device.id if device else address
@@ -170,13 +173,15 @@ def _subject(
     if not (survey_is_current or early):
         return Subject(key, device, fingerprint="")
 
-    access = card.access(device) if device else Access()
+    access = card.access(device) if device else ContainerEdits()
     needed = access.nodes
-    if gpu.problem and gpu.mode == CONTAINER and not (device and device.access.nodes):
-        needed = sighting.survey.shared.nodes + gpu.nodes  # one of these may be why it has none
+    if gpu.problem and gpu.driver_mode == CONTAINER and not (device and device.edits.nodes):
+        needed = (
+            sighting.discovery.common_edits.nodes + gpu.nodes
+        )  # one of these may be why it has none
     bad_node = next(filter(None, map(sighting.bad_nodes.get, needed)), None)
     problem = early or bad_node or gpu.problem
-    if problem is None and not (device and device.access.nodes):
+    if problem is None and not (device and device.edits.nodes):
         problem = unchecked("nodes", "DriverNotReady", "the driver names no device for it")
     libraries = sorted(set(access.view().libraries.values()))
     fingerprint = digest(boot_id, stamp, gpu.uuid, gpu.layout, access.nodes, libraries, problem)
@@ -190,10 +195,10 @@ def _with_steady(card: Card, sighting: Sighting, boot_id: str) -> Card:
     if then is None or then.footing(card.address) != footing:
         return card
     own = None if gpu.problem and gpu.problem.reason == reasons.VACANT else gpu.problem
-    libraries = sorted(set(card.survey.shared.view().libraries.values()))
+    libraries = sorted(set(card.discovery.common_edits.view().libraries.values()))
 
     def subject(key: str, device: Device | None) -> Subject:
-        nodes = card.survey.shared.nodes + (device.access.nodes if device else gpu.nodes)
+        nodes = card.discovery.common_edits.nodes + (device.edits.nodes if device else gpu.nodes)
         problem = next(filter(None, map(sighting.bad_nodes.get, nodes)), own)
         fingerprint = digest(boot_id, footing, gpu.uuid, nodes, libraries, problem)
         return Subject(key, device, fingerprint, problem, overall=device is None)
@@ -209,7 +214,7 @@ def _still_expected(
     present = {each.address: each for each in sighting.now.functions if not each.virtual}
     own = {key: each for key, each in identities.items() if each.vendor == sighting.vendor.name}
     # The survey may be older than the bus, and still list a GPU that has just vanished.
-    surveyed = (gpu for gpu in sighting.survey.gpus if gpu.function.address in present)
+    surveyed = (gpu for gpu in sighting.discovery.gpus if gpu.function.address in present)
     live_uuids = {gpu.uuid for gpu in surveyed if gpu.uuid}
 
     def expected(address: str, identity: Identity) -> bool:
@@ -223,7 +228,7 @@ def _still_expected(
     return {address: each for address, each in own.items() if expected(address, each)}
 
 
-def _before_driver(vendor: Vendor, function: Function, *, listed: bool) -> Finding | None:
+def _before_driver(vendor: Driver, function: Function, *, listed: bool) -> CheckResult | None:
     if not listed:
         message = "it is gone from the PCI bus; if it was removed on purpose, delete the GPUNode"
         return fault("bus", "OffBus", message)

@@ -15,11 +15,11 @@ from gpusteward.agent.picture import Card, Picture
 from gpusteward.agent.present import mixed_vendors, present
 from gpusteward.agent.replicas import device_holders
 from gpusteward.agent.vgpus import describe
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.node import DeviceStatus, DraSupport, GPUStatus, NodeSpec
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
 from gpusteward.host.vfio import is_vfio
-from gpusteward.vendors.finding import fault
+from gpusteward.vendors.check_result import fault
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,9 @@ def _plan(node: Inventory, spec: NodeSpec, course: Course) -> tuple[Plan, Refuse
     return (fallback, course.refused) if coming or "Restore" in actions else (plan, None)
 
 
-def _applied(course: Course) -> list[Purpose]:
+def _applied(course: Course) -> list[DesiredConfig]:
     """Return the requests that the node has been changed for, the latest first."""
-    return [purpose for purpose in (course.begun, course.reached) if purpose is not None]
+    return [desired for desired in (course.begun, course.reached) if desired is not None]
 
 
 def _postponed_steps(
@@ -151,7 +151,7 @@ def _setup(card: Card) -> str:
     gpu = card.gpu
     if is_vfio(gpu.function.driver):
         return "VFIO"
-    if card.vgpus or gpu.mode == VGPU:
+    if card.vgpus or gpu.driver_mode == VGPU:
         return describe(card.vgpus) if card.vgpus else ""
     # Until a driver has described it, nobody knows whether it is laid out as it should be.
     layout = gpu.layout or ("" if gpu.devices else "unknown")
@@ -169,7 +169,7 @@ def _as_last_served(card: Card, course: Course, *, stale: bool) -> Card:
     service = course.served.get(card.address)
     if service is None:
         return card
-    as_it_was = service.setup == _setup(card) or (service.on_demand and card.gpu.shapes)
+    as_it_was = service.setup == _setup(card) or (service.on_demand and card.gpu.placements)
     if stale or card.wiring.lost or as_it_was:
         card = replace(card, allocation=service.allocation, on_demand=service.on_demand)
         card = replace(card, shares=service.shares, naming=service.naming, merged=service.merged)
@@ -184,7 +184,7 @@ def _for_planning(card: Card, tenancy: Tenancy) -> GPUStatus:
             each.id,
             each.resource,
             healthy=False,
-            selector=each.guest.selector if each.guest else "",
+            selector=each.vfio.selector if each.vfio else "",
             names=each.names,
             share=card.share(each),
             holders=holders.get(each.id, ()),
@@ -210,7 +210,7 @@ def _assigned(card: Card, cards: Sequence[Card], found: Picture, plan: Plan) -> 
         return _between_setups(card, target)
     if awaits_relative:
         return replace(card, subjects=())
-    if card.gpu.mode == VGPU and not (card.gpu.devices or card.gpu.problem):
+    if card.gpu.driver_mode == VGPU and not (card.gpu.devices or card.gpu.problem):
         return replace(card, mode=None, left_alone="it has been given no vGPUs", subjects=())
     return replace(card, in_service=True)
 
@@ -303,4 +303,8 @@ def _one_device_a_group(cards: Sequence[Card]) -> Iterator[Card]:
 
 
 def _passed_through(card: Card) -> bool:
-    return card.in_service and card.gpu.mode == PASSTHROUGH and card.wiring.iommu_group is not None
+    return (
+        card.in_service
+        and card.gpu.driver_mode == PASSTHROUGH
+        and card.wiring.iommu_group is not None
+    )

@@ -7,7 +7,7 @@ import msgspec
 
 from gpusteward.agent.dra.wares import Ware
 from gpusteward.kubelet.runtime import takes_cdi_groups
-from gpusteward.vendors.model import Access, Mount, Survey
+from gpusteward.vendors.types import ContainerEdits, Discovery, Mount
 
 OnNode = Callable[[str], str]  # turns a path on the host into the one that the runtime sees
 
@@ -15,12 +15,18 @@ CLAIM_CLASS = "claim"
 
 
 def spec(
-    kind: str, survey: Survey, devices: Mapping[str, Access], on_node: OnNode, runtime: str
+    kind: str,
+    discovery: Discovery,
+    devices: Mapping[str, ContainerEdits],
+    on_node: OnNode,
+    runtime: str,
 ) -> bytes:
-    nodes = (node for access in (survey.shared, *devices.values()) for node in access.nodes)
+    nodes = (
+        node for access in (discovery.common_edits, *devices.values()) for node in access.nodes
+    )
     groups = any(node.group for node in nodes) and takes_cdi_groups(runtime)
-    common = _edits(survey.shared, on_node, groups=groups)
-    if toolkit := survey.toolkit:
+    common = _edits(discovery.common_edits, on_node, groups=groups)
+    if toolkit := discovery.toolkit:
         common["env"] = [f"{toolkit.list_variable}={toolkit.list_nothing}"]
         if toolkit.hook_program:
             path = on_node(toolkit.hook_program)
@@ -46,11 +52,11 @@ def claim_specs(wares: Iterable[Ware], on_node: OnNode, runtime: str) -> dict[st
     The kubelet restarts a container without a word to us, and the runtime then refuses it a
     device that has left its spec.
     """
-    kinds: dict[str, tuple[Survey, dict[str, Access]]] = {}
+    kinds: dict[str, tuple[Discovery, dict[str, ContainerEdits]]] = {}
     for ware in wares:
         if ware.device and ware.usable:
-            survey = Survey() if ware.device.guest else ware.card.survey
-            kinds.setdefault(_kind(ware), (survey, {}))[1][ware.name] = ware.device.access
+            discovery = Discovery() if ware.device.vfio else ware.card.discovery
+            kinds.setdefault(_kind(ware), (discovery, {}))[1][ware.name] = ware.device.edits
     return {kind: spec(kind, *each, on_node, runtime) for kind, each in kinds.items()}
 
 
@@ -59,11 +65,11 @@ def claim_device(ware: Ware) -> str:
 
 
 def _kind(ware: Ware) -> str:
-    owner = "vm" if ware.device and ware.device.guest else ware.card.vendor.name
+    owner = "vm" if ware.device and ware.device.vfio else ware.card.vendor.name
     return f"{owner}.gpusteward.io/{CLAIM_CLASS}"
 
 
-def _edits(access: Access, on_node: OnNode, *, groups: bool) -> dict[str, Any]:
+def _edits(access: ContainerEdits, on_node: OnNode, *, groups: bool) -> dict[str, Any]:
     nodes = [
         {"path": path, "hostPath": on_node(node.source)}
         | ({"gid": node.group} if groups and node.group else {})

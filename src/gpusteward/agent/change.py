@@ -16,7 +16,8 @@ from gpusteward.agent.reloads import plan_reload
 from gpusteward.agent.sharing import share_step
 from gpusteward.agent.target import as_served, targets
 from gpusteward.agent.vgpus import describe, only_adds
-from gpusteward.api.change import Action, OperandUse, Purpose, Step
+from gpusteward.api.actions import Action
+from gpusteward.api.change import DesiredConfig, OperandUse, Step
 from gpusteward.api.layout import DRA
 from gpusteward.api.names import MIG_OFF
 from gpusteward.api.node import GPUStatus
@@ -24,7 +25,7 @@ from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
 from gpusteward.api.refusal import RefusalError
 from gpusteward.host.vfio import is_vfio, leaves_group_viable
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 # These end the processes that would keep GPUs busy, so they come before anything else.
 CLEARING = ("StopOperands", "StopServices")
@@ -45,7 +46,7 @@ class Plan:
     targets: Mapping[str, Target]
     steps: tuple[Step, ...] = ()
     mode: Mode | None = None  # the node's
-    purpose: Purpose | None = None  # the one that is followed
+    purpose: DesiredConfig | None = None  # the one that is followed
     refusal: RefusalError | None = None  # if set, the rest is about an earlier request
     warnings: tuple[str, ...] = ()
     repair: bool = False  # a repair is among the steps that disrupt
@@ -98,30 +99,30 @@ def _waits_for(step: Step, earlier: Step) -> bool:
 
 
 def plan_change(
-    node: Inventory, purpose: Purpose, model_names: Sequence[ResourceName] = ()
+    node: Inventory, desired: DesiredConfig, model_names: Sequence[ResourceName] = ()
 ) -> Plan:
     """Raises RefusalError. The policy's `model_names` take no step, and are only checked."""
-    wanted = targets(node, purpose)
-    check_resource_names(node.gpus, purpose, wanted, model_names)
+    wanted = targets(node, desired)
+    check_resource_names(node.gpus, desired, wanted, model_names)
     operands = operands_for(node, {address: each.mode for address, each in wanted.items()})
     steps: list[Step] = []
     services: list[str] = []
     clients: dict[str, int] = {}
-    warnings = list(_unapplied_configs(node, purpose, wanted))
+    warnings = list(_unapplied_configs(node, desired, wanted))
     for vendor in dict.fromkeys(gpu.vendor for gpu in node.gpus):
         gpus = [gpu for gpu in node.gpus if gpu.vendor == vendor]
         if node.has_foreign_container(vendor):
             warnings.append(f"another {vendor} driver container serves; ours starts once it stops")
-        layouts = plan_layouts(gpus, wanted, purpose)
-        wanted |= named(gpus, wanted, layouts, purpose)
-        check_sharing_kept(gpus, wanted, layouts, purpose)
+        layouts = plan_layouts(gpus, wanted, desired)
+        wanted |= named(gpus, wanted, layouts, desired)
+        check_sharing_kept(gpus, wanted, layouts, desired)
         for gpu in gpus:
             if count := wanted_clients(gpu, wanted[gpu.address], layouts):
-                target = with_operand(node, gpu, wanted[gpu.address], purpose.mps_opt_out)
+                target = with_operand(node, gpu, wanted[gpu.address], desired.mps_opt_out)
                 wanted[gpu.address], count = target, count if target.mode else 0
             clients[gpu.address] = count
         own = [*_vendor_steps(node, vendor, wanted, operands), *layouts.steps]
-        reload = plan_reload(node, vendor, wanted, purpose, operands, own)
+        reload = plan_reload(node, vendor, wanted, desired, operands, own)
         if reload.restarts:
             restarting = replace(node, restarts={**reload.restarts, **node.restarts})
             own = [*_vendor_steps(restarting, vendor, wanted, operands), *layouts.steps]
@@ -129,13 +130,13 @@ def plan_change(
         if any(step.disruptive for step in (*layouts.steps, *reload.steps)):
             services += layouts.services
         warnings += (*layouts.warnings, *reload.warnings)
-        warnings += unused_sharing(gpus, wanted, layouts, purpose)
+        warnings += unused_sharing(gpus, wanted, layouts, desired)
     steps += [*_offer_steps(node, wanted, steps), *_service_steps(node, services), *node.repairs]
     steps += daemon_steps(node, clients, Plan(wanted, tuple(steps)).written)
     steps += _operand_steps(node, [*operands, *daemon_operands(node, clients)], steps)
-    mode = _node_mode(node, purpose, wanted)
+    mode = _node_mode(node, desired, wanted)
     warnings = [*(each.warning for each in wanted.values() if each.warning), *warnings]
-    return Plan(wanted, in_order(steps), mode, purpose, warnings=tuple(dict.fromkeys(warnings)))
+    return Plan(wanted, in_order(steps), mode, desired, warnings=tuple(dict.fromkeys(warnings)))
 
 
 def in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -144,16 +145,16 @@ def in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 def plan_or_fall_back(
     node: Inventory,
-    purpose: Purpose,
+    desired: DesiredConfig,
     bad: str,
-    earlier: Sequence[Purpose],
+    earlier: Sequence[DesiredConfig],
     model_names: Sequence[ResourceName] = (),
 ) -> Plan:
     """A refused request leaves the node to the first of the `earlier` ones that can be met."""
     try:
         if bad:
             raise RefusalError("BadRequest", bad)
-        return plan_change(node, purpose, model_names)
+        return plan_change(node, desired, model_names)
     except RefusalError as refusal:
         if earlier:
             return replace(plan_or_fall_back(node, earlier[0], "", earlier[1:]), refusal=refusal)
@@ -177,10 +178,10 @@ def operands_for(node: Inventory, modes: Mapping[str, Mode | None]) -> list[Oper
 
 
 def _unapplied_configs(
-    node: Inventory, purpose: Purpose, wanted: Mapping[str, Target]
+    node: Inventory, desired: DesiredConfig, wanted: Mapping[str, Target]
 ) -> Iterator[str]:
     """Warn of a layout that the node's label names, if no GPU is there to be given it."""
-    requests = ("nvidia", "MIG", purpose.mig), ("amd", "partition", purpose.partitions)
+    requests = ("nvidia", "MIG", desired.mig), ("amd", "partition", desired.partitions)
     for vendor, kind, request in requests:
         modes = {wanted[gpu.address].mode for gpu in node.gpus if gpu.vendor == vendor}
         if request.labelled and request.config != MIG_OFF and modes and CONTAINER not in modes:
@@ -188,11 +189,13 @@ def _unapplied_configs(
             yield f"{kind} config {request.config} is not applied, as {why}"
 
 
-def _node_mode(node: Inventory, purpose: Purpose, wanted: Mapping[str, Target]) -> Mode | None:
-    by_vendor = (purpose.vendor_modes.get(gpu.vendor) for gpu in node.gpus)
+def _node_mode(
+    node: Inventory, desired: DesiredConfig, wanted: Mapping[str, Target]
+) -> Mode | None:
+    by_vendor = (desired.vendor_modes.get(gpu.vendor) for gpu in node.gpus)
     modes = {each.mode for each in wanted.values() if each.mode}
     only = CONTAINER if len(modes) > 1 else next(iter(modes), None)
-    return next(filter(None, by_vendor), None) or purpose.mode or only
+    return next(filter(None, by_vendor), None) or desired.mode or only
 
 
 def _vendor_steps(
@@ -214,7 +217,7 @@ def _vendor_steps(
 def _driver_steps(
     node: Inventory, vendor: str, wanted: Mapping[str, Target], operands: Sequence[OperandUse]
 ) -> Iterator[Step]:
-    driver, unfit = node.driver(vendor), BY_NAME[vendor].unfit_drivers
+    driver, unfit = node.driver(vendor), DRIVERS[vendor].unfit_drivers
     gpus = [gpu for gpu in node.gpus if gpu.vendor == vendor]
     # A driver serves all of its GPUs, whatever a profile says. A pod may still hold a lost one.
     served = [g for g in gpus if not (is_vfio(g.driver) or (g.pci.lost and g.mode == PASSTHROUGH))]

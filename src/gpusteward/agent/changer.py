@@ -25,8 +25,8 @@ from gpusteward.api.change import Step
 from gpusteward.api.meta import clip
 from gpusteward.api.node import NodeSpec
 from gpusteward.kubelet.podresources import KubeletView
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.check_result import CheckResult, unchecked
+from gpusteward.vendors.types import HostContext
 
 _LONG_WAITS = ("Paused", "Queued", "HeldByProcess", names.REBOOTING)
 # A repair that waits for one of these to work may never get its turn.
@@ -52,7 +52,11 @@ class Changer:
     """Call `begin_pass`, observe, `assign`, `withhold`, `advance`, save `course`, and `act`."""
 
     def __init__(
-        self, site: Site, course: Course, wake: Callable[[], None], closed: Closed | None = None
+        self,
+        context: HostContext,
+        course: Course,
+        wake: Callable[[], None],
+        closed: Closed | None = None,
     ) -> None:
         self.course = course
         self.wait: Wait | None = None
@@ -62,8 +66,8 @@ class Changer:
         self.block = ""  # what a repair cannot get past
         self.outcomes: Sequence[Outcome] = ()  # of the steps that ended before this pass
         self.taken: Sequence[Step] = ()  # the steps of this pass
-        self._site = site
-        self._actor = Actor(site, wake, closed)
+        self._context = context
+        self._actor = Actor(context, wake, closed)
         self.tally = self._actor.tally
         self._was_acting = False
         self._to_take: list[Step] = []
@@ -83,7 +87,7 @@ class Changer:
         return self._was_acting
 
     @property
-    def uncarved(self) -> dict[str, Finding]:
+    def uncarved(self) -> dict[str, CheckResult]:
         """Return a finding for each GPU whose claims' partitions cannot be made or removed."""
         return {
             address: unchecked("driver", "CarvingFailed", failures[-1])
@@ -166,7 +170,7 @@ class Changer:
         if spec.operands or self._has_posted:  # or the files may be another operator's
             self._has_posted = wanted = bool(spec.operands)
             self.warning = await asyncio.to_thread(
-                notices.post, self._site.host, now.picture, wanted=wanted
+                notices.post, self._context.host, now.picture, wanted=wanted
             )
         if around.rebooting:
             self.failure, self.wait = "", Wait(names.REBOOTING, _going_down(now))
@@ -271,7 +275,7 @@ class Changer:
             cards = _cards(now.found, plan.written)
             kept = {device for step in written for device in step.keeps}
             leaving = [name for step in written for name in step.operands]
-            processes = await asyncio.to_thread(blockers, self._site.host, cards, leaving, kept)
+            processes = await asyncio.to_thread(blockers, self._context.host, cards, leaving, kept)
         return Occupancy(withdrawn, pods, processes)
 
     def _update_ask(
@@ -377,10 +381,10 @@ def _overviews(now: Assignment, card: Card) -> set[str]:
 def _loses_a_pass(card: Card, proofs: Mapping[str, Proof], keeps: Mapping[str, int]) -> bool:
     found = {subject.key: proof_of(subject, proofs) for subject in card.subjects}
     if card.on_demand and card.subjects:  # it is on offer even without a device
-        return bool((proof := found[card.subjects[0].key]) and proof.finding.passed)
+        return bool((proof := found[card.subjects[0].key]) and proof.verdict.passed)
     going = (slot for slot in offered_slots(card) if not slot.is_kept(keeps))
     return any(
-        (proof := found[each.id]) and proof.finding.passed
+        (proof := found[each.id]) and proof.verdict.passed
         for slot in going
         for each in slot.devices
     )

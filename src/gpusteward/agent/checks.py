@@ -9,9 +9,8 @@ from gpusteward.agent.picture import Card
 from gpusteward.api.policy import Check, seconds
 from gpusteward.host.base import Host, HostError, ProgramFailedError
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import MemoryGauge
-from gpusteward.vendors.finding import Finding, fault, unchecked
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.check_result import CheckResult, fault, unchecked
+from gpusteward.vendors.types import Device
 
 
 def command(check: Check, card: Card, device: Device) -> list[str]:
@@ -24,12 +23,12 @@ def command(check: Check, card: Card, device: Device) -> list[str]:
     return [re.sub(r"\$\((\w+)\)", lambda m: values.get(m[1], m[0]), e) for e in check.command]
 
 
-async def run(host: Host, card: Card, device: Device, passed: Finding) -> Finding:
+async def run(host: Host, card: Card, device: Device, passed: CheckResult) -> CheckResult:
     """Return the first failure, or else `passed` with a word on the checks.
 
     They are put off where a kernel would be, also on a host whose probes run none.
     """
-    gauge = card.vendor if isinstance(card.vendor, MemoryGauge) else None
+    gauge = card.vendor
     if passed.depth != "compute" and gauge and await gauge.memory_shortage(host, card.gpu, device):
         return put_off(card, passed)
     for check in card.checks:
@@ -45,7 +44,7 @@ async def run(host: Host, card: Card, device: Device, passed: Finding) -> Findin
     return replace(passed, message=f"{passed.message}; {_names(card.checks)} passed")
 
 
-def put_off(card: Card, passed: Finding) -> Finding:
+def put_off(card: Card, passed: CheckResult) -> CheckResult:
     message = f"{passed.message}; {_names(card.checks)} must wait until it is idle"
     return replace(passed, message=message, deferred=("compute",))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gpusteward.agent.inventory import Inventory, Target, model_resource
 from gpusteward.api import names
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import ResourceName
@@ -47,23 +47,23 @@ def check_groups(gpus: Sequence[GPUStatus], found: Mapping[str, Target]) -> None
                 raise RefusalError("GroupShared", f"{message} ({driver or 'no driver'}); {hint}")
 
 
-def check_vgpu_config(node: Inventory, purpose: Purpose, found: Mapping[str, Target]) -> None:
-    rules = purpose.vgpu.rules
+def check_vgpu_config(node: Inventory, desired: DesiredConfig, found: Mapping[str, Target]) -> None:
+    rules = desired.vgpu.rules
     gpus = [
         gpu
         for gpu in node.gpus
         if found[gpu.address].own_vgpus
-        if purpose.yields_to(purpose.vgpu) or not (first_rule(purpose.rules, gpu) or Rule()).vgpu
+        if desired.yields_to(desired.vgpu) or not (first_rule(desired.rules, gpu) or Rule()).vgpu
     ]
     if rules is not None and gpus and not any(first_rule(rules, gpu) for gpu in gpus):
         ids = ", ".join(sorted({gpu.device_id for gpu in gpus}))
-        message = f"vGPU config {purpose.vgpu.config} has no entry for this node's GPUs ({ids})"
+        message = f"vGPU config {desired.vgpu.config} has no entry for this node's GPUs ({ids})"
         raise RefusalError("BadVGPUConfig", f"{message}; choose another with {names.VGPU_CONFIG}")
 
 
 def check_resource_names(
     gpus: Sequence[GPUStatus],
-    purpose: Purpose,
+    desired: DesiredConfig,
     found: Mapping[str, Target],
     model_names: Sequence[ResourceName],
 ) -> None:
@@ -75,11 +75,11 @@ def check_resource_names(
         target = found[gpu.address]
         if target.mode != CONTAINER or target.allocation != PLUGIN:
             continue
-        config = f"device plugin config {purpose.sharing.config}"
+        config = f"device plugin config {desired.sharing.config}"
         given = [(config, entry.rule.resource_name) for entry in target.terms.by_resource]
         given.append(("the policy's resourceNames", model_resource(gpu.model, model_names)))
         if name := target.terms.rule.resource_name:
-            given = [(f"profile {purpose.profile}", name)]
+            given = [(f"profile {desired.profile}", name)]
         for source, name in given:
             if taken := name and vm_device_named(name, gpus):
                 message = f"{source} would offer {gpu.title} to containers as {name}"

@@ -10,9 +10,9 @@ from gpusteward.api.layout import Share
 from gpusteward.api.node import DaemonStatus, GPUStatus
 from gpusteward.api.profile import CONTAINER
 from gpusteward.api.refusal import RefusalError
-from gpusteward.vendors.abilities import Layouts, Multiplexer
-from gpusteward.vendors.model import whole_name
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.abilities import LayoutPlan
+from gpusteward.vendors.driver import whole_name
+from gpusteward.vendors.drivers import DRIVERS
 
 _NONE = DaemonStatus()
 _NO_OPERAND = "NoMPSOperand"
@@ -27,11 +27,11 @@ def is_set_up(daemon: DaemonStatus | None, shares: Collection[Share]) -> bool:
     return (daemon or _NONE).replicas == clients(shares)
 
 
-def wanted_clients(gpu: GPUStatus, target: Target, layouts: Layouts) -> int:
+def wanted_clients(gpu: GPUStatus, target: Target, layouts: LayoutPlan) -> int:
     """Judge a GPU as it is to be laid out. Raises RefusalError."""
     if target.mode != CONTAINER:
         return 0
-    vendor = BY_NAME[gpu.vendor]
+    vendor = DRIVERS[gpu.vendor]
     whole = whole_name(vendor)
     present = (each.names[-1] for each in gpu.devices if each.names)
     sizes = layouts.names.get(gpu.address, set(present) or {whole})
@@ -41,12 +41,12 @@ def wanted_clients(gpu: GPUStatus, target: Target, layouts: Layouts) -> int:
 
     asked = f"{gpu.title} is to be shared by mps"
     instead = "use sharing: time-slicing"
-    if not isinstance(vendor, Multiplexer):
+    if vendor.sharing_daemon is None:
         raise RefusalError("NoMPS", f"{asked}, which {gpu.vendor} GPUs do not have; {instead}")
     if set(sizes) - {whole, ""}:
         message = f"{asked}, which needs a whole GPU; turn {vendor.layout_field} off, or {instead}"
         raise RefusalError("MPSOnPartitions", message)
-    if count > (most := vendor.most_clients(gpu)):
+    if count > (most := vendor.sharing_daemon.most_clients(gpu)):
         raise RefusalError("TooManyReplicas", f"{asked} {count} ways; valid replicas: 2 to {most}")
     if gpu.daemon and not gpu.daemon.replicas:
         raise RefusalError("NoMPS", f"{asked}, but {gpu.daemon.problem}; install it, or {instead}")
@@ -59,9 +59,9 @@ def with_operand(node: Inventory, gpu: GPUStatus, target: Target, opt_out: str) 
     The node's `opt_out` label takes the GPU out of service. A disabled operand serves on, since
     the request still asks for it. Neither costs the pods of a GPU that is not shared by MPS yet.
     """
-    vendor, asked = BY_NAME[gpu.vendor], f"{gpu.title} is to be shared by mps"
-    assert isinstance(vendor, Multiplexer)  # or the request would have been refused
-    name, operand = vendor.daemon_operand, _operand(node, gpu)
+    vendor, asked = DRIVERS[gpu.vendor], f"{gpu.title} is to be shared by mps"
+    assert vendor.sharing_daemon is not None  # or the request would have been refused
+    name, operand = vendor.sharing_daemon.daemon_operand, _operand(node, gpu)
     if opt_out:
         why = f"the label {opt_out} turns operand {name} off"
         message = f"{asked}, but {why}; remove the label, or end MPS"
@@ -111,7 +111,7 @@ def _awaiting(node: Inventory, gpus: Sequence[GPUStatus]) -> Step:
 
 
 def _may_have_daemon(node: Inventory, gpu: GPUStatus) -> bool:
-    driven = gpu.driver in BY_NAME[gpu.vendor].drivers and node.driver(gpu.vendor).ready
+    driven = gpu.driver in DRIVERS[gpu.vendor].drivers and node.driver(gpu.vendor).ready
     return driven and bool(gpu.devices) and not gpu.pci.lost
 
 

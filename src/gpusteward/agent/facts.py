@@ -25,8 +25,8 @@ from gpusteward.api.node import (
     NodeSpec,
     Verdict,
 )
-from gpusteward.kubelet.outlet import Delivery
-from gpusteward.vendors.model import Device
+from gpusteward.kubelet.plugin_manager import ListStatus
+from gpusteward.vendors.types import Device
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Facts:
     proofs: Mapping[str, Proof]
     offers: Mapping[str, Offered]
     pods: Mapping[str, str] = field(default_factory=dict)  # by the id that each holds
-    deliveries: Sequence[Delivery] = ()
+    deliveries: Sequence[ListStatus] = ()
     choice: Choice | None = None
     warnings: Sequence[str] = ()
     plan: Plan = field(default_factory=lambda: Plan({}))
@@ -109,7 +109,7 @@ def _holders(card: Card, pods: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
 def _device_status(
     card: Card, device: Device, facts: Facts, holders: tuple[str, ...], why: str
 ) -> DeviceStatus:
-    offer, guest = facts.offers.get(device.id), device.guest
+    offer, guest = facts.offers.get(device.id), device.vfio
     resource = offer.resource if offer else card.resource(device)
     claim = facts.stock.claimed.get(device.id, "")
     status = DeviceStatus(device.id, resource, not why, holders=holders, claim=claim)
@@ -126,16 +126,16 @@ def _verdict(card: Card, proofs: Mapping[str, Proof], *, held: bool) -> Verdict 
     if not found or len(found) < len(subjects):
         return None
     order = ("Fault", "CouldNotCheck", "Pass")
-    key, proof = min(found.items(), key=lambda item: order.index(item[1].finding.result))
-    finding = proof.finding
-    one_of_many = any(each.finding != finding for each in found.values()) and not finding.passed
-    put_off = held and finding.passed and card.deepest == "compute"
+    key, proof = min(found.items(), key=lambda item: order.index(item[1].verdict.result))
+    verdict = proof.verdict
+    one_of_many = any(each.verdict != verdict for each in found.values()) and not verdict.passed
+    put_off = held and verdict.passed and card.deepest == "compute"
     return Verdict(
-        result=finding.result,
-        depth=finding.depth,
-        reason=finding.reason,
-        message=clip(f"partition {key}: {finding.message}" if one_of_many else finding.message),
-        deferred=("compute",) if put_off else finding.deferred,
+        result=verdict.result,
+        depth=verdict.depth,
+        reason=verdict.reason,
+        message=clip(f"partition {key}: {verdict.message}" if one_of_many else verdict.message),
+        deferred=("compute",) if put_off else verdict.deferred,
         fingerprint=proof.fingerprint,
         since=proof.since,
     )

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.layout import SriovReport
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import PASSTHROUGH, Rule, Sriov
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 
-def physical_rule(gpus: Sequence[GPUStatus], purpose: Purpose, gpu: GPUStatus) -> Rule:
+def physical_rule(gpus: Sequence[GPUStatus], desired: DesiredConfig, gpu: GPUStatus) -> Rule:
     """Return the rule of a VF's physical function, or any other GPU's own."""
     physical = next((each for each in gpus if each.address == gpu.pci.parent), gpu)
-    return first_rule(purpose.rules, physical) or Rule()
+    return first_rule(desired.rules, physical) or Rule()
 
 
 def wanted_vfs(gpu: GPUStatus, sriov: Sriov) -> int | None:
@@ -30,15 +30,15 @@ def wanted_vfs(gpu: GPUStatus, sriov: Sriov) -> int | None:
     return sriov.vfs
 
 
-def why_unreported(gpu: GPUStatus, vfs: int, sriov: Sriov, purpose: Purpose) -> str:
+def why_unreported(gpu: GPUStatus, vfs: int, sriov: Sriov, desired: DesiredConfig) -> str:
     """Say why a function that could serve containers, and that ends up with `vfs`, does not."""
-    report = _report(gpu, sriov, purpose)
+    report = _report(gpu, sriov, desired)
     if gpu.pci.parent and report == "pf":
         return "only its physical function is offered"
     return f"it is divided into {vfs} virtual functions" if vfs and report == "vfs" else ""
 
 
-def _report(gpu: GPUStatus, sriov: Sriov, purpose: Purpose) -> SriovReport:
-    if BY_NAME[gpu.vendor].layout_field != "sriov":
+def _report(gpu: GPUStatus, sriov: Sriov, desired: DesiredConfig) -> SriovReport:
+    if DRIVERS[gpu.vendor].layout_field != "sriov":
         return "vfs"
-    return sriov.report or ("pf" if sriov.vf_mode == PASSTHROUGH else purpose.sriov_report)
+    return sriov.report or ("pf" if sriov.vf_mode == PASSTHROUGH else desired.sriov_report)

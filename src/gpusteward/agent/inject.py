@@ -18,9 +18,9 @@ from gpusteward.agent.plan import File, Link, OpenNode, Write
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.policy import Injection
 from gpusteward.api.profile import CONTAINER
-from gpusteward.kubelet.endpoint import Answer, Bind
-from gpusteward.vendors import guests
-from gpusteward.vendors.model import Access, Device, Mount, Node, Survey, Toolkit
+from gpusteward.kubelet.device_plugin import AllocateResponse, Bind
+from gpusteward.vendors.common import vm_devices
+from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, Discovery, Mount, Toolkit
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def has_groups(picture: Picture) -> bool:
     return any(node.group for access in accesses for node in access.nodes)
 
 
-Linked = Collection[type[Node | Mount]]
+Linked = Collection[type[DeviceNode | Mount]]
 
 
 def linkable(runtime: str, *, links_written: bool) -> Linked:
@@ -64,7 +64,7 @@ def linkable(runtime: str, *, links_written: bool) -> Linked:
     if not links_written:
         return ()
     # CRI-O refuses a privileged container a host's device node under any path but its own.
-    return (Mount,) if runtime.startswith("cri-o://") else (Node, Mount)
+    return (Mount,) if runtime.startswith("cri-o://") else (DeviceNode, Mount)
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,9 @@ class Injector:
             specs = [Write(path, b"") for path in _specs_among(on_disk, for_claims=False)]
         return [*nodes, *(Link(path, target) for path, target in (retired | links).items()), *specs]
 
-    def _open_node(self, item: Node | Mount) -> OpenNode | None:
+    def _open_node(self, item: DeviceNode | Mount) -> OpenNode | None:
         """Allocate cannot add a pod to a node's group, but the runtime copies the node's mode."""
-        if isinstance(item, Node) and item.group and item.numbers:
+        if isinstance(item, DeviceNode) and item.group and item.numbers:
             return OpenNode(_joined(self.nodes, "{}-{}".format(*item.numbers)), item.numbers)
         return None
 
@@ -120,27 +120,27 @@ class Injector:
 
     def answer(
         self, picks: Sequence[tuple[Card, Device]], choice: Choice | None, linked: Linked
-    ) -> Answer:
+    ) -> AllocateResponse:
         env: dict[str, str] = {}
         cdi_devices: list[str] = []
         nodes: dict[str, Bind] = {}
         mounts: dict[str, Bind] = {}
 
-        def source(owner: str, item: Node | Mount) -> str:
+        def source(owner: str, item: DeviceNode | Mount) -> str:
             if type(item) in linked:
                 return str(self._link_path(owner, item))
             return self._on_node(item.source)
 
-        def alias(owner: str, node: Node) -> Bind:
+        def alias(owner: str, node: DeviceNode) -> Bind:
             return Bind(node.alias, source(owner, replace(node, source=node.alias)))
 
         for card, device in picks:
-            toolkit = card.survey.toolkit
+            toolkit = card.discovery.toolkit
             method = choice.method if toolkit and choice else "native"
-            env |= device.access.env
+            env |= device.edits.env
             mounts |= {
                 each.path: Bind(each.path, self._on_node(each.source), each.read_only)
-                for each in device.access.folders
+                for each in device.edits.folders
             }
             if toolkit:
                 ids = ",".join(each.id for other, each in picks if other.vendor is card.vendor)
@@ -159,29 +159,33 @@ class Injector:
                         each.path: Bind(each.path, source(owner, each), each.read_only)
                         for each in access.mounts
                     }
-        return Answer(env, tuple(nodes.values()), tuple(mounts.values()), tuple(cdi_devices))
+        return AllocateResponse(
+            env, tuple(nodes.values()), tuple(mounts.values()), tuple(cdi_devices)
+        )
 
-    def answer_for_vm(self, resource: str, devices: Sequence[Device]) -> Answer:
+    def answer_for_vm(self, resource: str, devices: Sequence[Device]) -> AllocateResponse:
         """A VM's pod is never restarted, so this answer is never replayed and needs no links."""
         nodes = {
             node.path: Bind(node.path, self._on_node(node.source))
             for device in devices
-            for node in device.access.nodes
+            for node in device.edits.nodes
         }
-        env = guests.environment(resource, (each.guest for each in devices if each.guest))
-        return Answer(env, tuple(nodes.values()), permissions="mrw")
+        env = vm_devices.environment(resource, (each.vfio for each in devices if each.vfio))
+        return AllocateResponse(env, tuple(nodes.values()), permissions="mrw")
 
-    def _link_path(self, owner: str, item: Node | Mount) -> Path:
+    def _link_path(self, owner: str, item: DeviceNode | Mount) -> Path:
         return _joined(self.links, owner.replace(":", "-"), item.key)  # Docker splits at colons
 
     def _on_node(self, path: str) -> str:
         return self.root_on_node.rstrip("/") + path
 
     def _cdi_specs(self, picture: Picture, runtime: str) -> list[Write]:
-        kinds: dict[str, tuple[Survey, dict[str, Access]]] = {}
+        kinds: dict[str, tuple[Discovery, dict[str, ContainerEdits]]] = {}
         for card, device in _for_containers(picture):
-            if device.access.nodes and (toolkit := card.survey.toolkit):
-                kinds.setdefault(toolkit.cdi_kind, (card.survey, {}))[1][device.id] = device.access
+            if device.edits.nodes and (toolkit := card.discovery.toolkit):
+                kinds.setdefault(toolkit.cdi_kind, (card.discovery, {}))[1][device.id] = (
+                    device.edits
+                )
         return [
             Write(self._spec_path(kind), cdi.spec(kind, *each, self._on_node, runtime))
             for kind, each in kinds.items()
@@ -202,8 +206,8 @@ def _for_containers(picture: Picture) -> list[tuple[Card, Device]]:
     own = ((card, each) for card, each in picture.subjects() if card.allocation == PLUGIN)
     devices = ((card, subject.device) for card, subject in own)
     overviews = ((card, each.device) for card, each in picture.overviews)
-    return [(card, each) for card, each in (*devices, *overviews) if each and not each.guest]
+    return [(card, each) for card, each in (*devices, *overviews) if each and not each.vfio]
 
 
-def _parts(card: Card, device: Device) -> tuple[tuple[str, Access], ...]:
-    return (card.vendor.name, card.survey.shared), (device.id, device.access)
+def _parts(card: Card, device: Device) -> tuple[tuple[str, ContainerEdits], ...]:
+    return (card.vendor.name, card.discovery.common_edits), (device.id, device.edits)

@@ -12,8 +12,7 @@ from gpusteward.api.layout import PLUGIN, Allocation
 from gpusteward.api.node import DraSupport, DriverStatus, GPUStatus
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import VGPU, Mode, Rule
-from gpusteward.vendors.abilities import Virtualizer
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Inventory:
 
 
 def makes_vgpus(gpu: GPUStatus) -> bool:
-    return isinstance(BY_NAME[gpu.vendor], Virtualizer)
+    return DRIVERS[gpu.vendor].vgpu_manager is not None
 
 
 def model_resource(model: str, names: Sequence[ResourceName]) -> str:

@@ -9,8 +9,7 @@ from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
-from gpusteward.vendors.abilities import TenantIsolator
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.types import Device
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +36,12 @@ async def clear_for_tenant(
 
 async def _clear(host: Host, card: Card, device: Device, spec: NodeSpec) -> None:
     vendor = card.vendor
-    if not (spec.isolate_tenants and isinstance(vendor, TenantIsolator) and _serves(card)):
+    if not (spec.isolate_tenants and vendor.isolator is not None and _serves(card)):
         return
     # A shared device needs no clearing once it is isolated, but one that sleeps must be woken.
     if card.share(device).replicas == 1 or await asyncio.to_thread(_sleeps, host, card):
         try:
-            await vendor.clear_device(host, card.gpu, device)
+            await vendor.isolator.clear_device(host, card.gpu, device)
         except HostError as error:
             log.warning("cannot clear %s: %s", device.id, error, extra=card.log_fields)
     await asyncio.to_thread(_reconcile_gpu, host, card, spec)
@@ -50,14 +49,14 @@ async def _clear(host: Host, card: Card, device: Device, spec: NodeSpec) -> None
 
 def _reconcile_gpu(host: Host, card: Card, spec: NodeSpec) -> str:
     vendor, gpu = card.vendor, card.gpu
-    if spec.observe_only or not (isinstance(vendor, TenantIsolator) and _serves(card)):
+    if spec.observe_only or not (vendor.isolator is not None and _serves(card)):
         return ""
     try:
         if not spec.isolate_tenants:
-            vendor.end_isolation(host, gpu)
+            vendor.isolator.end_isolation(host, gpu)
             return ""
         shared = [device.id for device in gpu.devices if card.share(device).replicas > 1]
-        failures = vendor.isolate_processes(host, gpu, shared)
+        failures = vendor.isolator.isolate_processes(host, gpu, shared)
     except HostError as error:
         return f"the isolation of tenants on {card.title} cannot be set: {error}"
     if not failures:
@@ -69,7 +68,7 @@ def _reconcile_gpu(host: Host, card: Card, spec: NodeSpec) -> str:
 def _serves(card: Card) -> bool:
     """Whether it has devices for containers, and its survey is up to date."""
     surveyed = any(s.device and s.fingerprint and not s.problem for s in card.subjects)
-    return surveyed and card.gpu.mode == CONTAINER
+    return surveyed and card.gpu.driver_mode == CONTAINER
 
 
 def _sleeps(host: Host, card: Card) -> bool:

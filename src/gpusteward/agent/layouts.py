@@ -6,30 +6,30 @@ from dataclasses import replace
 from msgspec import structs
 
 from gpusteward.agent.inventory import Target
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import CONTAINER
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
-from gpusteward.vendors.abilities import Layouts, Partitioner
-from gpusteward.vendors.model import whole_name
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.abilities import LayoutPlan
+from gpusteward.vendors.driver import whole_name
+from gpusteward.vendors.drivers import DRIVERS
 
 _LAYOUT_FIELDS = ("mig", "partition", "sriov")
 SHARING_LOST = "SharingLost"
 
 
 def plan_layouts(
-    gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], purpose: Purpose
-) -> Layouts:
+    gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], desired: DesiredConfig
+) -> LayoutPlan:
     """Plan for one vendor's GPUs. Raises RefusalError."""
-    vendor = BY_NAME[gpus[0].vendor]
+    vendor = DRIVERS[gpus[0].vendor]
     for gpu in gpus:
-        _check_fields(gpu, purpose)
-    if not isinstance(vendor, Partitioner):
-        return Layouts()
+        _check_fields(gpu, desired)
+    if vendor.partitioner is None:
+        return LayoutPlan()
     rules = {
         gpu.address: wanted[gpu.address].rule
         for gpu in gpus
@@ -40,12 +40,14 @@ def plan_layouts(
         structs.replace(gpu, driver="vfio-pci") if wanted[gpu.address].on_vfio else gpu
         for gpu in gpus
     ]
-    layouts = vendor.plan_layouts(by_then, rules, purpose)
+    layouts = vendor.partitioner.plan_layouts(by_then, rules, desired)
     if not any(gpu.recalled and gpu.address in rules for gpu in gpus):
         return layouts
     # A GPU on VFIO, or without its driver, gets no step yet. But what it was last seen to be
     # can refuse a request before anyone is evicted, and tell how its devices will be named.
-    foreseen = vendor.plan_layouts([_as_recalled(gpu) for gpu in by_then], rules, purpose)
+    foreseen = vendor.partitioner.plan_layouts(
+        [_as_recalled(gpu) for gpu in by_then], rules, desired
+    )
     return replace(layouts, names={**foreseen.names, **layouts.names})
 
 
@@ -54,11 +56,14 @@ def _as_recalled(gpu: GPUStatus) -> GPUStatus:
 
 
 def named(
-    gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], layouts: Layouts, purpose: Purpose
+    gpus: Sequence[GPUStatus],
+    wanted: Mapping[str, Target],
+    layouts: LayoutPlan,
+    desired: DesiredConfig,
 ) -> dict[str, Target]:
     """Return one vendor's targets, with the naming that they end up under. Raises RefusalError."""
     vendor = gpus[0].vendor
-    naming = purpose.naming.get(vendor, "auto")
+    naming = desired.naming.get(vendor, "auto")
     serving = [gpu for gpu in gpus if wanted[gpu.address].mode == CONTAINER]
     sizes = {
         name
@@ -86,7 +91,10 @@ def named(
 
 
 def check_sharing_kept(
-    gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], layouts: Layouts, purpose: Purpose
+    gpus: Sequence[GPUStatus],
+    wanted: Mapping[str, Target],
+    layouts: LayoutPlan,
+    desired: DesiredConfig,
 ) -> None:
     """Refuse a layout that would rename another GPU's devices out of the config that shares them.
 
@@ -103,7 +111,7 @@ def check_sharing_kept(
             if entry and device.share.replicas > 1 and not terms.entry(device.names):
                 message = (
                     f"with several sizes on the node, the devices of {gpu.title} would become "
-                    f"{device.names[-1]}, and device plugin config {purpose.sharing.config} shares "
+                    f"{device.names[-1]}, and device plugin config {desired.sharing.config} shares "
                     f"them only as {entry.resource}; list the new name there too, or set "
                     "migStrategy to mixed to end their sharing"
                 )
@@ -111,10 +119,13 @@ def check_sharing_kept(
 
 
 def unused_sharing(
-    gpus: Sequence[GPUStatus], wanted: Mapping[str, Target], layouts: Layouts, purpose: Purpose
+    gpus: Sequence[GPUStatus],
+    wanted: Mapping[str, Target],
+    layouts: LayoutPlan,
+    desired: DesiredConfig,
 ) -> list[str]:
     """Warn of a vendor's sharing config that fits nothing, or of an entry that ceases to fit."""
-    request, whole = purpose.sharing, whole_name(BY_NAME[gpus[0].vendor])
+    request, whole = desired.sharing, whole_name(DRIVERS[gpus[0].vendor])
     terms = {gpu.address: wanted[gpu.address].terms for gpu in gpus if gpu.vendor == request.vendor}
     fits = [
         terms[address].entry((whole, name)) or terms[address].rule.replicas
@@ -140,16 +151,16 @@ def unused_sharing(
     ]
 
 
-def _present_names(gpu: GPUStatus, layouts: Layouts) -> list[str]:
+def _present_names(gpu: GPUStatus, layouts: LayoutPlan) -> list[str]:
     changes = any(gpu.address in step.gpus for step in layouts.steps)
     return [] if changes else [name for each in gpu.devices for name in each.names[1:]]
 
 
-def _check_fields(gpu: GPUStatus, purpose: Purpose) -> None:
-    rule, own = first_rule(purpose.rules, gpu), BY_NAME[gpu.vendor].layout_field
+def _check_fields(gpu: GPUStatus, desired: DesiredConfig) -> None:
+    rule, own = first_rule(desired.rules, gpu), DRIVERS[gpu.vendor].layout_field
     if rule is None or (rule.mig and not rule.mig.enabled):  # any GPU can do without MIG
         return
     for name in _LAYOUT_FIELDS:
         if name != own and getattr(rule, name) is not None:
-            message = f"profile {purpose.profile} sets {name} for {gpu.title}, which takes {own}"
+            message = f"profile {desired.profile} sets {name} for {gpu.title}, which takes {own}"
             raise RefusalError("WrongVendor", f"{message}; add select.vendor to the rule")

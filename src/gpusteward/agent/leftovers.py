@@ -13,9 +13,8 @@ from gpusteward.host.base import Host
 from gpusteward.host.devices import Numbers
 from gpusteward.host.holders import Process, holders, pod_names
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import Accountant
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.check_result import CheckResult, unchecked
+from gpusteward.vendors.types import Device
 
 _MOST_NAMED = 3
 
@@ -29,7 +28,7 @@ class _Exclusive(NamedTuple):
 
     def memory_users(self, host: Host) -> set[int]:
         vendor = self.card.vendor
-        return vendor.memory_users(host, self.device) if isinstance(vendor, Accountant) else set()
+        return vendor.memory_users(host, self.device)
 
 
 class Leftovers:
@@ -48,7 +47,7 @@ class Leftovers:
         pods: Mapping[str, str],
         live_pods: Collection[str] | None = None,
         unstarted: Collection[str] = (),
-    ) -> dict[str, Finding]:
+    ) -> dict[str, CheckResult]:
         """Return the findings by subject key. It blocks.
 
         `pods` has the pod of each id. The `unstarted` devices are searched in any case: their new
@@ -148,13 +147,13 @@ class Leftovers:
 
 def _exclusive(card: Card) -> Iterator[_Exclusive]:
     gpu = card.gpu
-    if gpu.mode != CONTAINER or (gpu.daemon and gpu.daemon.replicas):
+    if gpu.driver_mode != CONTAINER or (gpu.daemon and gpu.daemon.replicas):
         return
     for device in gpu.devices:
         if card.share(device).replicas == 1:
             siblings = (each for each in gpu.devices if each is not device)
-            common = {node.numbers for each in siblings for node in each.access.nodes}
-            own = {node.numbers for node in device.access.nodes if node.numbers}
+            common = {node.numbers for each in siblings for node in each.edits.nodes}
+            own = {node.numbers for node in device.edits.nodes if node.numbers}
             if numbers := frozenset(each for each in own if each not in common):
                 yield _Exclusive(card, device, numbers)
 
@@ -162,7 +161,7 @@ def _exclusive(card: Card) -> Iterator[_Exclusive]:
 def _with_memory(host: Host, devices: Sequence[_Exclusive]) -> Iterator[tuple[_Exclusive, Process]]:
     """One that has ended, and whose memory the driver still holds, has no name."""
     users = [(each, pid) for each in devices for pid in sorted(each.memory_users(host))]
-    shared = (node for each, _ in users for node in each.card.survey.shared.nodes)
+    shared = (node for each, _ in users for node in each.card.discovery.common_edits.nodes)
     running = holders(host, {node.numbers for node in shared if node.numbers})
     by_pid = {process.pid: process for process in running}
     for each, pid in users:
@@ -199,7 +198,7 @@ def _described(process: Process, names: Mapping[str, str]) -> str:
     return process.described(names) + ("" if process.pod_uid in names else ", which is gone")
 
 
-def _finding(descriptions: Sequence[str]) -> Finding:
+def _finding(descriptions: Sequence[str]) -> CheckResult:
     more = len(descriptions) - _MOST_NAMED
     who = "; ".join(descriptions[:_MOST_NAMED]) + (f"; and {more} more" if more > 0 else "")
     return unchecked("driver", reasons.LEFTOVERS, f"an earlier pod has left it in use by {who}")

@@ -4,8 +4,7 @@ from gpusteward.agent import isolation
 from gpusteward.agent.picture import Picture
 from gpusteward.api.node import NodeSpec
 from gpusteward.host.base import Host
-from gpusteward.vendors.abilities import Linker
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 
 def tend(host: Host, picture: Picture, spec: NodeSpec) -> str:
@@ -19,16 +18,16 @@ def _make_links(host: Host, picture: Picture, spec: NodeSpec) -> str:
         return ""
     flaws: list[str] = []
     for name in picture.installations:
-        if isinstance(vendor := BY_NAME[name], Linker):
+        if vendor := DRIVERS[name]:
             nodes = {
                 node: None
                 for card, subject in picture.subjects()
                 if card.vendor is vendor and subject.fingerprint and not subject.problem
-                if subject.device and not subject.device.guest
+                if subject.device and not subject.device.vfio
                 for node in card.access(subject.device).nodes
             }
             write = spec.healing.device_nodes and not spec.is_read_only
-            flaws += vendor.link_nodes(host, list(nodes), write=write)
+            flaws += vendor.dev_char_links(host, list(nodes), write=write)
     if not flaws:
         return ""
     more = f" (and {len(flaws) - 1} more)" if len(flaws) > 1 else ""

@@ -35,15 +35,15 @@ from gpusteward.agent.verify import Verifier
 from gpusteward.api.change import Step
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
-from gpusteward.backoff import backoff
 from gpusteward.host.base import Host
 from gpusteward.host.devices import boot_id
 from gpusteward.host.holders import live_pod_names
 from gpusteward.kubelet.checkpoint import DeviceCheckpoint
-from gpusteward.kubelet.endpoint import KUBELET_SOCKET
+from gpusteward.kubelet.device_plugin import KUBELET_SOCKET
 from gpusteward.kubelet.podresources import KubeletView, PodResources
-from gpusteward.vendors.model import Site
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.retry import RetryPolicy
+from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.types import HostContext
 
 POLL = 2.0
 _CHANGING_POLL = 0.5  # a pod that ends, or a driver that loads, sends no event
@@ -64,10 +64,10 @@ class Agent:
         self._store = CheckpointStore(options.state_dir)
         self._memory, self._memory_warning = self._store.load()
 
-        site = Site(host, options.driver_root, may_write=True)
-        self._observer = Observer(site, VENDORS, self.wake)
-        self._sampler: Sampler = Sampler(site, lambda: self._changer.changing())
-        self._changer = Changer(site, self._memory.course, self.wake, self._sampler.finished)
+        context = HostContext(host, options.driver_root, may_write=True)
+        self._observer = Observer(context, DRIVERS.values(), self.wake)
+        self._sampler: Sampler = Sampler(context, lambda: self._changer.changing())
+        self._changer = Changer(context, self._memory.course, self.wake, self._sampler.finished)
         self._verifier = Verifier(host, self._memory, self.wake)
         self._ledger = Ledger(self._memory.book, options.node)
         self._intake = Intake(host, self._ledger)
@@ -122,7 +122,11 @@ class Agent:
                 self.last_pass_at = time.monotonic()
                 # The kubelet sends no word when it has taken a list, so ask again soon.
                 poll = min(POLL, _CHANGING_POLL) if self._changer.in_progress else POLL
-                pause = backoff(unconfirmed_passes, 0.02, poll) if unconfirmed_passes else poll
+                pause = (
+                    RetryPolicy(0.02, poll).delay(unconfirmed_passes)
+                    if unconfirmed_passes
+                    else poll
+                )
                 await self._wait(pause, rest)
         finally:
             self._observer.close()

@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 
 from gpusteward.agent.heal.book import Book
-from gpusteward.api.change import Ask, Purpose
+from gpusteward.api.change import DesiredConfig, DisruptionRequest
 from gpusteward.api.layout import PLUGIN, Allocation, Naming, Share
 from gpusteward.api.meta import Model
-from gpusteward.api.node import Description, DraSupport, NodeSpec
+from gpusteward.api.node import DraSupport, LayoutCapabilities, NodeSpec
 from gpusteward.api.policy import ResourceNames
 from gpusteward.api.profile import Mode, Rule
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
 FORMAT = 1
 
@@ -30,7 +30,7 @@ class Identity(Model, frozen=True):
     mixed_names: dict[str, str] = msgspec.field(default_factory=dict)  # and any that tells its size
     vgpus: dict[str, int] = msgspec.field(default_factory=dict)
     vgpu_types: dict[str, int] | None = None
-    description: Description | None = None
+    description: LayoutCapabilities | None = None
     architecture: str = ""
     former_uuid: str | None = None  # as in GPUStatus. None: `uuid` may be a partition's.
 
@@ -39,7 +39,7 @@ class Proof(Model, frozen=True):
     """A finding, and the fingerprint that it holds for."""
 
     fingerprint: str
-    finding: Finding
+    verdict: CheckResult = msgspec.field(name="finding")
     since: str
     checked_at: float = 0.0  # on the monotonic clock, which is as long-lived as a fingerprint
     setbacks: int = 0  # checks in a row that were not a full pass
@@ -70,29 +70,29 @@ class Service(Model, frozen=True):
 class Refused(Model, frozen=True):
     """A request whose flaw showed only once its GPUs had left VFIO."""
 
-    purpose: Purpose
+    purpose: DesiredConfig
     message: str
 
 
 class BeforeTrial(Model, frozen=True):
     """The last good request, and the layouts that the GPUs had under it."""
 
-    purpose: Purpose
+    purpose: DesiredConfig
     layouts: tuple[Rule, ...] = ()
 
 
 class Course(Model, frozen=True):
     """What the hardware cannot tell about a change. It is saved before each write."""
 
-    reached: Purpose | None = None  # the last request that was met
-    begun: Purpose | None = None  # a later one that GPUs were changed for, or lost during
+    reached: DesiredConfig | None = None  # the last request that was met
+    begun: DesiredConfig | None = None  # a later one that GPUs were changed for, or lost during
     refused: Refused | None = None
     before_trial: BeforeTrial | None = None
     served: dict[str, Service] = msgspec.field(default_factory=dict)  # by PCI address
     claimed: frozenset[str] = frozenset()  # GPUs whose binding we changed
     withheld: frozenset[str] = frozenset()  # GPUs that are being emptied
     keeps: dict[str, int] = msgspec.field(default_factory=dict)  # what serves on of those
-    ask: Ask | None = None
+    ask: DisruptionRequest | None = None
     changed: frozenset[str] = frozenset()  # GPUs that were changed under that ask
     ahead: bool = False  # the ask was used for resets that went ahead of a change
     kept_out: frozenset[str] = frozenset()  # GPUs that were in quarantine before it began
@@ -126,7 +126,9 @@ class Memory(Model, frozen=True):
     request: Request | None = None
     identities: dict[str, Identity] = msgspec.field(default_factory=dict)  # by PCI address
     proofs: dict[str, Proof] = msgspec.field(default_factory=dict)  # by subject
-    faults: dict[str, Finding] = msgspec.field(default_factory=dict)  # not yet cleared by a probe
+    faults: dict[str, CheckResult] = msgspec.field(
+        default_factory=dict
+    )  # not yet cleared by a probe
     course: Course = Course()
     listed: frozenset[str] = frozenset()  # resources that the kubelet may still count devices of
     book: Book = Book()

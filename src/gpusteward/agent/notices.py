@@ -7,8 +7,7 @@ from gpusteward.agent.picture import Picture
 from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER, DRIVER_READY_FOLDER
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host.base import Host
-from gpusteward.vendors.abilities import DriverKeeper
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 
 def post(host: Host, picture: Picture, *, wanted: bool) -> str:
@@ -16,9 +15,9 @@ def post(host: Host, picture: Picture, *, wanted: bool) -> str:
     texts: dict[str, str | None] = {}
     links: dict[str, str] = {}
     for name, installation in picture.installations.items():
-        vendor = BY_NAME[name]
+        vendor = DRIVERS[name]
         own = f"{DRIVER_READY_FOLDER}/{name}"
-        theirs = vendor.notice_paths if isinstance(vendor, DriverKeeper) else ()
+        theirs = vendor.driver_manager.ready_file_paths if vendor.driver_manager is not None else ()
         texts |= dict.fromkeys((*theirs, own))
         link = f"{DRIVER_LIBRARIES_FOLDER}/{name}"
         if wanted and installation.ready and installation.libraries:
@@ -27,9 +26,9 @@ def post(host: Host, picture: Picture, *, wanted: bool) -> str:
             texts[link] = None
         managed = [card for card in picture.cards if card.vendor is vendor and card.mode]
         # For an operand of passthrough, VFIO is the driver.
-        on_vfio = all(card.in_service and card.gpu.mode == PASSTHROUGH for card in managed)
+        on_vfio = all(card.in_service and card.gpu.driver_mode == PASSTHROUGH for card in managed)
         if wanted and (installation.ready or (managed and on_vfio)):
-            texts |= {**installation.notices, own: ""}
+            texts |= {**installation.ready_files, own: ""}
     try:
         for path, folder in links.items():  # first, since the files let operands start
             _link(host, path, folder)

@@ -11,16 +11,18 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpusteward.agent.read_only import read_only
-from gpusteward.api.node import Wiring
+from gpusteward.api.node import PciStatus
 from gpusteward.api.policy import Extras, Rdma
 from gpusteward.api.profile import CONTAINER
-from gpusteward.backoff import backoff
 from gpusteward.host import devices, pci, platforms, services, vfio
 from gpusteward.host.base import Host
-from gpusteward.vendors import guests, reasons
-from gpusteward.vendors.abilities import DriverKeeper, Installation, VfLimiter, Virtualizer
-from gpusteward.vendors.finding import Finding, fault, unchecked
-from gpusteward.vendors.model import Glance, Gpu, Node, Site, Survey, Vendor, working
+from gpusteward.retry import RetryPolicy
+from gpusteward.vendors import reasons
+from gpusteward.vendors.abilities import Installation
+from gpusteward.vendors.check_result import CheckResult, fault, unchecked
+from gpusteward.vendors.common import vm_devices
+from gpusteward.vendors.driver import Driver, working
+from gpusteward.vendors.types import DeviceNode, DiscoveredGpu, Discovery, HostContext, PollResult
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +32,20 @@ class Look:
     """One vendor's GPUs at one moment."""
 
     functions: tuple[pci.Function, ...] = ()
-    glance: Glance = field(default_factory=lambda: Glance(None))
+    poll: PollResult = field(default_factory=lambda: PollResult(None))
     driver_ready: bool = False
     unseen: Hashable = None  # what else a survey depends on, which no glance shows
 
     def outdates(self, earlier: "Look | None") -> bool:
         """Whether a survey from then may be wrong about the GPUs, and not only about details."""
         return earlier is None or self != replace(
-            earlier, glance=replace(earlier.glance, hints=self.glance.hints)
+            earlier, poll=replace(earlier.poll, hints=self.poll.hints)
         )
 
     def stamp(self, address: str) -> Hashable:
         """Return all that a survey of this one GPU depends on."""
         driver, *bound = self.footing(address)
-        return driver, self.glance.layouts.get(address), *bound
+        return driver, self.poll.layouts.get(address), *bound
 
     def footing(self, address: str) -> tuple[Hashable, ...]:
         """Return all of that but its layout."""
@@ -51,17 +53,17 @@ class Look:
             (each.driver, each.reachable) for each in self.functions if each.address == address
         ]
         passed_through = any(vfio.is_vfio(driver) for driver, _ in bound)
-        return None if passed_through else self.glance.driver, *bound
+        return None if passed_through else self.poll.driver, *bound
 
 
 @dataclass(frozen=True)
 class Sighting:
-    vendor: Vendor
+    vendor: Driver
     now: Look
     surveyed: Look | None  # the look that the survey began with; None before the first
-    survey: Survey
-    bad_nodes: Mapping[Node, Finding]
-    wiring: Mapping[str, Wiring]  # by address
+    discovery: Discovery
+    bad_nodes: Mapping[DeviceNode, CheckResult]
+    wiring: Mapping[str, PciStatus]  # by address
     installation: Installation
 
 
@@ -76,12 +78,12 @@ class Observation:
 
 @dataclass
 class _Surveyor:
-    vendor: Vendor
+    vendor: Driver
     surveyed: Look | None = None
-    survey: Survey = field(default_factory=Survey)
+    discovery: Discovery = field(default_factory=Discovery)
     finished_at: float = 0.0
     troubled_runs: int = 0
-    bad_nodes: Mapping[Node, Finding] | None = None  # as first seen after the survey
+    bad_nodes: Mapping[DeviceNode, CheckResult] | None = None  # as first seen after the survey
     task: asyncio.Task[None] | None = None
     outdatings: int = 0
 
@@ -89,14 +91,17 @@ class _Surveyor:
 class Observer:
     def __init__(
         self,
-        site: Site,
-        vendors: Sequence[Vendor],
+        context: HostContext,
+        vendors: Collection[Driver],
         wake: Callable[[], None],
         unlisted: Sequence[pci.Function] = (),
     ) -> None:
         """`unlisted` are GPUs that sysfs does not show, as in some containers."""
-        self._site = site
-        self._sites = {False: site, True: replace(site, host=read_only(site.host), may_write=False)}
+        self._context = context
+        self._sites = {
+            False: context,
+            True: replace(context, host=read_only(context.host), may_write=False),
+        }
         self._unlisted = unlisted
         self._surveyors = [_Surveyor(vendor) for vendor in vendors]
         self._wake = wake
@@ -113,7 +118,7 @@ class Observer:
         observation = await asyncio.to_thread(self._look, before)
         self._sightings = observation.sightings
         for surveyor, sighting in zip(self._surveyors, observation.sightings, strict=True):
-            current = surveyor.task is None and surveyor.survey is sighting.survey
+            current = surveyor.task is None and surveyor.discovery is sighting.discovery
             free = current and surveyor.vendor.name not in hands_off
             if free and self._due(surveyor, sighting, interval):
                 surveyor.task = asyncio.create_task(self._survey(surveyor, sighting.now))
@@ -121,11 +126,11 @@ class Observer:
 
     def sees_no_change(self) -> bool:
         """Look again at only what the fingerprints depend on. It blocks."""
-        same_bus = self._site.host.names(pci.DEVICES) == self._bus
-        return same_bus and all(_stands(self._site, each) for each in self._sightings)
+        same_bus = self._context.host.names(pci.DEVICES) == self._bus
+        return same_bus and all(_stands(self._context, each) for each in self._sightings)
 
     def configure(self, extras: Extras, rdma: Rdma, *, observe_only: bool = False) -> None:
-        self._site = replace(self._sites[observe_only], extras=extras, rdma=rdma)
+        self._context = replace(self._sites[observe_only], extras=extras, rdma=rdma)
 
     def outdate(self, vendor: str) -> None:
         """Note a change to a vendor's GPUs that only a survey may be able to see."""
@@ -149,32 +154,36 @@ class Observer:
             surveyor.bad_nodes = sighting.bad_nodes
         if (sighting.now, sighting.bad_nodes) != (surveyor.surveyed, surveyor.bad_nodes):
             return True
-        if sighting.bad_nodes or any(gpu.problem for gpu in sighting.survey.gpus):
-            interval = backoff(surveyor.troubled_runs, 2, min(interval, 60))
+        if sighting.bad_nodes or any(gpu.problem for gpu in sighting.discovery.gpus):
+            interval = RetryPolicy(2, min(interval, 60)).delay(surveyor.troubled_runs)
         else:
             surveyor.troubled_runs = 0
         return bool(sighting.now.functions) and time.monotonic() - surveyor.finished_at > interval
 
     async def _survey(self, surveyor: _Surveyor, look: Look) -> None:
-        vendor, survey = surveyor.vendor, Survey()
+        vendor, discovery = surveyor.vendor, Discovery()
         try:
             if look.functions:
-                survey = await vendor.survey(self._site, look.functions)
-                others = await asyncio.to_thread(_on_vfio, self._site.host, vendor, look.functions)
-                survey = replace(survey, gpus=survey.gpus + others)
+                discovery = await vendor.discover(self._context, look.functions)
+                others = await asyncio.to_thread(
+                    _on_vfio, self._context.host, vendor, look.functions
+                )
+                discovery = replace(discovery, gpus=discovery.gpus + others)
         except Exception as error:  # one vendor's surprise must not cost the others their GPUs
             log.exception("the survey of %s failed", vendor.name)
             problem = unchecked("bus", "DiscoveryFailed", f"discovery failed: {error!r}")
-            survey = Survey(
-                tuple(Gpu(each, problem=problem) for each in working(vendor, look.functions))
+            discovery = Discovery(
+                tuple(
+                    DiscoveredGpu(each, problem=problem) for each in working(vendor, look.functions)
+                )
             )
-        surveyor.surveyed, surveyor.survey, surveyor.bad_nodes = look, survey, None
+        surveyor.surveyed, surveyor.discovery, surveyor.bad_nodes = look, discovery, None
         surveyor.finished_at, surveyor.task = time.monotonic(), None
         surveyor.troubled_runs += 1
         self._wake()
 
     def _look(self, surveyors: Sequence[_Surveyor]) -> Observation:
-        host = self._site.host
+        host = self._context.host
         vendors = [each.vendor for each in surveyors]
         # A server has hundreds of functions. Sift them again only when one comes or goes.
         bus = host.names(pci.DEVICES)
@@ -185,7 +194,7 @@ class Observer:
         # A VF that was taken for a GPU would be remembered, and then missed for ever.
         functions = [each for each in read if not pci.in_transit(host, each)]
         functions += self._unlisted
-        sightings = tuple(_sight(self._site, each, functions) for each in surveyors)
+        sightings = tuple(_sight(self._context, each, functions) for each in surveyors)
         stopped = services.stopped(host)
         unsure = services.unsure(host) if stopped else ()
         has_gpus = any(sighting.now.functions for sighting in sightings)
@@ -193,41 +202,43 @@ class Observer:
         return Observation(devices.boot_id(host), sightings, stopped, unsure, unsupported)
 
 
-def _sight(site: Site, surveyor: _Surveyor, functions: Sequence[pci.Function]) -> Sighting:
-    vendor, survey = surveyor.vendor, surveyor.survey
+def _sight(
+    context: HostContext, surveyor: _Surveyor, functions: Sequence[pci.Function]
+) -> Sighting:
+    vendor, discovery = surveyor.vendor, surveyor.discovery
     own = tuple(function for function in functions if _belongs(function, vendor))
     installation = Installation()
-    if own and isinstance(vendor, DriverKeeper):
-        installation = vendor.installation(site)
+    if own and vendor.driver_manager is not None:
+        installation = vendor.driver_manager.installation(context)
     elif working(vendor, own):
         installation = Installation(CONTAINER, ready=True)
-    unseen = surveyor.outdatings, site.extras, site.rdma, site.may_write
-    look = Look(own, vendor.glance(site, own), installation.ready, unseen) if own else Look()
-    bad_nodes = check_nodes(site.host, survey)
-    wiring = {function.address: _wiring(site.host, vendor, function) for function in own}
-    return Sighting(vendor, look, surveyor.surveyed, survey, bad_nodes, wiring, installation)
+    unseen = surveyor.outdatings, context.extras, context.rdma, context.may_write
+    look = Look(own, vendor.poll(context, own), installation.ready, unseen) if own else Look()
+    bad_nodes = check_nodes(context.host, discovery)
+    wiring = {function.address: _wiring(context.host, vendor, function) for function in own}
+    return Sighting(vendor, look, surveyor.surveyed, discovery, bad_nodes, wiring, installation)
 
 
-def _stands(site: Site, last: Sighting) -> bool:
+def _stands(context: HostContext, last: Sighting) -> bool:
     vendor, own = last.vendor, last.now.functions
     if not own:
         return True
-    keeper = vendor if isinstance(vendor, DriverKeeper) and not last.installation.on_host else None
-    if keeper and keeper.installation(site) != last.installation:
+    keeper = None if last.installation.on_host else vendor.driver_manager
+    if keeper and keeper.installation(context) != last.installation:
         return False
     return (
-        all(pci.is_as_it_was(site.host, each) for each in own)
-        and vendor.glance(site, own) == last.now.glance
-        and check_nodes(site.host, last.survey) == last.bad_nodes
+        all(pci.is_as_it_was(context.host, each) for each in own)
+        and vendor.poll(context, own) == last.now.poll
+        and check_nodes(context.host, last.discovery) == last.bad_nodes
     )
 
 
-def _wiring(host: Host, vendor: Vendor, function: pci.Function) -> Wiring:
+def _wiring(host: Host, vendor: Driver, function: pci.Function) -> PciStatus:
     around = vfio.surroundings(host, function)
     max_vfs = host.number(f"{function.path}/sriov_totalvfs") or 0
-    if max_vfs and isinstance(vendor, VfLimiter) and not vendor.makes_vfs(host, function):
+    if max_vfs and not vendor.makes_vfs(host, function):
         max_vfs = 0
-    return Wiring(
+    return PciStatus(
         lost=not function.reachable,
         console=function.console,
         parent=function.parent,
@@ -240,32 +251,36 @@ def _wiring(host: Host, vendor: Vendor, function: pci.Function) -> Wiring:
     )
 
 
-def _on_vfio(host: Host, vendor: Vendor, functions: Sequence[pci.Function]) -> tuple[Gpu, ...]:
+def _on_vfio(
+    host: Host, vendor: Driver, functions: Sequence[pci.Function]
+) -> tuple[DiscoveredGpu, ...]:
     bound = (each for each in functions if each.reachable and vfio.is_vfio(each.driver))
-    return tuple(guests.passed_through(host, vendor, each) for each in bound)
+    return tuple(vm_devices.passed_through(host, vendor, each) for each in bound)
 
 
-def _may_be_gpu(host: Host, address: str, vendors: Sequence[Vendor]) -> bool:
+def _may_be_gpu(host: Host, address: str, vendors: Collection[Driver]) -> bool:
     class_id = host.number(f"{pci.DEVICES}/{address}/class", 16)
     return class_id is None or any(class_id >> 8 in vendor.pci_classes for vendor in vendors)
 
 
-def _belongs(function: pci.Function, vendor: Vendor) -> bool:
-    if function.virtual and isinstance(vendor, Virtualizer):
+def _belongs(function: pci.Function, vendor: Driver) -> bool:
+    if function.virtual and vendor.vgpu_manager is not None:
         return False
     if function.vendor_id is None or function.class_id is None:
         return function.driver in vendor.drivers
     return function.vendor_id == vendor.pci_id and function.class_id in vendor.pci_classes
 
 
-def check_nodes(host: Host, survey: Survey) -> dict[Node, Finding]:
-    own = (node for gpu in survey.gpus for device in gpu.devices for node in device.access.nodes)
-    bare = (node for gpu in survey.gpus if not gpu.devices for node in gpu.nodes)
-    findings = ((node, _check_node(host, node)) for node in (*survey.shared.nodes, *own, *bare))
-    return {node: finding for node, finding in findings if finding}
+def check_nodes(host: Host, discovery: Discovery) -> dict[DeviceNode, CheckResult]:
+    own = (node for gpu in discovery.gpus for device in gpu.devices for node in device.edits.nodes)
+    bare = (node for gpu in discovery.gpus if not gpu.devices for node in gpu.nodes)
+    verdicts = (
+        (node, _check_node(host, node)) for node in (*discovery.common_edits.nodes, *own, *bare)
+    )
+    return {node: verdict for node, verdict in verdicts if verdict}
 
 
-def _check_node(host: Host, node: Node) -> Finding | None:
+def _check_node(host: Host, node: DeviceNode) -> CheckResult | None:
     try:
         file = devices.node_stat(host, node.source)
     except PermissionError:

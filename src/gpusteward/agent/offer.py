@@ -14,9 +14,9 @@ from gpusteward.agent.prestart import PreStartGate
 from gpusteward.agent.replicas import Slot, offered_slots, slots_among
 from gpusteward.agent.stand_back import Rivals
 from gpusteward.api.layout import PLUGIN, Packing, Share
-from gpusteward.kubelet.endpoint import Answer, Listing
-from gpusteward.vendors.abilities import Overview
-from gpusteward.vendors.model import Device
+from gpusteward.kubelet.device_plugin import AllocateResponse, ListedDevice
+from gpusteward.vendors.abilities import MonitorDevice
+from gpusteward.vendors.types import Device
 
 # How long the kubelet may take to show a new allocation in its pod resources.
 _ALLOCATION_LAG = 5.0
@@ -76,7 +76,7 @@ def with_rivals(offers: dict[str, Offered], rivals: Rivals) -> dict[str, Offered
 
 def objection(subject: Subject, proofs: Mapping[str, Proof]) -> str:
     if proof := proof_of(subject, proofs):
-        return "" if proof.finding.passed else proof.finding.message
+        return "" if proof.verdict.passed else proof.verdict.message
     return "it is not proven yet"
 
 
@@ -116,7 +116,11 @@ def _offers_of(
 
 
 def _overview_offer(
-    card: Card, overview: Overview, picture: Picture, objections: Mapping[str, str], course: Course
+    card: Card,
+    overview: MonitorDevice,
+    picture: Picture,
+    objections: Mapping[str, str],
+    course: Course,
 ) -> Offered:
     """A monitor wants to see the broken devices too, as long as their nodes are there."""
     seen = [
@@ -140,18 +144,18 @@ def _overview_offer(
 
 def listings(
     offers: Mapping[str, Offered], held: Collection[str]
-) -> dict[str, tuple[Listing, ...]]:
+) -> dict[str, tuple[ListedDevice, ...]]:
     """Return each resource's device list.
 
     A rival may serve the same name as an extended resource. So its GPUs are listed only for the
     pods that hold them, whose containers cannot restart without a plugin.
     """
-    lists: dict[str, list[Listing]] = {}
+    lists: dict[str, list[ListedDevice]] = {}
     for device_id, each in offers.items():
         if each.rival and device_id not in held:
             continue
         numa_node = None if each.overview else each.card.gpu.function.numa_node
-        lists.setdefault(each.resource, []).append(Listing(device_id, each.healthy, numa_node))
+        lists.setdefault(each.resource, []).append(ListedDevice(device_id, each.healthy, numa_node))
     return {resource: tuple(each) for resource, each in lists.items()}
 
 
@@ -251,14 +255,14 @@ class Desk:
         slots = (slot for card in cards.values() for slot in slots_among(card, ids))
         return any(device.id in devices for slot in slots for device in slot.devices)
 
-    def allocate(self, ids: Sequence[str]) -> Answer:
+    def allocate(self, ids: Sequence[str]) -> AllocateResponse:
         picks = [self._offers[each] for each in ids]
         self._allocated |= {each: (picks[0].resource, time.monotonic()) for each in ids}
         # Replicas of one device give it once.
         devices = {device.id: (each.card, device) for each in picks for device in each.devices}
         self._gate.allocated(ids)
         self._on_allocate(() if picks[0].overview else list(devices))
-        if for_vm := [device for _, device in devices.values() if device.guest]:
+        if for_vm := [device for _, device in devices.values() if device.vfio]:
             return self._injector.answer_for_vm(picks[0].resource, for_vm)
         return self._injector.answer(list(devices.values()), self._choice, self._linked)
 

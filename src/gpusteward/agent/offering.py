@@ -20,9 +20,9 @@ def offering(facts: Facts, gpus: Sequence[GPUStatus]) -> Offering:
     models = Counter(f"{gpu.vendor}:{gpu.device_id}" for gpu in gpus if not gpu.pci.parent)
     serving = [gpu for gpu in gpus if _offers(gpu)]
     passes = [
-        proof.finding
+        proof.verdict
         for _, subject in facts.picture.subjects()
-        if (proof := proof_of(subject, facts.proofs)) and proof.finding.passed
+        if (proof := proof_of(subject, facts.proofs)) and proof.verdict.passed
     ]
     return Offering(
         hardware=", ".join(f"{count} x {model}" for model, count in sorted(models.items())),
@@ -34,7 +34,7 @@ def offering(facts: Facts, gpus: Sequence[GPUStatus]) -> Offering:
             if _cause(gpu, gpu.verdict.reason) not in (*REPORTED, *_NOT_THE_REQUESTS)
         },
         pods=len(set(facts.pods.values())),
-        unchecked=bool(passes) and all(finding.deferred for finding in passes),
+        unchecked=bool(passes) and all(verdict.deferred for verdict in passes),
         refused=facts.plan.refusal is not None,
     )
 
@@ -57,24 +57,24 @@ def _stranded_on(card: Card, gpu: GPUStatus, facts: Facts) -> Iterator[StrandedP
     proofs = {subject.key: proof_of(subject, facts.proofs) for subject in card.subjects}
     for device in gpu.devices:
         proof = proofs.get(device.id)
-        if proof and proof.finding.reason == reasons.DRAINED:
+        if proof and proof.verdict.reason == reasons.DRAINED:
             # The drain would wait for ever for a Job that it keeps from starting.
             waiting = {facts.pods[id] for id in facts.waiting_ids if id in facts.pods}
             cause = f"{gpu.title} is drained for maintenance"
             pods = waiting.intersection(device.holders)
             yield from (StrandedPod(pod, cause, device.resource) for pod in pods)
         elif proof and _blocks_for_long(proof):
-            cause = clip(f"{gpu.title} has failed: {proof.finding.message}")
-            dead = _cause(gpu, proof.finding.reason) in DEAD
+            cause = clip(f"{gpu.title} has failed: {proof.verdict.message}")
+            dead = _cause(gpu, proof.verdict.reason) in DEAD
             yield from (StrandedPod(pod, cause, device.resource, dead) for pod in device.holders)
 
 
 def _blocks_for_long(proof: Proof) -> bool:
     """Device nodes are mended in a moment, and a driver that is starting ends by itself."""
-    finding = proof.finding
-    if finding.result == "Fault":
-        return finding.reason not in NODE_FAULTS
-    return finding.reason in STUCK or (not finding.passed and proof.setbacks > _PROBE_TRIES)
+    verdict = proof.verdict
+    if verdict.result == "Fault":
+        return verdict.reason not in NODE_FAULTS
+    return verdict.reason in STUCK or (not verdict.passed and proof.setbacks > _PROBE_TRIES)
 
 
 def _offers(gpu: GPUStatus) -> bool:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from gpusteward.api import names
 from gpusteward.api.layout import DRA, PLUGIN, Allocation, Naming, Share
-from gpusteward.api.node import Depth, Description, DriverStatus, GPUStatus, Wiring
+from gpusteward.api.node import Depth, DriverStatus, GPUStatus, LayoutCapabilities, PciStatus
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import CONTAINER, Mode
-from gpusteward.vendors.abilities import Installation, Overview
-from gpusteward.vendors.finding import Finding
-from gpusteward.vendors.model import Access, Device, Gpu, Survey, Vendor
+from gpusteward.vendors.abilities import Installation, MonitorDevice
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.driver import Driver
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, Discovery
 
 _UNSHARED = Share()
 
@@ -23,21 +24,21 @@ class Subject:
     key: str
     device: Device | None
     fingerprint: str  # empty while a survey is awaited
-    problem: Finding | None = None  # known without a probe
+    problem: CheckResult | None = None  # known without a probe
     overall: bool = False  # it stands for a GPU whose devices come and go, and has their verdict
 
 
 @dataclass(frozen=True)
 class Card:
-    vendor: Vendor
+    vendor: Driver
     index: int
-    gpu: Gpu
-    survey: Survey
+    gpu: DiscoveredGpu
+    discovery: Discovery
     subjects: tuple[Subject, ...] = ()
-    wiring: Wiring = field(default_factory=Wiring)
+    wiring: PciStatus = field(default_factory=PciStatus)
     vgpus: dict[str, int] = field(default_factory=dict)
     vgpu_types: dict[str, int] | None = None
-    description: Description | None = None  # the latest, which outlasts its driver
+    description: LayoutCapabilities | None = None  # the latest, which outlasts its driver
     driver_root: str = "/"
     former_uuid: str | None = None  # as in Identity
     driver_env: Mapping[str, str] = field(default_factory=dict)
@@ -73,12 +74,12 @@ class Card:
     @property
     def deepest(self) -> Depth:
         """Only a guest's own driver can run anything on a device that is for a VM."""
-        if self.gpu.mode != CONTAINER:
+        if self.gpu.driver_mode != CONTAINER:
             return "driver"
-        return "compute" if self.survey.computes else self.vendor.deepest
+        return "compute" if self.discovery.computes else self.vendor.deepest
 
-    def access(self, device: Device) -> Access:
-        return device.access if device.guest else self.survey.shared + device.access
+    def access(self, device: Device) -> ContainerEdits:
+        return device.edits if device.vfio else self.discovery.common_edits + device.edits
 
     def share(self, device: Device) -> Share:
         return self.shares.get(device.id, _UNSHARED)
@@ -88,7 +89,7 @@ class Card:
 
     def resource(self, device: Device) -> str:
         if self.allocation == DRA:
-            return names.VM_CLASS if device.guest else names.GPU_CLASS
+            return names.VM_CLASS if device.vfio else names.GPU_CLASS
         return self.share(device).resource_name or self.alias or self.own_name(device)
 
     def described(self) -> GPUStatus:
@@ -143,11 +144,11 @@ class Picture:
     unsupported: str = ""  # as in Observation
     # These two depend on what is offered. Each overview comes with a GPU of its vendor.
     annotations: Mapping[str, str] = field(default_factory=dict)
-    overviews: tuple[tuple[Card, Overview], ...] = ()
+    overviews: tuple[tuple[Card, MonitorDevice], ...] = ()
 
     @property
     def drivers(self) -> tuple[DriverStatus, ...]:
-        surveys = {card.vendor.name: card.survey for card in self.cards}
+        surveys = {card.vendor.name: card.discovery for card in self.cards}
         return tuple(
             DriverStatus(
                 vendor,
@@ -158,8 +159,8 @@ class Picture:
                 each.version,
                 each.digest,
                 each.awaits,
-                needs_reload=surveys.get(vendor, Survey()).needs_reload,
-                cannot_reload=surveys.get(vendor, Survey()).cannot_reload,
+                needs_reload=surveys.get(vendor, Discovery()).needs_reload,
+                cannot_reload=surveys.get(vendor, Discovery()).cannot_reload,
             )
             for vendor, each in self.installations.items()
         )
@@ -191,9 +192,9 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def description_of(gpu: Gpu) -> Description | None:
+def description_of(gpu: DiscoveredGpu) -> LayoutCapabilities | None:
     if gpu.usable_memory_mib or gpu.mig or gpu.partition:
-        return Description(
+        return LayoutCapabilities(
             gpu.memory_mib, gpu.width, gpu.mig, gpu.partition, gpu.unified_memory_mib
         )
     return None

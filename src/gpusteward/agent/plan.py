@@ -11,8 +11,8 @@ from gpusteward.agent.memory import Proof
 from gpusteward.agent.picture import Card, Picture, Subject
 from gpusteward.api.node import Depth
 from gpusteward.api.profile import CONTAINER
-from gpusteward.backoff import backoff
 from gpusteward.host.devices import Numbers
+from gpusteward.retry import RetryPolicy
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ def plan(situation: Situation, files: Collection[File], interval: float) -> list
 def _urgency(subject: Subject, situation: Situation) -> tuple[int, float]:
     """First capacity that is going to waste, then what is on offer, and last what has failed."""
     proof = proof_of(subject, situation.proofs)
-    if proof is None or (proof.finding.passed and subject.key in situation.awaited):
+    if proof is None or (proof.verdict.passed and subject.key in situation.awaited):
         return 0, 0
-    return 1 if proof.finding.passed else 2, proof.checked_at
+    return 1 if proof.verdict.passed else 2, proof.checked_at
 
 
 def proof_of(subject: Subject, proofs: Mapping[str, Proof]) -> Proof | None:
@@ -100,19 +100,19 @@ def is_fresh(
 
     If the GPU itself is too busy for a kernel, one try for that pod is all that can be done.
     """
-    if proof is None or not proof.finding.passed:
+    if proof is None or not proof.verdict.passed:
         return False
     if beside_tenants and proof.lacks_only_checks:
         return proof.checked_at > asked_at - interval
-    most_age = 0 if proof.finding.deferred else interval
+    most_age = 0 if proof.verdict.deferred else interval
     return not proof.shallow and proof.checked_at > asked_at - most_age
 
 
 def _is_fair_game(subject: Subject, situation: Situation) -> bool:
     proof = proof_of(subject, situation.proofs)
-    if proof and proof.finding.passed and subject.key in situation.beside_tenants:
+    if proof and proof.verdict.passed and subject.key in situation.beside_tenants:
         return False  # a check may be a burn-in
-    is_faulty = proof is not None and proof.finding.result == "Fault"
+    is_faulty = proof is not None and proof.verdict.result == "Fault"
     return subject.key not in situation.held or (is_faulty and not situation.spares_held)
 
 
@@ -123,11 +123,19 @@ def _due(card: Card, subject: Subject, situation: Situation, interval: float) ->
     if subject.key in situation.held and subject.key not in situation.awaited:
         # A kernel takes memory and time from whoever has the GPU; only a fault is worth that.
         # And a VM cannot start while a probe has its group open.
-        if proof and proof.finding.passed and (depth == "compute" or card.gpu.mode != CONTAINER):
+        if (
+            proof
+            and proof.verdict.passed
+            and (depth == "compute" or card.gpu.driver_mode != CONTAINER)
+        ):
             return None
         if not _is_fair_game(subject, situation):
             depth = "driver"
-    if proof is None or (proof.finding.passed and subject.key in situation.awaited):
+    if proof is None or (proof.verdict.passed and subject.key in situation.awaited):
         return depth
-    wait = backoff(proof.setbacks, min(interval, 2), interval) if proof.setbacks else interval
+    wait = (
+        RetryPolicy(min(interval, 2), interval).delay(proof.setbacks)
+        if proof.setbacks
+        else interval
+    )
     return None if 0 <= situation.now - proof.checked_at < wait else depth

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpusteward.api.layout import Packing
 from gpusteward.host import pci
-from gpusteward.vendors.model import Gpu
+from gpusteward.vendors.types import DiscoveredGpu
 
 # Sharing a GPU beats any link, and one more link beats any PCIe distance.
 _OTHER_GPU, _PER_LINK = 10_000, 100
@@ -18,14 +18,14 @@ _MOST_TO_COMPARE = 256
 _Pick = Counter[str]  # how many devices of each GPU, by address
 
 
-def distance(a: Gpu, b: Gpu) -> int:
+def distance(a: DiscoveredGpu, b: DiscoveredGpu) -> int:
     if a.function.address == b.function.address:
         return 0
     links = a.links.get(b.function.address, 0)
     return _OTHER_GPU - _PER_LINK * links + pci.distance(a.function, b.function)
 
 
-def prefer(available: Mapping[str, Gpu], required: Sequence[str], size: int) -> list[str]:
+def prefer(available: Mapping[str, DiscoveredGpu], required: Sequence[str], size: int) -> list[str]:
     """Choose `size` device ids, given the GPU of each available one."""
     chosen = [each for each in required if each in available]
     free: dict[str, list[str]] = {}

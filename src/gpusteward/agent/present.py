@@ -12,8 +12,8 @@ from gpusteward.api.layout import PLUGIN, Naming
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER
-from gpusteward.vendors.abilities import Offering, Presenter
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.abilities import AdvertisedDevice
+from gpusteward.vendors.types import Device
 
 
 def mixed_vendors(picture: Picture, plan: Plan, course: Course) -> frozenset[str]:
@@ -47,24 +47,28 @@ def present(picture: Picture, plan: Plan, spec: NodeSpec, mixed: Collection[str]
     )
     picture = replace(picture, cards=cards)
     for name, first in {card.vendor.name: card for card in reversed(cards)}.items():
-        if not isinstance(first.vendor, Presenter):
+        if first.vendor.labeler is None:
             continue
         offerings = [
-            Offering(card.gpu, _as_named(card, device), card.resource(device), card.share(device))
+            AdvertisedDevice(
+                card.gpu, _as_named(card, device), card.resource(device), card.share(device)
+            )
             for card, device in _for_containers(cards, name)
         ]
         naming = "mixed" if name in mixed else _in_force(picture, plan, name)
         claimable = {card.address for card in cards if card.allocation != PLUGIN}
-        gpus = tuple(each for each in first.survey.gpus if each.function.address not in claimable)
-        survey = replace(first.survey, gpus=gpus)
-        shown = first.vendor.present(survey, offerings, naming, spec.extras)
+        gpus = tuple(
+            each for each in first.discovery.gpus if each.function.address not in claimable
+        )
+        discovery = replace(first.discovery, gpus=gpus)
+        shown = first.vendor.labeler.present(discovery, offerings, naming, spec.extras)
         picture = replace(
             picture,
             annotations={**picture.annotations, **shown.annotations},
-            overviews=(*picture.overviews, *((first, each) for each in shown.overviews)),
+            overviews=(*picture.overviews, *((first, each) for each in shown.monitor_devices)),
         )
         if picture.labels is not None:
-            others = {k: v for k, v in picture.labels.items() if k not in first.survey.labels}
+            others = {k: v for k, v in picture.labels.items() if k not in first.discovery.labels}
             picture = with_labels(picture, {**others, **shown.labels})
     return picture
 

@@ -98,7 +98,7 @@ class PreStartGate:
         known = {
             subject.key
             for _, subject in picture.subjects()
-            if subject.fingerprint and subject.device and subject.device.access.nodes
+            if subject.fingerprint and subject.device and subject.device.edits.nodes
         }
         self._searched = (self._searched | (known & free.union(searched))) - self._in_use
 
@@ -115,10 +115,10 @@ class PreStartGate:
             return ""
         for device in devices:
             proof = self._proofs.get(device)
-            if proof and not proof.finding.passed:
+            if proof and not proof.verdict.passed:
                 # Such a process often ends in a moment, and a refusal would have the pod evicted.
-                is_leftover = proof.finding.reason == reasons.LEFTOVERS
-                return f"{id} cannot be used: {proof.finding.message}" if is_leftover else ""
+                is_leftover = proof.verdict.reason == reasons.LEFTOVERS
+                return f"{id} cannot be used: {proof.verdict.message}" if is_leftover else ""
             if proof and device not in self._shared and device not in self._searched:
                 return f"{id} is being searched for the processes of earlier pods"
             # The other tenant may have ended since the last pass.

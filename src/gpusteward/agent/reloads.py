@@ -9,15 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpusteward.agent.inventory import Inventory, Target
-from gpusteward.api.change import OperandUse, Purpose, Step
+from gpusteward.api.change import DesiredConfig, OperandUse, Step
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import CONTAINER, Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.host.vfio import is_vfio
-from gpusteward.vendors.abilities import Reloader
-from gpusteward.vendors.registry import BY_NAME
-from gpusteward.vendors.reloads import Obstacle, reload_obstacles
+from gpusteward.vendors.common.reloads import Obstacle, reload_obstacles
+from gpusteward.vendors.drivers import DRIVERS
 
 # These take the functions that they name off their driver, or remove them.
 UNBINDING = ("Bind", "RemoveVFs", "SetVFs")
@@ -36,13 +35,13 @@ def plan_reload(
     node: Inventory,
     vendor: str,
     wanted: Mapping[str, Target],
-    purpose: Purpose,
+    desired: DesiredConfig,
     operands: Sequence[OperandUse],
     steps: Sequence[Step],
 ) -> Reload:
     """Return the reload that `steps`, or an earlier unbind, call for. Raises RefusalError."""
-    reloader, driver = BY_NAME[vendor], node.driver(vendor)
-    if not isinstance(reloader, Reloader):
+    reloader, driver = DRIVERS[vendor].reloader, node.driver(vendor)
+    if reloader is None:
         return Reload()
     module, gpus = reloader.module, [gpu for gpu in node.gpus if gpu.vendor == vendor]
     unbound = {address for step in steps if step.action in UNBINDING for address in step.gpus}
@@ -60,7 +59,7 @@ def plan_reload(
     brought_by = [op.name for op in operands if op.role == "Driver" and op.concerns(vendor)]
     obstacles = list(reload_obstacles(stopped, rules, "" if brought_by else driver.cannot_reload))
     if brought_by:
-        obstacles += _partitions_not_asked_for(staying, rules, purpose)
+        obstacles += _partitions_not_asked_for(staying, rules, desired)
     returning = [gpu for gpu in serving if is_vfio(gpu.driver)]
     if obstacles and leaving:
         raise _refusal(leaving[0], module, obstacles[0])
@@ -94,12 +93,12 @@ def _without_reload(
 
 
 def _partitions_not_asked_for(
-    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose
+    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
 ) -> Iterator[Obstacle]:
     """A driver pod starts its GPUs undivided, and only a request brings their partitions back."""
     for gpu in gpus:
         asked = (rules.get(gpu.address, Rule()).partition or Partition()).compute
-        if len(gpu.slices) > 1 and not (asked or purpose.partitions.groups):
+        if len(gpu.slices) > 1 and not (asked or desired.partitions.groups):
             cause = f"the driver's new pod would not restore the partitions of {gpu.title}"
             yield Obstacle("ReloadTooWide", cause, "name its compute mode in a GPUProfile rule")
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpusteward.agent.picture import Card, Picture
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.types import Device
 
 # Other plugins go by a GPU's index or device node, and perhaps a part: 1, 1:0, nvidia1/vgpu0.
 _ALIAS = re.compile(r"([a-z]*\d{1,3})(?:(?:/|::?)\w+)*")
@@ -55,7 +55,7 @@ def slots_among(card: Card, ids: Iterable[str]) -> list[Slot]:
     devices = card.gpu.devices
     groups: dict[str, tuple[Device, ...]] = {card.gpu.uuid: devices} if card.gpu.slices else {}
     groups |= {_split(card, each.id)[0]: (each,) for each in devices}
-    nodes = (node for each in devices for node in each.access.nodes)
+    nodes = (node for each in devices for node in each.edits.nodes)
     aliases = {str(card.index), *(node.path.rpartition("/")[2] for node in nodes)}
     slots = []
     for id in ids:

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from gpusteward.agent.assign import Assignment, Tenancy, assign
 from gpusteward.agent.memory import BeforeTrial, Course
 from gpusteward.agent.picture import Picture
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import GPUStatus, NodeSpec
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import CONTAINER, VGPU, Rule, Selector, Sriov
 from gpusteward.api.rules import first_rule
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 
 def assign_with_rollback(
@@ -41,15 +41,15 @@ def assign_with_rollback(
     elif last_good.revision.purpose == spec.purpose:
         before = None
     elif not found.stale and (before is None or before.purpose != last_good.revision.purpose):
-        purpose = last_good.revision.purpose
-        rules = (_as_it_is(gpu, purpose) for gpu in now.inventory.gpus)
-        before = BeforeTrial(purpose, tuple(filter(None, rules)))
+        desired = last_good.revision.purpose
+        rules = (_as_it_is(gpu, desired) for gpu in now.inventory.gpus)
+        before = BeforeTrial(desired, tuple(filter(None, rules)))
     return dataclasses.replace(now, course=replace(now.course, before_trial=before))
 
 
-def _as_it_is(gpu: GPUStatus, purpose: Purpose) -> Rule | None:
+def _as_it_is(gpu: GPUStatus, desired: DesiredConfig) -> Rule | None:
     """Return the GPU's rule with its present layout spelt out, unless the rule has one already."""
-    rule = first_rule(purpose.rules, gpu) or Rule()
+    rule = first_rule(desired.rules, gpu) or Rule()
     pinned, sriov = rule, rule.sriov or Sriov()
     if rule.exclude or gpu.pci.parent or gpu.pci.lost:
         return None
@@ -59,8 +59,8 @@ def _as_it_is(gpu: GPUStatus, purpose: Purpose) -> Rule | None:
     elif gpu.mode == CONTAINER and gpu.partition and gpu.partition.compute:
         modes = {"compute": gpu.partition.compute, "memory": gpu.partition.memory or None}
         pinned = replace(rule, partition=msgspec.convert(modes, Partition))
-    elif gpu.mode == VGPU and purpose.vgpu.rules and not first_rule(purpose.vgpu.rules, gpu):
+    elif gpu.mode == VGPU and desired.vgpu.rules and not first_rule(desired.vgpu.rules, gpu):
         pinned = replace(rule, vgpu=rule.vgpu or gpu.vgpus)
-    elif BY_NAME[gpu.vendor].layout_field == "sriov" and gpu.pci.max_vfs and sriov.vfs is None:
+    elif DRIVERS[gpu.vendor].layout_field == "sriov" and gpu.pci.max_vfs and sriov.vfs is None:
         pinned = replace(rule, sriov=replace(sriov, vfs=gpu.pci.vfs))
     return None if pinned == rule else replace(pinned, select=Selector(address=(gpu.address,)))

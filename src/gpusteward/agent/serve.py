@@ -26,10 +26,10 @@ from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import seconds
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host.base import Host
-from gpusteward.kubelet.outlet import Outlet
+from gpusteward.kubelet.plugin_manager import DevicePluginManager
 from gpusteward.kubelet.podresources import KubeletView
 from gpusteward.kubelet.runtime import CdiSupport
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,12 @@ class Server:
         self.awaited: set[str] = set()  # the devices that are being proven for a new pod
         self._picture, self._spec = Picture(), NodeSpec()  # of the latest pass
         self.desk = Desk(self._injector, self.gate, on_handing_out, wake, self._clear)
-        rivals = {name: socket for each in VENDORS for name, socket in each.plugin_sockets.items()}
-        self._outlet = Outlet(options.plugin_dir, self.desk, rivals, wake)
+        rivals = {
+            name: socket
+            for each in DRIVERS.values()
+            for name, socket in each.plugin_sockets.items()
+        }
+        self._outlet = DevicePluginManager(options.plugin_dir, self.desk, rivals, wake)
         self._has_rival = False
         self._is_observing = False
         self._is_withdrawing = False
@@ -89,7 +93,7 @@ class Server:
     async def cdi_obstacle(self, found: Picture, spec: NodeSpec) -> str:
         # A Node that is made anew names no runtime until its kubelet reports.
         self._runtime = spec.runtime or self._runtime
-        matters = self.dra.support or any(card.survey.toolkit for card in found.cards)
+        matters = self.dra.support or any(card.discovery.toolkit for card in found.cards)
         return await self._cdi.obstacle(self._runtime) if matters else ""
 
     async def serve(
@@ -108,7 +112,7 @@ class Server:
         cdi_obstacle = cdi_obstacle or failures.get(Write, "")
 
         choice: Choice | None = None
-        for toolkit in {card.survey.toolkit for card in picture.cards if card.survey.toolkit}:
+        for toolkit in {card.discovery.toolkit for card in picture.cards if card.discovery.toolkit}:
             choice = choose(spec.injection, toolkit, cdi_obstacle, groups=has_groups(picture))
         offers = make_offers(picture, proofs, self.held(said), course, self.dra.barred(picture))
         offers = with_rivals(offers, moment.rivals)
@@ -217,7 +221,7 @@ def _probes_beside_rivals(moment: Moment) -> list[Chore]:
     cards = tuple(
         card
         for card in moment.now.picture.cards
-        if card.vendor.name in moment.rivals and card.gpu.mode == CONTAINER
+        if card.vendor.name in moment.rivals and card.gpu.driver_mode == CONTAINER
     )
     picture = Picture(cards=cards)
     held = {subject.key for _, subject in picture.subjects()}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.configs import SharedResource
 from gpusteward.api.layout import Naming, Share, Slice
 from gpusteward.api.node import DeviceStatus, GPUStatus
@@ -50,13 +50,13 @@ class Terms:
         )
 
 
-def terms_for(gpu: GPUStatus, rule: Rule, purpose: Purpose) -> Terms:
+def terms_for(gpu: GPUStatus, rule: Rule, desired: DesiredConfig) -> Terms:
     """Raises RefusalError."""
-    request = purpose.sharing
+    request = desired.sharing
     if gpu.vendor != request.vendor or not (request.config or request.problem):
         return Terms(rule)
-    if rule.replicas is not None and not purpose.yields_to(request):
-        return Terms(rule, warning=purpose.override_warning("device plugin", request.config))
+    if rule.replicas is not None and not desired.yields_to(request):
+        return Terms(rule, warning=desired.override_warning("device plugin", request.config))
     if request.problem:
         raise RefusalError("BadSharingConfig", request.problem)
     entries = tuple(each for each in request.resources if selects(each.rule.select, gpu))

@@ -14,7 +14,7 @@ from gpusteward.agent.picture import Picture
 from gpusteward.api.change import Step
 from gpusteward.api.health import Repairs
 from gpusteward.api.meta import clip
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.drivers import DRIVERS
 
 # By vendor: why its GPUs are its DRA driver's.
 Rivals = Mapping[str, str]
@@ -52,7 +52,7 @@ def postpone_steps(
         if any(map(operand.concerns, waiting)) and not any(map(operand.concerns, changing))
     }
     steps = [kept for step in steps if (kept := _without_operands(step, unchanged))]
-    if not any(BY_NAME[vendor].layout_field == "partition" for vendor in changing):
+    if not any(DRIVERS[vendor].layout_field == "partition" for vendor in changing):
         stopped = assignment.found.stopped_services
         unneeded = ("StopServices",) if stopped else ("StopServices", "StartServices")
         steps = [step for step in steps if step.action not in unneeded]

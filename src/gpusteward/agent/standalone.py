@@ -19,32 +19,32 @@ from gpusteward.agent.offer import make_offers
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.plan import Probe, Situation, plan, proof_of
 from gpusteward.agent.verify import Verifier
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER, Rule, Selector
-from gpusteward.vendors.model import Site
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.types import HostContext
 
 # The hardware may change during a survey, if only because NVML loads a module.
 _TRIES = 3
 _POLL = 0.5  # a process that ends sends no event
 
 
-async def examine(site: Site, *, probe: bool) -> Facts:
+async def examine(context: HostContext, *, probe: bool) -> Facts:
     """Discover and make the cheap checks; with `probe`, also probe each device once.
 
     A device that is set up for a VM is shown as such, but never probed: it is someone else's.
     """
-    found = await _discover_visible(site)
+    found = await _discover_visible(context)
     now = assign(found, NodeSpec(purpose=_as_set_up(found)), Course())
     if probe or now.plan.refusal or now.plan.steps:
         now = assign(found, NodeSpec(), Course())
-    return await prove(site, now.picture, probe=probe)
+    return await prove(context, now.picture, probe=probe)
 
 
-async def prove(site: Site, picture: Picture, *, probe: bool = True) -> Facts:
+async def prove(context: HostContext, picture: Picture, *, probe: bool = True) -> Facts:
     finished = asyncio.Event()
-    with contextlib.closing(Verifier(site.host, Memory(), finished.set)) as verifier:
+    with contextlib.closing(Verifier(context.host, Memory(), finished.set)) as verifier:
         verifier.review(picture)
         steps = plan(Situation(picture, verifier.proofs), (), math.inf) if probe else []
         probes = [step for step in steps if isinstance(step, Probe)]
@@ -57,31 +57,31 @@ async def prove(site: Site, picture: Picture, *, probe: bool = True) -> Facts:
     return Facts(picture, verifier.proofs, make_offers(picture, verifier.proofs, {}, Course()))
 
 
-async def discover(site: Site) -> Picture:
-    with contextlib.closing(Observer(site, VENDORS, wake=lambda: None)) as observer:
+async def discover(context: HostContext) -> Picture:
+    with contextlib.closing(Observer(context, DRIVERS.values(), wake=lambda: None)) as observer:
         return await _survey(observer, {})
 
 
-async def preview(site: Site, purpose: Purpose) -> tuple[Assignment, list[str]]:
+async def preview(context: HostContext, desired: DesiredConfig) -> tuple[Assignment, list[str]]:
     """Return the plan, and the processes that it would wait for."""
-    now = assign(await discover(site), NodeSpec(purpose=purpose), Course())
+    now = assign(await discover(context), NodeSpec(purpose=desired), Course())
     cards = [card for card in now.found.cards if card.address in now.plan.written]
-    return now, list(await asyncio.to_thread(blockers, site.host, cards, (), now.plan.keeps))
+    return now, list(await asyncio.to_thread(blockers, context.host, cards, (), now.plan.keeps))
 
 
 async def change(
-    site: Site, purpose: Purpose, patience: float, tell: Callable[[str], None]
+    context: HostContext, desired: DesiredConfig, patience: float, tell: Callable[[str], None]
 ) -> tuple[Picture, str]:
     """Take steps until none is left. Return the last picture, and why not if it fell short.
 
     No kubelet hands these GPUs out, so no grant is needed. A step that has begun is finished,
     even once `patience` has run out.
     """
-    spec, woken, deadline = NodeSpec(purpose=purpose), asyncio.Event(), time.monotonic() + patience
+    spec, woken, deadline = NodeSpec(purpose=desired), asyncio.Event(), time.monotonic() + patience
     identities: Mapping[str, Identity] = {}
     with (
-        contextlib.closing(Observer(site, VENDORS, wake=lambda: None)) as observer,
-        contextlib.closing(Changer(site, Course(), woken.set)) as changer,
+        contextlib.closing(Observer(context, DRIVERS.values(), wake=lambda: None)) as observer,
+        contextlib.closing(Changer(context, Course(), woken.set)) as changer,
     ):
         while True:
             changer.begin_pass(observer)
@@ -108,12 +108,14 @@ async def _survey(observer: Observer, identities: Mapping[str, Identity]) -> Pic
     return assemble(await _observe(observer), identities)
 
 
-async def _discover_visible(site: Site) -> Picture:
+async def _discover_visible(context: HostContext) -> Picture:
     """Like `discover`, but in a container too, and with no sysfs or privileges."""
-    unlisted, warnings = await visibility.enumerate_without_sysfs(site)
-    with contextlib.closing(Observer(site, VENDORS, lambda: None, unlisted)) as observer:
+    unlisted, warnings = await visibility.enumerate_without_sysfs(context)
+    with contextlib.closing(
+        Observer(context, DRIVERS.values(), lambda: None, unlisted)
+    ) as observer:
         observation = await _observe(observer)
-    picture = assemble(await visibility.as_visible(site, observation), {})
+    picture = assemble(await visibility.as_visible(context, observation), {})
     return replace(picture, warnings=(*warnings, *picture.warnings))
 
 
@@ -127,11 +129,11 @@ async def _observe(observer: Observer) -> Observation:
     return observation
 
 
-def _as_set_up(found: Picture) -> Purpose:
-    return Purpose(
+def _as_set_up(found: Picture) -> DesiredConfig:
+    return DesiredConfig(
         rules=tuple(
-            Rule(Selector(address=(card.address,)), card.gpu.mode, vgpu=card.vgpus)
+            Rule(Selector(address=(card.address,)), card.gpu.driver_mode, vgpu=card.vgpus)
             for card in found.cards
-            if card.gpu.mode != CONTAINER and card.gpu.devices
+            if card.gpu.driver_mode != CONTAINER and card.gpu.devices
         )
     )

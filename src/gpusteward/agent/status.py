@@ -113,7 +113,7 @@ def _degraded(flaws: Sequence[tuple[str, str]], tally: str) -> Condition:
 
 
 def _driver_ready(picture: Picture) -> Condition:
-    cards = (card for card in picture.cards if card.mode and card.gpu.mode != PASSTHROUGH)
+    cards = (card for card in picture.cards if card.mode and card.gpu.driver_mode != PASSTHROUGH)
     needed = {card.vendor.name for card in cards}
     if not needed:
         return condition(names.DRIVER_READY, False, "NotNeeded", "no GPU needs a vendor's driver")

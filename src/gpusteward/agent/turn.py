@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpusteward.agent.ask import is_granted
 from gpusteward.agent.change import CLEARING, SELF_CONTAINED, Plan
 from gpusteward.api import names
-from gpusteward.api.change import Ask, Step
+from gpusteward.api.change import DisruptionRequest, Step
 from gpusteward.api.node import DriverStatus, NodeSpec
 from gpusteward.vendors import reasons
 
@@ -44,7 +44,7 @@ def is_idle(plan: Plan, occupancy: Occupancy) -> bool:
 def turn(
     plan: Plan,
     spec: NodeSpec,
-    ask: Ask | None,
+    ask: DisruptionRequest | None,
     withheld: frozenset[str],
     occupancy: Occupancy,
     drivers: Sequence[DriverStatus] = (),
@@ -88,7 +88,7 @@ def _awaited(step: Step, spec: NodeSpec, drivers: Sequence[DriverStatus]) -> str
 
 
 def _unhindered(
-    due: Sequence[Step], wait: Wait, ask: Ask | None, occupancy: Occupancy
+    due: Sequence[Step], wait: Wait, ask: DisruptionRequest | None, occupancy: Occupancy
 ) -> list[Step]:
     """Where no grant is needed, as after a reboot, a process holds up only its own GPU."""
     if ask or wait.reason != "HeldByProcess":
@@ -98,7 +98,11 @@ def _unhindered(
 
 
 def _until_emptied(
-    plan: Plan, spec: NodeSpec, ask: Ask | None, withheld: frozenset[str], occupancy: Occupancy
+    plan: Plan,
+    spec: NodeSpec,
+    ask: DisruptionRequest | None,
+    withheld: frozenset[str],
+    occupancy: Occupancy,
 ) -> Wait | None:
     grant, goal = spec.grant, [step for step in plan.steps if step.disruptive]
     told = grant.waiting_for if grant and ask and grant.id == ask.id else ()

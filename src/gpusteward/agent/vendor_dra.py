@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.podresources import KubeletView
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
 
 # The kubelet keeps a driver's ResourceSlices for 30 seconds, in case it is only restarting.
 TAKEOVER_DELAY = 35.0
@@ -23,7 +23,7 @@ class VendorDraDrivers:
         Where there is no such driver, this costs one listing of a folder.
         """
         now, files, rivals = time.monotonic(), self._files(), {}
-        for vendor in VENDORS:
+        for vendor in DRIVERS.values():
             driver = vendor.dra_driver
             sockets = (self._folder / name for name in files if _is_socket_of(driver, name))
             if any(map(rpc.is_listening, sockets)):

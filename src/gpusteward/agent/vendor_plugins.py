@@ -7,9 +7,9 @@ any process has the GPU open.
 import time
 from pathlib import Path
 
-from gpusteward.kubelet.endpoint import KUBELET_SOCKET, SOCKET_PREFIX
+from gpusteward.kubelet.device_plugin import KUBELET_SOCKET, SOCKET_PREFIX
 from gpusteward.kubelet.podresources import KubeletView
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
 
 # A plugin that stays away for longer may be down because of a GPU, which then needs its verdict.
 LONGEST_CHANGE = 900.0
@@ -28,7 +28,7 @@ class VendorPlugins:
         """
         now, sockets = time.monotonic(), self._other_sockets()
         domains = [name.partition("/")[0] for name, ids in kubelet.allocatable.items() if ids]
-        for vendor in (vendor.name for vendor in VENDORS if not kubelet.silent):
+        for vendor in (vendor.name for vendor in DRIVERS.values() if not kubelet.silent):
             earlier = self._sockets.get(vendor, set())
             if any(vendor in domain for domain in domains):
                 is_back = self._stopped_at.pop(vendor, None) is not None

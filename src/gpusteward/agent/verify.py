@@ -16,9 +16,9 @@ from gpusteward.agent.plan import Probe, proof_of
 from gpusteward.api.meta import timestamp
 from gpusteward.host.base import Host
 from gpusteward.host.native import TaskError, TaskTimeoutError
-from gpusteward.vendors import guests
-from gpusteward.vendors.finding import Finding
-from gpusteward.vendors.model import task_failure
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.common import vm_devices
+from gpusteward.vendors.types import task_failure
 
 log = logging.getLogger(__name__)
 
@@ -43,40 +43,42 @@ def may_start(probe: Probe, running: Collection[Running], now: float) -> bool:
     return not same_gpu and lively < _AT_ONCE and has_memory
 
 
-def weigh(finding: Finding, open_fault: Finding | None) -> tuple[Finding, Finding | None]:
+def weigh(
+    verdict: CheckResult, open_fault: CheckResult | None
+) -> tuple[CheckResult, CheckResult | None]:
     """Return the finding that counts, and the fault that stays open.
 
     Only a pass as deep as the probe that found a fault clears it, whatever happened in between.
     """
-    if finding.result == "Fault":
-        return finding, finding
-    if open_fault and finding.passed:
-        return (open_fault, open_fault) if open_fault.depth in finding.deferred else (finding, None)
-    return finding, open_fault
+    if verdict.result == "Fault":
+        return verdict, verdict
+    if open_fault and verdict.passed:
+        return (open_fault, open_fault) if open_fault.depth in verdict.deferred else (verdict, None)
+    return verdict, open_fault
 
 
 def judge(
-    before: Proof | None, fingerprint: str, finding: Finding, now: float, today: str
+    before: Proof | None, fingerprint: str, verdict: CheckResult, now: float, today: str
 ) -> Proof:
     """Return the proof that stands after a new finding."""
     if before is None or before.fingerprint != fingerprint:
-        before = Proof(fingerprint, finding, today)
-    same = (finding.result, finding.reason) == (before.finding.result, before.finding.reason)
-    setbacks = 0 if finding.passed and not finding.deferred else before.setbacks + 1
-    return Proof(fingerprint, finding, before.since if same else today, now, setbacks)
+        before = Proof(fingerprint, verdict, today)
+    same = (verdict.result, verdict.reason) == (before.verdict.result, before.verdict.reason)
+    setbacks = 0 if verdict.passed and not verdict.deferred else before.setbacks + 1
+    return Proof(fingerprint, verdict, before.since if same else today, now, setbacks)
 
 
 def overall(
-    before: Proof | None, parts: Sequence[Proof | None], open_fault: Finding | None
+    before: Proof | None, parts: Sequence[Proof | None], open_fault: CheckResult | None
 ) -> Proof | None:
     """Return the proof of a partition that is to stand for its GPU, if one is news."""
     proofs = [each for each in parts if each]
-    if failed := [each for each in proofs if not each.finding.passed]:
-        return min(failed, key=lambda each: each.finding.result != "Fault")
-    if len(proofs) < len(parts) or (before and before.finding.passed and not before.setbacks):
+    if failed := [each for each in proofs if not each.verdict.passed]:
+        return min(failed, key=lambda each: each.verdict.result != "Fault")
+    if len(proofs) < len(parts) or (before and before.verdict.passed and not before.setbacks):
         return None
     newer = (each for each in proofs if not before or each.checked_at > before.checked_at)
-    passes = (each for each in newer if weigh(each.finding, open_fault)[0].passed)
+    passes = (each for each in newer if weigh(each.verdict, open_fault)[0].passed)
     return min(passes, key=lambda each: each.setbacks, default=None)
 
 
@@ -97,7 +99,7 @@ class Verifier:
         """Whether no probe runs, and none is due before its usual time."""
         return not (self._running or any(each.setbacks for each in self.proofs.values()))
 
-    def review(self, picture: Picture, uncarved: Mapping[str, Finding] | None = None) -> None:
+    def review(self, picture: Picture, uncarved: Mapping[str, CheckResult] | None = None) -> None:
         """Void the proofs that no longer fit, and record what the cheap checks found."""
         self._recorded.clear()
         kept = {}
@@ -121,11 +123,11 @@ class Verifier:
         self.faults = {key: each for key, each in self.faults.items() if key in keys}
         for card in picture.cards:
             if card.subjects and (whole := card.subjects[0]).overall and not whole.problem:
-                finding, before = (uncarved or {}).get(card.address), proof_of(whole, self.proofs)
-                if finding is None:
+                verdict, before = (uncarved or {}).get(card.address), proof_of(whole, self.proofs)
+                if verdict is None:
                     self._sum_up(*card.subjects)
-                elif before is None or before.finding != finding:
-                    self._record(card, whole, finding)
+                elif before is None or before.verdict != verdict:
+                    self._record(card, whole, verdict)
 
     def _sum_up(self, whole: Subject, *parts: Subject) -> None:
         """Give a GPU the verdict of its partitions, which it keeps when they are gone."""
@@ -134,7 +136,7 @@ class Verifier:
         if proof := overall(before, found, open_fault):
             self.proofs[whole.key] = replace(proof, fingerprint=whole.fingerprint)
             self.faults.pop(whole.key, None)
-            if open_fault := weigh(proof.finding, open_fault)[1]:
+            if open_fault := weigh(proof.verdict, open_fault)[1]:
                 self.faults[whole.key] = open_fault
 
     def run(self, probes: Sequence[Probe]) -> None:
@@ -177,28 +179,28 @@ class Verifier:
         assert subject.device is not None
         concerned, shallow, lacks_only_checks = [subject], False, False
         try:
-            if subject.device.guest:
-                finding = await guests.probe(self._host, subject.device)
+            if subject.device.vfio:
+                verdict = await vm_devices.probe(self._host, subject.device)
             else:
                 access = card.access(subject.device)
-                finding = await card.vendor.probe(
+                verdict = await card.vendor.probe(
                     self._host, card.gpu, subject.device, access, probe.depth
                 )
             is_deepest = probe.depth == card.deepest
-            shallow = bool(finding.deferred) and not (probe.idle or is_deepest)
-            if card.checks and finding.passed and probe.idle and not finding.deferred:
-                finding = await checks.run(self._host, card, subject.device, finding)
-            elif card.checks and finding.passed:
-                lacks_only_checks = is_deepest and not finding.deferred
+            shallow = bool(verdict.deferred) and not (probe.idle or is_deepest)
+            if card.checks and verdict.passed and probe.idle and not verdict.deferred:
+                verdict = await checks.run(self._host, card, subject.device, verdict)
+            elif card.checks and verdict.passed:
+                lacks_only_checks = is_deepest and not verdict.deferred
                 shallow = lacks_only_checks or not (probe.idle or is_deepest)
-                finding = checks.put_off(card, finding)
+                verdict = checks.put_off(card, verdict)
         except TaskError as error:
-            finding = task_failure("the probe", error)
+            verdict = task_failure("the probe", error)
             if isinstance(error, TaskTimeoutError):  # it is the GPU that hangs, not one partition
                 concerned = [each for each in card.subjects if not each.problem]
-        self.tally[card.address, finding.result] += 1
+        self.tally[card.address, verdict.result] += 1
         for each in concerned:
-            self._record(card, each, finding, shallow=shallow, lacks_only_checks=lacks_only_checks)
+            self._record(card, each, verdict, shallow=shallow, lacks_only_checks=lacks_only_checks)
             self._recorded.add(each.key)
             self._unproven.pop(each.key, None)
         del self._running[subject.key]
@@ -209,18 +211,18 @@ class Verifier:
         self,
         card: Card,
         subject: Subject,
-        finding: Finding,
+        verdict: CheckResult,
         *,
         shallow: bool = False,
         lacks_only_checks: bool = False,
     ) -> None:
-        finding, open_fault = weigh(finding, self.faults.pop(subject.key, None))
+        verdict, open_fault = weigh(verdict, self.faults.pop(subject.key, None))
         if open_fault:
             self.faults[subject.key] = open_fault
         before = proof_of(subject, self.proofs)
-        if before is None or before.finding.reason != finding.reason:
-            _log(card, subject, finding)
-        proof = judge(before, subject.fingerprint, finding, time.monotonic(), timestamp())
+        if before is None or before.verdict.reason != verdict.reason:
+            _log(card, subject, verdict)
+        proof = judge(before, subject.fingerprint, verdict, time.monotonic(), timestamp())
         self.proofs[subject.key] = replace(
             proof, shallow=shallow, lacks_only_checks=lacks_only_checks
         )
@@ -230,7 +232,7 @@ def _kind(probe: Probe) -> tuple[str, str, bool]:
     return probe.subject.fingerprint, probe.depth, probe.idle
 
 
-def _log(card: Card, subject: Subject, finding: Finding) -> None:
-    level = logging.INFO if finding.passed else logging.WARNING
-    fields = card.log_fields | {"result": finding.result, "reason": finding.reason}
-    log.log(level, "%s: %s: %s", subject.key, finding.result, finding.message, extra=fields)
+def _log(card: Card, subject: Subject, verdict: CheckResult) -> None:
+    level = logging.INFO if verdict.passed else logging.WARNING
+    fields = card.log_fields | {"result": verdict.result, "reason": verdict.reason}
+    log.log(level, "%s: %s: %s", subject.key, verdict.result, verdict.message, extra=fields)

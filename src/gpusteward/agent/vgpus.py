@@ -4,12 +4,12 @@ import contextlib
 import re
 from collections.abc import Mapping
 
-from gpusteward.api.change import Purpose, VgpuRequest
+from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
-from gpusteward.vendors.abilities import Virtualizer
-from gpusteward.vendors.registry import BY_NAME
+from gpusteward.vendors.abilities import VgpuManager
+from gpusteward.vendors.drivers import DRIVERS
 
 Counts = dict[str, int]
 
@@ -18,25 +18,25 @@ def describe(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in sorted(counts.items())) or "no vGPUs"
 
 
-def profile_vgpus(gpu: GPUStatus, purpose: Purpose) -> Counts:
+def profile_vgpus(gpu: GPUStatus, desired: DesiredConfig) -> Counts:
     """Return the vGPUs that the profile gives a GPU, unless the node's own label goes first."""
-    rule, request = first_rule(purpose.rules, gpu), purpose.vgpu
-    label_wins = purpose.yields_to(request) and _has_entry(gpu, request)
+    rule, request = first_rule(desired.rules, gpu), desired.vgpu
+    label_wins = desired.yields_to(request) and _has_entry(gpu, request)
     return rule.vgpu if rule and not label_wins else {}
 
 
-def precedence_warning(gpu: GPUStatus, purpose: Purpose) -> str:
+def precedence_warning(gpu: GPUStatus, desired: DesiredConfig) -> str:
     """Say which of the profile and the config overrides the other, if they differ for a GPU."""
-    rule, request = first_rule(purpose.rules, gpu), purpose.vgpu
+    rule, request = first_rule(desired.rules, gpu), desired.vgpu
     is_asked = request.labelled or request.config not in ("", "default")
     if not (rule and rule.vgpu and is_asked and _has_entry(gpu, request)):
         return ""
     with contextlib.suppress(RefusalError):  # the one that loses may be flawed
         if wanted_vgpus(gpu, rule.vgpu, request) == wanted_vgpus(gpu, {}, request):
             return ""
-    if purpose.yields_to(request):
-        return f"vGPU config {request.config} overrides profile {purpose.profile}"
-    return purpose.override_warning("vGPU", request.config)
+    if desired.yields_to(request):
+        return f"vGPU config {request.config} overrides profile {desired.profile}"
+    return desired.override_warning("vGPU", request.config)
 
 
 def _has_entry(gpu: GPUStatus, request: VgpuRequest) -> bool:
@@ -73,10 +73,10 @@ def only_adds(gpu: GPUStatus, counts: Counts) -> bool:
     return _maker(gpu).only_adds_vgpus(gpu, counts)
 
 
-def _maker(gpu: GPUStatus) -> Virtualizer:
-    vendor = BY_NAME[gpu.vendor]
-    assert isinstance(vendor, Virtualizer)
-    return vendor
+def _maker(gpu: GPUStatus) -> VgpuManager:
+    vendor = DRIVERS[gpu.vendor]
+    assert vendor.vgpu_manager is not None
+    return vendor.vgpu_manager
 
 
 def _check(gpu: GPUStatus, types: Mapping[str, int], source: str, counts: Counts) -> None:

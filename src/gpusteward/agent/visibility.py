@@ -12,28 +12,27 @@ from gpusteward.host import pci, platforms
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import Enumerator
-from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Device, Gpu, Node, Site, Survey
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.check_result import CheckResult, unchecked
+from gpusteward.vendors.common.drm import drm_nodes
+from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.types import Device, DeviceNode, DiscoveredGpu, Discovery, HostContext
 
 _DRM_PRIMARY = "card"  # the key of a node that only a display needs
 
 
-async def enumerate_without_sysfs(site: Site) -> tuple[list[pci.Function], list[str]]:
+async def enumerate_without_sysfs(context: HostContext) -> tuple[list[pci.Function], list[str]]:
     """Ask the drivers for the GPUs that sysfs does not show. Return them, and warnings."""
-    host = site.host
+    host = context.host
     if platforms.unsupported_gpu(host):
         return [], []
     addresses = host.names(pci.DEVICES)
     on_bus = {host.number(f"{pci.DEVICES}/{address}/vendor", 16) for address in addresses}
     functions: list[pci.Function] = []
     warnings = []
-    for vendor in VENDORS:
-        if isinstance(vendor, Enumerator) and not on_bus & {vendor.pci_id, None}:
+    for vendor in DRIVERS.values():
+        if vendor.enumerator is not None and not on_bus & {vendor.pci_id, None}:
             try:
-                functions += await vendor.enumerate(site)
+                functions += await vendor.enumerator.enumerate(context)
             except HostError as error:
                 warnings.append(f"there is no PCI sysfs here, and {error}")
     if functions:
@@ -43,52 +42,56 @@ async def enumerate_without_sysfs(site: Site) -> tuple[list[pci.Function], list[
     return functions, warnings
 
 
-async def as_visible(site: Site, observation: Observation) -> Observation:
+async def as_visible(context: HostContext, observation: Observation) -> Observation:
     """Leave out what this container was not given, and say what a missing node means here."""
-    sightings = [await _as_visible(site, sighting) for sighting in observation.sightings]
+    sightings = [await _as_visible(context, sighting) for sighting in observation.sightings]
     return replace(observation, sightings=tuple(sightings))
 
 
-async def _as_visible(site: Site, sighting: Sighting) -> Sighting:
-    host, vendor = site.host, sighting.vendor
+async def _as_visible(context: HostContext, sighting: Sighting) -> Sighting:
+    host, vendor = context.host, sighting.vendor
     in_container = platforms.is_container(host)
-    if isinstance(vendor, Enumerator) and sighting.survey.gpus:
-        sighting = replace(sighting, survey=await vendor.unprivileged(site, sighting.survey))
+    if vendor.enumerator is not None and sighting.discovery.gpus:
+        sighting = replace(
+            sighting, discovery=await vendor.enumerator.unprivileged(context, sighting.discovery)
+        )
     if in_container and sighting.now.functions:
-        sighting = await asyncio.to_thread(_only_given, site, sighting)
-    bad_nodes = await asyncio.to_thread(check_nodes, host, sighting.survey)
+        sighting = await asyncio.to_thread(_only_given, context, sighting)
+    bad_nodes = await asyncio.to_thread(check_nodes, host, sighting.discovery)
     if not character_majors(host):  # as in gVisor: there is nothing to hold the numbers against
         bad_nodes = {n: f for n, f in bad_nodes.items() if f.reason != reasons.NODE_STALE}
     if in_container:
         bad_nodes = _in_container(bad_nodes)
-    elif isinstance(vendor, Enumerator):
-        bad_nodes = {node: vendor.explain_node(node, found) for node, found in bad_nodes.items()}
+    elif vendor.enumerator is not None:
+        bad_nodes = {
+            node: vendor.enumerator.explain_node(node, found) for node, found in bad_nodes.items()
+        }
     return replace(sighting, bad_nodes=bad_nodes)
 
 
-def _in_container(bad_nodes: dict[Node, Finding]) -> dict[Node, Finding]:
+def _in_container(bad_nodes: dict[DeviceNode, CheckResult]) -> dict[DeviceNode, CheckResult]:
     """The runtime chooses the nodes and their modes. The probe shows whether they open."""
     return {
-        node: unchecked("nodes", finding.reason, f"this container was not given {node.source}")
-        if finding.reason == reasons.NODE_MISSING
-        else finding
-        for node, finding in bad_nodes.items()
-        if finding.reason != reasons.NODE_CLOSED
+        node: unchecked("nodes", verdict.reason, f"this container was not given {node.source}")
+        if verdict.reason == reasons.NODE_MISSING
+        else verdict
+        for node, verdict in bad_nodes.items()
+        if verdict.reason != reasons.NODE_CLOSED
     }
 
 
-def _only_given(site: Site, sighting: Sighting) -> Sighting:
-    host, survey = site.host, sighting.survey
-    functions = tuple(each for each in sighting.now.functions if _is_given(site, sighting, each))
+def _only_given(context: HostContext, sighting: Sighting) -> Sighting:
+    host, discovery = context.host, sighting.discovery
+    functions = tuple(each for each in sighting.now.functions if _is_given(context, sighting, each))
     given = {function.address for function in functions}
     others = [each.address for each in sighting.now.functions if each.address not in given]
     gpus = tuple(
         # The kernel hides the partitions that a container may not open, which is no shortfall.
         replace(gpu, devices=_given_devices(host, gpu), shortfall="")
-        for gpu in survey.gpus
+        for gpu in discovery.gpus
         if gpu.function.address in given
     )
-    warnings = [text for text in survey.warnings if not any(other in text for other in others)]
+    warnings = [text for text in discovery.warnings if not any(other in text for other in others)]
     if others:
         listed = f"{sighting.vendor.name} GPUs at {', '.join(others)}"
         warnings.append(f"this container was not given the host's {listed}")
@@ -96,32 +99,34 @@ def _only_given(site: Site, sighting: Sighting) -> Sighting:
         sighting,
         now=replace(sighting.now, functions=functions),
         surveyed=sighting.surveyed and replace(sighting.surveyed, functions=functions),
-        survey=replace(survey if functions else Survey(), gpus=gpus, warnings=tuple(warnings)),
+        discovery=replace(
+            discovery if functions else Discovery(), gpus=gpus, warnings=tuple(warnings)
+        ),
     )
 
 
-def _is_given(site: Site, sighting: Sighting, function: pci.Function) -> bool:
+def _is_given(context: HostContext, sighting: Sighting, function: pci.Function) -> bool:
     """A GPU that is lost, or that its driver does not describe, is judged by its own nodes."""
-    host, survey, vendor = site.host, sighting.survey, sighting.vendor
+    host, discovery, vendor = context.host, sighting.discovery, sighting.vendor
     if not host.find(function.path):  # its driver has listed it to this very process
         return True
-    gpu = next((gpu for gpu in survey.gpus if gpu.function == function), Gpu(function))
+    gpu = next((gpu for gpu in discovery.gpus if gpu.function == function), DiscoveredGpu(function))
     if gpu.devices:
         return bool(_given_devices(host, gpu))
     nodes = gpu.nodes + drm_nodes(host, function.path)
-    if isinstance(vendor, Enumerator):
-        nodes += vendor.nodes_of(site, function)
+    if vendor.enumerator is not None:
+        nodes += vendor.enumerator.nodes_of(context, function)
     if nodes:
         return any(host.find(node.source) for node in nodes)
     # A driver that does not start cannot tell which GPUs are given, and its problem is the news.
     silent = gpu.problem is not None and gpu.problem.result == "CouldNotCheck"
-    return silent and any(host.find(node.source) for node in survey.shared.nodes)
+    return silent and any(host.find(node.source) for node in discovery.common_edits.nodes)
 
 
-def _given_devices(host: Host, gpu: Gpu) -> tuple[Device, ...]:
+def _given_devices(host: Host, gpu: DiscoveredGpu) -> tuple[Device, ...]:
     devices = []
     for device in gpu.devices:
-        nodes = [n for n in device.access.nodes if n.key != _DRM_PRIMARY or host.find(n.source)]
+        nodes = [n for n in device.edits.nodes if n.key != _DRM_PRIMARY or host.find(n.source)]
         if all(host.find(node.source) for node in nodes):
-            devices.append(replace(device, access=replace(device.access, nodes=tuple(nodes))))
+            devices.append(replace(device, edits=replace(device.edits, nodes=tuple(nodes))))
     return tuple(devices)

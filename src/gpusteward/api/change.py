@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
+from gpusteward.api.actions import ACTIONS, Action, Trait
 from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest, VendorRequest
 from gpusteward.api.layout import PLUGIN, Allocation, Naming, Packing, Slice, SriovReport
 from gpusteward.api.meta import Message, Model, Time, doc, schema
@@ -13,35 +14,6 @@ from gpusteward.api.profile import Mode, Rule, VendorName
 
 Role = Literal["Driver", "DriverClient", "Independent"]
 Stage = Literal["Queued", "Granted", "Cleared"]
-# In the order in which they are taken.
-Action = Literal[
-    "MendNodes",
-    "StopOperands",
-    "StopServices",
-    "Reboot",
-    "Drain",
-    "Retire",
-    "Share",
-    "StopDaemon",
-    "RemoveVGPUs",
-    "RemoveVFs",
-    "StopDriver",
-    "ClearDriver",
-    "Restore",
-    "Bind",
-    "StartDriver",
-    "ResetGPU",
-    "ReloadDriver",
-    "Partition",
-    "Carve",
-    "SetVFs",
-    "SetVGPUs",
-    "AwaitVGPUs",
-    "StartDaemon",
-    "AwaitDaemon",
-    "StartServices",
-    "StartOperands",
-]
 
 MAX_WAITS = 16
 
@@ -57,7 +29,7 @@ class VgpuRequest(Model, frozen=True):
     labelled: Annotated[bool, doc("The node's label names it, not the policy's default.")] = False
 
 
-class Purpose(Model, frozen=True):
+class DesiredConfig(Model, frozen=True):
     """What a node's GPUs are for. Empty, it leaves them as they were found."""
 
     mode: Annotated[Mode | None, doc("For each GPU whose rule names none.")] = None
@@ -177,8 +149,11 @@ class Step(Model, frozen=True):
         dict[str, int], doc("The devices that serve on, and how many replicas of each.")
     ] = field(default_factory=dict)
 
+    def has(self, trait: Trait) -> bool:
+        return trait in ACTIONS[self.action]
 
-class Ask(Model, frozen=True):
+
+class DisruptionRequest(Model, frozen=True):
     """The agent asks to take GPUs out of service."""
 
     id: Annotated[str, doc("New whenever the GPUs would have to be emptied afresh.")]
@@ -195,7 +170,7 @@ class Ask(Model, frozen=True):
     ] = ()
 
 
-class Grant(Model, frozen=True):
+class DisruptionGrant(Model, frozen=True):
     """The controller's answer to an ask. Unless it is Queued, it fills a place in the budget."""
 
     id: Annotated[str, doc("The ask that it answers.")]

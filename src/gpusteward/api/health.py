@@ -7,9 +7,9 @@ from msgspec import field
 from gpusteward.api.meta import Message, Model, Time, doc, schema
 
 # Gentlest first.
-Remedy = Literal["MendNodes", "RestartDriver", "ResetGPU", "Reboot"]
+RepairAction = Literal["MendNodes", "RestartDriver", "ResetGPU", "Reboot"]
 RemedyStage = Literal["Pending", "Trying", "Helped", "Failed"]
-NewsReason = Literal[
+EventReason = Literal[
     "GPUFault",
     "GPUError",
     "GPURepair",
@@ -20,8 +20,8 @@ NewsReason = Literal[
     "GPUReleased",
 ]
 
-MAX_NEWS = 32
-MAX_NEWS_PODS = 64
+MAX_EVENTS = 32
+MAX_EVENT_PODS = 64
 
 
 class Repairs(Model, frozen=True):
@@ -60,19 +60,19 @@ class StrandedPod(Model, frozen=True):
     dead: Annotated[bool, doc("The GPU is known to be dead, so even a running pod leaves.")] = False
 
 
-class News(Model, frozen=True):
+class GpuEvent(Model, frozen=True):
     """Something that has happened to a GPU. The controller makes events of it."""
 
     id: Annotated[str, doc("Tells it from all others."), schema(pattern="^[0-9a-f]{1,20}$")]
     time: Annotated[Time, doc("When it happened.")]
-    reason: Annotated[NewsReason, doc("The event's reason.")]
+    reason: Annotated[EventReason, doc("The event's reason.")]
     message: Annotated[Message, doc("The event's message.")]
     pods: Annotated[
-        tuple[str, ...], doc("The pods that had the GPU."), schema(maxItems=MAX_NEWS_PODS)
+        tuple[str, ...], doc("The pods that had the GPU."), schema(maxItems=MAX_EVENT_PODS)
     ] = ()
 
 
-class Orders(Model, frozen=True):
+class MaintenanceRequest(Model, frozen=True):
     """What an administrator asks for in the Node's annotations."""
 
     drain: Annotated[tuple[str, ...], doc("The GPUs to keep out: UUIDs or PCI addresses.")] = ()
@@ -82,7 +82,7 @@ class Orders(Model, frozen=True):
     revalidate: Annotated[str, doc("Each new value voids every verdict.")] = ""
 
     @classmethod
-    def parse(cls, drain: str, release: str, revalidate: str) -> "Orders":
+    def parse(cls, drain: str, release: str, revalidate: str) -> "MaintenanceRequest":
         return cls(_entries(drain), _entries(release), revalidate.strip()[:_LONGEST])
 
 

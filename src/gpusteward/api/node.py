@@ -5,8 +5,22 @@ from typing import Annotated, Literal
 from msgspec import field
 
 from gpusteward.api import names
-from gpusteward.api.change import Ask, Build, Grant, OperandUse, Purpose, Step
-from gpusteward.api.health import MAX_NEWS, News, Orders, RemedyHold, Repairs, StrandedPod
+from gpusteward.api.change import (
+    Build,
+    DesiredConfig,
+    DisruptionGrant,
+    DisruptionRequest,
+    OperandUse,
+    Step,
+)
+from gpusteward.api.health import (
+    MAX_EVENTS,
+    GpuEvent,
+    MaintenanceRequest,
+    RemedyHold,
+    Repairs,
+    StrandedPod,
+)
 from gpusteward.api.layout import PLUGIN, Allocation, Naming, Share, Slice
 from gpusteward.api.meta import Conditions, Message, Metadata, Model, Time, doc, keyed_by, schema
 from gpusteward.api.mig import MigStatus
@@ -50,11 +64,11 @@ class NodeSpec(Model, frozen=True):
     held_remedies: Annotated[
         tuple[RemedyHold, ...], doc("Troubles whose remedy is tried on another node first.")
     ] = ()
-    orders: Orders = Orders()
+    orders: MaintenanceRequest = MaintenanceRequest()
     rdma: Rdma = Rdma()
     resource_names: ResourceNames = ()
     extras: Extras = Extras()
-    purpose: Purpose = Purpose()
+    purpose: DesiredConfig = DesiredConfig()
     refusal: Annotated[Message, doc("Why the node's labels cannot be followed.")] = ""
     notes: Annotated[tuple[Message, ...], doc("Labels that others have overridden.")] = ()
     paused: Annotated[bool, doc("Keep serving and checking, and change nothing.")] = False
@@ -65,7 +79,7 @@ class NodeSpec(Model, frozen=True):
         tuple[str, ...], doc("Of those, the ones that have a pod here, or may soon have.")
     ] = ()
     builds: Annotated[tuple[Build, ...], doc("What runs of those that are drivers.")] = ()
-    grant: Grant | None = None
+    grant: DisruptionGrant | None = None
 
     @property
     def is_read_only(self) -> bool:
@@ -104,7 +118,7 @@ class DeviceStatus(Model, frozen=True):
     claim: Annotated[str, doc("The ResourceClaim that has it, as namespace/name.")] = ""
 
 
-class Wiring(Model, frozen=True):
+class PciStatus(Model, frozen=True):
     """Where a GPU sits on the PCI bus."""
 
     lost: Annotated[bool, doc("It is off the bus.")] = False
@@ -133,7 +147,7 @@ class DaemonStatus(Model, frozen=True):
 UnifiedMemory = Annotated[int, doc("The host's memory, if it computes in that.")]
 
 
-class Description(Model, frozen=True):
+class LayoutCapabilities(Model, frozen=True):
     """What a GPU's own driver last said of its layouts. The fields are those of the GPU."""
 
     memory_mib: Annotated[int, doc("Its own memory.")] = field(default=0, name="memoryMiB")
@@ -160,7 +174,7 @@ class GPUStatus(Model, frozen=True):
     numa_node: Annotated[int | None, doc("The nearest NUMA node.")] = None
     driver: Annotated[str, doc("The kernel driver that holds it.")] = ""
     driver_version: Annotated[str, doc("That driver's version.")] = ""
-    pci: Wiring = Wiring()
+    pci: PciStatus = PciStatus()
     mode: Annotated[
         Mode | None, doc("What it serves, or is being made to. Absent if it is left alone.")
     ] = None
@@ -176,7 +190,7 @@ class GPUStatus(Model, frozen=True):
     slices: Annotated[tuple[Slice, ...], doc("Its hardware partitions.")] = ()
     mig: MigStatus | None = None
     partition: PartitionStatus | None = None
-    recalled: Description | None = None
+    recalled: LayoutCapabilities | None = None
     naming: Annotated[Naming, doc("The strategy that its devices are named by.")] = "auto"
     mixed: Annotated[bool, doc("By that, they are named after their sizes.")] = False
     merged: Annotated[bool, doc("Its devices are offered as one, under its UUID.")] = False
@@ -260,7 +274,7 @@ class NodeStatus(Model, frozen=True):
     gpus: Annotated[tuple[GPUStatus, ...], doc("Every GPU, lost ones included.")] = ()
     drivers: Annotated[tuple[DriverStatus, ...], doc("The drivers of those GPUs.")] = ()
     steps: Annotated[tuple[Step, ...], doc("What is left to do, in order.")] = ()
-    ask: Ask | None = None
+    ask: DisruptionRequest | None = None
     operands: Annotated[
         tuple[str, ...] | None, doc("The operands to run now. Absent until that is known.")
     ] = None
@@ -297,7 +311,7 @@ class NodeStatus(Model, frozen=True):
         tuple[Message, ...], doc("Flaws that cost no GPU."), schema(maxItems=MAX_WARNINGS)
     ] = ()
     news: Annotated[
-        tuple[News, ...], doc("The latest faults and repairs."), schema(maxItems=MAX_NEWS)
+        tuple[GpuEvent, ...], doc("The latest faults and repairs."), schema(maxItems=MAX_EVENTS)
     ] = ()
     checkpoint: Annotated[
         str,

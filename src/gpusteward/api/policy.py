@@ -11,7 +11,7 @@ from gpusteward.api.layout import PLUGIN, Allocation, Naming, Packing, SriovRepo
 from gpusteward.api.meta import Model, doc, keyed_by, rule, schema
 from gpusteward.api.operand import AgentOverrides, OperandDefaults, Operands, Overrides
 from gpusteward.api.profile import Mode, VendorName
-from gpusteward.backoff import backoff
+from gpusteward.retry import RetryPolicy
 
 POLICY_NAME = "default"
 
@@ -278,9 +278,10 @@ class Healing(Model, frozen=True):
         doc("Delete GPU pods that the kubelet refused at admission, if a controller owns them."),
     ] = False
 
-    def pause_after(self, attempts: int) -> float:
+    @property
+    def retry_policy(self) -> RetryPolicy:
         first = seconds(self.backoff)
-        return backoff(attempts, first, first * _LONGEST_PAUSE) if attempts else 0
+        return RetryPolicy(first, first * _LONGEST_PAUSE)
 
 
 class Disruption(Model, frozen=True):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.meta import Message, Model, Time, doc, schema
 from gpusteward.api.policy import Checks, Extras, Injection, Rdma, ResourceNames
 
@@ -15,7 +15,7 @@ LabelsDigest = Annotated[str, doc("A digest of the node's labels that ask for se
 class Revision(Model, frozen=True):
     """The part of a node's request that can cost pods or capacity, and so is staged."""
 
-    purpose: Purpose = Purpose()
+    purpose: DesiredConfig = DesiredConfig()
     checks: Checks = ()
     resource_names: ResourceNames = ()
     injection: Annotated[Injection, doc("How containers are given NVIDIA GPUs.")] = "auto"

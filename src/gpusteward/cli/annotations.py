@@ -8,8 +8,8 @@ from http import HTTPStatus
 import msgspec
 
 from gpusteward.api.meta import AnnotatedMetadata, Model
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import MERGE, Api, ApiError
+from gpusteward.retry import RetryPolicy
 
 _TRIES = 10
 
@@ -37,6 +37,6 @@ async def edit_annotations(
         except ApiError as error:
             if error.code != HTTPStatus.CONFLICT or tries == _TRIES:
                 raise
-            await asyncio.sleep(backoff(tries, 0.02, 0.5) * random.uniform(0.5, 1))
+            await asyncio.sleep(RetryPolicy(0.02, 0.5).delay(tries) * random.uniform(0.5, 1))
         else:
             return

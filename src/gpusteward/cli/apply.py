@@ -13,7 +13,7 @@ from rich.console import Group, RenderableType
 from gpusteward.agent import standalone
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.facts import gpu_statuses
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUStatus, NodeSpec
 from gpusteward.api.rules import first_rule
@@ -25,7 +25,7 @@ from gpusteward.cli.output import STATE_STYLES, UNSURE, Format, FormatOption, se
 from gpusteward.cli.progress import Progress
 from gpusteward.compat.errors import ConfigError
 from gpusteward.snapshot.replay import site_of
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 
 
 class _Answer(Model, frozen=True, omit_defaults=False):
@@ -64,23 +64,23 @@ def apply(
     except ConfigError as error:
         output.refuse(str(error))
     if snapshot:
-        site = site_of(host.opened(snapshot, root, driver_root))
+        context = site_of(host.opened(snapshot, root, driver_root))
     else:
-        site = host.site_at(root, driver_root)
+        context = host.site_at(root, driver_root)
 
-    found, awaited = asyncio.run(standalone.preview(site, purpose))
+    found, awaited = asyncio.run(standalone.preview(context, purpose))
     answer = _planned(found, purpose, awaited, warnings)
     if format is Format.table:
         output.console().print(_render_plan(answer), end="")
     if answer.state == "planned" and not dry_run:
-        answer = asyncio.run(_carry_out(site, purpose, answer, patience, format))
+        answer = asyncio.run(_carry_out(context, purpose, answer, patience, format))
     output.show(answer, _render_result(answer), format)
     if answer.state in ("failed", "refused"):
         raise typer.Exit(output.NEGATIVE)
 
 
 def _planned(
-    found: Assignment, purpose: Purpose, awaited: Sequence[str], earlier: Sequence[str]
+    found: Assignment, purpose: DesiredConfig, awaited: Sequence[str], earlier: Sequence[str]
 ) -> _Answer:
     plan, gpus = found.plan, found.inventory.gpus
     warnings = list(earlier)
@@ -94,7 +94,7 @@ def _planned(
     return _Answer("planned", message, plan.steps, tuple(awaited), tuple(warnings))
 
 
-def _idle_rules(purpose: Purpose, gpus: Sequence[GPUStatus]) -> Iterator[str]:
+def _idle_rules(purpose: DesiredConfig, gpus: Sequence[GPUStatus]) -> Iterator[str]:
     matches = [first_rule(purpose.rules, gpu) for gpu in gpus]
     for place, rule in enumerate(purpose.rules):
         if not any(matched is rule for matched in matches):
@@ -105,20 +105,20 @@ def _idle_rules(purpose: Purpose, gpus: Sequence[GPUStatus]) -> Iterator[str]:
 
 
 async def _carry_out(
-    site: Site, purpose: Purpose, planned: _Answer, patience: float, format: Format
+    context: HostContext, purpose: DesiredConfig, planned: _Answer, patience: float, format: Format
 ) -> _Answer:
     with Progress(format) as progress:
 
         def tell(message: str) -> None:
             progress.show({socket.gethostname(): ("pending", message)})
 
-        picture, failure = await standalone.change(site, purpose, patience, tell)
+        picture, failure = await standalone.change(context, purpose, patience, tell)
         if failure:
             progress.clear()
             message = f"{failure}. Steps already taken stay; apply again to go on or to go back"
             return replace(planned, state="failed", message=message, awaited=())
         tell("proving the GPUs")
-        gpus = gpu_statuses(await standalone.prove(site, picture))
+        gpus = gpu_statuses(await standalone.prove(context, picture))
         progress.clear()
     managed = [gpu for gpu in gpus if gpu.mode]
     passed = sum(gpu.usable for gpu in managed)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharingRequest
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import VGPU, Mode, Rule
@@ -23,7 +23,7 @@ _NO_KUBELET = (
 
 
 class Errand(NamedTuple):
-    purpose: Purpose
+    purpose: DesiredConfig
     warnings: tuple[str, ...]
 
 
@@ -37,7 +37,7 @@ def errand(
     if not (profile or labels) and file != Manifests():
         labels = _only_configs(file)
     sources = choices.sources_for(labels, file)
-    purpose = Purpose(mode, profile=profile, rules=file.profiles.get(profile, ()))
+    purpose = DesiredConfig(mode, profile=profile, rules=file.profiles.get(profile, ()))
     purpose, notes = with_configs(purpose, labels, PolicySpec(), sources)
     for request in (purpose.vgpu, purpose.mig, purpose.partitions, purpose.sharing):
         if request.problem:

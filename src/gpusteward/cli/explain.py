@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 
 from gpusteward.api import names
 from gpusteward.api.change import Build
-from gpusteward.api.health import News, StrandedPod
+from gpusteward.api.health import GpuEvent, StrandedPod
 from gpusteward.api.meta import Model, find_condition, timestamp
 from gpusteward.api.names import NO_AGENT, NO_REPORT
 from gpusteward.api.node import GPUStatus, NodeStatus
@@ -72,7 +72,7 @@ class Explanation(Model, frozen=True, omit_defaults=False):
     remedies: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     builds: tuple[Build, ...] = ()
-    news: tuple[News, ...] = ()
+    news: tuple[GpuEvent, ...] = ()
     rollout: tuple[str, ...] = ()  # its part in rollouts, and the remedies that are held
     stranded: tuple[StrandedPod, ...] = ()
     unusable: tuple[str, ...] = ()  # the addresses of GPUs that fail, but for a plain drain

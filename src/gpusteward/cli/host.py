@@ -23,7 +23,7 @@ from gpusteward.snapshot.format import Snapshot, SnapshotError, dumps, load
 from gpusteward.snapshot.history import History, history
 from gpusteward.snapshot.replay import site_of
 from gpusteward.snapshot.take import take
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 
 Root = Annotated[Path, typer.Option(help="Where the host's /sys, /proc and /dev are.")]
 DriverRoot = Annotated[str, typer.Option(help="A driver container's root, under --root.")]
@@ -68,11 +68,11 @@ def validate(
     """Prove this host's GPUs as the agent would. Exits with 1 if one fails, or there are none."""
     if save and not cross_check:
         output.refuse("--save needs --cross-check; `gpusteward snapshot` saves a snapshot alone")
-    site, report = site_at(root, driver_root), None
+    context, report = site_at(root, driver_root), None
     if cross_check:
-        facts, report = _cross_check(site, save)
+        facts, report = _cross_check(context, save)
     else:
-        facts = asyncio.run(examine(site, probe=True))
+        facts = asyncio.run(examine(context, probe=True))
     managed = [gpu for gpu in _show(facts, format, probe=True, report=report) if gpu.mode]
     passed = sum(gpu.usable for gpu in managed)
     if format is Format.table:
@@ -85,12 +85,12 @@ def validate(
         raise typer.Exit(output.NEGATIVE)
 
 
-def _cross_check(site: Site, save: Path | None) -> tuple[Facts, Report]:
+def _cross_check(context: HostContext, save: Path | None) -> tuple[Facts, Report]:
     if save is None:
-        return asyncio.run(run_cross_check(site))
+        return asyncio.run(run_cross_check(context))
     with output.new_file(save) as destination:
-        facts, report = asyncio.run(run_cross_check(site))
-        destination.write(dumps(asyncio.run(take(site, None, msgspec.to_builtins(report)))))
+        facts, report = asyncio.run(run_cross_check(context))
+        destination.write(dumps(asyncio.run(take(context, None, msgspec.to_builtins(report)))))
     return facts, report
 
 
@@ -102,7 +102,7 @@ def _saved_report(saved: Snapshot) -> Report | None:
         return None
 
 
-def site_at(root: Path, driver_root: str) -> Site:
+def site_at(root: Path, driver_root: str) -> HostContext:
     host = LocalHost(root)
     if root.is_file():
         output.refuse(f"{root} is a file; `inspect` and `apply --dry-run` take one as --snapshot")
@@ -113,7 +113,7 @@ def site_at(root: Path, driver_root: str) -> Site:
     if not driver_root.startswith("/"):
         output.refuse(f"--driver-root must be an absolute path, not {driver_root!r}")
     _hush()
-    return Site(host, driver_root)
+    return HostContext(host, driver_root)
 
 
 def opened(file: Path, root: Path, driver_root: str) -> Snapshot:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gpusteward.api import names
 from gpusteward.api.gpu_ids import named_gpu, spells
-from gpusteward.api.health import Orders
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.meta import Model, find_condition
 from gpusteward.api.names import NO_REPORT
 from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
@@ -45,7 +45,7 @@ class Order(ABC):
         """Return the values to set. An empty one is to be removed. Raises OrderError."""
 
     @abstractmethod
-    def stands(self, orders: Orders) -> bool:
+    def stands(self, orders: MaintenanceRequest) -> bool:
         """Whether these orders include this one."""
 
     def pause_means(self) -> str:
@@ -93,7 +93,7 @@ class Drain(Order):
         missing = [each for each in self.chosen if each.lower() not in there]
         return _checked(self, before, {names.DRAIN: [*drains, *missing]})
 
-    def stands(self, orders: Orders) -> bool:
+    def stands(self, orders: MaintenanceRequest) -> bool:
         return all(_is_drained(gpu, orders, self.gpus) for gpu in self.chosen.values())
 
     def pause_means(self) -> str:
@@ -120,7 +120,7 @@ class Release(Order):
     def annotations(self, before: Annotations) -> dict[str, str]:
         return _checked(self, before, self._lists(before))
 
-    def stands(self, orders: Orders) -> bool:
+    def stands(self, orders: MaintenanceRequest) -> bool:
         return set(self._fresh()) <= set(orders.release)
 
     def _lists(self, before: Annotations) -> dict[str, list[str]]:
@@ -138,7 +138,7 @@ class Release(Order):
 
 
 class ReleaseAndUndrain(Release):
-    def stands(self, orders: Orders) -> bool:
+    def stands(self, orders: MaintenanceRequest) -> bool:
         return super().stands(orders) and not any(map(self._concerns, orders.drain))
 
     def _lists(self, before: Annotations) -> dict[str, list[str]]:
@@ -150,7 +150,7 @@ class Revalidate(Order):
     def annotations(self, before: Annotations) -> dict[str, str]:
         return {names.REVALIDATE: self.token}
 
-    def stands(self, orders: Orders) -> bool:
+    def stands(self, orders: MaintenanceRequest) -> bool:
         return orders.revalidate == self.token
 
     def outcomes(self, spec: NodeSpec, status: NodeStatus) -> Iterator[Outcome]:
@@ -250,7 +250,9 @@ def _checked(order: Order, before: Annotations, lists: Mapping[str, list[str]]) 
     """Return the lists that change, as values."""
     values = {key: ",".join(each) for key, each in lists.items() if each != _entries(before, key)}
     after = {**before, **values}
-    if not order.stands(Orders.parse(after.get(names.DRAIN, ""), after.get(names.RELEASE, ""), "")):
+    if not order.stands(
+        MaintenanceRequest.parse(after.get(names.DRAIN, ""), after.get(names.RELEASE, ""), "")
+    ):
         raise OrderError(
             f"the annotation {list(lists)[-1]} has more entries than are read; "
             "remove some with `kubectl edit node`"
@@ -258,7 +260,7 @@ def _checked(order: Order, before: Annotations, lists: Mapping[str, list[str]]) 
     return values
 
 
-def _is_drained(gpu: GPUStatus, orders: Orders, gpus: Sequence[GPUStatus]) -> bool:
+def _is_drained(gpu: GPUStatus, orders: MaintenanceRequest, gpus: Sequence[GPUStatus]) -> bool:
     return any(named_gpu(entry, gpus) == gpu for entry in orders.drain)
 
 

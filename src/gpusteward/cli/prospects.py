@@ -11,7 +11,7 @@ from gpusteward.agent.target import targets
 from gpusteward.api.change import Step
 from gpusteward.api.layout import Slice
 from gpusteward.api.meta import Model
-from gpusteward.api.node import DeviceStatus, GPUStatus, Wiring
+from gpusteward.api.node import DeviceStatus, GPUStatus, PciStatus
 from gpusteward.api.profile import CONTAINER, MAX_REPLICAS, VGPU
 from gpusteward.cli import divisions
 from gpusteward.cli.divisions import PF, VF, WHOLE, Division, Part, in_a_row, placed
@@ -73,7 +73,7 @@ def _with_vfs(gpu: GPUStatus, plan: Plan) -> Iterator[GPUStatus]:
         yield gpu
     elif not gpu.pci.parent:
         yield structs.replace(gpu, pci=structs.replace(gpu.pci, vfs=step.vfs))
-        wiring = Wiring(parent=gpu.address, iommu_group=gpu.pci.iommu_group)
+        wiring = PciStatus(parent=gpu.address, iommu_group=gpu.pci.iommu_group)
         for number in range(step.vfs):
             address = f"{gpu.address} VF {number}"
             yield structs.replace(gpu, address=address, index=-1, pci=wiring, devices=())

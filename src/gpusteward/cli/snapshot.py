@@ -32,9 +32,9 @@ def snapshot(
     """Save this host's GPU state, with serial numbers and UUIDs masked. It only reads."""
     if root == Path("/") and "NODE_NAME" in os.environ and (_IN_THE_POD / "sys").is_dir():
         output.warn(f"this saves the container; in the agent's pod, add --root {_IN_THE_POD}")
-    site = host.site_at(root, driver_root)
+    context = host.site_at(root, driver_root)
     with _destination(file) as destination:
-        taken = asyncio.run(take(site, state_dir / "state.json"))
+        taken = asyncio.run(take(context, state_dir / "state.json"))
         destination.write(dumps(taken))
         destination.flush()
     for gap in taken.gaps:

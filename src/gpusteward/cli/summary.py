@@ -8,7 +8,7 @@ from rich.text import Text
 
 from gpusteward.api import names
 from gpusteward.api.change import Build
-from gpusteward.api.health import News
+from gpusteward.api.health import GpuEvent
 from gpusteward.api.meta import Model, find_condition
 from gpusteward.api.node import GPUNode, GPUStatus, NodeStatus
 from gpusteward.cli import node_rollout, troubles
@@ -33,7 +33,7 @@ class NodeSummary(Model, frozen=True, omit_defaults=False):
     gpus: tuple[GPUStatus, ...]
     notices: tuple[str, ...] = ()  # what is out or under way, but is no problem in itself
     builds: tuple[Build, ...] = ()
-    news: tuple[News, ...] = ()
+    news: tuple[GpuEvent, ...] = ()
     claimable: int = 0  # devices in its ResourceSlices
     paused: bool = False
     observe_only: bool = False

@@ -8,10 +8,9 @@ from gpusteward import service
 from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher, LocalLauncher
 from gpusteward.host.local import LocalHost
-from gpusteward.vendors.abilities import Multiplexer
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
 
-_ABLE = {each.name: each for each in VENDORS if isinstance(each, Multiplexer)}
+_ABLE = {vendor.name: vendor.sharing_daemon for vendor in DRIVERS.values() if vendor.sharing_daemon}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

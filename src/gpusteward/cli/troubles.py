@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.gpu_ids import named_gpu
-from gpusteward.api.health import News, Orders
+from gpusteward.api.health import GpuEvent, MaintenanceRequest
 from gpusteward.api.node import GPUStatus, NodeStatus
 from gpusteward.api.policy import Healing
 from gpusteward.cli.bars import some
@@ -62,7 +62,7 @@ def release_command(node: str, gpu: GPUStatus) -> str:
     return _release(node, gpu.uuid or gpu.address)
 
 
-def strays(node: str, orders: Orders, status: NodeStatus) -> Iterator[str]:
+def strays(node: str, orders: MaintenanceRequest, status: NodeStatus) -> Iterator[str]:
     for entry in orders.drain if status.labels is not None else ():
         if not named_gpu(entry, status.gpus):
             yield (
@@ -71,7 +71,7 @@ def strays(node: str, orders: Orders, status: NodeStatus) -> Iterator[str]:
             )
 
 
-def latest(news: Sequence[News], most: int = _LATEST) -> list[str]:
+def latest(news: Sequence[GpuEvent], most: int = _LATEST) -> list[str]:
     """Return the last few, oldest first."""
     return [
         f"{item.time} {item.reason}: {item.message}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Purpose, VgpuRequest
+from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
 from gpusteward.api.meta import clip
 from gpusteward.api.policy import PolicySpec
@@ -45,8 +45,8 @@ class _Choice:
 
 
 def with_configs(
-    purpose: Purpose, labels: Mapping[str, str], policy: PolicySpec, sources: Sources
-) -> tuple[Purpose, tuple[str, ...]]:
+    purpose: DesiredConfig, labels: Mapping[str, str], policy: PolicySpec, sources: Sources
+) -> tuple[DesiredConfig, tuple[str, ...]]:
     """Return the purpose with all that the vendors' configs add, and the notes on them."""
 
     def choice(format: Format) -> _Choice:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from prometheus_client import Counter
 
 from gpusteward.api import names
-from gpusteward.api.change import MAX_WAITS, Ask, Grant, Stage
+from gpusteward.api.change import MAX_WAITS, DisruptionGrant, DisruptionRequest, Stage
 from gpusteward.api.health import StrandedPod
 from gpusteward.api.meta import clip, timestamp
 from gpusteward.api.policy import Disruption, seconds
@@ -47,7 +47,7 @@ _GRANTED, _ENDED, _GIVEN_UP = map(CHANGES.labels, ("granted", "ended", "given_up
 
 @dataclass(frozen=True)
 class Answer:
-    grant: Grant | None = None
+    grant: DisruptionGrant | None = None
     taint: bool = False
     look_again_in: float | None = None
 
@@ -88,7 +88,7 @@ class Disruptions:
                 self.budget.seat(name)
                 self._granted.add(name)
 
-    def stored(self, name: str, grant: Grant | None) -> None:
+    def stored(self, name: str, grant: DisruptionGrant | None) -> None:
         """Note what a node's GPUNode now holds. A place is free only once no grant claims it."""
         if grant and grant.stage != "Queued":
             if name not in self._granted:
@@ -153,7 +153,11 @@ class Disruptions:
         return await self._admit(node, ask, grant, rules if live else None, hold)
 
     async def _lapse(
-        self, node: NodeRecord, ask: Ask, grant: Grant, rules: Disruption | None
+        self,
+        node: NodeRecord,
+        ask: DisruptionRequest,
+        grant: DisruptionGrant,
+        rules: Disruption | None,
     ) -> Answer | None:
         if rules is None:
             return Answer(_grant(ask, "Queued", timestamp()))
@@ -173,8 +177,8 @@ class Disruptions:
     async def _admit(
         self,
         node: NodeRecord,
-        ask: Ask,
-        grant: Grant | None,
+        ask: DisruptionRequest,
+        grant: DisruptionGrant | None,
         rules: Disruption | None,
         hold: Hold | None,
     ) -> Answer:
@@ -207,8 +211,8 @@ class Disruptions:
     async def _empty(
         self,
         node: NodeRecord,
-        ask: Ask,
-        grant: Grant,
+        ask: DisruptionRequest,
+        grant: DisruptionGrant,
         rules: Disruption,
         stranded: Mapping[str, StrandedPod],
         hold: Hold | None,
@@ -255,7 +259,7 @@ class Disruptions:
         only_work = len(work) == len(waits) > 0 and all(pods.protection(p, rules) for p in work)
         return Answer(waiting, taint, _WORK_POLL if only_work else POD_POLL)
 
-    def _visit(self, name: str, ask: Ask) -> _Visit:
+    def _visit(self, name: str, ask: DisruptionRequest) -> _Visit:
         if name not in self._visits or self._visits[name].id != ask.id:
             self._visits[name] = _Visit(ask.id)
         return self._visits[name]
@@ -268,8 +272,10 @@ def _would_return(going: Iterable[GpuPod], rules: Disruption) -> bool:
     )
 
 
-def _grant(ask: Ask, stage: Stage, since: str, waits: Iterable[str] = ()) -> Grant:
-    return Grant(ask.id, stage, since, tuple(map(clip, waits))[:MAX_WAITS])
+def _grant(
+    ask: DisruptionRequest, stage: Stage, since: str, waits: Iterable[str] = ()
+) -> DisruptionGrant:
+    return DisruptionGrant(ask.id, stage, since, tuple(map(clip, waits))[:MAX_WAITS])
 
 
 def _age(since: str) -> float:

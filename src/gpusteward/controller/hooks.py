@@ -14,7 +14,6 @@ import msgspec
 from gpusteward import service
 from gpusteward.api import schema
 from gpusteward.api.change import OperandUse
-from gpusteward.backoff import backoff
 from gpusteward.controller import deploy
 from gpusteward.controller.disruption import Disruptions
 from gpusteward.controller.nodes import NodeReconciler
@@ -23,6 +22,7 @@ from gpusteward.controller.operands.writer import CONTROLLER, Writer
 from gpusteward.controller.records import NodeRecord, node_record
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import CRD, DAEMON_SET, DEPLOYMENT, GPU_NODE, NODE
+from gpusteward.retry import RetryPolicy
 
 log = logging.getLogger(__name__)
 
@@ -114,4 +114,4 @@ async def _clear(
                 return
             if attempt == _TRIES or not error.raced:
                 raise
-            await asyncio.sleep(backoff(attempt, 0.01, 1))
+            await asyncio.sleep(RetryPolicy(0.01, 1).delay(attempt))

@@ -17,7 +17,7 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily
 
 from gpusteward.api import names
-from gpusteward.api.change import Grant
+from gpusteward.api.change import DisruptionGrant
 from gpusteward.api.meta import clip, find_condition
 from gpusteward.api.rollout import Halt
 from gpusteward.controller import disruption, evictions
@@ -178,7 +178,7 @@ def _awaiting_work(view: View) -> Metric:
     )
 
 
-def _work_grant(view: View, name: str) -> Grant | None:
+def _work_grant(view: View, name: str) -> DisruptionGrant | None:
     """Return the node's grant if it waits for jobs or local data, which may rightly take days."""
     gpu_node = view.gpu_nodes.get(name)
     grant = gpu_node.spec.grant if gpu_node else None

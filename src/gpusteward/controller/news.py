@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from gpusteward.api.health import News
+from gpusteward.api.health import GpuEvent
 from gpusteward.api.meta import timestamp
 from gpusteward.controller.events import Event, tell, tell_pod
 from gpusteward.controller.evictions import gpu_pods_on
@@ -14,13 +14,15 @@ _GOOD = ("GPURepair", "GPURepaired", "GPUDrained", "GPUReleased")
 _RETOLD = 600
 
 
-def settled(news: Sequence[News]) -> set[str]:
+def settled(news: Sequence[GpuEvent]) -> set[str]:
     """Return the ids that an earlier leader is taken to have told."""
     horizon = timestamp(later_by=-_RETOLD)
     return {each.id for each in news if each.time < horizon}
 
 
-async def pass_on(api: Api, node: NodeRecord, news: Sequence[News], told: Collection[str]) -> None:
+async def pass_on(
+    api: Api, node: NodeRecord, news: Sequence[GpuEvent], told: Collection[str]
+) -> None:
     fresh = [each for each in news if each.id not in told]
     # An agent is believed only about its own node's pods.
     here = await gpu_pods_on(api, node.name) if any(each.pods for each in fresh) else []

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from gpusteward.api import names
-from gpusteward.api.change import Ask
-from gpusteward.api.health import News, Orders, Repairs, StrandedPod
+from gpusteward.api.change import DisruptionRequest
+from gpusteward.api.health import GpuEvent, MaintenanceRequest, Repairs, StrandedPod
 from gpusteward.api.meta import Condition, Metadata, Model
 from gpusteward.api.node import NodeSpec, ResourceStatus, State
 from gpusteward.api.operand import BUILD_PREFIX
@@ -31,7 +31,7 @@ _NAMED_LABELS = names.STATE_LABELS | names.REQUEST_LABELS | {names.CANARY, OS_ID
 _VIRTUAL_NODE_LABELS = ("eks.amazonaws.com/compute-type=fargate", "type=virtual-kubelet")
 
 _ORDERS = (names.DRAIN, names.RELEASE, names.REVALIDATE)
-_NO_ORDERS = Orders()
+_NO_ORDERS = MaintenanceRequest()
 
 Json = bytes | msgspec.Raw
 
@@ -54,7 +54,7 @@ class NodeRecord:
     pairs: tuple[str, ...] = ()
     absent_in_boot: str | None = None
     annotations: Mapping[str, str] = field(default_factory=dict)  # those we set for the agent
-    orders: Orders = _NO_ORDERS
+    orders: MaintenanceRequest = _NO_ORDERS
     taints: tuple[dict[str, Any], ...] = ()
     conditions: tuple[Condition, ...] = ()
     counts: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # capacity, allocatable
@@ -172,7 +172,7 @@ def node_record(raw: Json) -> NodeRecord:
             if key in names.AGENT_ANNOTATIONS
             and any(f"f:{key}" in each.get("f:annotations", {}) for each in applied)
         },
-        orders=Orders.parse(*orders) if any(orders) else _NO_ORDERS,
+        orders=MaintenanceRequest.parse(*orders) if any(orders) else _NO_ORDERS,
         taints=node.spec.taints,
         conditions=tuple(
             Condition(
@@ -230,7 +230,7 @@ class Report(Model, frozen=True):
     observed_generation: int = 0
     state: State | None = None
     mode: Mode | None = None
-    ask: Ask | None = None
+    ask: DisruptionRequest | None = None
     orphans: tuple[str, ...] = ()
     stranded: tuple[StrandedPod, ...] = ()
     offering: Offering = Offering()
@@ -240,7 +240,7 @@ class Report(Model, frozen=True):
     labels: dict[str, str] | None = None
     annotations: dict[str, str] = msgspec.field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    news: tuple[News, ...] = ()
+    news: tuple[GpuEvent, ...] = ()
     conditions: tuple[Condition, ...] = ()
     gpus: tuple[_GPU, ...] = ()
     drivers: tuple[_Driver, ...] = ()

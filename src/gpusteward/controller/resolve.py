@@ -7,7 +7,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.change import OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.meta import clip, find_condition
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.operand import MPS_DAEMON
@@ -142,14 +142,14 @@ def _drivers_turned_off(node: NodeRecord, policy: PolicySpec) -> Iterator[str]:
             yield f"the label {label} turns operand {name} off"
 
 
-def _purpose(labels: Mapping[str, str], policy: PolicySpec, profiles: RuleSets) -> Purpose:
+def _purpose(labels: Mapping[str, str], policy: PolicySpec, profiles: RuleSets) -> DesiredConfig:
     mode = _mode(labels, names.MODE)
     for_nvidia = None if mode else _mode(labels, names.WORKLOAD_CONFIG)
     profile = profile_of(labels, policy)
     if profile and profile not in profiles:
         source = names.PROFILE if labels.get(names.PROFILE) else "the policy's defaultProfile"
         raise _BadLabelError(unknown(source, profile, "GPUProfile", profiles))
-    return Purpose(
+    return DesiredConfig(
         mode=mode or policy.default_mode or None,
         vendor_modes={"nvidia": for_nvidia} if for_nvidia else {},
         profile=profile,

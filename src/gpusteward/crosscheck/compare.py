@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from gpusteward.api.node import Verdict
 from gpusteward.crosscheck.report import Area, Comparison
-from gpusteward.vendors import tools
-from gpusteward.vendors.sensors import MIB, Reading
-from gpusteward.vendors.tools import ToolGpu
+from gpusteward.vendors.common import tools
+from gpusteward.vendors.common.telemetry import MIB, Reading
+from gpusteward.vendors.common.tools import ToolGpu
 
 _NOTHING = "none"
 _NO_VALUE = "the tool gives no value"

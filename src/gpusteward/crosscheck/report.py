@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from gpusteward.vendors.tools import ToolRun
+from gpusteward.vendors.common.tools import ToolRun
 
 Outcome = Literal["Agrees", "Differs", "NotChecked"]
 Area = Literal["host", "discovery", "probe", "sensors", "pod view"]

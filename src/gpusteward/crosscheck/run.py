@@ -18,26 +18,26 @@ from gpusteward.crosscheck.sensors import SensorCheck
 from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import CrossChecked, Healer
-from gpusteward.vendors.model import Gpu, Site, Vendor, working
-from gpusteward.vendors.registry import VENDORS
-from gpusteward.vendors.sensors import Reading
-from gpusteward.vendors.tools import Tool, ToolError, ToolGpu
+from gpusteward.vendors.common.telemetry import Reading
+from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
+from gpusteward.vendors.driver import Driver, working
+from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 
-async def run_cross_check(live: Site) -> tuple[Facts, Report]:
-    site = replace(live, host=LiveReadOnlyHost(live.host))
-    facts = await examine(site, probe=True)
+async def run_cross_check(live: HostContext) -> tuple[Facts, Report]:
+    context = replace(live, host=LiveReadOnlyHost(live.host))
+    facts = await examine(context, probe=True)
     cards = facts.picture.cards
     verdicts = {gpu.address: gpu.verdict for gpu in gpu_statuses(facts)}
     checks = [
-        _VendorCheck(site, vendor, await asyncio.to_thread(vendor.tool, live), verdicts)
-        for vendor in VENDORS
-        if isinstance(vendor, CrossChecked)
+        _VendorCheck(context, vendor, tool, verdicts)
+        for vendor in DRIVERS.values()
+        if (tool := await asyncio.to_thread(vendor.tool, live))
     ]
     for check in checks:
         await check.run([card for card in cards if card.vendor is check.vendor])
-    gaps, logged_errors = _of_the_host(site.host, cards)
+    gaps, logged_errors = _of_the_host(context.host, cards)
     return facts, Report(
         comparisons=(*(row for check in checks for row in check.comparisons), *gaps),
         failed_tools=tuple(check.tool.name for check in checks if check.tool_failed),
@@ -50,20 +50,24 @@ class _VendorCheck:
     """One vendor's GPUs against its tool."""
 
     def __init__(
-        self, site: Site, vendor: Vendor, tool: Tool, verdicts: Mapping[str, Verdict | None]
+        self,
+        context: HostContext,
+        vendor: Driver,
+        tool: Tool,
+        verdicts: Mapping[str, Verdict | None],
     ) -> None:
         self.vendor = vendor
         self.tool = tool
         self.comparisons: list[Comparison] = []
         self.tool_failed = False
-        self._site = site
+        self._context = context
         self._verdicts = verdicts
 
     async def run(self, cards: Sequence[Card]) -> None:
         listed, no_answer = await self._list(cards)
         driven = [card for card in cards if working(self.vendor, [card.gpu.function])]
         gpus = [card.gpu for card in driven if no_answer or card.address in listed]
-        sensors = SensorCheck(self._site, self.vendor, self.tool, listed, no_answer)
+        sensors = SensorCheck(self._context, self.vendor, self.tool, listed, no_answer)
         await sensors.run([gpu for gpu in gpus if self._can_be_sampled(gpu)])
         self.tool_failed |= sensors.tool_failed
         for card in cards:
@@ -118,14 +122,14 @@ class _VendorCheck:
         yield from compare.properties(self.tool.expected(card.gpu), gpu)
         yield from compare.memory_size(card.gpu.memory_mib, gpu, self.tool.memory_tolerance)
 
-    def _can_be_sampled(self, gpu: Gpu) -> bool:
+    def _can_be_sampled(self, gpu: DiscoveredGpu) -> bool:
         """One GPU that hangs, or whose node is missing, would cost the others their sample."""
         verdict = self._verdicts[gpu.function.address]
         hangs = verdict is not None and verdict.reason == reasons.UNRESPONSIVE
-        return not hangs and all(self._site.host.find(node.source) for node in gpu.nodes)
+        return not hangs and all(self._context.host.find(node.source) for node in gpu.nodes)
 
     async def _pod_views(self, card: Card, gpu: ToolGpu) -> list[Comparison]:
-        if card.gpu.mode != CONTAINER:
+        if card.gpu.driver_mode != CONTAINER:
             return [compare.not_checked("pod view", "devices", "the GPU is set up for VMs")]
         rows = []
         for subject in card.subjects:
@@ -165,8 +169,7 @@ def _of_the_host(host: Host, cards: Sequence[Card]) -> tuple[list[Comparison], l
     errors = (
         f"{card.title}: {incident.message}"
         for card in cards
-        if isinstance(card.vendor, Healer)
         for _, line in log
-        if (incident := card.vendor.incident(line)) and incident.address == card.address
+        if (incident := card.vendor.parse_log_line(line)) and incident.address == card.address
     )
     return gaps, list(dict.fromkeys(errors))

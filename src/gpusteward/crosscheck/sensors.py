@@ -9,10 +9,10 @@ from msgspec import structs
 from gpusteward.crosscheck import compare
 from gpusteward.crosscheck.report import Comparison
 from gpusteward.host.native import TaskError
-from gpusteward.vendors.abilities import Meter
-from gpusteward.vendors.model import Gpu, Site, Vendor
-from gpusteward.vendors.sensors import Reading, with_rates
-from gpusteward.vendors.tools import Tool, ToolError, ToolGpu
+from gpusteward.vendors.common.telemetry import Reading, with_rates
+from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
+from gpusteward.vendors.driver import Driver
+from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 # A workload can move a sensor and move it back between two readings, but hardly every time.
 _ROUNDS = 3
@@ -21,12 +21,17 @@ _SHORTEST_ROUND = 1.0  # seconds over which a running total, such as energy, giv
 
 class SensorCheck:
     def __init__(
-        self, site: Site, vendor: Vendor, tool: Tool, listed: Mapping[str, ToolGpu], no_answer: str
+        self,
+        context: HostContext,
+        vendor: Driver,
+        tool: Tool,
+        listed: Mapping[str, ToolGpu],
+        no_answer: str,
     ) -> None:
         """`listed` are the tool's GPUs. With `no_answer`, why it has none, only ours are read."""
         self.theirs: dict[str, Reading] = {}  # the tool's last readings, by address
         self.tool_failed = False
-        self._site = site
+        self._context = context
         self._vendor = vendor
         self._tool = tool
         self._listed = listed
@@ -38,7 +43,7 @@ class SensorCheck:
             return [compare.not_checked("sensors", "sensors", "the GPU cannot be asked")]
         return list(self._best[address].values())
 
-    async def run(self, gpus: Sequence[Gpu]) -> None:
+    async def run(self, gpus: Sequence[DiscoveredGpu]) -> None:
         """A sensor agrees if it does so in any round."""
         self._best = {gpu.function.address: {} for gpu in gpus}
         try:
@@ -57,7 +62,7 @@ class SensorCheck:
             failure = compare.not_checked("sensors", "sensors", str(error))
         self._best = {address: {failure.check: failure} for address in self._best}
 
-    async def _round(self, gpus: Sequence[Gpu]) -> None:
+    async def _round(self, gpus: Sequence[DiscoveredGpu]) -> None:
         before, began = await self._sample(gpus), time.monotonic()
         if not self._no_answer:
             self.theirs = await self._tool.read_sensors([self._listed[each] for each in before])
@@ -71,7 +76,7 @@ class SensorCheck:
                 if row.check not in best or best[row.check].outcome != "Agrees":
                     best[row.check] = structs.replace(row, reason=self._no_answer or row.reason)
 
-    async def _sample(self, gpus: Sequence[Gpu]) -> dict[str, Reading]:
+    async def _sample(self, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
         vendor = self._vendor
-        readings = await vendor.sample(self._site, gpus) if isinstance(vendor, Meter) else {}
+        readings = await vendor.telemetry.sample(self._context, gpus) if vendor.telemetry else {}
         return {address: readings.get(address, Reading()) for address in self._best}

@@ -15,8 +15,8 @@ from typing import Generic, TypeVar
 import msgspec
 
 from gpusteward.api.meta import Model
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import Api, ApiError
+from gpusteward.retry import RetryPolicy
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Informer(Generic[T]):
                     self.outage = error
             # Counted even after a clean end, in case a proxy closes every watch at once.
             self._failures += 1
-            pause = backoff(self._failures, 0.1, 15) * random.uniform(0.5, 1)
+            pause = RetryPolicy(0.1, 15).delay(self._failures) * random.uniform(0.5, 1)
             await asyncio.sleep(max(pause, asked_to_wait))
 
     async def _list(self) -> None:

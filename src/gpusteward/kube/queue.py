@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from prometheus_client import Counter, Histogram
 
 from gpusteward import logs
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import ApiError
+from gpusteward.retry import RetryPolicy
 
 log = logging.getLogger(__name__)
 
@@ -110,4 +110,4 @@ class KeyedQueue:
 
     def _retry(self, key: str) -> None:
         failures = self._failures[key] = self._failures.get(key, 0) + 1
-        self.add_after(key, backoff(failures, self._first_retry, self._longest_retry))
+        self.add_after(key, RetryPolicy(self._first_retry, self._longest_retry).delay(failures))

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 from grpclib.client import Channel, UnaryUnaryMethod
 
 from gpusteward.api.names import DRA_DRIVER, is_gpu_resource
-from gpusteward.backoff import backoff
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.checkpoint import Entry
 from gpusteward.kubelet.proto import podresources_pb2 as wire
 from gpusteward.kubelet.proto.podresources_grpc import PodResourcesListerStub
+from gpusteward.retry import RetryPolicy
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -28,7 +28,7 @@ class Holder(NamedTuple):
     admin: bool = False  # by a claim with admin access, which keeps the device from nobody
 
 
-class Use(NamedTuple):
+class ClaimUse(NamedTuple):
     """A container that has a ResourceClaim."""
 
     claim: str  # namespace/name
@@ -42,7 +42,7 @@ class KubeletView:
     allocatable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the healthy ids
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
     silent: str = ""  # why the kubelet did not answer; what pods have is then the last known
-    uses: tuple[Use, ...] = ()
+    uses: tuple[ClaimUse, ...] = ()
     other_drivers: frozenset[str] = frozenset()  # the DRA drivers whose devices pods have
     # Every pod that it lists, with or without devices. None if that is not known.
     live_pods: frozenset[str] | None = field(default=None, compare=False)
@@ -76,7 +76,7 @@ class PodResources:
         self._socket = folder / "kubelet.sock"
         self._channel = Channel(path=str(self._socket))
         self._holders: dict[str, Holder] = {}
-        self._uses: tuple[Use, ...] = ()
+        self._uses: tuple[ClaimUse, ...] = ()
         self._other_drivers: frozenset[str] = frozenset()
 
     async def read(self) -> KubeletView:
@@ -152,7 +152,7 @@ async def _call(method: UnaryUnaryMethod[Request, Response], request: Request) -
         try:
             return await rpc.call(method(request))
         except rpc.RateLimitedError:
-            await asyncio.sleep(backoff(failures, 0.01, 0.5))
+            await asyncio.sleep(RetryPolicy(0.01, 0.5).delay(failures))
     return await rpc.call(method(request))
 
 
@@ -166,12 +166,12 @@ def _drivers(answer: wire.ListPodResourcesResponse) -> frozenset[str]:
     )
 
 
-def _uses(answer: wire.ListPodResourcesResponse) -> Iterator[Use]:
+def _uses(answer: wire.ListPodResourcesResponse) -> Iterator[ClaimUse]:
     for pod in answer.pod_resources:
         for container in pod.containers:
             for each in container.dynamic_resources:
                 ours = (one for one in each.claim_resources if one.driver_name == DRA_DRIVER)
-                yield Use(
+                yield ClaimUse(
                     f"{each.claim_namespace}/{each.claim_name}",
                     f"{pod.namespace}/{pod.name}",
                     container.name,

@@ -4,7 +4,7 @@ import contextlib
 
 import msgspec
 
-from gpusteward.api.health import News
+from gpusteward.api.health import GpuEvent
 from gpusteward.api.meta import Model
 from gpusteward.snapshot.format import Snapshot
 
@@ -21,7 +21,7 @@ class _Proof(Model, frozen=True):
 
 
 class _Book(Model, frozen=True):
-    news: tuple[News, ...] = ()
+    news: tuple[GpuEvent, ...] = ()
 
 
 class _Memory(Model, frozen=True):
@@ -44,7 +44,7 @@ class Verdict(Model, frozen=True):
 class History(Model, frozen=True, omit_defaults=False):
     taken_at: str
     verdicts: tuple[Verdict, ...] = ()
-    news: tuple[News, ...] = ()
+    news: tuple[GpuEvent, ...] = ()
     gaps: tuple[str, ...] = ()
 
 

@@ -12,7 +12,7 @@ from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeout
 from gpusteward.snapshot import calls
 from gpusteward.snapshot.format import Entry, Process, Snapshot, named_error, unpack
 from gpusteward.snapshot.tree import TreeHost
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 
 
 class ReplayHost(TreeHost):
@@ -92,5 +92,5 @@ def play(process: Process, task: Task[Request, Result], request: Request) -> Res
         raise TaskError(f"{type(error).__name__}: {error}") from error
 
 
-def site_of(snapshot: Snapshot) -> Site:
-    return Site(ReplayHost(snapshot), snapshot.driver_root)
+def site_of(snapshot: Snapshot) -> HostContext:
+    return HostContext(ReplayHost(snapshot), snapshot.driver_root)

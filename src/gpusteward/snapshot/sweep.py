@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from gpusteward.host import pci, vfio
 from gpusteward.snapshot.record import RecordingHost
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
 
 _OF_THE_HOST = """
     /etc/os-release /proc/devices /proc/meminfo /proc/1/mountinfo /proc/sys/kernel/osrelease
@@ -58,7 +58,7 @@ def sweep(host: RecordingHost, driver_root: str) -> None:
 
 def _gpus(host: RecordingHost) -> Iterator[pci.Function]:
     """Yield every display and accelerator, their VFs, and the switches between them."""
-    classes = {each for vendor in VENDORS for each in vendor.pci_classes}
+    classes = {each for vendor in DRIVERS.values() for each in vendor.pci_classes}
     for address in host.names(pci.DEVICES):
         found = host.number(f"{pci.DEVICES}/{address}/class", 16)
         if found is None or found >> 8 in (*classes, _NVSWITCH):

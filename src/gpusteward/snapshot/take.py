@@ -17,20 +17,20 @@ from gpusteward.snapshot.format import Entry, Snapshot, pack
 from gpusteward.snapshot.mask import masked
 from gpusteward.snapshot.record import RecordingHost
 from gpusteward.snapshot.sweep import sweep
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 
 
 async def take(
-    site: Site, state_file: Path | None = None, cross_check: dict[str, Any] | None = None
+    context: HostContext, state_file: Path | None = None, cross_check: dict[str, Any] | None = None
 ) -> Snapshot:
     """`state_file` is the agent's, as this process sees it. `cross_check` is masked too."""
-    host = RecordingHost(site.host)
+    host = RecordingHost(context.host)
     snapshot = Snapshot(
         taken_at=timestamp(),
         taken_by=metadata.version("gpusteward"),
         architecture=platform.machine(),
         clock=host.clock(),
-        driver_root=site.driver_root,
+        driver_root=context.driver_root,
         cross_check=cross_check,
         files={},
     )
@@ -49,13 +49,13 @@ async def take(
         if state_file:
             snapshot.agent = dict(redact.agent_state(json.loads(state_file.read_bytes())))
     with part("some files"):
-        sweep(host, site.driver_root)
+        sweep(host, context.driver_root)
     with part("some of what `inspect` shows"):
-        await examine(Site(host, site.driver_root), probe=False)
+        await examine(HostContext(host, context.driver_root), probe=False)
     with part("the processes on the GPUs"):
         nodes = [each for each in list(host.entries.values()) if each and each.type == "char"]
         snapshot.files = users.entries(host, {each.device for each in nodes})
-    snapshot.files = dict(sorted((snapshot.files | _files(host, site.driver_root)).items()))
+    snapshot.files = dict(sorted((snapshot.files | _files(host, context.driver_root)).items()))
     with part("the kernel's log"):
         described = (path for path in snapshot.files if path.endswith("/revision"))
         addresses = {path.split("/")[-2] for path in described}

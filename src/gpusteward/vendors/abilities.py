@@ -1,10 +1,10 @@
 """What only some vendors can do. A change raises HostError, and is safe to repeat."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol
 
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.layout import Naming, Share, Slice
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import Extras
@@ -12,17 +12,24 @@ from gpusteward.api.profile import Mode, Rule
 from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher
 from gpusteward.host.pci import Function
-from gpusteward.vendors.finding import Finding
-from gpusteward.vendors.model import Access, Device, Gpu, Node, Site, Survey
-from gpusteward.vendors.sensors import Measured, Reading, Series
-from gpusteward.vendors.tools import Tool
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.common.telemetry import Reading
+from gpusteward.vendors.types import (
+    ContainerEdits,
+    Device,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    HostContext,
+)
 
 
-@runtime_checkable
-class Virtualizer(Protocol):
+class VgpuManager(Protocol):
     """Divides a GPU into typed vGPUs. Its VFs are a means to that, and not GPUs of their own."""
 
-    async def set_vgpus(self, site: Site, gpu: Gpu, counts: Mapping[str, int]) -> None:
+    async def set_vgpus(
+        self, context: HostContext, gpu: DiscoveredGpu, counts: Mapping[str, int]
+    ) -> None:
         """Bring an idle GPU to exactly these vGPUs. With none, its VFs go too."""
 
     def default_vgpus(self, types: Mapping[str, int]) -> dict[str, int]:
@@ -36,7 +43,7 @@ class Virtualizer(Protocol):
 
 
 @dataclass(frozen=True)
-class Layouts:
+class LayoutPlan:
     """The way to the partitions that are asked of one vendor's GPUs."""
 
     steps: tuple[Step, ...] = ()  # each is a ReloadDriver or a Partition
@@ -48,25 +55,23 @@ class Layouts:
     on_demand: Set[str] = frozenset()  # of those, the ones that claims are to divide
 
 
-@runtime_checkable
 class Partitioner(Protocol):
     """Divides a GPU into devices for containers."""
 
     def plan_layouts(
-        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose
-    ) -> Layouts:
+        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
+    ) -> LayoutPlan:
         """No I/O. Raises RefusalError.
 
         `rules` has the profile's rule, or an empty one, for each GPU that is to serve containers.
         The others must not be changed. One that its driver has not described gets no step yet.
         """
 
-    async def partition(self, site: Site, step: Step) -> None:
+    async def partition(self, context: HostContext, step: Step) -> None:
         """Take one of those steps, starting from whatever the hardware shows now."""
 
 
-@runtime_checkable
-class Reloader(Partitioner, Protocol):
+class DriverReloader(Protocol):
     """Has a kernel driver on which unbinding one GPU stops compute on all, until it is reloaded.
 
     `partition` takes every ReloadDriver step. One that names no modes keeps the GPUs' own.
@@ -74,30 +79,31 @@ class Reloader(Partitioner, Protocol):
 
     module: str
 
-    async def before_unbind(self, site: Site) -> None:
+    async def before_unbind(self, context: HostContext) -> None:
         """See that no process computes. Surveys then say `needs_reload`, until the next load."""
 
 
-@runtime_checkable
-class Carver(Protocol):
+class DynamicPartitioner(Protocol):
     """Has GPUs with `shapes`."""
 
-    async def carve(self, site: Site, address: str, places: Sequence[Slice]) -> None:
+    async def set_partitions(
+        self, context: HostContext, address: str, places: Sequence[Slice]
+    ) -> None:
         """Bring a GPU to exactly these partitions. Those that it has already work on."""
 
 
 @dataclass(frozen=True)
-class Offering:
+class AdvertisedDevice:
     """A device as containers are offered it."""
 
-    gpu: Gpu
+    gpu: DiscoveredGpu
     device: Device  # under the name that it has unless it is renamed
     resource: str
     share: Share
 
 
 @dataclass(frozen=True)
-class Overview:
+class MonitorDevice:
     """One more thing to offer, which gives a view of other devices and leaves them free."""
 
     device: Device  # with only the access that it adds to theirs
@@ -105,27 +111,29 @@ class Overview:
 
 
 @dataclass(frozen=True)
-class Presentation:
+class NodeLabels:
     labels: Mapping[str, str]  # in place of the survey's
     annotations: Mapping[str, str] = field(default_factory=dict)
-    overviews: tuple[Overview, ...] = ()
+    monitor_devices: tuple[MonitorDevice, ...] = ()
 
 
-@runtime_checkable
-class Presenter(Protocol):
+class Labeler(Protocol):
     """Tells Kubernetes things that depend on what is offered."""
 
     def present(
-        self, survey: Survey, offerings: Sequence[Offering], naming: Naming, extras: Extras
-    ) -> Presentation:
+        self,
+        discovery: Discovery,
+        offerings: Sequence[AdvertisedDevice],
+        naming: Naming,
+        extras: Extras,
+    ) -> NodeLabels:
         """No I/O. `naming` is the one in force, so with auto all devices are alike.
 
         A GPU that is lost, or not surveyed yet, has devices with only an id and their names.
         """
 
 
-@runtime_checkable
-class Multiplexer(Protocol):
+class SharingDaemon(Protocol):
     """Runs several pods' work on a whole GPU at once, through a daemon that an operand keeps."""
 
     daemon_operand: str
@@ -134,10 +142,12 @@ class Multiplexer(Protocol):
     def most_clients(self, gpu: GPUStatus) -> int:
         """No I/O."""
 
-    async def start_daemon(self, site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
-        """Set an idle GPU up, and order its daemon. Surveys then show it in `Gpu.daemon`."""
+    async def start_daemon(
+        self, context: HostContext, gpu: DiscoveredGpu, shared: ContainerEdits, replicas: int
+    ) -> None:
+        """Set an idle GPU up, and order its daemon. Discoveries then show it as `daemon`."""
 
-    async def stop_daemon(self, site: Site, gpu: Gpu) -> None:
+    async def stop_daemon(self, context: HostContext, gpu: DiscoveredGpu) -> None:
         """See the daemon gone, and leave the GPU as it was before."""
 
     async def supervise(self, host: Host, launcher: Launcher, *, multi_user: bool) -> None:
@@ -152,7 +162,9 @@ class Installation:
     on_host: bool = False  # it is part of the host, so no driver container is wanted
     ready: bool = False  # it is loaded, and has finished starting
     in_the_way: tuple[str, ...] = ()  # modules and mounts that a new driver container would meet
-    notices: Mapping[str, str] = field(default_factory=dict)  # files for the vendor's containers
+    ready_files: Mapping[str, str] = field(
+        default_factory=dict
+    )  # files for the vendor's containers
     libraries: str = ""  # their folder on the host
     version: str = ""  # these three are as in DriverStatus
     digest: str = ""
@@ -161,23 +173,24 @@ class Installation:
     env: Mapping[str, str] = field(default_factory=dict)  # which they need there
 
 
-@runtime_checkable
-class DriverKeeper(Protocol):
+class DriverManager(Protocol):
     """Has a driver that is not part of the kernel, and that a container may bring."""
 
-    notice_paths: tuple[str, ...]  # every file that `Installation.notices` can name
-    yielding: tuple[str, ...]  # the names of processes that `release` makes let go of a GPU
+    ready_file_paths: tuple[str, ...]  # every file that `Installation.ready_files` can name
+    releasing_processes: tuple[
+        str, ...
+    ]  # the names of processes that `release` makes let go of a GPU
 
-    def installation(self, site: Site) -> Installation:
+    def installation(self, context: HostContext) -> Installation:
         """Read a few files. Called every poll, in a thread."""
 
-    async def clear(self, site: Site) -> None:
+    async def clear(self, context: HostContext) -> None:
         """Remove what is in the way, once no driver container runs."""
 
-    async def release(self, site: Site, function: Function) -> None:
+    async def release(self, context: HostContext, function: Function) -> None:
         """Make the driver and its daemons let go of a GPU that is about to be unbound."""
 
-    async def adopt(self, site: Site, function: Function) -> None:
+    async def adopt(self, context: HostContext, function: Function) -> None:
         """Make the device nodes of a GPU that has come back to the driver."""
 
 
@@ -187,7 +200,7 @@ Severity = Literal["application", "passing", "recoverable", "fatal"]
 
 
 @dataclass(frozen=True)
-class Incident:
+class HealthEvent:
     """Something that a driver has written to the kernel's log."""
 
     address: str
@@ -197,119 +210,55 @@ class Incident:
     code: int = field(default=0, compare=False)  # where the driver numbers its errors
 
 
-@runtime_checkable
-class Healer(Protocol):
+class Repairer(Protocol):
     """Understands its driver's complaints, and has remedies."""
 
-    def incident(self, line: str) -> Incident | None:
-        """No I/O. Read one message of the kernel's log."""
-
-    async def mend(self, site: Site, functions: Sequence[Function]) -> None:
+    async def mend_nodes(self, context: HostContext, functions: Sequence[Function]) -> None:
         """Load missing modules, and make the device nodes right. It harms no running workload."""
 
-    async def reset(self, site: Site, gpu: Gpu) -> None:
+    async def reset(self, context: HostContext, gpu: DiscoveredGpu) -> None:
         """Reset an idle GPU, and with it those of `reset_with`. Leave it on its driver."""
 
 
-@runtime_checkable
-class ErrorCounter(Protocol):
-    """Has error counts that outlast a reset, and holds those that have risen against a GPU."""
-
-    def forget_errors(self, host: Host, address: str) -> None:
-        """Note that the driver's own reset has dealt with those so far. It asks no hardware."""
-
-
-@runtime_checkable
-class VfLimiter(Protocol):
-    """Has a driver that may not be able to make the VFs that `sriov_totalvfs` promises."""
-
-    def makes_vfs(self, host: Host, function: Function) -> bool:
-        """Read a few files. Called every pass, in a thread."""
-
-
-@runtime_checkable
-class Linker(Protocol):
-    """Has device nodes that udev knows nothing of."""
-
-    def link_nodes(self, host: Host, nodes: Sequence[Node], *, write: bool) -> list[str]:
-        """Check the nodes' /dev/char links, and with `write` make them right. It blocks.
-
-        Return a sentence for each that stays wrong. Called every poll, in a thread.
-        """
-
-
-@runtime_checkable
 class TenantIsolator(Protocol):
     """Has a driver that must be told to clear what one process leaves on a device for the next."""
 
-    async def clear_device(self, host: Host, gpu: Gpu, device: Device) -> None:
+    async def clear_device(self, host: Host, gpu: DiscoveredGpu, device: Device) -> None:
         """Clear a device between two tenants, within seconds. It changes no setting."""
 
-    def isolate_processes(self, host: Host, gpu: Gpu, shared: Collection[str]) -> list[str]:
+    def isolate_processes(
+        self, host: Host, gpu: DiscoveredGpu, shared: Collection[str]
+    ) -> list[str]:
         """Have the driver clear the `shared` devices between any two processes. It blocks.
 
         The same goes for each that `clear_device` last failed on; return why it did.
         Called every poll, in a thread.
         """
 
-    def end_isolation(self, host: Host, gpu: Gpu) -> None:
+    def end_isolation(self, host: Host, gpu: DiscoveredGpu) -> None:
         """Undo `isolate_processes`. It blocks."""
 
 
-@runtime_checkable
-class MemoryGauge(Protocol):
-    """Can tell how full a device is on a host where no probe runs a kernel."""
-
-    async def memory_shortage(self, host: Host, gpu: Gpu, device: Device) -> str:
-        """Say why nothing may run beside the device's present users; empty if something may."""
-
-
-@runtime_checkable
-class Accountant(Protocol):
-    """Has a driver that knows who has memory on a device, even with its node closed."""
-
-    def memory_users(self, host: Host, device: Device) -> set[int]:
-        """Return their pids. It blocks."""
-
-
-@runtime_checkable
-class Meter(Protocol):
+class Telemetry(Protocol):
     """Has sensors."""
 
-    async def sample(self, site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
+    async def sample(
+        self, context: HostContext, gpus: Sequence[DiscoveredGpu]
+    ) -> dict[str, Reading]:
         """Read these GPUs, by address, and open no other. May raise TaskError."""
 
 
-@runtime_checkable
-class Impersonator(Protocol):
-    """Has an exporter of its own, whose names people's dashboards query."""
-
-    exporter: str  # its operand
-
-    def familiar(self, measured: Measured) -> Iterable[Series]:
-        """No I/O."""
-
-
-@runtime_checkable
 class Enumerator(Protocol):
     """Has a driver that lists its GPUs to any process, which the commands use in a container."""
 
-    async def enumerate(self, site: Site) -> list[Function]:
+    async def enumerate(self, context: HostContext) -> list[Function]:
         """Return the GPUs that this process may use, without sysfs. Raises HostError."""
 
-    async def unprivileged(self, site: Site, survey: Survey) -> Survey:
+    async def unprivileged(self, context: HostContext, discovery: Discovery) -> Discovery:
         """Complete a survey that a container or a plain user has taken."""
 
-    def nodes_of(self, site: Site, function: Function) -> tuple[Node, ...]:
+    def nodes_of(self, context: HostContext, function: Function) -> tuple[DeviceNode, ...]:
         """Return the nodes that the kernel module says are a GPU's own. It blocks."""
 
-    def explain_node(self, node: Node, finding: Finding) -> Finding:
+    def explain_node(self, node: DeviceNode, verdict: CheckResult) -> CheckResult:
         """No I/O. Say what a bad device node means on a host where no agent makes it."""
-
-
-@runtime_checkable
-class CrossChecked(Protocol):
-    """Has a tool of its own that describes its GPUs."""
-
-    def tool(self, site: Site) -> Tool:
-        """Look for it on the host. It blocks."""

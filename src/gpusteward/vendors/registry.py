@@ -1,9 +1,15 @@
-"""The one place that lists the vendors."""
+"""The list of vendors. A new one needs a folder with a manifest, and a line here."""
 
-from gpusteward.vendors.amd.vendor import Amd
-from gpusteward.vendors.intel.vendor import Intel
-from gpusteward.vendors.model import Vendor
-from gpusteward.vendors.nvidia.vendor import Nvidia
+import pkgutil
 
-VENDORS: tuple[Vendor, ...] = (Nvidia(), Amd(), Intel())
-BY_NAME = {vendor.name: vendor for vendor in VENDORS}
+from gpusteward.vendors.manifest import VendorManifest
+
+_FOLDERS = (
+    "gpusteward.vendors.nvidia",
+    "gpusteward.vendors.amd",
+    "gpusteward.vendors.intel",
+)
+
+MANIFESTS: tuple[VendorManifest, ...] = tuple(
+    pkgutil.resolve_name(f"{folder}.manifest:MANIFEST") for folder in _FOLDERS
+)

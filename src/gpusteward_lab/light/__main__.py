@@ -18,8 +18,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from gpusteward import service
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import Api, ApiError
+from gpusteward.retry import RetryPolicy
 from gpusteward_lab.cluster.services import REBOOT
 from gpusteward_lab.hardware.control_server import serve_control
 from gpusteward_lab.hardware.faults import FaultError
@@ -113,7 +113,7 @@ async def _register(node: Node, options: argparse.Namespace) -> list[str]:
             if 0 < error.code < HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
             log.warning("waiting for the API server: %s", error)
-            await asyncio.sleep(backoff(next(failures), 0.2, 5))
+            await asyncio.sleep(RetryPolicy(0.2, 5).delay(next(failures)))
 
 
 def _taint(text: str) -> dict[str, str]:

@@ -9,11 +9,11 @@ from http import HTTPStatus
 import msgspec
 
 from gpusteward.api.meta import timestamp
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import JSON, STRATEGIC, Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import RESOURCE_CLAIM
 from gpusteward.kubelet.proto.dra_pb2 import Claim
+from gpusteward.retry import RetryPolicy
 from gpusteward_lab.light.claims import ClaimManager
 from gpusteward_lab.light.devices import AdmissionError, DeviceManager, Grant, PluginError
 from gpusteward_lab.light.objects import Pod
@@ -147,7 +147,7 @@ class _Worker:
                 await call()
             except (ApiError, PluginError) as error:
                 log.warning("pod %s: %s", self.pod.key, error)
-                await asyncio.sleep(backoff(failures, 0.5, 10))
+                await asyncio.sleep(RetryPolicy(0.5, 10).delay(failures))
             else:
                 return
 
@@ -183,7 +183,7 @@ class _Worker:
                 message = f"back-off restarting failed container={state.container.name}"
                 state.wait("CrashLoopBackOff", message)
             await self._report()
-            await asyncio.sleep(backoff(failures, 1, 30))
+            await asyncio.sleep(RetryPolicy(1, 30).delay(failures))
         if phase_of(self._states, self._inits) in ("Succeeded", "Failed"):
             await self._insist(self._unprepare)
             self._devices.release(self.pod.key)  # before the scheduler hears that they are free
@@ -207,6 +207,6 @@ class _Worker:
                 if not error.raced:
                     log.warning("%s %s: %s", method, path, error)
                 if not 0 < error.code < HTTPStatus.INTERNAL_SERVER_ERROR:
-                    await asyncio.sleep(backoff(failures, 0.2, 5))
+                    await asyncio.sleep(RetryPolicy(0.2, 5).delay(failures))
                     continue
             return

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpusteward.agent.dra import desk
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward.kubelet.proto.dra_pb2 import Claim
 from gpusteward_lab.light import claims
@@ -76,7 +76,7 @@ async def shop(bench, monkeypatch):
     tasks = []
 
     async def start(hardware, *rules, allocation="dra", **options):
-        purpose = Purpose(profile="p", rules=rules, default_allocation=allocation)
+        purpose = DesiredConfig(profile="p", rules=rules, default_allocation=allocation)
         options = {"runtime": "containerd://2.0.4", "purpose": purpose} | options
         node = await bench(hardware, **options)
         tasks.append(asyncio.create_task(node.claims.run()))

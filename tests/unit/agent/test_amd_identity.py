@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gpusteward.api.change import Purpose
-from gpusteward.api.health import Orders
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.host.pci import DEVICES
@@ -19,7 +19,9 @@ QUARANTINE = {"quarantine": "nothing has helped", "attempts": {"ResetGPU": 2}}
 
 
 def eighths(uuid):
-    return Purpose(profile="p", rules=(Rule(Selector(uuid=(uuid,)), partition=Partition("CPX")),))
+    return DesiredConfig(
+        profile="p", rules=(Rule(Selector(uuid=(uuid,)), partition=Partition("CPX")),)
+    )
 
 
 def package_uuid(machine):
@@ -39,7 +41,7 @@ async def stopped_under_a_partitions_id(bench, case=None):
     identity.pop("formerUuid")
     stored["memory"]["book"]["cases"] = {old: case} if case else {}
     path.write_text(json.dumps(stored))
-    node.amend(purpose=Purpose())
+    node.amend(purpose=DesiredConfig())
     return node, old
 
 
@@ -70,7 +72,7 @@ async def test_a_quarantine_under_a_partitions_id_is_kept(bench, rebooted):
         assert (gpu.former_uuid, gpu.repairs.attempts) == (old, {"ResetGPU": 2})
         await node.stop()
     node.start()
-    node.amend(orders=Orders(release=(f"{gpu.uuid}@1",)))
+    node.amend(orders=MaintenanceRequest(release=(f"{gpu.uuid}@1",)))
     await node.finds("Proven")
     assert (await node.restart()).gpus[0].repairs is None
 
@@ -86,8 +88,8 @@ async def test_attempts_under_a_partitions_id_are_kept(bench):
 async def test_a_rule_and_a_drain_that_name_a_partitions_id_hold(bench):
     node, old = await stopped_under_a_partitions_id(bench)
     writes, whole = len(node.machine.journal), Rule(partition=Partition("SPX"))
-    node.amend(purpose=Purpose(profile="p", rules=(*eighths(old).rules, whole)))
-    node.amend(orders=Orders(drain=(old,)))
+    node.amend(purpose=DesiredConfig(profile="p", rules=(*eighths(old).rules, whole)))
+    node.amend(orders=MaintenanceRequest(drain=(old,)))
     node.start()
     await node.until(lambda: node.status.gpus[0].uuid == package_uuid(node.machine))
     await node.more_passes()

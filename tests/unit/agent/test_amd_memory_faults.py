@@ -39,9 +39,9 @@ async def test_a_survey_wakes_a_gpu_before_it_reads_the_counters():
 @pytest.mark.parametrize("reason", [None, "UncorrectableECC"])
 async def test_a_gpu_that_stays_asleep_is_not_asked_and_keeps_its_last_counts(reason):
     node = Rig("mi210")
-    await node.survey()
+    await node.discover()
     node.machine.fault("ecc", clear=not reason)
-    await node.survey()
+    await node.discover()
     keep_asleep(node)
     assert (await problem(node), node.machine.boot.sleeping_reads.total()) == (reason, 0)
 
@@ -59,7 +59,7 @@ async def test_a_sample_reads_each_counter_once():
     gpu = await node.gpu()
     counter = File(show=lambda: reads.append(1) or "ue: 2\nce: 3\n")
     node.machine.override(f"{node.function().path}/ras/gfx_err_count", counter)
-    [reading] = (await node.vendor.sample(node.site, [gpu])).values()
+    [reading] = (await node.vendor.sample(node.context, [gpu])).values()
     assert (reading.uncorrected, reading.corrected, reading.deferred) == (2, 3, 1)
     assert (reading.bad_pages, len(reads)) == (1, 1)
 
@@ -141,7 +141,7 @@ async def test_a_gpu_over_its_limit_of_bad_pages_stays_out(bench, before_install
     ],
 )
 def test_lines_about_memory(text, reason):
-    incident = Amd().incident(f"amdgpu 0000:17:00.0: {text}")
+    incident = Amd().parse_log_line(f"amdgpu 0000:17:00.0: {text}")
     assert (incident and incident.reason) == reason
 
 

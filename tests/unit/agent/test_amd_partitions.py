@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusteward.agent import loop
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.partition import Group, Partition
@@ -38,12 +38,12 @@ def profile(*wishes, **more):
         for index, wish in enumerate(wishes)
         if wish
     )
-    return Purpose(profile="p", rules=rules, **more)
+    return DesiredConfig(profile="p", rules=rules, **more)
 
 
 def config(wish, count=None, services=()):
     groups = (Group(partition(wish), count),)
-    return Purpose(partitions=PartitionRequest("c", True, groups=groups, services=services))
+    return DesiredConfig(partitions=PartitionRequest("c", True, groups=groups, services=services))
 
 
 async def reach(node, purpose):
@@ -186,7 +186,7 @@ async def test_a_repartition_that_is_killed_at_each_write_resumes(bench, purpose
     assert tuple(node.machine.boot.services) == services
 
 
-@pytest.mark.parametrize("purpose", [Purpose(), profile("SPX/NPS1"), profile("SPX/NPS4")])
+@pytest.mark.parametrize("purpose", [DesiredConfig(), profile("SPX/NPS1"), profile("SPX/NPS4")])
 async def test_an_unloaded_driver_is_loaded_again_whatever_is_asked_meanwhile(bench, purpose):
     node = await bench("mi300x:2")
     await node.settled()
@@ -228,7 +228,7 @@ async def test_a_reboot_rebuilds_before_offering_and_a_restart_writes_nothing(be
 
 
 async def test_a_pod_on_another_gpu_stays_and_its_device_never_leaves_the_list(bench):
-    node = await bench("mi300x:2", purpose=Purpose(naming={"amd": "mixed"}))
+    node = await bench("mi300x:2", purpose=DesiredConfig(naming={"amd": "mixed"}))
     index, _ = await hold_first_gpu(node)
     before, seen = node.status.gpus[index], len(node.kubelet.history)
     wishes = ["CPX", "CPX"]
@@ -289,13 +289,13 @@ async def test_services_are_restored_when_the_request_is_withdrawn(bench, killed
     purpose = config("DPX", services=("gpuagent",))
     if killed:
         await die_after(node, purpose, "systemctl")
-        node.amend(purpose=Purpose())
+        node.amend(purpose=DesiredConfig())
         node.start()
     else:
         node.amend(purpose=purpose)
         await node.waits("HeldByProcess")
         assert node.status.stopped_services == ("gpuagent",)
-    await reach(node, Purpose())
+    await reach(node, DesiredConfig())
     assert (writes(node), node.offered()) == ([STOP, START], {GPU: 1})
 
 
@@ -355,12 +355,12 @@ REFUSED = {
     "one name": ("mi300x:2", profile("SPX", "DPX", naming={"amd": "single"}), "would differ"),
     "an excluded GPU": (
         "mi300x+mi210",
-        Purpose(rules=(*profile("/NPS4", "").rules, Rule(exclude=True))),
+        DesiredConfig(rules=(*profile("/NPS4", "").rules, Rule(exclude=True))),
         "would stop amd GPU 1",
     ),
     "a hive member for a VM": (
         "mi300x:2",
-        Purpose(rules=(*profile("/NPS4", "").rules, Rule(mode="vm-passthrough"))),
+        DesiredConfig(rules=(*profile("/NPS4", "").rules, Rule(mode="vm-passthrough"))),
         "hive would not start",
     ),
 }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
@@ -16,7 +16,7 @@ from tests.unit.cli.test_prospects import foreseen
 FOR_VMS = "amd.com/gpu_pf"
 UNBIND = "/sys/bus/pci/drivers/amdgpu/unbind"
 DRIVER = OperandUse("amd-driver", "Driver", ("amd",), (CONTAINER,))
-ALL_TO_VMS = Purpose(PASSTHROUGH)
+ALL_TO_VMS = DesiredConfig(PASSTHROUGH)
 HEALING = eager(stall_after="0s")
 
 
@@ -31,7 +31,7 @@ def to_vm(index):
 
 
 def profile(*rules, **more):
-    return Purpose(profile="p", rules=rules, **more)
+    return DesiredConfig(profile="p", rules=rules, **more)
 
 
 FIRST_TO_VM = profile(to_vm(0))
@@ -96,7 +96,7 @@ async def test_a_gpu_comes_back_beside_one_that_computes_without_disturbing_it(b
     await node.settled("2/2")
     await start_job(node, 1)
     before = node.machine.census().gpus[1].setup
-    await reach(node, Purpose())
+    await reach(node, DesiredConfig())
     assert (node.offered(), usable(node)) == ({GPU: 2}, [True, True])
     assert node.machine.census().gpus[1].setup == before
 
@@ -131,14 +131,14 @@ async def test_a_switch_that_is_killed_at_each_write_ends_with_gpus_that_compute
     assert usable(node) == [True, True]
     assert purpose is ALL_TO_VMS or node.offered() == {GPU: 2, FOR_VMS: 1}
     node.deaths.intersection_update({next(iter(node.deaths))})  # so that it dies anew
-    await reach(node, Purpose(CONTAINER))
+    await reach(node, DesiredConfig(CONTAINER))
     assert (node.bindings(), usable(node)) == (["amdgpu"] * 2, [True, True])
 
 
 async def test_an_agent_that_died_with_no_gpu_on_any_driver_loads_amdgpu(bench):
     node = await bench("mi210:2", purpose=ALL_TO_VMS)
     await node.settled("2/2")
-    await die_after(node, Purpose(), "rmmod")
+    await die_after(node, DesiredConfig(), "rmmod")
     assert node.bindings() == [None, None]
     node.start()
     await node.until(lambda: node.offered() == {GPU: 2})
@@ -173,7 +173,7 @@ async def test_a_switch_is_refused_if_amdgpu_could_not_be_loaded_again(bench):
     await node.settled("2/2")
     await assert_refused(node, FIRST_TO_VM, "CannotReload", "could not load amdgpu again")
     await reach(node, ALL_TO_VMS)
-    await assert_refused(node, Purpose(), "CannotReload", "or reboot the node")
+    await assert_refused(node, DesiredConfig(), "CannotReload", "or reboot the node")
     await node.reboot()
     await node.until(lambda: node.offered().get(GPU) == 2)
 

@@ -8,8 +8,8 @@ import pytest
 
 from gpusteward.agent import offer, plan, prestart, serve, verify
 from gpusteward.agent.dra import desk
-from gpusteward.api.change import Purpose
-from gpusteward.api.health import Orders
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.host.native import TaskTimeoutError
@@ -19,7 +19,7 @@ from gpusteward_lab.light.plugin import PluginError
 from tests.healing import GPU
 
 CHECK = Check("burn-in", ("burn-in",), timeout="10m")
-TWO_WAYS = Purpose(rules=(Rule(replicas=2),))
+TWO_WAYS = DesiredConfig(rules=(Rule(replicas=2),))
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ async def test_a_pod_that_waits_on_a_gpu_being_emptied_still_gets_its_proof(benc
     node = await bench("t4")
     await node.settled()
     await node.kubelet.admit("job", {GPU: 1})
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     await node.waits("Emptying")
     an_hour_passes()
     await node.kubelet.pre_start("job")
@@ -252,7 +252,7 @@ async def test_only_the_pods_that_cannot_start_on_a_drained_gpu_are_named(bench)
     await node.settled()
     await start(node, "running")
     await node.kubelet.admit("job", {GPU: 1})
-    node.amend(orders=Orders(drain=("0",)))
+    node.amend(orders=MaintenanceRequest(drain=("0",)))
     await node.waits("Emptying")
     assert stranded(node) == [("default/job", GPU, False)]
     assert node.status.stranded[0].cause.endswith(") is drained for maintenance")
@@ -262,11 +262,11 @@ async def test_only_the_pods_that_cannot_start_on_a_drained_gpu_are_named(bench)
             await node.kubelet.pre_start(pod)
     await node.until(lambda: len(stranded(node)) == 2)
 
-    node.amend(orders=Orders())
+    node.amend(orders=MaintenanceRequest())
     await node.finds("Proven")
     for pod in ("job", "running"):
         await node.kubelet.pre_start(pod)
-    node.amend(orders=Orders(drain=("0",)))
+    node.amend(orders=MaintenanceRequest(drain=("0",)))
     await node.waits("Emptying")
     assert stranded(node) == []
 
@@ -356,7 +356,7 @@ async def test_a_gpu_that_only_an_init_container_has_is_held(bench, an_hour_pass
     await node.more_passes()
     assert (node.status.gpus[0].holders, node.machine.launches) == (("default/pod",), {0: 1})
 
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     assert "pod default/pod to end" in await node.waits("Emptying")
     node.kubelet.release("pod")  # which leaves its logs, and its entry in the checkpoint
     await node.until(lambda: node.bindings() == ["vfio-pci"])

@@ -5,17 +5,17 @@ import pytest
 from gpusteward.agent.heal import cases
 from gpusteward.agent.heal.book import Book, Case
 from gpusteward.agent.heal.reboots import after_boot
-from gpusteward.api.change import Purpose
-from gpusteward.api.health import Orders, RemedyHold
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest, RemedyHold
 from gpusteward.api.meta import timestamp
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
 from gpusteward.api.rollout import NodeRollout, Rollback
-from gpusteward.vendors.finding import Finding, fault
+from gpusteward.vendors.check_result import CheckResult, fault
 from tests.healing import GPU, OFF, eager, listed_as, resets
 
 WRONG = fault("compute", "WrongResult", "1 + 1 is 3")
-PASS = Finding("Pass", "compute", "Proven", "it computes")
+PASS = CheckResult("Pass", "compute", "Proven", "it computes")
 
 
 def failing_check(number):
@@ -99,8 +99,8 @@ def test_probation_doubles_with_each_relapse():
 
     def after(*verdicts):
         result = case
-        for now, finding in verdicts:
-            result = cases.examined(result, finding, (), rules, now)
+        for now, verdict in verdicts:
+            result = cases.examined(result, verdict, (), rules, now)
         return bool(result.quarantine)
 
     assert (after((0, PASS), (599, PASS)), after((0, PASS), (600, PASS))) == (True, False)
@@ -156,7 +156,7 @@ async def test_one_fall_off_the_bus_is_one_error_and_names_the_reboot(bench):
 async def test_a_drain_does_not_hide_that_a_gpu_needs_replacing(bench):
     node = await bench("a100", faults=["remap-failed"], healing=eager())
     await node.finds("RowRemapFailed")
-    node.amend(orders=Orders(drain=("nvidia/0",)))
+    node.amend(orders=MaintenanceRequest(drain=("nvidia/0",)))
     await node.until(lambda: node.status.gpus[0].repairs.drained)
     await node.more_passes()
     assert node.verdicts() == ["RowRemapFailed"]
@@ -173,7 +173,7 @@ async def test_a_paused_node_promises_no_repair(bench):
 async def test_a_busy_gpu_is_reset_ahead_of_a_change_that_waits_for_another_pod(bench):
     node = await with_tenants(bench, "t4:2", "a", "b", healing=eager())
     changing, broken = node.status.gpus
-    node.amend(purpose=Purpose(rules=(Rule(Selector(index=(0,)), PASSTHROUGH),)))
+    node.amend(purpose=DesiredConfig(rules=(Rule(Selector(index=(0,)), PASSTHROUGH),)))
     await node.waits("Emptying")
     node.machine.fault("xid:119", 1)
     await node.until(lambda: node.status.ask and node.status.ask.pods == broken.holders)

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 from grpclib.client import Channel
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.kubelet import health
@@ -77,7 +77,7 @@ async def test_only_a_fault_of_the_gpu_makes_it_unhealthy(shop, rule, fault, gpu
 async def test_a_device_that_is_being_emptied_stays_healthy(shop):
     node = await shop("t4")
     await node.prepare("train", *node.api.shown)
-    node.amend(purpose=Purpose(PASSTHROUGH, default_allocation="dra"))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH, default_allocation="dra"))
     await node.waits("Emptying")
     assert not node.api.shown
     async with watching(node) as stream:

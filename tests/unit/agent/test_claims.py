@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpusteward.agent.dra import desk, outlet
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import DraSupport
@@ -107,14 +107,14 @@ async def test_moving_a_gpu_waits_for_its_pod_and_never_offers_it_both_ways(shop
 
     node.api.publish = watched
     await node.kubelet.admit("old", {GPU: 1})
-    node.amend(purpose=Purpose(default_allocation="dra"))
+    node.amend(purpose=DesiredConfig(default_allocation="dra"))
     assert "pod default/old to end, to offer nvidia GPU 0" in await node.waits("Emptying")
     assert not names(node)
     node.kubelet.release("old")
     await node.settled()
     await node.prepare("new", *names(node))
 
-    node.amend(purpose=Purpose())
+    node.amend(purpose=DesiredConfig())
     assert "pod default/new to end" in await node.waits("Emptying")
     assert (names(node), node.offered()) == ([], {})
     assert node.view("new").nodes  # its container may still restart
@@ -127,7 +127,7 @@ async def test_moving_a_gpu_waits_for_its_pod_and_never_offers_it_both_ways(shop
 async def test_a_gpu_is_not_moved_while_its_slice_cannot_be_withdrawn(shop):
     node = await shop("t4")
     node.api.reachable = False
-    node.amend(purpose=Purpose())
+    node.amend(purpose=DesiredConfig())
     await node.waits("Withdrawing")
     assert node.offered() == {}
     node.api.reachable = True
@@ -139,7 +139,7 @@ async def test_a_gpu_that_a_pod_has_from_a_plugin_is_not_listed_by_a_new_agent(s
     await node.kubelet.admit("old", {GPU: 1})
     await node.stop()
     node.lose_every_record()
-    node.amend(purpose=Purpose(default_allocation="dra"))
+    node.amend(purpose=DesiredConfig(default_allocation="dra"))
     node.start()
     assert "pod default/old has it from a device plugin" in await node.waits("Held")
     assert len(names(node)) == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host import pci
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -47,7 +47,7 @@ async def test_an_apu_serves_pods_and_is_not_given_to_vms_with_its_node(bench):
     assert (gpu.model, node.offered()) == ("Radeon 8060S Graphics", {"amd.com/gpu": 1})
     assert (gpu.memory_mib, gpu.unified_memory_mib) == (512, 256 << 10)
     assert node.status.labels["amd.com/gpu.family"] == "GC_11_5_0"
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     assert "has the console" in await node.waits("NothingToSwitch")
     assert (node.bindings(), node.machine.journal) == (["amdgpu"], [])
 

@@ -17,18 +17,18 @@ from gpusteward.agent.plan import Link, Situation, plan
 from gpusteward.agent.prefer import distance, prefer
 from gpusteward.agent.verify import judge, weigh
 from gpusteward.host.pci import Function
-from gpusteward.vendors.finding import busy, fault, proven, unchecked
-from gpusteward.vendors.model import Device, Gpu, Survey
+from gpusteward.vendors.check_result import busy, fault, proven, unchecked
 from gpusteward.vendors.nvidia.vendor import Nvidia
+from gpusteward.vendors.types import Device, DiscoveredGpu, Discovery
 
 PASSED, BUSY = proven("compute", "fine"), busy("in use")
 BROKEN, UNSURE = fault("compute", "WrongResult", "no"), unchecked("nodes", "ProbeCrashed", "?")
 SUBJECT = Subject("a", Device("a", "nvidia.com/gpu"), "print")
 
 
-def situation(finding=None, *, subject=SUBJECT, fingerprint="print", setbacks=0, **others):
-    card = Card(Nvidia(), 0, Gpu(Function("0000:01:00.0")), Survey(), (subject,))
-    proofs = {"a": Proof(fingerprint, finding, "then", 0, setbacks)} if finding else {}
+def situation(verdict=None, *, subject=SUBJECT, fingerprint="print", setbacks=0, **others):
+    card = Card(Nvidia(), 0, DiscoveredGpu(Function("0000:01:00.0")), Discovery(), (subject,))
+    proofs = {"a": Proof(fingerprint, verdict, "then", 0, setbacks)} if verdict else {}
     return Situation(Picture("boot", (card,)), proofs, **others)
 
 
@@ -84,7 +84,7 @@ def test_only_the_same_verdict_keeps_its_date(fingerprint, new, since):
 def gpus(*routes, links=()):
     """Make one device for each route: a NUMA node, then the bridges above the GPU."""
     return {
-        str(n): Gpu(
+        str(n): DiscoveredGpu(
             Function(f"at-{n}", numa_node=numa, route=(*bridges, f"at-{n}")),
             links={f"at-{m}": 2 for pair in links if n in pair for m in pair if m != n},
         )
@@ -144,7 +144,7 @@ def test_state_of_format_1_opens_whole(tmp_path):
     assert (warning, len(loaded.identities), len(loaded.proofs)) == ("", 2, 2)
     memory.save(tmp_path / "state.json", loaded)
     assert memory.load(tmp_path / "state.json") == (loaded, "")
-    assert [proof.finding.result for proof in loaded.proofs.values()] == ["Pass", "Fault"]
+    assert [proof.verdict.result for proof in loaded.proofs.values()] == ["Pass", "Fault"]
     assert (len(loaded.faults), loaded.identities["0000:97:00.0"].layout) == (1, "spx_nps1")
     assert loaded.request.spec.resource_names[0].name == "nvidia.com/t4"
 

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.tree import Folder
 
 GPU = "nvidia.com/gpu"
-TO_VMS = Purpose(PASSTHROUGH)
+TO_VMS = DesiredConfig(PASSTHROUGH)
 EXPORTER = OperandUse("dcgm-exporter", "DriverClient", ("nvidia",))
 DRIVER = OperandUse("nvidia-driver", "Driver", ("nvidia",), (CONTAINER,))
 

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from gpusteward.agent import act
 from gpusteward.agent.change import plan_change
 from gpusteward.agent.inventory import Inventory
-from gpusteward.api.change import OperandUse, Purpose
-from gpusteward.api.node import GPUStatus, Wiring
+from gpusteward.api.change import DesiredConfig, OperandUse
+from gpusteward.api.node import GPUStatus, PciStatus
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule, Selector
 from gpusteward.host.pci import DEVICES
 
 GPU, T4 = "nvidia.com/gpu", "nvidia.com/TU104GL_TESLA_T4"
-TO_VMS = Purpose(PASSTHROUGH)
+TO_VMS = DesiredConfig(PASSTHROUGH)
 DRIVER = OperandUse("nvidia-driver", "Driver", ("nvidia",), (CONTAINER,))
 MANAGER = OperandUse("nvidia-vgpu-manager", "Driver", ("nvidia",), (VGPU,))
 
@@ -42,7 +42,7 @@ async def test_a_disabled_driver_gives_its_place_back(bench, killed):
 
 @pytest.mark.parametrize("memory", ["kept", "lost"])
 async def test_vgpus_stay_under_a_vm_while_nvml_cannot_name_them(bench, memory):
-    node = await bench("l40s,driver=vgpu", purpose=Purpose(VGPU))
+    node = await bench("l40s,driver=vgpu", purpose=DesiredConfig(VGPU))
     await node.settled("1/1")
     await node.kubelet.admit("vm", dict.fromkeys(node.offered(), 1))
     writes = node.machine.journal
@@ -106,7 +106,7 @@ async def test_an_excluded_gpu_keeps_its_driver(bench):
     assert (node.bindings(), status.operands) == (["vfio-pci", "nvidia"], (DRIVER.name,))
 
 
-@pytest.mark.parametrize("purpose", [Purpose(rules=(Rule(exclude=True),)), TO_VMS])
+@pytest.mark.parametrize("purpose", [DesiredConfig(rules=(Rule(exclude=True),)), TO_VMS])
 async def test_somebody_elses_driver_container_is_not_cleared_away(bench, purpose):
     async def prepare(node):
         node.machine.start_driver("compute")
@@ -119,8 +119,8 @@ async def test_somebody_elses_driver_container_is_not_cleared_away(bench, purpos
 
 @pytest.mark.parametrize("driver", ["", "nvidia"])
 def test_a_gpu_that_may_be_the_excluded_one_stays_off_vfio_until_it_has_a_uuid(driver):
-    gpu = GPUStatus("0000:3b:00.0", "nvidia", 0, driver=driver, pci=Wiring(iommu_group=1))
-    purpose = Purpose(PASSTHROUGH, rules=(Rule(Selector(uuid=("GPU-mine",)), exclude=True),))
+    gpu = GPUStatus("0000:3b:00.0", "nvidia", 0, driver=driver, pci=PciStatus(iommu_group=1))
+    purpose = DesiredConfig(PASSTHROUGH, rules=(Rule(Selector(uuid=("GPU-mine",)), exclude=True),))
 
     def actions(gpu):
         node = Inventory([gpu], operands=[DRIVER], deployed=[DRIVER.name])
@@ -152,7 +152,9 @@ async def test_a_pause_ends_a_change_after_the_step_that_has_begun(bench, monkey
 
 
 async def test_a_change_that_breaks_all_of_its_gpus_keeps_its_place(bench):
-    node = await bench("arrow-lake+a10:2", purpose=Purpose(vendor_modes={"nvidia": PASSTHROUGH}))
+    node = await bench(
+        "arrow-lake+a10:2", purpose=DesiredConfig(vendor_modes={"nvidia": PASSTHROUGH})
+    )
     await node.settled("3/3")
     node.machine.fault("compute-broken", 1)
     node.machine.fault("compute-broken", 2)
@@ -171,7 +173,7 @@ async def test_an_unrelated_wait_keeps_no_place(bench):
     node.amend(resource_names=(ResourceName("*T4", "nvidia.com/t4"),))
     await node.waits("Held")
     [free] = [gpu for gpu in node.status.gpus if not gpu.holders]
-    node.amend(purpose=Purpose(rules=(Rule(Selector(index=(free.index,)), PASSTHROUGH),)))
+    node.amend(purpose=DesiredConfig(rules=(Rule(Selector(index=(free.index,)), PASSTHROUGH),)))
     await node.until(lambda: node.offered().get(T4) == 1 and not node.status.ask)
 
 
@@ -179,9 +181,9 @@ async def test_a_change_that_has_begun_is_finished_if_its_profile_is_deleted(ben
     node = await bench("a10,driver=container", operands=(DRIVER, MANAGER))
     await node.settled("1/1")
     start, node.machine.start_driver = node.machine.start_driver, lambda _: None
-    node.amend(purpose=Purpose(profile="p", rules=(Rule(mode=VGPU),)))
+    node.amend(purpose=DesiredConfig(profile="p", rules=(Rule(mode=VGPU),)))
     await node.until(lambda: node.status.operands == (MANAGER.name,))
-    node.amend(purpose=Purpose(), refusal="no such profile")
+    node.amend(purpose=DesiredConfig(), refusal="no such profile")
     await node.more_passes()
     start("vgpu")
     wanted = "failed", {"nvidia.com/NVIDIA_A10-12Q": 2}
@@ -206,7 +208,7 @@ async def test_a_second_driver_operand_runs_beside_the_first(bench):
 
 
 async def test_vfs_that_go_back_to_no_driver_are_left_alone_again(bench):
-    node = await bench("mi300x,driver=gim,vfs=1", purpose=Purpose(VGPU))
+    node = await bench("mi300x,driver=gim,vfs=1", purpose=DesiredConfig(VGPU))
     await node.settled("1/1")
     status = await node.switch(None)
     assert (status.state, status.mode, status.ask, node.offered()) == ("success", None, None, {})
@@ -221,13 +223,14 @@ async def test_an_operand_of_passthrough_is_let_through_the_gate(bench):
 
 async def test_a_vgpu_maker_is_kept_from_excluded_gpus_and_paused_nodes(bench):
     maker = OperandUse("vgpu-device-manager", "DriverClient", (), (VGPU,), creates_vgpus=True)
-    node = await bench("t4:2,driver=vgpu", purpose=Purpose(VGPU))
+    node = await bench("t4:2,driver=vgpu", purpose=DesiredConfig(VGPU))
     await node.settled("2/2")
     node.amend(operands=(maker,), paused=True)
     await node.waits("Paused")
     assert node.status.operands == ()
     node.ask(
-        operands=(maker,), purpose=Purpose(VGPU, rules=(Rule(Selector(index=(1,)), exclude=True),))
+        operands=(maker,),
+        purpose=DesiredConfig(VGPU, rules=(Rule(Selector(index=(1,)), exclude=True),)),
     )
     assert "would divide it too" in await node.waits("ExcludedGPU")
 

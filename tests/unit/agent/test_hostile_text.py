@@ -5,9 +5,9 @@ The API server refuses some of it. The agent does not rely on that.
 
 import pytest
 
-from gpusteward.api.change import Purpose, VgpuRequest
+from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
-from gpusteward.api.health import Orders
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import VGPU, Rule, Selector
@@ -16,21 +16,21 @@ from gpusteward_lab.hardware.host import SimulatedHost
 EVIL = "../../evil; $(id)"
 CPX = (Group(Partition("CPX")),)
 REQUESTS = {
-    "profile": ("t4", Purpose(profile=EVIL, rules=(Rule(replicas=2),)), "success"),
-    "selector": ("t4", Purpose(rules=(Rule(Selector(uuid=(EVIL,), model=EVIL)),)), "success"),
-    "mig profile": ("a100", Purpose(rules=(Rule(mig=Mig(devices={EVIL: 1})),)), "failed"),
-    "mig config": ("a100", Purpose(mig=MigRequest(EVIL, labelled=True)), "failed"),
-    "sharing config": ("t4", Purpose(sharing=SharingRequest(EVIL)), "success"),
-    "vgpu type": ("t4,driver=vgpu", Purpose(VGPU, rules=(Rule(vgpu={EVIL: 1}),)), "failed"),
-    "vgpu config": ("t4,driver=vgpu", Purpose(VGPU, vgpu=VgpuRequest(EVIL)), "failed"),
+    "profile": ("t4", DesiredConfig(profile=EVIL, rules=(Rule(replicas=2),)), "success"),
+    "selector": ("t4", DesiredConfig(rules=(Rule(Selector(uuid=(EVIL,), model=EVIL)),)), "success"),
+    "mig profile": ("a100", DesiredConfig(rules=(Rule(mig=Mig(devices={EVIL: 1})),)), "failed"),
+    "mig config": ("a100", DesiredConfig(mig=MigRequest(EVIL, labelled=True)), "failed"),
+    "sharing config": ("t4", DesiredConfig(sharing=SharingRequest(EVIL)), "success"),
+    "vgpu type": ("t4,driver=vgpu", DesiredConfig(VGPU, rules=(Rule(vgpu={EVIL: 1}),)), "failed"),
+    "vgpu config": ("t4,driver=vgpu", DesiredConfig(VGPU, vgpu=VgpuRequest(EVIL)), "failed"),
     "partition config": (
         "mi300x",
-        Purpose(partitions=PartitionRequest(EVIL, groups=CPX)),
+        DesiredConfig(partitions=PartitionRequest(EVIL, groups=CPX)),
         "success",
     ),
     "service": (
         "mi300x",
-        Purpose(partitions=PartitionRequest("cpx", groups=CPX, services=(EVIL,))),
+        DesiredConfig(partitions=PartitionRequest("cpx", groups=CPX, services=(EVIL,))),
         "failed",
     ),
 }
@@ -46,7 +46,7 @@ async def test_it_is_only_ever_compared(bench, monkeypatch, hardware, purpose, s
 
     for name in ("read_bytes", "list_dir", "lstat", "write", "put_file", "make_link", "execute"):
         monkeypatch.setattr(SimulatedHost, name, spy(name))
-    node = await bench(hardware, purpose=purpose, orders=Orders((EVIL,), (EVIL,), EVIL))
+    node = await bench(hardware, purpose=purpose, orders=MaintenanceRequest((EVIL,), (EVIL,), EVIL))
     assert (await node.settled()).state == state
 
     assert calls

@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import Rule, Sriov
 from gpusteward.host import pci
-from gpusteward.vendors.sensors import with_rates
+from gpusteward.vendors.common.telemetry import with_rates
 from tests.healing import eager
 from tests.unit.vendors.conftest import Rig
 
@@ -16,7 +16,7 @@ I915 = "gpu.intel.com/i915"
 async def test_vfs_are_refused_before_any_eviction_if_the_driver_makes_none(bench, model):
     node = await bench(f"{model},i915=upstream")
     await node.settled()
-    node.amend(purpose=Purpose(profile="p", rules=(Rule(sriov=Sriov(vfs=4)),)))
+    node.amend(purpose=DesiredConfig(profile="p", rules=(Rule(sriov=Sriov(vfs=4)),)))
     assert "can have no virtual functions" in await node.waits("TooManyVFs")
     assert (node.asks, node.machine.journal, node.offered()) == ([], [], {I915: 1})
 
@@ -44,14 +44,14 @@ async def test_a_gpu_that_only_transcodes_is_busy(model):
     node = Rig(model)
     gpu = await node.gpu()
     node.machine.fault("video-busy")
-    [before] = (await node.vendor.sample(node.site, [gpu])).values()
-    [now] = (await node.vendor.sample(node.site, [gpu])).values()
+    [before] = (await node.vendor.sample(node.context, [gpu])).values()
+    [now] = (await node.vendor.sample(node.context, [gpu])).values()
     assert with_rates(now, before, 1.0).utilization == 1
 
 
 async def test_a_vf_on_xe_tells_its_memory_in_use():
     node = Rig("arc-b60,vfs=2")
     vf = pci.read_function(node.host, pci.virtual_functions(node.host, node.function().address)[0])
-    gpus = (await node.vendor.survey(node.site, [vf])).gpus
-    reading = (await node.vendor.sample(node.site, gpus))[vf.address]
+    gpus = (await node.vendor.discover(node.context, [vf])).gpus
+    reading = (await node.vendor.sample(node.context, gpus))[vf.address]
     assert (reading.memory_used, reading.utilization) == (32 << 20, None)

@@ -6,18 +6,18 @@ import contextlib
 import pytest
 
 from gpusteward.agent.heal import cases
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import VGPU, Rule, Sriov
 from gpusteward.host import pci, sriov
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import repair, reset
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware import nvidia_driver
 from gpusteward_lab.hardware.host import SimulatedHost
 from tests.healing import GPU, eager
 from tests.unit.agent.deaths import until_despite_deaths
 
 XE = "gpu.intel.com/xe"
-MAY_RESET = Purpose(rules=(Rule(allow_reset=True),))
+MAY_RESET = DesiredConfig(rules=(Rule(allow_reset=True),))
 
 
 def vfs(node):
@@ -71,7 +71,7 @@ async def test_vfs_that_the_administrator_removes_afterwards_stay_away(bench, wr
 
 @pytest.mark.parametrize("count", [0, 3])
 async def test_a_profiles_count_of_vfs_wins_over_the_one_before_the_reset(bench, count):
-    purpose = Purpose(profile="p", rules=(Rule(sriov=Sriov(vfs=count)),))
+    purpose = DesiredConfig(profile="p", rules=(Rule(sriov=Sriov(vfs=count)),))
     node = await interrupted(bench, "unbind", "bind", purpose=purpose)
     await node.until(lambda: (vfs(node), node.offered()) == (count, {XE: count or 1}))
     assert (await node.settled()).state == "success"
@@ -106,8 +106,8 @@ async def test_a_reset_that_the_agent_dies_in_uses_up_no_attempt_unless_that_goe
     monkeypatch.setattr(cases, "MOST_UNFINISHED_RESETS", 3)
     begun, reset_gpu = [], repair.reset_gpu
 
-    async def fatal(site, gpu):
-        await reset_gpu(site, gpu)
+    async def fatal(context, gpu):
+        await reset_gpu(context, gpu)
         begun.append(gpu)
         if len(begun) <= deaths:
             node.deaths.add(len(begun))
@@ -132,7 +132,7 @@ async def test_persistence_mode_comes_back_if_the_agent_dies_in_a_reset(bench, d
             node.machine.override("/run/nvidia-persistenced/socket", None)
         host = SimulatedHost(node.machine)
         function = pci.read_function(host, node.machine.gpus[0].address)
-        await unfinished.enter_async_context(reset.let_go(Site(host, "/none"), [function]))
+        await unfinished.enter_async_context(reset.let_go(HostContext(host, "/none"), [function]))
         assert not persistent(node)
 
     async with contextlib.AsyncExitStack() as unfinished:
@@ -176,7 +176,7 @@ async def test_a_gpu_gets_its_vgpus_if_sriov_manage_dies_with_the_agent(bench, m
         return ""
 
     monkeypatch.setattr(SimulatedHost, "execute", killed)
-    node.amend(purpose=Purpose(VGPU))
+    node.amend(purpose=DesiredConfig(VGPU))
     await node.until(lambda: node.deaths and node.status.state != "pending")
     await node.until(lambda: node.offered() or node.status.state == "failed")
     assert (node.bindings(), node.offered()) == (["nvidia"], {"nvidia.com/NVIDIA_A10-12Q": 2})

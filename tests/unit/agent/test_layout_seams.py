@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest, SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
@@ -15,11 +15,11 @@ HALVES = Mig(devices={"3g.40gb": 2})
 
 
 def profile(*rules, **others):
-    return Purpose(profile="p", rules=rules, **others)
+    return DesiredConfig(profile="p", rules=rules, **others)
 
 
 def labelled(config, **others):
-    return Purpose(mig=MigRequest(config, labelled=True), **others)
+    return DesiredConfig(mig=MigRequest(config, labelled=True), **others)
 
 
 async def succeeded(node):
@@ -59,7 +59,7 @@ async def test_an_impossible_layout_takes_no_gpu_from_vms(bench, hardware, bad, 
 
 async def test_a_flaw_that_only_the_driver_shows_is_tried_once(bench, monkeypatch):
     monkeypatch.setattr("gpusteward.agent.assemble.description_of", lambda gpu: None)
-    node = await succeeded(await bench("a100", purpose=Purpose(PASSTHROUGH)))
+    node = await succeeded(await bench("a100", purpose=DesiredConfig(PASSTHROUGH)))
     node.amend(purpose=labelled("all-9g.99gb", mode=CONTAINER))
     assert "valid: all-disabled" in await rests_refused(node)
     assert node.bindings() == ["vfio-pci"]
@@ -163,7 +163,7 @@ async def test_a_lost_gpu_does_not_make_its_label_a_mistake(bench):
 
 async def test_a_sharing_config_that_fits_nothing_is_a_warning(bench):
     entry = SharedResource("nvidia.com/mig-1g.5gb", Rule(replicas=4))
-    purpose = Purpose(sharing=SharingRequest("small", labelled=True, resources=(entry,)))
+    purpose = DesiredConfig(sharing=SharingRequest("small", labelled=True, resources=(entry,)))
     node = await succeeded(await bench("a100,mig=1g.10gb:2", purpose=purpose))
     assert node.status.warnings == (
         "device plugin config small is for none of these devices: nvidia.com/mig-1g.5gb",

@@ -10,8 +10,8 @@ from gpusteward.agent.leftovers import Leftovers
 from gpusteward.agent.observe import Observer
 from gpusteward.api.layout import Share
 from gpusteward.api.node import DaemonStatus
-from gpusteward.vendors.model import Site
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.tree import Folder
@@ -46,12 +46,12 @@ class Node:
         return self.machine.start_process("train", *paths, cgroup=f"/kubepods/pod{uid}/c")
 
     def nodes(self, number):
-        return [node.source for node in self.devices[number].access.nodes]
+        return [node.source for node in self.devices[number].edits.nodes]
 
 
 async def start(hardware):
     host = CountingHost(Machine(f"n={hardware}"))
-    observer = Observer(Site(host, "/run/nvidia/driver"), VENDORS, lambda: None)
+    observer = Observer(HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), lambda: None)
     await observer.observe(60)
     await observer.surveys_done()
     observation = await observer.observe(60)
@@ -68,10 +68,10 @@ async def test_a_process_of_the_former_holder_keeps_its_own_device_out_until_it_
     pid = node.start(*node.nodes(1), pod="job")
     assert node.check(job=1) == {}
     for _ in range(2):
-        [(key, finding)] = node.check().items()
-        assert (key, finding.result) == (node.devices[1].id, "CouldNotCheck")
-        assert finding.reason == "ProcessesLeftBehind"
-        assert finding.message.endswith(f"process {pid} (train) in pod ml/job")
+        [(key, verdict)] = node.check().items()
+        assert (key, verdict.result) == (node.devices[1].id, "CouldNotCheck")
+        assert verdict.reason == "ProcessesLeftBehind"
+        assert verdict.message.endswith(f"process {pid} (train) in pod ml/job")
     node.machine.end_process(pid)
     assert node.check() == {}
 
@@ -82,8 +82,8 @@ async def test_a_device_that_goes_straight_to_the_next_pod_is_searched_too():
     node.check(job=0)
     node.start(0, pod="next")
     for _ in range(2):
-        [finding] = node.check(next=0).values()
-        assert finding.message.endswith(f"by process {old} (train) in pod ml/job")
+        [verdict] = node.check(next=0).values()
+        assert verdict.message.endswith(f"by process {old} (train) in pod ml/job")
     node.machine.end_process(old)
     assert node.check(next=0) == {}
 
@@ -99,9 +99,9 @@ async def test_forgetting_one_gpu_leaves_the_findings_of_another():
 async def test_a_pod_that_went_before_the_first_look_counts():
     node = await start("t4:4")
     node.machine.fault("leftover", 2)
-    [(key, finding)] = node.check().items()
+    [(key, verdict)] = node.check().items()
     assert key == node.devices[2].id
-    assert finding.message.endswith("which is gone")
+    assert verdict.message.endswith("which is gone")
 
 
 async def test_no_pod_is_taken_for_gone_where_the_kubelets_logs_are_elsewhere():
@@ -167,9 +167,9 @@ async def test_memory_that_kfd_still_lists_counts_without_the_render_node_or_the
     for pid in (live, daemon, 77):
         node.machine.override(f"{KFD}/proc/{pid}/vram_{first}", "0\n")
         node.machine.override(f"{KFD}/proc/{pid}/vram_{second}", "4096\n")
-    [(key, finding)] = node.check().items()
+    [(key, verdict)] = node.check().items()
     assert key == node.devices[1].id
-    assert [f"process {pid}" in finding.message for pid in (live, daemon, 77)] == [1, 0, 1]
+    assert [f"process {pid}" in verdict.message for pid in (live, daemon, 77)] == [1, 0, 1]
 
     node.machine.end_process(live)
     node.machine.override(f"{KFD}/proc/{live}", None)

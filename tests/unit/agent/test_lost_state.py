@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from gpusteward.agent import memory, recovery
 from gpusteward.agent.checkpoint import CheckpointStore
 from gpusteward.agent.memory import Course, Memory, Service
-from gpusteward.api.change import Purpose
-from gpusteward.api.health import Orders
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.layout import Share
 from gpusteward.api.mig import Mig
 from gpusteward.api.policy import ResourceName
@@ -68,7 +68,7 @@ async def test_an_error_that_is_logged_while_the_agent_is_away_counts(bench, los
 @LOSSES
 async def test_a_quarantine_stays_and_an_old_release_does_not_act_again(bench, lose):
     healing = eager(attempts=1, probation=False, canary=False)
-    node = await bench("t4:2", healing=healing, orders=Orders(release=("1@once",)))
+    node = await bench("t4:2", healing=healing, orders=MaintenanceRequest(release=("1@once",)))
     await node.settled()
     node.machine.fault("compute-broken", 1)
     node.amend(orders=replace(node.request.spec.orders, revalidate="now"))
@@ -109,7 +109,7 @@ async def test_an_instance_that_the_kubelet_does_not_show_is_kept(shop, lose):
 
 
 REBOOTS = pytest.mark.parametrize("reboots", [False, True], ids=["same boot", "next boot"])
-FOUR_WAYS = Purpose(rules=(Rule(replicas=4),))
+FOUR_WAYS = DesiredConfig(rules=(Rule(replicas=4),))
 
 
 async def wipe(node, *, reboots):
@@ -122,7 +122,7 @@ async def wipe(node, *, reboots):
 
 
 HELD_EDITS = {
-    "an exclusion": {"purpose": Purpose(rules=(Rule(Selector(index=(1,)), exclude=True),))},
+    "an exclusion": {"purpose": DesiredConfig(rules=(Rule(Selector(index=(1,)), exclude=True),))},
     "a setting": {"resource_names": (ResourceName("*", "gpusteward.io/any"),)},
 }
 
@@ -142,7 +142,7 @@ async def test_a_paused_node_goes_on_holding_an_edit_back(bench, edit, reboots):
 
 async def test_a_paused_node_goes_on_serving_claims(shop):
     node = (await shop("t4")).node
-    node.amend(paused=True, purpose=Purpose())
+    node.amend(paused=True, purpose=DesiredConfig())
     await node.waits("Paused")
     await wipe(node, reboots=False)
     await node.until(lambda: node.status.claimable == 1)
@@ -155,7 +155,7 @@ async def test_a_change_of_sharing_goes_on_waiting_for_its_place(bench, reboots)
     await node.settled()
     await node.kubelet.admit("job", {GPU: 4})
     node.granting = False
-    node.amend(purpose=Purpose())
+    node.amend(purpose=DesiredConfig())
     await node.waits("Queued")
     await wipe(node, reboots=reboots)
     await node.until(lambda: node.status.gpus[0].usable)
@@ -167,12 +167,14 @@ async def test_a_change_of_sharing_goes_on_waiting_for_its_place(bench, reboots)
 async def test_a_canary_still_returns_to_its_old_layout(bench, reboots):
     node = await bench("a100")
     await node.settled()
-    on_trial = NodeRollout(last_good=LastGood(Revision(Purpose())))
-    node.amend(purpose=Purpose(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),)), rollout=on_trial)
+    on_trial = NodeRollout(last_good=LastGood(Revision(DesiredConfig())))
+    node.amend(
+        purpose=DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),)), rollout=on_trial
+    )
     await node.settled()
     await wipe(node, reboots=reboots)
     await node.settled()
-    node.amend(purpose=Purpose(), rollout=NodeRollout())
+    node.amend(purpose=DesiredConfig(), rollout=NodeRollout())
     await node.settled()
     assert (node.machine.gpus[0].mig, node.offered()) == (False, {GPU: 1})
 

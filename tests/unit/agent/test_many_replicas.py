@@ -11,10 +11,10 @@ from gpusteward.agent import prefer, replicas
 from gpusteward.agent.memory import Memory
 from gpusteward.agent.plan import Probe
 from gpusteward.agent.verify import Verifier
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import MAX_REPLICAS, Rule
-from gpusteward.kubelet import outlet
-from gpusteward.kubelet.endpoint import Listing
+from gpusteward.kubelet import plugin_manager
+from gpusteward.kubelet.device_plugin import ListedDevice
 from gpusteward.kubelet.podresources import KubeletView, PodResources
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.devices import Device, DeviceManager
@@ -29,14 +29,14 @@ class SlowPasses:
     def __init__(self, folder, kubelet):
         self.now = 1.0
         self.kubelet = kubelet
-        self.outlet = outlet.Outlet(folder, None, {}, lambda: None)
+        self.outlet = plugin_manager.DevicePluginManager(folder, None, {}, lambda: None)
         self.sockets = set()
         self._folder = folder
 
     async def offer(self, proven, shown=None):
         healthy = self.kubelet.healthy(GPU) if shown is None else shown
         self.now += 60
-        listings = tuple(Listing(str(n), n < proven, None) for n in range(DEVICES))
+        listings = tuple(ListedDevice(str(n), n < proven, None) for n in range(DEVICES))
         view = KubeletView({GPU: frozenset(healthy)})
         [delivery] = await self.outlet.sync({GPU: listings}, view)
         await self.kubelet.until(lambda: len(self.kubelet.healthy(GPU)) == proven)
@@ -51,7 +51,7 @@ async def passes(monkeypatch):
         async with DeviceManager(plugins, Path(folder, "pod-resources")) as kubelet:
             slow = SlowPasses(plugins, kubelet)
             clock = SimpleNamespace(monotonic=lambda: slow.now, time=lambda: slow.now)
-            monkeypatch.setattr(outlet, "time", clock)
+            monkeypatch.setattr(plugin_manager, "time", clock)
             yield slow
             await slow.outlet.close()
 
@@ -83,7 +83,7 @@ def test_choosing_a_replica_parses_one_id_for_each_device(monkeypatch):
 
 
 async def test_a_pass_goes_through_the_replicas_only_once(bench, monkeypatch):
-    purpose = Purpose(profile="p", rules=(Rule(replicas=MAX_REPLICAS),))
+    purpose = DesiredConfig(profile="p", rules=(Rule(replicas=MAX_REPLICAS),))
     node = await bench("t4", purpose=purpose)
     await node.settled()
     await node.kubelet.admit("x/a", {GPU: 1})

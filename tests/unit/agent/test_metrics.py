@@ -10,7 +10,7 @@ from gpusteward.agent.metrics import sampler
 from gpusteward.api.change import OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import Rule
-from gpusteward.vendors.sensors import Reading, with_rates
+from gpusteward.vendors.common.telemetry import Reading, with_rates
 from tests.support import CHECKOUT
 
 MIB = 1 << 20

@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.agent import act
-from gpusteward.api.change import Purpose, VgpuRequest
+from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import VGPU, Rule, Selector
@@ -24,12 +24,12 @@ def quick_retries(monkeypatch):
 
 
 def config(name, naming="auto"):
-    return Purpose(mig=MigRequest(name, labelled=True), naming={"nvidia": naming})
+    return DesiredConfig(mig=MigRequest(name, labelled=True), naming={"nvidia": naming})
 
 
 def profile(devices, index=(), naming="auto", **fields):
     rule = Rule(Selector(index=index), mig=Mig(devices=devices), **fields)
-    return Purpose(profile="p", rules=(rule,), naming={"nvidia": naming})
+    return DesiredConfig(profile="p", rules=(rule,), naming={"nvidia": naming})
 
 
 async def reach(node, purpose):
@@ -271,7 +271,7 @@ async def test_a_process_that_pins_an_instance_is_named_until_it_ends(bench):
 
 
 def vgpus(counts):
-    return Purpose(VGPU, profile="p", rules=(Rule(vgpu=counts),))
+    return DesiredConfig(VGPU, profile="p", rules=(Rule(vgpu=counts),))
 
 
 @pytest.mark.parametrize(("model", "board"), [("a100", "A100DX"), ("h100", "H100XM")])
@@ -280,8 +280,8 @@ async def test_mig_backed_vgpus_are_offered_and_the_default_stays_time_sliced(be
     await node.settled()
     node.die_at_each_write()
     for purpose, counts, made in (
-        (Purpose(VGPU, vgpu=VgpuRequest(f"{board}-2-20C")), {f"{board}-2-20C": 3}, 3),
-        (Purpose(VGPU), {f"{board}-40C": 2}, 0),
+        (DesiredConfig(VGPU, vgpu=VgpuRequest(f"{board}-2-20C")), {f"{board}-2-20C": 3}, 3),
+        (DesiredConfig(VGPU), {f"{board}-40C": 2}, 0),
     ):
         node.amend(purpose=purpose)
         await until_despite_deaths(

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from gpusteward.api.change import OperandUse, Purpose, VgpuRequest
+from gpusteward.api.change import DesiredConfig, OperandUse, VgpuRequest
 from gpusteward.api.profile import CONTAINER, MODES, PASSTHROUGH, VGPU, Rule, Selector
 from gpusteward.host.pci import DEVICES
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -32,7 +32,7 @@ def state_of(node):
 
 
 async def a10_in(bench, mode):
-    node = await bench("a10,driver=container", operands=OPERANDS, purpose=Purpose(mode))
+    node = await bench("a10,driver=container", operands=OPERANDS, purpose=DesiredConfig(mode))
     await node.settled()
     assert state_of(node) == A10_IN[mode]
     return node
@@ -63,7 +63,7 @@ async def test_killed_anywhere_it_resumes(bench, old, new):
     """The agent is replaced at every write, every turn of the ask and every new step."""
     node = await a10_in(bench, old)
     node.die_at_each_write()
-    node.amend(purpose=Purpose(new))
+    node.amend(purpose=DesiredConfig(new))
 
     def moment():
         return node.status.steps, node.status.ask, node.request.spec
@@ -82,7 +82,7 @@ async def test_killed_anywhere_it_resumes(bench, old, new):
 @pytest.mark.parametrize(("old", "abandoned", "new"), [MODES, MODES[::-1], (VGPU, CONTAINER, VGPU)])
 async def test_a_relabel_in_mid_change_is_the_new_target(bench, old, abandoned, new, steps_taken):
     node = await a10_in(bench, old)
-    node.amend(purpose=Purpose(abandoned))
+    node.amend(purpose=DesiredConfig(abandoned))
     steps = len((await node.until(lambda: node.status.steps)).steps)
     await node.until(lambda: len(node.status.steps) <= max(0, steps - steps_taken))
     await node.switch(new)
@@ -125,7 +125,7 @@ async def test_every_vendor_goes_to_a_vm_and_back(bench, model):
 )
 @pytest.mark.parametrize("mode", [PASSTHROUGH, VGPU])
 async def test_virtual_functions_go_to_vms_and_their_parent_stays(bench, hardware, resource, mode):
-    node = await bench(hardware, purpose=Purpose(mode))
+    node = await bench(hardware, purpose=DesiredConfig(mode))
     status = await node.settled()
     assert (status.state, status.mode, node.offered()) == ("success", mode, {resource: 2})
     assert status.gpus[0].left_alone
@@ -142,7 +142,7 @@ async def test_companions_are_bound_with_the_gpu_and_given_back(bench):
 
 
 async def test_gpus_that_share_a_group_are_one_device(bench):
-    node = await bench("t4:2,group=pairs", purpose=Purpose(PASSTHROUGH))
+    node = await bench("t4:2,group=pairs", purpose=DesiredConfig(PASSTHROUGH))
     await node.settled()
     assert state_of(node)[:2] == (["vfio-pci"] * 2, {"nvidia.com/TU104GL_TESLA_T4": 1})
 
@@ -156,7 +156,7 @@ async def test_gpus_that_share_a_group_are_one_device(bench):
     ],
 )
 async def test_one_syntax_serves_every_vgpu_interface(bench, hardware, chosen, other, variable):
-    node = await bench(f"{hardware},driver=vgpu", purpose=Purpose(VGPU))
+    node = await bench(f"{hardware},driver=vgpu", purpose=DesiredConfig(VGPU))
     await node.settled()
     assert state_of(node)[1] == {f"nvidia.com/{chosen}": 2}
 
@@ -188,7 +188,7 @@ PROFILE_WINS = ("profile p overrides vGPU config T4-4Q",)
 async def test_the_vgpu_label_wins_over_the_default_profile_only(
     bench, is_default, config, labelled, offered, warnings
 ):
-    purpose = Purpose(
+    purpose = DesiredConfig(
         VGPU,
         profile="p",
         rules=(Rule(vgpu={"T4-8Q": 2}),),
@@ -206,7 +206,7 @@ async def test_the_vgpu_label_wins_over_the_default_profile_only(
     ids=["unknown", "for other GPUs"],
 )
 async def test_the_default_profile_does_not_hide_a_wrong_vgpu_label(bench, config):
-    purpose = Purpose(
+    purpose = DesiredConfig(
         VGPU,
         profile="p",
         rules=(Rule(vgpu={"T4-8Q": 2}),),
@@ -219,7 +219,7 @@ async def test_the_default_profile_does_not_hide_a_wrong_vgpu_label(bench, confi
 
 
 async def test_a_missing_vgpu_fails_the_verdict_until_it_is_back(bench):
-    node = await bench("t4,driver=vgpu", purpose=Purpose(VGPU))
+    node = await bench("t4,driver=vgpu", purpose=DesiredConfig(VGPU))
     lost = (await node.settled("1/1")).gpus[0].devices[0].id
     node.amend(paused=True)
     await node.more_passes()
@@ -233,7 +233,7 @@ async def test_a_missing_vgpu_fails_the_verdict_until_it_is_back(bench):
 
 async def test_another_vgpu_manager_makes_them_and_the_agent_offers_them(bench):
     maker = OperandUse("vgpu-device-manager", "DriverClient", (), (VGPU,), creates_vgpus=True)
-    node = await bench("t4,driver=vgpu", purpose=Purpose(VGPU), operands=(maker,))
+    node = await bench("t4,driver=vgpu", purpose=DesiredConfig(VGPU), operands=(maker,))
     await node.until(
         lambda: "operand vgpu-device-manager create" in node.condition("Settled").message
     )
@@ -273,17 +273,21 @@ async def test_each_gpu_has_its_own_mode_and_an_excluded_one_is_never_written_to
 
 FIRST = Selector(index=(0,))
 REFUSED = {
-    "no IOMMU": ("t4,iommu=off", Purpose(PASSTHROUGH), "in no IOMMU group"),
-    "a network card in the group": ("t4:2,group=nic", Purpose(PASSTHROUGH), "shares IOMMU group"),
+    "no IOMMU": ("t4,iommu=off", DesiredConfig(PASSTHROUGH), "in no IOMMU group"),
+    "a network card in the group": (
+        "t4:2,group=nic",
+        DesiredConfig(PASSTHROUGH),
+        "shares IOMMU group",
+    ),
     "half a group": (
         "t4:2,group=pairs",
-        Purpose(rules=(Rule(FIRST, PASSTHROUGH),)),
+        DesiredConfig(rules=(Rule(FIRST, PASSTHROUGH),)),
         "pass both through",
     ),
-    "no vGPU driver": ("a10", Purpose(VGPU), "no vGPU host driver"),
-    "two drivers": ("a10:2", Purpose(rules=(Rule(FIRST, VGPU),)), "different host drivers"),
-    "no virtual functions": ("mi210", Purpose(VGPU), "valid modes for it: container"),
-    "only the console": ("arrow-lake", Purpose(PASSTHROUGH), "select it by address"),
+    "no vGPU driver": ("a10", DesiredConfig(VGPU), "no vGPU host driver"),
+    "two drivers": ("a10:2", DesiredConfig(rules=(Rule(FIRST, VGPU),)), "different host drivers"),
+    "no virtual functions": ("mi210", DesiredConfig(VGPU), "valid modes for it: container"),
+    "only the console": ("arrow-lake", DesiredConfig(PASSTHROUGH), "select it by address"),
 }
 
 
@@ -309,7 +313,7 @@ async def test_a_bad_request_harms_nothing(bench, hardware, purpose, words):
     ],
 )
 async def test_vgpus_that_cannot_be_made_leave_the_old_ones(bench, vgpus, words):
-    node = await bench("a10,driver=vgpu", purpose=Purpose(VGPU))
+    node = await bench("a10,driver=vgpu", purpose=DesiredConfig(VGPU))
     await node.settled()
     writes = node.machine.journal
     await node.switch(VGPU, rules=(Rule(vgpu=vgpus),))
@@ -333,9 +337,9 @@ async def test_a_fresh_node_with_a_bad_request_offers_nothing(bench):
 
 
 async def test_the_last_good_request_is_rebuilt_after_a_reboot(bench):
-    node = await bench("a10", purpose=Purpose(PASSTHROUGH))
+    node = await bench("a10", purpose=DesiredConfig(PASSTHROUGH))
     boot = (await node.settled()).boot_id
-    node.amend(purpose=Purpose(), refusal="no such mode")
+    node.amend(purpose=DesiredConfig(), refusal="no such mode")
     node.machine.reboot()
     await node.until(lambda: node.status.boot_id != boot and node.status.summary == "1/1")
     assert (refusal_of(node), node.bindings()) == ("no such mode", ["vfio-pci"])
@@ -343,7 +347,7 @@ async def test_the_last_good_request_is_rebuilt_after_a_reboot(bench):
 
 
 async def test_the_console_goes_to_a_vm_only_when_a_rule_says_so_outright(bench):
-    node = await bench("arrow-lake+arc-b60", purpose=Purpose(PASSTHROUGH))
+    node = await bench("arrow-lake+arc-b60", purpose=DesiredConfig(PASSTHROUGH))
     status = await node.settled()
     assert (status.state, node.bindings()[1]) == ("success", "vfio-pci")
     assert (status.gpus[0].mode, "has the console" in status.warnings[0]) == (CONTAINER, True)
@@ -353,7 +357,7 @@ async def test_the_console_goes_to_a_vm_only_when_a_rule_says_so_outright(bench)
 
 @pytest.mark.parametrize("mode", [None, PASSTHROUGH])
 async def test_installing_changes_nothing_on_gpus_that_are_on_vfio(bench, mode):
-    node = await bench("a10:2,vfio=all", purpose=Purpose(mode))
+    node = await bench("a10:2,vfio=all", purpose=DesiredConfig(mode))
     await node.settled()
     assert state_of(node)[:2] == (["vfio-pci"] * 2, {A10: 2} if mode else {})
     await node.switch(None)  # the binding was not ours, so it is not ours to undo
@@ -361,7 +365,7 @@ async def test_installing_changes_nothing_on_gpus_that_are_on_vfio(bench, mode):
 
 
 async def test_restarting_under_a_running_vm_writes_nothing(bench):
-    node = await bench("a10", purpose=Purpose(PASSTHROUGH))
+    node = await bench("a10", purpose=DesiredConfig(PASSTHROUGH))
     await node.settled()
     await node.kubelet.admit("vm", {A10: 1})
     node.machine.start_process("qemu-kvm", 0)
@@ -375,7 +379,7 @@ async def test_restarting_under_a_running_vm_writes_nothing(bench):
 
 
 async def test_a_passed_through_gpu_that_leaves_the_bus_is_withdrawn_until_it_is_back(bench):
-    node = await bench("a10:2", purpose=Purpose(PASSTHROUGH))
+    node = await bench("a10:2", purpose=DesiredConfig(PASSTHROUGH))
     await node.settled("2/2")
     path = f"{DEVICES}/{node.machine.gpus[1].address}"
     node.machine.override(path, None)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpusteward.agent import prestart
-from gpusteward.api.change import OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.operand import MPS_DAEMON
@@ -31,7 +31,7 @@ def mps(replicas, index=None, **more):
 
 
 def profile(*rules):
-    return Purpose(profile="p", rules=rules)
+    return DesiredConfig(profile="p", rules=rules)
 
 
 async def run_operand(node):
@@ -115,7 +115,7 @@ async def test_the_operand_and_the_compute_mode_come_and_go_with_mps(sharing):
 
 async def test_the_vendors_plugin_config_can_ask_for_it(sharing):
     request = SharingRequest("shared", resources=(SharedResource(GPU, mps(3)),))
-    node = await sharing("t4", purpose=Purpose(sharing=request))
+    node = await sharing("t4", purpose=DesiredConfig(sharing=request))
     await node.settled()
     assert (node.offered(), threads(node)) == ({GPU: 3}, {0: 33})
 

@@ -3,18 +3,18 @@
 import pytest
 
 from gpusteward.agent import vendor_plugins
-from gpusteward.api.change import Build, OperandUse, Purpose
+from gpusteward.api.change import Build, DesiredConfig, OperandUse
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import PASSTHROUGH, Rule
-from gpusteward.kubelet.endpoint import SOCKET_PREFIX, Listing
+from gpusteward.kubelet.device_plugin import SOCKET_PREFIX, ListedDevice
 from gpusteward.kubelet.proto.podresources_pb2 import DynamicResource
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import DRIVER, GPU, eager
 from tests.unit.agent.test_takeover import theirs
 
-HALVES = Purpose(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),))
+HALVES = DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),))
 EXPORTER = OperandUse("exporter", "DriverClient", ("nvidia",))
 
 
@@ -43,12 +43,12 @@ def traces(node):
 @pytest.mark.parametrize(
     ("hardware", "purpose", "would"),
     [
-        ("t4:2", Purpose(), "exporter"),
+        ("t4:2", DesiredConfig(), "exporter"),
         ("a100", HALVES, "3g.40gb"),
         ("t4", HALVES, "refuse the request"),
-        ("a100,mig=1g.10gb:2", Purpose(PASSTHROUGH), "to VFIO"),
-        ("mi300x", Purpose(rules=(Rule(partition=Partition("DPX")),)), "DPX"),
-        ("flex-170", Purpose(default_allocation="dra"), "change nothing"),
+        ("a100,mig=1g.10gb:2", DesiredConfig(PASSTHROUGH), "to VFIO"),
+        ("mi300x", DesiredConfig(rules=(Rule(partition=Partition("DPX")),)), "DPX"),
+        ("flex-170", DesiredConfig(default_allocation="dra"), "change nothing"),
     ],
 )
 async def test_gpus_are_checked_as_found_and_the_plan_is_only_told(bench, hardware, purpose, would):
@@ -139,7 +139,7 @@ async def test_nor_to_see_whether_a_fault_has_ended(bench):
 
 
 async def test_a_device_for_vms_is_not_opened_until_it_is_offered(bench):
-    node = await bench("a10", purpose=Purpose(PASSTHROUGH))
+    node = await bench("a10", purpose=DesiredConfig(PASSTHROUGH))
     await node.settled()
     await node.stop()
     node.lose_every_record()
@@ -180,7 +180,7 @@ async def test_no_gpu_is_opened_while_the_vendors_plugin_is_stopped(bench, monke
 async def test_a_plugin_that_lists_its_gpu_as_unhealthy_does_not_stop_the_checks(bench):
     node = await bench("t4", prepare=nvidias_plugin(), observe_only=True)
     await node.settled()
-    node.rival.publish((Listing(node.machine.gpus[0].uuid, False, None),))
+    node.rival.publish((ListedDevice(node.machine.gpus[0].uuid, False, None),))
     await node.kubelet.until(lambda: not node.kubelet.healthy(GPU))
     await node.more_passes()
     assert node.status.warnings == ()
@@ -210,7 +210,7 @@ async def test_turning_it_on_withdraws_the_devices_and_leaves_pods_and_the_drive
     node = await bench("t4:2,driver=container", operands=(DRIVER,), builds=(build,))
     await node.settled("2/2")
     await node.kubelet.admit("job", {GPU: 1})
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     await node.waits("Emptying")
     writes = node.machine.journal
 

@@ -7,13 +7,13 @@ import itertools
 import pytest
 
 from gpusteward.agent import act, standalone
-from gpusteward.api.change import Purpose
-from gpusteward.api.health import Orders
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import DraSupport
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.host.base import HostError
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light.plugin import PluginError
@@ -240,7 +240,7 @@ async def test_a_gpu_that_needs_a_reset_is_emptied_of_claims_and_proven_again(no
 async def test_claims_are_served_while_the_node_is_paused_or_waits_for_another_change(node):
     node.node.granting = False
     other = Rule(Selector(index=(1,)), mig=Mig(devices={"7g.80gb": 1}))
-    node.amend(purpose=Purpose(rules=(ON_DEMAND, other)))
+    node.amend(purpose=DesiredConfig(rules=(ON_DEMAND, other)))
     await node.waits("Queued")
     await node.prepare("one", place(node, "1g-10gb-0"))
     node.amend(paused=True)
@@ -250,16 +250,16 @@ async def test_claims_are_served_while_the_node_is_paused_or_waits_for_another_c
 
 
 async def test_going_to_and_from_a_static_layout_empties_the_gpu(shop):
-    static = Purpose(rules=(Rule(mig=Mig(devices={"3g.40gb": 2}), allocation="dra"),))
+    static = DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2}), allocation="dra"),))
     node = await shop("a100", purpose=static)
     await node.prepare("old", place(node, "3g-40gb-4"))
-    node.amend(purpose=Purpose(rules=(ON_DEMAND,)))
+    node.amend(purpose=DesiredConfig(rules=(ON_DEMAND,)))
     assert "pod default/old to end" in await node.waits("Emptying")
     await node.end("old")
     await node.until(lambda: len(node.api.shown) == 25 and not node.instances())
 
     await node.prepare("new", place(node, "1g-10gb-0"))
-    node.amend(purpose=Purpose())
+    node.amend(purpose=DesiredConfig())
     assert "pod default/new to end" in await node.waits("Emptying")
     await node.end("new")
     await node.finds("MIGEnabled")
@@ -312,7 +312,7 @@ async def test_a_gpu_whose_instance_cannot_be_destroyed_is_out_until_it_can(node
 async def test_a_gpu_that_is_proven_anew_beside_a_claim_runs_a_kernel_in_its_free_room(node):
     await node.prepare("pod", place(node, "3g-40gb-4"))
     launches = node.machine.launches[0]
-    node.amend(orders=Orders(revalidate="now"))
+    node.amend(orders=MaintenanceRequest(revalidate="now"))
     await node.until(lambda: node.machine.launches[0] > launches)
     await node.until(lambda: [each.start for each in node.instances()] == [4])
     assert node.status.gpus[0].verdict.depth == "compute"
@@ -329,8 +329,8 @@ async def test_a_lack_that_is_new_changes_no_hardware_and_takes_no_place(node):
 
 async def test_with_no_cluster_it_is_refused_and_the_instances_stay():
     machine = Machine("n=a100,mig=3g.40gb:2")
-    site = Site(SimulatedHost(machine), "/run/nvidia/driver")
-    _, failure = await standalone.change(site, Purpose(rules=(ON_DEMAND,)), 10, print)
+    context = HostContext(SimulatedHost(machine), "/run/nvidia/driver")
+    _, failure = await standalone.change(context, DesiredConfig(rules=(ON_DEMAND,)), 10, print)
     assert ("needs a cluster" in failure, len(machine.gpus[0].instances)) == (True, 2)
 
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.profile import PASSTHROUGH, Rule
@@ -28,7 +28,7 @@ async def test_an_mps_opt_out_takes_only_the_gpus_that_mps_shares(sharing):
 
 
 async def test_mps_on_a_node_that_has_opted_out_is_refused_before_any_eviction(sharing):
-    node = await sharing("t4", purpose=Purpose(mps_opt_out=LABEL))
+    node = await sharing("t4", purpose=DesiredConfig(mps_opt_out=LABEL))
     await node.settled()
     await node.kubelet.admit("a", {GPU: 1})
     node.amend(purpose=replace(profile(mps(2)), mps_opt_out=LABEL))
@@ -37,6 +37,8 @@ async def test_mps_on_a_node_that_has_opted_out_is_refused_before_any_eviction(s
 
 
 async def test_a_mig_label_on_a_node_for_vms_is_said_not_to_be_applied(bench):
-    node = await bench("a100", purpose=Purpose(PASSTHROUGH, mig=MigRequest("all-1g.5gb", True)))
+    node = await bench(
+        "a100", purpose=DesiredConfig(PASSTHROUGH, mig=MigRequest("all-1g.5gb", True))
+    )
     warning = "MIG config all-1g.5gb is not applied, as no nvidia GPU is for containers"
     assert warning in (await node.settled()).warnings

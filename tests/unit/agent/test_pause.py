@@ -2,21 +2,37 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.policy import Check, Extras, ResourceName
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
 
 GPU, I915 = "nvidia.com/gpu", "gpu.intel.com/i915"
-SPARING = Purpose(profile="p", rules=(Rule(Selector(index=(1,)), exclude=True),))
+SPARING = DesiredConfig(profile="p", rules=(Rule(Selector(index=(1,)), exclude=True),))
 # The hardware, the request before the pause, and the edit.
 EDITS = {
-    "the physical function instead": ("flex-170,vfs=2", Purpose(), Purpose(sriov_report="pf")),
-    "the physical function too": ("flex-170,vfs=2", Purpose(), Purpose(sriov_report="all")),
-    "the virtual functions instead": ("flex-170,vfs=2", Purpose(sriov_report="pf"), Purpose()),
-    "an exclusion lifted": ("t4:2", SPARING, Purpose()),
-    "an exclusion lifted that renames the rest": ("a100+t4,mig=3g.40gb:2", SPARING, Purpose()),
-    "a binding adopted": ("t4,vfio=all", Purpose(), Purpose(PASSTHROUGH)),
-    "an adopted binding given up": ("t4,vfio=all", Purpose(PASSTHROUGH), Purpose()),
+    "the physical function instead": (
+        "flex-170,vfs=2",
+        DesiredConfig(),
+        DesiredConfig(sriov_report="pf"),
+    ),
+    "the physical function too": (
+        "flex-170,vfs=2",
+        DesiredConfig(),
+        DesiredConfig(sriov_report="all"),
+    ),
+    "the virtual functions instead": (
+        "flex-170,vfs=2",
+        DesiredConfig(sriov_report="pf"),
+        DesiredConfig(),
+    ),
+    "an exclusion lifted": ("t4:2", SPARING, DesiredConfig()),
+    "an exclusion lifted that renames the rest": (
+        "a100+t4,mig=3g.40gb:2",
+        SPARING,
+        DesiredConfig(),
+    ),
+    "a binding adopted": ("t4,vfio=all", DesiredConfig(), DesiredConfig(PASSTHROUGH)),
+    "an adopted binding given up": ("t4,vfio=all", DesiredConfig(PASSTHROUGH), DesiredConfig()),
 }
 
 
@@ -45,14 +61,14 @@ async def test_an_edit_that_takes_no_step_waits_for_the_pause_to_end(bench, hard
 async def test_an_edit_that_concerns_none_of_its_gpus_leaves_a_paused_node_settled(bench):
     node = await bench("t4", paused=True)
     await node.settled()
-    node.amend(purpose=Purpose(sriov_report="all"))
+    node.amend(purpose=DesiredConfig(sriov_report="all"))
     assert ((await node.settled()).state, node.offered()) == ("success", {GPU: 1})
 
 
 async def test_a_paused_node_follows_its_hardware_by_the_request_from_before(bench):
     node = await bench("flex-170", paused=True)
     await node.settled()
-    node.amend(purpose=Purpose(sriov_report="all"))
+    node.amend(purpose=DesiredConfig(sriov_report="all"))
     await node.settled()
     node.machine.write(f"/sys/bus/pci/devices/{node.machine.gpus[0].address}/sriov_numvfs", b"2")
     await node.waits("Paused")

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from gpusteward.api.policy import ResourceName
-from gpusteward.kubelet import endpoint
-from gpusteward.kubelet.endpoint import Endpoint, Listing
+from gpusteward.kubelet import device_plugin
+from gpusteward.kubelet.device_plugin import DevicePlugin, ListedDevice
 from gpusteward.vendors.nvidia.layout import MULTIARCH
 from gpusteward_lab.hardware.tree import Link
 
@@ -182,10 +182,10 @@ async def test_stands_back_for_another_plugin_and_takes_over_after_it(bench, soc
     rivals = []
 
     async def add_rival(node):
-        rival = Endpoint(GPU, node.options.plugin_dir, None, lambda: None)
+        rival = DevicePlugin(GPU, node.options.plugin_dir, None, lambda: None)
         rival._new_socket = lambda: node.options.plugin_dir / socket
-        assert not socket.startswith(endpoint.SOCKET_PREFIX)
-        rival.publish((Listing("theirs", True, None),))
+        assert not socket.startswith(device_plugin.SOCKET_PREFIX)
+        rival.publish((ListedDevice("theirs", True, None),))
         await rival.register()
         await node.kubelet.until(lambda: node.kubelet.healthy(GPU) == ["theirs"])
         rivals.append(rival)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
-from gpusteward.api.health import Orders
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule
@@ -36,7 +36,7 @@ async def test_a_gpu_that_flaps_stays_out_across_a_reboot_until_it_is_released(b
     [gpu] = (await node.finds("Quarantined")).gpus
     assert f"release n --gpu {gpu.uuid}" in node.condition("GPUReady").message
     assert (gpu.repairs.quarantined, node.offered()) == (True, {GPU: 0})
-    node.amend(orders=Orders(release=(f"{gpu.uuid}@1",)))
+    node.amend(orders=MaintenanceRequest(release=(f"{gpu.uuid}@1",)))
     assert (await node.finds("Proven")).gpus[0].repairs is None
 
     await flap(node, 2)  # an entry acts once
@@ -131,7 +131,7 @@ async def test_a_drained_gpu_is_emptied_and_stays_out_across_a_reboot(bench):
         await node.kubelet.admit(pod, {GPU: 1})
     await node.until(lambda: all(gpu.holders for gpu in node.status.gpus))
     gpu = node.status.gpus[1]
-    node.amend(orders=Orders(drain=(gpu.uuid.upper(),)))
+    node.amend(orders=MaintenanceRequest(drain=(gpu.uuid.upper(),)))
     await node.waits("Emptying")
     assert (node.status.ask.pods, node.offered()) == (gpu.holders, {GPU: 1})
     node.kubelet.release(gpu.holders[0])
@@ -143,12 +143,12 @@ async def test_a_drained_gpu_is_emptied_and_stays_out_across_a_reboot(bench):
     status = await node.finds("Busy", "Drained")
     assert (status.gpus[1].repairs.drained, node.machine.journal) == (True, [])
     assert listed_as(node, gpu.uuid) == {False}
-    node.amend(orders=Orders())
+    node.amend(orders=MaintenanceRequest())
     await node.finds("Busy", "Proven")
 
 
 async def test_a_drain_of_an_unknown_gpu_is_a_warning(bench):
-    node = await bench("t4", orders=Orders(drain=("GPU-typo",)))
+    node = await bench("t4", orders=MaintenanceRequest(drain=("GPU-typo",)))
     status = await node.finds("Proven")
     assert any("names GPU-typo" in each for each in status.warnings)
 
@@ -157,7 +157,7 @@ async def test_revalidating_voids_every_verdict_once(bench):
     node = await bench("t4:2")
     await node.finds("Proven", "Proven")
     node.machine.fault("compute-broken", 1)
-    node.amend(orders=Orders(revalidate="1"))
+    node.amend(orders=MaintenanceRequest(revalidate="1"))
     await node.finds("Proven", "WrongResult")
     await node.restart()
     assert node.machine.launches[0] == 2
@@ -211,7 +211,7 @@ async def test_a_change_to_a_gpu_that_is_kept_out_gives_its_place_back(bench, wh
     await node.kubelet.admit("job", {GPU: 1})
     await node.until(lambda: node.status.gpus[0].holders)
     if why == "Drained":
-        node.amend(orders=Orders(drain=("0",)))
+        node.amend(orders=MaintenanceRequest(drain=("0",)))
     else:
         node.machine.fault("off-bus", 0)
         await node.finds("OffBus")
@@ -220,7 +220,7 @@ async def test_a_change_to_a_gpu_that_is_kept_out_gives_its_place_back(bench, wh
         node.machine.fault("off-bus", 0)
         await node.finds(why)
         node.machine.fault("off-bus", 0, clear=True)
-    node.amend(purpose=Purpose(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),)))
+    node.amend(purpose=DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),)))
     await node.waits("Emptying")
     node.kubelet.release("job")
     await node.until(lambda: len(node.status.gpus[0].devices) == 2 and not node.status.ask)

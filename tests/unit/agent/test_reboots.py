@@ -1,11 +1,11 @@
 """A node is rebooted only if the policy allows it, through the budget, and never for ever."""
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule
 from tests.healing import GPU, eager
 
-HALVES = Purpose(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),))
+HALVES = DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),))
 
 
 async def start(bench, hardware="t4", faults=(), **spec):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -46,7 +46,7 @@ async def test_nodes_are_mended_under_running_pods_and_while_a_change_is_queued(
     await node.settled()
     await node.kubelet.admit("job", {GPU: 1})
     node.granting = False
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     await node.waits("Queued")
     node.machine.fault("uvm-missing")
     await node.until(lambda: node.news("GPURepaired"))
@@ -163,7 +163,7 @@ async def test_an_idle_gpu_is_reset_ahead_of_a_change_that_waits_for_a_pod(bench
     await node.kubelet.admit("protected", {GPU: 1})
     await node.until(lambda: any(gpu.holders for gpu in node.status.gpus))
     held, idle = sorted(node.status.gpus, key=lambda gpu: not gpu.holders)
-    node.amend(purpose=Purpose(rules=(Rule(Selector(address=(held.address,)), PASSTHROUGH),)))
+    node.amend(purpose=DesiredConfig(rules=(Rule(Selector(address=(held.address,)), PASSTHROUGH),)))
     await node.waits("Emptying")
     node.machine.fault("xid:119", idle.index)
     await node.until(lambda: node.news("GPURepaired"))
@@ -203,7 +203,7 @@ async def test_the_console_is_reset_only_if_a_rule_says_so(bench):
     await node.until(lambda: node.news("GPUFault"))
     await node.more_passes(10)
     assert node.machine.journal == []
-    node.amend(purpose=Purpose(rules=(Rule(allow_reset=True),)))
+    node.amend(purpose=DesiredConfig(rules=(Rule(allow_reset=True),)))
     await node.until(lambda: node.news("GPURepaired"))
 
 
@@ -322,7 +322,7 @@ async def test_a_run_of_corrected_errors_asks_for_one_new_proof(bench):
 
 @pytest.mark.parametrize("allowed", [True, False])
 async def test_the_vfs_of_a_wedged_gpu_are_withdrawn_until_that_gpu_is_reset(bench, allowed):
-    purpose = Purpose(rules=(Rule(allow_reset=allowed),))
+    purpose = DesiredConfig(rules=(Rule(allow_reset=allowed),))
     node = await bench("flex-170,vfs=2", healing=eager(), purpose=purpose)
     await node.settled("2/2")
     written = len(node.machine.journal)
@@ -342,7 +342,7 @@ async def test_the_vfs_of_a_wedged_gpu_are_withdrawn_until_that_gpu_is_reset(ben
 
 
 async def test_the_vfs_of_a_quarantined_gpu_stay_out_after_a_reboot(bench):
-    purpose = Purpose(rules=(Rule(allow_reset=True),))
+    purpose = DesiredConfig(rules=(Rule(allow_reset=True),))
     node = await bench("flex-170,vfs=2", healing=eager(), purpose=purpose)
     await node.settled("2/2")
     node.machine.fault("reset-fails")

@@ -8,7 +8,7 @@ import pytest
 from gpusteward.agent import loop
 from gpusteward.agent.observe import Observer
 from gpusteward.api.policy import Healing
-from gpusteward.kubelet import outlet
+from gpusteward.kubelet import plugin_manager
 from tests.healing import GPU, OFF, listed_as
 from tests.support import until
 
@@ -17,12 +17,12 @@ from tests.support import until
 def resting(bench, monkeypatch):
     """Return a function that starts a Bench, and waits for ten glances with no pass between."""
     monkeypatch.setattr(loop, "REST", 3600)
-    glances, glance = [], Observer.sees_no_change
+    glances, poll = [], Observer.sees_no_change
 
     async def start(hardware, pod=None):
         def counted(observer):
             glances.append(node.passes)
-            return glance(observer)
+            return poll(observer)
 
         monkeypatch.setattr(Observer, "sees_no_change", counted)
         node = await bench(hardware, healing=Healing(), probe_interval="24h")
@@ -86,7 +86,7 @@ async def test_a_fault_after_a_long_rest_does_not_interrupt_the_other_gpus(resti
     [plugin], other = node.kubelet._plugins.values(), node.machine.gpus[1].uuid
     node.kubelet.history.clear()
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 30, time=lambda: time.time() + 30)
-    monkeypatch.setattr(outlet, "time", later)
+    monkeypatch.setattr(plugin_manager, "time", later)
     node.machine.fault("off-bus", 0)
     await node.finds("OffBus", "Proven")
     assert list(node.kubelet._plugins.values()) == [plugin]

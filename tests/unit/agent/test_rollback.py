@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import Rule, Sriov
@@ -15,7 +15,7 @@ LAYOUTS = {
     "AMD's partitions": ("mi300x", None, Rule(partition=Partition("CPX"))),
     "virtual functions": ("flex-170,vfs=2", None, Rule(sriov=Sriov(vfs=3))),
 }
-ON_TRIAL = NodeRollout(last_good=LastGood(Revision(Purpose())))
+ON_TRIAL = NodeRollout(last_good=LastGood(Revision(DesiredConfig())))
 
 
 def layout(node):
@@ -24,16 +24,16 @@ def layout(node):
 
 @pytest.mark.parametrize(("hardware", "found", "tried"), LAYOUTS.values(), ids=LAYOUTS)
 async def test_the_layout_from_before_the_trial_returns(bench, hardware, found, tried):
-    node = await bench(hardware, purpose=Purpose(rules=(found,) if found else ()))
+    node = await bench(hardware, purpose=DesiredConfig(rules=(found,) if found else ()))
     await node.settled()
     await node.switch()
     before = layout(node)
-    node.amend(purpose=Purpose(rules=(tried,)), rollout=ON_TRIAL)
+    node.amend(purpose=DesiredConfig(rules=(tried,)), rollout=ON_TRIAL)
     await node.settled()
     assert layout(node) != before
     await node.restart()
 
-    node.amend(purpose=Purpose(), rollout=NodeRollout())
+    node.amend(purpose=DesiredConfig(), rollout=NodeRollout())
     assert (await node.settled()).state == "success"
     assert layout(node) == before
 
@@ -41,7 +41,7 @@ async def test_the_layout_from_before_the_trial_returns(bench, hardware, found, 
 async def test_a_layout_that_has_passed_its_trial_is_left_as_found(bench):
     node = await bench("a100")
     await node.settled()
-    node.amend(purpose=Purpose(rules=(HALVES,)), rollout=ON_TRIAL)
+    node.amend(purpose=DesiredConfig(rules=(HALVES,)), rollout=ON_TRIAL)
     await node.settled()
     node.amend(rollout=NodeRollout())
     await node.settled()
@@ -54,7 +54,7 @@ async def test_taking_off_an_obeyed_label_that_left_no_device_restores_the_layou
     node = await bench("a100")
     await node.settled()
     before = layout(node)
-    node.amend(purpose=Purpose(rules=(Rule(mig=Mig()),)), rollout=ON_TRIAL)
+    node.amend(purpose=DesiredConfig(rules=(Rule(mig=Mig()),)), rollout=ON_TRIAL)
     await node.settled()
     node.amend(rollout=NodeRollout())
     await node.restart()

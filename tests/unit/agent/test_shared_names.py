@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule, Selector
@@ -17,7 +17,7 @@ def layouts(first, second, replicas, **others):
         SharedResource(name, Rule(replicas=count, resource_name=RENAMES.get(name, "")))
         for name, count in replicas.items()
     )
-    return Purpose(
+    return DesiredConfig(
         profile="p",
         rules=(Rule(Selector(index=(0,)), mig=first), Rule(mig=second)),
         sharing=SharingRequest("four", labelled=True, resources=entries),

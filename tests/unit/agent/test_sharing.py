@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.agent.prefer import Replica, prefer_replicas
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
@@ -13,7 +13,7 @@ GPU, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
 
 
 def profile(*rules):
-    return Purpose(profile="p", rules=rules)
+    return DesiredConfig(profile="p", rules=rules)
 
 
 async def reach(node, purpose):
@@ -59,7 +59,7 @@ async def test_each_gpu_has_its_own_count_and_name(bench):
     node = await bench("t4:3", purpose=profile(first, Rule(Selector(index=(1,)), replicas=2)))
     await node.settled()
     assert node.offered() == {SHARED: 5, GPU: 3}
-    await reach(node, Purpose())  # with no label, sharing ends
+    await reach(node, DesiredConfig())  # with no label, sharing ends
     assert (node.offered(), node.kubelet.counts()[SHARED]) == ({GPU: 3}, (0, 0))
 
 
@@ -142,7 +142,7 @@ async def test_every_replica_is_emptied_before_the_gpu_goes_to_a_vm(bench):
     node = await shared(bench, "t4", replicas=4)
     for pod in "ab":
         await node.kubelet.admit(f"x/{pod}", {GPU: 1})
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     await node.waits("Emptying")
     assert (node.status.ask.pods, node.machine.journal) == (("x/a", "x/b"), [])
 
@@ -180,17 +180,21 @@ async def test_a_strict_option_refuses_a_container(bench, option, most, words):
 async def test_a_profile_wins_over_the_plugin_config_unless_it_is_only_the_default(bench):
     config = SharingRequest("four", True, resources=(SharedResource(GPU, Rule(replicas=4)),))
     ours = (Rule(Selector(index=(0,)), replicas=2),)
-    node = await bench("t4:2+mi210", purpose=Purpose(profile="p", rules=ours, sharing=config))
+    node = await bench("t4:2+mi210", purpose=DesiredConfig(profile="p", rules=ours, sharing=config))
     status = await node.settled()
     assert node.offered() == {GPU: 6, "amd.com/gpu": 2}
     assert "profile p overrides device plugin config four" in status.warnings
-    await reach(node, Purpose(profile="p", rules=ours, sharing=config, profile_is_default=True))
+    await reach(
+        node, DesiredConfig(profile="p", rules=ours, sharing=config, profile_is_default=True)
+    )
     assert node.offered() == {GPU: 8, "amd.com/gpu": 2}
 
 
 async def test_a_broken_plugin_config_keeps_the_last_good_sharing(bench):
     node = await shared(bench, "t4", replicas=4)
-    node.amend(purpose=Purpose(sharing=SharingRequest("gone", True, "there is no such config")))
+    node.amend(
+        purpose=DesiredConfig(sharing=SharingRequest("gone", True, "there is no such config"))
+    )
     assert (await node.settled()).state == "failed"
     assert node.condition("Settled").message == "there is no such config"
     assert node.offered() == {GPU: 4}

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.names import INTEL_REGISTER
 from gpusteward.api.policy import Extras
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector, Sriov
@@ -21,7 +21,7 @@ BY_PATH = "/dev/dri/by-path"
 
 def profile(select=None, replicas=None, **sriov):
     rule = Rule(select or Selector(), sriov=Sriov(**sriov), replicas=replicas)
-    return Purpose(profile="p", rules=(rule,))
+    return DesiredConfig(profile="p", rules=(rule,))
 
 
 async def reach(node, purpose=None, **spec):
@@ -65,7 +65,7 @@ def ever_offered(node, since=0):
 @pytest.mark.parametrize("report", COUNTS)
 @pytest.mark.parametrize("model", MODELS)
 async def test_the_policy_chooses_what_is_offered_and_writes_nothing(bench, model, report):
-    node = await bench(f"{model},vfs=2", purpose=Purpose(sriov_report=report))
+    node = await bench(f"{model},vfs=2", purpose=DesiredConfig(sriov_report=report))
     assert await reach(node) == {MODELS[model]: COUNTS[report]}
     assert ((MODELS[model], pf_id(node)) in ever_offered(node)) == (report != "vfs")
     assert len(ever_offered(node)) == COUNTS[report]
@@ -75,7 +75,7 @@ async def test_the_policy_chooses_what_is_offered_and_writes_nothing(bench, mode
 
 @pytest.mark.parametrize("report", COUNTS)
 async def test_a_card_without_vfs_is_offered_whatever_the_setting(bench, report):
-    node = await bench("flex-170", purpose=Purpose(sriov_report=report))
+    node = await bench("flex-170", purpose=DesiredConfig(sriov_report=report))
     assert await reach(node) == {I915: 1}
 
 
@@ -88,7 +88,7 @@ async def test_a_rule_overrides_the_policy_for_its_own_gpu_and_keeps_the_vfs(ben
 
 
 async def test_with_pf_a_recreated_pod_gets_the_same_render_node(bench):
-    node = await bench("arrow-lake,vfs=7", purpose=Purpose(sriov_report="pf"))
+    node = await bench("arrow-lake,vfs=7", purpose=DesiredConfig(sriov_report="pf"))
     await reach(node)
     for _ in range(3):
         nodes, _ = await given(node, "player")
@@ -112,9 +112,9 @@ async def test_each_vf_is_shared_on_its_own(bench):
 
 @pytest.mark.parametrize(("old", "new"), list(itertools.permutations(COUNTS, 2)))
 async def test_a_new_setting_reaches_a_running_node(bench, old, new):
-    node = await bench("flex-170,vfs=2", purpose=Purpose(sriov_report=old))
+    node = await bench("flex-170,vfs=2", purpose=DesiredConfig(sriov_report=old))
     await reach(node)
-    assert await reach(node, Purpose(sriov_report=new)) == {I915: COUNTS[new]}
+    assert await reach(node, DesiredConfig(sriov_report=new)) == {I915: COUNTS[new]}
     assert not node.machine.journal
 
 
@@ -123,7 +123,7 @@ async def test_a_vf_that_is_no_longer_to_be_offered_is_emptied_first(bench):
     await reach(node)
     await given(node, "train")
     await node.until(lambda: any(gpu.holders for gpu in node.status.gpus))
-    node.amend(purpose=Purpose(sriov_report="pf"))
+    node.amend(purpose=DesiredConfig(sriov_report="pf"))
     await node.until(lambda: node.status.ask and node.status.ask.pods == ("default/train",))
     node.kubelet.release("train")
     assert await reach(node) == {I915: 1}
@@ -160,7 +160,7 @@ async def test_offering_more_disturbs_no_pod(bench):
     node = await bench("flex-170,vfs=2")
     await reach(node)
     await given(node, "train")
-    assert await reach(node, Purpose(sriov_report="all")) == {I915: 3}
+    assert await reach(node, DesiredConfig(sriov_report="all")) == {I915: 3}
     assert not node.asks
 
 
@@ -238,7 +238,7 @@ async def test_a_count_that_would_remove_an_excluded_vf_is_refused(bench):
     node = await bench("flex-170,vfs=2")
     await reach(node)
     spared = Rule(Selector(address=(node.status.gpus[-1].address,)), exclude=True)
-    node.amend(purpose=Purpose(profile="p", rules=(spared, Rule(sriov=Sriov(4)))))
+    node.amend(purpose=DesiredConfig(profile="p", rules=(spared, Rule(sriov=Sriov(4)))))
     await node.settled()
     assert (node.condition("Settled").reason, node.machine.journal) == ("ExcludedGPU", [])
 
@@ -247,7 +247,7 @@ async def test_a_setting_that_changed_while_the_agent_was_away_is_followed(bench
     node = await bench("flex-170,vfs=2")
     await reach(node)
     await node.stop()
-    node.amend(purpose=Purpose(sriov_report="pf"))
+    node.amend(purpose=DesiredConfig(sriov_report="pf"))
     node.start()
     assert (await reach(node), node.machine.journal) == ({I915: 1}, [])
 
@@ -255,7 +255,7 @@ async def test_a_setting_that_changed_while_the_agent_was_away_is_followed(bench
 async def test_vfs_that_went_to_vms_come_back_when_the_profile_is_taken_away(bench):
     node = await bench("flex-170", purpose=profile(vfs=2, vf_mode=PASSTHROUGH))
     await reach(node)
-    assert await reach(node, Purpose()) == {I915: 2}
+    assert await reach(node, DesiredConfig()) == {I915: 2}
 
 
 async def test_new_vfs_for_containers_are_not_taken_for_those_that_were_bound_before(bench):
@@ -278,7 +278,7 @@ async def test_with_pf_vfs_that_have_no_driver_are_no_flaw(bench):
         node.machine.write(f"{folder}/sriov_drivers_autoprobe", b"0")
         node.machine.write(f"{folder}/sriov_numvfs", b"2")
 
-    node = await bench("flex-170", prepare=prepare, purpose=Purpose(sriov_report="pf"))
+    node = await bench("flex-170", prepare=prepare, purpose=DesiredConfig(sriov_report="pf"))
     assert await reach(node) == {I915: 1}
     assert (node.condition("GPUDegraded").holds, vf_drivers(node)) == (False, [None, None])
 
@@ -308,7 +308,7 @@ async def test_sending_vfs_to_vms_leaves_a_pod_on_their_card(bench):
 
 
 async def test_the_console_stays_when_its_node_goes_to_vms(bench):
-    node = await bench("arrow-lake,vfs=2", purpose=Purpose(PASSTHROUGH))
+    node = await bench("arrow-lake,vfs=2", purpose=DesiredConfig(PASSTHROUGH))
     assert await reach(node) == {FOR_VMS: 2}
     assert node.bindings() == ["i915"]
 
@@ -395,12 +395,12 @@ async def test_the_annotation_and_the_monitor_follow_the_setting_and_the_last_ca
     extras = Extras(monitoring="single", node_annotation=True)
     assert await reach(node, extras=extras) == {I915: 1, MONITOR: 1}
     assert node.status.annotations.keys() == {INTEL_REGISTER}
-    assert await reach(node, Purpose(PASSTHROUGH)) == {"gpu.intel.com/pf": 1}
+    assert await reach(node, DesiredConfig(PASSTHROUGH)) == {"gpu.intel.com/pf": 1}
     assert not node.status.annotations
 
 
 async def test_a_monitor_gets_every_offered_card_and_leaves_them_free(bench):
-    purpose, extras = Purpose(sriov_report="pf"), Extras(monitoring="single")
+    purpose, extras = DesiredConfig(sriov_report="pf"), Extras(monitoring="single")
     node = await bench("flex-170+arc-b60,vfs=2", purpose=purpose, extras=extras)
     assert await reach(node) == {I915: 1, XE: 1, MONITOR: 1}
     assert node.kubelet.healthy(MONITOR) == ["all"]

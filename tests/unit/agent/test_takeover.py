@@ -5,9 +5,14 @@ import socket
 
 import pytest
 
-from gpusteward.api.change import Build, Purpose
+from gpusteward.api.change import Build, DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
-from gpusteward.kubelet.endpoint import SOCKET_PREFIX, Answer, Endpoint, Listing
+from gpusteward.kubelet.device_plugin import (
+    SOCKET_PREFIX,
+    AllocateResponse,
+    DevicePlugin,
+    ListedDevice,
+)
 from gpusteward_lab.light.devices import AdmissionError
 from tests.healing import DRIVER, GPU
 
@@ -20,7 +25,7 @@ class Obliging:
         return ""
 
     def allocate(self, ids):
-        return Answer()
+        return AllocateResponse()
 
     def prefer(self, available, required, size):
         return list(available)[:size]
@@ -30,9 +35,9 @@ def theirs(resource, socket_name, ids_of):
     """Start the vendor's plugin, and give a pod one of its devices."""
 
     async def prepare(node):
-        node.rival = Endpoint(resource, node.options.plugin_dir, Obliging(), lambda: None)
+        node.rival = DevicePlugin(resource, node.options.plugin_dir, Obliging(), lambda: None)
         node.rival._new_socket = lambda: node.options.plugin_dir / socket_name
-        node.rival.publish(tuple(Listing(id, True, None) for id in ids_of(node.machine.gpus)))
+        node.rival.publish(tuple(ListedDevice(id, True, None) for id in ids_of(node.machine.gpus)))
         await node.rival.register()
         await node.kubelet.until(lambda: node.kubelet.healthy(resource))
         await node.kubelet.admit("job", {resource: 1})
@@ -69,7 +74,7 @@ async def test_a_gpu_that_a_pod_has_by_its_index_is_not_changed_under_it(bench):
     node = await bench("t4:2", prepare=theirs(GPU, "nvidia-gpu.sock", lambda _: ["1"]))
     await node.waits("AnotherPlugin")
     await node.rival.close()
-    node.amend(purpose=Purpose(PASSTHROUGH))
+    node.amend(purpose=DesiredConfig(PASSTHROUGH))
     assert "default/job" in await node.waits("Emptying")
     assert node.bindings() == ["nvidia", "nvidia"]
 

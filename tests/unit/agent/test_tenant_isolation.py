@@ -6,7 +6,7 @@ import pytest
 
 from gpusteward.agent import isolation
 from gpusteward.agent.picture import Picture
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.vendors.amd import isolation as amd_isolation
@@ -37,7 +37,7 @@ async def hand_over(node, partition=0):
 async def test_a_partition_is_cleared_for_its_next_tenant_and_no_setting_changes(bench):
     node = await bench("mi300x,partition=qpx")
     await node.settled()
-    neighbour = node.agent.exporter.scene.cards[0].gpu.devices[0].access.nodes[-1].path
+    neighbour = node.agent.exporter.scene.cards[0].gpu.devices[0].edits.nodes[-1].path
     node.machine.start_process("tenant", neighbour, memory=1 << 30)
     await hand_over(node, 2)
     assert (cleanings(node), modes(node), node.machine.journal) == ({2: 1}, "0 0 0 0", [])
@@ -65,7 +65,7 @@ async def test_a_gpu_that_cannot_be_cleared_is_isolated_until_it_can(bench, monk
 
 
 async def test_only_a_time_sliced_gpu_is_isolated_and_before_it_is_offered(bench):
-    purpose = Purpose(rules=(Rule(Selector(index=(0,)), replicas=2),))
+    purpose = DesiredConfig(rules=(Rule(Selector(index=(0,)), replicas=2),))
     node = await bench("mi300x:2,partition=dpx", purpose=purpose)
     await node.kubelet.until(lambda: node.offered() == {AMD: 6})
     assert (modes(node, 0), modes(node, 1)) == ("1 1", "0 0")
@@ -99,7 +99,7 @@ async def test_an_edit_of_the_isolation_waits_for_the_pause_to_end(bench, isolat
 
 
 @pytest.mark.parametrize("own", "012")
-@pytest.mark.parametrize("change", [{"purpose": Purpose()}, {"isolate_tenants": False}])
+@pytest.mark.parametrize("change", [{"purpose": DesiredConfig()}, {"isolate_tenants": False}])
 async def test_the_hosts_own_mode_comes_back_when_isolation_ends(bench, own, change):
     async def prepare(node):
         SimulatedHost(node.machine).write(attribute(node, "enforce_isolation"), own)

@@ -1,6 +1,6 @@
 """A GB10 uses the host's memory, and NVML gives no size for it."""
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule
 
@@ -8,7 +8,7 @@ HOST_MIB = 122564
 
 
 async def test_it_is_offered_and_labelled_as_shared(bench):
-    node = await bench("gb10", purpose=Purpose(profile="p", rules=(Rule(replicas=4),)))
+    node = await bench("gb10", purpose=DesiredConfig(profile="p", rules=(Rule(replicas=4),)))
     status = await node.settled()
     assert (status.state, node.offered()) == ("success", {"nvidia.com/gpu": 4})
     assert (status.gpus[0].memory_mib, status.gpus[0].unified_memory_mib) == (0, HOST_MIB)
@@ -19,7 +19,7 @@ async def test_it_is_offered_and_labelled_as_shared(bench):
 
 async def test_a_mig_layout_is_refused_and_not_waited_for(bench):
     rule = Rule(mig=Mig(devices={"1g.10gb": 1}))
-    node = await bench("gb10", purpose=Purpose(profile="p", rules=(rule,)))
+    node = await bench("gb10", purpose=DesiredConfig(profile="p", rules=(rule,)))
     assert (await node.settled()).state == "failed"
     assert node.condition("Settled").reason == "NoMIG"
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Build, OperandUse, Purpose, VgpuRequest
+from gpusteward.api.change import Build, DesiredConfig, OperandUse, VgpuRequest
 from gpusteward.api.policy import Rdma
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
 from tests.healing import DRIVER, FIVE_WAYS, GPU, eager
@@ -125,7 +125,7 @@ async def test_another_version_than_the_wanted_one_is_never_offered(bench):
 
 
 async def test_a_vm_on_a_passthrough_gpu_runs_on_through_an_upgrade(bench):
-    purpose = Purpose(rules=(Rule(Selector(index=(1,)), PASSTHROUGH),))
+    purpose = DesiredConfig(rules=(Rule(Selector(index=(1,)), PASSTHROUGH),))
     node = await running(bench, "t4:2", purpose=purpose)
     await node.kubelet.admit("vm", {node.status.gpus[1].devices[0].resource: 1})
     node.machine.start_process("qemu-kvm", 1)
@@ -136,7 +136,7 @@ async def test_a_vm_on_a_passthrough_gpu_runs_on_through_an_upgrade(bench):
 async def test_a_vgpu_manager_is_upgraded_and_its_vgpus_return(bench):
     manager = OperandUse("nvidia-vgpu-manager", "Driver", ("nvidia",), (VGPU,))
     old, new = (replace(each, operand=manager.name) for each in (OLD, NEW))
-    purpose = Purpose(VGPU, vgpu=VgpuRequest("A10-12Q"))
+    purpose = DesiredConfig(VGPU, vgpu=VgpuRequest("A10-12Q"))
     node = await running(bench, "a10", operands=(manager,), builds=(old,), purpose=purpose)
     roll_out(node, new)
     assert (await reaches(node, new)).gpus[0].vgpus == {"A10-12Q": 2}

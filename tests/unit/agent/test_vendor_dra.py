@@ -7,7 +7,7 @@ import pytest
 
 from gpusteward.agent import loop, vendor_dra
 from gpusteward.agent.observe import Observer
-from gpusteward.api.change import Build, OperandUse, Purpose
+from gpusteward.api.change import Build, DesiredConfig, OperandUse
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
 from gpusteward.api.policy import Check
@@ -127,7 +127,7 @@ async def test_only_another_vendors_change_goes_ahead(bench, driver, name, their
     before = [gpu.layout for gpu in (await node.settled("2/2")).gpus]
     await rival.listen(node)
     await node.waits("AnotherPlugin")
-    node.amend(purpose=Purpose(rules=(HALVES, DPX)))
+    node.amend(purpose=DesiredConfig(rules=(HALVES, DPX)))
     stops = []
     await node.until(
         lambda: (
@@ -149,7 +149,7 @@ async def test_a_change_that_waits_gives_its_place_back_and_our_pod_runs_on(benc
     await node.settled()
     await node.kubelet.admit("job", {GPU: 1})
     await node.kubelet.pre_start("job")
-    node.amend(purpose=Purpose(rules=(HALVES,)))
+    node.amend(purpose=DesiredConfig(rules=(HALVES,)))
     await node.waits("Emptying")
     writes = node.machine.journal
     await rival.listen(node)
@@ -247,7 +247,7 @@ async def test_our_driver_operand_starts_but_is_not_replaced(bench, driver):
     node = await bench("t4,driver=container", **settings)
     await node.until(lambda: node.condition("DriverReady").holds)
     await node.waits("AnotherPlugin")
-    node.amend(purpose=Purpose("vm-passthrough"))
+    node.amend(purpose=DesiredConfig("vm-passthrough"))
     await node.waits("AnotherPlugin")
     assert (node.driver_starts, node.status.operands, node.asks) == (1, (DRIVER.name,), [])
     assert node.bindings() == ["nvidia"]
@@ -258,7 +258,7 @@ async def test_gpus_that_are_excluded_are_left_to_it(bench, driver):
     await node.settled()
     await driver().listen(node)
     await node.waits("AnotherPlugin")
-    node.amend(purpose=Purpose(rules=(Rule(Selector(vendor="nvidia"), exclude=True),)))
+    node.amend(purpose=DesiredConfig(rules=(Rule(Selector(vendor="nvidia"), exclude=True),)))
     await takes_over(node, {"gpu.intel.com/i915": 1})
 
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import VGPU
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import keeper, nvml
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.boot import DRIVER_ROOT
 from gpusteward_lab.hardware.driver_container import CONTROL_FILE
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -26,7 +26,10 @@ def skip_ahead(monkeypatch):
 def sleeping_manager(delay):
     machine = Machine("n=a10,driver=container")
     machine.write(CONTROL_FILE, f"start vgpu delay={delay}".encode())
-    return machine, lambda: keeper.installation(Site(SimulatedHost(machine), DRIVER_ROOT)).ready
+    return (
+        machine,
+        lambda: keeper.installation(HostContext(SimulatedHost(machine), DRIVER_ROOT)).ready,
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,7 @@ async def test_no_gpu_is_opened_or_changed_until_the_manager_has_enabled_its_vfs
         node.start_driver = lambda *_: node.machine.write(CONTROL_FILE, b"start vgpu delay=600")
 
     node = await bench(
-        "a10,driver=container", operands=(MANAGER,), purpose=Purpose(VGPU), prepare=prepare
+        "a10,driver=container", operands=(MANAGER,), purpose=DesiredConfig(VGPU), prepare=prepare
     )
     await node.until(lambda: any(gpu.driver_version for gpu in node.status.gpus))  # surveyed
     await node.waits("AwaitingOperands")

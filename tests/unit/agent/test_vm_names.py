@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
@@ -16,10 +16,12 @@ RENAMING = SharingRequest(
     "c", True, resources=(SharedResource(GPU, Rule(replicas=2, resource_name=BOARD)),)
 )
 SOURCES = {
-    "profile p": {"purpose": Purpose(profile="p", rules=(TO_VM, Rule(resource_name=BOARD)))},
-    "device plugin config c": {"purpose": Purpose(profile="p", rules=(TO_VM,), sharing=RENAMING)},
+    "profile p": {"purpose": DesiredConfig(profile="p", rules=(TO_VM, Rule(resource_name=BOARD)))},
+    "device plugin config c": {
+        "purpose": DesiredConfig(profile="p", rules=(TO_VM,), sharing=RENAMING)
+    },
     "the policy's resourceNames": {
-        "purpose": Purpose(profile="p", rules=(TO_VM,)),
+        "purpose": DesiredConfig(profile="p", rules=(TO_VM,)),
         "resource_names": (ResourceName("*T4*", BOARD),),
     },
 }
@@ -36,7 +38,7 @@ async def test_a_vms_resource_name_is_refused_for_containers_before_any_change(b
 
 
 async def test_the_refusal_names_the_gpu_that_vms_get_by_that_name(bench):
-    node = await bench("t4:2", purpose=Purpose(profile="p", rules=(TO_VM,)))
+    node = await bench("t4:2", purpose=DesiredConfig(profile="p", rules=(TO_VM,)))
     await node.until(lambda: node.status.state == "success")
     node.amend(**SOURCES["profile p"])
     assert "VMs get nvidia GPU 0" in await node.waits("ResourceNameTaken")
@@ -58,7 +60,7 @@ async def test_a_name_for_another_model_fails_no_node(bench):
     ],
 )
 async def test_every_name_that_vms_get_is_known_as_such(bench, hardware, mode):
-    node = await bench(hardware, purpose=Purpose(mode))
+    node = await bench(hardware, purpose=DesiredConfig(mode))
     await node.until(lambda: node.status.state == "success")
     assert node.offered()
     assert all(map(vm_resource_kind, node.offered()))

@@ -10,7 +10,7 @@ from rich.console import Console, Group
 
 from gpusteward.api.layout import Share, Slice
 from gpusteward.api.mig import MigStatus
-from gpusteward.api.node import DeviceStatus, GPUStatus, Verdict, Wiring
+from gpusteward.api.node import DeviceStatus, GPUStatus, PciStatus, Verdict
 from gpusteward.cli.bars import bar, draw_fleet
 from gpusteward.cli.divisions import Division, Part, divisions, in_a_row
 from gpusteward.cli.gpus import gpu_table, remarks
@@ -114,7 +114,7 @@ def test_vgpus_take_their_share_of_the_gpu():
 
 def test_vfs_are_parts_of_their_gpu_and_show_whether_they_are_offered():
     pf = gpu(0, vendor="intel")
-    vfs = [gpu(n, vendor="intel", pci=Wiring(parent=pf.address)) for n in (1, 2, 3)]
+    vfs = [gpu(n, vendor="intel", pci=PciStatus(parent=pf.address)) for n in (1, 2, 3)]
     assert only_bar(replace(pf, mode=None), *vfs[:2]) == "|---------------|---------------|"
     hidden = (replace(each, mode=None) for each in vfs)
     assert only_bar(pf, *hidden) == "|-------|~~~~~~~|~~~~~~~|~~~~~~~|"

@@ -11,7 +11,7 @@ from msgspec import structs
 from gpusteward.crosscheck import sensors as sensor_check
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.native import TaskTimeoutError
-from gpusteward.vendors.nvidia import sensors, survey
+from gpusteward.vendors.nvidia import discovery, sensors
 from gpusteward_lab.hardware.tree import Folder
 from tests.unit.cli.test_snapshot import run
 
@@ -146,7 +146,7 @@ def test_a_partition_that_the_kernel_did_not_make_differs(on_host):
 
 
 def test_a_pod_that_would_get_another_gpus_node_differs(on_host, monkeypatch):
-    machine, describe = on_host("t4:2").machine, survey._gpu
+    machine, describe = on_host("t4:2").machine, discovery._gpu
     both = [f"/dev/nvidia{gpu.minor}" for gpu in machine.gpus]
 
     def with_both_nodes(*args):
@@ -156,9 +156,9 @@ def test_a_pod_that_would_get_another_gpus_node_differs(on_host, monkeypatch):
             replace(node, path=path, source=path, numbers=(node.numbers[0], int(path[-1])))
             for path in both
         )
-        return replace(gpu, devices=(replace(device, access=replace(device.access, nodes=nodes)),))
+        return replace(gpu, devices=(replace(device, edits=replace(device.edits, nodes=nodes)),))
 
-    monkeypatch.setattr(survey, "_gpu", with_both_nodes)
+    monkeypatch.setattr(discovery, "_gpu", with_both_nodes)
     differing = rows(report(code=1), "Differs")
     assert [(row["area"], row["ours"]) for row in differing] == [
         ("pod view", gpu.uuid) for gpu in machine.gpus

@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from gpusteward.api import names
-from gpusteward.api.change import Grant, OperandUse, Purpose
+from gpusteward.api.change import DesiredConfig, DisruptionGrant, OperandUse
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import (
     DeviceStatus,
@@ -17,7 +17,7 @@ from gpusteward.api.node import (
     GPUStatus,
     NodeSpec,
     NodeStatus,
-    Wiring,
+    PciStatus,
 )
 from gpusteward.api.operand import Operand
 from gpusteward.api.policy import Disruption, Healing, Nvidia, PolicySpec, VendorConfig
@@ -39,7 +39,7 @@ GPU = GPUStatus(
     0,
     uuid="GPU-1",
     driver="nvidia",
-    pci=Wiring(iommu_group=1),
+    pci=PciStatus(iommu_group=1),
     mode="container",
     in_service=True,
     devices=(DeviceStatus("GPU-1", "nvidia.com/gpu", True),),
@@ -65,7 +65,7 @@ def view(labels=(), spec=None, generation=1, ready=READY, policy=None, reason="O
     return View({"n": node}, {"n": gpu_node}, Catalog(policy or PolicySpec()))
 
 
-ASKED, TAKEN_UP = {names.MODE: VM}, NodeSpec(purpose=Purpose(VM))
+ASKED, TAKEN_UP = {names.MODE: VM}, NodeSpec(purpose=DesiredConfig(VM))
 SHOWN = ASKED | {names.APPLIED_MODE: VM}
 LAGS = {
     "the controller has not seen the label": (view(ASKED), "pending"),
@@ -100,8 +100,10 @@ def test_explain_names_where_each_part_of_the_request_is_from():
 
 def test_explain_names_who_holds_the_budget():
     since = "2025-01-01T00:00:00Z"
-    seen = view(spec=NodeSpec(grant=Grant("a", "Queued", since)), state="pending", reason="Queued")
-    other = GPUNode(Metadata("m"), NodeSpec(grant=Grant("b", "Granted", since)))
+    seen = view(
+        spec=NodeSpec(grant=DisruptionGrant("a", "Queued", since)), state="pending", reason="Queued"
+    )
+    other = GPUNode(Metadata("m"), NodeSpec(grant=DisruptionGrant("b", "Granted", since)))
     answer = explanation(replace(seen, gpu_nodes={**seen.gpu_nodes, "m": other}), "n")
     assert answer.budget_holders == (f"m, since {since}",)
     assert "maxUnavailable" in answer.remedies[0]

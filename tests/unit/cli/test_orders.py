@@ -6,8 +6,8 @@ import pytest
 from msgspec import structs
 
 from gpusteward.api import names
-from gpusteward.api.change import Grant
-from gpusteward.api.health import Orders, Repairs
+from gpusteward.api.change import DisruptionGrant
+from gpusteward.api.health import MaintenanceRequest, Repairs
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import (
     DeviceStatus,
@@ -15,8 +15,8 @@ from gpusteward.api.node import (
     GPUStatus,
     NodeSpec,
     NodeStatus,
+    PciStatus,
     Verdict,
-    Wiring,
 )
 from gpusteward.api.rollout import NodeRollout
 from gpusteward.cli import orders
@@ -33,7 +33,7 @@ FIRST = GPUStatus("0000:3b:00.0", "nvidia", 0, uuid="GPU-aa", **SERVING)
 SECOND = GPUStatus("0000:5e:00.0", "nvidia", 1, uuid="GPU-bb", devices=(MIG,), **SERVING)
 INTEL = GPUStatus("0001:5e:00.0", "intel", 0, **SERVING)
 GPUS = (FIRST, SECOND, INTEL)
-NONE = Orders()
+NONE = MaintenanceRequest()
 
 
 def view(gpus=GPUS, given=NONE, spec=None, generation=1, conditions=(), **status):
@@ -49,7 +49,9 @@ def drained(*words, gpus=GPUS, before=""):
 
 
 def released(*words, gpus=GPUS, drain="", release=""):
-    order = orders.release(view(gpus, Orders.parse(drain, release, "")), "n", words, "new")
+    order = orders.release(
+        view(gpus, MaintenanceRequest.parse(drain, release, "")), "n", words, "new"
+    )
     return order.annotations({DRAIN: drain, RELEASE: release})
 
 
@@ -89,7 +91,7 @@ def test_a_uuid_that_an_entry_would_garble_or_confuse_gives_way_to_the_address(u
 
 
 def test_a_card_takes_its_virtual_functions_along_but_not_the_other_way_round():
-    vf = GPUStatus("0001:5e:00.1", "intel", 1, pci=Wiring(parent=INTEL.address))
+    vf = GPUStatus("0001:5e:00.1", "intel", 1, pci=PciStatus(parent=INTEL.address))
     assert drained("0", gpus=(INTEL, vf)) == {DRAIN: f"{INTEL.address},{vf.address}"}
     assert drained("1", gpus=(INTEL, vf)) == {DRAIN: vf.address}
 
@@ -129,7 +131,7 @@ def test_a_wrong_release_names_the_entries_that_are_for_no_gpu():
 
 
 def test_a_drain_entry_means_the_same_gpu_as_to_the_agent():
-    given = Orders(drain=("nvidia/1",))
+    given = MaintenanceRequest(drain=("nvidia/1",))
     assert orders.drained_gpus(view(given=given), "n") == [SECOND]
 
 
@@ -146,7 +148,7 @@ def test_a_drain_entry_means_the_same_gpu_as_to_the_agent():
 )
 def test_release_all_takes_troubled_gpus_and_leaves_drained_ones(repairs, drain, is_released):
     gpus = structs.replace(FIRST, repairs=repairs, verdict=None), SECOND
-    order = orders.release_all(view(gpus, Orders.parse(drain, "", "")), "n", "new")
+    order = orders.release_all(view(gpus, MaintenanceRequest.parse(drain, "", "")), "n", "new")
     assert (order is not None) == is_released
     if order:  # not even a drain that arrives meanwhile is ended
         assert order.annotations({DRAIN: "GPU-aa"}) == {RELEASE: "GPU-aa@new"}
@@ -161,14 +163,18 @@ def standing(order, seen, before=()):
     return f"{outcome.state}: {outcome.reason}: {outcome.message}"
 
 
-OUT, DRAINING = Repairs(drained=True), Orders(drain=("GPU-aa",))
+OUT, DRAINING = Repairs(drained=True), MaintenanceRequest(drain=("GPU-aa",))
 EMPTY, HELD = first(repairs=OUT), first(repairs=OUT, holders=("team/train",))
-BLOCKED = Grant("a", "Granted", "2025-01-01T00:00:00Z", ("pod team/train to end (a budget)",))
+BLOCKED = DisruptionGrant(
+    "a", "Granted", "2025-01-01T00:00:00Z", ("pod team/train to end (a budget)",)
+)
 DEAD = condition(names.GPU_READY, False, "AgentNotReady", "waiting for the pod")
 HALTED = NodeSpec(
     orders=DRAINING,
     rollout=NodeRollout(awaits="x is halted", halted=True),
-    grant=Grant("a", "Queued", "2025-01-01T00:00:00Z", ("an end to the halt: x is halted",)),
+    grant=DisruptionGrant(
+        "a", "Queued", "2025-01-01T00:00:00Z", ("an end to the halt: x is halted",)
+    ),
 )
 DRAINS = {
     "behind a halt": (view(HELD, DRAINING, HALTED), "failed: RolloutHalted"),
@@ -203,8 +209,8 @@ def test_a_new_grant_does_not_hide_what_a_drain_waits_for():
     assert "team/train" in standing(order, view(HELD, DRAINING, generation=2), before)
 
 
-FRESH = Orders(release=("GPU-aa@new",), revalidate="new")
-OLD = Orders(release=("GPU-aa@old",), revalidate="old")
+FRESH = MaintenanceRequest(release=("GPU-aa@new",), revalidate="new")
+OLD = MaintenanceRequest(release=("GPU-aa@old",), revalidate="old")
 FAULT = Verdict("Fault", "compute", "WrongResult", "1 + 1 is 3")
 VERDICTS = {
     "an earlier token's": (view(first(), FRESH, NodeSpec(orders=OLD)), "pending"),

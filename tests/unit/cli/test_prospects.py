@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from gpusteward.api import names
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.meta import Metadata
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import GPUNode
@@ -26,7 +26,7 @@ GPU, I915 = "nvidia.com/gpu", "gpu.intel.com/i915"
 
 
 def purpose(rule):
-    return Purpose(profile="p", rules=(rule,))
+    return DesiredConfig(profile="p", rules=(rule,))
 
 
 def mig(replicas=None, **counts):

@@ -11,8 +11,8 @@ from rich.console import Console
 from gpusteward.agent.change import Plan, plan_change
 from gpusteward.agent.inventory import Inventory
 from gpusteward.api import names
-from gpusteward.api.change import Build, Purpose, Step
-from gpusteward.api.health import News, Orders, RemedyHold, Repairs, StrandedPod
+from gpusteward.api.change import Build, DesiredConfig, Step
+from gpusteward.api.health import GpuEvent, MaintenanceRequest, RemedyHold, Repairs, StrandedPod
 from gpusteward.api.layout import Share
 from gpusteward.api.meta import Metadata, condition, timestamp
 from gpusteward.api.node import DeviceStatus, GPUNode, GPUStatus, NodeSpec, NodeStatus, Verdict
@@ -40,7 +40,7 @@ GIVEN_UP = Repairs({"MendNodes": 3, "ResetGPU": 1}, "nothing is left to try", 2,
 
 
 def view(repairs=None, drain=(), builds=(), reason="Offered", gpu=GPU, spec=(), **status):
-    given, settled = Orders(drain=drain), reason == "Offered"
+    given, settled = MaintenanceRequest(drain=drain), reason == "Offered"
     report = NodeStatus(
         boot_id="boot",
         observed_generation=1,
@@ -135,7 +135,7 @@ def test_a_build_in_motion_is_shown(show):
 
 def test_a_steady_build_and_old_news_do_not_crowd_the_fleet():
     news = tuple(
-        News(str(hour), f"2025-01-01T0{hour}:00:00Z", "GPUFault", f"fault {hour}", ("a/b",))
+        GpuEvent(str(hour), f"2025-01-01T0{hour}:00:00Z", "GPUFault", f"fault {hour}", ("a/b",))
         for hour in reversed(range(7))
     )
     well = view(builds=(Build("driver", version="550"),), news=news)
@@ -155,7 +155,7 @@ def test_no_word_of_a_status_is_markup_a_terminal_code_or_a_format(show):
         drain=(odd + "?",),
         builds=(Build(odd, version=odd, successor=odd, awaits=odd, stalled=odd),),
         gpu=structs.replace(GPU, address=odd, verdict=Verdict("Fault", "bus", odd, odd)),
-        news=(News("1", odd, "GPUFault", odd, (odd,)),),
+        news=(GpuEvent("1", odd, "GPUFault", odd, (odd,)),),
     )
     shown = show(seen)
     assert "[/x]{y}" in shown
@@ -201,7 +201,7 @@ def test_plan_shows_a_repair_that_only_the_agent_knows_and_draws_no_new_layout(a
     )
     shared = structs.replace(GPU.devices[0], share=Share(replicas=5))
     node = Inventory([structs.replace(GPU, devices=(shared,))])
-    plan = plan_change(node, Purpose())
+    plan = plan_change(node, DesiredConfig())
     assert list(prospects(node, Plan(plan.targets, (step(action, GPU),)))) == []
 
 
@@ -257,7 +257,7 @@ def test_the_release_command_has_one_spelling(show):
 
 
 def test_the_pods_of_a_fault_are_named_once():
-    news = News("1", "2025-01-01T00:00:00Z", "GPUFault", "it failed (held by ml/a)", ("ml/a",))
+    news = GpuEvent("1", "2025-01-01T00:00:00Z", "GPUFault", "it failed (held by ml/a)", ("ml/a",))
     assert explained(view(news=(news,))).count("ml/a") == 1
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpusteward.api.change import Ask, Grant
+from gpusteward.api.change import DisruptionGrant, DisruptionRequest
 from gpusteward.api.meta import timestamp
 from gpusteward.api.names import CHANGING_TAINT
 from gpusteward.api.node import NodeSpec, ResourceStatus
@@ -137,8 +137,8 @@ async def test_a_stale_cache_frees_no_place():
             yield Page(None)
 
     disruptions = Disruptions(NoPods(), lambda _: None)
-    queued = NodeSpec(grant=Grant("x", "Queued", timestamp(later_by=-5)))
-    cached = GPUNodeRecord(spec=queued, status=Report(ask=Ask("x", "", ("gpu",))))
+    queued = NodeSpec(grant=DisruptionGrant("x", "Queued", timestamp(later_by=-5)))
+    cached = GPUNodeRecord(spec=queued, status=Report(ask=DisruptionRequest("x", "", ("gpu",))))
 
     async def grant(name, ready=True):
         node = NodeRecord(name, taints=({"key": CHANGING_TAINT},))
@@ -170,9 +170,9 @@ async def test_nobody_is_evicted_before_the_node_shows_it_or_for_an_old_request(
         async def send(self, _, path, *__, **___):
             self.posts.append(path)
 
-    ask = Ask("x", "", ("gpu",), (GPU,), ("default/x",), withdrawn=True)
+    ask = DisruptionRequest("x", "", ("gpu",), (GPU,), ("default/x",), withdrawn=True)
     gpu_node = GPUNodeRecord(
-        spec=NodeSpec(grant=Grant("x", "Granted", timestamp())),
+        spec=NodeSpec(grant=DisruptionGrant("x", "Granted", timestamp())),
         status=Report(ask=ask, resources=(ResourceStatus(GPU, 2, 0),)),
     )
     api, node = OnePod(), NodeRecord("n", counts={GPU: ("2", allocatable)})

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpusteward.api import names
-from gpusteward.api.change import Ask, Grant
+from gpusteward.api.change import DisruptionGrant, DisruptionRequest
 from gpusteward.api.meta import condition, timestamp
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Disruption, PolicySpec
@@ -46,7 +46,7 @@ class Leader:
 
     def inherit(self, **grants):
         for name, (stage, age) in grants.items():
-            spec = NodeSpec(grant=Grant("x", stage, timestamp(later_by=-age)))
+            spec = NodeSpec(grant=DisruptionGrant("x", stage, timestamp(later_by=-age)))
             self.view.gpu_nodes[name] = GPUNodeRecord(spec=spec)
         self.disruptions.inherit(self.view.gpu_nodes)
 
@@ -169,7 +169,7 @@ def test_a_change_is_counted_once_and_not_again_by_the_next_leader():
         "blocked": ("Granted", "Queued", "Queued"),
     }.items():
         for stage in stages:
-            leader.disruptions.stored(name, stage and Grant("x", stage, timestamp()))
+            leader.disruptions.stored(name, stage and DisruptionGrant("x", stage, timestamp()))
     assert leader.gain("changes_total", before) == {"granted": 2, "ended": 2, "given_up": 1}
 
 
@@ -188,8 +188,10 @@ async def test_evictions_are_counted_by_their_result(code, gain):
     leader = Leader(OnePod())
     before = leader.read("evictions_total")
     gpu_node = GPUNodeRecord(
-        spec=NodeSpec(grant=Grant("x", "Granted", timestamp())),
-        status=Report(ask=Ask("x", "", ("gpu",), pods=("default/x",), withdrawn=True)),
+        spec=NodeSpec(grant=DisruptionGrant("x", "Granted", timestamp())),
+        status=Report(
+            ask=DisruptionRequest("x", "", ("gpu",), pods=("default/x",), withdrawn=True)
+        ),
     )
     rules = Disruption(force=True)
     await leader.disruptions.answer(NodeRecord("n"), gpu_node, rules, agent_ready=True)

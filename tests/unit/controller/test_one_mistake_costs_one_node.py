@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.change import Grant
+from gpusteward.api.change import DisruptionGrant
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule
 from gpusteward.api.rollout import Revision
@@ -216,7 +216,7 @@ def test_a_canary_that_has_not_begun_is_replaced_if_it_is(fleet, why):
     fleet.run()
     fleet.nodes["c"].pods = 0 if why == "timed out" else 2
     if why == "timed out":
-        grant = Grant("x", "Queued", "2999-01-01T00:00:00Z")
+        grant = DisruptionGrant("x", "Queued", "2999-01-01T00:00:00Z")
         canary.stored = replace(canary.stored, spec=replace(canary.stored.spec, grant=grant))
     canary.live = why != "silent"
     fleet.label("b", names.PAUSED, str(why == "paused"))

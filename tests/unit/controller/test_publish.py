@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace as changed
 
 from gpusteward.api import names
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest, PartitionRequest
 from gpusteward.api.meta import condition
 from gpusteward.api.node import NodeSpec, ResourceStatus
@@ -121,7 +121,9 @@ CONFIG_STATES = {
     ("mig", "labelled", "gpus", "expected"), CONFIG_STATES.values(), ids=list(CONFIG_STATES)
 )
 def test_a_layout_that_no_gpu_gets_is_no_success(mig, labelled, gpus, expected):
-    purpose = Purpose(mig=MigRequest(mig, labelled), partitions=PartitionRequest("dpx", labelled))
+    purpose = DesiredConfig(
+        mig=MigRequest(mig, labelled), partitions=PartitionRequest("dpx", labelled)
+    )
     asked = {names.MIG_CONFIG: mig, names.PARTITION_CONFIG: "dpx"} if labelled else {}
     both = [gpu | {"vendor": vendor} for vendor in ("nvidia", "amd") for gpu in gpus]
     report = changed(REPORT, gpus=msgspec.convert({"gpus": both}, Report).gpus)

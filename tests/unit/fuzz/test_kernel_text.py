@@ -8,7 +8,7 @@ import pytest
 from gpusteward.agent.metrics.sampler import Sampler
 from gpusteward.agent.standalone import discover
 from gpusteward.cli import host
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests import damage
@@ -39,9 +39,9 @@ class Garbling(SimulatedHost):
         return text.encode(errors="surrogateescape")
 
 
-async def sample(site):
-    sampler = Sampler(site, changing=tuple)
-    sampler.follow(await discover(site), {}, ())
+async def sample(context):
+    sampler = Sampler(context, changing=tuple)
+    sampler.follow(await discover(context), {}, ())
     await sampler.readings()
 
 
@@ -56,5 +56,5 @@ def test_a_garbled_host_is_still_shown_planned_for_and_saved(monkeypatch, tmp_pa
     damage.survived("apply", "--dry-run", "--mode=vm-passthrough")
     damage.survived("snapshot", tmp_path / "saved", codes=[0])
     damage.survived("inspect", "--snapshot", tmp_path / "saved", codes=[0])
-    asyncio.run(sample(Site(garbled, host.DRIVER_ROOT)))
+    asyncio.run(sample(HostContext(garbled, host.DRIVER_ROOT)))
     assert garbled.machine.journal == []

@@ -3,9 +3,9 @@ import itertools
 
 import pytest
 
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import ApiError
 from gpusteward.kube.queue import KeyedQueue
+from gpusteward.retry import RetryPolicy
 from tests.support import until
 
 
@@ -61,4 +61,4 @@ async def test_failures_back_off_and_success_starts_over(running, monkeypatch):
 
 
 def test_back_off_survives_any_number_of_failures():
-    assert backoff(10**6, 0.1, 30) == 30
+    assert RetryPolicy(0.1, 30).delay(10**6) == 30

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from gpusteward.api import names
-from gpusteward.kubelet.podresources import Holder, KubeletView, Use
+from gpusteward.kubelet.podresources import ClaimUse, Holder, KubeletView
 from gpusteward_lab import mutants
 from gpusteward_lab.chaos import fleet, scenarios
 from gpusteward_lab.chaos.promises import SLICE_WITHDRAWAL, WITHDRAWAL, Judge
@@ -31,7 +31,7 @@ def sample(time=1, writes=0, setup="halves", usable=True, launches=2, offered=2,
 def claimed(time=1, instances=(1,), launches=2, usable=True, pods=("one",)):
     gpu = Standing("nvidia", 1, "on", usable, launches, frozenset(instances), "0000:19:00.0")
     name = "nvidia-0000-19-00-0-1g-10gb-0"
-    uses = tuple(Use("", pod, "", frozenset({("pool", name)})) for pod in pods)
+    uses = tuple(ClaimUse("", pod, "", frozenset({("pool", name)})) for pod in pods)
     return Sample(time, Census("boot", 0, (gpu,)), KubeletView(uses=uses), [name])
 
 

@@ -11,26 +11,26 @@ EVERY_DRIVER = ["mi210", "flex-170", "arc-b60"]
 
 
 async def problems(node):
-    return [gpu.problem and gpu.problem.reason for gpu in (await node.survey()).gpus]
+    return [gpu.problem and gpu.problem.reason for gpu in (await node.discover()).gpus]
 
 
 async def probe(node):
-    survey = await node.survey()
-    [device] = survey.gpus[0].devices
-    access = survey.shared + device.access
-    return await node.vendor.probe(node.host, survey.gpus[0], device, access, "driver")
+    discovery = await node.discover()
+    [device] = discovery.gpus[0].devices
+    access = discovery.common_edits + device.edits
+    return await node.vendor.probe(node.host, discovery.gpus[0], device, access, "driver")
 
 
 async def mend(node):
-    await node.vendor.mend(node.site, node.functions())
+    await node.vendor.mend_nodes(node.context, node.functions())
 
 
 async def reset(node):
-    await node.vendor.reset(node.site, await node.gpu())
+    await node.vendor.reset(node.context, await node.gpu())
 
 
 def incidents(node):
-    found = (node.vendor.incident(line) for _, line in node.host.kernel_log(-1))
+    found = (node.vendor.parse_log_line(line) for _, line in node.host.kernel_log(-1))
     return [(each.address, each.reason) for each in found if each]
 
 
@@ -77,7 +77,7 @@ async def test_bad_pages_count_until_they_are_retired(rig, flags, reason):
 async def test_a_reset_takes_the_hive_and_no_more(rig):
     node = rig("mi210:5")
     addresses = [each.address for each in node.functions()]
-    gpus = (await node.survey()).gpus
+    gpus = (await node.discover()).gpus
     assert (gpus[0].reset_with, gpus[4].reset_with) == (tuple(addresses[1:4]), ())
     node.machine.fault("ecc")
     await reset(node)
@@ -95,7 +95,7 @@ async def test_a_reset_keeps_the_partitions(rig):
 
 async def test_a_reset_that_amdgpu_reports_as_failed_is_an_error(rig):
     node = rig("mi210")
-    await node.survey()
+    await node.discover()
     node.machine.fault("ecc")
     node.machine.fault("reset-fails")
     with pytest.raises(HostError, match="amdgpu could not reset it"):
@@ -156,9 +156,9 @@ async def test_vfs_go_with_their_gpus_reset_and_come_back(rig):
 async def test_a_vf_is_reset_without_its_siblings(rig):
     node = rig("arc-b60,vfs=2")
     vf = pci.read_function(node.host, pci.virtual_functions(node.host, node.function().address)[0])
-    [gpu] = (await node.vendor.survey(node.site, [vf])).gpus
+    [gpu] = (await node.vendor.discover(node.context, [vf])).gpus
     before = dict(node.machine.boot.bindings)
-    await node.vendor.reset(node.site, gpu)
+    await node.vendor.reset(node.context, gpu)
     rebound = {each for each, _ in node.machine.boot.bindings.items() - before.items()}
     assert (gpu.reset_with, rebound) == ((), {vf.address})
 
@@ -217,15 +217,15 @@ async def test_a_gpu_on_its_way_to_vfio_and_a_guests_vfs_are_left_alone(rig):
 
     node = rig("mi210,driver=gim")
     [vf] = pci.virtual_functions(node.host, node.function().address)
-    await node.vendor.mend(node.site, [node.function(), pci.read_function(node.host, vf)])
+    await node.vendor.mend_nodes(node.context, [node.function(), pci.read_function(node.host, vf)])
     assert node.machine.journal == []
 
 
 @pytest.mark.parametrize("hardware", ["mi300x,partition=cpx", "flex-170"])
 async def test_only_the_nodes_that_are_wrong_are_made_again(rig, hardware):
     node = rig(hardware)
-    survey = await node.survey()
-    *_, missing, stale = (*survey.gpus[0].devices[-1].access.nodes, *survey.shared.nodes)
+    discovery = await node.discover()
+    *_, missing, stale = (*discovery.gpus[0].devices[-1].edits.nodes, *discovery.common_edits.nodes)
     node.host.remove_file(missing.source)
     node.machine.put_node(stale.source, CharDevice(1, 3))
     assert not node.machine.usable(0)

@@ -12,5 +12,8 @@ async def test_a_family_gets_its_label_or_else_a_warning(family, name):
     [gpu] = node.machine.gpus
     with node.machine.changing() as boot:
         boot.cards[gpu.address] = replace(gpu, model=replace(gpu.model, family=family))
-    survey = await node.survey()
-    assert (survey.labels.get("amd.com/gpu.family"), bool(survey.warnings)) == (name, not name)
+    discovery = await node.discover()
+    assert (discovery.labels.get("amd.com/gpu.family"), bool(discovery.warnings)) == (
+        name,
+        not name,
+    )

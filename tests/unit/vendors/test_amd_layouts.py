@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import PartitionRequest
-from gpusteward.api.node import GPUStatus, Wiring
+from gpusteward.api.node import GPUStatus, PciStatus
 from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.api.refusal import RefusalError
 from gpusteward.host.base import HostError
 from gpusteward.vendors.amd import switch
-from gpusteward.vendors.model import Gpu
+from gpusteward.vendors.types import DiscoveredGpu
 from gpusteward_lab.hardware.tree import File
 from tests.support import until
 from tests.unit.vendors.conftest import Rig
@@ -37,14 +37,14 @@ def partition(text):
 
 def config(*groups, **more):
     groups = tuple(Group(partition(text), count) for text, count in groups)
-    return Purpose(profile="p", partitions=PartitionRequest("c", groups=groups, **more))
+    return DesiredConfig(profile="p", partitions=PartitionRequest("c", groups=groups, **more))
 
 
 class Node(Rig):
     """A wish is a GPU's `COMPUTE/MEMORY`, "" for an empty rule, or None for no rule."""
 
     async def statuses(self):
-        found = {gpu.function.address: gpu for gpu in (await self.survey()).gpus}
+        found = {gpu.function.address: gpu for gpu in (await self.discover()).gpus}
         return [
             GPUStatus(
                 function.address,
@@ -54,12 +54,12 @@ class Node(Rig):
                 model=gpu.model,
                 memory_mib=gpu.memory_mib,
                 driver=function.driver or "",
-                pci=Wiring(lost=not function.reachable),
+                pci=PciStatus(lost=not function.reachable),
                 width=gpu.width,
                 partition=gpu.partition,
             )
             for index, function in enumerate(self.functions())
-            for gpu in [found.get(function.address, Gpu(function))]
+            for gpu in [found.get(function.address, DiscoveredGpu(function))]
         ]
 
     async def plan(self, *wishes, purpose=None):
@@ -69,13 +69,13 @@ class Node(Rig):
             for gpu, wish in zip(gpus, wishes or [""] * len(gpus), strict=True)
             if wish is not None
         }
-        return self.vendor.plan_layouts(gpus, rules, purpose or Purpose(profile="p"))
+        return self.vendor.plan_layouts(gpus, rules, purpose or DesiredConfig(profile="p"))
 
     async def reach(self, *wishes, purpose=None):
         for _ in range(len(self.machine.gpus) + 3):
             if not (steps := (await self.plan(*wishes, purpose=purpose)).steps):
                 return self.modes()
-            await self.vendor.partition(self.site, steps[0])
+            await self.vendor.partition(self.context, steps[0])
         pytest.fail(f"still to do: {steps}")
 
     async def killed(self, writes, *wishes):
@@ -118,7 +118,7 @@ def _impatient(monkeypatch):
 
 async def test_a_compute_change_concerns_one_gpu():
     node = Node("mi300x:2,partition=dpx")
-    before, stamps = await node.gpu(), node.glance()
+    before, stamps = await node.gpu(), node.poll()
     layouts = await node.plan("", "QPX/NPS1")
     [step] = layouts.steps
     assert (step.gpus, step.disruptive) == ((node.function(1).address,), True)
@@ -126,12 +126,12 @@ async def test_a_compute_change_concerns_one_gpu():
     assert list(layouts.names.values()) == [{"amd.com/dpx_nps1"}, {"amd.com/qpx_nps1"}]
 
     await node.reach("", "QPX/NPS1")
-    first, second = (await node.survey()).gpus
+    first, second = (await node.discover()).gpus
     assert first == before
     assert [replace(each, device="") for each in second.slices] == list(step.slices)
     assert [each.device for each in second.slices] == [each.id for each in second.devices]
-    assert node.glance().driver == stamps.driver
-    assert node.glance().layouts[first.function.address] == stamps.layouts[first.function.address]
+    assert node.poll().driver == stamps.driver
+    assert node.poll().layouts[first.function.address] == stamps.layouts[first.function.address]
 
 
 async def test_memory_comes_first_and_takes_every_gpu_on_the_driver():
@@ -176,7 +176,7 @@ async def test_an_unload_that_outlives_its_agent_is_waited_for():
     [step] = (await node.plan("")).steps
     looks, text = [], node.host.text
     node.host.text = lambda path: (path.endswith("initstate") and looks.append(path)) or text(path)
-    taking = asyncio.create_task(node.vendor.partition(node.site, step))
+    taking = asyncio.create_task(node.vendor.partition(node.context, step))
     await until(lambda: len(looks) > 1)
     await node.host.execute(["rmmod", "amdgpu"], deadline=10)
     node.machine.restore(f"{MODULE}/initstate")
@@ -220,12 +220,12 @@ async def test_a_gpu_that_is_being_reset_gets_no_step_and_no_refusal():
 
 async def test_the_console_is_unbound_only_if_a_rule_singles_it_out():
     node = Node("mi300x")
-    gpus = [replace(gpu, pci=Wiring(console=True)) for gpu in await node.statuses()]
+    gpus = [replace(gpu, pci=PciStatus(console=True)) for gpu in await node.statuses()]
     rule = Rule(partition=partition("/NPS4"))
     with pytest.raises(RefusalError, match="has the console"):
-        node.vendor.plan_layouts(gpus, {gpus[0].address: rule}, Purpose())
+        node.vendor.plan_layouts(gpus, {gpus[0].address: rule}, DesiredConfig())
     rules = {gpus[0].address: replace(rule, select=Selector(index=(0,)))}
-    assert node.vendor.plan_layouts(gpus, rules, Purpose()).steps[0].action == "ReloadDriver"
+    assert node.vendor.plan_layouts(gpus, rules, DesiredConfig()).steps[0].action == "ReloadDriver"
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ async def test_a_driver_that_would_not_come_back_is_never_unloaded(spoil, words)
     with pytest.raises(RefusalError, match=words):
         await node.plan("/NPS4")
     with pytest.raises(HostError, match=words):
-        await node.vendor.partition(node.site, step)
+        await node.vendor.partition(node.context, step)
     assert node.writes() == []
     assert await node.reach("CPX") == ["CPX/NPS1"]
 
@@ -260,9 +260,9 @@ async def test_a_memory_mode_whose_unload_failed_comes_later_only_if_it_is_still
     with monkeypatch.context() as patch:
         patch.setattr(switch.modules, "unload", fail)
         with pytest.raises(HostError, match="cannot unload"):
-            await node.vendor.partition(node.site, step)
+            await node.vendor.partition(node.context, step)
     repair = replace(step, partitions={})
-    await node.vendor.partition(node.site, step if still_wanted else repair)
+    await node.vendor.partition(node.context, step if still_wanted else repair)
     assert node.modes() == ["CPX/NPS4" if still_wanted else "DPX/NPS1"] * 2
 
 
@@ -272,7 +272,7 @@ async def test_a_pair_that_the_kernel_turned_down_is_not_tried_again():
     await node.reach("/NPS2")
     node.machine.override(path, "DPX\n")
     step = (await node.plan("/NPS1")).steps[0]
-    await node.vendor.partition(node.site, step)
+    await node.vendor.partition(node.context, step)
     node.machine.restore(path)
     with pytest.raises(RefusalError, match="NPS1; DPX with NPS2"):
         await node.plan("CPX/NPS2")

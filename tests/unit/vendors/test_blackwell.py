@@ -93,7 +93,7 @@ async def test_a_vgpu_gets_the_profile_that_the_driver_names_for_it(rig):
 
 async def test_b200s_are_linked_and_judged_through_switches_that_are_not_on_pci(rig):
     node = rig("b200:2")
-    first, second = (await node.survey()).gpus
+    first, second = (await node.discover()).gpus
     assert (first.links, first.problem) == ({second.function.address: 18}, None)
     assert (first.reset_with, node.machine.boot.board.driven_by("nvidia-nvswitch")) == ((), [])
     node.machine.fault("fabric-down", 0)

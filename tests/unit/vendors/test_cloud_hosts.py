@@ -6,8 +6,8 @@ from gpusteward.api.profile import CONTAINER
 from gpusteward.host.base import HostError
 from gpusteward.snapshot.replay import site_of
 from gpusteward.snapshot.take import take
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.layouts import LAYOUTS, MULTIARCH
 from gpusteward_lab.hardware.spec import SpecError, parse_node
 from gpusteward_lab.hardware.tree import Link
@@ -25,18 +25,21 @@ FOLDERS = {
 @pytest.mark.parametrize("host", LAYOUTS)
 async def test_the_driver_is_found_with_no_setting_and_is_never_in_the_way(rig, host):
     node = rig(f"a100,host={host}")
-    survey = await node.survey()
-    assert survey.gpus[0].problem is None
-    assert survey.shared.view().libraries[driver.CUDA] == f"{FOLDERS[host]}/libcuda.so.550.163.01"
-    installation = node.vendor.installation(node.site)
+    discovery = await node.discover()
+    assert discovery.gpus[0].problem is None
+    assert (
+        discovery.common_edits.view().libraries[driver.CUDA]
+        == f"{FOLDERS[host]}/libcuda.so.550.163.01"
+    )
+    installation = node.vendor.installation(node.context)
     assert (installation.on_host, installation.ready, installation.in_the_way) == (True, True, ())
-    assert "GPU 0" in await driver.run(node.site, "nvidia-smi", "-L")
+    assert "GPU 0" in await driver.run(node.context, "nvidia-smi", "-L")
 
 
 @pytest.mark.parametrize("host", LAYOUTS)
 async def test_a_snapshot_finds_the_same_driver(rig, host):
     node = rig(f"t4,host={host}")
-    assert driver.find_driver(site_of(await take(node.site))) == driver.find_driver(node.site)
+    assert driver.find_driver(site_of(await take(node.context))) == driver.find_driver(node.context)
 
 
 async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(rig):
@@ -45,7 +48,7 @@ async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(r
         await node.host.execute(["/bin/nvidia-smi"], root=GKE, deadline=5)
     with pytest.raises(HostError, match="couldn't find libnvidia-ml"):
         await node.host.execute([f"{GKE}/bin/nvidia-smi"], deadline=5)
-    assert "GPU 0" in await driver.run(Site(node.host, GKE), "nvidia-smi", "-L")
+    assert "GPU 0" in await driver.run(HostContext(node.host, GKE), "nvidia-smi", "-L")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(r
 )
 def test_operands_are_told_where_gkes_driver_is_mounted(rig, driver_root, in_container):
     node = rig("t4,host=gke")
-    notices = node.vendor.installation(Site(node.host, driver_root)).notices
+    notices = node.vendor.installation(HostContext(node.host, driver_root)).ready_files
     lines = notices["/run/nvidia/validations/driver-ready"].splitlines()
     assert {f"NVIDIA_DRIVER_ROOT={GKE}", f"DRIVER_ROOT_CTR_PATH={in_container}"} < set(lines)
 
@@ -62,7 +65,7 @@ def test_operands_are_told_where_gkes_driver_is_mounted(rig, driver_root, in_con
     ("host", "icd"), [("gke", "nvidia_icd.json"), ("rhcos", "nvidia_icd.x86_64.json")]
 )
 async def test_vulkan_finds_the_driver(rig, host, icd):
-    mounts = (await rig(f"t4,host={host}").survey()).shared.mounts
+    mounts = (await rig(f"t4,host={host}").discover()).common_edits.mounts
     assert f"/etc/vulkan/icd.d/{icd}" in {mount.path for mount in mounts}
 
 
@@ -77,11 +80,11 @@ async def test_a_library_with_no_kernel_module_is_not_the_hosts_driver(rig, vers
     node = rig("t4,driver=container")
     node.machine.override(f"{MULTIARCH}/libnvidia-ml.so.{version}", b"")
     node.machine.override(f"{MULTIARCH}/{driver.NVML}", Link(f"libnvidia-ml.so.{version}"))
-    for site in (node.site, site_of(await take(node.site))):
-        before = node.vendor.installation(site)
+    for context in (node.context, site_of(await take(node.context))):
+        before = node.vendor.installation(context)
         assert (before.on_host, before.mode) == (False, None)
     node.machine.start_driver("compute", version="570.1")
-    after = node.vendor.installation(node.site)
+    after = node.vendor.installation(node.context)
     assert (after.on_host, after.mode, after.ready) == (False, CONTAINER, True)
     assert (await node.gpu()).problem is None
 
@@ -90,10 +93,10 @@ async def test_a_library_with_no_kernel_module_is_not_the_hosts_driver(rig, vers
 def test_a_driver_that_the_host_loaded_by_hand_is_the_hosts(rig, aliases):
     node = rig("t4")
     node.machine.override(f"/lib/modules/{node.machine.spec.kernel}/modules.alias", aliases)
-    assert node.vendor.installation(node.site).on_host
+    assert node.vendor.installation(node.context).on_host
 
 
 def test_a_hosts_driver_that_is_not_loaded_is_still_the_hosts(rig):
     node = rig("t4,vfio=all")
-    installation = node.vendor.installation(node.site)
+    installation = node.vendor.installation(node.context)
     assert (installation.on_host, installation.ready) == (True, False)

@@ -52,5 +52,5 @@ CASES = {
 )
 def test_probe(call, code, mode, result, reason):
     native = SimpleNamespace(isolated=True, load=lambda _: Library(call, code, mode))
-    finding = probe(native, CudaRequest("0000:01:00.0", "compute"))
-    assert (finding.result, finding.reason) == (result, reason)
+    verdict = probe(native, CudaRequest("0000:01:00.0", "compute"))
+    assert (verdict.result, verdict.reason) == (result, reason)

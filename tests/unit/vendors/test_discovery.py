@@ -10,17 +10,17 @@ from gpusteward.agent.standalone import discover, examine
 from gpusteward.api import names
 from gpusteward.host import ioctl, pci
 from gpusteward.vendors.amd import ioctls as amd_ioctls
+from gpusteward.vendors.drivers import DRIVERS
 from gpusteward.vendors.intel import ioctls as intel_ioctls
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia.labels import family
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.tree import Link
 
 
-def site(machine):
-    return Site(SimulatedHost(machine), "/run/nvidia/driver")
+def context(machine):
+    return HostContext(SimulatedHost(machine), "/run/nvidia/driver")
 
 
 def path_of(machine, index):
@@ -86,7 +86,7 @@ async def test_labels(hardware, expected):
     machine = Machine(f"n={hardware}")
     if machine.spec.driver_container:
         machine.start_driver("compute")
-    picture = await discover(site(machine))
+    picture = await discover(context(machine))
     assert {key: picture.labels.get(key) for key in expected} == expected
     assert [key for key in picture.labels if not names.is_descriptive(key)] == []
     assert picture.warnings == ()
@@ -96,7 +96,7 @@ async def test_labels_and_indices_do_not_depend_on_enumeration_order():
     seen, minors = set(), set()
     for seed in range(20):
         machine = Machine("n=arrow-lake+rtx-4090+t4:2+l40s+mi210+mi300x", shuffle=seed)
-        picture = await discover(site(machine))
+        picture = await discover(context(machine))
         cards = [(card.index, card.gpu.function.address, card.gpu.uuid) for card in picture.cards]
         seen.add((*picture.labels.items(), *cards))
         minors.add(tuple(gpu.minor for gpu in machine.gpus))
@@ -107,7 +107,7 @@ async def test_labels_and_indices_do_not_depend_on_enumeration_order():
 async def test_a_console_card_does_not_give_the_node_its_product():
     machine = Machine("n=rtx-4090+t4")
     machine.override(f"{path_of(machine, 0)}/boot_vga", "1\n")
-    assert (await discover(site(machine))).labels["nvidia.com/gpu.product"] == "Tesla-T4"
+    assert (await discover(context(machine))).labels["nvidia.com/gpu.product"] == "Tesla-T4"
 
 
 @pytest.mark.parametrize("hardware", ["t4", "mi210", "flex-170", "arc-b60"])
@@ -115,12 +115,12 @@ async def test_a_console_card_does_not_give_the_node_its_product():
 async def test_an_unreadable_id_never_costs_the_gpu(hardware, file):
     machine = Machine(f"n={hardware}")
     machine.override(f"{path_of(machine, 0)}/{file}", None)
-    facts = await examine(site(machine), probe=True)
+    facts = await examine(context(machine), probe=True)
     assert [offer.objection for offer in facts.offers.values()] == [""]
 
 
 async def test_an_unreadable_id_costs_its_label_and_a_warning():
-    picture = await discover(site(Machine("n=mi210", faults=["pci-id-unreadable"])))
+    picture = await discover(context(Machine("n=mi210", faults=["pci-id-unreadable"])))
     assert "amd.com/gpu.device-id" not in picture.labels
     assert picture.labels["amd.com/gpu.cu-count"] == "104"
     assert "PCI id" in picture.warnings[0]
@@ -129,19 +129,19 @@ async def test_an_unreadable_id_costs_its_label_and_a_warning():
 async def test_an_unknown_model_is_looked_up_on_the_host_or_costs_a_warning():
     machine = Machine("n=flex-170")
     machine.override(f"{path_of(machine, 0)}/device", "0xabcd\n")
-    picture = await discover(site(machine))
+    picture = await discover(context(machine))
     assert picture.cards[0].gpu.devices
     assert "model" in picture.warnings[0]
     ids = "8086  Intel\n\t0001  First\n\t\t8086 abcd  Sub\n\tabcd  New GPU\n"
     ids += "9999  Other\n\tabcd  Wrong\n"
     machine.override("/usr/share/misc/pci.ids", ids)
-    assert (await discover(site(machine))).labels["gpusteward.io/model.New-GPU"] == "1"
+    assert (await discover(context(machine))).labels["gpusteward.io/model.New-GPU"] == "1"
 
 
 async def test_a_name_that_is_no_label_costs_only_that_label():
     machine = Machine("n=mi210")
     machine.override(f"{path_of(machine, 0)}/product_name", "Radeon™ Pro / Duo\n")
-    picture = await discover(site(machine))
+    picture = await discover(context(machine))
     assert "amd.com/gpu.product-name" not in picture.labels
     assert picture.labels["amd.com/gpu.vram"] == "64G"
     assert "not a valid label" in picture.warnings[0]
@@ -153,14 +153,14 @@ async def test_a_radeon_is_named_from_libdrm():
     machine.override(
         "/usr/share/libdrm/amdgpu.ids", "740F,\t01,\tNo\n740F,\t02,\tAMD Radeon (TM) X\n"
     )
-    labels = (await discover(site(machine))).labels
+    labels = (await discover(context(machine))).labels
     assert labels["amd.com/gpu.product-name"] == "AMD_Radeon_TM_X"
 
 
 async def test_different_amd_layouts_get_different_resource_names():
     machine = Machine("n=mi300x:2,partition=dpx")
     machine.override(f"{path_of(machine, 1)}/current_compute_partition", "QPX\n")
-    facts = await examine(site(machine), probe=False)
+    facts = await examine(context(machine), probe=False)
     offered = {(each.card.index, each.resource) for each in facts.offers.values()}
     assert offered == {(0, "amd.com/dpx_nps1"), (1, "amd.com/qpx_nps1")}
     assert (
@@ -178,8 +178,8 @@ async def test_one_gpu_that_hangs_nvml_does_not_hide_the_others(monkeypatch):
         return await run(self, task, request, view, 0.05 if hangs else deadline)
 
     monkeypatch.setattr(SimulatedHost, "run", impatient_with_that_gpu)
-    facts = await examine(site(machine), probe=True)
-    reasons = [facts.proofs[gpu.uuid].finding.reason for gpu in machine.gpus]
+    facts = await examine(context(machine), probe=True)
+    reasons = [facts.proofs[gpu.uuid].verdict.reason for gpu in machine.gpus]
     assert reasons == ["Proven", "DriverUnresponsive", "Proven"]
 
 
@@ -191,7 +191,7 @@ async def test_a_vgpu_guest_names_its_hosts_driver():
     config[0x06], config[0x34], config[0x40:0x42] = 0x10, 0x40, b"\x01\x68"
     config[0x68 : 0x68 + len(capability)] = capability
     machine.override(f"{path_of(machine, 0)}/config", bytes(config))
-    labels = (await discover(site(machine))).labels
+    labels = (await discover(context(machine))).labels
     assert labels["nvidia.com/vgpu.present"] == "true"
     assert labels["nvidia.com/vgpu.host-driver-version"] == "550.163.02"
     assert labels["nvidia.com/vgpu.host-driver-branch"] == "r553_74"
@@ -201,7 +201,7 @@ async def test_a_vgpu_guest_names_its_hosts_driver():
 async def test_a_gpu_without_its_driver_says_which_it_needs(driver):
     machine = Machine("n=t4")
     machine.override(f"{path_of(machine, 0)}/driver", driver)
-    picture = await discover(site(machine))
+    picture = await discover(context(machine))
     (subject,) = picture.cards[0].subjects
     assert (subject.problem.result, subject.problem.reason) == ("CouldNotCheck", "DriverNotLoaded")
     assert "nvidia.com/gpu.product" not in picture.labels
@@ -211,12 +211,12 @@ async def test_a_function_divided_into_vfs_is_left_alone():
     machine = Machine("n=flex-170,vfs=2")
     assert (
         "2 virtual functions"
-        in (await examine(site(machine), probe=False)).picture.cards[0].left_alone
+        in (await examine(context(machine), probe=False)).picture.cards[0].left_alone
     )
 
 
 async def test_links_and_bridges_reach_the_preferred_allocation():
-    cards = (await discover(site(Machine("n=h100:8")))).cards
+    cards = (await discover(context(Machine("n=h100:8")))).cards
     assert {tuple(card.gpu.links.values()) for card in cards} == {(18,) * 7}
     available = {str(index): cards[index].gpu for index in (0, 2, 4, 6, 7)}
     assert sorted(prefer(available, [], 2)) == ["6", "7"]
@@ -251,7 +251,9 @@ async def test_a_vf_that_is_being_removed_is_not_taken_for_a_gpu(monkeypatch, mo
         machine.override(link, None)
     else:
         monkeypatch.setattr(host, "lstat", removing)
-    observer = Observer(Site(host, "/run/nvidia/driver"), VENDORS, wake=lambda: None)
+    observer = Observer(
+        HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), wake=lambda: None
+    )
     with contextlib.closing(observer):
         seen = [
             each for one in (await observer.observe(60)).sightings for each in one.now.functions

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from gpusteward.vendors.finding import refused
+from gpusteward.vendors.check_result import refused
 
 RESULTS = dict.fromkeys(("ENOMEM", "ENFILE", "EMFILE", "EACCES"), "CouldNotCheck")
 RESULTS |= dict.fromkeys(("EIO", "ENODEV"), "Fault")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from gpusteward.host import pci, vfio
-from gpusteward.vendors import guests
-from gpusteward.vendors.model import Access, Guest
+from gpusteward.vendors.common import vm_devices
+from gpusteward.vendors.types import ContainerEdits, VfioDevice
 
 PCI_IDS = """\
 10de  NVIDIA Corporation
@@ -32,11 +32,11 @@ async def test_a_gpu_on_vfio_has_its_vendors_names_and_is_proven(rig, model, nam
     node = rig(f"{model},vfio=all")
     gpu, address = node.passed_through(), node.function().address
     (device,) = gpu.devices
-    assert (device.resource, device.guest.selector, gpu.model) == names
+    assert (device.resource, device.vfio.selector, gpu.model) == names
     assert device.id == (group_of(node, address) if model == "mi210" else address)
-    assert (gpu.mode, gpu.problem, device.guest.address) == ("vm-passthrough", None, address)
-    finding = await guests.probe(node.host, device)
-    assert (finding.result, finding.depth) == ("Pass", "driver")
+    assert (gpu.driver_mode, gpu.problem, device.vfio.address) == ("vm-passthrough", None, address)
+    verdict = await vm_devices.probe(node.host, device)
+    assert (verdict.result, verdict.depth) == ("Pass", "driver")
     assert node.machine.journal == []
 
 
@@ -64,14 +64,14 @@ async def test_a_vf_has_a_resource_of_its_own(rig, hardware, resource):
     address = pci.virtual_functions(node.host, node.function().address)[0]
     await vfio.bind(node.host, address)
     (device,) = node.passed_through(pci.read_function(node.host, address)).devices
-    assert (device.resource, device.guest.address) == (resource, address)
-    assert (await guests.probe(node.host, device)).passed
+    assert (device.resource, device.vfio.address) == (resource, address)
+    assert (await vm_devices.probe(node.host, device)).passed
 
 
 @pytest.mark.parametrize("iommufd", [True, False])
 def test_a_vm_gets_each_node_of_the_card_once(rig, iommufd):
     node = rig("rtx-4090,vfio=all" + ("" if iommufd else ",iommufd=off"))
-    nodes = node.passed_through().devices[0].access.nodes
+    nodes = node.passed_through().devices[0].edits.nodes
     expected = ["/dev/vfio/vfio", f"/dev/vfio/{group_of(node, node.function().address)}"]
     if iommufd:  # the second is the audio function's
         expected += ["/dev/iommu", "/dev/vfio/devices/vfio0", "/dev/vfio/devices/vfio1"]
@@ -82,30 +82,30 @@ def test_a_vm_gets_each_node_of_the_card_once(rig, iommufd):
 async def test_a_group_that_a_vm_has_open_passes(rig):
     node = rig("a10,vfio=all")
     node.machine.start_process("qemu-kvm", 0)
-    finding = await guests.probe(node.host, node.passed_through().devices[0])
-    assert finding.passed
-    assert "a VM has" in finding.message
+    verdict = await vm_devices.probe(node.host, node.passed_through().devices[0])
+    assert verdict.passed
+    assert "a VM has" in verdict.message
 
 
 async def test_the_probe_has_only_the_devices_access(rig):
     node = rig("a10,vfio=all")
     (device,) = node.passed_through().devices
-    nodes = tuple(each for each in device.access.nodes if each.key != "container")
-    finding = await guests.probe(node.host, replace(device, access=Access(nodes)))
-    assert finding.result == "Fault"
-    assert "/dev/vfio/vfio" in finding.message
+    nodes = tuple(each for each in device.edits.nodes if each.key != "container")
+    verdict = await vm_devices.probe(node.host, replace(device, edits=ContainerEdits(nodes)))
+    assert verdict.result == "Fault"
+    assert "/dev/vfio/vfio" in verdict.message
 
 
 async def test_a_companion_on_a_host_driver_is_noticed_and_named(rig):
     node = rig("rtx-4090,vfio=all")
-    (device,), before = node.passed_through().devices, node.glance()
+    (device,), before = node.passed_through().devices, node.poll()
     audio = device.id[:-1] + "1"
     await vfio.restore(node.host, audio)
-    assert node.glance() != before
-    for finding in (node.passed_through().problem, await guests.probe(node.host, device)):
-        assert (finding.result, finding.reason) == ("Fault", "GroupNotViable")
-        assert audio in finding.message
-        assert "snd_hda_intel" in finding.message
+    assert node.poll() != before
+    for verdict in (node.passed_through().problem, await vm_devices.probe(node.host, device)):
+        assert (verdict.result, verdict.reason) == ("Fault", "GroupNotViable")
+        assert audio in verdict.message
+        assert "snd_hda_intel" in verdict.message
 
 
 def test_a_vm_is_not_given_another_vendors_card_with_its_own(rig):
@@ -128,16 +128,16 @@ LABELS = {
 
 @pytest.mark.parametrize(("hardware", "labels"), LABELS.items(), ids=list(LABELS))
 async def test_labels_promise_containers_only_what_they_can_have(rig, hardware, labels):
-    found = (await rig(hardware).survey()).labels
+    found = (await rig(hardware).discover()).labels
     assert {key: found.get(key) for key in labels} == labels
 
 
 def test_kubevirt_finds_the_devices_in_its_variable():
-    cards = [Guest("0000:3b:00.0", "1002:740F"), Guest("0000:5e:00.0", "1002:740F")]
-    assert guests.environment("amd.com/gpu_pf", cards) == {
+    cards = [VfioDevice("0000:3b:00.0", "1002:740F"), VfioDevice("0000:5e:00.0", "1002:740F")]
+    assert vm_devices.environment("amd.com/gpu_pf", cards) == {
         "PCI_RESOURCE_AMD_COM_GPU_PF": "0000:3b:00.0,0000:5e:00.0"
     }
-    mdev = Guest("a-uuid", "NVIDIA A10-12Q", mediated=True)
-    assert guests.environment("nvidia.com/NVIDIA_A10-12Q", [mdev]) == {
+    mdev = VfioDevice("a-uuid", "NVIDIA A10-12Q", mediated=True)
+    assert vm_devices.environment("nvidia.com/NVIDIA_A10-12Q", [mdev]) == {
         "MDEV_PCI_RESOURCE_NVIDIA_COM_NVIDIA_A10-12Q": "a-uuid"
     }

@@ -7,19 +7,23 @@ import pytest
 from gpusteward.api.layout import Share
 from gpusteward.api.names import INTEL_REGISTER
 from gpusteward.api.policy import Extras
-from gpusteward.vendors.abilities import Offering
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.abilities import AdvertisedDevice
+from gpusteward.vendors.types import Device
 
 FLEX = "Intel® Data Center GPU Flex 170,Xe-HPG,Alchemist"
 
 
 def offerings(gpus):
-    return [Offering(gpu, each, each.resource, Share()) for gpu in gpus for each in gpu.devices]
+    return [
+        AdvertisedDevice(gpu, each, each.resource, Share()) for gpu in gpus for each in gpu.devices
+    ]
 
 
 async def presented(rig, chosen=slice(None), **extras):
-    survey = await rig.survey()
-    return rig.vendor.present(survey, offerings(survey.gpus[chosen]), "single", Extras(**extras))
+    discovery = await rig.discover()
+    return rig.vendor.present(
+        discovery, offerings(discovery.gpus[chosen]), "single", Extras(**extras)
+    )
 
 
 def card(rig, index=0):
@@ -29,8 +33,8 @@ def card(rig, index=0):
 async def test_nothing_is_added_unless_it_is_asked_for(rig):
     node = rig("flex-170")
     shown = await presented(node)
-    assert (shown.annotations, shown.overviews) == ({}, ())
-    assert shown.labels == (await node.survey()).labels
+    assert (shown.annotations, shown.monitor_devices) == ({}, ())
+    assert shown.labels == (await node.discover()).labels
 
 
 async def test_the_annotation_has_seven_fields_for_each_card(rig):
@@ -68,18 +72,18 @@ async def test_a_card_without_a_known_id_has_empty_fields(rig, content):
 
 async def test_a_monitor_covers_the_offered_cards_and_adds_their_mei_nodes(rig):
     node = rig("arrow-lake+flex-170+arc-b60")
-    [monitor] = (await presented(node, slice(2), monitoring="single")).overviews
+    [monitor] = (await presented(node, slice(2), monitoring="single")).monitor_devices
     assert (monitor.device.id, monitor.device.resource) == ("all", "gpu.intel.com/monitoring")
     assert set(monitor.covers) == {f"{card(node, 0)}-0", f"{card(node, 1)}-0"}
     flex = node.machine.gpus[1].address
     own = {f"/dev/mei{n}" for n, (address, _) in node.machine.boot.mei.items() if address == flex}
-    assert {each.path for each in monitor.device.access.nodes} == own
+    assert {each.path for each in monitor.device.edits.nodes} == own
     assert len(own) == 2
 
 
 async def test_split_monitoring_has_one_device_for_each_driver(rig):
     node = rig("flex-170+arc-b60")
-    monitors = (await presented(node, monitoring="split")).overviews
+    monitors = (await presented(node, monitoring="split")).monitor_devices
     assert [(each.device.id, each.device.resource, each.covers) for each in monitors] == [
         ("i915", "gpu.intel.com/i915_monitoring", (f"{card(node, 0)}-0",)),
         ("xe", "gpu.intel.com/xe_monitoring", (f"{card(node, 1)}-0",)),
@@ -89,22 +93,24 @@ async def test_split_monitoring_has_one_device_for_each_driver(rig):
 async def test_a_mei_node_that_is_missing_is_left_out(rig):
     node = rig("arc-b60")
     node.machine.override("/dev/mei0", None)
-    [monitor] = (await presented(node, monitoring="single")).overviews
-    assert not monitor.device.access.nodes
+    [monitor] = (await presented(node, monitoring="single")).monitor_devices
+    assert not monitor.device.edits.nodes
 
 
 async def test_with_only_a_lost_card_there_is_no_monitor_and_no_annotation(rig):
     node = rig("flex-170")
-    survey = await node.survey()
-    lost = replace(survey.gpus[0], devices=(Device("card1-0", "gpu.intel.com/i915"),))
+    discovery = await node.discover()
+    lost = replace(discovery.gpus[0], devices=(Device("card1-0", "gpu.intel.com/i915"),))
     extras = Extras(monitoring="single", node_annotation=True)
-    shown = node.vendor.present(survey, offerings([lost]), "single", extras)
-    assert (shown.annotations, shown.overviews) == ({}, ())
+    shown = node.vendor.present(discovery, offerings([lost]), "single", extras)
+    assert (shown.annotations, shown.monitor_devices) == ({}, ())
 
 
 async def test_a_host_without_by_path_gets_no_mount_of_it(rig):
     node = rig("flex-170")
-    node.site = replace(node.site, extras=Extras(by_path="all"))
-    assert [each.path for each in (await node.survey()).shared.mounts] == ["/dev/dri/by-path"]
+    node.context = replace(node.context, extras=Extras(by_path="all"))
+    assert [each.path for each in (await node.discover()).common_edits.mounts] == [
+        "/dev/dri/by-path"
+    ]
     node.machine.override("/dev/dri/by-path", None)
-    assert not (await node.survey()).shared.mounts
+    assert not (await node.discover()).common_edits.mounts

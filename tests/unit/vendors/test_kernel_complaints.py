@@ -65,23 +65,31 @@ def outline(incident):
 
 @pytest.mark.parametrize("prefix", ["", "amdgpu: "])
 def test_amdgpus_lines_are_told_apart(prefix):
-    found = {text: outline(Amd().incident(f"amdgpu {ADDRESS}: {prefix}{text}")) for text in AMDGPU}
+    found = {
+        text: outline(Amd().parse_log_line(f"amdgpu {ADDRESS}: {prefix}{text}")) for text in AMDGPU
+    }
     assert found == AMDGPU
 
 
 def test_the_lines_of_i915_and_xe_are_told_apart():
-    found = {(d, text): outline(Intel().incident(f"{d} {ADDRESS}: {text}")) for d, text in INTEL}
+    found = {
+        (d, text): outline(Intel().parse_log_line(f"{d} {ADDRESS}: {text}")) for d, text in INTEL
+    }
     assert found == INTEL
 
 
 def test_a_line_counts_only_from_the_vendors_driver_and_with_an_address():
-    assert Intel().incident(f"amdgpu {ADDRESS}: [drm] device wedged, needs recovery") is None
-    assert Amd().incident("[drm:amdgpu_job_timedout] *ERROR* ring gfx timeout, signaled") is None
-    assert Amd().incident(f"sh: amdgpu {ADDRESS}: GPU reset(1) failed") is None
+    assert Intel().parse_log_line(f"amdgpu {ADDRESS}: [drm] device wedged, needs recovery") is None
+    assert (
+        Amd().parse_log_line("[drm:amdgpu_job_timedout] *ERROR* ring gfx timeout, signaled") is None
+    )
+    assert Amd().parse_log_line(f"sh: amdgpu {ADDRESS}: GPU reset(1) failed") is None
 
 
 def test_the_process_is_named_where_the_line_has_it():
     fault = "[gfxhub] page fault (src_id:0 ring:0 vmid:8 pasid:3, for process train pid 41 thread"
-    assert Amd().incident(f"amdgpu {ADDRESS}: {fault}").message.endswith("process train pid 41")
+    assert (
+        Amd().parse_log_line(f"amdgpu {ADDRESS}: {fault}").message.endswith("process train pid 41")
+    )
     hang = "GPU HANG: ecode 12:1:85dffffb, in ffmpeg [812]"
-    assert Intel().incident(f"i915 {ADDRESS}: {hang}").message == "a job hung in ffmpeg [812]"
+    assert Intel().parse_log_line(f"i915 {ADDRESS}: {hang}").message == "a job hung in ffmpeg [812]"

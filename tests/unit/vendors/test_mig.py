@@ -4,14 +4,14 @@ import errno
 
 import pytest
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.layout import Share
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import Extras
 from gpusteward.api.profile import Rule
 from gpusteward.host.base import HostError
-from gpusteward.vendors.abilities import Offering
+from gpusteward.vendors.abilities import AdvertisedDevice
 from gpusteward.vendors.nvidia.mig import build, profiles
 from gpusteward_lab.hardware.abi import nvml_mig
 from gpusteward_lab.hardware.abi.library import StatusError
@@ -32,12 +32,12 @@ async def steps_to(node, mig):
         address, "nvidia", 0, memory_mib=gpu.memory_mib, slices=gpu.slices, mig=gpu.mig
     )
     mig = Mig(devices=mig) if isinstance(mig, dict) else mig
-    return node.vendor.plan_layouts([status], {address: Rule(mig=mig)}, Purpose()).steps
+    return node.vendor.plan_layouts([status], {address: Rule(mig=mig)}, DesiredConfig()).steps
 
 
 async def divide(node, mig):
     (step,) = await steps_to(node, mig)
-    await node.vendor.partition(node.site, step)
+    await node.vendor.partition(node.context, step)
     assert await steps_to(node, mig) == ()
     return await node.gpu()
 
@@ -52,8 +52,8 @@ def ids(gpu):
 
 async def test_instances_are_found_named_and_each_is_proven_through_its_own_nodes(rig):
     node = rig("a100,mig=3g.40gb+1g.10gb.me")
-    survey = await node.survey()
-    (gpu,) = survey.gpus
+    discovery = await node.discover()
+    (gpu,) = discovery.gpus
     assert (gpu.layout, gpu.width, gpu.problem) == ("1 x 1g.10gb+me, 1 x 3g.40gb", 8, None)
     assert {(each.resource, each.resource_if_mixed) for each in gpu.devices} == {
         ("nvidia.com/gpu", "nvidia.com/mig-3g.40gb"),
@@ -63,16 +63,18 @@ async def test_instances_are_found_named_and_each_is_proven_through_its_own_node
     assert node.machine.journal == []
 
     async def probe(device, access):
-        return await node.vendor.probe(node.host, gpu, device, survey.shared + access, "compute")
+        return await node.vendor.probe(
+            node.host, gpu, device, discovery.common_edits + access, "compute"
+        )
 
     first, second = gpu.devices
-    assert [each.key for each in first.access.nodes] == [
+    assert [each.key for each in first.edits.nodes] == [
         "nvidia",
         "gpu-instance",
         "compute-instance",
     ]
-    assert [(await probe(each, each.access)).passed for each in gpu.devices] == [True, True]
-    assert not (await probe(first, second.access)).passed
+    assert [(await probe(each, each.edits)).passed for each in gpu.devices] == [True, True]
+    assert not (await probe(first, second.edits)).passed
 
 
 @pytest.mark.parametrize("hardware", ["a100", "h100", "a30", "a100,driver=container"])
@@ -84,7 +86,7 @@ async def test_a_gpu_is_divided_and_made_whole_again(rig, hardware):
     smallest = whole.mig.profiles[0]
     gpu = await divide(node, {smallest.name: smallest.most})
     assert len(ids(gpu)) == smallest.most
-    assert all(node.host.find(n.source) for each in gpu.devices for n in each.access.nodes)
+    assert all(node.host.find(n.source) for each in gpu.devices for n in each.edits.nodes)
     # What is known while the mode is off is what the driver says once it is on.
     assert gpu.mig.profiles == whole.mig.profiles
     assert await divide(node, WHOLE) == whole
@@ -125,7 +127,7 @@ async def test_no_instance_is_made_if_its_node_cannot_be(rig, monkeypatch):
 async def test_a_user_who_may_not_make_nodes_still_sees_the_instances(rig, monkeypatch):
     node = rig("a100,mig=3g.40gb")
     [device] = (await node.gpu()).devices
-    node.host.remove_file(device.access.nodes[1].source)
+    node.host.remove_file(device.edits.nodes[1].source)
 
     def not_root(path, *_):
         raise OSError(errno.EPERM, "Operation not permitted")
@@ -149,12 +151,12 @@ async def test_an_old_driver_that_lists_no_profiles_is_planned_for_all_the_same(
 
 async def test_a_change_keeps_shared_instances_and_leaves_the_other_gpus_stamp(rig):
     node = rig("a100:2,mig=3g.40gb+1g.10gb:2")
-    before, glance = await node.gpu(), node.glance()
+    before, poll = await node.gpu(), node.poll()
     after = await divide(node, {"3g.40gb": 1, "2g.20gb": 1})
     assert ids(before) & ids(after) == {s.device for s in before.slices if s.profile == "3g.40gb"}
     own, other = (each.address for each in node.functions())
-    assert node.glance().layouts[own] != glance.layouts[own]
-    assert node.glance().layouts[other] == glance.layouts[other]
+    assert node.poll().layouts[own] != poll.layouts[own]
+    assert node.poll().layouts[other] == poll.layouts[other]
 
 
 async def test_compute_instances_share_a_gpu_instance(rig):
@@ -169,9 +171,9 @@ async def test_compute_instances_share_a_gpu_instance(rig):
 async def test_a_step_can_be_taken_twice(rig):
     node = rig("a100,mig=3g.40gb")
     (step,) = await steps_to(node, {"3g.40gb": 2})
-    await node.vendor.partition(node.site, step)
+    await node.vendor.partition(node.context, step)
     writes = len(node.machine.journal)
-    await node.vendor.partition(node.site, step)
+    await node.vendor.partition(node.context, step)
     assert len(node.machine.journal) == writes
 
 
@@ -180,7 +182,7 @@ async def test_a_step_that_only_adds_destroys_nothing_that_has_appeared_since(ri
     (stale,) = await steps_to(node, {"3g.40gb": 1})
     theirs = await divide(node, {"7g.80gb": 1})
     with pytest.raises(HostError, match="changed since"):
-        await node.vendor.partition(node.site, stale)
+        await node.vendor.partition(node.context, stale)
     assert await node.gpu() == theirs
 
 
@@ -204,7 +206,7 @@ async def test_a_process_that_keeps_an_instance_in_use_is_named(rig):
     node = rig("a100,mig=3g.40gb")
     (device,) = (await node.gpu()).devices
     node.machine.start_process("bystander", "/dev/nvidia0")
-    pid = node.machine.start_process("dcgm", *(each.source for each in device.access.nodes))
+    pid = node.machine.start_process("dcgm", *(each.source for each in device.edits.nodes))
     with pytest.raises(HostError, match=rf"{device.id}: .* held by process {pid} \(dcgm\)$"):
         await divide(node, {"7g.80gb": 1})
 
@@ -257,13 +259,13 @@ async def test_the_persistence_daemon_lets_go_for_the_reset_and_comes_back(rig):
 
 
 async def labels(node, naming, share=None, rename=""):
-    survey = await node.survey()
+    discovery = await node.discover()
     offerings = [
-        Offering(gpu, device, device.resource + rename, share or Share())
-        for gpu in survey.gpus
+        AdvertisedDevice(gpu, device, device.resource + rename, share or Share())
+        for gpu in discovery.gpus
         for device in gpu.devices
     ]
-    found = node.vendor.present(survey, offerings, naming, Extras()).labels
+    found = node.vendor.present(discovery, offerings, naming, Extras()).labels
     return {key.removeprefix("nvidia.com/"): value for key, value in found.items()}
 
 
@@ -309,7 +311,7 @@ async def test_labels_describe_what_is_offered(rig, given, expected):
 
 
 async def set_vgpus(node, counts):
-    await node.vendor.set_vgpus(node.site, await node.gpu(), counts)
+    await node.vendor.set_vgpus(node.context, await node.gpu(), counts)
     return await node.gpu()
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.layout import Slice
 from gpusteward.api.mig import Mig, MigProfile, MigStatus
@@ -64,7 +64,9 @@ def gpu(index=0, table=A100, slices=None, held=(), **fields):
 
 def plan(gpus, own=None, request=None, **purpose):
     rules = {each.address: Rule(mig=own) for each in gpus}
-    return plan_layouts(gpus, rules, Purpose(profile="p", mig=request or MigRequest(), **purpose))
+    return plan_layouts(
+        gpus, rules, DesiredConfig(profile="p", mig=request or MigRequest(), **purpose)
+    )
 
 
 def label(config, *rules):

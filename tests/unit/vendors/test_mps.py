@@ -20,24 +20,26 @@ class Shared:
         self.rig, self.machine, self.vendor = rig, rig.machine, rig.vendor
 
     async def order(self, replicas):
-        survey = await self.rig.survey()
-        await self.vendor.start_daemon(self.rig.site, survey.gpus[0], survey.shared, replicas)
+        discovery = await self.rig.discover()
+        await self.vendor.start_daemon(
+            self.rig.context, discovery.gpus[0], discovery.common_edits, replicas
+        )
 
     def problem(self):
         return mps.applied(self.rig.host, self.bare).gpus[0].daemon.problem
 
     async def serving(self):
         await until(lambda: not self.problem())
-        survey = await self.rig.survey()
-        self.gpu = survey.gpus[0]
-        self.access = survey.shared + self.gpu.devices[0].access
+        discovery = await self.rig.discover()
+        self.gpu = discovery.gpus[0]
+        self.edits = discovery.common_edits + self.gpu.devices[0].edits
 
-    async def probe(self, depth="compute", access=None):
+    async def probe(self, depth="compute", edits=None):
         gpu, host = self.gpu, self.rig.host
-        return await self.vendor.probe(host, gpu, gpu.devices[0], access or self.access, depth)
+        return await self.vendor.probe(host, gpu, gpu.devices[0], edits or self.edits, depth)
 
     async def client(self, uid=0, view=None):
-        client = Client(self.machine, view or self.access.view(), uid)
+        client = Client(self.machine, view or self.edits.view(), uid)
         await until(lambda: client.status is not None)
         return client
 
@@ -51,7 +53,7 @@ async def shared(rig, monkeypatch):
         async def share(*flags, mode="DEFAULT", hardware="t4"):
             made = Shared(rig(hardware))
             await made.rig.host.execute(["nvidia-smi", "-c", mode], deadline=5)
-            made.bare = await made.rig.survey()
+            made.bare = await made.rig.discover()
             made.operand = start_operand(made.machine, *flags)
             stack.push_async_callback(lambda: end(made.operand))
             await made.order(4)
@@ -73,10 +75,10 @@ async def test_each_client_gets_an_equal_part(shared):
 
 async def test_a_gpu_whose_memory_size_is_not_known_is_not_shared_without_a_limit(rig):
     node = rig("t4")
-    survey = await node.survey()
-    unsized = replace(survey.gpus[0], memory_mib=0)
+    discovery = await node.discover()
+    unsized = replace(discovery.gpus[0], memory_mib=0)
     with pytest.raises(HostError, match="memory size is not known"):
-        await node.vendor.start_daemon(node.site, unsized, survey.shared, 2)
+        await node.vendor.start_daemon(node.context, unsized, discovery.common_edits, 2)
     assert (modes(node.machine), (await node.gpu()).daemon) == (["DEFAULT"], None)
 
 
@@ -84,7 +86,7 @@ async def test_a_reset_stops_the_daemon_of_a_gpu_that_is_reset_with_it(shared):
     it = await shared(hardware="t4:2")
     assert await (await it.client()).finish() == 0  # and leaves its server behind
     sick = replace(it.bare.gpus[1], reset_with=(it.gpu.function.address,))  # as V100s on NVLink
-    await it.vendor.reset(it.rig.site, sick)
+    await it.vendor.reset(it.rig.context, sick)
     assert it.machine.boot.resets == {gpu.address: 1 for gpu in it.machine.gpus}
 
 
@@ -97,7 +99,7 @@ async def test_a_daemon_that_drops_its_memory_limit_serves_nobody(rig, monkeypat
 
     monkeypatch.setattr(simulated, "command", forgetful)
     it = Shared(rig("t4"))
-    it.bare, operand = await it.rig.survey(), start_operand(it.machine)
+    it.bare, operand = await it.rig.discover(), start_operand(it.machine)
     try:
         await it.order(4)
         await until(lambda: "0 3840M`: it reads back as unset" in it.problem())
@@ -124,15 +126,15 @@ async def test_a_server_that_began_before_the_limits_is_not_kept(shared, monkeyp
 async def test_a_process_cannot_go_round_the_server(shared):
     it = await shared()
     assert (await it.probe()).message.endswith("right through MPS")
-    view = (it.bare.shared + it.bare.gpus[0].devices[0].access).view()
+    view = (it.bare.common_edits + it.bare.gpus[0].devices[0].edits).view()
     assert await (await it.client(view=view)).finish() == UNAVAILABLE
 
 
 async def test_a_probe_that_misses_the_daemon_does_not_pass_or_blame_the_gpu(shared):
     it = await shared()
     await end(it.operand)
-    finding = await it.probe()
-    assert (finding.result, finding.reason) == ("CouldNotCheck", "MPSUnavailable")
+    verdict = await it.probe()
+    assert (verdict.result, verdict.reason) == ("CouldNotCheck", "MPSUnavailable")
 
 
 async def test_a_probe_through_the_daemon_finds_a_broken_gpu(shared):
@@ -143,9 +145,11 @@ async def test_a_probe_through_the_daemon_finds_a_broken_gpu(shared):
 
 async def test_a_server_that_cannot_have_the_gpu_does_not_blame_it(shared):
     it = await shared()
-    squatter = await it.client(view=(it.bare.shared + it.bare.gpus[0].devices[0].access).view())
-    finding = await it.probe()
-    assert (finding.result, finding.reason) == ("CouldNotCheck", "MPSUnavailable")
+    squatter = await it.client(
+        view=(it.bare.common_edits + it.bare.gpus[0].devices[0].edits).view()
+    )
+    verdict = await it.probe()
+    assert (verdict.result, verdict.reason) == ("CouldNotCheck", "MPSUnavailable")
     assert await squatter.finish() == 0
     assert (await it.probe()).reason == "Proven"
 
@@ -165,9 +169,9 @@ async def test_several_users_run_at_once_if_the_operand_is_told(shared):
 
 async def test_a_daemon_that_dies_is_started_again_with_its_limits(shared):
     it = await shared()
-    before, [daemon] = it.rig.glance(), simulated.daemons(it.machine)
+    before, [daemon] = it.rig.poll(), simulated.daemons(it.machine)
     daemon.quit = True
-    await until(lambda: it.rig.glance() != before and not it.problem())
+    await until(lambda: it.rig.poll() != before and not it.problem())
     [successor] = simulated.daemons(it.machine)
     assert (successor is daemon, successor.threads) == (False, 25)
 
@@ -187,15 +191,15 @@ async def test_the_report_of_a_killed_operand_runs_out(shared, monkeypatch):
 async def test_stopping_leaves_the_gpu_as_it_was(shared, mode):
     it = await shared(mode=mode)
     assert (modes(it.machine), (await it.probe()).passed) == (["EXCLUSIVE_PROCESS"], True)
-    await it.vendor.stop_daemon(it.rig.site, it.gpu)
+    await it.vendor.stop_daemon(it.rig.context, it.gpu)
     assert (modes(it.machine), simulated.daemons(it.machine)) == ([mode], [])
     assert not it.machine.boot.files
-    assert await it.rig.survey() == it.bare
+    assert await it.rig.discover() == it.bare
 
 
 async def test_a_compute_mode_that_cannot_be_set_leaves_no_order(rig):
     it = rig("t4")
-    survey, execute = await it.survey(), it.host.execute
+    discovery, execute = await it.discover(), it.host.execute
 
     async def refusing(argv, **options):
         if "-c" in argv:
@@ -204,7 +208,7 @@ async def test_a_compute_mode_that_cannot_be_set_leaves_no_order(rig):
 
     it.host.execute = refusing
     with pytest.raises(HostError, match="Insufficient"):
-        await it.vendor.start_daemon(it.site, survey.gpus[0], survey.shared, 2)
+        await it.vendor.start_daemon(it.context, discovery.gpus[0], discovery.common_edits, 2)
     assert (await it.gpu()).daemon is None
 
 

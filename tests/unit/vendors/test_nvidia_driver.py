@@ -12,12 +12,12 @@ ROOT = "/run/nvidia/driver"
 
 
 def installation(node):
-    return node.vendor.installation(node.site)
+    return node.vendor.installation(node.context)
 
 
 def notices(node):
-    found = installation(node).notices
-    assert set(found) <= set(node.vendor.notice_paths)
+    found = installation(node).ready_files
+    assert set(found) <= set(node.vendor.ready_file_paths)
     return {path.removeprefix("/run/nvidia/validations/"): text for path, text in found.items()}
 
 
@@ -46,7 +46,7 @@ async def test_a_hosts_own_driver_is_ready_and_never_cleared(rig, hardware, mode
     found = installation(node)
     assert (found.mode, found.on_host, found.ready, found.in_the_way) == (mode, True, True, ())
     assert set(notices(node)) == files
-    await node.vendor.clear(node.site)
+    await node.vendor.clear(node.context)
     assert node.machine.journal == []
 
 
@@ -67,10 +67,10 @@ async def test_what_a_dead_container_left_is_not_ready_and_is_cleared(rig, flavo
     node.host.put_file("/run/nvidia/validations/.driver-ctr-ready", b"")
     node.machine.stop_driver(killed=True)
     found = installation(node)
-    assert (found.mode, found.ready, found.notices) == (mode, False, {})
+    assert (found.mode, found.ready, found.ready_files) == (mode, False, {})
     assert {"nvidia", ROOT} <= set(found.in_the_way)
 
-    await node.vendor.clear(node.site)
+    await node.vendor.clear(node.context)
     assert installation(node) == Installation()
     node.machine.start_driver("vgpu" if flavour == "compute" else "compute")
     assert installation(node).ready
@@ -97,30 +97,30 @@ async def test_a_module_in_use_is_named_and_its_root_stays(rig):
     node.machine.fault("held", 0)
     node.machine.stop_driver(killed=True)
     with pytest.raises(HostError, match="cannot unload nvidia"):
-        await node.vendor.clear(node.site)
+        await node.vendor.clear(node.context)
     assert ROOT in installation(node).in_the_way
 
 
 async def test_one_gpu_leaves_and_returns_while_the_other_stays_persistent(rig):
     node = container(rig, "compute", "a10:2")
     (daemon,) = users(node, 0)
-    assert daemon in node.vendor.yielding
-    await node.vendor.release(node.site, node.function())
+    assert daemon in node.vendor.releasing_processes
+    await node.vendor.release(node.context, node.function())
     assert (users(node, 0), users(node, 1)) == ([], [daemon])
     await vfio.bind(node.host, node.function().address)
 
     away = node.function()
     await vfio.restore(node.host, away.address)
-    await node.vendor.adopt(node.site, away)
+    await node.vendor.adopt(node.context, away)
     assert users(node, 0) == [daemon]
 
 
 async def test_a_gpu_that_the_driver_never_had_gets_its_node(rig):
     node = rig("a10:2,vfio=0")
     await vfio.restore(node.host, node.function().address)
-    source = (await node.gpu()).devices[0].access.nodes[0].source
+    source = (await node.gpu()).devices[0].edits.nodes[0].source
     assert not node.host.find(source)
-    await node.vendor.adopt(node.site, node.function())
+    await node.vendor.adopt(node.context, node.function())
     assert node.host.find(source)
 
 
@@ -128,7 +128,7 @@ async def test_a_gpu_that_stays_open_is_not_released(rig):
     node = rig("a10")
     pid = node.machine.start_process("trainer", 0)
     with pytest.raises(HostError, match=rf"open in trainer \(pid {pid}\)"):
-        await node.vendor.release(node.site, node.function())
+        await node.vendor.release(node.context, node.function())
 
 
 async def test_a_vgpu_driver_must_grant_its_lock(rig, monkeypatch):
@@ -136,11 +136,11 @@ async def test_a_vgpu_driver_must_grant_its_lock(rig, monkeypatch):
     node = rig("t4,driver=vgpu")
     pid = node.machine.start_process("nvidia-smi", 0)
     with pytest.raises(HostError, match=r"does not grant .*unbindLock"):
-        await node.vendor.release(node.site, node.function())
+        await node.vendor.release(node.context, node.function())
     node.machine.end_process(pid)
-    await node.vendor.release(node.site, node.function())
+    await node.vendor.release(node.context, node.function())
     assert node.machine.boot.unbind_locks == {node.function().address}
-    await node.vendor.adopt(node.site, node.function())
+    await node.vendor.adopt(node.context, node.function())
     assert node.machine.boot.unbind_locks == set()
 
 
@@ -148,19 +148,19 @@ async def test_modesetting_that_would_hang_the_unbind_is_refused(rig):
     node = rig("a10")
     node.machine.override("/sys/module/nvidia_drm/parameters/modeset", "Y\n")
     with pytest.raises(HostError, match="modeset=0"):
-        await node.vendor.release(node.site, node.function())
+        await node.vendor.release(node.context, node.function())
     assert node.machine.journal == []
     node.machine.override("/sys/module/nvidia/version", "580.105.08\n")
-    await node.vendor.release(node.site, node.function())
+    await node.vendor.release(node.context, node.function())
     assert users(node, 0) == []
 
 
 async def test_with_no_driver_there_is_nothing_to_do(rig):
     node = container(rig, None)
     assert installation(node) == Installation()
-    await node.vendor.release(node.site, node.function())
-    await node.vendor.adopt(node.site, node.function())
-    await node.vendor.clear(node.site)
+    await node.vendor.release(node.context, node.function())
+    await node.vendor.adopt(node.context, node.function())
+    await node.vendor.clear(node.context)
     assert node.machine.journal == []
 
 
@@ -171,9 +171,9 @@ async def test_libraries_are_found_where_talos_has_them(rig):
             f"{theirs}/{name}", node.machine.tree.lookup(f"{usual}/{name}", follow=False)[1]
         )
     node.machine.override(usual, None)
-    survey = await node.survey()
-    [gpu] = survey.gpus
-    access = survey.shared + gpu.devices[0].access
+    discovery = await node.discover()
+    [gpu] = discovery.gpus
+    access = discovery.common_edits + gpu.devices[0].edits
     assert {each.rpartition("/")[0] for each in access.view().libraries.values()} == {theirs}
     assert (await node.vendor.probe(node.host, gpu, gpu.devices[0], access, "compute")).passed
 
@@ -192,5 +192,5 @@ async def test_libraries_are_found_where_talos_has_them(rig):
 async def test_an_nvidia_module_that_does_not_scrub_is_warned_of(rig, line, named):
     node = rig("t4")
     node.machine.override("/proc/driver/nvidia/params", f"ModifyDeviceFiles: 1\n{line}\n")
-    warnings = (await node.survey()).warnings
+    warnings = (await node.discover()).warnings
     assert [named in each for each in warnings] == [True] * bool(named)

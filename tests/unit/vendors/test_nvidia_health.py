@@ -37,13 +37,13 @@ def test_a_gpu_is_out_only_if_it_needs_something(state, chip, divided, reason):
 
 
 async def problems(node):
-    return [gpu.problem and gpu.problem.reason for gpu in (await node.survey()).gpus]
+    return [gpu.problem and gpu.problem.reason for gpu in (await node.discover()).gpus]
 
 
 async def probe(node):
-    survey = await node.survey()
-    gpu = survey.gpus[0]
-    access = survey.shared + gpu.devices[0].access
+    discovery = await node.discover()
+    gpu = discovery.gpus[0]
+    access = discovery.common_edits + gpu.devices[0].edits
     return await node.vendor.probe(node.host, gpu, gpu.devices[0], access, "compute")
 
 
@@ -56,7 +56,7 @@ async def test_an_ecc_error_takes_one_gpu_out_until_it_is_reset(rig, model):
     assert await problems(node) == [ECC, None]
     assert (await node.gpu()).devices == before.devices
     assert "ECC_UNCORRECTABLE" in (await probe(node)).message
-    await node.vendor.reset(node.site, await node.gpu())
+    await node.vendor.reset(node.context, await node.gpu())
     assert await problems(node) == [None, None]
     assert (await probe(node)).passed
 
@@ -64,7 +64,7 @@ async def test_an_ecc_error_takes_one_gpu_out_until_it_is_reset(rig, model):
 async def test_a_failed_remap_outlasts_a_reset(rig):
     node = rig("l40s")
     node.machine.fault("remap-failed", 0)
-    await node.vendor.reset(node.site, await node.gpu())
+    await node.vendor.reset(node.context, await node.gpu())
     assert await problems(node) == ["RowRemapFailed"]
 
 
@@ -100,13 +100,13 @@ async def test_only_a_host_with_switches_waits_for_its_fabric(rig):
 
 async def test_the_administrator_is_told_while_persistence_mode_is_off(rig):
     node = rig("t4:2")
-    assert (await node.survey()).warnings == ()
+    assert (await node.discover()).warnings == ()
     await node.host.execute(["nvidia-smi", "-i", "1", "-pm", "0"], deadline=5)
-    [warning] = (await node.survey()).warnings
+    [warning] = (await node.discover()).warnings
     assert warning.startswith("persistence mode is off on 1 of the NVIDIA GPUs")
     await node.host.execute(warning.split("`")[1].split(), deadline=5)
-    assert (await node.survey()).warnings == ()
-    assert (await rig("t4,driver=vgpu").survey()).warnings == ()
+    assert (await node.discover()).warnings == ()
+    assert (await rig("t4,driver=vgpu").discover()).warnings == ()
 
 
 @pytest.mark.parametrize(
@@ -164,16 +164,16 @@ def test_old_gpus_are_reset_with_their_nvlink_peers(gpus, others):
 
 def with_rdma(rig, hardware, **options):
     node = rig(hardware)
-    node.site = replace(node.site, rdma=Rdma(enabled=True, **options))
+    node.context = replace(node.context, rdma=Rdma(enabled=True, **options))
     return node
 
 
 async def test_peer_memory_is_part_of_the_verdict_and_is_mended(rig):
     node = with_rdma(rig, "a100,rdma=host", use_host_mofed=True)
-    before, problem = node.glance(), (await node.gpu()).problem
+    before, problem = node.poll(), (await node.gpu()).problem
     assert (problem.result, problem.reason) == ("CouldNotCheck", "PeerMemoryMissing")
-    await node.vendor.mend(node.site, node.functions())
-    assert node.glance() != before
+    await node.vendor.mend_nodes(node.context, node.functions())
+    assert node.poll() != before
     assert await problems(node) == [None]
 
 
@@ -193,7 +193,7 @@ async def test_dma_buf_does_without_the_module_where_it_can(rig, hardware, metho
     node.machine.override("/proc/driver/nvidia/version", text)
     problem = (await node.gpu()).problem
     assert obstacle in problem.message if obstacle else problem is None
-    await node.vendor.mend(node.site, node.functions())
+    await node.vendor.mend_nodes(node.context, node.functions())
     assert ("nvidia_peermem" in node.machine.boot.modules) == (method == "peermem")
 
 
@@ -202,12 +202,12 @@ async def test_dma_buf_does_without_the_module_where_it_can(rig, hardware, metho
 )
 async def test_a_driver_container_awaits_the_network_driver(rig, source, named):
     node = with_rdma(rig, f"a100,driver=container,rdma={source}", use_host_mofed=source == "host")
-    assert node.vendor.installation(node.site).awaits == ""
+    assert node.vendor.installation(node.context).awaits == ""
     node.machine.fault("network-driver-late")
-    assert named in node.vendor.installation(node.site).awaits
-    assert node.vendor.installation(replace(node.site, rdma=Rdma())).awaits == ""
+    assert named in node.vendor.installation(node.context).awaits
+    assert node.vendor.installation(replace(node.context, rdma=Rdma())).awaits == ""
     node.machine.start_driver("compute")
-    await node.vendor.mend(node.site, node.functions())
+    await node.vendor.mend_nodes(node.context, node.functions())
     assert "nvidia_peermem" not in node.machine.boot.modules
 
 
@@ -217,4 +217,4 @@ def test_without_a_network_card_no_network_driver_is_awaited(rig):
         path = node.host.resolve(f"/sys/bus/pci/devices/{address}/vendor")
         if node.host.text(path) == "0x15b3":
             node.machine.override(path, "0x8086\n")
-    assert node.vendor.installation(node.site).awaits == ""
+    assert node.vendor.installation(node.context).awaits == ""

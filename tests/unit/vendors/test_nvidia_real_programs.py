@@ -15,8 +15,8 @@ from gpusteward.host.base import HostError
 from gpusteward.host.launch import Command, LocalLauncher
 from gpusteward.host.local import LocalHost
 from gpusteward.host.native import View
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver, mps, mps_operand, smi
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.tools import simulator
 from gpusteward_lab.tools.cache import Cache, default_root
 from tests.mps import end, hurry
@@ -130,16 +130,16 @@ def gcc():
 def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
     """Return a function that gives a site whose real nvidia-smi gets this status from NVML."""
 
-    def site(status):
+    def context(status):
         source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / driver.NVML
         compiler = [gcc, "-shared", "-fPIC", f"-DSTATUS={status}"]
         subprocess.run([*compiler, source, "-o", library], check=True)
         env = {"PATH": str(real_nvidia.program("nvidia-smi").parent)}
         setting = "/", env | {"LD_LIBRARY_PATH": str(tmp_path)}
         monkeypatch.setattr(driver, "program_setting", lambda *_: setting)
-        return Site(LocalHost(Path("/")), str(tmp_path))
+        return HostContext(LocalHost(Path("/")), str(tmp_path))
 
-    return site
+    return context
 
 
 @pytest.mark.parametrize(
@@ -153,26 +153,26 @@ def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
 async def test_a_refusal_of_the_real_nvidia_smi_is_an_error_with_its_cause(
     refusing, words, refusal
 ):
-    site = refusing(NOT_SUPPORTED)
-    assert (await driver.smi(site, ADDRESS, *words)).endswith("All done.\n")  # and status 0
+    context = refusing(NOT_SUPPORTED)
+    assert (await driver.smi(context, ADDRESS, *words)).endswith("All done.\n")  # and status 0
     with pytest.raises(smi.RefusedError, match=f"failed: {refusal} for .*: Not Supported$"):
-        await smi.change(site, ADDRESS, *words)
+        await smi.change(context, ADDRESS, *words)
 
-    site = refusing(NO_PERMISSION)
+    context = refusing(NO_PERMISSION)
     with pytest.raises(HostError, match="failed: Terminating early"):
-        await driver.smi(site, ADDRESS, *words)
+        await driver.smi(context, ADDRESS, *words)
     with pytest.raises(smi.RefusedError, match=f"{refusal} for .*: Insufficient Permissions$"):
-        await smi.change(site, ADDRESS, *words)
+        await smi.change(context, ADDRESS, *words)
 
 
 async def test_a_setting_that_the_real_nvidia_smi_claims_to_have_made_is_read_back(refusing):
-    site = refusing(SUCCESS)
+    context = refusing(SUCCESS)
     with pytest.raises(smi.RefusedError, match="compute mode is DEFAULT, not EXCLUSIVE_PROCESS"):
-        await smi.set_compute_mode(site, ADDRESS, "EXCLUSIVE_PROCESS")
+        await smi.set_compute_mode(context, ADDRESS, "EXCLUSIVE_PROCESS")
     with pytest.raises(smi.RefusedError, match="persistence mode is ENABLED, not DISABLED"):
-        await smi.set_persistence(site, ADDRESS, on=False)
-    await smi.set_compute_mode(site, ADDRESS, "DEFAULT")
-    await smi.set_persistence(site, ADDRESS, on=True)
+        await smi.set_persistence(context, ADDRESS, on=False)
+    await smi.set_compute_mode(context, ADDRESS, "DEFAULT")
+    await smi.set_persistence(context, ADDRESS, on=True)
 
 
 async def test_a_pending_mig_mode_is_no_refusal_of_the_real_nvidia_smi(refusing):

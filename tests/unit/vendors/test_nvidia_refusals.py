@@ -33,9 +33,9 @@ async def test_a_gpu_that_refuses_mig_mode_is_neither_reset_nor_rebooted(rig, ha
 async def test_mps_does_not_start_without_exclusive_mode(rig):
     node = rig("t4")
     node.machine.fault("mode-refused")
-    survey = await node.survey()
+    discovery = await node.discover()
     with pytest.raises(HostError, match=r"Unable to set the compute mode .*: Not Supported$"):
-        await node.vendor.start_daemon(node.site, survey.gpus[0], survey.shared, 2)
+        await node.vendor.start_daemon(node.context, discovery.gpus[0], discovery.common_edits, 2)
     assert (await node.gpu()).daemon is None
 
 
@@ -85,7 +85,7 @@ async def test_a_gpu_that_would_forget_its_mode_is_not_rebooted_for_it(rig):
 async def test_an_a100_is_reset_beside_fabric_manager(rig):
     node = rig("a100:8")
     node.machine.start_process("nv-fabricmanager", *range(8))
-    await node.vendor.reset(node.site, await node.gpu())
+    await node.vendor.reset(node.context, await node.gpu())
     assert node.machine.boot.resets == {node.function().address: 1}
 
 
@@ -93,7 +93,7 @@ async def test_without_fabric_manager_no_other_gpu_is_reset_and_the_cause_is_nam
     node = rig("a100:8")
     gpu = await node.gpu()
     node.machine.fault("fabric-down")
-    reboots, message = await failure(node.vendor.reset(node.site, gpu))
+    reboots, message = await failure(node.vendor.reset(node.context, gpu))
     assert "only while Fabric Manager runs" in message
     assert (reboots, node.machine.boot.resets) == (False, {})
 
@@ -102,4 +102,4 @@ async def test_a_gpu_that_a_daemon_of_the_driver_holds_is_still_not_unbound(rig)
     node = rig("a100")
     node.machine.start_process("nv-fabricmanager", 0)
     with pytest.raises(HostError, match="is open in nv-fabricmanage"):
-        await node.vendor.release(node.site, node.function())
+        await node.vendor.release(node.context, node.function())

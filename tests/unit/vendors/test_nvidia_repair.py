@@ -9,8 +9,8 @@ from gpusteward.api.mig import Mig
 from gpusteward.host import modules
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import node_numbers
-from gpusteward.vendors.model import Node
 from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.types import DeviceNode
 from gpusteward_lab.hardware import nvidia_driver
 
 ROOT = "/run/nvidia/driver"
@@ -31,18 +31,18 @@ def rig(rig):
 
 
 async def mend(node):
-    await node.vendor.mend(node.site, node.functions())
+    await node.vendor.mend_nodes(node.context, node.functions())
 
 
 async def reset(node):
-    await node.vendor.reset(node.site, await node.gpu())
+    await node.vendor.reset(node.context, await node.gpu())
 
 
 async def divide(node, devices):
     step = Step(
         "Partition", "", "nvidia", (node.function().address,), True, mig=Mig(devices=devices)
     )
-    await node.vendor.partition(node.site, step)
+    await node.vendor.partition(node.context, step)
 
 
 def mode_of(node, path):
@@ -74,9 +74,9 @@ async def test_a_breakage_is_mended_without_nvml_and_only_once(rig, hardware, fa
 @pytest.mark.parametrize("name", ["nvidiactl", "nvidia0", "nvidia-modeset", "nvidia-uvm-tools"])
 async def test_a_node_that_a_container_lost_is_missed_and_made_in_its_root(rig, name):
     node, path = rig(CONTAINER), f"{ROOT}/dev/{name}"
-    before, numbers = await node.survey(), node_numbers(node.host, path)
+    before, numbers = await node.discover(), node_numbers(node.host, path)
     node.host.remove_file(path)
-    assert (await node.survey()).shared.nodes == before.shared.nodes
+    assert (await node.discover()).common_edits.nodes == before.common_edits.nodes
     await mend(node)
     assert [each.data for each in node.machine.journal] == ["{} c {} {}".format(path, *numbers)]
 
@@ -99,7 +99,7 @@ async def test_capability_nodes_get_their_own_modes(rig):
         node.host.remove_file(f"{folder}/{name}")
     await mend(node)
     assert {name: mode_of(node, f"{folder}/{name}") for name in before} == before
-    assert [each.mode for each in (await node.gpu()).devices[0].access.nodes] == [
+    assert [each.mode for each in (await node.gpu()).devices[0].edits.nodes] == [
         0o666,
         0o444,
         0o444,
@@ -109,7 +109,7 @@ async def test_capability_nodes_get_their_own_modes(rig):
 async def test_the_modules_mode_and_owner_are_kept(rig):
     node, commands = rig("a10"), []
     node.machine.override(PARAMS, "ModifyDeviceFiles: 1\nDeviceFileGID: 44\nDeviceFileMode: 432\n")
-    assert {each.mode for each in (await node.survey()).shared.nodes} == {0o660}
+    assert {each.mode for each in (await node.discover()).common_edits.nodes} == {0o660}
     chmod(node, "/dev/nvidiactl", 0o660)
     node.host.remove_file("/dev/nvidia0")
 
@@ -135,14 +135,14 @@ async def test_nodes_that_the_administrator_makes_are_left_to_them(rig):
 
 
 def test_a_nodes_mode_leaves_stored_fingerprints_valid():
-    assert repr(Node("k", "p", "s", (1, 2), 0o666)) == (
+    assert repr(DeviceNode("k", "p", "s", (1, 2), 0o666)) == (
         "Node(key='k', path='p', source='s', numbers=(1, 2))"
     )
 
 
 async def test_a_hosts_driver_that_was_never_loaded_is(rig):
     node = rig("a10")
-    await node.vendor.release(node.site, node.function())
+    await node.vendor.release(node.context, node.function())
     for name in ("nvidia_uvm", "nvidia_drm", "nvidia_modeset", "nvidia"):
         await modules.unload(node.host, name)
     assert not node.machine.usable(0)
@@ -191,53 +191,53 @@ async def test_a_vgpu_driver_needs_no_uvm(rig):
 @pytest.mark.parametrize(("hardware", "folder"), [("a10", ".."), (CONTAINER, f"{ROOT}/dev")])
 async def test_each_node_gets_its_link_and_is_then_only_read(rig, hardware, folder):
     node = rig(hardware)
-    survey = await node.survey()
-    nodes = survey.shared.nodes + survey.gpus[0].nodes
+    discovery = await node.discover()
+    nodes = discovery.common_edits.nodes + discovery.gpus[0].nodes
     links = ["/dev/char/{}:{}".format(*each.numbers) for each in nodes]
     for link in links:
         node.host.make_link(link, "../gone")
     node.host.remove_file(links[0])
-    assert len(node.vendor.link_nodes(node.host, nodes, write=False)) == len(nodes)
-    assert node.vendor.link_nodes(node.host, nodes, write=True) == []
+    assert len(node.vendor.dev_char_links(node.host, nodes, write=False)) == len(nodes)
+    assert node.vendor.dev_char_links(node.host, nodes, write=True) == []
     assert node.host.read_link(links[0]) == f"{folder}/nvidiactl"
     assert [node.host.resolve(link) for link in links] == [each.source for each in nodes]
     node.host.lstat = node.host.make_link = None
-    assert node.vendor.link_nodes(node.host, nodes, write=True) == []
+    assert node.vendor.dev_char_links(node.host, nodes, write=True) == []
 
 
 def test_a_recreated_container_shows_although_its_modules_stay(rig):
     node = rig(CONTAINER)
     node.machine.start_driver("compute", digest="abc")
-    before, loads = node.glance(), dict(node.machine.boot.modules)
+    before, loads = node.poll(), dict(node.machine.boot.modules)
     pid = node.host.read_bytes("/run/nvidia/nvidia-driver.pid")
-    assert node.glance() == before
+    assert node.poll() == before
     node.machine.start_driver("compute", digest="abc")
     node.host.put_file("/run/nvidia/nvidia-driver.pid", pid)  # as in a PID namespace
     assert node.machine.boot.modules == loads
-    assert node.glance().driver != before.driver
+    assert node.poll().driver != before.driver
 
 
 def test_a_host_drivers_stamp_is_the_one_in_stored_fingerprints(rig):
     node = rig("a10")
-    _, version, found, library = node.glance().driver
-    assert (version, found) == ("550.163.01", driver.find_driver(node.site))
+    _, version, found, library = node.poll().driver
+    assert (version, found) == ("550.163.01", driver.find_driver(node.context))
     assert library.endswith("libcuda.so.550.163.01")
 
 
 async def test_a_digest_counts_only_with_its_module_and_is_cleared_first(rig):
     node = rig(CONTAINER)
     node.machine.start_driver("compute", version="570.1", digest="abc")
-    found = node.vendor.installation(node.site)
+    found = node.vendor.installation(node.context)
     assert (found.version, found.digest, found.root) == ("570.1", "abc", ROOT)
     node.machine.stop_driver()
     assert node.host.find(STATE)
-    assert node.vendor.installation(node.site).digest == ""
+    assert node.vendor.installation(node.context).digest == ""
 
     node.machine.start_driver("compute", digest="abc")
     node.machine.fault("held", 0)
     node.machine.stop_driver(killed=True)
     with pytest.raises(HostError, match="cannot unload"):
-        await node.vendor.clear(node.site)
+        await node.vendor.clear(node.context)
     assert not node.host.find(STATE)
 
 
@@ -281,7 +281,7 @@ async def test_what_no_reset_may_reach_needs_a_reboot(rig, option, why):
     if not option:
         node.machine.fault("off-bus", 0)
     with pytest.raises(RebootNeededError, match=why):
-        await node.vendor.reset(node.site, gpu)
+        await node.vendor.reset(node.context, gpu)
     assert node.machine.journal == []
 
 
@@ -300,7 +300,7 @@ async def test_mig_instances_come_back_after_a_reset(rig, model):
 @pytest.mark.parametrize(("model", "kind"), [("t4", "T4-8Q"), ("l40s", "L40S-24Q")])
 async def test_vgpus_come_back_after_a_reset(rig, model, kind):
     node = rig(f"{model},driver=vgpu")
-    await node.vendor.set_vgpus(node.site, await node.gpu(), {kind: 2})
+    await node.vendor.set_vgpus(node.context, await node.gpu(), {kind: 2})
     before = await node.gpu()
     node.machine.fault("ecc", 0)
     await reset(node)

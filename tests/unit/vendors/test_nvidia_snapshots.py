@@ -5,7 +5,7 @@ from gpusteward.snapshot.take import take
 
 
 async def replayed(node):
-    return await node.vendor.survey(site_of(await take(node.site)), node.functions())
+    return await node.vendor.discover(site_of(await take(node.context)), node.functions())
 
 
 async def test_a_gb10_keeps_the_hosts_memory(rig):
@@ -15,5 +15,5 @@ async def test_a_gb10_keeps_the_hosts_memory(rig):
 
 
 async def test_gpus_that_were_waited_for_until_they_joined_the_fabric_are_healthy(rig):
-    survey = await replayed(rig("b200:2,persistenced=off"))
-    assert [gpu.problem for gpu in survey.gpus] == [None, None]
+    discovery = await replayed(rig("b200:2,persistenced=off"))
+    assert [gpu.problem for gpu in discovery.gpus] == [None, None]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.vendors.abilities import Healer, Incident, Linker
+from gpusteward.vendors.abilities import HealthEvent
 from gpusteward.vendors.nvidia.vendor import Nvidia
 
 ADDRESS = "0000:3b:00.0"
@@ -12,12 +12,11 @@ ACTION = "154, GPU recovery action changed from"
 
 
 def read(rest):
-    return Nvidia().incident(f"NVRM: Xid (PCI:0000:3b:00): {rest}")
+    return Nvidia().parse_log_line(f"NVRM: Xid (PCI:0000:3b:00): {rest}")
 
 
 def test_nvidia_heals_and_links():
-    assert isinstance(Nvidia(), Healer)
-    assert isinstance(Nvidia(), Linker)
+    assert Nvidia().repairer is not None
 
 
 @pytest.mark.parametrize("code", [13, 31, 43, 45, 68, 109])
@@ -75,8 +74,8 @@ FORMATS = {
 @pytest.mark.parametrize(("rest", "where"), FORMATS.items())
 def test_every_format_gives_the_gpu_and_the_process(rest, where):
     message = f"XID 31 (GPU memory page fault){where}"
-    expected = Incident(ADDRESS, "application", "ApplicationXID", message)
-    assert Nvidia().incident(f"NVRM: Xid {rest}") == expected
+    expected = HealthEvent(ADDRESS, "application", "ApplicationXID", message)
+    assert Nvidia().parse_log_line(f"NVRM: Xid {rest}") == expected
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,7 @@ def test_every_format_gives_the_gpu_and_the_process(rest, where):
     ],
 )
 def test_falling_off_the_bus_is_fatal_without_a_code_too(line):
-    found = Nvidia().incident(line)
+    found = Nvidia().parse_log_line(line)
     assert (found.address, found.severity, found.reason) == (ADDRESS, "fatal", "OffBus")
 
 
@@ -105,4 +104,4 @@ def test_falling_off_the_bus_is_fatal_without_a_code_too(line):
     ],
 )
 def test_other_lines_are_no_incidents(line):
-    assert Nvidia().incident(line) is None
+    assert Nvidia().parse_log_line(line) is None

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gpusteward.vendors import headroom
-from gpusteward.vendors.headroom import MemoryUse
+from gpusteward.vendors.common import free_memory
+from gpusteward.vendors.common.free_memory import MemoryUse
 from gpusteward.vendors.nvidia import usage
 from gpusteward_lab.hardware.abi import devices
 from gpusteward_lab.hardware.abi.cuda import Cuda
@@ -19,17 +19,17 @@ RAN, DEFERRED = ("Pass", "compute", (), 1), ("Pass", "driver", ("compute",), 0)
 
 async def probe(node, index=0):
     """Return the verdict on one of the first GPU's devices, and whether any kernel was launched."""
-    survey, before = await node.survey(), node.machine.launches[0]
-    gpu = survey.gpus[0]
+    discovery, before = await node.discover(), node.machine.launches[0]
+    gpu = discovery.gpus[0]
     device = gpu.devices[index]
     found = await node.vendor.probe(
-        node.host, gpu, device, survey.shared + device.access, "compute"
+        node.host, gpu, device, discovery.common_edits + device.edits, "compute"
     )
     return found.result, found.depth, found.deferred, int(node.machine.launches[0] > before)
 
 
 async def start_tenant(node, memory, index=0):
-    paths = (each.source for each in (await node.gpu()).devices[index].access.nodes)
+    paths = (each.source for each in (await node.gpu()).devices[index].edits.nodes)
     return node.machine.start_process("tenant", *paths, memory=memory)
 
 
@@ -43,7 +43,7 @@ async def start_tenant(node, memory, index=0):
     ],
 )
 def test_tenants_can_double_their_memory_beside_a_probe(used, free, spares):
-    assert (not headroom.shortage(MemoryUse(used, free))) == spares
+    assert (not free_memory.shortage(MemoryUse(used, free))) == spares
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import tarfile
 from gpusteward.agent.prefer import prefer
 from gpusteward.agent.standalone import discover
 from gpusteward.host.local import LocalHost
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests.support import real_file
@@ -42,7 +42,7 @@ async def host_around(capture, root, mode=None):
             (folder / "driver").symlink_to("../../drivers/amdgpu")
         write(folder / f"drm/card{minor - 128}/dev", f"226:{minor - 128}")
         write(folder / f"drm/renderD{minor}/dev", f"226:{minor}")
-    picture = await discover(Site(LocalHost(root), "/run/nvidia/driver"))
+    picture = await discover(HostContext(LocalHost(root), "/run/nvidia/driver"))
     return picture, {first_nodes[card.gpu.function.address]: card.gpu for card in picture.cards}
 
 
@@ -51,7 +51,7 @@ async def test_eight_mi300x_in_cpx_have_63_partitions(tmp_path):
     counts = {gpu.function.address[5:7]: len(gpu.devices) for gpu in gpus.values()}
     assert (len(counts), sum(counts.values()), counts["e5"]) == (8, 63, 7)
     assert (
-        len({device.access.nodes[-1].path for gpu in gpus.values() for device in gpu.devices}) == 63
+        len({device.edits.nodes[-1].path for gpu in gpus.values() for device in gpu.devices}) == 63
     )
     assert [gpu.function.address for gpu in gpus.values() if gpu.shortfall] == ["0000:e5:00.0"]
     assert picture.labels["amd.com/gpu.cu-count"] == "38"
@@ -74,6 +74,8 @@ async def test_eight_h100_get_the_labels_of_gpu_feature_discovery():
     )
     # These two read "unknown" only because the vendor's mock has no sysfs.
     theirs |= {"nvidia.com/gpu.mode": "compute", "nvidia.com/gpu.machine": "Lab-Server"}
-    ours = (await discover(Site(SimulatedHost(Machine("n=h100:8")), "/run/nvidia/driver"))).labels
+    ours = (
+        await discover(HostContext(SimulatedHost(Machine("n=h100:8")), "/run/nvidia/driver"))
+    ).labels
     extra = {"nvidia.com/gpu.present": "true", "gpusteward.io/model.NVIDIA-H100-80GB-HBM3": "8"}
     assert ours == theirs | extra

@@ -16,9 +16,9 @@ from gpusteward.host import ldcache
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.local import LocalHost
 from gpusteward.host.native import View
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import cuda, driver, hooks, nvml
 from gpusteward.vendors.nvidia.layout import GKE_ROOT
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.files import ld_cache
 from tests.nvidia_packages import CURRENT, MULTIARCH
 from tests.nvidia_packages import private_dev as private_dev
@@ -54,12 +54,12 @@ def bare(debian, tmp_path):
 
 
 def site_at(root):
-    return Site(LocalHost(root), "/run/nvidia/driver")
+    return HostContext(LocalHost(root), "/run/nvidia/driver")
 
 
 def access_at(root):
-    site = site_at(root)
-    return driver.shared_access(site.host, driver.find_driver(site))
+    context = site_at(root)
+    return driver.shared_access(context.host, driver.find_driver(context))
 
 
 def install(debian, root, libraries, programs):
@@ -126,8 +126,8 @@ def test_nvidia_smi_finds_nvml_in_a_pod(may_chroot, pod):
 
 def test_with_no_hook_triton_is_told_a_folder_that_has_libcuda(debian, pod):
     """Triton takes this variable's word, and links with libcuda.so.1 or, if older, libcuda.so."""
-    site = site_at(debian)
-    env = dict(hooks.toolkit(site.host, driver.find_driver(site)).env_without_hooks)
+    context = site_at(debian)
+    env = dict(hooks.toolkit(context.host, driver.find_driver(context)).env_without_hooks)
     names = os.listdir(f"{pod}{env['TRITON_LIBCUDA_PATH']}")
     assert {"libcuda.so", "libcuda.so.1"} <= set(names)
 
@@ -141,13 +141,13 @@ def test_ldconfig_takes_a_pods_mounts_with_no_complaint(may_chroot, pod):
 @pytest.mark.parametrize("cache_format", ["new", "compat"])
 async def test_a_driver_is_found_through_the_linker_cache(may_chroot, debian, bare, cache_format):
     install(debian, bare, "/usr/bin/lib64", "/usr/bin")  # as on AKS
-    site = site_at(bare)
-    assert not driver.find_driver(site).folder
+    context = site_at(bare)
+    assert not driver.find_driver(context).folder
     (bare / "etc/ld.so.conf.d/nvidia.conf").write_text("/usr/bin/lib64\n")
     ldconfig(bare, "-c", cache_format)
-    assert driver.find_driver(site).folder == "/usr/bin/lib64"
+    assert driver.find_driver(context).folder == "/usr/bin/lib64"
     with pytest.raises(ProgramFailedError, match=NO_KERNEL_DRIVER):
-        await driver.run(site, "nvidia-smi")
+        await driver.run(context, "nvidia-smi")
 
 
 async def test_nvidia_smi_runs_from_a_root_with_no_c_library(may_chroot, debian, bare):
@@ -213,6 +213,6 @@ async def test_with_no_kernel_driver_no_gpu_is_blamed(real_nvidia):
     view = View(libraries=access_at(real_nvidia.root).view().libraries)
     report = await host.run(nvml.query, [ADDRESS], view, 60)
     assert (report.problem.result, report.problem.reason) == ("CouldNotCheck", "DriverNotReady")
-    finding = await host.run(cuda.probe, cuda.CudaRequest(ADDRESS, "compute"), view, 60)
-    assert finding.result == "CouldNotCheck"
-    assert "cuInit" in finding.message
+    verdict = await host.run(cuda.probe, cuda.CudaRequest(ADDRESS, "compute"), view, 60)
+    assert verdict.result == "CouldNotCheck"
+    assert "cuInit" in verdict.message

@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.host.native import TaskError, TaskTimeoutError
-from gpusteward.vendors import runtimes
+from gpusteward.vendors.common import compute
 from gpusteward_lab.hardware.abi.hip import Hip
 from gpusteward_lab.hardware.abi.library import StatusError
 from gpusteward_lab.hardware.abi.runtime import Runtime
@@ -12,14 +12,14 @@ EVERY_DRIVER = pytest.mark.parametrize("model", ["mi210", "flex-170", "arc-b60"]
 
 
 async def probe(node, depth="compute", index=0):
-    survey = await node.survey()
-    gpu = survey.gpus[index]
-    access = survey.shared + gpu.devices[-1].access
+    discovery = await node.discover()
+    gpu = discovery.gpus[index]
+    access = discovery.common_edits + gpu.devices[-1].edits
     return await node.vendor.probe(node.host, gpu, gpu.devices[-1], access, depth)
 
 
-def outline(finding):
-    return finding.result, finding.depth, finding.reason
+def outline(verdict):
+    return verdict.result, verdict.depth, verdict.reason
 
 
 def crash(*_):
@@ -28,10 +28,10 @@ def crash(*_):
 
 @pytest.mark.parametrize("hardware", ["mi300x:2,partition=cpx", "flex-170:2", "arc-b60:2"])
 async def test_a_kernel_runs_on_that_device_alone_and_pods_get_no_library(rig, hardware):
-    node, plain = rig(f"{hardware},runtime=yes"), await rig(hardware).survey()
-    survey = await node.survey()
-    assert (survey.computes, plain.computes) == (True, False)
-    assert (survey.shared, survey.gpus) == (plain.shared, plain.gpus)
+    node, plain = rig(f"{hardware},runtime=yes"), await rig(hardware).discover()
+    discovery = await node.discover()
+    assert (discovery.computes, plain.computes) == (True, False)
+    assert (discovery.common_edits, discovery.gpus) == (plain.common_edits, plain.gpus)
     assert outline(await probe(node, index=1)) == ("Pass", "compute", "Proven")
     assert [bool(count) for count in node.machine.launches.values()] == [False, True]
 
@@ -46,8 +46,8 @@ async def test_a_gpu_that_answers_but_computes_wrongly_fails(rig, model):
 @EVERY_DRIVER
 async def test_a_held_device_gets_no_kernel(rig, model):
     node = rig(f"{model},runtime=yes")
-    finding = await probe(node, "driver")
-    assert (outline(finding), finding.deferred) == (("Pass", "driver", "Busy"), ("compute",))
+    verdict = await probe(node, "driver")
+    assert (outline(verdict), verdict.deferred) == (("Pass", "driver", "Busy"), ("compute",))
     assert node.machine.launches == {0: 0}
 
 
@@ -68,16 +68,16 @@ UNUSABLE = {
 async def test_a_runtime_that_is_no_use_does_not_cost_the_gpu(rig, model, path, content):
     node = rig(f"{model},runtime=yes")
     node.machine.override(path, content)
-    finding = await probe(node)
-    assert outline(finding) == ("Pass", "driver", "RuntimeUnusable")
-    assert "no kernel was run" in finding.message
-    assert finding.deferred == ("compute",)
+    verdict = await probe(node)
+    assert outline(verdict) == ("Pass", "driver", "RuntimeUnusable")
+    assert "no kernel was run" in verdict.message
+    assert verdict.deferred == ("compute",)
 
 
 async def test_a_loader_without_a_gpu_driver_is_no_runtime(rig):
     node = rig("flex-170,runtime=yes")
     node.machine.override("/lib/x86_64-linux-gnu/libze_intel_gpu.so.1", None)
-    assert not (await node.survey()).computes
+    assert not (await node.discover()).computes
 
 
 @pytest.mark.parametrize("model", ["mi210", "arc-b60"])
@@ -102,7 +102,7 @@ async def test_a_crash_counts_only_once_the_runtime_has_started(rig, monkeypatch
 
 async def test_a_kernel_that_hangs_is_not_the_runtimes_fault(rig, monkeypatch):
     node = rig("mi210,runtime=yes")
-    monkeypatch.setattr(runtimes, "DEADLINE", 0.2)
+    monkeypatch.setattr(compute, "DEADLINE", 0.2)
     monkeypatch.setattr(node.machine, "count_launch", lambda _: node.machine.fault("hang"))
     with pytest.raises(TaskTimeoutError):
         await probe(node)

@@ -10,11 +10,11 @@ import pytest
 
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.vendors.amd.tool import AmdSmi
+from gpusteward.vendors.common.telemetry import MIB, Reading
+from gpusteward.vendors.common.tools import ToolError
 from gpusteward.vendors.intel.tool import XpuSmi
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import tool as nvidia_smi
-from gpusteward.vendors.sensors import MIB, Reading
-from gpusteward.vendors.tools import ToolError
+from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests.nvidia_packages import MULTIARCH
@@ -97,7 +97,7 @@ def tool_that_prints(kind, answers, before=""):
         return before + json.dumps(answers[call], indent=4) + "\n"
 
     host.execute = execute
-    return kind(Site(host, "/run/nvidia/driver"))
+    return kind(HostContext(host, "/run/nvidia/driver"))
 
 
 def with_unit(value, unit):

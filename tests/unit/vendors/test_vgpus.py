@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from gpusteward.host.base import HostError
-from gpusteward.vendors import guests
+from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.nvidia import divide, vgpus
 from gpusteward.vendors.nvidia.mig.backing import is_backed
 from gpusteward.vendors.nvidia.nvml import VgpuType
@@ -21,7 +21,7 @@ each_interface = pytest.mark.parametrize("model", CARDS)
 
 
 async def set_vgpus(node, counts):
-    await node.vendor.set_vgpus(node.site, await node.gpu(), counts)
+    await node.vendor.set_vgpus(node.context, await node.gpu(), counts)
     return await node.gpu()
 
 
@@ -43,29 +43,29 @@ def ids(gpu):
 @each_interface
 async def test_an_undivided_gpu_tells_its_types_and_needs_no_cuda(rig, model):
     node, (half, quarter, *_) = rig(f"{model},driver=vgpu"), CARDS[model]
-    survey = await node.survey()
-    (gpu,) = survey.gpus
-    assert (gpu.mode, gpu.devices, gpu.problem, gpu.layout) == ("vm-vgpu", (), None, "")
+    discovery = await node.discover()
+    (gpu,) = discovery.gpus
+    assert (gpu.driver_mode, gpu.devices, gpu.problem, gpu.layout) == ("vm-vgpu", (), None, "")
     assert (gpu.vgpu_types[half], gpu.vgpu_types[quarter]) == (2, 4)
-    assert (survey.shared.items, survey.toolkit) == ((), None)
-    assert "nvidia.com/gpu.product" in survey.labels
-    assert not [key for key in survey.labels if "cuda" in key]
+    assert (discovery.common_edits.items, discovery.toolkit) == ((), None)
+    assert "nvidia.com/gpu.product" in discovery.labels
+    assert not [key for key in discovery.labels if "cuda" in key]
     assert node.machine.journal == []
 
 
 @each_interface
 async def test_vgpus_are_made_named_proven_and_made_only_once(rig, model):
     node, (half, _, resource, selector) = rig(f"{model}:2,driver=vgpu"), CARDS[model]
-    before = node.glance()
+    before = node.poll()
     gpu = await set_vgpus(node, {half: 2})
     assert (gpu.layout, gpu.problem, len(ids(gpu))) == (f"2 x {half}", None, 2)
     assert gpu.vgpu_types[half] == 2  # although sysfs now lists none
     for device in gpu.devices:
-        guest = device.guest
+        guest = device.vfio
         assert (device.resource, guest.selector, guest.vgpu_type) == (resource, selector, half)
         assert (guest.address, guest.mediated) == (device.id, model != "l40s")
-        assert (await guests.probe(node.host, device)).passed
-    changed = [key for key, each in node.glance().layouts.items() if each != before.layouts[key]]
+        assert (await vm_devices.probe(node.host, device)).passed
+    changed = [key for key, each in node.poll().layouts.items() if each != before.layouts[key]]
     assert changed == [gpu.function.address]
 
     writes = node.machine.journal

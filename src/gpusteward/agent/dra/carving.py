@@ -10,7 +10,7 @@ from gpusteward.agent.dra.wares import EMPTYING, Ware, fit
 from gpusteward.agent.picture import Card
 from gpusteward.api.change import Step
 from gpusteward.vendors import reasons
-from gpusteward.vendors.model import Shape
+from gpusteward.vendors.types import Placement
 
 
 def carvings(wares: Collection[Ware], wanted: Collection[str]) -> Iterator[Step]:
@@ -24,7 +24,9 @@ def carvings(wares: Collection[Ware], wanted: Collection[str]) -> Iterator[Step]
         # Any other reason to withhold it means that another plugin's pods may be on it.
         if own[0].withheld not in ("", EMPTYING) or (problem and problem.reason != reasons.VACANT):
             continue
-        places = sorted((each.place for each in _shapes(own, wanted)), key=lambda each: each.start)
+        places = sorted(
+            (each.partition for each in _shapes(own, wanted)), key=lambda each: each.start
+        )
         present = [(each.profile, each.start, bool(each.device)) for each in card.gpu.slices]
         if present != [(each.profile, each.start, True) for each in places]:
             what = ", ".join(f"{each.profile} at {each.start}" for each in places)
@@ -40,13 +42,13 @@ def unclaimed(wares: Collection[Ware], claimed: Collection[str]) -> Iterator[str
     for ware in wares:
         verdict = ware.gpu_finding
         if ware.shape and ware.name not in claimed and verdict and verdict.passed:
-            place = ware.shape.place
+            place = ware.shape.partition
             present = {(each.profile, each.start) for each in ware.card.gpu.slices}
             if (place.profile, place.start) in present:
                 yield ware.name
 
 
-def _shapes(own: Sequence[Ware], wanted: Collection[str]) -> list[Shape]:
+def _shapes(own: Sequence[Ware], wanted: Collection[str]) -> list[Placement]:
     card, verdict = own[0].card, own[0].gpu_finding
     may_make = not (own[0].withheld or card.subjects[0].problem)
     claimed = [each for each in own if each.name in wanted and (each.device or may_make)]
@@ -57,6 +59,6 @@ def _shapes(own: Sequence[Ware], wanted: Collection[str]) -> list[Shape]:
     return shapes
 
 
-def _trial(card: Card, beside: Sequence[Shape]) -> list[Shape]:
+def _trial(card: Card, beside: Sequence[Placement]) -> list[Placement]:
     """A kernel can only run on a partition, so the largest that fits is made to prove the GPU."""
-    return [each for each in card.gpu.shapes if fit(card, [*beside, each])][-1:]
+    return [each for each in card.gpu.placements if fit(card, [*beside, each])][-1:]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.layout import DRA, PLUGIN, Allocation
 from gpusteward.api.node import DraSupport, GPUStatus
 from gpusteward.api.profile import Rule
@@ -18,8 +18,8 @@ class Unmet(NamedTuple):
     message: str
 
 
-def asks_for_dra(purpose: Purpose) -> bool:
-    return purpose.default_allocation == DRA or DRA in map(named_by, purpose.rules)
+def asks_for_dra(desired: DesiredConfig) -> bool:
+    return desired.default_allocation == DRA or DRA in map(named_by, desired.rules)
 
 
 def asks_on_demand(rule: Rule) -> bool:

@@ -14,10 +14,10 @@ from gpusteward.agent.picture import Card, Picture
 from gpusteward.agent.plan import proof_of
 from gpusteward.agent.replicas import replica_id
 from gpusteward.api.profile import MAX_REPLICAS
-from gpusteward.kubelet.podresources import Holder, KubeletView, Use
+from gpusteward.kubelet.podresources import ClaimUse, Holder, KubeletView
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding
-from gpusteward.vendors.model import Device
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.types import Device
 
 
 class Obstacle(NamedTuple):
@@ -27,7 +27,7 @@ class Obstacle(NamedTuple):
     checked: bool = False  # it is the device's own trouble, and not a driver that is starting
 
 
-def shown_claims(uses: Sequence[Use], boot_id: str) -> list[Claim]:
+def shown_claims(uses: Sequence[ClaimUse], boot_id: str) -> list[Claim]:
     """Return as much as the kubelet knows of the claims that it has had prepared."""
     shown = {use.claim: sorted(use.devices) for use in uses if use.devices}
     return [
@@ -62,15 +62,15 @@ def _claimed(
     claims: Sequence[Claim], picture: Picture
 ) -> Iterator[tuple[Claim, Pick, Card, Device]]:
     devices = [(card, each) for card in picture.cards for each in card.gpu.devices if claims]
-    by_name = {name_of(card, each): (card, each) for card, each in devices if each.access.nodes}
-    remembered = {each.id: (card, each) for card, each in devices if not each.access.nodes}
+    by_name = {name_of(card, each): (card, each) for card, each in devices if each.edits.nodes}
+    remembered = {each.id: (card, each) for card, each in devices if not each.edits.nodes}
     for claim in claims:
         for pick in claim.picks:
             if found := by_name.get(pick.name) or remembered.get(pick.id):
                 yield claim, pick, *found
 
 
-def _holders(claim: Claim, uses: Sequence[Use]) -> list[Holder]:
+def _holders(claim: Claim, uses: Sequence[ClaimUse]) -> list[Holder]:
     """The kubelet leaves out init containers, and pods that have ended."""
     resource = f"resourceclaim/{claim.key.partition('/')[2]}"
     shown = [Holder(resource, use.pod, use.container) for use in uses if use.claim == claim.key]
@@ -135,12 +135,12 @@ class Shop:
         ware, name = self.wares.get(pick.name), pick.name
         if ware is None or ware.pool != pick.pool:
             return self._missing(name)
-        for finding in (ware.finding, ware.gpu_finding):
-            if finding and not finding.passed:
-                settled, message = self._is_settled(ware.card), finding.message
-                lasting = settled and _is_final(finding)
+        for verdict in (ware.verdict, ware.gpu_finding):
+            if verdict and not verdict.passed:
+                settled, message = self._is_settled(ware.card), verdict.message
+                lasting = settled and _is_final(verdict)
                 return Obstacle(
-                    f"{name} cannot be used: {message}", lasting, settled, finding.reason in STUCK
+                    f"{name} cannot be used: {message}", lasting, settled, verdict.reason in STUCK
                 )
         if ware.withheld and not prepared:
             return Obstacle(f"{name} cannot be used yet: {ware.withheld}")
@@ -153,7 +153,7 @@ class Shop:
     def _missing(self, name: str) -> Obstacle:
         card = next((each for each in self.picture.cards if name.startswith(prefix(each))), None)
         proofs = [proof_of(each, self.proofs) for each in (card.subjects if card else ())]
-        failed = [each.finding for each in proofs if each and not each.finding.passed]
+        failed = [each.verdict for each in proofs if each and not each.verdict.passed]
         settled = self._is_settled(card) and all(proofs)
         lasting = settled and all(map(_is_final, failed))
         why = f": {failed[0].message}" if failed else ""
@@ -164,5 +164,5 @@ class Shop:
         return self.current and not (card.address in self.changing if card else self.changing)
 
 
-def _is_final(finding: Finding) -> bool:
-    return finding.result == "Fault" or finding.reason in (reasons.DRAINED, reasons.VACANT)
+def _is_final(verdict: CheckResult) -> bool:
+    return verdict.result == "Fault" or verdict.reason in (reasons.DRAINED, reasons.VACANT)

@@ -18,7 +18,7 @@ from gpusteward.agent.picture import Picture
 from gpusteward.agent.plan import is_fresh, proof_of
 from gpusteward.kube.api import ApiError
 from gpusteward.kubelet.dra import ClaimRef, Prepared, PrepareError
-from gpusteward.kubelet.podresources import Use
+from gpusteward.kubelet.podresources import ClaimUse
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class ClaimDesk:
             if not is_fresh(proof_of(subject, proofs), request.free_since, self._interval)
         }
 
-    def adopt(self, uses: Sequence[Use], boot_id: str) -> None:
+    def adopt(self, uses: Sequence[ClaimUse], boot_id: str) -> None:
         """Take the kubelet's word for the claims whose records have been lost."""
         known = {each.key for each in self.records.values()}
         self.records |= {e.key: e for e in shown_claims(uses, boot_id) if e.key not in known}

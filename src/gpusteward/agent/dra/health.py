@@ -7,7 +7,7 @@ from gpusteward.agent.dra.wares import prefix
 from gpusteward.agent.memory import Claim
 from gpusteward.agent.plan import proof_of
 from gpusteward.kubelet.health import DeviceHealth
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
 
 def claimed_health(claims: Iterable[Claim], shop: Shop) -> list[DeviceHealth]:
@@ -17,8 +17,8 @@ def claimed_health(claims: Iterable[Claim], shop: Shop) -> list[DeviceHealth]:
 
 def _health(pool: str, name: str, shop: Shop) -> DeviceHealth:
     """Only a fault makes a device unhealthy. One that is being emptied for a change still works."""
-    failures = [finding for finding in _findings(name, shop) if finding and not finding.passed]
-    if fault := next((finding for finding in failures if finding.result == "Fault"), None):
+    failures = [verdict for verdict in _findings(name, shop) if verdict and not verdict.passed]
+    if fault := next((verdict for verdict in failures if verdict.result == "Fault"), None):
         return DeviceHealth(pool, name, False, fault.message)
     if failures:
         return DeviceHealth(pool, name, None, failures[0].message)
@@ -27,10 +27,10 @@ def _health(pool: str, name: str, shop: Shop) -> DeviceHealth:
     return DeviceHealth(pool, name, None, "it is not proven yet")
 
 
-def _findings(name: str, shop: Shop) -> list[Finding | None]:
+def _findings(name: str, shop: Shop) -> list[CheckResult | None]:
     """A device that has gone, as when its GPU fell off the bus, has the verdicts of that GPU."""
     if ware := shop.wares.get(name):
-        return [ware.finding, ware.gpu_finding]
+        return [ware.verdict, ware.gpu_finding]
     cards = (card for card in shop.picture.cards if name.startswith(prefix(card)))
     proofs = (proof_of(subject, shop.proofs) for card in cards for subject in card.subjects)
-    return [proof.finding for proof in proofs if proof]
+    return [proof.verdict for proof in proofs if proof]

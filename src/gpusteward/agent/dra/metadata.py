@@ -30,7 +30,7 @@ def metadata_device(claim: Claim, request: str) -> str:
 
 
 def is_for_vm(ware: Ware | None) -> bool:
-    return bool(ware and ware.device and ware.device.guest)
+    return bool(ware and ware.device and ware.device.vfio)
 
 
 @dataclass(frozen=True)

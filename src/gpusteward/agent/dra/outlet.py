@@ -23,14 +23,14 @@ from gpusteward.agent.memory import Memory
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.picture import Picture
 from gpusteward.agent.turn import Wait
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.names import KUBELET_UNREACHABLE
 from gpusteward.api.node import DraSupport
-from gpusteward.backoff import backoff
 from gpusteward.kube.api import ApiError
 from gpusteward.kubelet.dra import DraPlugin
 from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.retry import RetryPolicy
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class DraOutlet:
         self._wake = wake
         self._plugin = DraPlugin(options.registry_dir, self.desk, wake)
         self._metadata = MetadataFiles(options.state_dir / "metadata", options.cdi_dir)
-        self._purpose = Purpose()
+        self._purpose = DesiredConfig()
         self._needed = asyncio.Event()
         self._kubelet = KubeletView(silent="it has not been asked")
         self._has_adopted = False
@@ -73,12 +73,12 @@ class DraOutlet:
         if self.support:
             self._needed.set()
 
-    def can_follow(self, purpose: Purpose) -> bool:
+    def can_follow(self, desired: DesiredConfig) -> bool:
         """A request for DRA waits until it is known what the API server supports."""
-        self._purpose = purpose
-        if asks_for_dra(purpose):
+        self._purpose = desired
+        if asks_for_dra(desired):
             self._needed.set()
-        return self.support is not None or not asks_for_dra(purpose)
+        return self.support is not None or not asks_for_dra(desired)
 
     async def run(self) -> None:
         await self._needed.wait()
@@ -186,10 +186,10 @@ class DraOutlet:
 
     def _lacks_something(self) -> bool:
         """Only what is asked for counts, or a settled node would go on making dry runs."""
-        support, purpose = self.support or DraSupport(), self._purpose
+        support, desired = self.support or DraSupport(), self._purpose
         if support.obstacle:
-            return asks_for_dra(purpose)
-        return bool(support.on_demand_obstacle) and any(map(asks_on_demand, purpose.rules))
+            return asks_for_dra(desired)
+        return bool(support.on_demand_obstacle) and any(map(asks_on_demand, desired.rules))
 
     def support_with(self, cdi_obstacle: str) -> DraSupport | None:
         """Add what the node lacks to what the cluster does."""
@@ -205,7 +205,7 @@ class DraOutlet:
                 if error.code and failures >= _TRIES and self.support is None:
                     self.support = refused(error)  # or the node would serve nothing meanwhile
                     self._wake()
-                await asyncio.sleep(backoff(failures, 0.2, POLL))
+                await asyncio.sleep(RetryPolicy(0.2, POLL).delay(failures))
             else:
                 self._in_use = self._in_use or not self.support.obstacle
                 self._wake()

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpusteward.agent.dra.wares import Ware, label, place_of
 from gpusteward.agent.picture import Card
-from gpusteward.api.node import Description
+from gpusteward.api.node import LayoutCapabilities
 
 Json = dict[str, Any]
 
@@ -44,7 +44,7 @@ def pools(wares: Iterable[Ware], cards: Sequence[Card]) -> dict[str, Pool]:
     fabrics = _fabrics(cards)
     for ware in wares:
         if ware.pool not in found:
-            room = {"name": _COUNTER_SET, "counters": _counters(ware.card.gpu.room)}
+            room = {"name": _COUNTER_SET, "counters": _counters(ware.card.gpu.shared_counters)}
             found[ware.pool] = Pool([], [room] if ware.shape else [])
         found[ware.pool].devices.append(_device(ware, fabrics))
     return found
@@ -82,14 +82,14 @@ def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
     device = {"name": ware.name, "attributes": attributes}
     device["capacity"] = {"memory": {"value": _quantity(memory_mib)}}
     if ware.shape:
-        needs = {"counterSet": _COUNTER_SET, "counters": _counters(ware.shape.needs)}
+        needs = {"counterSet": _COUNTER_SET, "counters": _counters(ware.shape.counters)}
         return device | {"consumesCounters": [needs]}
     return device
 
 
 def address_attributes(ware: Ware) -> dict[str, str]:
     """Return the attributes by which KubeVirt finds a device."""
-    guest = ware.device.guest if ware.device else None
+    guest = ware.device.vfio if ware.device else None
     pci_address = guest.address if guest and not guest.mediated else ware.card.address
     return {
         "mdevUUID": guest.address if guest and guest.mediated else "",
@@ -101,14 +101,14 @@ def _nature(ware: Ware) -> tuple[str, str, int]:
     """Return its kind, its profile, and its memory."""
     card, device = ware.card, ware.device
     if ware.shape:
-        return card.vendor.layout_field, ware.shape.place.profile, ware.shape.memory_mib
+        return card.vendor.layout_field, ware.shape.partition.profile, ware.shape.memory_mib
     assert device
     # On VFIO a GPU cannot tell its memory.
-    recalled = card.description or Description()
+    recalled = card.description or LayoutCapabilities()
     memory = card.gpu.usable_memory_mib or recalled.unified_memory_mib or recalled.memory_mib
-    if device.guest and device.guest.vgpu_type:
-        return "vgpu", device.guest.vgpu_type, 0
-    if device.guest:
+    if device.vfio and device.vfio.vgpu_type:
+        return "vgpu", device.vfio.vgpu_type, 0
+    if device.vfio:
         return "passthrough", "", memory
     if place := place_of(card, device):
         return card.vendor.layout_field, place.profile, device.memory_mib

@@ -16,8 +16,8 @@ from gpusteward.agent.replicas import Slot, device_holders, slots_among
 from gpusteward.agent.stand_back import Rivals
 from gpusteward.api.layout import DRA, Slice
 from gpusteward.kubelet.podresources import KubeletView
-from gpusteward.vendors.finding import Finding
-from gpusteward.vendors.model import Device, Shape
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.types import Device, Placement
 
 EMPTYING = "it is being emptied for a change"
 
@@ -30,20 +30,20 @@ class Ware:
     name: str
     card: Card
     device: Device | None  # None for a shape that has not been made
-    finding: Finding | None  # the device's own; None while it is not proven
-    shape: Shape | None = None  # only if it is made on demand
-    gpu_finding: Finding | None = None  # and then this is what it is listed on
+    verdict: CheckResult | None  # the device's own; None while it is not proven
+    shape: Placement | None = None  # only if it is made on demand
+    gpu_finding: CheckResult | None = None  # and then this is what it is listed on
     withheld: str = ""  # why no further claim may have it
 
     @property
     def usable(self) -> bool:
-        return bool(self.finding and self.finding.passed)
+        return bool(self.verdict and self.verdict.passed)
 
     @property
     def listed(self) -> bool:
         """A GPU's shapes go together: the scheduler counts only what listed devices take."""
-        finding = self.gpu_finding if self.shape else self.finding
-        return bool(finding and finding.passed and not self.withheld)
+        verdict = self.gpu_finding if self.shape else self.verdict
+        return bool(verdict and verdict.passed and not self.withheld)
 
 
 def make_wares(
@@ -78,9 +78,9 @@ def _wares_of(
     on_a_list = bool(slots_among(card, plugins.listed))
     holders = device_holders(card, plugins.pods)
 
-    def finding(subject: Subject | None) -> Finding | None:
+    def verdict(subject: Subject | None) -> CheckResult | None:
         proof = subject and proof_of(subject, proofs)
-        return proof.finding if proof else None
+        return proof.verdict if proof else None
 
     def withheld(*devices: Device) -> str:
         if rival:
@@ -98,23 +98,23 @@ def _wares_of(
         for name, each in subjects.items():
             assert each.device
             why = withheld(each.device)
-            yield Ware(node, name, card, each.device, finding(each), withheld=why)
+            yield Ware(node, name, card, each.device, verdict(each), withheld=why)
     elif card.subjects[0].overall:
         pool, why = f"{node}/{label(card.address)}", withheld(*card.gpu.devices)
-        for shape in card.gpu.shapes:
-            made = subjects.get(name := _place_name(card, shape.place))
-            device, overall = made.device if made else None, finding(card.subjects[0])
-            yield Ware(pool, name, card, device, finding(made), shape, overall, why)
+        for shape in card.gpu.placements:
+            made = subjects.get(name := _place_name(card, shape.partition))
+            device, overall = made.device if made else None, verdict(card.subjects[0])
+            yield Ware(pool, name, card, device, verdict(made), shape, overall, why)
 
 
 def _is_there(subject: Subject) -> bool:
     """A device that is only remembered has no nodes, and no known place."""
-    return bool(subject.device and subject.device.access.nodes)
+    return bool(subject.device and subject.device.edits.nodes)
 
 
 def name_of(card: Card, device: Device | None) -> str:
     assert device
-    if (guest := device.guest) and guest.vgpu_type:
+    if (guest := device.vfio) and guest.vgpu_type:
         own = guest.address[:8] if guest.mediated else guest.address[-4:]
         return f"{prefix(card)}-{label(guest.vgpu_type)[:20]}-{label(own)}"
     if guest:
@@ -127,7 +127,7 @@ def name_of(card: Card, device: Device | None) -> str:
 
 def place_of(card: Card, device: Device) -> Slice | None:
     """Return None for a device that is all of a GPU, and is not a partition by name either."""
-    divided = len(card.gpu.slices) > 1 or card.gpu.shapes
+    divided = len(card.gpu.slices) > 1 or card.gpu.placements
     return next((each for each in card.gpu.slices if divided and each.device == device.id), None)
 
 
@@ -145,6 +145,6 @@ def label(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower().replace("+", "-with-")).strip("-")
 
 
-def fit(card: Card, shapes: Iterable[Shape]) -> bool:
-    needs = sum((Counter(each.needs) for each in shapes), Counter[str]())
-    return needs <= Counter(card.gpu.room)
+def fit(card: Card, shapes: Iterable[Placement]) -> bool:
+    needs = sum((Counter(each.counters) for each in shapes), Counter[str]())
+    return needs <= Counter(card.gpu.shared_counters)

@@ -13,24 +13,24 @@ from gpusteward.api.policy import Healing
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, unchecked
+from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 
 
 @dataclass(frozen=True)
 class Bars:
     """What stands against one GPU."""
 
-    decided: Finding | None = None  # it is drained or quarantined
-    driver: Finding | None = None
-    incident: Finding | None = None
+    decided: CheckResult | None = None  # it is drained or quarantined
+    driver: CheckResult | None = None
+    incident: CheckResult | None = None
 
     @property
-    def hereditary(self) -> Finding | None:
+    def hereditary(self) -> CheckResult | None:
         """Return what stands against its VFs too."""
         quarantined = self.decided and self.decided.reason == reasons.QUARANTINED
         return self.decided if quarantined else self.incident
 
-    def against(self, own: Finding | None) -> Finding | None:
+    def against(self, own: CheckResult | None) -> CheckResult | None:
         """Return the finding that counts. What must be put right first comes first."""
         is_fault = own is not None and own.result == "Fault"
         lost = own if is_fault and own and own.depth == "bus" else None
@@ -65,7 +65,7 @@ def bars_of(
     return Bars(decided, _of_driver(card, picture, spec), case.incident)
 
 
-def quarantine_of(card: Card, case: Case, node: str) -> Finding:
+def quarantine_of(card: Card, case: Case, node: str) -> CheckResult:
     return fault("bus", reasons.QUARANTINED, f"{case.quarantine}; {_release_hint(card, node)}")
 
 
@@ -85,39 +85,39 @@ def inherited(bars: Mapping[str, Bars], picture: Picture) -> dict[str, Bars]:
 
 
 def barred(
-    picture: Picture, bars: Mapping[str, Bars], leftovers: Mapping[str, Finding], spec: NodeSpec
+    picture: Picture, bars: Mapping[str, Bars], leftovers: Mapping[str, CheckResult], spec: NodeSpec
 ) -> Picture:
     """`bars` is by address, and `leftovers` by subject."""
     # The GPUs of one IOMMU group are one subject, and what bars one of them bars it.
-    findings = {
-        subject.key: finding
+    verdicts = {
+        subject.key: verdict
         for card, subject in picture.subjects()
-        if (finding := bars[card.address].against(subject.problem or leftovers.get(subject.key)))
-        if finding != subject.problem
+        if (verdict := bars[card.address].against(subject.problem or leftovers.get(subject.key)))
+        if verdict != subject.problem
     }
 
     def marked(card: Card) -> Card:
         checks = tuple(
             each
             for each in spec.checks
-            if card.gpu.mode == CONTAINER
+            if card.gpu.driver_mode == CONTAINER
             and card.vendor.name in (each.vendors or [card.vendor.name])
         )
-        subjects = (_marked(each, findings.get(each.key), checks) for each in card.subjects)
+        subjects = (_marked(each, verdicts.get(each.key), checks) for each in card.subjects)
         return replace(card, subjects=tuple(subjects), checks=checks)
 
     return replace(picture, cards=tuple(map(marked, picture.cards)))
 
 
-def _marked(subject: Subject, finding: Finding | None, checks: Iterable[object]) -> Subject:
-    if finding:
-        return replace(subject, fingerprint=digest(finding), problem=finding)
+def _marked(subject: Subject, verdict: CheckResult | None, checks: Iterable[object]) -> Subject:
+    if verdict:
+        return replace(subject, fingerprint=digest(verdict), problem=verdict)
     if checks and subject.fingerprint:
         return replace(subject, fingerprint=digest(subject.fingerprint, checks))
     return subject
 
 
-def _of_driver(card: Card, picture: Picture, spec: NodeSpec) -> Finding | None:
+def _of_driver(card: Card, picture: Picture, spec: NodeSpec) -> CheckResult | None:
     """Modules and nodes outlive a driver's pod, but its daemons and libraries do not."""
     installation = picture.installations.get(card.vendor.name)
     if installation is None or installation.on_host or is_vfio(card.gpu.function.driver):

@@ -2,19 +2,19 @@
 
 import msgspec
 
-from gpusteward.api.health import News, Remedy
+from gpusteward.api.health import GpuEvent, RepairAction
 from gpusteward.api.meta import Model
 from gpusteward.api.policy import Checks
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
 
 class Case(Model, frozen=True):
     """One GPU's record, from its first trouble until it has been well for long enough."""
 
-    trouble: Finding | None = None  # None once it has passed again
+    trouble: CheckResult | None = None  # None once it has passed again
     since: float = 0.0  # when the trouble began, or ended
-    incident: Finding | None = None  # from the kernel's log: no probe would find it again
-    order: Remedy | None = None  # chosen, and not yet begun
+    incident: CheckResult | None = None  # from the kernel's log: no probe would find it again
+    order: RepairAction | None = None  # chosen, and not yet begun
     attempts: dict[str, int] = msgspec.field(default_factory=dict)  # by remedy
     tried_at: float = 0.0
     error: str = ""  # why the last attempt failed, if it said
@@ -57,4 +57,4 @@ class Book(Model, frozen=True):
     drained: frozenset[str] = frozenset()
     released: tuple[str, ...] = ()
     revalidate: str = ""
-    news: tuple[News, ...] = ()
+    news: tuple[GpuEvent, ...] = ()

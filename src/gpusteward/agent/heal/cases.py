@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from gpusteward.agent.heal.book import Case
 from gpusteward.agent.heal.ladder import NODE_FAULTS, REPORTED, Ladder, remedies
-from gpusteward.api.health import Remedy, RemedyStage
+from gpusteward.api.health import RemedyStage, RepairAction
 from gpusteward.api.meta import timestamp_at
 from gpusteward.api.policy import Healing, seconds
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
 DEEDS: dict[str, str] = {
     "MendNodes": "load its modules and make its device nodes",
@@ -31,24 +31,30 @@ _MOST_DOUBLINGS = 10
 
 
 def examined(
-    case: Case, finding: Finding, ladder: Ladder, rules: Healing, now: float, *, held: bool = False
+    case: Case,
+    verdict: CheckResult,
+    ladder: Ladder,
+    rules: Healing,
+    now: float,
+    *,
+    held: bool = False,
 ) -> Case:
     """Return the case in the light of a verdict. `ladder` has what can be done about that.
 
     While it is `held`, no remedy that disrupts is ordered.
     """
     if case.quarantine:
-        return _on_probation(case, finding, rules, now) if is_on_probation(case, rules) else case
-    if finding.passed:
+        return _on_probation(case, verdict, rules, now) if is_on_probation(case, rules) else case
+    if verdict.passed:
         return _well(case, rules, now)
     if case.order == "Reboot":  # getting ready for it takes the verdicts away
         return case
-    is_fault = finding.result == "Fault"
-    if not (is_fault or remedies(finding)):
+    is_fault = verdict.result == "Fault"
+    if not (is_fault or remedies(verdict)):
         return replace(case, order=None)
-    relapse = is_fault and finding.reason not in NODE_FAULTS and not case.counted
-    same = case.trouble is not None and case.trouble.result == finding.result
-    case = replace(case, trouble=finding, since=case.since if same else now, order=None)
+    relapse = is_fault and verdict.reason not in NODE_FAULTS and not case.counted
+    same = case.trouble is not None and case.trouble.result == verdict.result
+    case = replace(case, trouble=verdict, since=case.since if same else now, order=None)
     if relapse and 0 < rules.max_flaps <= case.flaps:
         return _quarantined(case, f"it has failed {case.flaps + 1} times in a row", now)
     if relapse:
@@ -148,18 +154,18 @@ def _well(case: Case, rules: Healing, now: float) -> Case:
     return Case() if blameless or now - case.since >= _stable_time(case, rules) else case
 
 
-def _on_probation(case: Case, finding: Finding, rules: Healing, now: float) -> Case:
-    if finding.reason == reasons.QUARANTINED:  # stored before a restart, and no news
+def _on_probation(case: Case, verdict: CheckResult, rules: Healing, now: float) -> Case:
+    if verdict.reason == reasons.QUARANTINED:  # stored before a restart, and no news
         return case
-    if finding.passed:
+    if verdict.passed:
         since = now if case.passing_since is None else min(case.passing_since, now)
         if now - since >= _probation_time(case, rules):
             return _well(case, rules, now)
         return replace(case, passing_since=since)
-    relapsed = case.passing_since is not None and finding.result == "Fault"
+    relapsed = case.passing_since is not None and verdict.result == "Fault"
     return replace(
         case,
-        trouble=finding if finding.reason in REPORTED else case.trouble,
+        trouble=verdict if verdict.reason in REPORTED else case.trouble,
         passing_since=None,
         quarantines=case.quarantines + relapsed,
     )
@@ -187,7 +193,7 @@ def _in_vain(case: Case) -> Counter[str]:
     return Counter(case.attempts) - Counter(case.worked)
 
 
-def _next(case: Case, ladder: Ladder, rules: Healing) -> Remedy | None:
+def _next(case: Case, ladder: Ladder, rules: Healing) -> RepairAction | None:
     if ladder == ("MendNodes",) and case.trouble and case.trouble.result != "Fault":
         return "MendNodes"  # a module may still be being built, and trying harms nobody
     tried = _in_vain(case)
@@ -195,7 +201,7 @@ def _next(case: Case, ladder: Ladder, rules: Healing) -> Remedy | None:
     return next((remedy for remedy in ladder if tried[remedy] < rules.attempts), None)
 
 
-def _due_at(case: Case, remedy: Remedy | None, rules: Healing, now: float) -> float:
+def _due_at(case: Case, remedy: RepairAction | None, rules: Healing, now: float) -> float:
     if remedy == "MendNodes" and remedy not in case.attempts:
         return min(case.since, now)
     wait = 0
@@ -203,7 +209,7 @@ def _due_at(case: Case, remedy: Remedy | None, rules: Healing, now: float) -> fl
         wait = seconds(rules.stall_after)  # a driver that is only slow looks like one that is stuck
     elif case.trouble and case.trouble.reason not in REPORTED and disrupts(remedy) and rules.canary:
         wait = min(seconds(rules.backoff), _HOLD_LATENCY)
-    pause = rules.pause_after(sum(case.attempts.values()))
+    pause = rules.retry_policy.delay(sum(case.attempts.values()))
     # A time in the future means that the clock has been set back, and must not be waited for.
     waits = ((case.since, wait), (case.tried_at, pause))
     return max((start + length for start, length in waits if start <= now), default=0.0)

@@ -1,19 +1,22 @@
 """Reads what the drivers write to the kernel's log. That needs no driver, and holds none open."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from gpusteward.host.base import Host
-from gpusteward.vendors.abilities import Healer, Incident
+from gpusteward.vendors.abilities import HealthEvent
+from gpusteward.vendors.driver import Driver
 from gpusteward.vendors.reasons import BAD_PAGE_LIMIT
 
 
 class LogReader:
-    def __init__(self, host: Host, healers: Sequence[Healer]) -> None:
+    def __init__(self, host: Host, healers: Collection[Driver]) -> None:
         self.warning = ""
         self._host = host
         self._healers = healers
         self._read: tuple[str, int] = ("", -1)  # the boot, and the last line
-        self._found: list[tuple[int, Incident]] = []  # by `look_ahead`, with their lines' numbers
+        self._found: list[
+            tuple[int, HealthEvent]
+        ] = []  # by `look_ahead`, with their lines' numbers
 
     def look_ahead(self) -> bool:
         """Say whether an incident has been logged meanwhile. The next `read` returns it."""
@@ -25,7 +28,7 @@ class LogReader:
         self._found += found
         return bool(found)
 
-    def read(self, boot_id: str, cursor: int | None) -> tuple[list[Incident], int | None]:
+    def read(self, boot_id: str, cursor: int | None) -> tuple[list[HealthEvent], int | None]:
         """Return the incidents after `cursor`, and the new one. It blocks.
 
         With none, what is logged already is history: it may have been dealt with long ago. Worn-out
@@ -47,12 +50,12 @@ class LogReader:
             return worn, self._read[1]
         return [incident for _, incident in found], found[-1][0] if found else cursor
 
-    def _fetch(self, boot_id: str, after: int) -> list[tuple[int, Incident]]:
+    def _fetch(self, boot_id: str, after: int) -> list[tuple[int, HealthEvent]]:
         lines = self._host.kernel_log(after)
         self._read = boot_id, lines[-1][0] if lines else after
         return [
             (number, incident)
             for number, line in lines
             for healer in self._healers
-            if (incident := healer.incident(line))
+            if (incident := healer.parse_log_line(line))
         ]

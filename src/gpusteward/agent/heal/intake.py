@@ -22,15 +22,15 @@ from gpusteward.agent.heal.symptoms import begins
 from gpusteward.agent.leftovers import Leftovers
 from gpusteward.agent.picture import Card
 from gpusteward.api import names
-from gpusteward.api.health import Orders
+from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing, seconds
 from gpusteward.host.base import Host, HostError, RebootNeededError
 from gpusteward.kubelet.podresources import KubeletView
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import ErrorCounter, Healer, Incident
-from gpusteward.vendors.finding import fault
-from gpusteward.vendors.registry import VENDORS
+from gpusteward.vendors.abilities import HealthEvent
+from gpusteward.vendors.check_result import fault
+from gpusteward.vendors.drivers import DRIVERS
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Intake:
         self.last_codes: dict[str, int] = {}
         self._host = host
         self._ledger = ledger
-        self._log = LogReader(host, [each for each in VENDORS if isinstance(each, Healer)])
+        self._log = LogReader(host, DRIVERS.values())
         self.has_news = self._log.look_ahead
         self._leftovers = Leftovers()
         self.handed_out = self._leftovers.handed_out
@@ -105,7 +105,7 @@ class Intake:
         result.now = dataclasses.replace(now, picture=barred(picture, result.bars, leftovers, spec))
         return result
 
-    def _take_incident(self, incident: Incident, result: Screening, spec: NodeSpec) -> None:
+    def _take_incident(self, incident: HealthEvent, result: Screening, spec: NodeSpec) -> None:
         card = next((each for each in result.cards if each.address == incident.address), None)
         if card is None or not (serving := result.now.picture.serving_for(card)):
             return
@@ -129,12 +129,12 @@ class Intake:
             result.resurvey.add(card.vendor.name)
             # The first error is the cause of those that follow, unless one of them is worse.
             if case.incident is None or incident.severity == "fatal":
-                finding = fault("driver", incident.reason, incident.message)
-                self._ledger.set(card, replace(case, incident=finding))
+                verdict = fault("driver", incident.reason, incident.message)
+                self._ledger.set(card, replace(case, incident=verdict))
 
     def _take_reset(self, card: Card, result: Screening, rules: Healing) -> None:
         """A reset that the driver has made by itself ends the errors before it, as ours would."""
-        if isinstance(card.vendor, ErrorCounter):
+        if card.vendor:
             with contextlib.suppress(HostError):  # then the counts ask for a reset of ours
                 card.vendor.forget_errors(self._host, card.address)
         case = self._ledger.case(card)
@@ -165,7 +165,7 @@ class Intake:
                 case = _cured(case) if remedy == "ResetGPU" and not error else case
                 ledger.set(card, replace(case, error=error if case.trouble else ""))
 
-    def _take_orders(self, orders: Orders, result: Screening) -> None:
+    def _take_orders(self, orders: MaintenanceRequest, result: Screening) -> None:
         ledger, cards, before = self._ledger, result.cards, self._ledger.book
         drained = {card.address for id in orders.drain for card in named(cards, id)}
         released = before.released

@@ -4,17 +4,16 @@ from collections.abc import Collection, Mapping
 
 from gpusteward.agent.assign import Assignment
 from gpusteward.agent.picture import Card
-from gpusteward.api.health import Remedy
+from gpusteward.api.health import RepairAction
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import CONTAINER, Rule
 from gpusteward.api.rules import first_rule
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import DriverKeeper, Healer
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
-Ladder = tuple[Remedy, ...]
+Ladder = tuple[RepairAction, ...]
 
 NODE_FAULTS = (reasons.NODE_MISSING, reasons.NODE_STALE, reasons.NODE_CLOSED)
 PROBE_FAULTS = ("DriverFailed", "WrongDevice", "ComputeFailed", "WrongResult")
@@ -62,36 +61,36 @@ _FOR_UNCHECKED: Mapping[str, Ladder] = {
 }
 
 
-def remedies(finding: Finding) -> Ladder:
+def remedies(verdict: CheckResult) -> Ladder:
     """Return those that could help, whether or not they are possible here."""
-    return (_FOR_FAULTS if finding.result == "Fault" else _FOR_UNCHECKED).get(finding.reason, ())
+    return (_FOR_FAULTS if verdict.result == "Fault" else _FOR_UNCHECKED).get(verdict.reason, ())
 
 
 def ladder(
-    finding: Finding, card: Card, now: Assignment, spec: NodeSpec, failing: Collection[str]
+    verdict: CheckResult, card: Card, now: Assignment, spec: NodeSpec, failing: Collection[str]
 ) -> Ladder:
     """Return those that are allowed and possible. `failing` has the GPUs known not to work."""
-    if not remedies(finding):
+    if not remedies(verdict):
         return ()
     installation = now.found.installations.get(card.vendor.name)
-    brought = isinstance(card.vendor, DriverKeeper) and not is_vfio(card.gpu.function.driver)
+    brought = card.vendor.driver_manager is not None and not is_vfio(card.gpu.function.driver)
     there = installation and installation.mode and (installation.on_host or installation.ready)
     absent = brought and not there
-    if absent and finding.reason not in (reasons.OFF_BUS, reasons.STALLED):
+    if absent and verdict.reason not in (reasons.OFF_BUS, reasons.STALLED):
         return ()  # somebody is still installing or starting the driver
-    if installation and installation.awaits and finding.result != "Fault":
+    if installation and installation.awaits and verdict.result != "Fault":
         return ()  # attempts would be spent before they could work
-    possible: Mapping[Remedy, bool] = {
-        "MendNodes": _may_mend(finding, card, now),
-        "RestartDriver": _may_restart(finding, card, now, spec, failing),
+    possible: Mapping[RepairAction, bool] = {
+        "MendNodes": _may_mend(verdict, card, now),
+        "RestartDriver": _may_restart(verdict, card, now, spec, failing),
         "ResetGPU": _may_reset(card, now),
         "Reboot": True,
     }
-    allowed = (each for each in remedies(finding) if spec.healing and allows(spec.healing, each))
+    allowed = (each for each in remedies(verdict) if spec.healing and allows(spec.healing, each))
     return tuple(each for each in allowed if possible[each])
 
 
-def allows(rules: Healing, remedy: Remedy) -> bool:
+def allows(rules: Healing, remedy: RepairAction) -> bool:
     return {
         "MendNodes": rules.device_nodes,
         "RestartDriver": rules.driver_restart,
@@ -122,14 +121,14 @@ def reload_scope(card: Card, now: Assignment) -> list[Card]:
     return list(on_driver) if driver in card.vendor.drivers else []
 
 
-def _may_mend(finding: Finding, card: Card, now: Assignment) -> bool:
+def _may_mend(verdict: CheckResult, card: Card, now: Assignment) -> bool:
     # A change may have taken the driver away on purpose.
-    changing = finding.reason == reasons.NOT_LOADED and card.address in now.plan.touched
-    return isinstance(card.vendor, Healer) and card.gpu.mode == CONTAINER and not changing
+    changing = verdict.reason == reasons.NOT_LOADED and card.address in now.plan.touched
+    return card.vendor.repairer is not None and card.gpu.driver_mode == CONTAINER and not changing
 
 
 def _may_restart(
-    finding: Finding, card: Card, now: Assignment, spec: NodeSpec, failing: Collection[str]
+    verdict: CheckResult, card: Card, now: Assignment, spec: NodeSpec, failing: Collection[str]
 ) -> bool:
     """A restart takes every GPU of the driver, so none is made while one of them may work."""
     served = {
@@ -139,11 +138,11 @@ def _may_restart(
         if each.mode or not card.gpu.function.virtual
     }
     operands = driver_operands(now, card.vendor.name)
-    if finding.reason == reasons.KFD_LOCKED:  # then no GPU works, whatever proof a held one has
+    if verdict.reason == reasons.KFD_LOCKED:  # then no GPU works, whatever proof a held one has
         scope = reload_scope(card, now)
-        may_reload = not card.survey.cannot_reload and _may_disturb(scope, now)
+        may_reload = not card.discovery.cannot_reload and _may_disturb(scope, now)
         return bool(scope) and (bool(operands) or may_reload)
-    if finding.reason == reasons.STALLED:  # the controller recreates the pod, which costs nothing
+    if verdict.reason == reasons.STALLED:  # the controller recreates the pod, which costs nothing
         # Only a crash can be the loaded modules' doing. Pods are not evicted for a registry.
         builds = (each for each in spec.builds if each.operand in operands)
         futile = any(each.recreations and each.crashing for each in builds)
@@ -152,8 +151,8 @@ def _may_restart(
 
 
 def _may_reset(card: Card, now: Assignment) -> bool:
-    driven = card.gpu.mode == CONTAINER and card.gpu.function.driver in card.vendor.drivers
-    able = isinstance(card.vendor, Healer) and driven and not card.wiring.lost
+    driven = card.gpu.driver_mode == CONTAINER and card.gpu.function.driver in card.vendor.drivers
+    able = card.vendor.repairer is not None and driven and not card.wiring.lost
     return able and not card.gpu.cannot_reset and _may_disturb(reset_scope(card, now), now)
 
 

@@ -12,7 +12,7 @@ from gpusteward.agent.heal.bars import case_key
 from gpusteward.agent.heal.book import Book, Case
 from gpusteward.agent.picture import Card
 from gpusteward.agent.replicas import device_holders
-from gpusteward.api.health import NewsReason
+from gpusteward.api.health import EventReason
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Ledger:
             elif card.address in self.book.errands:
                 self.tell(card, "GPURepairFailed", f"still needs a reboot: {error}")
 
-    def tell(self, card: Card, reason: NewsReason, text: str) -> None:
+    def tell(self, card: Card, reason: EventReason, text: str) -> None:
         pods = sorted({pod for each in device_holders(card, self.pods).values() for pod in each})
         message = f"{card.title} {text}" + (f" (held by {', '.join(pods)})" if pods else "")
         told = news.added(self.book.news, reason, message, pods, time.time())

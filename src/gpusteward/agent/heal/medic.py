@@ -17,12 +17,12 @@ from gpusteward.agent.heal.repairs import with_repairs
 from gpusteward.agent.heal.symptoms import begins, stranded_pods, symptom
 from gpusteward.agent.memory import Proof
 from gpusteward.agent.picture import Card
-from gpusteward.api.change import Ask, Step
+from gpusteward.api.change import DisruptionRequest, Step
 from gpusteward.api.health import Repairs
 from gpusteward.api.meta import clip, timestamp_at
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing, seconds
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
 
 class Medic:
@@ -79,10 +79,10 @@ class Medic:
             elif stuck and block and case.order:
                 self._blocked_since = None
                 ledger.set(card, cases.attempted(case, clock, block))
-            elif verdict := _verdict(card, case, now, spec, found, stuck=stuck):
-                finding, self._ladders[card.address] = verdict
-                held = finding.reason in holds
-                ledger.set(card, cases.examined(case, finding, verdict[1], rules, clock, held=held))
+            elif judged := _verdict(card, case, now, spec, found, stuck=stuck):
+                verdict, self._ladders[card.address] = judged
+                held = verdict.reason in holds
+                ledger.set(card, cases.examined(case, verdict, judged[1], rules, clock, held=held))
 
     def with_quarantines(self, now: Assignment, proofs: Mapping[str, Proof]) -> dict[str, Proof]:
         """Return the proofs to offer by. A GPU on probation is still probed, and is not offered."""
@@ -90,12 +90,14 @@ class Medic:
         for card, subject in now.picture.subjects():
             case, proof = ledger.case(card), proofs.get(subject.key)
             if case.quarantine and proof and card.address not in ledger.book.drained:
-                finding = quarantine_of(card, case, ledger.node)
+                verdict = quarantine_of(card, case, ledger.node)
                 since = timestamp_at(case.quarantined_at)
-                result[subject.key] = replace(proof, finding=finding, since=since)
+                result[subject.key] = replace(proof, verdict=verdict, since=since)
         return result
 
-    def prescribe(self, now: Assignment, spec: NodeSpec, ask: Ask | None) -> Assignment:
+    def prescribe(
+        self, now: Assignment, spec: NodeSpec, ask: DisruptionRequest | None
+    ) -> Assignment:
         """Return the assignment with repairs and drains in its plan."""
         ledger, rules = self._ledger, spec.healing
         ordered = ((card.address, ledger.case(card).order) for card in now.picture.cards)
@@ -185,12 +187,12 @@ def _verdict(
     case: Case,
     now: Assignment,
     spec: NodeSpec,
-    found: Mapping[str, Finding | None],
+    found: Mapping[str, CheckResult | None],
     *,
     stuck: bool,
-) -> tuple[Finding, Ladder] | None:
+) -> tuple[CheckResult, Ladder] | None:
     """Return the finding to go by, and what can be done about it. None: it is too soon to say."""
-    finding, vendor, trouble = found[card.address], card.vendor.name, case.trouble
+    verdict, vendor, trouble = found[card.address], card.vendor.name, case.trouble
     own = {step.action for step in now.plan.steps if step.vendor == vendor}
     swapping = not card.subjects and bool(own & {"StopDriver", "ClearDriver", "StartDriver"})
     if vendor in now.found.stale:
@@ -200,15 +202,15 @@ def _verdict(
         # If the driver does not come back, there will never be a verdict.
         last = spec.healing and spec.healing.reboot and "Reboot" in remedies(trouble)
         return (trouble, ("Reboot",) if last else ()) if stuck else None
-    if finding is None:
+    if verdict is None:
         return None
     if case.quarantine:
-        return finding, ()
+        return verdict, ()
     siblings = [
         found[e.address] for e in now.picture.cards if e.vendor is card.vendor and e.subjects
     ]
     alone = any(each and each.passed for each in siblings)
-    if finding.reason in PROBE_FAULTS and not (alone or all(siblings)):
+    if verdict.reason in PROBE_FAULTS and not (alone or all(siblings)):
         return None  # whether it is the driver's fault or the GPU's shows in the others
     failing = {address for address, each in found.items() if each and not each.passed}
-    return finding, ladder(finding, card, now, spec, failing)
+    return verdict, ladder(verdict, card, now, spec, failing)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpusteward.agent.heal.book import Case
 from gpusteward.agent.heal.cases import DEEDS
-from gpusteward.api.health import MAX_NEWS, MAX_NEWS_PODS, News, NewsReason
+from gpusteward.api.health import MAX_EVENT_PODS, MAX_EVENTS, EventReason, GpuEvent
 from gpusteward.api.meta import clip, timestamp_at
 
 # A crashing application can log the same error many times a second.
@@ -12,18 +12,18 @@ _REPEAT_AFTER = 60
 
 
 def added(
-    news: tuple[News, ...], reason: NewsReason, message: str, pods: Sequence[str], now: float
-) -> tuple[News, ...]:
+    news: tuple[GpuEvent, ...], reason: EventReason, message: str, pods: Sequence[str], now: float
+) -> tuple[GpuEvent, ...]:
     message, horizon = clip(message), timestamp_at(now - _REPEAT_AFTER)
     if reason == "GPUError" and any(e.message == message and e.time > horizon for e in news):
         return news
     # Like the names of the controller's own events, the ids sort by time.
     id = max(int(now * 1e9), int(news[-1].id, 16) + 1 if news else 0)
-    item = News(f"{id:x}", timestamp_at(now), reason, message, tuple(pods[:MAX_NEWS_PODS]))
-    return (*news, item)[-MAX_NEWS:]
+    item = GpuEvent(f"{id:x}", timestamp_at(now), reason, message, tuple(pods[:MAX_EVENT_PODS]))
+    return (*news, item)[-MAX_EVENTS:]
 
 
-def about(before: Case, after: Case) -> Iterator[tuple[NewsReason, str]]:
+def about(before: Case, after: Case) -> Iterator[tuple[EventReason, str]]:
     """Tell how a case has moved on."""
     old, new = before.trouble, after.trouble
     if new and new.result == "Fault" and not (old and old.reason == new.reason):

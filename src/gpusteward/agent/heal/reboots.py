@@ -60,5 +60,5 @@ def open_errands(errands: Mapping[str, Errand], now: Assignment) -> dict[str, Er
 
 
 def is_due(errand: Errand, rules: Healing, now: float) -> bool:
-    resting = 0 <= now - errand.requested_at < rules.pause_after(errand.requests)
+    resting = 0 <= now - errand.requested_at < rules.retry_policy.delay(errand.requests)
     return rules.reboot and not (errand.done or resting) and errand.requests < rules.attempts

@@ -8,12 +8,12 @@ from gpusteward.agent.change import Plan, in_order, plan_change
 from gpusteward.agent.heal.ladder import driver_operands, reload_scope, reset_scope
 from gpusteward.agent.picture import Card
 from gpusteward.api.change import Step
-from gpusteward.api.health import Remedy
+from gpusteward.api.health import RepairAction
 
 
 def with_repairs(
     now: Assignment,
-    orders: Mapping[str, Remedy],
+    orders: Mapping[str, RepairAction],
     drained: Collection[str],
     reboot_for: str,
     *,
@@ -24,7 +24,7 @@ def with_repairs(
     `reboot_for` names what else needs a reboot.
     """
 
-    def ordering(remedy: Remedy) -> list[Card]:
+    def ordering(remedy: RepairAction) -> list[Card]:
         return [card for card in now.picture.cards if orders.get(card.address) == remedy]
 
     mends = [

@@ -10,14 +10,14 @@ from gpusteward.agent.picture import Card
 from gpusteward.agent.plan import proof_of
 from gpusteward.agent.replicas import device_holders
 from gpusteward.api.change import Step
-from gpusteward.api.health import Remedy
+from gpusteward.api.health import RepairAction
 from gpusteward.api.policy import Healing, seconds
-from gpusteward.vendors.finding import Finding
+from gpusteward.vendors.check_result import CheckResult
 
 
 def symptom(
     card: Card, bars: Bars, proofs: Mapping[str, Proof], *, at_once: bool = False
-) -> Finding | None:
+) -> CheckResult | None:
     """Return the GPU's worst finding; None while that is not sure, unless `at_once`."""
     if not card.subjects:  # it is between two setups, and this may be why
         own = card.gpu.problem
@@ -25,17 +25,17 @@ def symptom(
     found = [(each, proof_of(each, proofs)) for each in card.subjects]
     # One failed probe may only have met a driver that was going, and evicts nobody.
     failed = [
-        proof.finding
+        proof.verdict
         for subject, proof in found
-        if proof and not proof.finding.passed and (at_once or subject.problem or proof.setbacks > 1)
+        if proof and not proof.verdict.passed and (at_once or subject.problem or proof.setbacks > 1)
     ]
     if failed:
         return min(failed, key=lambda each: each.result != "Fault")
-    passes = [proof.finding for _, proof in found if proof and proof.finding.passed]
+    passes = [proof.verdict for _, proof in found if proof and proof.verdict.passed]
     return passes[0] if len(passes) == len(found) else None
 
 
-def begins(step: Step, card: Card) -> Remedy | None:
+def begins(step: Step, card: Card) -> RepairAction | None:
     """Return the remedy that this step is, or starts, for a GPU."""
     match step.action:
         case "StopDriver" if step.vendor == card.vendor.name:

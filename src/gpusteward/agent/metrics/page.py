@@ -9,11 +9,11 @@ from prometheus_client import Metric
 
 from gpusteward.agent.picture import Card
 from gpusteward.agent.replicas import slots_among
-from gpusteward.api.health import Remedy, Repairs
+from gpusteward.api.health import RepairAction, Repairs
 from gpusteward.api.node import GPUStatus, Result
 from gpusteward.kubelet.podresources import Holder
-from gpusteward.vendors.abilities import Impersonator, Severity
-from gpusteward.vendors.sensors import Measured, Reading, Series
+from gpusteward.vendors.abilities import Severity
+from gpusteward.vendors.common.telemetry import Measured, Reading, Series
 
 Counts = Counter[tuple[str, str]]
 
@@ -69,12 +69,10 @@ def _series(scene: Scene, readings: Mapping[str, Reading], tallies: Tallies) -> 
             yield Series(f"gpusteward_gpu_{name}", help, labels, value)
         # Where the vendor's own exporter runs, its series would be there twice.
         vendor = card.vendor
-        if isinstance(vendor, Impersonator) and not (
-            scene.observe_only or vendor.exporter in scene.operands
-        ):
+        if not (scene.observe_only or vendor.exporter in scene.operands):
             who = {id: [_who(each) for each in holders] for id, holders in held.items()}
             last_error = tallies.last_errors.get(card.address, 0)
-            yield from vendor.familiar(
+            yield from vendor.compat_metrics(
                 Measured(scene.node, card.gpu, gpu, reading, who, last_error)
             )
 
@@ -116,7 +114,7 @@ def _counts(address: str, tallies: Tallies) -> Iterator[Series]:
     """Each begins at 0, or Prometheus would not see its first rise."""
     for name, help, label, words, counts in (
         ("probes_total", "Probes that have ended.", "result", Result, tallies.probes),
-        ("repairs_total", "Repairs that have been tried.", "remedy", Remedy, tallies.repairs),
+        ("repairs_total", "Repairs that have been tried.", "remedy", RepairAction, tallies.repairs),
         ("errors_total", "Errors that its driver has logged.", "kind", Severity, tallies.errors),
     ):
         for word in get_args(words):

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from gpusteward.agent.memory import Proof
 from gpusteward.agent.picture import Card, Picture
 from gpusteward.host.native import TaskError
-from gpusteward.vendors import sensors
-from gpusteward.vendors.abilities import Meter
-from gpusteward.vendors.model import Gpu, Site, working
-from gpusteward.vendors.sensors import Reading
+from gpusteward.vendors.abilities import Telemetry
+from gpusteward.vendors.common import telemetry
+from gpusteward.vendors.common.telemetry import Reading
+from gpusteward.vendors.driver import working
+from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,10 @@ PAUSE_FACTOR, _LONGEST_PAUSE = 10, 300.0
 class _Dial:
     """One vendor's sampling."""
 
-    meter: Meter
-    gpus: Mapping[str, Gpu] = field(default_factory=dict)  # those that may be read, by address
+    meter: Telemetry
+    gpus: Mapping[str, DiscoveredGpu] = field(
+        default_factory=dict
+    )  # those that may be read, by address
     readings: Mapping[str, Reading] = field(default_factory=dict)
     read_at: float = 0.0
     due_at: float = 0.0
@@ -38,9 +41,9 @@ class _Dial:
 
 
 class Sampler:
-    def __init__(self, site: Site, changing: Callable[[], Collection[str]]) -> None:
+    def __init__(self, context: HostContext, changing: Callable[[], Collection[str]]) -> None:
         """`changing` returns the vendors whose hardware is being written to."""
-        self._site = site
+        self._context = context
         self._changing = changing
         self._dials: dict[str, _Dial] = {}
 
@@ -48,12 +51,12 @@ class Sampler:
         self, picture: Picture, proofs: Mapping[str, Proof], withheld: Collection[str]
     ) -> None:
         """Leave out each GPU that is being emptied, and any that would hang a sample."""
-        chosen: dict[str, dict[str, Gpu]] = {name: {} for name in self._dials}
+        chosen: dict[str, dict[str, DiscoveredGpu]] = {name: {} for name in self._dials}
         for card in picture.cards:
             name, driver = card.vendor.name, picture.installations.get(card.vendor.name)
             free = card.address not in withheld and name not in picture.stale
-            if isinstance(card.vendor, Meter) and driver and driver.ready and free:
-                self._dials.setdefault(name, _Dial(card.vendor))
+            if card.vendor.telemetry is not None and driver and driver.ready and free:
+                self._dials.setdefault(name, _Dial(card.vendor.telemetry))
                 if _answers(card, proofs):
                     chosen.setdefault(name, {})[card.address] = card.gpu
         for name, gpus in chosen.items():
@@ -89,17 +92,17 @@ class Sampler:
             if dial.task:
                 dial.task.cancel()
 
-    async def _sample(self, name: str, dial: _Dial, gpus: Sequence[Gpu]) -> None:
+    async def _sample(self, name: str, dial: _Dial, gpus: Sequence[DiscoveredGpu]) -> None:
         began = time.monotonic()
         try:
-            found, dial.failure = await dial.meter.sample(self._site, gpus), ""
+            found, dial.failure = await dial.meter.sample(self._context, gpus), ""
         except TaskError as error:  # It is for the probes to judge the GPUs.
             if str(error) != dial.failure:
                 log.warning("cannot read the sensors: %s", error, extra={"vendor": name})
             found, dial.failure = {}, str(error)
         now = time.monotonic()
         dial.readings = {
-            address: sensors.with_rates(
+            address: telemetry.with_rates(
                 each, dial.readings.get(address, Reading()), now - dial.read_at
             )
             for address, each in found.items()
@@ -109,9 +112,9 @@ class Sampler:
 
 
 def _answers(card: Card, proofs: Mapping[str, Proof]) -> bool:
-    findings = [
+    verdicts = [
         card.gpu.problem,
-        *(proofs[e.key].finding for e in card.subjects if e.key in proofs),
+        *(proofs[e.key].verdict for e in card.subjects if e.key in proofs),
     ]
-    hangs = any(each and each.reason == "DriverUnresponsive" for each in findings)
+    hangs = any(each and each.reason == "DriverUnresponsive" for each in verdicts)
     return bool(working(card.vendor, [card.gpu.function])) and not hangs

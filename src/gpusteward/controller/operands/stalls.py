@@ -38,7 +38,7 @@ def judge(
     if not act or pod.trouble == "config":  # a new pod would miss the same thing
         return Stall(pod.why)
 
-    attempt, pause = before.recreations + 1, healing.pause_after(before.recreations)
+    attempt, pause = before.recreations + 1, healing.retry_policy.delay(before.recreations)
     if before.recreations >= healing.attempts:
         if healing.retry_after is None:
             return Stall(pod.why)

@@ -10,7 +10,7 @@ from msgspec import NODEFAULT
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.rollout import Revision
 
@@ -156,7 +156,7 @@ def _without_defaults(value: object) -> object:
 def _settings(encoded: bytes) -> Settings:
     revision = msgspec.json.decode(encoded, type=Revision)
     purpose = revision.purpose
-    values = {_PURPOSE + name: getattr(purpose, name) for name in Purpose.__struct_fields__}
+    values = {_PURPOSE + name: getattr(purpose, name) for name in DesiredConfig.__struct_fields__}
     del values[_PURPOSE + "profile_is_default"]  # or any two relabelled nodes would share a change
     values |= {name: getattr(revision, name) for name in _PLAIN}
     values |= {_DRIVER + name: value for name, value in revision.drivers.items()}

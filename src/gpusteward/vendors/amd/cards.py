@@ -16,9 +16,9 @@ from gpusteward.vendors.amd import (
     resets,
     state,
 )
-from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Access, Device, Gpu
+from gpusteward.vendors.check_result import CheckResult, unchecked
+from gpusteward.vendors.common.drm import drm_nodes
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu
 
 RESOURCE = "amd.com/gpu"
 
@@ -28,7 +28,7 @@ _PLATFORM = "/sys/devices/platform"
 
 @dataclass(frozen=True)
 class _Card:
-    gpu: Gpu
+    gpu: DiscoveredGpu
     described: labels.Described
 
 
@@ -47,7 +47,9 @@ def read_cards(host: Host, functions: Sequence[pci.Function]) -> list[_Card]:
     by_render = {}
     for folder in drm_folders(host, functions):
         if nodes := drm_nodes(host, folder):
-            by_render[nodes[-1].path] = Device(folder.rpartition("/")[2], RESOURCE, Access(nodes))
+            by_render[nodes[-1].path] = Device(
+                folder.rpartition("/")[2], RESOURCE, ContainerEdits(nodes)
+            )
     devices = {
         node: device
         for node in kfd.read_nodes(host)
@@ -93,7 +95,7 @@ def _card(
     # ROCm on an APU gets the host's memory, if that is more than firmware has set aside.
     unified = len(nodes) == 1 and memory_bytes and nodes[0].vram_bytes > memory_bytes
     own_name = modes.resource(layout)
-    gpu = Gpu(
+    gpu = DiscoveredGpu(
         function=function,
         uuid=_uuid(host, function, nodes),
         model=product or pci.model_name(host, function),
@@ -116,7 +118,7 @@ def _card(
     return _Card(gpu, labels.Described(function, product, nodes, layout, (compute, memory), None))
 
 
-def _why_not_in_kfd(host: Host, function: pci.Function) -> Finding:
+def _why_not_in_kfd(host: Host, function: pci.Function) -> CheckResult:
     """KFD takes a GPU before its DRM nodes are made, and lets go only while it is repartitioned."""
     if kfd.hides_nodes(host):
         return unchecked(
@@ -141,8 +143,8 @@ def _uuid(host: Host, function: pci.Function, nodes: Sequence[kfd.KfdNode]) -> s
 
 
 def _with_partitions(
-    host: Host, gpu: Gpu, nodes: Sequence[kfd.KfdNode], record: reloads.Record
-) -> Gpu:
+    host: Host, gpu: DiscoveredGpu, nodes: Sequence[kfd.KfdNode], record: reloads.Record
+) -> DiscoveredGpu:
     address = gpu.function.address
     compute, memory = state.current(host, address)
     if not (compute and nodes):

@@ -7,9 +7,9 @@ from typing import Any
 
 from gpusteward.host.base import Host
 from gpusteward.host.native import Native
-from gpusteward.vendors import runtimes
-from gpusteward.vendors.finding import Finding, busy, fault, proven
-from gpusteward.vendors.runtimes import SIZE, Job, unusable
+from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
+from gpusteward.vendors.common import compute
+from gpusteward.vendors.common.compute import SIZE, Job, unusable
 
 _OUT_OF_MEMORY = 2
 # The runtime has no usable code for this GPU, or is not allowed to run it.
@@ -20,10 +20,10 @@ def installed(host: Host) -> dict[str, str]:
     """Return the libraries of one ROCm by SONAME, HIP's first; none if the host has no HIP."""
     releases = [name for name in host.names("/opt") if name.startswith("rocm-")]
     releases.sort(key=lambda name: [int(part) for part in re.findall(r"\d+", name)], reverse=True)
-    for folder in (*(f"/opt/{name}/lib" for name in ("rocm", *releases)), *runtimes.FOLDERS):
-        if hip := runtimes.libraries(host, [folder], "amdhip64"):
+    for folder in (*(f"/opt/{name}/lib" for name in ("rocm", *releases)), *compute.FOLDERS):
+        if hip := compute.libraries(host, [folder], "amdhip64"):
             # HIP loads the code object manager by itself, to make its own kernels.
-            return dict([max(hip.items())]) | runtimes.libraries(host, [folder], "amd_comgr")
+            return dict([max(hip.items())]) | compute.libraries(host, [folder], "amd_comgr")
     return {}
 
 
@@ -34,7 +34,7 @@ class _HipError(Exception):
 
 
 class _Hip:
-    """The only device in view, and a `runtimes.Buffer` on it."""
+    """The only device in view, and a `compute.Buffer` on it."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -69,7 +69,7 @@ class _Hip:
             raise _HipError(function, code)
 
 
-def probe(native: Native, request: Job) -> Finding:
+def probe(native: Native, request: Job) -> CheckResult:
     """ROCm takes the partitions whose render nodes it can open, so the view chooses the device."""
     try:
         hip = _Hip(native.load(request.soname))
@@ -81,7 +81,7 @@ def probe(native: Native, request: Job) -> Finding:
     if request.only_start:
         return proven("driver", "HIP starts")
     try:
-        return runtimes.exercise("HIP", [hip])
+        return compute.exercise("HIP", [hip])
     except _HipError as error:
         if error.code == _OUT_OF_MEMORY:
             return busy(f"it is too busy for a kernel: {error}")

@@ -11,7 +11,7 @@ import msgspec
 from gpusteward.host import ioctl
 from gpusteward.host.native import DeviceFile, Native
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, proven, refused, unchecked
+from gpusteward.vendors.check_result import CheckResult, fault, proven, refused, unchecked
 
 KFD_NODE = "/dev/kfd"
 _LOCKED_FOR = 5.0
@@ -97,7 +97,7 @@ def _kfd_version(native: Native, path: str) -> _KfdVersion:
         time.sleep(0.1)
 
 
-def probe(native: Native, request: AmdRequest) -> Finding:
+def probe(native: Native, request: AmdRequest) -> CheckResult:
     path = request.render_node
     try:
         with native.open(path) as device:
@@ -114,7 +114,7 @@ def probe(native: Native, request: AmdRequest) -> Finding:
     return probe_kfd(native, KFD_NODE)
 
 
-def probe_kfd(native: Native, request: str) -> Finding:
+def probe_kfd(native: Native, request: str) -> CheckResult:
     """All GPUs share /dev/kfd, so nothing that is wrong with it is the fault of one of them."""
     try:
         version = _kfd_version(native, request)

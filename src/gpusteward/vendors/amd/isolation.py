@@ -19,7 +19,7 @@ from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 from gpusteward.vendors.amd import kfd
 from gpusteward.vendors.amd.kfd import KfdNode
-from gpusteward.vendors.model import Device, Gpu
+from gpusteward.vendors.types import Device, DiscoveredGpu
 
 CLEAR_TIMEOUT = 3.0  # for the last tenant's queues to go, and for the shader; a pod waits meanwhile
 
@@ -53,7 +53,7 @@ def warnings(host: Host, nodes: Mapping[pci.Function, Sequence[KfdNode]]) -> tup
     return (message,) if behind else ()
 
 
-async def clear(host: Host, gpu: Gpu, device: Device) -> None:
+async def clear(host: Host, gpu: DiscoveredGpu, device: Device) -> None:
     """Run the shader on a partition, and record whether that worked. Raises HostError."""
     if not await asyncio.to_thread(_is_supported, host, gpu):
         return
@@ -62,7 +62,7 @@ async def clear(host: Host, gpu: Gpu, device: Device) -> None:
     await asyncio.to_thread(_note, host, gpu, partition, failure)
 
 
-def enforce(host: Host, gpu: Gpu, shared: Collection[str]) -> list[str]:
+def enforce(host: Host, gpu: DiscoveredGpu, shared: Collection[str]) -> list[str]:
     """Isolate the processes of these devices, and of those that could not be cleared.
 
     The others get their former modes back. Return why each was not cleared. Raises HostError.
@@ -74,7 +74,7 @@ def enforce(host: Host, gpu: Gpu, shared: Collection[str]) -> list[str]:
     return [why for partition, why in record.uncleared.items() if partition not in partitions]
 
 
-def release(host: Host, gpu: Gpu) -> None:
+def release(host: Host, gpu: DiscoveredGpu) -> None:
     """Give every partition its former mode back. Raises HostError."""
     with _record_lock:
         _set_modes(host, gpu, replace(_read(host, gpu), uncleared={}), ())
@@ -96,7 +96,7 @@ def plan_modes(
     return wanted, ours
 
 
-def _set_modes(host: Host, gpu: Gpu, record: _Record, isolated: Collection[int]) -> None:
+def _set_modes(host: Host, gpu: DiscoveredGpu, record: _Record, isolated: Collection[int]) -> None:
     path = f"{gpu.function.path}/enforce_isolation"
     words = (host.text(path) or "").split() if isolated or record.former_modes else []
     modes = [int(word) for word in words if word.isdecimal()]
@@ -113,9 +113,9 @@ def _set_modes(host: Host, gpu: Gpu, record: _Record, isolated: Collection[int])
     _write(host, gpu, replace(record, former_modes=ours))
 
 
-async def _run_shader(host: Host, gpu: Gpu, device: Device, partition: int) -> str:
+async def _run_shader(host: Host, gpu: DiscoveredGpu, device: Device, partition: int) -> str:
     """Return why it has not run. It needs every compute unit, so it runs beside no process."""
-    nodes, late = [node.path for node in device.access.nodes], "a process still computes on it"
+    nodes, late = [node.path for node in device.edits.nodes], "a process still computes on it"
     try:
         async with asyncio.timeout(CLEAR_TIMEOUT):
             while await asyncio.to_thread(kfd.has_queues, host, nodes):
@@ -129,7 +129,7 @@ async def _run_shader(host: Host, gpu: Gpu, device: Device, partition: int) -> s
     return ""
 
 
-def _note(host: Host, gpu: Gpu, partition: int, failure: str) -> None:
+def _note(host: Host, gpu: DiscoveredGpu, partition: int, failure: str) -> None:
     with _record_lock:
         record = _read(host, gpu)
         failures = record.uncleared | {partition: failure}
@@ -137,13 +137,13 @@ def _note(host: Host, gpu: Gpu, partition: int, failure: str) -> None:
         _write(host, gpu, replace(record, uncleared=uncleared))
 
 
-def _partition(gpu: Gpu, device_id: str) -> int:
+def _partition(gpu: DiscoveredGpu, device_id: str) -> int:
     """KFD makes a GPU's nodes in the order of its partitions, and the devices follow the nodes."""
     return [device.id for device in gpu.devices].index(device_id)
 
 
-def _is_supported(host: Host, gpu: Gpu) -> bool:
-    paths = {node.path for device in gpu.devices[:1] for node in device.access.nodes}
+def _is_supported(host: Host, gpu: DiscoveredGpu) -> bool:
+    paths = {node.path for device in gpu.devices[:1] for node in device.edits.nodes}
     own = (n for n in kfd.read_nodes(host) if f"/dev/dri/renderD{n.render_minor}" in paths)
     return any(_has_shader(host, gpu.function, node) for node in own)
 
@@ -154,15 +154,15 @@ def _has_shader(host: Host, function: pci.Function, node: KfdNode) -> bool:
     return has_file and first is not None and node.firmware >= first
 
 
-def _read(host: Host, gpu: Gpu) -> _Record:
+def _read(host: Host, gpu: DiscoveredGpu) -> _Record:
     load, record = module_load(host, "amdgpu"), records.read(host, _path(gpu), _Record)
     return record if record and record.load == load else _Record(load)
 
 
-def _write(host: Host, gpu: Gpu, record: _Record) -> None:
+def _write(host: Host, gpu: DiscoveredGpu, record: _Record) -> None:
     if record != _read(host, gpu):
         records.write(host, _path(gpu), msgspec.json.encode(record))
 
 
-def _path(gpu: Gpu) -> str:
+def _path(gpu: DiscoveredGpu) -> str:
     return f"/run/gpusteward/amdgpu-isolation-{gpu.function.address}.json"

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.partition import Compute, Memory, Partition, PartitionStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
-from gpusteward.vendors.abilities import Layouts
+from gpusteward.vendors.abilities import LayoutPlan
 from gpusteward.vendors.amd import modes
 from gpusteward.vendors.amd.reloads import MODULE
 from gpusteward.vendors.amd.wanted import Wish, wishes
-from gpusteward.vendors.reloads import reload_obstacles
+from gpusteward.vendors.common.reloads import reload_obstacles
 
 _NO_WISH = Wish(Partition(), "")
 
@@ -36,9 +36,11 @@ class _Goal:
         return self.now.earlier or self.now.compute
 
 
-def plan_layouts(gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose) -> Layouts:
+def plan_layouts(
+    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
+) -> LayoutPlan:
     """Raises RefusalError."""
-    asked, warnings = wishes(gpus, rules, purpose)
+    asked, warnings = wishes(gpus, rules, desired)
     present = [gpu for gpu in gpus if gpu.address in rules and not gpu.pci.lost]
     described = (gpu for gpu in present if gpu.driver == MODULE and gpu.memory_mib)
     whole = [gpu for gpu in described if gpu.partition is None]
@@ -61,7 +63,7 @@ def plan_layouts(gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: 
             lost = f"{goal.gpu.title} cannot keep {goal.former_compute} with {goal.memory}"
             warnings.append(f"{lost}, so it gets {goal.compute}")
     steps = (*reload, *(_partition_step(goal) for goal in goals if _changes(goal, bool(reload))))
-    return Layouts(steps, names, purpose.partitions.services, tuple(warnings))
+    return LayoutPlan(steps, names, desired.partitions.services, tuple(warnings))
 
 
 def _check_stays_whole(gpu: GPUStatus, wish: Wish) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from gpusteward.host import pci, records
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault
+from gpusteward.vendors.check_result import CheckResult, fault
 
 Counts = dict[str, int]  # of errors, by block
 
@@ -22,7 +22,7 @@ _RISEN = (
 )
 
 
-def problem(host: Host, address: str) -> Finding | None:
+def problem(host: Host, address: str) -> CheckResult | None:
     risen_before = _load(host, address, _RISEN)
     # A block that gives no number now, as in a GPU that sleeps, keeps the one that it last gave.
     uncorrectable = risen_before | counts(host, address)["ue"]

@@ -14,11 +14,11 @@ from functools import partial
 
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
-from gpusteward.vendors import remedies
 from gpusteward.vendors.amd import labels, ras, switch
 from gpusteward.vendors.amd.reloads import Before
-from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.model import Gpu
+from gpusteward.vendors.common import repair
+from gpusteward.vendors.common.drm import drm_nodes
+from gpusteward.vendors.types import DiscoveredGpu
 
 _DEBUGFS = "/sys/kernel/debug"
 _NEEDS_DEBUGFS = f"the reset of a hive needs debugfs, which the host must mount at {_DEBUGFS}"
@@ -31,7 +31,9 @@ def hive_mates(function: pci.Function, hives: Mapping[str, int]) -> tuple[str, .
     return tuple(each for each in sorted(hives) if hives[each] == hive and each != function.address)
 
 
-def with_reach(host: Host, gpu: Gpu, on_driver: Sequence[str], cannot_reload: str) -> Gpu:
+def with_reach(
+    host: Host, gpu: DiscoveredGpu, on_driver: Sequence[str], cannot_reload: str
+) -> DiscoveredGpu:
     """Add to a GPU, whose `reset_with` is its hive, all that its reset reaches on this host."""
     others = tuple(address for address in on_driver if address != gpu.function.address)
     if _trigger(host, gpu.function):
@@ -43,7 +45,7 @@ def with_reach(host: Host, gpu: Gpu, on_driver: Sequence[str], cannot_reload: st
     return replace(gpu, reset_with=others, cannot_reset=obstacle)
 
 
-async def reset(host: Host, gpu: Gpu, now: Mapping[str, Before]) -> None:
+async def reset(host: Host, gpu: DiscoveredGpu, now: Mapping[str, Before]) -> None:
     """`now` has the GPU and those of its `reset_with`, as they are."""
     function = gpu.function
     if gpu.cannot_reset:
@@ -60,7 +62,7 @@ async def reset(host: Host, gpu: Gpu, now: Mapping[str, Before]) -> None:
 def _reset_unbound(host: Host, function: pci.Function) -> None:
     try:
         if not function.console:  # the firmware's setup of the display would not survive it
-            remedies.reset_function(host, function.address)
+            repair.reset_function(host, function.address)
     except OSError as error:
         raise HostError(f"cannot reset {function.address}: {error.strerror}") from error
 
@@ -74,7 +76,7 @@ def _trigger(host: Host, function: pci.Function) -> str | None:
 async def _recover(host: Host, trigger: str) -> None:
     """Reading the file resets the GPU, and gives 0 or a negative errno. Old kernels give words."""
     try:
-        answer = await remedies.patiently(host.read_bytes, trigger, 64)
+        answer = await repair.patiently(host.read_bytes, trigger, 64)
     except OSError as error:
         raise HostError(f"cannot read {trigger}: {error.strerror}") from error
     if failure := re.match(rb"-(\d+)", answer):

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
 from gpusteward.vendors.amd import ras
-from gpusteward.vendors.sensors import MIB, Measured, Reading, Series, hwmon, scaled, temperatures
+from gpusteward.vendors.common.telemetry import (
+    MIB,
+    Measured,
+    Reading,
+    Series,
+    hwmon,
+    scaled,
+    temperatures,
+)
 
 _MEANINGS = {
     "gfx_activity": "How busy the graphics engine is, in percent.",
@@ -55,7 +63,7 @@ def read(host: Host, function: Function) -> Reading:
     )
 
 
-def familiar(measured: Measured) -> Iterator[Series]:
+def compat_metrics(measured: Measured) -> Iterator[Series]:
     status, reading = measured.status, measured.reading
     labels = {
         "gpu_id": str(status.index),

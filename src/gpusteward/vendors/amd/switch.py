@@ -12,11 +12,12 @@ from gpusteward.host import holders, modules, pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load, sysfs_numbers
 from gpusteward.host.native import TaskError, View
-from gpusteward.vendors import reasons, remedies
+from gpusteward.vendors import reasons
 from gpusteward.vendors.amd import ioctls, kfd, reloads, state
 from gpusteward.vendors.amd.reloads import MODULE, Before, Record
-from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.model import DEADLINE
+from gpusteward.vendors.common import repair
+from gpusteward.vendors.common.drm import drm_nodes
+from gpusteward.vendors.types import DEADLINE
 
 # KFD lets go of a GPU a little after its process has ended, and our own probes come and go.
 PATIENCE = 5.0
@@ -82,7 +83,7 @@ async def reload(
         record = await _unload(host, requests, {**driverless, **now})
     try:
         if while_unloaded:
-            await remedies.patiently(while_unloaded)
+            await repair.patiently(while_unloaded)
     finally:
         await modules.load(host, MODULE, _MODULE_DEADLINE)
     if record.left_request and (former := _former_memory_modes(host, record, wanted)):
@@ -152,10 +153,10 @@ async def _check_not_locked(host: Host) -> None:
     """A locked KFD takes no new mode. Ask for the reload here, as no emptied GPU is probed."""
     view = View({ioctls.KFD_NODE: ioctls.KFD_NODE})
     try:
-        finding = await host.run(ioctls.probe_kfd, ioctls.KFD_NODE, view, DEADLINE)
+        verdict = await host.run(ioctls.probe_kfd, ioctls.KFD_NODE, view, DEADLINE)
     except TaskError:
         return
-    if finding.reason != reasons.KFD_LOCKED:
+    if verdict.reason != reasons.KFD_LOCKED:
         return
     for address in filter(pci.normal_address, host.names(f"{pci.DRIVERS}/{MODULE}")):
         await _check_not_resetting(host, address)  # that lock ends with the reset

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from gpusteward.host import pci
-from gpusteward.vendors import tools
 from gpusteward.vendors.amd import modes
-from gpusteward.vendors.model import Access, Device, Gpu, Site
-from gpusteward.vendors.sensors import MIB, Reading
-from gpusteward.vendors.tools import Tool, ToolError, ToolGpu, pick
+from gpusteward.vendors.common import tools
+from gpusteward.vendors.common.telemetry import MIB, Reading
+from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu, pick
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, HostContext
 
 _FOLDERS = ("/opt/rocm/bin", "/usr/bin", "/usr/local/bin")
 _METRICS = ("--usage", "--power", "--temperature", "--ecc", "--mem-usage")
@@ -29,10 +29,10 @@ Row = dict[str, Any]
 class AmdSmi(Tool):
     name = "amd-smi"
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site, tools.find_program(site, self.name, _FOLDERS))
+    def __init__(self, context: HostContext) -> None:
+        super().__init__(context, tools.find_program(context, self.name, _FOLDERS))
 
-    def expected(self, gpu: Gpu) -> dict[str, str]:
+    def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
         """The model is left out: the board's own name and libdrm's differ on most cards."""
         return {
             "UUID": gpu.uuid,
@@ -44,7 +44,7 @@ class AmdSmi(Tool):
             **({"driver version": gpu.driver_version} if gpu.driver_version else {}),
         }
 
-    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
         listed = await self._ask("list", "-e")
         if not listed:
             return []
@@ -66,7 +66,7 @@ class AmdSmi(Tool):
         return {gpu.address: _reading(metrics.get(gpu.ids[0], {})) for gpu in gpus}
 
     async def pod_view(
-        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+        self, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, listed: ToolGpu
     ) -> tuple[str, str]:
         """amd-smi reads sysfs, so in a pod's view it would still list every GPU."""
         if not listed.nodes:
@@ -74,14 +74,14 @@ class AmdSmi(Tool):
         given = " ".join(node.source for node in access.nodes if node.key == "render")
         return given, given if given in listed.nodes else " ".join(listed.nodes)
 
-    def _with_memory_skips(self, listed: ToolGpu, ours: Gpu | None) -> ToolGpu:
+    def _with_memory_skips(self, listed: ToolGpu, ours: DiscoveredGpu | None) -> ToolGpu:
         """Older releases give an APU the memory that firmware sets aside, and newer ones KFD's."""
         if ours is None:
             return listed
         skipped = {}
         if ours.unified_memory_mib and listed.memory_mib == ours.unified_memory_mib:
             skipped = dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED), _UNIFIED)
-        elif not self.site.host.find(f"{ours.function.path}/mem_info_vram_used"):  # an MI300A
+        elif not self.context.host.find(f"{ours.function.path}/mem_info_vram_used"):  # an MI300A
             skipped = {tools.MEMORY_USED: _NO_VRAM}
         return replace(listed, skipped={**skipped, **listed.skipped})
 

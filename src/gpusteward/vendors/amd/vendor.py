@@ -7,7 +7,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from gpusteward.api import operand
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.meta import clip
 from gpusteward.api.node import Depth, GPUStatus
 from gpusteward.api.partition import PartitionStatus
@@ -15,8 +15,8 @@ from gpusteward.api.profile import Rule
 from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.host.devices import module_load, sysfs_numbers
-from gpusteward.vendors import complaints, guests, model, remedies, runtimes
-from gpusteward.vendors.abilities import Incident, Layouts
+from gpusteward.vendors import types
+from gpusteward.vendors.abilities import HealthEvent, LayoutPlan
 from gpusteward.vendors.amd import (
     hip,
     ioctls,
@@ -36,14 +36,24 @@ from gpusteward.vendors.amd import (
 )
 from gpusteward.vendors.amd.cards import RESOURCE, drm_folders, layout_of, product_of, read_cards
 from gpusteward.vendors.amd.tool import AmdSmi
-from gpusteward.vendors.drm import ask_each, drm_nodes
-from gpusteward.vendors.finding import Finding, busy
-from gpusteward.vendors.model import Access, Device, Glance, Gpu, Node, Site, Survey
-from gpusteward.vendors.sensors import Measured, Reading, Series, from_sysfs
-from gpusteward.vendors.tools import Tool
+from gpusteward.vendors.check_result import CheckResult, busy
+from gpusteward.vendors.common import compute, log_patterns, repair, vm_devices
+from gpusteward.vendors.common.drm import ask_each, drm_nodes
+from gpusteward.vendors.common.telemetry import Measured, Reading, Series, from_sysfs
+from gpusteward.vendors.common.tools import Tool
+from gpusteward.vendors.driver import Driver, working
+from gpusteward.vendors.types import (
+    ContainerEdits,
+    Device,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    HostContext,
+    PollResult,
+)
 
 
-class Amd:
+class Amd(Driver):
     name = "amd"
     pci_id = 0x1002
     pci_classes: tuple[int, ...] = (pci.VGA, pci.THREE_D, pci.OTHER_DISPLAY, pci.ACCELERATOR)
@@ -57,24 +67,31 @@ class Amd:
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
     dra_driver = "gpu.amd.com"
 
-    def glance(self, site: Site, functions: Sequence[pci.Function]) -> Glance:
-        host = site.host
-        layouts = {each.address: layout_of(host, each) for each in model.working(self, functions)}
+    def __init__(self) -> None:
+        self.partitioner = self
+        self.reloader = self
+        self.repairer = self
+        self.isolator = self
+        self.telemetry = self
+
+    def poll(self, context: HostContext, functions: Sequence[pci.Function]) -> PollResult:
+        host = context.host
+        layouts = {each.address: layout_of(host, each) for each in working(self, functions)}
         if (record := reloads.read(host)).under_way:
             layouts |= {each: f"{layouts.get(each, '')} reloading" for each in record.gpus}
         elif reloads.is_stale(host, record):
             layouts = {address: f"{layout} stale" for address, layout in layouts.items()}
-        return Glance(
+        return PollResult(
             driver=module_load(host, "amdgpu"),
-            layouts=layouts | guests.stamps(host, functions),
+            layouts=layouts | vm_devices.stamps(host, functions),
             hints=host.text(f"{kfd.TOPOLOGY}/generation_id"),
         )
 
-    async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
-        host = site.host
-        for function in model.working(self, functions) if site.may_write else ():
+    async def discover(self, context: HostContext, functions: Sequence[pci.Function]) -> Discovery:
+        host = context.host
+        for function in working(self, functions) if context.may_write else ():
             await asyncio.to_thread(pairs.ask, host, function.address)
-        cards = await asyncio.to_thread(read_cards, host, model.working(self, functions))
+        cards = await asyncio.to_thread(read_cards, host, working(self, functions))
         unloaded = await asyncio.to_thread(_unloaded, host, functions)
         needs_reload = reloads.is_stale(host, reloads.read(host))
         # Find out now, so that no pod is evicted for a change that needs a reload in vain.
@@ -96,9 +113,9 @@ class Amd:
         )
         nodes = {each.function: each.partitions for each in described}
         uncleaned = await asyncio.to_thread(isolation.warnings, host, nodes)
-        return Survey(
+        return Discovery(
             gpus=(*(replace(gpu, driver_version=version) for gpu in gpus), *unloaded),
-            shared=Access((_kfd_node(host),)),
+            common_edits=ContainerEdits((_kfd_node(host),)),
             computes=bool(await asyncio.to_thread(hip.installed, host)),
             needs_reload=needs_reload,
             cannot_reload=cannot_reload,
@@ -112,86 +129,90 @@ class Amd:
         )
 
     async def probe(
-        self, host: Host, gpu: Gpu, device: Device, access: Access, depth: Depth
-    ) -> Finding:
+        self, host: Host, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, depth: Depth
+    ) -> CheckResult:
         render = next(node.path for node in access.nodes if "renderD" in node.path)
         request = ioctls.AmdRequest(render, gpu.function.device_id)
-        finding = await host.run(ioctls.probe, request, access.view(), model.DEADLINE)
-        if not (finding.passed and (libraries := await asyncio.to_thread(hip.installed, host))):
-            return finding
+        verdict = await host.run(ioctls.probe, request, access.view(), types.DEADLINE)
+        if not (verdict.passed and (libraries := await asyncio.to_thread(hip.installed, host))):
+            return verdict
         if depth == "compute" and (why := await self.memory_shortage(host, gpu, device)):
-            return busy(f"{finding.message}; {why}")
-        job = runtimes.Job(next(iter(libraries)), gpu.function.address)
+            return busy(f"{verdict.message}; {why}")
+        job = compute.Job(next(iter(libraries)), gpu.function.address)
         view = structs.replace(access.view(), libraries=libraries)
-        return await runtimes.deepen(host, hip.probe, job, view, depth, finding)
+        return await compute.deepen(host, hip.probe, job, view, depth, verdict)
 
-    async def memory_shortage(self, host: Host, gpu: Gpu, device: Device) -> str:
+    async def memory_shortage(self, host: Host, gpu: DiscoveredGpu, device: Device) -> str:
         return await asyncio.to_thread(usage.shortage, host, gpu, device)
 
-    def incident(self, line: str) -> Incident | None:
-        return complaints.read(line, self.drivers, log.COMPLAINTS)
+    def parse_log_line(self, line: str) -> HealthEvent | None:
+        return log_patterns.read(line, self.drivers, log.COMPLAINTS)
 
-    async def mend(self, site: Site, functions: Sequence[pci.Function]) -> None:
-        host = site.host
+    async def mend_nodes(self, context: HostContext, functions: Sequence[pci.Function]) -> None:
+        host = context.host
         try:
             if not reloads.read(host).under_way:  # or the driver is away on purpose
-                await remedies.give_drivers(host, functions, self.drivers)
+                await repair.give_drivers(host, functions, self.drivers)
         finally:
             await asyncio.to_thread(self._remake_nodes, host, functions)
 
     def _remake_nodes(self, host: Host, functions: Sequence[pci.Function]) -> None:
-        now = model.working(self, [pci.read_function(host, each.address) for each in functions])
+        now = working(self, [pci.read_function(host, each.address) for each in functions])
         nodes = (node for folder in drm_folders(host, now) for node in drm_nodes(host, folder))
-        remedies.remake_nodes(host, (_kfd_node(host), *nodes))
+        repair.remake_nodes(host, (_kfd_node(host), *nodes))
 
-    async def reset(self, site: Site, gpu: Gpu) -> None:
+    async def reset(self, context: HostContext, gpu: DiscoveredGpu) -> None:
         addresses = (gpu.function.address, *gpu.reset_with)
-        now = await asyncio.to_thread(self._before_reload, site.host, addresses)
-        await resets.reset(site.host, gpu, now)
+        now = await asyncio.to_thread(self._before_reload, context.host, addresses)
+        await resets.reset(context.host, gpu, now)
 
-    async def before_unbind(self, site: Site) -> None:
-        await switch.until_no_compute(site.host)
-        reloads.mark_stale(site.host)
+    async def before_unbind(self, context: HostContext) -> None:
+        await switch.until_no_compute(context.host)
+        reloads.mark_stale(context.host)
 
     def forget_errors(self, host: Host, address: str) -> None:
         ras.forget(host, address)
 
-    async def sample(self, site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
-        return await from_sysfs(site.host, gpus, sensors.read)
+    async def sample(
+        self, context: HostContext, gpus: Sequence[DiscoveredGpu]
+    ) -> dict[str, Reading]:
+        return await from_sysfs(context.host, gpus, sensors.read)
 
-    def familiar(self, measured: Measured) -> Iterable[Series]:
-        return sensors.familiar(measured)
+    def compat_metrics(self, measured: Measured) -> Iterable[Series]:
+        return sensors.compat_metrics(measured)
 
-    def tool(self, site: Site) -> Tool:
-        return AmdSmi(site)
+    def tool(self, context: HostContext) -> Tool:
+        return AmdSmi(context)
 
     def memory_users(self, host: Host, device: Device) -> set[int]:
-        return kfd.memory_users(host, [node.path for node in device.access.nodes])
+        return kfd.memory_users(host, [node.path for node in device.edits.nodes])
 
-    async def clear_device(self, host: Host, gpu: Gpu, device: Device) -> None:
+    async def clear_device(self, host: Host, gpu: DiscoveredGpu, device: Device) -> None:
         await isolation.clear(host, gpu, device)
 
-    def isolate_processes(self, host: Host, gpu: Gpu, shared: Collection[str]) -> list[str]:
+    def isolate_processes(
+        self, host: Host, gpu: DiscoveredGpu, shared: Collection[str]
+    ) -> list[str]:
         return isolation.enforce(host, gpu, shared)
 
-    def end_isolation(self, host: Host, gpu: Gpu) -> None:
+    def end_isolation(self, host: Host, gpu: DiscoveredGpu) -> None:
         isolation.release(host, gpu)
 
     def plan_layouts(
-        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose
-    ) -> Layouts:
-        return plan.plan_layouts(gpus, rules, purpose)
+        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
+    ) -> LayoutPlan:
+        return plan.plan_layouts(gpus, rules, desired)
 
-    async def partition(self, site: Site, step: Step) -> None:
+    async def partition(self, context: HostContext, step: Step) -> None:
         if step.action == "ReloadDriver":
-            await switch.until_steady(site.host)
-            now = await asyncio.to_thread(self._before_reload, site.host, step.gpus)
-            await switch.reload(site.host, step.gpus, step.partitions, now)
+            await switch.until_steady(context.host)
+            now = await asyncio.to_thread(self._before_reload, context.host, step.gpus)
+            await switch.reload(context.host, step.gpus, step.partitions, now)
         elif step.partition and step.partition.compute:
-            await switch.set_compute(site.host, step.gpus[0], step.partition.compute)
+            await switch.set_compute(context.host, step.gpus[0], step.partition.compute)
 
     def _before_reload(self, host: Host, addresses: Sequence[str]) -> dict[str, reloads.Before]:
-        functions = model.working(self, [pci.read_function(host, each) for each in addresses])
+        functions = working(self, [pci.read_function(host, each) for each in addresses])
         return {
             gpu.function.address: reloads.Before(gpu.partition or PartitionStatus(), gpu.width)
             for gpu in (card.gpu for card in read_cards(host, functions))
@@ -204,15 +225,15 @@ class Amd:
         return str(group), f"{RESOURCE}_{'vf' if function.virtual else 'pf'}"
 
 
-def _kfd_node(host: Host) -> Node:
-    return Node("kfd", ioctls.KFD_NODE, ioctls.KFD_NODE, sysfs_numbers(host, kfd.KFD))
+def _kfd_node(host: Host) -> DeviceNode:
+    return DeviceNode("kfd", ioctls.KFD_NODE, ioctls.KFD_NODE, sysfs_numbers(host, kfd.KFD))
 
 
-def _unloaded(host: Host, functions: Sequence[pci.Function]) -> list[Gpu]:
+def _unloaded(host: Host, functions: Sequence[pci.Function]) -> list[DiscoveredGpu]:
     """Return the GPUs that have no driver because we have unloaded it."""
     record = reloads.read(host)
     return [
-        Gpu(each, partition=status, width=record.gpus[each.address].dies)
+        DiscoveredGpu(each, partition=status, width=record.gpus[each.address].dies)
         for each in functions
         if each.reachable
         and not each.driver
@@ -220,13 +241,13 @@ def _unloaded(host: Host, functions: Sequence[pci.Function]) -> list[Gpu]:
     ]
 
 
-def _with_memory_faults(host: Host, gpus: Sequence[Gpu]) -> list[Gpu]:
+def _with_memory_faults(host: Host, gpus: Sequence[DiscoveredGpu]) -> list[DiscoveredGpu]:
     return [
         replace(gpu, problem=gpu.problem or ras.problem(host, gpu.function.address)) for gpu in gpus
     ]
 
 
-def _with_reload_obstacle(gpu: Gpu, obstacle: str) -> Gpu:
+def _with_reload_obstacle(gpu: DiscoveredGpu, obstacle: str) -> DiscoveredGpu:
     if not (gpu.partition and len(gpu.partition.modes) > 1):
         return gpu
     return replace(gpu, partition=structs.replace(gpu.partition, cannot_reload=obstacle))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.partition import Partition
@@ -20,12 +20,12 @@ class Wish(NamedTuple):
 
 
 def wishes(
-    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose
+    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
 ) -> tuple[dict[str, Wish], list[str]]:
     """Return the wishes by address, and warnings. Raises RefusalError."""
-    request = purpose.partitions
+    request = desired.partitions
     assigned = _assigned(gpus, request) if rules else {}
-    profile, config = f"profile {purpose.profile}", f"partition config {request.config}"
+    profile, config = f"profile {desired.profile}", f"partition config {request.config}"
     found, warnings = {}, []
     for gpu in gpus:
         if gpu.address not in rules:
@@ -34,7 +34,7 @@ def wishes(
             continue
         named = [(rules[gpu.address].partition, profile), (assigned.get(gpu.address), config)]
         ranked = [Wish(partition, source) for partition, source in named if partition is not None]
-        if purpose.yields_to(request):
+        if desired.yields_to(request):
             ranked.reverse()
         if ranked:
             found[gpu.address] = ranked[0]

@@ -11,7 +11,7 @@ import msgspec
 from gpusteward.host import ioctl
 from gpusteward.host.native import DeviceFile, Native
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, proven, refused, unchecked
+from gpusteward.vendors.check_result import CheckResult, fault, proven, refused, unchecked
 
 
 class _GetParam(ctypes.Structure):
@@ -132,7 +132,7 @@ def xe_memory_used(native: Native, request: str) -> int:
         return _xe_vram(device, used=True)
 
 
-def probe(native: Native, request: IntelRequest) -> Finding:
+def probe(native: Native, request: IntelRequest) -> CheckResult:
     path = request.node
     wedged = fault("driver", reasons.WEDGED, f"{request.driver} has declared it wedged")
     try:

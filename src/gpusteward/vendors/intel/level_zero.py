@@ -7,9 +7,9 @@ from typing import Any
 
 from gpusteward.host.base import Host
 from gpusteward.host.native import Native
-from gpusteward.vendors import runtimes
-from gpusteward.vendors.finding import Finding, busy, fault, proven
-from gpusteward.vendors.runtimes import SIZE, Job, unusable
+from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
+from gpusteward.vendors.common import compute
+from gpusteward.vendors.common.compute import SIZE, Job, unusable
 
 LOADER = "libze_loader.so.1"
 
@@ -24,7 +24,7 @@ def installed(host: Host) -> dict[str, str]:
     """Return the libraries by SONAME; none unless the host has the loader and a GPU driver."""
     # The loader opens the drivers by itself, and they open the rest.
     stems = ("ze_loader", r"ze_intel_gpu\w*", "igdgmm", "igc", "igdfcl")
-    found = runtimes.libraries(host, runtimes.FOLDERS, *stems)
+    found = compute.libraries(host, compute.FOLDERS, *stems)
     return found if LOADER in found and any("intel_gpu" in name for name in found) else {}
 
 
@@ -76,7 +76,7 @@ class _Ze:
 
 
 class _Tile:
-    """A device, and a `runtimes.Buffer` on it. Each command has ended when its call returns."""
+    """A device, and a `compute.Buffer` on it. Each command has ended when its call returns."""
 
     def __init__(self, ze: _Ze, driver: c_void_p, device: c_void_p, group: int) -> None:
         self._ze, self._device, self._memory = ze, device, c_void_p()
@@ -123,7 +123,7 @@ def _tiles(ze: _Ze) -> Sequence[_Tile]:
     ]
 
 
-def probe(native: Native, request: Job) -> Finding:
+def probe(native: Native, request: Job) -> CheckResult:
     """The view has one card, each of whose tiles may be a device."""
     if not native.isolated:
         return unusable("the probe cannot hide the other GPUs from Level Zero")
@@ -133,7 +133,7 @@ def probe(native: Native, request: Job) -> Finding:
             return unusable("the host's Level Zero does not know it")
         if request.only_start:
             return proven("driver", "Level Zero starts")
-        return runtimes.exercise("Level Zero", tiles)
+        return compute.exercise("Level Zero", tiles)
     except OSError as error:
         return unusable(f"the host's Level Zero cannot use it: {error}")
     except _ZeError as error:

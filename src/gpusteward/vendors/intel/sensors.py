@@ -4,13 +4,20 @@ from collections.abc import Iterable, Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
-from gpusteward.vendors.drm import ask_each
+from gpusteward.vendors.common.drm import ask_each
+from gpusteward.vendors.common.telemetry import (
+    MIB,
+    Reading,
+    from_sysfs,
+    hwmon,
+    scaled,
+    temperatures,
+)
 from gpusteward.vendors.intel import ioctls
-from gpusteward.vendors.model import Gpu
-from gpusteward.vendors.sensors import MIB, Reading, from_sysfs, hwmon, scaled, temperatures
+from gpusteward.vendors.types import DiscoveredGpu
 
 
-async def sample(host: Host, gpus: Sequence[Gpu]) -> dict[str, Reading]:
+async def sample(host: Host, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
     found = await from_sysfs(host, gpus, _read)
     awake = {address for address, each in found.items() if each.utilization is None}  # or it is 0
     on_xe = [

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpusteward.host import pci
-from gpusteward.vendors import tools
-from gpusteward.vendors.model import Access, Device, Gpu, Site
-from gpusteward.vendors.sensors import MIB, Reading
-from gpusteward.vendors.tools import Tool, ToolError, ToolGpu, pick
+from gpusteward.vendors.common import tools
+from gpusteward.vendors.common.telemetry import MIB, Reading
+from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu, pick
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, HostContext
 
 _FOLDERS = ("/usr/bin", "/usr/local/bin")
 _INTEGRATED = "0000:00:02."
@@ -20,17 +20,17 @@ class XpuSmi(Tool):
     name = "xpu-smi"
     memory_tolerance = 0.1  # it gives the physical size, of which the driver keeps some back
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site, tools.find_program(site, self.name, _FOLDERS))
+    def __init__(self, context: HostContext) -> None:
+        super().__init__(context, tools.find_program(context, self.name, _FOLDERS))
 
-    def expected(self, gpu: Gpu) -> dict[str, str]:
+    def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
         """The model is left out: xpu-smi calls many cards only "Intel(R) Graphics [0xe211]"."""
         return {
             "device id": gpu.function.device_hex,
             "function type": "virtual" if gpu.function.virtual else "physical",
         }
 
-    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
         answer = await self._ask("discovery")
         if "device_list" not in answer:
             raise ToolError("`xpu-smi discovery` printed JSON of an unknown form")
@@ -40,7 +40,7 @@ class XpuSmi(Tool):
         return {gpu.address: _reading(await self._ask("stats", "-d", gpu.ids[0])) for gpu in gpus}
 
     async def pod_view(
-        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+        self, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, listed: ToolGpu
     ) -> tuple[str, str]:
         """A pod gets no xpu-smi, so its card is held against the one that xpu-smi names."""
         given = " ".join(node.source for node in access.nodes if node.key == "card")
@@ -72,7 +72,7 @@ class XpuSmi(Tool):
 
     def _hides_memory_use(self, address: str) -> bool:
         """Intel's own builds of i915 show it in sysfs."""
-        host, drm = self.site.host, f"{pci.DEVICES}/{address}/drm"
+        host, drm = self.context.host, f"{pci.DEVICES}/{address}/drm"
         shown = any(host.find(f"{drm}/{name}/lmem_avail_bytes") for name in host.names(drm))
         return pci.driver_of(host, address) == "i915" and not shown
 

@@ -4,31 +4,31 @@ import asyncio
 
 from gpusteward.host.base import Host
 from gpusteward.host.holders import holders
-from gpusteward.vendors import headroom
-from gpusteward.vendors.drm import ask_each
-from gpusteward.vendors.headroom import MemoryUse
-from gpusteward.vendors.host_memory import host_memory
+from gpusteward.vendors.common import free_memory
+from gpusteward.vendors.common.drm import ask_each
+from gpusteward.vendors.common.free_memory import MemoryUse
+from gpusteward.vendors.common.host_memory import host_memory
 from gpusteward.vendors.intel import ioctls
 from gpusteward.vendors.intel.present import CARD
-from gpusteward.vendors.model import Device, Gpu
+from gpusteward.vendors.types import Device, DiscoveredGpu
 
 
-async def shortage(host: Host, gpu: Gpu, device: Device) -> str:
+async def shortage(host: Host, gpu: DiscoveredGpu, device: Device) -> str:
     """Say why no kernel may run now; empty if one may."""
     if not gpu.memory_mib:
-        why = headroom.shortage(await asyncio.to_thread(host_memory, host))
+        why = free_memory.shortage(await asyncio.to_thread(host_memory, host))
     elif gpu.function.driver == "i915":
-        return headroom.shortage(await asyncio.to_thread(_i915_memory, host, gpu, device))
+        return free_memory.shortage(await asyncio.to_thread(_i915_memory, host, gpu, device))
     elif used := (await ask_each(host, ioctls.xe_memory_used, [gpu]))[0]:
-        return headroom.shortage(MemoryUse(used, (gpu.memory_mib << 20) - used))
+        return free_memory.shortage(MemoryUse(used, (gpu.memory_mib << 20) - used))
     else:  # Older kernels tell only a privileged process.
         why = "it is too busy for a kernel: it is in use, and xe does not tell its free memory"
-    render = device.access.nodes[-1].numbers
+    render = device.edits.nodes[-1].numbers
     users = await asyncio.to_thread(holders, host, {render}) if why and render else []
     return why if users else ""
 
 
-def _i915_memory(host: Host, gpu: Gpu, device: Device) -> MemoryUse | None:
+def _i915_memory(host: Host, gpu: DiscoveredGpu, device: Device) -> MemoryUse | None:
     """Only Intel's builds tell. The kernel's own i915 makes room by moving buffers to the host."""
     card = f"{gpu.function.path}/drm/{device.traits[CARD]}"
     total, free = (host.number(f"{card}/lmem_{kind}_bytes") for kind in ("total", "avail"))

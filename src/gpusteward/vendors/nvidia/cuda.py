@@ -15,7 +15,7 @@ import msgspec
 from gpusteward.api.node import Depth
 from gpusteward.host.native import Native
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, busy, fault, proven, unchecked
+from gpusteward.vendors.check_result import CheckResult, busy, fault, proven, unchecked
 from gpusteward.vendors.nvidia import usage
 
 BLOCKS, THREADS = 4, 256
@@ -102,7 +102,7 @@ class _Cuda:
             raise _CudaError(function, code, spelt)
 
 
-def probe(native: Native, request: CudaRequest) -> Finding:
+def probe(native: Native, request: CudaRequest) -> CheckResult:
     try:
         cuda = _Cuda(native.load("libcuda.so.1"))
     except OSError as error:
@@ -159,7 +159,7 @@ def _is_mps_client(cuda: _Cuda, device: c_int) -> bool:
     return bool(enabled.value)
 
 
-def _blame(depth: Depth, reason: str, error: _CudaError) -> Finding:
+def _blame(depth: Depth, reason: str, error: _CudaError) -> CheckResult:
     if error.code in _NOT_THE_GPU:
         reached: Depth = "driver" if depth == "compute" else "nodes"
         message = str(error)

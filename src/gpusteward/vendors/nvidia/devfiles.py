@@ -7,23 +7,23 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors, is_node
-from gpusteward.vendors.model import DEADLINE, Node, Site
 from gpusteward.vendors.nvidia import driver, kernel, permissions
 from gpusteward.vendors.nvidia.mig import caps
 from gpusteward.vendors.nvidia.permissions import Permissions
+from gpusteward.vendors.types import DEADLINE, DeviceNode, HostContext
 
 
-async def make(site: Site, addresses: Sequence[str]) -> list[str]:
+async def make(context: HostContext, addresses: Sequence[str]) -> list[str]:
     """Put right the control nodes and these GPUs' own. Return a sentence for each that is not."""
-    return await _put(site.host, await asyncio.to_thread(_wrong, site, addresses))
+    return await _put(context.host, await asyncio.to_thread(_wrong, context, addresses))
 
 
-async def make_capabilities(site: Site, minor: int) -> bool:
+async def make_capabilities(context: HostContext, minor: int) -> bool:
     """Make the missing nodes of a GPU's MIG instances. Return whether any were missing.
 
     Whoever then needs a node that could not be made says so.
     """
-    host, found = site.host, driver.find_driver(site)
+    host, found = context.host, driver.find_driver(context)
     missing = {
         path: node
         for path, node in caps.nodes(host, found, caps.needed(host, [minor])).items()
@@ -34,25 +34,27 @@ async def make_capabilities(site: Site, minor: int) -> bool:
     if await _put(host, wanted) and driver.has_program(host, found, "nvidia-modprobe"):
         with contextlib.suppress(HostError):
             arguments = (word for path in missing for word in ("-f", path))
-            await driver.run(site, "nvidia-modprobe", *arguments)
+            await driver.run(context, "nvidia-modprobe", *arguments)
     return bool(missing)
 
 
-async def make_future_capabilities(site: Site, minor: int) -> dict[str, str]:
+async def make_future_capabilities(context: HostContext, minor: int) -> dict[str, str]:
     """Make the nodes of the GPU instances that a GPU could be given, and return them for a view.
 
     Only a process that opens a GPU instance's own node may give it compute instances, and a task
     can neither make a node nor see one that is made after it began. Raises HostError.
     """
-    host = site.host
-    nodes = await asyncio.to_thread(caps.of_future_instances, host, driver.find_driver(site), minor)
+    host = context.host
+    nodes = await asyncio.to_thread(
+        caps.of_future_instances, host, driver.find_driver(context), minor
+    )
     wrong = [node for node in nodes if node.numbers and not _is_right(host, node)]
     if complaints := await _put(host, dict.fromkeys(wrong, Permissions(caps.ACCESS_MODE))):
         raise HostError(complaints[0])
     return {node.path: node.source for node in nodes if node.numbers}
 
 
-async def _put(host: Host, nodes: Mapping[Node, Permissions]) -> list[str]:
+async def _put(host: Host, nodes: Mapping[DeviceNode, Permissions]) -> list[str]:
     complaints = []
     for node, wanted in nodes.items():
         assert node.numbers
@@ -73,7 +75,7 @@ async def _put(host: Host, nodes: Mapping[Node, Permissions]) -> list[str]:
     return complaints
 
 
-def link(host: Host, nodes: Iterable[Node], *, write: bool) -> list[str]:
+def link(host: Host, nodes: Iterable[DeviceNode], *, write: bool) -> list[str]:
     """systemd allows a container's devices by these names, and drops the rest when it reloads."""
     complaints = []
     ours = {node.numbers: node for node in nodes if node.path.startswith("/dev/nvidia")}
@@ -95,7 +97,7 @@ def link(host: Host, nodes: Iterable[Node], *, write: bool) -> list[str]:
     return complaints
 
 
-def _leads_to(host: Host, path: str, target: str, node: Node) -> bool:
+def _leads_to(host: Host, path: str, target: str, node: DeviceNode) -> bool:
     """Another program's link to the same device is as good."""
     try:
         spelt = host.read_link(path)
@@ -104,8 +106,8 @@ def _leads_to(host: Host, path: str, target: str, node: Node) -> bool:
     return spelt in (target, node.source) or is_node(host, path, node.numbers)
 
 
-def _wrong(site: Site, addresses: Sequence[str]) -> dict[Node, Permissions]:
-    host, found = site.host, driver.find_driver(site)
+def _wrong(context: HostContext, addresses: Sequence[str]) -> dict[DeviceNode, Permissions]:
+    host, found = context.host, driver.find_driver(context)
     majors, usual = character_majors(host), permissions.read(host)
     described = (kernel.describe(host, address).minor for address in addresses)
     minors = [minor for minor in described if minor is not None]
@@ -121,7 +123,7 @@ def _wrong(site: Site, addresses: Sequence[str]) -> dict[Node, Permissions]:
     return {node: how for node, how in wanted.items() if node.numbers and not _is_right(host, node)}
 
 
-def _is_right(host: Host, node: Node) -> bool:
+def _is_right(host: Host, node: DeviceNode) -> bool:
     try:
         lacks = (node.mode or 0) & ~host.lstat(host.resolve(node.source)).mode
         return is_node(host, node.source, node.numbers) and not lacks

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from gpusteward.api.mig import MigProfile, MigStatus
 from gpusteward.host import pci, sriov
 from gpusteward.host.base import Host, HostError
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver, handover, sizing, sriov_manage, vgpus
 from gpusteward.vendors.nvidia.mig import backing, build
 from gpusteward.vendors.nvidia.mig.handle import Handle
@@ -21,6 +20,7 @@ from gpusteward.vendors.nvidia.mig.query import MigReport
 from gpusteward.vendors.nvidia.mig.work import Work, slices_of, work_for
 from gpusteward.vendors.nvidia.nvml import VgpuType
 from gpusteward.vendors.nvidia.vgpus import Instance
+from gpusteward.vendors.types import HostContext
 
 _UUIDS = uuid.uuid5(uuid.NAMESPACE_DNS, "gpusteward.io")
 _TYPES_PATIENCE = 30.0  # new VFs learn their types from a daemon
@@ -36,9 +36,13 @@ class _Room:
 
 
 async def set_vgpus(
-    site: Site, address: str, counts: Mapping[str, int], types: Sequence[VgpuType], mig: MigStatus
+    context: HostContext,
+    address: str,
+    counts: Mapping[str, int],
+    types: Sequence[VgpuType],
+    mig: MigStatus,
 ) -> None:
-    host, gpu, capacities = site.host, Handle(site, address), vgpus.capacities(types)
+    host, gpu, capacities = context.host, Handle(context, address), vgpus.capacities(types)
     if reason := _refusal(counts, capacities, mig):
         raise HostError(f"{address} cannot have {vgpus.spell(counts)}: {reason}")
     existing = await asyncio.to_thread(_instances, host, address)
@@ -59,13 +63,13 @@ async def set_vgpus(
     elif mig.enabled:
         await build.empty(gpu)
         await gpu.change("-mig", "0")  # now: once the VFs are gone, nothing may ask for it again
-        await _set_vfs(site, address, 0)
+        await _set_vfs(context, address, 0)
         await set_mode(gpu, on=False)
     if not counts:
-        await _set_vfs(site, address, 0)
+        await _set_vfs(context, address, 0)
     elif missing.total():
-        await _enable_vfs(site, address)
-        await _await_types(site, address)
+        await _enable_vfs(context, address)
+        await _await_types(context, address)
         for name in missing.elements():
             await _create(host, address, name)
 
@@ -89,10 +93,10 @@ async def _has_room(gpu: Handle, needed: Mapping[str, int]) -> bool:
 async def _back(gpu: Handle, needed: Mapping[str, int], *, in_use: bool) -> None:
     """Give a GPU the instances that its vGPUs are to run on."""
     if not (await gpu.mode()).enabled:
-        await _set_vfs(gpu.site, gpu.address, 0)  # a GPU that has VFs cannot be reset
+        await _set_vfs(gpu.context, gpu.address, 0)  # a GPU that has VFs cannot be reset
         await set_mode(gpu, on=True)
     # This unbinds the GPU, which ends its instances, and from Hopper on its MIG mode too.
-    await _enable_vfs(gpu.site, gpu.address)
+    await _enable_vfs(gpu.context, gpu.address)
     await set_mode(gpu, on=True)
 
     def choose(report: MigReport, table: Sequence[MigProfile]) -> Work:
@@ -141,15 +145,15 @@ def _rooms(host: Host, address: str) -> Iterator[_Room]:
                 yield _Room(vgpus.short_name(host.text(f"{folder}/name") or ""), f"{folder}/create")
 
 
-async def _enable_vfs(site: Site, address: str) -> None:
-    host, path = site.host, f"{pci.DEVICES}/{address}"
+async def _enable_vfs(context: HostContext, address: str) -> None:
+    host, path = context.host, f"{pci.DEVICES}/{address}"
     # A T4 offers SR-IOV too, but makes its vGPUs without.
     if not host.names(f"{path}/mdev_supported_types") and not pci.virtual_functions(host, address):
-        await _set_vfs(site, address, host.number(f"{path}/sriov_totalvfs") or 0)
+        await _set_vfs(context, address, host.number(f"{path}/sriov_totalvfs") or 0)
 
 
-async def _await_types(site: Site, address: str) -> None:
-    host = site.host
+async def _await_types(context: HostContext, address: str) -> None:
+    host = context.host
 
     def offers_types() -> bool:
         return bool(_instances(host, address)) or any(_rooms(host, address))
@@ -157,7 +161,7 @@ async def _await_types(site: Site, address: str) -> None:
     if await asyncio.to_thread(offers_types):
         return
     with contextlib.suppress(HostError):  # it tells the driver the types, and ends
-        await driver.run(site, "nvidia-vgpud")
+        await driver.run(context, "nvidia-vgpud")
     try:
         async with asyncio.timeout(_TYPES_PATIENCE):
             while not await asyncio.to_thread(offers_types):
@@ -167,9 +171,9 @@ async def _await_types(site: Site, address: str) -> None:
         raise HostError(message) from None
 
 
-async def _set_vfs(site: Site, address: str, count: int) -> None:
+async def _set_vfs(context: HostContext, address: str, count: int) -> None:
     """Enable all VFs or none. Most releases of the driver leave that to their own script."""
-    host = site.host
+    host = context.host
 
     def reached() -> bool:
         return bool(pci.virtual_functions(host, address)) == bool(count)
@@ -177,9 +181,9 @@ async def _set_vfs(site: Site, address: str, count: int) -> None:
     if reached():
         return
     complaint = f"{sriov_manage.PROGRAM} did not finish its work"
-    await handover.end_persistence(site, address)
+    await handover.end_persistence(context, address)
     try:
-        await sriov_manage.run(site, address, enable=bool(count))
+        await sriov_manage.run(context, address, enable=bool(count))
     except HostError as error:
         complaint = str(error)
     if pci.driver_of(host, address) == sriov_manage.STUB:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from gpusteward.host import ldcache, modules
 from gpusteward.host.base import Host
 from gpusteward.host.devices import character_majors
-from gpusteward.vendors.model import DEADLINE, Access, Node, Site
 from gpusteward.vendors.nvidia import layout, mounts, permissions
 from gpusteward.vendors.nvidia.layout import CUDA as CUDA
 from gpusteward.vendors.nvidia.layout import NVML as NVML
 from gpusteward.vendors.nvidia.layout import Driver as Driver
+from gpusteward.vendors.types import DEADLINE, ContainerEdits, DeviceNode, HostContext
 
 VGPU_MODULE = "nvidia_vgpu_vfio"
 UVM_NODES = ("nvidia-uvm", "nvidia-uvm-tools")  # by minor
@@ -24,11 +24,11 @@ def module_version(host: Host) -> str:
     return host.text("/sys/module/nvidia/version") or ""
 
 
-def find_driver(site: Site) -> Driver:
+def find_driver(context: HostContext) -> Driver:
     """Prefer the libraries that match the loaded module, and then the host's own."""
-    loaded, fallback = module_version(site.host), None
-    for candidate in _candidates(site):
-        if _is_stray(site.host, candidate, loaded):
+    loaded, fallback = module_version(context.host), None
+    for candidate in _candidates(context):
+        if _is_stray(context.host, candidate, loaded):
             continue
         if candidate.version == loaded or not loaded:
             return candidate
@@ -36,13 +36,13 @@ def find_driver(site: Site) -> Driver:
     return fallback or Driver()
 
 
-def _roots(site: Site) -> list[str]:
-    return list(dict.fromkeys(("/", site.driver_root.rstrip("/") or "/", layout.GKE_ROOT)))
+def _roots(context: HostContext) -> list[str]:
+    return list(dict.fromkeys(("/", context.driver_root.rstrip("/") or "/", layout.GKE_ROOT)))
 
 
-def _candidates(site: Site) -> Iterator[Driver]:
+def _candidates(context: HostContext) -> Iterator[Driver]:
     """Yield each copy of NVML: those in the usual folders, and then those in a linker cache."""
-    host, roots = site.host, _roots(site)
+    host, roots = context.host, _roots(context)
 
     def places() -> Iterator[tuple[str, str]]:
         yield from ((root, folder) for root in roots for folder in layout.LIBRARY_FOLDERS)
@@ -96,14 +96,14 @@ def program_setting(host: Host, driver: Driver) -> tuple[str, dict[str, str]]:
     return "/", {"PATH": path, "LD_LIBRARY_PATH": driver.on_host(driver.folder)}
 
 
-async def run(site: Site, *argv: str) -> str:
+async def run(context: HostContext, *argv: str) -> str:
     """Run one of the driver's programs. Raises HostError."""
-    root, env = program_setting(site.host, find_driver(site))
-    return await site.host.execute(argv, root=root, env=env, deadline=DEADLINE)
+    root, env = program_setting(context.host, find_driver(context))
+    return await context.host.execute(argv, root=root, env=env, deadline=DEADLINE)
 
 
-async def smi(site: Site, address: str, *words: str) -> str:
-    return await run(site, "nvidia-smi", "-i", address, *words)
+async def smi(context: HostContext, address: str, *words: str) -> str:
+    return await run(context, "nvidia-smi", "-i", address, *words)
 
 
 def has_program(host: Host, driver: Driver, name: str) -> bool:
@@ -123,29 +123,31 @@ def serves_vgpus(host: Host, driver: Driver) -> bool:
     return bool(driver.folder) and has_program(host, driver, "nvidia-vgpu-mgr")
 
 
-def missing_library(site: Site, driver: Driver, name: str) -> str:
+def missing_library(context: HostContext, driver: Driver, name: str) -> str:
     if driver.folder:
         return f"{name} is not beside {NVML}; searched {driver.on_host(driver.folder)}"
-    folders, roots = ", ".join(layout.LIBRARY_FOLDERS), ", ".join(_roots(site))
+    folders, roots = ", ".join(layout.LIBRARY_FOLDERS), ", ".join(_roots(context))
     return f"{name} was not found; searched {folders} and the linker cache under {roots}"
 
 
 def _node(
     driver: Driver, name: str, key: str, major: int | None, minor: int, mode: int | None
-) -> Node:
+) -> DeviceNode:
     numbers = None if major is None else (major, minor)
-    return Node(key, f"/dev/{name}", f"{driver.dev_root}/dev/{name}", numbers, mode)
+    return DeviceNode(key, f"/dev/{name}", f"{driver.dev_root}/dev/{name}", numbers, mode)
 
 
 def _main_major(majors: dict[str, int]) -> int | None:
     return majors.get("nvidia") or majors.get("nvidia-frontend")
 
 
-def gpu_node(driver: Driver, majors: dict[str, int], minor: int, mode: int | None = None) -> Node:
+def gpu_node(
+    driver: Driver, majors: dict[str, int], minor: int, mode: int | None = None
+) -> DeviceNode:
     return _node(driver, f"nvidia{minor}", "nvidia", _main_major(majors), minor, mode)
 
 
-def control_nodes(host: Host, driver: Driver) -> tuple[Node, ...]:
+def control_nodes(host: Host, driver: Driver) -> tuple[DeviceNode, ...]:
     majors, mode = character_majors(host), permissions.read(host).least
     main, uvm = _main_major(majors), majors.get("nvidia-uvm")
     nodes = [_node(driver, "nvidiactl", "nvidiactl", main, 255, mode)]
@@ -159,9 +161,9 @@ def control_nodes(host: Host, driver: Driver) -> tuple[Node, ...]:
     return tuple(nodes)
 
 
-def shared_access(host: Host, driver: Driver) -> Access:
+def shared_access(host: Host, driver: Driver) -> ContainerEdits:
     files = mounts.driver_files(host, driver) if driver.folder else []
-    return Access(control_nodes(host, driver), tuple(files))
+    return ContainerEdits(control_nodes(host, driver), tuple(files))
 
 
 def daemon_sockets(host: Host, driver: Driver) -> list[str | None]:

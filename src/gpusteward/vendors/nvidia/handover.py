@@ -8,8 +8,8 @@ from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.holders import holders, some_are_hidden
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver, kernel, smi
+from gpusteward.vendors.types import HostContext
 
 # The driver's own daemons, cut to 15 bytes. They may keep a GPU open, but they are no tenants and
 # will not end. Whether one is in the way of a change is for the driver to say.
@@ -22,55 +22,55 @@ _LOCK_TRIES, _LOCK_PAUSE = 10, 0.5
 _DRM_LETS_GO_FROM = [580, 105]
 
 
-async def release(site: Site, function: pci.Function) -> None:
+async def release(context: HostContext, function: pci.Function) -> None:
     """Raise HostError if the GPU stays in use: the driver would spin in the unbind for ever."""
-    host, address = site.host, function.address
+    host, address = context.host, function.address
     if not _bound(host, address):
         return
     _check_modesetting(host, function)
-    complaint = await end_persistence(site, address)
+    complaint = await end_persistence(context, address)
     if host.find(unbind_lock(address)):
         await _take_lock(host, address)
-    elif users := await asyncio.to_thread(_users, site, address):
+    elif users := await asyncio.to_thread(_users, context, address):
         raise HostError("; ".join(filter(None, (f"{address} is open in {users}", complaint))))
-    elif complaint and _persistence_daemon_is_hidden(site):
+    elif complaint and _persistence_daemon_is_hidden(context):
         raise HostError(f"nvidia-persistenced may have {address} open, unseen; {complaint}")
 
 
-async def adopt(site: Site, function: pci.Function, *, persistent: bool = False) -> None:
+async def adopt(context: HostContext, function: pci.Function, *, persistent: bool = False) -> None:
     """`persistent` turns persistence mode on even where no daemon runs."""
-    host, address, found = site.host, function.address, driver.find_driver(site)
+    host, address, found = context.host, function.address, driver.find_driver(context)
     if not _bound(host, address) or not found.folder:
         return
     if host.text(unbind_lock(address)) == "1":  # left by a release that no unbind followed
         await host.set(unbind_lock(address), "0\n")
     # Run with privileges, the driver's programs make the nodes that they miss.
     if driver.has_program(host, found, "nvidia-smi"):
-        await driver.smi(site, address)
+        await driver.smi(context, address)
     if driver.serves_vgpus(host, found):
         return
     uvm = f"{found.dev_root}/dev/nvidia-uvm"
     if not host.find(uvm) and driver.has_program(host, found, "nvidia-modprobe"):
-        await driver.run(site, "nvidia-modprobe", "-u", "-c", "0")
+        await driver.run(context, "nvidia-modprobe", "-u", "-c", "0")
     if persistent or driver.persistence_daemon_runs(host, found):
         with contextlib.suppress(HostError):  # without it, the GPU is only slower to start
-            await smi.set_persistence(site, address, on=True)
+            await smi.set_persistence(context, address, on=True)
 
 
-async def has_legacy_persistence(site: Site, address: str) -> bool:
+async def has_legacy_persistence(context: HostContext, address: str) -> bool:
     """Whether persistence mode is on with no daemon, as `nvidia-smi -pm 1` at boot leaves it."""
-    if driver.persistence_daemon_runs(site.host, driver.find_driver(site)):
+    if driver.persistence_daemon_runs(context.host, driver.find_driver(context)):
         return False
     try:
-        return await smi.persistence(site, address)
+        return await smi.persistence(context, address)
     except HostError:
         return False
 
 
-async def end_persistence(site: Site, address: str) -> str:
+async def end_persistence(context: HostContext, address: str) -> str:
     """Make nvidia-persistenced close the GPU. Return why not, which matters only if it runs."""
     try:
-        await smi.set_persistence(site, address, on=False)
+        await smi.set_persistence(context, address, on=False)
     except HostError as error:
         return str(error)
     return ""
@@ -91,17 +91,19 @@ def _check_modesetting(host: Host, function: pci.Function) -> None:
         )
 
 
-def _persistence_daemon_is_hidden(site: Site) -> bool:
-    host = site.host
-    return some_are_hidden(host) and driver.persistence_daemon_runs(host, driver.find_driver(site))
+def _persistence_daemon_is_hidden(context: HostContext) -> bool:
+    host = context.host
+    return some_are_hidden(host) and driver.persistence_daemon_runs(
+        host, driver.find_driver(context)
+    )
 
 
-def _users(site: Site, address: str) -> str:
-    minor = kernel.describe(site.host, address).minor
+def _users(context: HostContext, address: str) -> str:
+    minor = kernel.describe(context.host, address).minor
     if minor is None:
         return ""
-    numbers = driver.gpu_node(driver.Driver(), character_majors(site.host), minor).numbers
-    found = holders(site.host, [numbers] if numbers else [])
+    numbers = driver.gpu_node(driver.Driver(), character_majors(context.host), minor).numbers
+    found = holders(context.host, [numbers] if numbers else [])
     return ", ".join(f"{each.name} (pid {each.pid})" for each in found)
 
 

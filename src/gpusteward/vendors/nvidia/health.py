@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, unchecked
+from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 
 # nvmlDeviceGpuRecoveryAction_t, which XID 154 prints too.
 NO_ACTION, _GPU_RESET, _RECOVER_IMEX = 0, 1, 5
@@ -66,7 +66,7 @@ def fabric_trouble(nvml: Any, info: Any) -> str:
 
 def judge(
     health: Health, capability: tuple[int, int] | None, *, divided: bool, switches: bool
-) -> Finding | None:
+) -> CheckResult | None:
     """No I/O. The gravest state comes first, since the remedy is chosen by it."""
     if health.remap_failed:
         message = "a faulty memory row could not be remapped; the GPU needs replacing"
@@ -86,7 +86,9 @@ def judge(
     return None
 
 
-def _memory(health: Health, capability: tuple[int, int] | None, *, divided: bool) -> Finding | None:
+def _memory(
+    health: Health, capability: tuple[int, int] | None, *, divided: bool
+) -> CheckResult | None:
     pending = ""
     # The bad page is offline already. Only the remap waits, which is not worth every tenant's work.
     if health.remap_pending and not (divided and health.action == NO_ACTION):

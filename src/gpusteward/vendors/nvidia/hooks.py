@@ -3,9 +3,9 @@
 import contextlib
 
 from gpusteward.host.base import Host
-from gpusteward.vendors.model import Toolkit
 from gpusteward.vendors.nvidia.layout import GKE_ROOT, MULTIARCH, Driver
 from gpusteward.vendors.nvidia.mounts import CONTAINER_FOLDERS
+from gpusteward.vendors.types import Toolkit
 
 _PROGRAM = "nvidia-cdi-hook"
 _FOLDERS = ("/usr/bin", "/usr/local/bin", "/usr/local/nvidia/toolkit", f"{GKE_ROOT}/toolkit")

@@ -7,9 +7,9 @@ from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.host import modules
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors.abilities import Installation
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import driver, hooks, rdma, vgpu_manager
 from gpusteward.vendors.nvidia.driver import Driver
+from gpusteward.vendors.types import HostContext
 
 _VALIDATIONS = "/run/nvidia/validations"
 _DRIVER_READY = f"{_VALIDATIONS}/driver-ready"
@@ -34,14 +34,14 @@ _MODULES = (
 )
 
 
-def installation(site: Site) -> Installation:
-    host, found = site.host, driver.find_driver(site)
+def installation(context: HostContext) -> Installation:
+    host, found = context.host, driver.find_driver(context)
     on_host = bool(found.folder) and not driver.from_container(host, found)
     known = Installation(version=driver.module_version(host))
     if not on_host:
         digest = (host.text(_STATE_FILE) or "") if modules.loaded(host, "nvidia") else ""
         known = replace(
-            known, in_the_way=_in_the_way(site), digest=digest, awaits=rdma.awaited(site)
+            known, in_the_way=_in_the_way(context), digest=digest, awaits=rdma.awaited(context)
         )
     if not found.folder:
         return known
@@ -58,7 +58,7 @@ def installation(site: Site) -> Installation:
         libraries=found.on_host(found.folder),
         root=root,
         env=env,
-        notices=_notices(site, found, vgpu=vgpu) if ready else {},
+        ready_files=_notices(context, found, vgpu=vgpu) if ready else {},
     )
 
 
@@ -74,8 +74,8 @@ def container_run(host: Host, found: Driver) -> Hashable:
     return mounts, host.text(driver.PID_FILE), host.text(_VGPU_PID_FILE)
 
 
-async def clear(site: Site) -> None:
-    host, found = site.host, installation(site)
+async def clear(context: HostContext) -> None:
+    host, found = context.host, installation(context)
     in_the_way = found.in_the_way
     # First, or after a failure half-way the next container would not load what has been unloaded.
     if not found.on_host and host.find(_STATE_FILE):
@@ -83,8 +83,8 @@ async def clear(site: Site) -> None:
     for name in _MODULES:
         if name in in_the_way:
             await modules.unload(host, name)
-    if site.driver_root in in_the_way:
-        await modules.unmount(host, site.driver_root)
+    if context.driver_root in in_the_way:
+        await modules.unmount(host, context.driver_root)
     for path in _FILES:
         if path in in_the_way:
             _remove(host, path)
@@ -127,8 +127,8 @@ def _find_process(host: Host, pid_file: str | None, *names: str) -> str:
     return noted if is_named(noted) else next(filter(is_named, host.names("/proc")), "")
 
 
-def _in_the_way(site: Site) -> tuple[str, ...]:
-    host, root = site.host, site.driver_root
+def _in_the_way(context: HostContext) -> tuple[str, ...]:
+    host, root = context.host, context.driver_root
     return (
         *(name for name in _MODULES if modules.loaded(host, name)),
         *([root] if root.strip("/") and modules.mounted(host, root) else []),
@@ -136,12 +136,12 @@ def _in_the_way(site: Site) -> tuple[str, ...]:
     )
 
 
-def _notices(site: Site, found: Driver, *, vgpu: bool) -> dict[str, str]:
+def _notices(context: HostContext, found: Driver, *, vgpu: bool) -> dict[str, str]:
     if vgpu:
         return {_HOST_MANAGER_READY if found.root == "/" else _MANAGER_READY: ""}
 
     def in_container(root: str) -> str:
-        if root != "/" and root == site.driver_root.rstrip("/"):
+        if root != "/" and root == context.driver_root.rstrip("/"):
             return "/driver-root"
         return f"/host{root}".rstrip("/")
 
@@ -154,4 +154,4 @@ def _notices(site: Site, found: Driver, *, vgpu: bool) -> dict[str, str]:
         "DEV_ROOT_CTR_PATH": in_container(dev_root),
     }
     notices = {_DRIVER_READY: "".join(f"{name}={value}\n" for name, value in variables.items())}
-    return notices | ({_TOOLKIT_READY: ""} if hooks.hook_program(site.host) else {})
+    return notices | ({_TOOLKIT_READY: ""} if hooks.hook_program(context.host) else {})

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 
 from gpusteward.host.base import Host
-from gpusteward.vendors.model import Mount
 from gpusteward.vendors.nvidia.layout import MULTIARCH, Driver
+from gpusteward.vendors.types import Mount
 
 # An image's loader looks in one of these without any help from its cache.
 CONTAINER_FOLDERS = (MULTIARCH, "/usr/lib64")

@@ -19,9 +19,9 @@ from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 from gpusteward.host.native import View
-from gpusteward.vendors.finding import unchecked
-from gpusteward.vendors.model import Access, Gpu, Mount, Site, Survey
+from gpusteward.vendors.check_result import unchecked
 from gpusteward.vendors.nvidia import smi
+from gpusteward.vendors.types import ContainerEdits, DiscoveredGpu, Discovery, HostContext, Mount
 
 CONTROL, SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
 PROCESS = "nvidia-cuda-mps"  # both of those, cut to 15 bytes
@@ -80,20 +80,22 @@ def stamped(host: Host, addresses: list[str], layouts: Mapping[str, str]) -> dic
     return {**layouts, **{at: f"{layouts.get(at, '')} {state}" for at, state in states if state}}
 
 
-def applied(host: Host, survey: Survey) -> Survey:
+def applied(host: Host, discovery: Discovery) -> Discovery:
     """Give the GPUs that have a daemon what its clients need, and its troubles."""
-    missing = [name for name in (CONTROL, SERVER) if name not in _programs(survey.shared)]
-    obstacle = f"the driver has no {missing[0]}" if missing and survey.shared.mounts else ""
-    return replace(survey, gpus=tuple(_applied(host, gpu, obstacle) for gpu in survey.gpus))
+    missing = [name for name in (CONTROL, SERVER) if name not in _programs(discovery.common_edits)]
+    obstacle = (
+        f"the driver has no {missing[0]}" if missing and discovery.common_edits.mounts else ""
+    )
+    return replace(discovery, gpus=tuple(_applied(host, gpu, obstacle) for gpu in discovery.gpus))
 
 
-def _applied(host: Host, gpu: Gpu, obstacle: str) -> Gpu:
+def _applied(host: Host, gpu: DiscoveredGpu, obstacle: str) -> DiscoveredGpu:
     address = gpu.function.address
     if not (state := _state(host, address)):
         return replace(gpu, daemon=DaemonStatus(problem=obstacle)) if obstacle else gpu
     status, access = state[0], _client_access(address)
     problem = unchecked("driver", "MPSUnavailable", status.problem) if status.problem else None
-    devices = tuple(replace(each, access=each.access + access) for each in gpu.devices)
+    devices = tuple(replace(each, edits=each.edits + access) for each in gpu.devices)
     return replace(gpu, daemon=status, devices=devices, problem=gpu.problem or problem)
 
 
@@ -112,12 +114,12 @@ def _fresh_report(host: Host, address: str) -> Report | None:
     return report if report and host.clock() - report.at < SILENCE else None
 
 
-def _client_access(address: str) -> Access:
+def _client_access(address: str) -> ContainerEdits:
     folders = (
         Mount("pipe", PIPES, f"{folder(address)}/pipe", read_only=False),
         Mount("shm", "/dev/shm", f"{folder(address)}/shm", read_only=False),
     )
-    return Access(folders=folders, env=((PIPE_VARIABLE, PIPES),))
+    return ContainerEdits(folders=folders, env=((PIPE_VARIABLE, PIPES),))
 
 
 def for_probe(view: View, depth: Depth) -> View:
@@ -125,12 +127,12 @@ def for_probe(view: View, depth: Depth) -> View:
     return view if depth == "compute" else msgspec.structs.replace(view, folders={})
 
 
-def _programs(access: Access) -> dict[str, str]:
+def _programs(access: ContainerEdits) -> dict[str, str]:
     found = {posixpath.basename(each.path): each.source for each in access.mounts}
     return {name: found[name] for name in (CONTROL, SERVER) if name in found}
 
 
-def settings(gpu: Gpu, replicas: int) -> tuple[str, ...]:
+def settings(gpu: DiscoveredGpu, replicas: int) -> tuple[str, ...]:
     """Return the commands that give each client an equal part of the memory and the threads."""
     if not _has_limits(gpu.function.device_hex):
         return ()
@@ -140,15 +142,17 @@ def settings(gpu: Gpu, replicas: int) -> tuple[str, ...]:
     return memory, f"{SET_THREADS} {100 // replicas}"
 
 
-async def start(site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
-    host, address = site.host, gpu.function.address
+async def start(
+    context: HostContext, gpu: DiscoveredGpu, shared: ContainerEdits, replicas: int
+) -> None:
+    host, address = context.host, gpu.function.address
     if gpu.problem or len(gpu.devices) != 1:
         raise HostError(gpu.problem.message if gpu.problem else "it is not one whole GPU")
-    access = shared + gpu.devices[0].access + _client_access(address)
+    access = shared + gpu.devices[0].edits + _client_access(address)
     earlier = standing_order(host, folder(address))
     order = Order(
         load=module_load(host, "nvidia"),
-        mode_before=earlier.mode_before if earlier else await _compute_mode(site, address),
+        mode_before=earlier.mode_before if earlier else await _compute_mode(context, address),
         replicas=replicas,
         settings=settings(gpu, replicas),
         programs=_programs(shared),
@@ -158,15 +162,15 @@ async def start(site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
     _place(host, address, msgspec.structs.replace(order, withdrawn=True))
     try:
         # In another mode, clients could avoid the limits.
-        await smi.set_compute_mode(site, address, "EXCLUSIVE_PROCESS")
+        await smi.set_compute_mode(context, address, "EXCLUSIVE_PROCESS")
     except HostError:
         _place(host, address, earlier)
         raise
     _place(host, address, order)
 
 
-async def stop(site: Site, address: str) -> None:
-    host = site.host
+async def stop(context: HostContext, address: str) -> None:
+    host = context.host
     if not (order := standing_order(host, folder(address))):
         return
     _place(host, address, msgspec.structs.replace(order, withdrawn=True))
@@ -176,8 +180,8 @@ async def stop(site: Site, address: str) -> None:
                 await asyncio.sleep(_STOP_POLL)
     except TimeoutError:
         raise HostError("its pod has not stopped the daemon; see that pod's log") from None
-    if await _compute_mode(site, address) != order.mode_before:
-        await smi.set_compute_mode(site, address, order.mode_before)
+    if await _compute_mode(context, address) != order.mode_before:
+        await smi.set_compute_mode(context, address, order.mode_before)
     _place(host, address, None)
 
 
@@ -185,6 +189,6 @@ def _place(host: Host, address: str, order: Order | None) -> None:
     records.write(host, folder(address) + ORDER, msgspec.json.encode(order) if order else b"")
 
 
-async def _compute_mode(site: Site, address: str) -> str:
-    mode = await smi.compute_mode(site, address)
+async def _compute_mode(context: HostContext, address: str) -> str:
+    mode = await smi.compute_mode(context, address)
     return mode if mode in ("EXCLUSIVE_PROCESS", "PROHIBITED") else "DEFAULT"

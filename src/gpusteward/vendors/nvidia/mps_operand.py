@@ -10,9 +10,9 @@ import time
 import msgspec
 
 from gpusteward.api.names import SHARING_FOLDER
-from gpusteward.backoff import backoff
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.launch import Command, Launcher
+from gpusteward.retry import RetryPolicy
 from gpusteward.vendors.nvidia import mps
 from gpusteward.vendors.nvidia.mps import Order, Report
 
@@ -88,7 +88,7 @@ class _Daemon:
                 except HostError as error:
                     failures = failures + 1 if self._problem else 1
                     self._report(f"its MPS control daemon is down: {error}")
-                await asyncio.sleep(backoff(failures, POLL, _LONGEST_RETRY))
+                await asyncio.sleep(RetryPolicy(POLL, _LONGEST_RETRY).delay(failures))
         finally:
             self._leave()
 

@@ -6,27 +6,31 @@ from dataclasses import replace
 from gpusteward.host.base import Host
 from gpusteward.host.devices import node_stat
 from gpusteward.host.pci import Function
-from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.model import Access, Gpu, Node, Survey
+from gpusteward.vendors.common.drm import drm_nodes
+from gpusteward.vendors.types import ContainerEdits, DeviceNode, DiscoveredGpu, Discovery
 
 _ANYONE_READS_AND_WRITES = 0o006
 
 
-def added(host: Host, survey: Survey) -> Survey:
+def added(host: Host, discovery: Discovery) -> Discovery:
     """Return the survey with `group` and `alias` set on each node that containers get."""
 
-    def of_access(access: Access, address: str = "") -> Access:
+    def of_access(access: ContainerEdits, address: str = "") -> ContainerEdits:
         return replace(access, nodes=tuple(_node(host, node, address) for node in access.nodes))
 
-    def of_gpu(gpu: Gpu) -> Gpu:
+    def of_gpu(gpu: DiscoveredGpu) -> DiscoveredGpu:
         address = gpu.function.address
         devices = (
-            device if device.guest else replace(device, access=of_access(device.access, address))
+            device if device.vfio else replace(device, edits=of_access(device.edits, address))
             for device in gpu.devices
         )
         return replace(gpu, devices=tuple(devices))
 
-    return replace(survey, shared=of_access(survey.shared), gpus=tuple(map(of_gpu, survey.gpus)))
+    return replace(
+        discovery,
+        common_edits=of_access(discovery.common_edits),
+        gpus=tuple(map(of_gpu, discovery.gpus)),
+    )
 
 
 def drm_stamp(host: Host, functions: Sequence[Function]) -> tuple[tuple[int | None, str], ...]:
@@ -39,7 +43,7 @@ def drm_stamp(host: Host, functions: Sequence[Function]) -> tuple[tuple[int | No
     return tuple((node.group, node.alias) for node in nodes)
 
 
-def _node(host: Host, node: Node, address: str) -> Node:
+def _node(host: Host, node: DeviceNode, address: str) -> DeviceNode:
     try:
         file = node_stat(host, node.source)
     except OSError:

@@ -12,7 +12,7 @@ import msgspec
 
 from gpusteward.host.native import Native
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, fault, unchecked
+from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 from gpusteward.vendors.nvidia import health
 from gpusteward.vendors.nvidia.mig.query import MigReport, describe_mig
 
@@ -42,7 +42,7 @@ class NvmlGpu(msgspec.Struct):
     state: health.Health = msgspec.field(default_factory=health.Health)
     persistent: bool = True
     unified_memory: bool = False  # it has no memory of its own, and uses the host's
-    problem: Finding | None = None  # why NVML does not describe it
+    problem: CheckResult | None = None  # why NVML does not describe it
 
     @property
     def divided(self) -> bool:
@@ -53,7 +53,7 @@ class NvmlReport(msgspec.Struct):
     cuda_version: int = 0
     driver_version: str = ""
     gpus: dict[str, NvmlGpu] = {}
-    problem: Finding | None = None
+    problem: CheckResult | None = None
 
 
 def query(native: Native, request: list[str]) -> NvmlReport:

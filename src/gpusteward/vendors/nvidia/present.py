@@ -5,24 +5,26 @@ from collections.abc import Sequence
 
 from gpusteward.api.layout import Naming, Share
 from gpusteward.api.names import label_words
-from gpusteward.vendors.abilities import Offering
-from gpusteward.vendors.model import Gpu, Survey
+from gpusteward.vendors.abilities import AdvertisedDevice
 from gpusteward.vendors.nvidia.mig.devices import PROFILE
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE, dotted, resource
+from gpusteward.vendors.types import DiscoveredGpu, Discovery
 
 _LONGEST_VALUE = 63
 
 
-def labels(survey: Survey, offerings: Sequence[Offering], naming: Naming) -> dict[str, str]:
-    found = dict(survey.labels)
+def labels(
+    discovery: Discovery, offerings: Sequence[AdvertisedDevice], naming: Naming
+) -> dict[str, str]:
+    found = dict(discovery.labels)
     if f"{WHOLE}.count" not in found:  # NVML has described no GPU
         return found
-    divided = [gpu for gpu in survey.gpus if _is_divided(gpu) and gpu.mode == "container"]
+    divided = [gpu for gpu in discovery.gpus if _is_divided(gpu) and gpu.driver_mode == "container"]
     product = found.get(f"{WHOLE}.product", "")
     wholes = [
         each for each in offerings if each.gpu.usable_memory_mib and not _is_divided(each.gpu)
     ]
-    instances: dict[str, list[Offering]] = {}
+    instances: dict[str, list[AdvertisedDevice]] = {}
     for each in offerings:
         if PROFILE in each.device.traits:
             instances.setdefault(each.device.traits[PROFILE], []).append(each)
@@ -49,18 +51,18 @@ def labels(survey: Survey, offerings: Sequence[Offering], naming: Naming) -> dic
     return found
 
 
-def _is_divided(gpu: Gpu) -> bool:
+def _is_divided(gpu: DiscoveredGpu) -> bool:
     return gpu.mig is not None and gpu.mig.enabled
 
 
-def _of_instances(prefix: str, profile: str, alike: Sequence[Offering]) -> dict[str, str]:
+def _of_instances(prefix: str, profile: str, alike: Sequence[AdvertisedDevice]) -> dict[str, str]:
     traits = {key: value for key, value in alike[0].device.traits.items() if key != PROFILE}
     found = {f"{prefix}.{key}": value for key, value in traits.items()}
     found[f"{prefix}.count"] = str(len(alike))
     return found | _sharing(prefix, alike, f"-MIG-{dotted(profile)}")
 
 
-def _sharing(prefix: str, alike: Sequence[Offering], suffix: str) -> dict[str, str]:
+def _sharing(prefix: str, alike: Sequence[AdvertisedDevice], suffix: str) -> dict[str, str]:
     """There is room for one way of sharing: the commonest, among those that keep their name."""
     unrenamed = [each for each in alike if each.resource == each.device.resource]
     shares = Counter(each.share for each in unrenamed or alike)
@@ -75,11 +77,11 @@ def _sharing(prefix: str, alike: Sequence[Offering], suffix: str) -> dict[str, s
     return {f"{prefix}.{key}": value for key, value in found.items()}
 
 
-def _invalid(gpu: Gpu) -> dict[str, str]:
+def _invalid(gpu: DiscoveredGpu) -> dict[str, str]:
     found = dict.fromkeys(("count", "replicas", "memory"), "0")
     found |= {"product": _product(gpu, "-MIG-INVALID"), "sharing-strategy": ""}
     return {f"{WHOLE}.{key}": value for key, value in found.items()}
 
 
-def _product(gpu: Gpu, suffix: str) -> str:
+def _product(gpu: DiscoveredGpu, suffix: str) -> str:
     return label_words(gpu.model)[: _LONGEST_VALUE - len(suffix)].rstrip("-_.") + suffix

@@ -5,8 +5,8 @@ import re
 from gpusteward.host import modules, pci
 from gpusteward.host.base import Host
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Site
+from gpusteward.vendors.check_result import CheckResult, unchecked
+from gpusteward.vendors.types import HostContext
 
 PEERMEM = "nvidia_peermem"
 
@@ -16,38 +16,38 @@ _CONTAINER_READY = "/run/mellanox/drivers/.driver-ready"
 _DMABUF_FROM = [5, 12]
 
 
-def awaited(site: Site) -> str:
+def awaited(context: HostContext) -> str:
     """Name the network driver while it is missing. Without a card of its own it never comes."""
-    host = site.host
-    if not site.rdma.enabled:
+    host = context.host
+    if not context.rdma.enabled:
         return ""
-    if site.rdma.use_host_mofed:
+    if context.rdma.use_host_mofed:
         there, what = modules.loaded(host, "mlx5_core"), "the host has not loaded mlx5_core"
     else:
         there, what = bool(host.find(_CONTAINER_READY)), f"{_CONTAINER_READY} is not there"
     return "" if there or not _has_card(host) else f"the network driver ({what})"
 
 
-def problem(site: Site, model: str = "") -> Finding | None:
+def problem(context: HostContext, model: str = "") -> CheckResult | None:
     """Say why no network card can reach a GPU's memory, if the policy asks that one can."""
-    if not site.rdma.enabled:
+    if not context.rdma.enabled:
         return None
     ways = {"peermem": _against_peermem, "dmabuf": _against_dmabuf}
-    allowed = [way for name, way in ways.items() if site.rdma.method in (name, "auto")]
-    obstacles = [way(site.host) for way in allowed]
+    allowed = [way for name, way in ways.items() if context.rdma.method in (name, "auto")]
+    obstacles = [way(context.host) for way in allowed]
     if "GeForce" in model:
         obstacles = ["a GeForce card does not have it"]
     if not all(obstacles):
         return None
     message = f"GPUDirect RDMA cannot work: {'; '.join(obstacles)}"
-    if waiting := awaited(site):
+    if waiting := awaited(context):
         message += f"; waiting for {waiting}"
     return unchecked("driver", reasons.NO_PEER_MEMORY, message)
 
 
-def needs_module(site: Site) -> bool:
+def needs_module(context: HostContext) -> bool:
     """Loaded before the network driver, it would hold the kernel's own ib_core in the way."""
-    return site.rdma.method != "dmabuf" and problem(site) is not None and not awaited(site)
+    return context.rdma.method != "dmabuf" and problem(context) is not None and not awaited(context)
 
 
 def _against_peermem(host: Host) -> str:

@@ -9,9 +9,9 @@ import msgspec
 
 from gpusteward.host import pci, records
 from gpusteward.host.base import HostError, RebootNeededError
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import handover, smi
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
+from gpusteward.vendors.types import HostContext
 
 IN_USE = re.compile(r"in use|being used", re.IGNORECASE)
 _NEEDS_PEERS = "do not meet the reset criterion"
@@ -27,40 +27,40 @@ class NeedsPeersError(HostError):
 
 
 @contextlib.asynccontextmanager
-async def let_go(site: Site, functions: Sequence[pci.Function]) -> AsyncIterator[None]:
+async def let_go(context: HostContext, functions: Sequence[pci.Function]) -> AsyncIterator[None]:
     """End persistence, which keeps a GPU open. Afterwards restore it, whatever happened.
 
     It is recorded on the host first, for the next agent if this one dies meanwhile.
     """
     for function in functions:
-        if _recorded_persistence(site, function) is None:
-            legacy = await handover.has_legacy_persistence(site, function.address)
-            records.write(site.host, _record(function), msgspec.json.encode(legacy))
+        if _recorded_persistence(context, function) is None:
+            legacy = await handover.has_legacy_persistence(context, function.address)
+            records.write(context.host, _record(function), msgspec.json.encode(legacy))
 
     async def restore() -> None:
         for function in functions:
-            await restore_persistence(site, function)
+            await restore_persistence(context, function)
 
     try:
         for function in functions:
-            await handover.end_persistence(site, function.address)
+            await handover.end_persistence(context, function.address)
         yield
     finally:
         await asyncio.shield(restore())
 
 
-async def restore_persistence(site: Site, function: pci.Function) -> None:
+async def restore_persistence(context: HostContext, function: pci.Function) -> None:
     """Undo `let_go` for a GPU, if that is still to be done. It is tried once."""
-    if (legacy := _recorded_persistence(site, function)) is None:
+    if (legacy := _recorded_persistence(context, function)) is None:
         return
     with contextlib.suppress(HostError):  # the next survey tells if nodes are missing
-        await handover.adopt(site, function, persistent=legacy)
-    records.write(site.host, _record(function), b"")
+        await handover.adopt(context, function, persistent=legacy)
+    records.write(context.host, _record(function), b"")
 
 
-def _recorded_persistence(site: Site, function: pci.Function) -> bool | None:
+def _recorded_persistence(context: HostContext, function: pci.Function) -> bool | None:
     """Return whether persistence mode was on with no daemon; None if there is no record."""
-    return records.read(site.host, _record(function), bool)
+    return records.read(context.host, _record(function), bool)
 
 
 def _record(function: pci.Function) -> str:
@@ -76,11 +76,11 @@ def check_possible(functions: Sequence[pci.Function]) -> None:
             raise RebootNeededError(f"{who} has the console, so it is never reset")
 
 
-async def trigger(site: Site, functions: Sequence[pci.Function]) -> None:
+async def trigger(context: HostContext, functions: Sequence[pci.Function]) -> None:
     """Reset these GPUs together, inside `let_go`."""
     check_possible(functions)
     try:
-        await smi.change(site, ",".join(each.address for each in functions), "-r")
+        await smi.change(context, ",".join(each.address for each in functions), "-r")
     except smi.RefusedError as error:
         if _NEEDS_PEERS in str(error):  # They have not been emptied, so they are not added.
             hint = "Ampere GPUs on NVSwitches are reset singly only while Fabric Manager runs"

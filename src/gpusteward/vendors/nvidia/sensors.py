@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpusteward.host.native import Native, View
-from gpusteward.vendors import model
-from gpusteward.vendors.model import Gpu, Site
+from gpusteward.vendors import types
+from gpusteward.vendors.common.telemetry import MIB, Measured, Reading, Series
 from gpusteward.vendors.nvidia import driver
 from gpusteward.vendors.nvidia.mig import caps
 from gpusteward.vendors.nvidia.mig.devices import PROFILE
 from gpusteward.vendors.nvidia.nvml import handle_of
-from gpusteward.vendors.sensors import MIB, Measured, Reading, Series
+from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 CHILD_IMPORTS = ("pynvml",)
 
@@ -34,24 +34,24 @@ _MEANINGS = {
 }
 
 
-async def sample(site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
+async def sample(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
     request = {
         gpu.function.address: [each.id for each in gpu.devices if PROFILE in each.traits]
         for gpu in gpus
     }
-    view = await asyncio.to_thread(_view, site, gpus)
-    return await site.host.run(read, request, view, model.DEADLINE)
+    view = await asyncio.to_thread(_view, context, gpus)
+    return await context.host.run(read, request, view, types.DEADLINE)
 
 
-def _view(site: Site, gpus: Sequence[Gpu]) -> View:
+def _view(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> View:
     """NVML opens every GPU that it can see, so it is shown only these."""
-    found = driver.find_driver(site)
-    shared = driver.shared_access(site.host, found).view()
+    found = driver.find_driver(context)
+    shared = driver.shared_access(context.host, found).view()
     nodes = {path: source for path, source in shared.nodes.items() if path == "/dev/nvidiactl"}
     nodes |= {node.path: node.source for gpu in gpus for node in gpu.nodes}
     divided = (node for gpu in gpus if gpu.slices for node in gpu.nodes[:1])
     if minors := [node.numbers[1] for node in divided if node.numbers]:
-        nodes |= caps.in_view(site.host, found, minors)
+        nodes |= caps.in_view(context.host, found, minors)
     return View(nodes, shared.libraries)
 
 
@@ -115,7 +115,7 @@ def _memory(nvml: Any, handle: Any) -> Reading:
     return Reading()
 
 
-def familiar(measured: Measured) -> Iterator[Series]:
+def compat_metrics(measured: Measured) -> Iterator[Series]:
     gpu, reading = measured.gpu, measured.reading
     labels = {
         "gpu": str(measured.status.index),

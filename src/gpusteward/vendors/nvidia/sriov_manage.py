@@ -11,8 +11,8 @@ import logging
 
 from gpusteward.host import pci, records
 from gpusteward.host.base import HostError
-from gpusteward.vendors.model import DEADLINE, Site
 from gpusteward.vendors.nvidia import driver, handover
+from gpusteward.vendors.types import DEADLINE, HostContext
 
 log = logging.getLogger(__name__)
 
@@ -20,33 +20,33 @@ PROGRAM = "/usr/lib/nvidia/sriov-manage"
 STUB = "pci-pf-stub"
 
 
-async def run(site: Site, address: str, *, enable: bool) -> None:
+async def run(context: HostContext, address: str, *, enable: bool) -> None:
     """Enable all of a GPU's VFs, or none. Raises HostError."""
-    host, argv = site.host, [PROGRAM, "-e" if enable else "-d", address]
+    host, argv = context.host, [PROGRAM, "-e" if enable else "-d", address]
     records.write(host, _record(address), b"true")
     try:
         await asyncio.shield(
-            host.execute(argv, root=driver.find_driver(site).root, deadline=DEADLINE)
+            host.execute(argv, root=driver.find_driver(context).root, deadline=DEADLINE)
         )
     except HostError:
-        await finish_interrupted(site, address)
+        await finish_interrupted(context, address)
         raise
     records.write(host, _record(address), b"")
 
 
-async def finish_interrupted(site: Site, address: str) -> None:
+async def finish_interrupted(context: HostContext, address: str) -> None:
     """Give the GPU and its VFs back to nvidia if a run has not ended well. It is tried once."""
-    if not site.host.find(_record(address)):
+    if not context.host.find(_record(address)):
         return
     try:
-        await _rebind(site, pci.read_function(site.host, address))
+        await _rebind(context, pci.read_function(context.host, address))
     except HostError as error:
         log.warning("cannot give %s back to nvidia after sriov-manage: %s", address, error)
-    records.write(site.host, _record(address), b"")
+    records.write(context.host, _record(address), b"")
 
 
-async def _rebind(site: Site, gpu: pci.Function) -> None:
-    host, stub = site.host, f"{pci.DRIVERS}/{STUB}"
+async def _rebind(context: HostContext, gpu: pci.Function) -> None:
+    host, stub = context.host, f"{pci.DRIVERS}/{STUB}"
     addresses = (gpu.address, *pci.virtual_functions(host, gpu.address))
     astray = [address for address in addresses if pci.driver_of(host, address) in (None, STUB)]
     if astray and host.find(f"{stub}/remove_id"):
@@ -58,7 +58,7 @@ async def _rebind(site: Site, gpu: pci.Function) -> None:
     for address in astray:
         await host.set(f"{pci.DRIVERS}/nvidia/bind", address)
     if astray or host.text(handover.unbind_lock(gpu.address)) == "1":
-        await handover.adopt(site, gpu)
+        await handover.adopt(context, gpu)
 
 
 def _record(address: str) -> str:

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpusteward.host import pci
 from gpusteward.host.native import ProgramResult, TaskError, View
-from gpusteward.vendors import tools
-from gpusteward.vendors.model import DEADLINE, Access, Device, Gpu, Site
+from gpusteward.vendors.common import tools
+from gpusteward.vendors.common.telemetry import MIB, Reading
+from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
 from gpusteward.vendors.nvidia import driver, layout, visible
 from gpusteward.vendors.nvidia.mig.devices import PROFILE
-from gpusteward.vendors.sensors import MIB, Reading
-from gpusteward.vendors.tools import Tool, ToolError, ToolGpu
+from gpusteward.vendors.types import DEADLINE, ContainerEdits, Device, DiscoveredGpu, HostContext
 
 # Every driver since 450 has these. The name comes last, since it could hold a comma.
 IDENTITY = (
@@ -32,10 +32,12 @@ _LISTED = re.compile(r"^(?:GPU \d+: .*|\s+MIG (\S+) +Device +\d+:) \(UUID: (\S+)
 class NvidiaSmi(Tool):
     name = "nvidia-smi"
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site, layout.find_program(site.host, driver.find_driver(site), self.name))
+    def __init__(self, context: HostContext) -> None:
+        super().__init__(
+            context, layout.find_program(context.host, driver.find_driver(context), self.name)
+        )
 
-    def expected(self, gpu: Gpu) -> dict[str, str]:
+    def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
         mig_devices = ((d.traits[PROFILE], d.id) for d in gpu.devices if PROFILE in d.traits)
         return {
             "PCI address": pci.normal_address(gpu.function.address),
@@ -47,7 +49,7 @@ class NvidiaSmi(Tool):
             "MIG devices": _spell_mig_devices(mig_devices) if gpu.mig and gpu.mig.enabled else "",
         }
 
-    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
         rows = await self._query(IDENTITY)
         mig_devices: dict[str, list[tuple[str, str]]] = {}
         if any(row["mig.mode.current"] == "Enabled" for row in rows):
@@ -61,7 +63,7 @@ class NvidiaSmi(Tool):
         return {addresses[row["uuid"]]: _reading(row) for row in rows}
 
     async def pod_view(
-        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+        self, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, listed: ToolGpu
     ) -> tuple[str, str]:
         result = await self._run("-L", view=access.view())
         if not result.isolated:
@@ -88,9 +90,9 @@ class NvidiaSmi(Tool):
         command = " ".join((self.name, *arguments))
         if view:
             command += f" # with only {' '.join(view.nodes)}"
-        view = view or await asyncio.to_thread(visible.whole_view, self.site)
+        view = view or await asyncio.to_thread(visible.whole_view, self.context)
         try:
-            result = await self.site.host.execute_in(view, [self.path, *arguments], DEADLINE)
+            result = await self.context.host.execute_in(view, [self.path, *arguments], DEADLINE)
         except TaskError as error:
             raise ToolError(f"nvidia-smi: {error}") from None
         self._keep(command, result.output)

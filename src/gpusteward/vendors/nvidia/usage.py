@@ -5,8 +5,8 @@ from ctypes import byref, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from gpusteward.host.native import Native
-from gpusteward.vendors import headroom
-from gpusteward.vendors.headroom import MemoryUse
+from gpusteward.vendors.common import free_memory
+from gpusteward.vendors.common.free_memory import MemoryUse
 
 _INSUFFICIENT_SIZE = 7
 _MEMORY_V2 = 2 << 24 | 40  # nvmlMemory_v2_t's version, and its size
@@ -26,7 +26,7 @@ def shortage(native: Native, uuid: str, *, host_is_short: bool) -> str:
                 return ""
             if host_is_short and _has_processes(nvml, device):
                 return "it is too busy for a kernel: its users may need the host's free memory"
-            return headroom.shortage(_memory(nvml, device))
+            return free_memory.shortage(_memory(nvml, device))
         finally:
             nvml.nvmlShutdown()
     return ""

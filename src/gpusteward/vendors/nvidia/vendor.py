@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpusteward.api import operand
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.layout import Naming, Slice
 from gpusteward.api.mig import MigStatus
 from gpusteward.api.node import Depth, GPUStatus
@@ -15,11 +15,20 @@ from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.host.devices import module_load
 from gpusteward.host.launch import Launcher
-from gpusteward.vendors import guests, headroom, model
-from gpusteward.vendors.abilities import Incident, Installation, Layouts, Offering, Presentation
-from gpusteward.vendors.finding import Finding
-from gpusteward.vendors.host_memory import host_memory
-from gpusteward.vendors.model import Access, Device, Glance, Gpu, Node, Site, Survey
+from gpusteward.vendors.abilities import (
+    AdvertisedDevice,
+    HealthEvent,
+    Installation,
+    LayoutPlan,
+    NodeLabels,
+)
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.common import free_memory, vm_devices
+from gpusteward.vendors.common.host_memory import host_memory
+from gpusteward.vendors.common.telemetry import Measured, Reading, Series
+from gpusteward.vendors.common.tools import Tool
+from gpusteward.vendors.driver import Driver
+from gpusteward.vendors.driver import working as on_own_driver
 from gpusteward.vendors.nvidia import (
     boards,
     cuda,
@@ -42,17 +51,25 @@ from gpusteward.vendors.nvidia import (
     visible,
     xid,
 )
+from gpusteward.vendors.nvidia.discovery import ask_vgpu_types, take_survey
 from gpusteward.vendors.nvidia.mig import build, caps, plan, restore
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE
-from gpusteward.vendors.nvidia.survey import ask_vgpu_types, take_survey
 from gpusteward.vendors.nvidia.tool import NvidiaSmi
-from gpusteward.vendors.sensors import Measured, Reading, Series
-from gpusteward.vendors.tools import Tool
+from gpusteward.vendors.types import (
+    DEADLINE,
+    ContainerEdits,
+    Device,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    HostContext,
+    PollResult,
+)
 
 _MODULES = ("nvidia", "nvidia_uvm", driver.VGPU_MODULE)
 
 
-class Nvidia:
+class Nvidia(Driver):
     name = "nvidia"
     pci_id = 0x10DE
     pci_classes: tuple[int, ...] = (pci.VGA, pci.THREE_D)
@@ -64,21 +81,32 @@ class Nvidia:
     plugin_sockets: Mapping[str, str] = {WHOLE: "nvidia-gpu.sock"}
     # Its chart also brings compute-domain.nvidia.com, which hands out no GPU and can run alone.
     dra_driver = "gpu.nvidia.com"
-    notice_paths: tuple[str, ...] = keeper.NOTICES
-    yielding: tuple[str, ...] = handover.YIELDING
+    ready_file_paths: tuple[str, ...] = keeper.NOTICES
+    releasing_processes: tuple[str, ...] = handover.YIELDING
     exporter = operand.DCGM_EXPORTER
     daemon_operand = operand.MPS_DAEMON
     daemon_processes: tuple[str, ...] = (mps.PROCESS,)
 
-    def glance(self, site: Site, functions: Sequence[pci.Function]) -> Glance:
-        host, found = site.host, driver.find_driver(site)
+    def __init__(self) -> None:
+        self.partitioner = self
+        self.dynamic_partitioner = self
+        self.vgpu_manager = self
+        self.sharing_daemon = self
+        self.driver_manager = self
+        self.repairer = self
+        self.labeler = self
+        self.telemetry = self
+        self.enumerator = self
+
+    def poll(self, context: HostContext, functions: Sequence[pci.Function]) -> PollResult:
+        host, found = context.host, driver.find_driver(context)
         loads = tuple(module_load(host, name) for name in _MODULES)
         library = host.locate(f"{found.folder}/{driver.CUDA}", found.root)
         stamp: tuple[object, ...] = (loads, driver.module_version(host), found, library)
         if driver.from_container(host, found):
             stamp += (keeper.container_run(host, found),)
-        layouts = guests.stamps(host, functions)
-        working = model.working(self, functions)
+        layouts = vm_devices.stamps(host, functions)
+        working = on_own_driver(self, functions)
         hints: list[object] = [hooks.hook_program(host), *driver.daemon_sockets(host, found)]
         if driver.serves_vgpus(host, found):
             existing = vgpus.instances(host, (each.address for each in working))
@@ -87,20 +115,20 @@ class Nvidia:
         else:
             layouts |= caps.stamps(host, (each.address for each in working))
             hints.append(node_access.drm_stamp(host, working))
-            hints += [rdma.problem(site)] if site.rdma.enabled else []
+            hints += [rdma.problem(context)] if context.rdma.enabled else []
         layouts = mps.stamped(host, [each.address for each in functions], layouts)
-        return Glance(stamp, layouts, tuple(hints))
+        return PollResult(stamp, layouts, tuple(hints))
 
-    async def survey(self, site: Site, functions: Sequence[pci.Function]) -> Survey:
-        if site.may_write:
-            await repair.finish_interrupted(site, functions)
-        survey = await take_survey(site, functions, model.working(self, functions))
-        survey = await asyncio.to_thread(restore.applied, site, survey)
-        return await asyncio.to_thread(node_access.added, site.host, survey)
+    async def discover(self, context: HostContext, functions: Sequence[pci.Function]) -> Discovery:
+        if context.may_write:
+            await repair.finish_interrupted(context, functions)
+        discovery = await take_survey(context, functions, on_own_driver(self, functions))
+        discovery = await asyncio.to_thread(restore.applied, context, discovery)
+        return await asyncio.to_thread(node_access.added, context.host, discovery)
 
     async def probe(
-        self, host: Host, gpu: Gpu, device: Device, access: Access, depth: Depth
-    ) -> Finding:
+        self, host: Host, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, depth: Depth
+    ) -> CheckResult:
         view = access.view(CUDA_VISIBLE_DEVICES=device.id, CUDA_CACHE_DISABLE="1")
         # CUDA knows no PCI address for a MIG device, and may know none where there is no sysfs.
         unaddressed = device.id != gpu.uuid or not gpu.function.route
@@ -111,9 +139,9 @@ class Nvidia:
             through_mps=bool(view.folders),
             instance=unaddressed,
             uuid=device.id,
-            host_is_short=bool(headroom.shortage(memory)),
+            host_is_short=bool(free_memory.shortage(memory)),
         )
-        return await host.run(cuda.probe, request, mps.for_probe(view, depth), model.DEADLINE)
+        return await host.run(cuda.probe, request, mps.for_probe(view, depth), DEADLINE)
 
     def model_name(self, host: Host, function: pci.Function) -> str:
         return boards.model_name(host, function)
@@ -121,10 +149,12 @@ class Nvidia:
     def passthrough_names(self, host: Host, function: pci.Function, group: int) -> tuple[str, str]:
         return function.address, boards.passthrough_resource(host, function)
 
-    async def set_vgpus(self, site: Site, gpu: Gpu, counts: Mapping[str, int]) -> None:
+    async def set_vgpus(
+        self, context: HostContext, gpu: DiscoveredGpu, counts: Mapping[str, int]
+    ) -> None:
         address = gpu.function.address
-        types, mig = await ask_vgpu_types(site, gpu) if counts else ([], gpu.mig)
-        await divide.set_vgpus(site, address, counts, types, mig or MigStatus())
+        types, mig = await ask_vgpu_types(context, gpu) if counts else ([], gpu.mig)
+        await divide.set_vgpus(context, address, counts, types, mig or MigStatus())
 
     def default_vgpus(self, types: Mapping[str, int]) -> dict[str, int]:
         return sizing.default(types)
@@ -136,85 +166,95 @@ class Nvidia:
         return sizing.only_adds(gpu, counts)
 
     def plan_layouts(
-        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose
-    ) -> Layouts:
-        return plan.plan_layouts(gpus, rules, purpose)
+        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
+    ) -> LayoutPlan:
+        return plan.plan_layouts(gpus, rules, desired)
 
-    async def partition(self, site: Site, step: Step) -> None:
-        restore.forget(site.host, step.gpus[0])
-        await build.partition(site, step)
+    async def partition(self, context: HostContext, step: Step) -> None:
+        restore.forget(context.host, step.gpus[0])
+        await build.partition(context, step)
 
-    async def carve(self, site: Site, address: str, places: Sequence[Slice]) -> None:
-        restore.forget(site.host, address)
-        await build.carve(site, address, places)
+    async def set_partitions(
+        self, context: HostContext, address: str, places: Sequence[Slice]
+    ) -> None:
+        restore.forget(context.host, address)
+        await build.set_partitions(context, address, places)
 
     def present(
-        self, survey: Survey, offerings: Sequence[Offering], naming: Naming, extras: Extras
-    ) -> Presentation:
-        return Presentation(present.labels(survey, offerings, naming))
+        self,
+        discovery: Discovery,
+        offerings: Sequence[AdvertisedDevice],
+        naming: Naming,
+        extras: Extras,
+    ) -> NodeLabels:
+        return NodeLabels(present.labels(discovery, offerings, naming))
 
     def most_clients(self, gpu: GPUStatus) -> int:
         return mps.most_clients(gpu)
 
-    async def start_daemon(self, site: Site, gpu: Gpu, shared: Access, replicas: int) -> None:
-        await mps.start(site, gpu, shared, replicas)
+    async def start_daemon(
+        self, context: HostContext, gpu: DiscoveredGpu, shared: ContainerEdits, replicas: int
+    ) -> None:
+        await mps.start(context, gpu, shared, replicas)
 
-    async def stop_daemon(self, site: Site, gpu: Gpu) -> None:
-        await mps.stop(site, gpu.function.address)
+    async def stop_daemon(self, context: HostContext, gpu: DiscoveredGpu) -> None:
+        await mps.stop(context, gpu.function.address)
 
     async def supervise(self, host: Host, launcher: Launcher, *, multi_user: bool) -> None:
         await mps_operand.supervise(host, launcher, multi_user=multi_user)
 
-    def installation(self, site: Site) -> Installation:
-        return keeper.installation(site)
+    def installation(self, context: HostContext) -> Installation:
+        return keeper.installation(context)
 
-    async def clear(self, site: Site) -> None:
-        await keeper.clear(site)
+    async def clear(self, context: HostContext) -> None:
+        await keeper.clear(context)
 
-    async def release(self, site: Site, function: pci.Function) -> None:
-        await handover.release(site, function)
+    async def release(self, context: HostContext, function: pci.Function) -> None:
+        await handover.release(context, function)
 
-    async def adopt(self, site: Site, function: pci.Function) -> None:
-        await handover.adopt(site, function)
+    async def adopt(self, context: HostContext, function: pci.Function) -> None:
+        await handover.adopt(context, function)
 
-    def incident(self, line: str) -> Incident | None:
+    def parse_log_line(self, line: str) -> HealthEvent | None:
         return xid.incident(line)
 
-    async def mend(self, site: Site, functions: Sequence[pci.Function]) -> None:
-        await repair.mend(site, functions)
+    async def mend_nodes(self, context: HostContext, functions: Sequence[pci.Function]) -> None:
+        await repair.mend(context, functions)
 
-    async def reset(self, site: Site, gpu: Gpu) -> None:
-        if gpu.mode != VGPU:
-            await repair.reset_gpu(site, gpu)
+    async def reset(self, context: HostContext, gpu: DiscoveredGpu) -> None:
+        if gpu.driver_mode != VGPU:
+            await repair.reset_gpu(context, gpu)
             return
         # A GPU that has vGPUs or VFs cannot be reset, so they are made again afterwards.
         reset.check_possible([gpu.function])
-        counts = Counter(each.guest.vgpu_type for each in gpu.devices if each.guest)
-        await divide.set_vgpus(site, gpu.function.address, {}, [], MigStatus())
-        await repair.reset_gpu(site, gpu)
+        counts = Counter(each.vfio.vgpu_type for each in gpu.devices if each.vfio)
+        await divide.set_vgpus(context, gpu.function.address, {}, [], MigStatus())
+        await repair.reset_gpu(context, gpu)
         if counts:
-            await self.set_vgpus(site, gpu, counts)
+            await self.set_vgpus(context, gpu, counts)
 
-    async def sample(self, site: Site, gpus: Sequence[Gpu]) -> dict[str, Reading]:
-        return await sensors.sample(site, gpus)
+    async def sample(
+        self, context: HostContext, gpus: Sequence[DiscoveredGpu]
+    ) -> dict[str, Reading]:
+        return await sensors.sample(context, gpus)
 
-    def familiar(self, measured: Measured) -> Iterable[Series]:
-        return sensors.familiar(measured)
+    def compat_metrics(self, measured: Measured) -> Iterable[Series]:
+        return sensors.compat_metrics(measured)
 
-    def tool(self, site: Site) -> Tool:
-        return NvidiaSmi(site)
+    def tool(self, context: HostContext) -> Tool:
+        return NvidiaSmi(context)
 
-    async def enumerate(self, site: Site) -> list[pci.Function]:
-        return await visible.functions(site, self.pci_id)
+    async def enumerate(self, context: HostContext) -> list[pci.Function]:
+        return await visible.functions(context, self.pci_id)
 
-    async def unprivileged(self, site: Site, survey: Survey) -> Survey:
-        return await visible.unprivileged(site, survey)
+    async def unprivileged(self, context: HostContext, discovery: Discovery) -> Discovery:
+        return await visible.unprivileged(context, discovery)
 
-    def nodes_of(self, site: Site, function: pci.Function) -> tuple[Node, ...]:
-        return visible.nodes_of(site, function)
+    def nodes_of(self, context: HostContext, function: pci.Function) -> tuple[DeviceNode, ...]:
+        return visible.nodes_of(context, function)
 
-    def explain_node(self, node: Node, finding: Finding) -> Finding:
-        return visible.explain_node(node, finding)
+    def explain_node(self, node: DeviceNode, verdict: CheckResult) -> CheckResult:
+        return visible.explain_node(node, verdict)
 
-    def link_nodes(self, host: Host, nodes: Sequence[Node], *, write: bool) -> list[str]:
+    def dev_char_links(self, host: Host, nodes: Sequence[DeviceNode], *, write: bool) -> list[str]:
         return devfiles.link(host, nodes, write=write)

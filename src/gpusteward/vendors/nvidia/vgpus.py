@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from gpusteward.host import pci
 from gpusteward.host.base import Host
-from gpusteward.vendors import guests
-from gpusteward.vendors.model import Device, Guest
+from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.nvidia import boards
 from gpusteward.vendors.nvidia.nvml import VgpuType
+from gpusteward.vendors.types import Device, VfioDevice
 
 MDEVS = "/sys/bus/mdev/devices"
 
@@ -60,7 +60,7 @@ def instances(host: Host, addresses: Iterable[str]) -> dict[str, list[Instance]]
 
 def stamp(host: Host, found: Sequence[Instance]) -> str:
     """A vGPU that is made anew can keep its address and its type, and still have other nodes."""
-    return repr([(each, guests.access(host, [each.folder])) for each in found])
+    return repr([(each, vm_devices.access(host, [each.folder])) for each in found])
 
 
 def full_name(host: Host, instance: Instance, types: Sequence[VgpuType]) -> str:
@@ -81,17 +81,17 @@ def capacities(types: Sequence[VgpuType]) -> dict[str, int]:
 def device(host: Host, instance: Instance, name: str) -> Device:
     selector = name
     if not instance.mediated:
-        selector = guests.pci_selector(pci.read_function(host, instance.address))
+        selector = vm_devices.pci_selector(pci.read_function(host, instance.address))
     return Device(
         id=instance.address,
         resource=boards.resource("_".join(name.split())),
-        access=guests.access(host, [instance.folder]),
-        guest=Guest(instance.address, selector, instance.mediated, short_name(name)),
+        edits=vm_devices.access(host, [instance.folder]),
+        vfio=VfioDevice(instance.address, selector, instance.mediated, short_name(name)),
     )
 
 
 def layout(devices: Iterable[Device]) -> str:
-    return spell(Counter(each.guest.vgpu_type for each in devices if each.guest))
+    return spell(Counter(each.vfio.vgpu_type for each in devices if each.vfio))
 
 
 def spell(counts: Mapping[str, int]) -> str:

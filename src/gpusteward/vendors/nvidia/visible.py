@@ -12,12 +12,19 @@ import msgspec
 from gpusteward.host import pci, platforms
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.native import Native, TaskError, View
-from gpusteward.vendors import model, reasons
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Access, Device, Gpu, Node, Site, Survey
+from gpusteward.vendors import reasons, types
+from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.nvidia import driver, kernel
 from gpusteward.vendors.nvidia.mig import caps, profiles
 from gpusteward.vendors.nvidia.mig.devices import PROFILE
+from gpusteward.vendors.types import (
+    ContainerEdits,
+    Device,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    HostContext,
+)
 
 CHILD_IMPORTS = ("pynvml",)
 
@@ -43,48 +50,50 @@ class Listing(msgspec.Struct):
     error: str = ""
 
 
-async def functions(site: Site, vendor_id: int) -> list[pci.Function]:
+async def functions(context: HostContext, vendor_id: int) -> list[pci.Function]:
     """Stand in for sysfs. Raises HostError."""
-    if not site.host.find("/dev/nvidiactl"):
+    if not context.host.find("/dev/nvidiactl"):
         return []
     return [
         pci.Function(gpu.address, vendor_id, gpu.device_id, driver="nvidia")
-        for gpu in await _ask_nvml(site)
+        for gpu in await _ask_nvml(context)
     ]
 
 
-async def unprivileged(site: Site, survey: Survey) -> Survey:
-    host = site.host
+async def unprivileged(context: HostContext, discovery: Discovery) -> Discovery:
+    host = context.host
     if platforms.is_container(host):  # gVisor gives none, and only profilers need it
-        nodes = survey.shared.nodes
+        nodes = discovery.common_edits.nodes
         needed = (
             node for node in nodes if node.key != "nvidia-uvm-tools" or host.find(node.source)
         )
-        survey = replace(survey, shared=replace(survey.shared, nodes=tuple(needed)))
-    if not any(map(_hides_instances, survey.gpus)):
-        return survey
+        discovery = replace(
+            discovery, common_edits=replace(discovery.common_edits, nodes=tuple(needed))
+        )
+    if not any(map(_hides_instances, discovery.gpus)):
+        return discovery
     try:
-        visible = {gpu.uuid: gpu for gpu in await _ask_nvml(site)}
+        visible = {gpu.uuid: gpu for gpu in await _ask_nvml(context)}
     except HostError:
-        return survey  # whose problem says already that NVML lists no instances
+        return discovery  # whose problem says already that NVML lists no instances
     gpus = (
-        _with_mig_devices(site, gpu, visible[gpu.uuid])
+        _with_mig_devices(context, gpu, visible[gpu.uuid])
         if _hides_instances(gpu) and gpu.uuid in visible and visible[gpu.uuid].mig_devices
         else gpu
-        for gpu in survey.gpus
+        for gpu in discovery.gpus
     )
-    return replace(survey, gpus=tuple(gpus))
+    return replace(discovery, gpus=tuple(gpus))
 
 
-def nodes_of(site: Site, function: pci.Function) -> tuple[Node, ...]:
-    minor = kernel.describe(site.host, function.address).minor
-    return () if minor is None else (driver.gpu_node(driver.find_driver(site), {}, minor),)
+def nodes_of(context: HostContext, function: pci.Function) -> tuple[DeviceNode, ...]:
+    minor = kernel.describe(context.host, function.address).minor
+    return () if minor is None else (driver.gpu_node(driver.find_driver(context), {}, minor),)
 
 
-def explain_node(node: Node, finding: Finding) -> Finding:
+def explain_node(node: DeviceNode, verdict: CheckResult) -> CheckResult:
     """The kernel makes none of these nodes. The first program that needs one does."""
-    if finding.reason != reasons.NODE_MISSING or not node.path.startswith("/dev/nvidia"):
-        return finding
+    if verdict.reason != reasons.NODE_MISSING or not node.path.startswith("/dev/nvidia"):
+        return verdict
     is_uvm = node.key in driver.UVM_NODES
     if is_uvm and node.numbers is None:
         message = (
@@ -93,12 +102,12 @@ def explain_node(node: Node, finding: Finding) -> Finding:
         )
         return unchecked("nodes", reasons.NOT_LOADED, message)
     command = "`nvidia-modprobe -u -c 0`" if is_uvm else "`nvidia-smi`, run as root,"
-    return msgspec.structs.replace(finding, message=f"{finding.message}; {command} makes it")
+    return msgspec.structs.replace(verdict, message=f"{verdict.message}; {command} makes it")
 
 
-def whole_view(site: Site) -> View:
+def whole_view(context: HostContext) -> View:
     """Return the driver's libraries and every node of its own that exists."""
-    host, found = site.host, driver.find_driver(site)
+    host, found = context.host, driver.find_driver(context)
     paths = _node_paths(host, found.dev_root)
     libraries = driver.shared_access(host, found).view().libraries
     return View({path: found.dev_root + path for path in paths}, libraries)
@@ -111,14 +120,16 @@ def _node_paths(host: Host, dev_root: str) -> Iterator[str]:
     yield from (caps.NODES + name for name in host.names(dev_root + caps.NODES))
 
 
-def _hides_instances(gpu: Gpu) -> bool:
+def _hides_instances(gpu: DiscoveredGpu) -> bool:
     """Listing GPU instances takes the capability mig/config, which only root on the host has."""
     refused = gpu.problem is not None and gpu.problem.reason == reasons.NOT_READY
     return refused and gpu.mig is not None and gpu.mig.enabled and not gpu.mig.profiles
 
 
-def _with_mig_devices(site: Site, gpu: Gpu, visible: VisibleGpu) -> Gpu:
-    found, devices = driver.find_driver(site), []
+def _with_mig_devices(
+    context: HostContext, gpu: DiscoveredGpu, visible: VisibleGpu
+) -> DiscoveredGpu:
+    found, devices = driver.find_driver(context), []
     for device in visible.mig_devices:
         ids = visible.minor, device.instance_id
         needed = caps.path(*ids), caps.path(*ids, device.compute_id)
@@ -126,7 +137,9 @@ def _with_mig_devices(site: Site, gpu: Gpu, visible: VisibleGpu) -> Gpu:
             Device(
                 id=device.uuid,
                 resource=profiles.WHOLE,
-                access=Access((*gpu.nodes, *caps.nodes(site.host, found, needed).values())),
+                edits=ContainerEdits(
+                    (*gpu.nodes, *caps.nodes(context.host, found, needed).values())
+                ),
                 resource_if_mixed=profiles.resource(device.profile),
                 traits={PROFILE: device.profile},
                 memory_mib=device.memory_mib,
@@ -136,12 +149,12 @@ def _with_mig_devices(site: Site, gpu: Gpu, visible: VisibleGpu) -> Gpu:
     return replace(gpu, devices=tuple(devices), layout=layout, problem=None)
 
 
-async def _ask_nvml(site: Site) -> list[VisibleGpu]:
-    view = await asyncio.to_thread(whole_view, site)
+async def _ask_nvml(context: HostContext) -> list[VisibleGpu]:
+    view = await asyncio.to_thread(whole_view, context)
     if driver.NVML not in view.libraries:
-        raise HostError(driver.missing_library(site, driver.find_driver(site), driver.NVML))
+        raise HostError(driver.missing_library(context, driver.find_driver(context), driver.NVML))
     try:
-        listing = await site.host.run(list_gpus, None, view, model.DEADLINE)
+        listing = await context.host.run(list_gpus, None, view, types.DEADLINE)
     except TaskError as error:
         listing = Listing(error=str(error))
     if listing.error:

@@ -6,7 +6,7 @@ The classes follow the immediate action in NVIDIA's XID catalogue.
 import re
 
 from gpusteward.vendors import reasons
-from gpusteward.vendors.abilities import Incident, Severity
+from gpusteward.vendors.abilities import HealthEvent, Severity
 from gpusteward.vendors.nvidia import health
 
 # Neither takes a GPU out, so no remedy is chosen by them.
@@ -97,17 +97,17 @@ _INTERRUPT_INFO = re.compile(r"Link \d+ \(0x([0-9a-f]{8})")
 _NEW_ACTION = re.compile(r" to 0x([0-9a-f]+) \([^)]*\)\W*$")
 
 
-def incident(line: str) -> Incident | None:
+def incident(line: str) -> HealthEvent | None:
     if match := _XID.match(line):
         code = int(match["code"])
         if not (verdict := _classify(code, match["detail"])):
             return None
         severity, reason, meaning = verdict
         message = f"XID {code} ({meaning}){_where(match)}"
-        return Incident(_address(match), severity, reason, message, code)
+        return HealthEvent(_address(match), severity, reason, message, code)
     if match := _OFF_BUS.match(line):
         message = "the GPU has fallen off the bus"
-        return Incident(_address(match), "fatal", reasons.OFF_BUS, message)
+        return HealthEvent(_address(match), "fatal", reasons.OFF_BUS, message)
     return None
 
 

@@ -7,13 +7,13 @@ from gpusteward.api.change import Step
 from gpusteward.api.layout import Slice
 from gpusteward.api.mig import MigProfile
 from gpusteward.host.base import HostError
-from gpusteward.vendors.model import Site
 from gpusteward.vendors.nvidia import devfiles
 from gpusteward.vendors.nvidia.mig import caps, placement, profiles, task
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.mode import set_mode
 from gpusteward.vendors.nvidia.mig.query import MigReport
 from gpusteward.vendors.nvidia.mig.work import Work, work_for
+from gpusteward.vendors.types import HostContext
 
 # An instance stays in use for a moment after its last process has ended.
 _PAUSES = (0.1, 0.3, 1.0)
@@ -21,9 +21,9 @@ _PAUSES = (0.1, 0.3, 1.0)
 Chooser = Callable[[MigReport, Sequence[MigProfile]], Work]
 
 
-async def partition(site: Site, step: Step) -> None:
+async def partition(context: HostContext, step: Step) -> None:
     assert step.mig is not None
-    gpu, mig = Handle(site, step.gpus[0]), step.mig
+    gpu, mig = Handle(context, step.gpus[0]), step.mig
     switches = (await gpu.mode()).enabled != mig.enabled
     if switches and not step.disruptive:
         raise HostError("its MIG mode has changed since the step was planned")
@@ -43,8 +43,8 @@ async def partition(site: Site, step: Step) -> None:
     await rebuild(gpu, choose)
 
 
-async def carve(site: Site, address: str, places: Sequence[Slice]) -> None:
-    await rebuild(Handle(site, address), lambda report, _: work_for(report.instances, places))
+async def set_partitions(context: HostContext, address: str, places: Sequence[Slice]) -> None:
+    await rebuild(Handle(context, address), lambda report, _: work_for(report.instances, places))
 
 
 async def make_whole(gpu: Handle) -> None:
@@ -72,10 +72,10 @@ async def rebuild(gpu: Handle, choose: Chooser) -> None:
             return
         future: dict[str, str] = {}
         if any(creation.instance is None for creation in work.creations):
-            future = await devfiles.make_future_capabilities(gpu.site, gpu.minor)
+            future = await devfiles.make_future_capabilities(gpu.context, gpu.minor)
         order = task.Order(gpu.address, report.profile_ids, work)
         outcome = await gpu.run(task.carry_out, order, future)
-        await devfiles.make_capabilities(gpu.site, gpu.minor)
+        await devfiles.make_capabilities(gpu.context, gpu.minor)
         if not outcome.failure:
             return
         if not outcome.in_use:

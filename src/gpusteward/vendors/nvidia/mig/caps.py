@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from gpusteward.host.base import Host
 from gpusteward.host.devices import character_majors, is_node
-from gpusteward.vendors.model import Node
 from gpusteward.vendors.nvidia import kernel, permissions
 from gpusteward.vendors.nvidia.driver import Driver
+from gpusteward.vendors.types import DeviceNode
 
 NODES = "/dev/nvidia-caps/"
 ACCESS_MODE = 0o444  # what the driver gives the capability of a new instance
@@ -49,7 +49,7 @@ def stamps(host: Host, addresses: Iterable[str]) -> dict[str, str]:
     return {address: " ".join(divided[minor]) for address, minor in own if minor in divided}
 
 
-def nodes(host: Host, found: Driver, capabilities: Iterable[str]) -> dict[str, Node]:
+def nodes(host: Host, found: Driver, capabilities: Iterable[str]) -> dict[str, DeviceNode]:
     """Return the node of each capability that the driver has, whether or not it has been made."""
     major, known = character_majors(host).get("nvidia-caps"), {}
     for each in capabilities:
@@ -61,7 +61,7 @@ def nodes(host: Host, found: Driver, capabilities: Iterable[str]) -> dict[str, N
     return known
 
 
-def of_future_instances(host: Host, found: Driver, minor: int) -> list[Node]:
+def of_future_instances(host: Host, found: Driver, minor: int) -> list[DeviceNode]:
     """Return the node of each GPU instance that this GPU could be given, and does not have yet.
 
     The driver sets a minor aside for every possible instance, so its node can be made first.
@@ -75,9 +75,11 @@ def of_future_instances(host: Host, found: Driver, minor: int) -> list[Node]:
     ]
 
 
-def _node(found: Driver, key: str, major: int | None, minor: int, mode: int | None) -> Node:
+def _node(found: Driver, key: str, major: int | None, minor: int, mode: int | None) -> DeviceNode:
     name = f"{NODES}nvidia-cap{minor}"
-    return Node(key, name, found.dev_root + name, None if major is None else (major, minor), mode)
+    return DeviceNode(
+        key, name, found.dev_root + name, None if major is None else (major, minor), mode
+    )
 
 
 def in_view(host: Host, found: Driver, gpus: Iterable[int]) -> dict[str, str]:

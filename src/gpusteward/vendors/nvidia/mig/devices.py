@@ -9,18 +9,18 @@ from msgspec import structs
 from gpusteward.api.mig import MigProfile, MigStatus
 from gpusteward.host.base import Host
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Access, Device, Gpu
+from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.nvidia.driver import Driver
 from gpusteward.vendors.nvidia.mig import caps, profiles, shapes
 from gpusteward.vendors.nvidia.mig.query import MigReport
 from gpusteward.vendors.nvidia.mig.work import slices_of
 from gpusteward.vendors.nvidia.nvml import NvmlGpu
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu
 
 PROFILE = "profile"  # the trait that marks an instance; the others are labels
 
 
-def with_layout(gpu: Gpu, answer: NvmlGpu) -> Gpu:
+def with_layout(gpu: DiscoveredGpu, answer: NvmlGpu) -> DiscoveredGpu:
     """Fill in the mode, the profiles and the places that are taken."""
     if (report := answer.mig) is None:
         return gpu
@@ -43,7 +43,9 @@ def table_of(answer: NvmlGpu, device_id: int) -> tuple[MigProfile, ...]:
     return report.profiles if report.enabled else report.profiles or usual
 
 
-def for_containers(host: Host, found: Driver, gpu: Gpu, minor: int, report: MigReport) -> Gpu:
+def for_containers(
+    host: Host, found: Driver, gpu: DiscoveredGpu, minor: int, report: MigReport
+) -> DiscoveredGpu:
     """Return a GPU in MIG mode, with its instances in place of itself."""
     computes = [compute for each in report.instances for compute in each.computes]
     if report.failure or not all(each.uuid for each in computes):
@@ -56,23 +58,25 @@ def for_containers(host: Host, found: Driver, gpu: Gpu, minor: int, report: MigR
     layout = profiles.spell(Counter(each.profile for each in computes)) or "MIG, no instances"
     empty = None if devices else _empty()
     table = gpu.mig.profiles if gpu.mig else ()
-    gpu = replace(gpu, shapes=shapes.shapes(table), room=shapes.room(table))
+    gpu = replace(gpu, placements=shapes.shapes(table), shared_counters=shapes.room(table))
     return replace(gpu, layout=layout, devices=devices, problem=gpu.problem or empty)
 
 
-def _empty() -> Finding:
+def _empty() -> CheckResult:
     message = "MIG mode is on, and it has no instances; ask for a MIG layout, or for all-disabled"
     return unchecked("driver", reasons.VACANT, message)
 
 
-def _devices(host: Host, found: Driver, gpu: Gpu, minor: int, mig: MigReport) -> Iterator[Device]:
+def _devices(
+    host: Host, found: Driver, gpu: DiscoveredGpu, minor: int, mig: MigReport
+) -> Iterator[Device]:
     for instance in mig.instances:
         for compute in instance.computes:
             needed = (caps.path(minor, instance.id), caps.path(minor, instance.id, compute.id))
             yield Device(
                 id=compute.uuid,
                 resource=profiles.WHOLE,
-                access=Access((*gpu.nodes, *caps.nodes(host, found, needed).values())),
+                edits=ContainerEdits((*gpu.nodes, *caps.nodes(host, found, needed).values())),
                 resource_if_mixed=profiles.resource(compute.profile),
                 traits={PROFILE: compute.profile, **compute.traits},
                 memory_mib=int(compute.traits.get("memory", 0)),

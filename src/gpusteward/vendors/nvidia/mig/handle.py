@@ -10,27 +10,27 @@ from gpusteward.host.base import HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.holders import Process, holders
 from gpusteward.host.native import Request, Result, Task, TaskError, View
-from gpusteward.vendors.model import DEADLINE, Site
 from gpusteward.vendors.nvidia import devfiles, driver, handover, kernel, nvml, smi
 from gpusteward.vendors.nvidia.mig import caps, devices
 from gpusteward.vendors.nvidia.mig.query import MigReport
+from gpusteward.vendors.types import DEADLINE, HostContext
 
 _AMPERE = 8  # its compute capability
 
 
 @dataclass(frozen=True)
 class Handle:
-    site: Site
+    context: HostContext
     address: str
 
     @property
     def function(self) -> pci.Function:
-        return pci.read_function(self.site.host, self.address)
+        return pci.read_function(self.context.host, self.address)
 
     @property
     def minor(self) -> int:
         """A reset can change it."""
-        minor = kernel.describe(self.site.host, self.address).minor
+        minor = kernel.describe(self.context.host, self.address).minor
         if minor is None:
             raise HostError(f"the nvidia module does not hold {self.address}")
         return minor
@@ -46,7 +46,7 @@ class Handle:
 
     async def read(self) -> tuple[MigReport, tuple[MigProfile, ...]]:
         """Return the instances and the profiles of a GPU that is in MIG mode."""
-        await devfiles.make_capabilities(self.site, self.minor)
+        await devfiles.make_capabilities(self.context, self.minor)
         answer, report = await self._ask()
         if report.failure:
             raise HostError(f"NVML lists no MIG instances: {report.failure}")
@@ -57,12 +57,12 @@ class Handle:
     ) -> Result:
         view = await asyncio.to_thread(self._view, more_nodes)
         try:
-            return await self.site.host.run(task, request, view, DEADLINE)
+            return await self.context.host.run(task, request, view, DEADLINE)
         except TaskError as error:
             raise HostError(f"NVML: {error}") from error
 
     async def change(self, *words: str) -> str:
-        return await smi.change(self.site, self.address, *words)
+        return await smi.change(self.context, self.address, *words)
 
     def users(self, capabilities: Iterable[str] | None = None) -> str:
         """Name the processes that have these capabilities open, or else the GPU itself.
@@ -81,7 +81,7 @@ class Handle:
         return "a kernel module such as nvidia_drm" + (daemons and f", or the driver's {daemons}")
 
     def _holders(self, capabilities: Iterable[str] | None) -> list[Process]:
-        host, found = self.site.host, driver.find_driver(self.site)
+        host, found = self.context.host, driver.find_driver(self.context)
         nodes = [driver.gpu_node(found, character_majors(host), self.minor)]
         if capabilities is not None:
             nodes = list(caps.nodes(host, found, capabilities).values())
@@ -97,7 +97,7 @@ class Handle:
         return answer, answer.mig
 
     def _view(self, more_nodes: Mapping[str, str]) -> View:
-        host, found, minor = self.site.host, driver.find_driver(self.site), self.minor
+        host, found, minor = self.context.host, driver.find_driver(self.context), self.minor
         own = ("/dev/nvidiactl", f"/dev/nvidia{minor}")
         nodes = {path: found.dev_root + path for path in own} | caps.in_view(host, found, [minor])
         return View({**nodes, **more_nodes}, driver.shared_access(host, found).view().libraries)

@@ -30,7 +30,7 @@ async def set_mode(gpu: Handle, *, on: bool) -> None:
     _note(gpu, "")
     if await _request(gpu, on):
         return None
-    async with reset.let_go(gpu.site, [gpu.function]):
+    async with reset.let_go(gpu.context, [gpu.function]):
         for pause in _PAUSES:
             with contextlib.suppress(reset.InUseError):
                 return await _activate(gpu, on)
@@ -40,7 +40,7 @@ async def set_mode(gpu: Handle, *, on: bool) -> None:
         except reset.InUseError as error:
             who = await asyncio.to_thread(gpu.other_users)
             # Where processes are hidden from us, one of them may be the user.
-            if some_are_hidden(gpu.site.host) or not await gpu.keeps_mode():
+            if some_are_hidden(gpu.context.host) or not await gpu.keeps_mode():
                 raise HostError(_in_use(on, who)) from error
             # With no note, so that the next try finds out if the GPU has been let go.
             raise RebootNeededError(_reboot_needed(on, f"the GPU stays in use by {who}")) from error
@@ -71,7 +71,7 @@ async def _activate(gpu: Handle, on: bool) -> None:
         raise HostError(f"MIG mode cannot be turned {_word(on)} while the GPU is in use by {who}")
     reason = "a reset of the GPU had no effect"
     try:
-        await reset.trigger(gpu.site, [gpu.function])
+        await reset.trigger(gpu.context, [gpu.function])
     except reset.InUseError as error:
         if users := await asyncio.to_thread(gpu.users):
             raise HostError(_in_use(on, users)) from error
@@ -102,12 +102,12 @@ def _reboot_needed(on: bool, reason: str) -> str:
 
 
 def _recall(gpu: Handle) -> str:
-    host = gpu.site.host
+    host = gpu.context.host
     boot, _, reason = (host.text(f"{_NEEDS_REBOOT}/{gpu.address}") or "").partition(" ")
     return reason if boot == boot_id(host) else ""
 
 
 def _note(gpu: Handle, reason: str) -> None:
-    host, path = gpu.site.host, f"{_NEEDS_REBOOT}/{gpu.address}"
+    host, path = gpu.context.host, f"{_NEEDS_REBOOT}/{gpu.address}"
     if reason or host.find(path):
         records.write(host, path, f"{boot_id(host)} {reason}".encode() if reason else b"")

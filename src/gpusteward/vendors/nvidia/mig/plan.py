@@ -3,19 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpusteward.api.change import Purpose, Step
+from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.api.refusal import RefusalError
-from gpusteward.vendors.abilities import Layouts
+from gpusteward.vendors.abilities import LayoutPlan
 from gpusteward.vendors.nvidia.mig import placement, profiles
 from gpusteward.vendors.nvidia.mig.wishes import Wish, choices, is_described, wishes
 
 
-def plan_layouts(gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose) -> Layouts:
+def plan_layouts(
+    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
+) -> LayoutPlan:
     ours = [gpu for gpu in gpus if gpu.address in rules and not gpu.pci.lost]
-    asked, warnings = wishes(ours, rules, purpose, all_present=len(ours) == len(rules))
+    asked, warnings = wishes(ours, rules, desired, all_present=len(ours) == len(rules))
     steps, names = [], {}
     for gpu in filter(is_described, ours):
         enabled, devices = bool(gpu.mig and gpu.mig.enabled), [s.profile for s in _usable(gpu)]
@@ -30,7 +32,7 @@ def plan_layouts(gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: 
     on_demand = {address for address, wish in asked.items() if wish.mig.on_demand}
     # One that cannot be described just now stays as it is.
     on_demand |= {gpu.address for gpu in gpus if gpu.on_demand and gpu.address not in names}
-    return Layouts(tuple(steps), names, (), tuple(warnings), empty, on_demand)
+    return LayoutPlan(tuple(steps), names, (), tuple(warnings), empty, on_demand)
 
 
 def _usable(gpu: GPUStatus) -> placement.Layout:

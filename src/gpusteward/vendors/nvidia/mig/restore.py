@@ -12,17 +12,17 @@ from gpusteward.api.layout import Slice
 from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import reasons
-from gpusteward.vendors.finding import unchecked
-from gpusteward.vendors.model import Gpu, Site, Survey
+from gpusteward.vendors.check_result import unchecked
 from gpusteward.vendors.nvidia.mig import build, mode
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.work import work_for
+from gpusteward.vendors.types import DiscoveredGpu, Discovery, HostContext
 
 # This reason has `mend` called, and holds nothing against the GPU.
 _UNFINISHED = unchecked("driver", reasons.NOT_LOADED, "a reset has yet to restore its MIG layout")
 
 
-def remember(host: Host, gpu: Gpu) -> None:
+def remember(host: Host, gpu: DiscoveredGpu) -> None:
     """Record the layout of a GPU in MIG mode, unless an earlier reset still has one to restore."""
     address = gpu.function.address
     if gpu.mig and gpu.mig.enabled and _recorded(host, address) is None:
@@ -34,37 +34,37 @@ def forget(host: Host, address: str) -> None:
         records.write(host, _path(address), b"")
 
 
-async def finish(site: Site, address: str) -> None:
+async def finish(context: HostContext, address: str) -> None:
     """Restore the recorded layout, if there is one. It is tried once."""
-    if (layout := _recorded(site.host, address)) is None:
+    if (layout := _recorded(context.host, address)) is None:
         return
     try:
-        await mode.set_mode(handle := Handle(site, address), on=True)
+        await mode.set_mode(handle := Handle(context, address), on=True)
         if layout:
             await build.rebuild(handle, lambda report, _: work_for(report.instances, layout))
     except HostError:
-        forget(site.host, address)
+        forget(context.host, address)
         raise
-    forget(site.host, address)
+    forget(context.host, address)
 
 
-def applied(site: Site, survey: Survey) -> Survey:
+def applied(context: HostContext, discovery: Discovery) -> Discovery:
     """Keep out the GPUs whose layout is yet to be restored."""
-    return replace(survey, gpus=tuple(_applied(site, gpu) for gpu in survey.gpus))
+    return replace(discovery, gpus=tuple(_applied(context, gpu) for gpu in discovery.gpus))
 
 
-def _applied(site: Site, gpu: Gpu) -> Gpu:
-    if not gpu.mig or (layout := _recorded(site.host, gpu.function.address)) is None:
+def _applied(context: HostContext, gpu: DiscoveredGpu) -> DiscoveredGpu:
+    if not gpu.mig or (layout := _recorded(context.host, gpu.function.address)) is None:
         return gpu
     if gpu.mig.enabled and set(layout) == set(_layout(gpu)):
-        if site.may_write:
-            forget(site.host, gpu.function.address)
+        if context.may_write:
+            forget(context.host, gpu.function.address)
         return gpu
     keeps_own = gpu.problem and gpu.problem.reason != reasons.VACANT
     return gpu if keeps_own else replace(gpu, problem=_UNFINISHED)
 
 
-def _layout(gpu: Gpu) -> list[Slice]:
+def _layout(gpu: DiscoveredGpu) -> list[Slice]:
     return [structs.replace(place, device="") for place in gpu.slices]
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from gpusteward.api.layout import Slice
 from gpusteward.api.mig import MigProfile
-from gpusteward.vendors.model import Shape
 from gpusteward.vendors.nvidia.mig import profiles
+from gpusteward.vendors.types import Placement
 
 _ENGINES = ("decoders", "encoders", "jpeg-decoders", "optical-flow-engines")
 
 
-def shapes(table: Sequence[MigProfile]) -> tuple[Shape, ...]:
+def shapes(table: Sequence[MigProfile]) -> tuple[Placement, ...]:
     """The scheduler takes the first that fits, so the order decides what room is left.
 
     The last memory slice has no cores beside it. A profile that has more memory than cores is
@@ -23,7 +23,7 @@ def shapes(table: Sequence[MigProfile]) -> tuple[Shape, ...]:
         return sum(start <= each < start + profile.size for each in with_cores)
 
     return tuple(
-        Shape(Slice(each.name, start, each.size), each.memory_mib, _needs(each, start))
+        Placement(Slice(each.name, start, each.size), each.memory_mib, _needs(each, start))
         for each in sorted(table, key=_greed)
         for start in sorted(each.starts, key=lambda start: (cores_covered(each, start), start))
     )
@@ -33,7 +33,7 @@ def room(table: Sequence[MigProfile]) -> dict[str, int]:
     """The largest instance has all that there is of each part."""
     totals: dict[str, int] = {}
     for shape in shapes(table):
-        totals |= {name: max(count, totals.get(name, 0)) for name, count in shape.needs.items()}
+        totals |= {name: max(count, totals.get(name, 0)) for name, count in shape.counters.items()}
     return totals | {each.name: each.most for each in table if _is_rationed(each)}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpusteward.api.change import Purpose
+from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.mig import Mig, MigProfile
 from gpusteward.api.node import GPUStatus
@@ -31,14 +31,18 @@ def is_described(gpu: GPUStatus) -> bool:
 
 
 def wishes(
-    gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], purpose: Purpose, *, all_present: bool
+    gpus: Sequence[GPUStatus],
+    rules: Mapping[str, Rule],
+    desired: DesiredConfig,
+    *,
+    all_present: bool,
 ) -> tuple[dict[str, Wish], list[str]]:
     """Return the wishes by address, and warnings. Raises RefusalError.
 
     Unless `all_present`, a config that fits no GPU may be meant for a lost one.
     """
-    request, found, warnings = purpose.mig, {}, []
-    profile, config = f"profile {purpose.profile}", f"MIG config {request.config}"
+    request, found, warnings = desired.mig, {}, []
+    profile, config = f"profile {desired.profile}", f"MIG config {request.config}"
     in_force = bool(gpus) and (request.labelled or any(gpu.mig for gpu in gpus))
     if in_force and request.problem:
         raise RefusalError("BadMIGConfig", request.problem)
@@ -48,7 +52,7 @@ def wishes(
     for gpu in filter(is_described, gpus):
         own, theirs = rules[gpu.address].mig, _from_config(request, gpu) if in_force else None
         offers = [Wish(mig, source) for mig, source in ((own, profile), (theirs, config)) if mig]
-        if purpose.yields_to(request):
+        if desired.yields_to(request):
             offers.reverse()
         if offers:
             found[gpu.address] = offers[0]

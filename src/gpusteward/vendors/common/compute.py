@@ -17,8 +17,8 @@ import msgspec
 from gpusteward.api.node import Depth
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.native import Task, TaskError, TaskTimeoutError, View
-from gpusteward.vendors.finding import Finding, busy, fault, proven
-from gpusteward.vendors.model import DEADLINE
+from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
+from gpusteward.vendors.types import DEADLINE
 
 FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
 STRIPES, STRIPE_BYTES = 16, 16 << 10
@@ -59,19 +59,19 @@ def libraries(host: Host, folders: Sequence[str], *stems: str) -> dict[str, str]
 
 async def deepen(
     host: Host,
-    task: Task[Job, Finding],
+    task: Task[Job, CheckResult],
     job: Job,
     view: View,
     depth: Depth,
-    so_far: Finding,
-) -> Finding:
+    so_far: CheckResult,
+) -> CheckResult:
     """Add a runtime's verdict to a pass at driver depth. May raise TaskError."""
     if depth != "compute":
         return busy(f"{so_far.message}; a pod holds it, so no kernel was run")
     needed = await _needed_by(host, view.libraries)
     view = msgspec.structs.replace(view, libraries=needed | view.libraries)
     try:
-        finding = await host.run(task, job, view, DEADLINE)
+        verdict = await host.run(task, job, view, DEADLINE)
     except TaskTimeoutError:
         raise
     except TaskError as crash:
@@ -79,18 +79,20 @@ async def deepen(
         # that it does know faults.
         if await _starts(host, task, job, view):
             raise
-        finding = unusable(f"{job.soname} cannot start: {crash}")
-    if finding.deferred:
-        return msgspec.structs.replace(finding, message=f"{so_far.message}; {finding.message}")
-    return finding
+        verdict = unusable(f"{job.soname} cannot start: {crash}")
+    if verdict.deferred:
+        return msgspec.structs.replace(verdict, message=f"{so_far.message}; {verdict.message}")
+    return verdict
 
 
-def unusable(why: str) -> Finding:
+def unusable(why: str) -> CheckResult:
     """Deferring keeps a fault open that an earlier kernel has found."""
-    return Finding("Pass", "driver", "RuntimeUnusable", f"no kernel was run: {why}", ("compute",))
+    return CheckResult(
+        "Pass", "driver", "RuntimeUnusable", f"no kernel was run: {why}", ("compute",)
+    )
 
 
-def exercise(runtime: str, buffers: Sequence[Buffer]) -> Finding:
+def exercise(runtime: str, buffers: Sequence[Buffer]) -> CheckResult:
     """Fill every other stripe of random memory with a new word, so that no old result can pass."""
     wrong = 0
     for buffer in buffers:
@@ -111,7 +113,7 @@ def exercise(runtime: str, buffers: Sequence[Buffer]) -> Finding:
     return proven("compute", f"{runtime}'s fill kernel got all {total} values right")
 
 
-async def _starts(host: Host, task: Task[Job, Finding], job: Job, view: View) -> bool:
+async def _starts(host: Host, task: Task[Job, CheckResult], job: Job, view: View) -> bool:
     try:
         await host.run(task, msgspec.structs.replace(job, only_start=True), view, DEADLINE)
     except TaskError:

@@ -3,7 +3,7 @@
 import re
 
 from gpusteward.host.base import Host
-from gpusteward.vendors.headroom import MemoryUse
+from gpusteward.vendors.common.free_memory import MemoryUse
 
 
 def host_memory(host: Host) -> MemoryUse | None:

@@ -1,12 +1,11 @@
 """What a vendor reports, and what it must be able to do."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from gpusteward.api.layout import Slice
 from gpusteward.api.mig import MigStatus
-from gpusteward.api.node import DaemonStatus, Depth
+from gpusteward.api.node import DaemonStatus
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.api.policy import Extras, Rdma
 from gpusteward.api.profile import CONTAINER, Mode
@@ -14,7 +13,7 @@ from gpusteward.host.base import Host
 from gpusteward.host.devices import Numbers
 from gpusteward.host.native import TaskError, TaskTimeoutError, View
 from gpusteward.host.pci import Function
-from gpusteward.vendors.finding import Finding, unchecked
+from gpusteward.vendors.check_result import CheckResult, unchecked
 
 # Without persistence mode, starting NVIDIA's driver takes several seconds for each GPU.
 DEADLINE = 90.0
@@ -22,7 +21,7 @@ _LOADER_FOLDERS = ("/usr/lib64", "-linux-gnu")  # how the folders that a loader 
 
 
 @dataclass(frozen=True)
-class Node:
+class DeviceNode:
     """A device node. `key` names its role in its device, which renumbering leaves alone."""
 
     key: str
@@ -39,7 +38,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Mount:
-    """A file that a container is given. The fields are those of `Node`."""
+    """A file that a container is given. The fields are those of `DeviceNode`."""
 
     key: str
     path: str
@@ -48,17 +47,17 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class Access:
+class ContainerEdits:
     """What a container needs from the host."""
 
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
     # No vendor's runtime knows of these two, so they are given under every injection method.
     folders: tuple[Mount, ...] = ()  # their sources never change
     env: tuple[tuple[str, str], ...] = ()
 
-    def __add__(self, other: "Access") -> "Access":
-        return Access(
+    def __add__(self, other: "ContainerEdits") -> "ContainerEdits":
+        return ContainerEdits(
             self.nodes + other.nodes,
             self.mounts + other.mounts,
             self.folders + other.folders,
@@ -66,7 +65,7 @@ class Access:
         )
 
     @property
-    def items(self) -> tuple[Node | Mount, ...]:
+    def items(self) -> tuple[DeviceNode | Mount, ...]:
         return self.nodes + self.mounts
 
     def view(self, **env: str) -> View:
@@ -81,7 +80,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Guest:
+class VfioDevice:
     """How KubeVirt finds a device that is for a VM."""
 
     address: str  # a PCI address, or a mediated device's UUID
@@ -96,9 +95,9 @@ class Device:
 
     id: str
     resource: str
-    access: Access = Access()
+    edits: ContainerEdits = ContainerEdits()
     resource_if_mixed: str = ""  # its name beside devices of another size; empty if it has none
-    guest: Guest | None = None  # only if it is for a VM
+    vfio: VfioDevice | None = None  # only if it is for a VM
     traits: Mapping[str, str] = field(default_factory=dict)  # for the vendor's own use
     memory_mib: int = 0  # if it is a partition
 
@@ -108,16 +107,16 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Shape:
+class Placement:
     """A partition that can be made and removed while its neighbours work."""
 
-    place: Slice
+    partition: Slice
     memory_mib: int
-    needs: Mapping[str, int]  # of its GPU's room
+    counters: Mapping[str, int]  # what it takes of its GPU's shared counters
 
 
 @dataclass(frozen=True)
-class Gpu:
+class DiscoveredGpu:
     function: Function
     uuid: str = ""
     model: str = ""
@@ -125,11 +124,13 @@ class Gpu:
     driver_version: str = ""
     layout: str = ""  # differs whenever its partitions do
     devices: tuple[Device, ...] = ()
-    nodes: tuple[Node, ...] = ()  # what else a process can have open, even if it has no devices
+    nodes: tuple[
+        DeviceNode, ...
+    ] = ()  # what else a process can have open, even if it has no devices
     links: Mapping[str, int] = field(default_factory=dict)  # NVLink or xGMI, by the peer's address
-    problem: Finding | None = None  # known without a probe
+    problem: CheckResult | None = None  # known without a probe
     shortfall: str = ""  # the layout promises more devices than exist
-    mode: Mode = CONTAINER  # what its driver serves now
+    driver_mode: Mode = CONTAINER  # what its driver serves now
     vgpu_types: Mapping[str, int] = field(default_factory=dict)  # how many of each fit, by name
     width: int = 0  # these four are as in GPUStatus
     slices: tuple[Slice, ...] = ()
@@ -140,8 +141,8 @@ class Gpu:
     reset_stops: tuple[str, ...] = ()  # GPUs that are not reset with it, but whose work stops
     cannot_reset: str = ""  # why it has no means of reset here
     architecture: str = ""
-    shapes: tuple[Shape, ...] = ()  # smallest first, and each size's best places first
-    room: Mapping[str, int] = field(default_factory=dict)  # what they are made of
+    placements: tuple[Placement, ...] = ()  # smallest first, and each size's best places first
+    shared_counters: Mapping[str, int] = field(default_factory=dict)  # what they are made of
     unified_memory_mib: int = 0  # the host's, if it computes in that
 
     @property
@@ -164,9 +165,9 @@ class Toolkit:
 
 
 @dataclass(frozen=True)
-class Survey:
-    gpus: tuple[Gpu, ...] = ()
-    shared: Access = Access()  # needed once with any of the devices
+class Discovery:
+    gpus: tuple[DiscoveredGpu, ...] = ()
+    common_edits: ContainerEdits = ContainerEdits()  # needed once with any of the devices
     toolkit: Toolkit | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -176,7 +177,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Glance:
+class PollResult:
     """A cheap look that tells when a survey is out of date."""
 
     driver: Hashable  # a change voids every verdict
@@ -185,7 +186,7 @@ class Glance:
 
 
 @dataclass(frozen=True)
-class Site:
+class HostContext:
     host: Host
     driver_root: str
     extras: Extras = field(default_factory=Extras)
@@ -193,45 +194,6 @@ class Site:
     may_write: bool = False  # a survey may write, to ask a driver or to tidy up after a killed step
 
 
-class Vendor(Protocol):
-    name: str
-    pci_id: int
-    pci_classes: tuple[int, ...]
-    drivers: tuple[str, ...]  # those that serve containers
-    unfit_drivers: tuple[str, ...]  # those that take a GPU by default, not by anyone's choice
-    deepest: Depth
-    plugin_sockets: Mapping[str, str]  # the vendor's own device plugin, by resource
-    dra_driver: str  # the name of the vendor's own DRA driver for GPUs
-    layout_field: str  # the field of a profile's rule that divides its GPUs
-    replica_mark: str  # stands before the number in a replica's id
-
-    def glance(self, site: Site, functions: Sequence[Function]) -> Glance:
-        """Read a few files. Called every poll, in a thread."""
-
-    async def survey(self, site: Site, functions: Sequence[Function]) -> Survey:
-        """Describe those of `functions` that are reachable and on one of `drivers`."""
-
-    async def probe(
-        self, host: Host, gpu: Gpu, device: Device, access: Access, depth: Depth
-    ) -> Finding:
-        """Check one device, given exactly a pod's access. May raise TaskError."""
-
-    def model_name(self, host: Host, function: Function) -> str:
-        """Name a GPU without its driver's help; empty if that cannot be done."""
-
-    def passthrough_names(self, host: Host, function: Function, group: int) -> tuple[str, str]:
-        """Return the device id and the resource of a function that is on VFIO."""
-
-
-def whole_name(vendor: Vendor) -> str:
-    """Return what an undivided GPU is called: the first resource of the vendor's own plugin."""
-    return next(iter(vendor.plugin_sockets))
-
-
-def working(vendor: Vendor, functions: Sequence[Function]) -> list[Function]:
-    return [each for each in functions if each.reachable and each.driver in vendor.drivers]
-
-
-def task_failure(what: str, error: TaskError) -> Finding:
+def task_failure(what: str, error: TaskError) -> CheckResult:
     reason = "DriverUnresponsive" if isinstance(error, TaskTimeoutError) else "ProbeCrashed"
     return unchecked("nodes", reason, f"{what}: {error}")

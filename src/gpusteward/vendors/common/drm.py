@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from gpusteward.host.base import Host
 from gpusteward.host.devices import sysfs_numbers
 from gpusteward.host.native import Result, Task, TaskError, View
-from gpusteward.vendors.model import Gpu, Node
+from gpusteward.vendors.types import DeviceNode, DiscoveredGpu
 
 # Enough to wake a sleeping GPU. A survey waits this long for one that hangs.
 _PATIENCE = 10.0
 
 
-def drm_nodes(host: Host, folder: str) -> tuple[Node, ...]:
+def drm_nodes(host: Host, folder: str) -> tuple[DeviceNode, ...]:
     """Return the card and render nodes of the device at a sysfs folder, in that order."""
     return tuple(
-        Node(
+        DeviceNode(
             key=match[1],
             path=f"/dev/dri/{name}",
             source=f"/dev/dri/{name}",
@@ -27,13 +27,15 @@ def drm_nodes(host: Host, folder: str) -> tuple[Node, ...]:
     )
 
 
-async def ask_each(host: Host, task: Task[str, Result], gpus: Sequence[Gpu]) -> list[Result | None]:
+async def ask_each(
+    host: Host, task: Task[str, Result], gpus: Sequence[DiscoveredGpu]
+) -> list[Result | None]:
     """Run a task on each GPU's render node, apart, so that one that fails costs only its answer."""
 
-    async def ask(gpu: Gpu) -> Result | None:
+    async def ask(gpu: DiscoveredGpu) -> Result | None:
         if not gpu.devices:
             return None
-        node = gpu.devices[0].access.nodes[-1]
+        node = gpu.devices[0].edits.nodes[-1]
         try:
             return await host.run(task, node.path, View({node.path: node.source}), _PATIENCE)
         except TaskError:

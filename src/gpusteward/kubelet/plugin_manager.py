@@ -17,7 +17,13 @@ from pathlib import Path
 
 from gpusteward.api.names import is_gpu_resource
 from gpusteward.kubelet import rpc
-from gpusteward.kubelet.endpoint import KUBELET_SOCKET, SOCKET_PREFIX, Allocator, Endpoint, Listing
+from gpusteward.kubelet.device_plugin import (
+    KUBELET_SOCKET,
+    SOCKET_PREFIX,
+    Allocator,
+    DevicePlugin,
+    ListedDevice,
+)
 from gpusteward.kubelet.podresources import KubeletView
 
 log = logging.getLogger(__name__)
@@ -29,11 +35,11 @@ _REGISTRATION_LAG = 10.0
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ListStatus:
     """How far one resource's list has come."""
 
     resource: str
-    listings: tuple[Listing, ...]
+    listings: tuple[ListedDevice, ...]
     confirmed: str = ""  # the list's revision, once the kubelet shows the same devices
     serving: bool = False  # the kubelet can hand out a device that is healthy now
     rival: str = ""  # the sockets of another plugin
@@ -49,7 +55,7 @@ class _Lag:
     checked_at: float  # the last pass that saw them; the next one asks the kubelet after that
 
 
-class Outlet:
+class DevicePluginManager:
     def __init__(
         self,
         folder: Path,
@@ -61,7 +67,7 @@ class Outlet:
         self._allocator = allocator
         self._known_rivals = known_rivals
         self._wake = wake
-        self._endpoints: dict[str, Endpoint] = {}
+        self._endpoints: dict[str, DevicePlugin] = {}
         # For each registered resource; None while the kubelet shows our list.
         self._lags: dict[str, _Lag | None] = {}
         # For each resource, when the kubelet last showed our list, on the clock of file times.
@@ -70,14 +76,14 @@ class Outlet:
         self._unrelated: dict[str, set[str]] = {}
 
     async def sync(
-        self, wanted: Mapping[str, tuple[Listing, ...]], kubelet: KubeletView
-    ) -> list[Delivery]:
+        self, wanted: Mapping[str, tuple[ListedDevice, ...]], kubelet: KubeletView
+    ) -> list[ListStatus]:
         # A retired resource gets an empty list; merely hanging up leaves its capacity for minutes.
         lists = dict.fromkeys(self._endpoints, ()) | dict(wanted)
         rivals = {}
         for resource, listings in lists.items():  # no waiting here: withdrawals must not queue
             if resource not in self._endpoints:
-                endpoint = Endpoint(resource, self._folder, self._allocator, self._wake)
+                endpoint = DevicePlugin(resource, self._folder, self._allocator, self._wake)
                 self._endpoints[resource] = endpoint
             endpoint = self._endpoints[resource]
             rivals[resource] = self._rival(endpoint, kubelet)
@@ -89,7 +95,7 @@ class Outlet:
         for resource, listings in sorted(lists.items()):
             if rivals[resource]:
                 self._lags.pop(resource, None)
-                deliveries += [Delivery(resource, listings, rival=rivals[resource])] * bool(
+                deliveries += [ListStatus(resource, listings, rival=rivals[resource])] * bool(
                     listings
                 )
             elif resource in wanted or self._endpoints[resource].connected:
@@ -100,10 +106,10 @@ class Outlet:
         for endpoint in self._endpoints.values():
             await endpoint.close()
 
-    async def _deliver(self, endpoint: Endpoint, kubelet: KubeletView) -> Delivery:
+    async def _deliver(self, endpoint: DevicePlugin, kubelet: KubeletView) -> ListStatus:
         resource, listings, now = endpoint.resource, endpoint.listings, time.monotonic()
         if kubelet.silent:
-            return Delivery(resource, listings, error=kubelet.silent)
+            return ListStatus(resource, listings, error=kubelet.silent)
         healthy = {each.id for each in listings if each.healthy}
         shown = kubelet.allocatable.get(resource, frozenset())
         if endpoint.connected and resource in self._lags:
@@ -111,24 +117,24 @@ class Outlet:
                 self._lags[resource] = None
                 self._confirmed_at[resource] = time.time()
                 endpoint.asked_for_foreign_ids = False
-                return Delivery(resource, listings, endpoint.revision, serving=bool(healthy))
+                return ListStatus(resource, listings, endpoint.revision, serving=bool(healthy))
             # Registering anew hangs up, and the kubelet fails every pod until it has a list again.
             # So neither a list that keeps changing nor a slow pass may count against it.
             lag = self._lags[resource]
             lag = lag if lag and lag.shown == shown else _Lag(shown, now, now)
             self._lags[resource] = _Lag(shown, lag.since, now)
             if lag.checked_at - lag.since < _PATIENCE:
-                return Delivery(resource, listings, serving=bool(shown & healthy))
+                return ListStatus(resource, listings, serving=bool(shown & healthy))
         try:
             await rpc.call(endpoint.register())
         except rpc.RpcError as error:
             cause = f"cannot register at {self._folder / KUBELET_SOCKET}: {error}"
-            return Delivery(resource, listings, error=cause)
+            return ListStatus(resource, listings, error=cause)
         log.info("registered %s", resource)
         self._lags[resource] = _Lag(shown, now, now)
-        return Delivery(resource, listings)
+        return ListStatus(resource, listings)
 
-    def _rival(self, endpoint: Endpoint, kubelet: KubeletView) -> str:
+    def _rival(self, endpoint: DevicePlugin, kubelet: KubeletView) -> str:
         """A socket does not tell what it serves, so go by its name or by the kubelet's list."""
         resource = endpoint.resource
         known = self._known_rivals.get(resource)

@@ -7,7 +7,7 @@ import msgspec
 from gpusteward.api.node import Depth, Result
 
 
-class Finding(msgspec.Struct, frozen=True):
+class CheckResult(msgspec.Struct, frozen=True):
     result: Result
     depth: Depth
     reason: str
@@ -19,24 +19,24 @@ class Finding(msgspec.Struct, frozen=True):
         return self.result == "Pass"
 
 
-def proven(depth: Depth, message: str) -> Finding:
-    return Finding("Pass", depth, "Proven", message)
+def proven(depth: Depth, message: str) -> CheckResult:
+    return CheckResult("Pass", depth, "Proven", message)
 
 
-def fault(depth: Depth, reason: str, message: str) -> Finding:
-    return Finding("Fault", depth, reason, message)
+def fault(depth: Depth, reason: str, message: str) -> CheckResult:
+    return CheckResult("Fault", depth, reason, message)
 
 
-def unchecked(depth: Depth, reason: str, message: str) -> Finding:
+def unchecked(depth: Depth, reason: str, message: str) -> CheckResult:
     """The check itself could not run, which says nothing about the GPU."""
-    return Finding("CouldNotCheck", depth, reason, message)
+    return CheckResult("CouldNotCheck", depth, reason, message)
 
 
-def busy(message: str) -> Finding:
-    return Finding("Pass", "driver", "Busy", message, deferred=("compute",))
+def busy(message: str) -> CheckResult:
+    return CheckResult("Pass", "driver", "Busy", message, deferred=("compute",))
 
 
-def refused(path: str, error: OSError) -> Finding:
+def refused(path: str, error: OSError) -> CheckResult:
     """Tell a caller without permission, or a host without room, from a driver that fails."""
     if isinstance(error, PermissionError):
         return unchecked("nodes", "PermissionDenied", f"not permitted to use {path}")

@@ -11,7 +11,7 @@ from gpusteward.host import modules, pci, sriov, vfio
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import is_node
 from gpusteward.host.threads import detached
-from gpusteward.vendors.model import Node
+from gpusteward.vendors.types import DeviceNode
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ async def give_drivers(host: Host, functions: Sequence[pci.Function], names: Seq
         raise HostError("; ".join(dict.fromkeys(complaints)))
 
 
-def remake_nodes(host: Host, nodes: Iterable[Node]) -> None:
+def remake_nodes(host: Host, nodes: Iterable[DeviceNode]) -> None:
     """Leave alone each node that is right, whatever owner and mode the host gives it."""
     for node in nodes:
         if is_node(host, node.source, node.numbers):

@@ -5,23 +5,26 @@ from collections.abc import Iterable, Sequence
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host import pci, vfio
 from gpusteward.host.base import Host
-from gpusteward.vendors.finding import Finding, fault, proven, unchecked
-from gpusteward.vendors.model import Access, Device, Gpu, Guest, Node, Vendor
+from gpusteward.vendors.check_result import CheckResult, fault, proven, unchecked
+from gpusteward.vendors.driver import Driver
+from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, DiscoveredGpu, VfioDevice
 
 _PATIENCE = 30.0
 _NO_IOMMU = unchecked("bus", "NoIOMMU", "it is in no IOMMU group, so no VM can have it")
 
 
-def passed_through(host: Host, vendor: Vendor, function: pci.Function) -> Gpu:
+def passed_through(host: Host, vendor: Driver, function: pci.Function) -> DiscoveredGpu:
     """Describe a GPU or a VF that is on a VFIO driver. It blocks."""
     around, model = vfio.surroundings(host, function), vendor.model_name(host, function)
     if around.group is None:
-        return Gpu(function, model=model, mode=PASSTHROUGH, problem=_NO_IOMMU)
+        return DiscoveredGpu(function, model=model, driver_mode=PASSTHROUGH, problem=_NO_IOMMU)
     id, resource = vendor.passthrough_names(host, function, around.group)
-    guest = Guest(function.address, pci_selector(function))
-    device = Device(id, resource, access(host, _folders(function, around)), guest=guest)
+    guest = VfioDevice(function.address, pci_selector(function))
+    device = Device(id, resource, access(host, _folders(function, around)), vfio=guest)
     problem = _intruder(function, around.neighbours) or _in_the_way(host, around)
-    return Gpu(function, model=model, devices=(device,), mode=PASSTHROUGH, problem=problem)
+    return DiscoveredGpu(
+        function, model=model, devices=(device,), driver_mode=PASSTHROUGH, problem=problem
+    )
 
 
 def stamps(host: Host, functions: Sequence[pci.Function]) -> dict[str, str]:
@@ -35,20 +38,22 @@ def stamps(host: Host, functions: Sequence[pci.Function]) -> dict[str, str]:
     return {each.address: stamp(each) for each in functions if vfio.is_vfio(each.driver)}
 
 
-def access(host: Host, folders: Sequence[str]) -> Access:
+def access(host: Host, folders: Sequence[str]) -> ContainerEdits:
     """Return the nodes of the devices at these sysfs folders. The first keeps the plain keys."""
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, DeviceNode] = {}
     for place, folder in enumerate(folders):
         for key, path, numbers in vfio.nodes(host, folder):
-            nodes.setdefault(path, Node(f"{key}-{place}" if place else key, path, path, numbers))
-    return Access(tuple(nodes.values()))
+            nodes.setdefault(
+                path, DeviceNode(f"{key}-{place}" if place else key, path, path, numbers)
+            )
+    return ContainerEdits(tuple(nodes.values()))
 
 
 def pci_selector(function: pci.Function) -> str:
     return f"{function.vendor_id or 0:04X}:{function.device_id or 0:04X}"
 
 
-def environment(resource: str, guests: Iterable[Guest]) -> dict[str, str]:
+def environment(resource: str, guests: Iterable[VfioDevice]) -> dict[str, str]:
     """Return the variable from which KubeVirt learns which devices of a resource a VM has."""
     name = resource.upper().replace("/", "_").replace(".", "_")
     addresses: dict[str, list[str]] = {}
@@ -58,16 +63,16 @@ def environment(resource: str, guests: Iterable[Guest]) -> dict[str, str]:
     return {variable: ",".join(each) for variable, each in addresses.items()}
 
 
-async def probe(host: Host, device: Device) -> Finding:
+async def probe(host: Host, device: Device) -> CheckResult:
     """Open a device's groups as a VM would, with exactly its access. May raise TaskError."""
-    groups = [node.path for node in device.access.nodes if node.key.startswith("group")]
-    if not groups or not device.guest:
+    groups = [node.path for node in device.edits.nodes if node.key.startswith("group")]
+    if not groups or not device.vfio:
         return _NO_IOMMU
     in_use = False
     for group in groups:
-        probed = await host.run(vfio.probe, group, device.access.view(), _PATIENCE)
+        probed = await host.run(vfio.probe, group, device.edits.view(), _PATIENCE)
         if probed.fault:
-            return _why(host, device.guest) or fault("driver", "DriverFailed", probed.fault)
+            return _why(host, device.vfio) or fault("driver", "DriverFailed", probed.fault)
         in_use = in_use or probed.busy
     return proven("driver", f"a VM {'has' if in_use else 'can open'} {', '.join(groups)}")
 
@@ -77,14 +82,14 @@ def _folders(function: pci.Function, around: vfio.Surroundings) -> list[str]:
     return [function.path, *(each.path for each in around.companions if vfio.is_vfio(each.driver))]
 
 
-def _why(host: Host, guest: Guest) -> Finding | None:
+def _why(host: Host, guest: VfioDevice) -> CheckResult | None:
     if guest.mediated:  # it has a group to itself
         return None
     function = pci.read_function(host, guest.address)
     return _in_the_way(host, vfio.surroundings(host, function))
 
 
-def _in_the_way(host: Host, around: vfio.Surroundings) -> Finding | None:
+def _in_the_way(host: Host, around: vfio.Surroundings) -> CheckResult | None:
     sharing = [
         each
         for each in around.companions
@@ -97,7 +102,7 @@ def _in_the_way(host: Host, around: vfio.Surroundings) -> Finding | None:
     return None
 
 
-def _intruder(function: pci.Function, neighbours: Sequence[pci.Function]) -> Finding | None:
+def _intruder(function: pci.Function, neighbours: Sequence[pci.Function]) -> CheckResult | None:
     """A group goes to one VM whole, so it may hold more GPUs but nothing else that is on VFIO."""
     for member in neighbours:
         if vfio.is_vfio(member.driver) and not _same_make(member, function):

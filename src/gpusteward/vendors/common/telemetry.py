@@ -12,7 +12,7 @@ from gpusteward.api.node import GPUStatus
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function, is_asleep
 from gpusteward.host.threads import detached
-from gpusteward.vendors.model import Gpu
+from gpusteward.vendors.types import DiscoveredGpu
 
 DEADLINE = 20.0
 MIB = 1 << 20
@@ -49,7 +49,7 @@ class Measured:
     """A GPU, with all that a vendor's own exporter would know of it."""
 
     node: str
-    gpu: Gpu
+    gpu: DiscoveredGpu
     status: GPUStatus
     reading: Reading
     holders: Mapping[str, Sequence[Mapping[str, str]]]  # each one's labels, by device id
@@ -77,7 +77,7 @@ def with_rates(now: Reading, before: Reading, seconds: float) -> Reading:
 
 
 async def from_sysfs(
-    host: Host, gpus: Sequence[Gpu], read: Callable[[Host, Function], Reading]
+    host: Host, gpus: Sequence[DiscoveredGpu], read: Callable[[Host, Function], Reading]
 ) -> dict[str, Reading]:
     """A read may block in a driver that hangs, so each GPU has a thread that nothing joins."""
     jobs = {

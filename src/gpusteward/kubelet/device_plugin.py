@@ -25,7 +25,7 @@ _OPTIONS = wire.DevicePluginOptions(
 )
 
 
-class Listing(NamedTuple):
+class ListedDevice(NamedTuple):
     id: str
     healthy: bool
     numa_node: int | None
@@ -38,7 +38,7 @@ class Bind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answer:
+class AllocateResponse:
     env: Mapping[str, str] = field(default_factory=dict)
     nodes: tuple[Bind, ...] = ()
     mounts: tuple[Bind, ...] = ()
@@ -56,17 +56,17 @@ class Allocator(Protocol):
     def shares_devices(self, resource: str, ids: Collection[str]) -> bool:
         """Whether any of another plugin's ids means a device that is offered as this resource."""
 
-    def allocate(self, ids: Sequence[str]) -> Answer: ...
+    def allocate(self, ids: Sequence[str]) -> AllocateResponse: ...
 
     def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]: ...
 
 
-class Endpoint(DevicePluginBase):
+class DevicePlugin(DevicePluginBase):
     def __init__(
         self, resource: str, folder: Path, allocator: Allocator, wake: Callable[[], None]
     ) -> None:
         self.resource = resource
-        self.listings: tuple[Listing, ...] = ()
+        self.listings: tuple[ListedDevice, ...] = ()
         self.revision = ""  # new for each list and each registration
         self.ever_listed: set[str] = set()
         self.asked_for_foreign_ids = False  # the kubelet sends pods here with another's list
@@ -87,7 +87,7 @@ class Endpoint(DevicePluginBase):
         """A starting kubelet deletes every plugin's socket, as a sign to register again."""
         return bool(self._watchers) and self._socket.exists()
 
-    def publish(self, listings: tuple[Listing, ...]) -> None:
+    def publish(self, listings: tuple[ListedDevice, ...]) -> None:
         if listings != self.listings:
             self.listings, self.revision = listings, secrets.token_hex(4)
             self.ever_listed.update(each.id for each in listings)
@@ -190,14 +190,14 @@ def _refuse(objection: str) -> None:
         raise GRPCError(Status.FAILED_PRECONDITION, objection)
 
 
-def _device(listing: Listing) -> wire.Device:
+def _device(listing: ListedDevice) -> wire.Device:
     device = wire.Device(id=listing.id, health="Healthy" if listing.healthy else "Unhealthy")
     if listing.numa_node is not None:
         device.topology.nodes.add(id=listing.numa_node)
     return device
 
 
-def _response(answer: Answer) -> wire.ContainerAllocateResponse:
+def _response(answer: AllocateResponse) -> wire.ContainerAllocateResponse:
     return wire.ContainerAllocateResponse(
         envs=answer.env,
         devices=[

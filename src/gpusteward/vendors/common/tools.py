@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from gpusteward.host.base import HostError, ProgramFailedError
-from gpusteward.vendors.model import DEADLINE, Access, Device, Gpu, Site
-from gpusteward.vendors.sensors import Reading
+from gpusteward.vendors.common.telemetry import Reading
+from gpusteward.vendors.types import DEADLINE, ContainerEdits, Device, DiscoveredGpu, HostContext
 
 # The checks that a tool may have a reason to skip.
 MEMORY_SIZE, MEMORY_USED, UTILIZATION = "memory size", "memory used", "utilization"
@@ -48,17 +48,17 @@ class Tool(ABC):
     name: str
     memory_tolerance = 0.0  # as a share of the memory's size
 
-    def __init__(self, site: Site, path: str | None) -> None:
-        self.site = site
+    def __init__(self, context: HostContext, path: str | None) -> None:
+        self.context = context
         self.path = path  # on the host; None if it is not installed
         self.runs: list[ToolRun] = []
 
     @abstractmethod
-    def expected(self, gpu: Gpu) -> dict[str, str]:
+    def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
         """No I/O. Return the properties that the tool should give, by the check's name."""
 
     @abstractmethod
-    async def list_gpus(self, ours: Sequence[Gpu]) -> list[ToolGpu]:
+    async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
         """Return its GPUs. One that is among `ours`, which discovery found, has that address."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Tool(ABC):
 
     @abstractmethod
     async def pod_view(
-        self, gpu: Gpu, device: Device, access: Access, listed: ToolGpu
+        self, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, listed: ToolGpu
     ) -> tuple[str, str]:
         """Return what a pod with this access should have, and what it has by the tool's word."""
 
@@ -79,7 +79,7 @@ class Tool(ABC):
         assert self.path
         command = " ".join((self.name, *arguments))
         try:
-            output = await self.site.host.execute([self.path, *arguments], deadline=DEADLINE)
+            output = await self.context.host.execute([self.path, *arguments], deadline=DEADLINE)
         except HostError as error:
             output = error.output if isinstance(error, ProgramFailedError) else str(error)
             self._keep(command, output)
@@ -95,10 +95,10 @@ class Tool(ABC):
         return answer
 
 
-def find_program(site: Site, name: str, folders: Sequence[str]) -> str | None:
+def find_program(context: HostContext, name: str, folders: Sequence[str]) -> str | None:
     """Return the path by which to call a program. A script may depend on its link's place."""
     paths = (f"{folder}/{name}" for folder in folders)
-    return next((path for path in paths if site.host.locate(path)), None)
+    return next((path for path in paths if context.host.locate(path)), None)
 
 
 def first_line(output: str) -> str:

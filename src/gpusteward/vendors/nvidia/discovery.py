@@ -14,10 +14,10 @@ from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.native import TaskError, View
-from gpusteward.vendors import guests, model
-from gpusteward.vendors.drm import drm_nodes
-from gpusteward.vendors.finding import Finding, unchecked
-from gpusteward.vendors.model import Access, Device, Gpu, Site, Survey
+from gpusteward.vendors import types
+from gpusteward.vendors.check_result import CheckResult, unchecked
+from gpusteward.vendors.common import vm_devices
+from gpusteward.vendors.common.drm import drm_nodes
 from gpusteward.vendors.nvidia import (
     devfiles,
     driver,
@@ -37,6 +37,7 @@ from gpusteward.vendors.nvidia import (
 from gpusteward.vendors.nvidia.mig import caps
 from gpusteward.vendors.nvidia.mig import devices as mig_devices
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE
+from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, Discovery, HostContext
 
 _SWITCHES = "/sys/bus/pci/drivers/nvidia-nvswitch"
 
@@ -46,24 +47,26 @@ class _Userland:
     driver: driver.Driver
     module_version: str
     majors: dict[str, int]
-    shared: Access
+    shared: ContainerEdits
     view: View  # with every NVIDIA node that exists
-    problem: Finding | None
+    problem: CheckResult | None
     serves_vgpus: bool
     node_mode: int | None
 
 
 async def take_survey(
-    site: Site, functions: Sequence[pci.Function], working: Sequence[pci.Function]
-) -> Survey:
-    userland, report = await _inquire(site, [each.address for each in working])
-    found = await asyncio.to_thread(_survey, site, functions, working, userland, report)
-    return await asyncio.to_thread(mps.applied, site.host, found)
+    context: HostContext, functions: Sequence[pci.Function], working: Sequence[pci.Function]
+) -> Discovery:
+    userland, report = await _inquire(context, [each.address for each in working])
+    found = await asyncio.to_thread(_survey, context, functions, working, userland, report)
+    return await asyncio.to_thread(mps.applied, context.host, found)
 
 
-async def ask_vgpu_types(site: Site, gpu: Gpu) -> tuple[list[nvml.VgpuType], MigStatus | None]:
+async def ask_vgpu_types(
+    context: HostContext, gpu: DiscoveredGpu
+) -> tuple[list[nvml.VgpuType], MigStatus | None]:
     address = gpu.function.address
-    userland, report = await _inquire(site, [address], singly=True)
+    userland, report = await _inquire(context, [address], singly=True)
     if not userland.serves_vgpus:
         raise HostError("the node has no vGPU host driver")
     answer = report.gpus.get(address, nvml.NvmlGpu())
@@ -73,24 +76,24 @@ async def ask_vgpu_types(site: Site, gpu: Gpu) -> tuple[list[nvml.VgpuType], Mig
 
 
 async def _inquire(
-    site: Site, addresses: list[str], *, singly: bool = False
+    context: HostContext, addresses: list[str], *, singly: bool = False
 ) -> tuple[_Userland, nvml.NvmlReport]:
     """Ask NVML, and once more if a GPU in MIG mode lacked the nodes that show its instances."""
 
     async def ask() -> tuple[_Userland, nvml.NvmlReport]:
-        userland = await asyncio.to_thread(_read_userland, site)
+        userland = await asyncio.to_thread(_read_userland, context)
         if not addresses or driver.NVML not in userland.view.libraries:
             return userland, nvml.NvmlReport()
         if not singly:
-            report = await _ask_nvml(site.host, addresses, userland.view)
+            report = await _ask_nvml(context.host, addresses, userland.view)
             spoilt = report.problem and report.problem.reason != "VersionMismatch"
             if len(addresses) == 1 or not spoilt:
                 return userland, report
-        return userland, await _ask_nvml_singly(site.host, addresses, userland.view)
+        return userland, await _ask_nvml_singly(context.host, addresses, userland.view)
 
     userland, report = await ask()
     made = [
-        await devfiles.make_capabilities(site, gpu.minor)
+        await devfiles.make_capabilities(context, gpu.minor)
         for gpu in report.gpus.values()
         if gpu.divided and gpu.minor is not None
     ]
@@ -99,9 +102,9 @@ async def _inquire(
 
 async def _ask_nvml(host: Host, addresses: list[str], view: View) -> nvml.NvmlReport:
     try:
-        return await host.run(nvml.query, addresses, view, model.DEADLINE)
+        return await host.run(nvml.query, addresses, view, types.DEADLINE)
     except TaskError as error:
-        return nvml.NvmlReport(problem=model.task_failure("NVML", error))
+        return nvml.NvmlReport(problem=types.task_failure("NVML", error))
 
 
 async def _ask_nvml_singly(host: Host, addresses: list[str], view: View) -> nvml.NvmlReport:
@@ -125,8 +128,8 @@ async def _ask_nvml_singly(host: Host, addresses: list[str], view: View) -> nvml
     return merged
 
 
-def _read_userland(site: Site) -> _Userland:
-    host, found = site.host, driver.find_driver(site)
+def _read_userland(context: HostContext) -> _Userland:
+    host, found = context.host, driver.find_driver(context)
     shared = driver.shared_access(host, found)
     libraries = shared.view().libraries
     dev = f"{found.dev_root}/dev"
@@ -141,7 +144,9 @@ def _read_userland(site: Site) -> _Userland:
     missing = next((name for name in needed if name not in libraries), None)
     problem = None
     if missing:
-        problem = unchecked("nodes", "LibraryMissing", driver.missing_library(site, found, missing))
+        problem = unchecked(
+            "nodes", "LibraryMissing", driver.missing_library(context, found, missing)
+        )
     elif vgpu and keeper.manager_is_starting(host, found):
         libraries = {}  # so that NVML is not asked
         problem = unchecked(
@@ -153,30 +158,30 @@ def _read_userland(site: Site) -> _Userland:
 
 
 def _survey(
-    site: Site,
+    context: HostContext,
     functions: Sequence[pci.Function],
     working: Sequence[pci.Function],
     userland: _Userland,
     report: nvml.NvmlReport,
-) -> Survey:
-    host, configs = site.host, []
+) -> Discovery:
+    host, configs = context.host, []
     if not userland.module_version:  # a sandbox may hide /sys/module
         userland = replace(userland, module_version=report.driver_version)
     for function in working:
         with contextlib.suppress(OSError):
             configs.append(host.read_bytes(f"{function.path}/config", 256))
     machine = host.text("/sys/class/dmi/id/product_name") or ""
-    gpus = tuple(_gpu(site, function, userland, report) for function in working)
+    gpus = tuple(_gpu(context, function, userland, report) for function in working)
     described = labels.describe(functions, report, userland.module_version, machine, configs)
     if userland.serves_vgpus:
         existing = vgpus.instances(host, (each.address for each in working))
-        return Survey(
+        return Discovery(
             gpus=tuple(_divided(host, gpu, existing[gpu.function.address], report) for gpu in gpus),
             labels={key: value for key, value in described.items() if "/cuda." not in key},
         )
     toolkit = hooks.toolkit(host, userland.driver)
     warnings = _persistence_warnings(report) + scrubbing.warnings(host)
-    return Survey(gpus, userland.shared, toolkit, described, warnings)
+    return Discovery(gpus, userland.shared, toolkit, described, warnings)
 
 
 def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:
@@ -189,8 +194,10 @@ def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:
     )
 
 
-def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.NvmlReport) -> Gpu:
-    host, answer = site.host, report.gpus.get(function.address, nvml.NvmlGpu())
+def _gpu(
+    context: HostContext, function: pci.Function, userland: _Userland, report: nvml.NvmlReport
+) -> DiscoveredGpu:
+    host, answer = context.host, report.gpus.get(function.address, nvml.NvmlGpu())
     known = answer if answer.minor is not None else kernel.describe(host, function.address)
     devices: tuple[Device, ...] = ()
     minors = () if known.minor is None else (known.minor,)
@@ -201,8 +208,8 @@ def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.N
     # When NVML is silent, the module still tells that the GPU is not whole.
     if known.uuid and nodes and not any(caps.of_instances(host, each) for each in minors):
         graphics = (each for each in drm_nodes(host, function.path) if host.find(each.source))
-        devices = (Device(known.uuid, WHOLE, Access((*nodes, *graphics)), WHOLE),)
-    gpu = Gpu(
+        devices = (Device(known.uuid, WHOLE, ContainerEdits((*nodes, *graphics)), WHOLE),)
+    gpu = DiscoveredGpu(
         function=function,
         uuid=known.uuid,
         model=known.name,
@@ -212,7 +219,7 @@ def _gpu(site: Site, function: pci.Function, userland: _Userland, report: nvml.N
         devices=devices,
         nodes=nodes,
         links=_links(answer, report),
-        problem=_problem(userland, report, answer) or _ailment(site, userland, answer),
+        problem=_problem(userland, report, answer) or _ailment(context, userland, answer),
         reset_with=reset.companions(function.address, report.gpus),
         architecture=labels.family(*answer.capability) if answer.capability else "",
     )
@@ -228,8 +235,8 @@ def _host_memory_mib(host: Host) -> int:
 
 
 def _divided(
-    host: Host, gpu: Gpu, instances: Sequence[vgpus.Instance], report: nvml.NvmlReport
-) -> Gpu:
+    host: Host, gpu: DiscoveredGpu, instances: Sequence[vgpus.Instance], report: nvml.NvmlReport
+) -> DiscoveredGpu:
     """Return a GPU as a vGPU host driver serves it."""
     answer = report.gpus.get(gpu.function.address, nvml.NvmlGpu())
     names = {each: vgpus.full_name(host, each, answer.vgpu_types) for each in instances}
@@ -240,17 +247,19 @@ def _divided(
         problem = problem or unchecked("driver", "DriverNotReady", message)
     return replace(
         gpu,
-        mode=VGPU,
+        driver_mode=VGPU,
         layout=vgpus.layout(devices),
         devices=devices,
-        nodes=gpu.nodes + guests.access(host, [each.folder for each in instances]).nodes,
+        nodes=gpu.nodes + vm_devices.access(host, [each.folder for each in instances]).nodes,
         problem=problem,
         vgpu_types=vgpus.capacities(answer.vgpu_types),
         slices=tuple(structs.replace(each, device="") for each in gpu.slices),
     )
 
 
-def _problem(userland: _Userland, report: nvml.NvmlReport, answer: nvml.NvmlGpu) -> Finding | None:
+def _problem(
+    userland: _Userland, report: nvml.NvmlReport, answer: nvml.NvmlGpu
+) -> CheckResult | None:
     if report.problem and report.problem.reason == "VersionMismatch":
         versions = userland.driver.version, userland.module_version
         message = "the libraries ({}) do not match the kernel module ({})".format(*versions)
@@ -258,12 +267,12 @@ def _problem(userland: _Userland, report: nvml.NvmlReport, answer: nvml.NvmlGpu)
     return userland.problem or report.problem or answer.problem
 
 
-def _ailment(site: Site, userland: _Userland, answer: nvml.NvmlGpu) -> Finding | None:
+def _ailment(context: HostContext, userland: _Userland, answer: nvml.NvmlGpu) -> CheckResult | None:
     """Return what keeps a GPU out although it answers. Its layout can still be changed."""
     # While the fabric is down its links may be too, and some boards' switches are not on PCI.
-    switches = nvml.SWITCH in answer.links or any(":" in e for e in site.host.names(_SWITCHES))
+    switches = nvml.SWITCH in answer.links or any(":" in e for e in context.host.names(_SWITCHES))
     found = health.judge(answer.state, answer.capability, divided=answer.divided, switches=switches)
-    return found or (None if userland.serves_vgpus else rdma.problem(site, answer.name))
+    return found or (None if userland.serves_vgpus else rdma.problem(context, answer.name))
 
 
 def _links(gpu: nvml.NvmlGpu, report: nvml.NvmlReport) -> dict[str, int]:
