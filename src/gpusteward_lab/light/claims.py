@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,7 +57,7 @@ class ClaimManager:
         self._folder.mkdir(parents=True, exist_ok=True)
         while True:
             with contextlib.suppress(PluginError, FileNotFoundError):
-                if self._wipe_at is not None and time.monotonic() >= self._wipe_at:
+                if self._wipe_at is not None and asyncio.get_running_loop().time() >= self._wipe_at:
                     await self._wipe_slices()
                     self._wipe_at = None
             with contextlib.suppress(PluginError, FileNotFoundError):
@@ -139,7 +138,7 @@ class ClaimManager:
         for channel in self._channels:  # An agent in this process leaves them open when it dies.
             channel.close()
         if self.driver:
-            self.driver, self._wipe_at = "", time.monotonic() + _WIPING_DELAY
+            self.driver, self._wipe_at = "", asyncio.get_running_loop().time() + _WIPING_DELAY
         if found:
             with _calling(found[0]) as channel:
                 stub = RegistrationStub(channel)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -72,7 +71,7 @@ class DeviceManager:
     async def start(self, known: Iterable[str] = ()) -> None:
         """Resources seen before, or `known` from an earlier boot, have no devices at first."""
         self.devices = {resource: {} for resource in (*self.devices, *known)}
-        self._stopped_at = dict.fromkeys(self.devices, time.monotonic())
+        self._stopped_at = dict.fromkeys(self.devices, asyncio.get_running_loop().time())
         self._plugin_dir.mkdir(parents=True, exist_ok=True)
         for path in self._plugin_dir.iterdir():
             if path.is_socket():
@@ -101,7 +100,7 @@ class DeviceManager:
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """Return each resource's capacity and allocatable, as they would go to the Node."""
-        expired = time.monotonic() - _GRACE_PERIOD
+        expired = asyncio.get_running_loop().time() - _GRACE_PERIOD
         return {
             resource: (
                 len(devices) if self._stopped_at.get(resource, expired) >= expired else 0,
@@ -232,7 +231,7 @@ class DeviceManager:
         # Older kubelets disconnect by resource name, so an old stream's end cuts off a newer one.
         elif current := self._plugins.pop(resource, None):
             current.close()
-            self._stopped_at[resource] = time.monotonic()
+            self._stopped_at[resource] = asyncio.get_running_loop().time()
             last = self.devices.get(resource, {})
             self.devices[resource] = {id_: one._replace(healthy=False) for id_, one in last.items()}
             self._changed.set()

@@ -1,8 +1,8 @@
 """The two gRPC services that a kubelet offers to device plugins and their like."""
 
+import asyncio
 import re
 import socket
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
@@ -54,10 +54,10 @@ class RateLimit:
 
     def __init__(self) -> None:
         self._tokens = float(self.BURST)
-        self._counted_at = time.monotonic()
+        self._counted_at = asyncio.get_running_loop().time()
 
     def admit(self) -> None:
-        now = time.monotonic()
+        now = asyncio.get_running_loop().time()
         self._tokens = min(self.BURST, self._tokens + (now - self._counted_at) * self.RATE)
         self._counted_at = now
         if self._tokens < 1:
