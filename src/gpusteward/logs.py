@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from types import MappingProxyType, TracebackType
 
+from gpusteward.text import printable
+
 log = logging.getLogger(__name__)
 
 # What every record has. Anything else came from `extra`, and is a field.
@@ -51,7 +53,7 @@ class JsonFormatter(logging.Formatter):
 class TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         """A message may quote a ConfigMap, which must not forge a line or steer a terminal."""
-        return "".join(c if c.isprintable() else " " for c in super().formatMessage(record))
+        return printable(super().formatMessage(record))
 
 
 def _cause(error: BaseException) -> str:

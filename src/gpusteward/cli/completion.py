@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from gpusteward.cli.help import command_first
+from gpusteward.text import printable
 
 Candidates = Iterable[tuple[str, str]]
 
@@ -56,7 +57,7 @@ def answer(program: Any, words: Sequence[str]) -> list[str]:
     taken = given.get(awaited.name, ()) if awaited else ()
     return [
         *(
-            f"{word}\t{_printable(meaning)}".rstrip()
+            f"{word}\t{printable(meaning)}".rstrip()
             for word, meaning in found or ()
             if word.startswith(begun) and word.isprintable() and word not in taken
         ),
@@ -109,7 +110,3 @@ def _values(command: Any, parameter: Any, given: Mapping[str, list[str]]) -> Can
         with contextlib.suppress(Exception):
             return candidates.look_up(parameter.name, given)
     return ()
-
-
-def _printable(words: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in words)

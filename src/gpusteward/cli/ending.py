@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from gpusteward.text import printable
+
 _DEBUG = "GPUSTEWARD_DEBUG"
 _BAD_INPUT, _BUG, _INTERRUPTED, _CLOSED_PIPE = 2, 70, 130, 141
 
@@ -48,7 +50,7 @@ def _discard_output() -> None:
 def _worded(error: BaseException) -> str:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
-    words = "".join(each if each.isprintable() else " " for each in str(error)[:500])
+    words = printable(str(error)[:500])
     if isinstance(error, OSError):
         return f"{words}; {_DEBUG}=1 shows where it happened"
     return (

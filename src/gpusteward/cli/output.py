@@ -15,6 +15,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from gpusteward.text import printable
+
 NEGATIVE, BAD_INPUT = 1, 2
 
 GOOD, BAD, UNSURE = "green", "red", "yellow"
@@ -70,7 +72,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def text(words: object, style: str = "") -> Text:
     """Words from a host or a cluster are neither markup nor terminal codes."""
-    return Text("".join(each if each.isprintable() else " " for each in str(words)), style)
+    return Text(printable(str(words)), style)
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
