@@ -11,7 +11,7 @@ from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
-from gpusteward.compat.kubevirt import vm_resource_kind
+from gpusteward.config.kubevirt import vm_resource_kind
 from gpusteward.host.vfio import is_vfio
 
 NAME_TAKEN = "ResourceNameTaken"

@@ -23,7 +23,7 @@ from gpusteward.cli.forecast import cautions, wider_scopes
 from gpusteward.cli.gpus import gpu_table, remarks
 from gpusteward.cli.output import STATE_STYLES, UNSURE, Format, FormatOption, section, text
 from gpusteward.cli.progress import Progress
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config.errors import ConfigError
 from gpusteward.snapshot.replay import site_of
 from gpusteward.vendors.types import HostContext
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from gpusteward.cli.manifests import Manifests
-from gpusteward.compat import formats
-from gpusteward.compat.errors import ConfigError
-from gpusteward.compat.formats import Format, Source, Sources
+from gpusteward.config import formats
+from gpusteward.config.errors import ConfigError
+from gpusteward.config.formats import Format, Source, Sources
 from gpusteward.controller.configs import unknown
 
 

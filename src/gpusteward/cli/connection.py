@@ -19,7 +19,7 @@ from gpusteward.api.profile import GPUProfile
 from gpusteward.cli import output
 from gpusteward.cli.failures import explained
 from gpusteward.cli.view import NO_POLICY, View
-from gpusteward.compat import formats
+from gpusteward.config import formats
 from gpusteward.controller.main import LEASE_NAME
 from gpusteward.controller.records import config_data, node_record
 from gpusteward.controller.resolve import Catalog

@@ -8,12 +8,11 @@ from typing import Annotated
 
 import typer
 
-from gpusteward.cli import manifests, output
+from gpusteward.cli import convert_documents, manifests, output
 from gpusteward.cli.output import Format
-from gpusteward.compat.errors import ConfigError
-from gpusteward.convert import whole
+from gpusteward.config.errors import ConfigError
 from gpusteward.convert.inputs import Inputs
-from gpusteward.convert.sheet import CARRIED
+from gpusteward.convert.report import CARRIED
 
 
 class Spelling(StrEnum):
@@ -47,7 +46,7 @@ def convert(
     inputs = Inputs()
     manifests.read_each(files or ["-"], inputs.add)
     try:
-        result = whole.convert(inputs, namespace, profiles=profiles)
+        result = convert_documents.convert(inputs, namespace, profiles=profiles)
     except ConfigError as error:
         output.refuse(str(error))
     if format is Spelling.json:
@@ -60,7 +59,7 @@ def convert(
         print(output.text(line), file=sys.stderr)
 
 
-def _report(result: whole.Conversion) -> Iterator[str]:
+def _report(result: convert_documents.Conversion) -> Iterator[str]:
     for title, account in result.accounts:
         yield f"{title}: {len(account.get(CARRIED, ()))} carried over"
         others = (fate for fate in account if fate != CARRIED)

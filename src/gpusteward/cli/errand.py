@@ -12,8 +12,8 @@ from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import VGPU, Mode, Rule
 from gpusteward.cli import choices
 from gpusteward.cli.manifests import Manifests
-from gpusteward.compat import formats
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import formats
+from gpusteward.config.errors import ConfigError
 from gpusteward.controller.configs import with_configs
 
 _NO_KUBELET = (

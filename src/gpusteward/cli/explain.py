@@ -22,7 +22,7 @@ from gpusteward.cli.gpus import gpu_table, remarks
 from gpusteward.cli.output import BAD, STATE_STYLES, UNSURE, Format, FormatOption, section, text
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, Standing, View
-from gpusteward.compat import formats
+from gpusteward.config import formats
 from gpusteward.controller.resolve import Role, role
 from gpusteward.kube.config import Target
 from gpusteward.vendors.reasons import DRAINED

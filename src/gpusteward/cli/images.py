@@ -9,7 +9,7 @@ import typer
 from gpusteward.api.operand import BUILT_IN
 from gpusteward.cli import installation, output
 from gpusteward.cli.output import Format, FormatOption
-from gpusteward.compat.values import suggestion
+from gpusteward.config.values import suggestion
 from gpusteward.controller.operands.blueprint import OperandError
 from gpusteward.controller.operands.images import checked, moved
 from gpusteward.controller.operands.inventory import SystemNeededError, inventory

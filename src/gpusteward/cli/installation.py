@@ -12,11 +12,11 @@ from gpusteward.api.chart import Values
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.schema import Schema, structural
 from gpusteward.cli import manifests, output
-from gpusteward.compat.conform import flaws, respell
-from gpusteward.compat.documents import parse
-from gpusteward.compat.errors import ConfigError
-from gpusteward.compat.objects import LARGEST, is_bare, merged
-from gpusteward.compat.values import unknown_fields
+from gpusteward.config.documents import parse
+from gpusteward.config.errors import ConfigError
+from gpusteward.config.objects import LARGEST, is_bare, merged
+from gpusteward.config.validate import flaws, respell
+from gpusteward.config.values import unknown_fields
 
 Object = dict[str, Any]
 

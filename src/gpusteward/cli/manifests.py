@@ -15,12 +15,12 @@ from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.profile import ProfileSpec, Rule
 from gpusteward.api.schema import structural
 from gpusteward.cli import output
-from gpusteward.compat import formats
-from gpusteward.compat.conform import flaws, respell
-from gpusteward.compat.documents import parse
-from gpusteward.compat.errors import ConfigError
-from gpusteward.compat.objects import LARGEST, identify, unlisted
-from gpusteward.compat.values import unknown_fields
+from gpusteward.config import formats
+from gpusteward.config.documents import parse
+from gpusteward.config.errors import ConfigError
+from gpusteward.config.objects import LARGEST, identify, unlisted
+from gpusteward.config.validate import flaws, respell
+from gpusteward.config.values import unknown_fields
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from gpusteward.api.policy import seconds
 from gpusteward.api.profile import MODES, Mode
 from gpusteward.cli import choices, output
 from gpusteward.cli.manifests import Manifests
-from gpusteward.compat import values
-from gpusteward.compat.errors import ConfigError
-from gpusteward.compat.formats import FORMATS
+from gpusteward.config import values
+from gpusteward.config.errors import ConfigError
+from gpusteward.config.formats import FORMATS
 
 
 class Label(StrEnum):

@@ -17,7 +17,7 @@ from gpusteward.cli.output import Format, FormatOption
 from gpusteward.cli.plan_answer import PlanAnswer, plan_answer, render
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_POLICY, View
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config.errors import ConfigError
 from gpusteward.kube.api import Api
 from gpusteward.kube.config import Target
 

@@ -15,8 +15,8 @@ from gpusteward.cli.bars import some
 from gpusteward.cli.drivers import config_maps_of, driver_operands
 from gpusteward.cli.manifests import Manifests
 from gpusteward.cli.view import View
-from gpusteward.compat import formats
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import formats
+from gpusteward.config.errors import ConfigError
 from gpusteward.controller.operands.render import enabled
 from gpusteward.controller.resolve import Catalog, Role, profile_of, role
 

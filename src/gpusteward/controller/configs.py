@@ -13,10 +13,12 @@ from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
 from gpusteward.api.meta import clip
 from gpusteward.api.policy import PolicySpec
-from gpusteward.compat import mig, partitions, values
-from gpusteward.compat.errors import Flaw
-from gpusteward.compat.flags import Flags
-from gpusteward.compat.formats import MIG, PARTITIONS, SHARING, VGPU, Format, Source, Sources
+from gpusteward.config import values
+from gpusteward.config.errors import Flaw
+from gpusteward.config.formats import MIG, PARTITIONS, SHARING, VGPU, Format, Source, Sources
+from gpusteward.vendors.amd import configs
+from gpusteward.vendors.nvidia.configs import mig_parted
+from gpusteward.vendors.nvidia.configs.plugin_flags import Flags
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _mig(choice: _Choice) -> MigRequest:
     if not choice.name:
         return MigRequest()
     found = choice.find()
-    if found is None and choice.name.lower().startswith(mig.BUILT_IN_PREFIX):
+    if found is None and choice.name.lower().startswith(mig_parted.BUILT_IN_PREFIX):
         return MigRequest(choice.name.lower(), choice.labelled)  # only the hardware can tell
     if found is None:
         found = choice.unknown(["all-disabled", "all-enabled", "all-balanced", "all-<profile>"])
@@ -108,9 +110,9 @@ def _partitions(choice: _Choice) -> PartitionRequest:
     if not choice.name:
         return PartitionRequest()
     source = choice.source
-    defaults = {} if source else partitions.DEFAULTS
-    found = choice.find() or defaults.get(choice.name.lower()) or partitions.plain(choice.name)
-    if isinstance(found, partitions.Profile):
+    defaults = {} if source else configs.DEFAULTS
+    found = choice.find() or defaults.get(choice.name.lower()) or configs.plain(choice.name)
+    if isinstance(found, configs.Profile):
         services = source.services if source else ()
         return PartitionRequest(choice.name, choice.labelled, "", *found, services)
     if found is None:

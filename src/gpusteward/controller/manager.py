@@ -13,7 +13,7 @@ from gpusteward.api.meta import Condition, Metadata, condition, timestamp
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile
-from gpusteward.compat import formats
+from gpusteward.config import formats
 from gpusteward.controller import deploy, metrics, pods, records
 from gpusteward.controller.budget import places
 from gpusteward.controller.disruption import Disruptions

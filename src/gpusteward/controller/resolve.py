@@ -13,7 +13,7 @@ from gpusteward.api.node import NodeSpec
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.policy import Extras, PolicySpec
 from gpusteward.api.profile import MODES, Mode, Rule
-from gpusteward.compat.formats import Sources
+from gpusteward.config.formats import Sources
 from gpusteward.controller import deploy
 from gpusteward.controller.configs import unknown, with_configs
 from gpusteward.controller.operands.render import enabled

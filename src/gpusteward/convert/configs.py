@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from gpusteward.api import operand
 from gpusteward.api.profile import VGPU, Rule, Selector
-from gpusteward.compat import formats, partitions, sharing
+from gpusteward.config import formats
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.sheet import CARRIED, Fate, unneeded, unsupported
+from gpusteward.convert.report import CARRIED, Fate, unneeded, unsupported
+from gpusteward.vendors.amd import configs
+from gpusteward.vendors.nvidia.configs import device_plugin
 
 _PREFIXES = {
     formats.MIG: "mig",
@@ -55,20 +57,20 @@ def read(
         else:
             draft.chores.append(f"Enable the operand {operand.MPS_DAEMON} before you use MPS.")
     if source.services and not kept:
-        account[beyond_profiles("stops no services")] = [partitions.SERVICES]
+        account[beyond_profiles("stops no services")] = [configs.SERVICES]
     return account
 
 
-def _uses_mps(config: sharing.Config) -> bool:
+def _uses_mps(config: device_plugin.Config) -> bool:
     return any(each.rule.sharing == "mps" for each in config.resources)
 
 
 def _rules(format: formats.Format, config: Any) -> Sequence[Rule]:
-    if isinstance(config, sharing.Config):
-        if any(each.resource != sharing.WHOLE_GPU for each in config.resources):
+    if isinstance(config, device_plugin.Config):
+        if any(each.resource != device_plugin.WHOLE_GPU for each in config.resources):
             raise _InexpressibleError("shares all of a GPU's instances alike")
         return [each.rule for each in config.resources]
-    if isinstance(config, partitions.Profile):
+    if isinstance(config, configs.Profile):
         return list(_partitions(config))
     if format is formats.VGPU:
         if not all(each.vgpu for each in config):
@@ -77,7 +79,7 @@ def _rules(format: formats.Format, config: Any) -> Sequence[Rule]:
     return list(config)
 
 
-def _partitions(profile: partitions.Profile) -> Iterator[Rule]:
+def _partitions(profile: configs.Profile) -> Iterator[Rule]:
     if any(each.count is None for each in profile.groups[:-1]):
         raise _InexpressibleError("cannot count GPUs from the end")
     if profile.skipped:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import Rule
 from gpusteward.api.schema import Schema, structural
-from gpusteward.compat.conform import flaws, respell
-from gpusteward.compat.errors import ConfigError
-from gpusteward.convert.sheet import CARRIED, Sheet, unsupported
+from gpusteward.config.errors import ConfigError
+from gpusteward.config.validate import flaws, respell
+from gpusteward.convert.report import CARRIED, Sheet, unsupported
 
 
 class Pool(NamedTuple):

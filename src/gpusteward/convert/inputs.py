@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from gpusteward.compat import formats, objects, values
-from gpusteward.compat.documents import parse
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import formats, objects, values
+from gpusteward.config.documents import parse
+from gpusteward.config.errors import ConfigError
 
 _VALUES = frozenset(
     [

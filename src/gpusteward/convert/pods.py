@@ -2,7 +2,7 @@
 
 from gpusteward.api import names
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.sheet import Sheet, unneeded, unsupported
+from gpusteward.convert.report import Sheet, unneeded, unsupported
 
 _MARKS = (names.APP, names.COMPONENT, "app.kubernetes.io/managed-by", "helm.sh/chart")
 

@@ -5,7 +5,7 @@ import json
 from gpusteward.api import names
 from gpusteward.api.profile import Rule
 from gpusteward.convert.draft import Draft, Pool
-from gpusteward.convert.sheet import Sheet, unneeded, unsupported
+from gpusteward.convert.report import Sheet, unneeded, unsupported
 
 # By these labels the vendors only say "wherever there is a GPU of ours".
 _ANY_NODE = (

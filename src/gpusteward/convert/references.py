@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from gpusteward.compat import formats
+from gpusteward.config import formats
 from gpusteward.convert.draft import Draft
 from gpusteward.convert.inputs import Config
 

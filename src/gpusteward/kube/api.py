@@ -16,7 +16,7 @@ import msgspec
 
 from gpusteward.api.meta import Model
 from gpusteward.kube.config import AccessError, Target
-from gpusteward.kube.link import Link
+from gpusteward.kube.transport import Link
 
 FIELD_MANAGER = "gpusteward"
 

@@ -13,7 +13,7 @@ import msgspec
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, Stat
 from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
 from gpusteward.host.threads import detached
-from gpusteward.snapshot import tap
+from gpusteward.snapshot import task_recorder
 from gpusteward.snapshot.format import Entry, Process, Program, error_name, named_error
 from gpusteward.snapshot.tree import TYPES, TreeHost
 
@@ -108,17 +108,19 @@ class RecordingHost(TreeHost):
     async def run(
         self, task: Task[Request, Result], request: Request, view: View, deadline: float
     ) -> Result:
-        errand = tap.Errand(f"{task.__module__}:{task.__qualname__}", msgspec.json.encode(request))
+        errand = task_recorder.Errand(
+            f"{task.__module__}:{task.__qualname__}", msgspec.json.encode(request)
+        )
         if (key := msgspec.json.encode([errand, view])) not in self._runs:
             self._runs[key] = asyncio.create_task(self._run(errand, view, deadline))
         answer = await self._runs[key]
         return cast(Result, msgspec.json.decode(answer, type=get_type_hints(task)["return"]))
 
-    async def _run(self, errand: tap.Errand, view: View, deadline: float) -> bytes:
+    async def _run(self, errand: task_recorder.Errand, view: View, deadline: float) -> bytes:
         process = Process(sorted(view.nodes), msgspec.json.decode(errand.request))
         self.processes.append(process)
         try:
-            outcome = await self.live.run(tap.run, errand, view, deadline)
+            outcome = await self.live.run(task_recorder.run, errand, view, deadline)
         except TaskError as error:
             process.end = "hung" if isinstance(error, TaskTimeoutError) else "crashed"
             process.message = str(error)

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from gpusteward.agent.standalone import examine
 from gpusteward.api.meta import timestamp
 from gpusteward.snapshot import redact, users
+from gpusteward.snapshot.extra_files import sweep
 from gpusteward.snapshot.format import Entry, Snapshot, pack
 from gpusteward.snapshot.mask import masked
 from gpusteward.snapshot.record import RecordingHost
-from gpusteward.snapshot.sweep import sweep
 from gpusteward.vendors.types import HostContext
 
 

@@ -6,7 +6,7 @@ from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
-from gpusteward.compat.kubevirt import vm_resource_kind
+from gpusteward.config.kubevirt import vm_resource_kind
 from gpusteward.host.pci import Function
 from gpusteward.vendors.nvidia import boards
 

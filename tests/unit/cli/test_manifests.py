@@ -7,8 +7,8 @@ from gpusteward.api.profile import ProfileSpec, Rule, Selector
 from gpusteward.api.schema import structural
 from gpusteward.cli import choices
 from gpusteward.cli.manifests import Manifests, load
-from gpusteward.compat import conform
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import validate
+from gpusteward.config.errors import ConfigError
 from tests.rules import ACCEPTED_RULES, REFUSED_RULES
 from tests.support import CHECKOUT
 
@@ -118,8 +118,8 @@ def test_other_spellings_are_read_and_pointed_out():
 
 def test_every_cel_rule_of_a_profile_is_checked():
     schema = json.dumps(structural(ProfileSpec, defaults=False))
-    assert schema.count('"rule":') == len(conform.RULES)
-    assert all(message in schema for message in conform.RULES)
+    assert schema.count('"rule":') == len(validate.RULES)
+    assert all(message in schema for message in validate.RULES)
 
 
 @pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.yaml")), ids=lambda p: p.name)

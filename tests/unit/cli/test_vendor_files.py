@@ -11,7 +11,7 @@ from gpusteward.api.policy import PolicySpec
 from gpusteward.cli import choices, host, manifests, trial
 from gpusteward.cli.app import build
 from gpusteward.cli.view import View
-from gpusteward.compat import formats
+from gpusteward.config import formats
 from gpusteward.controller.records import NodeRecord
 from gpusteward.controller.resolve import Catalog
 from gpusteward_lab.hardware.host import SimulatedHost

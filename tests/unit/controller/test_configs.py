@@ -14,12 +14,13 @@ from gpusteward.api.node import NodeSpec
 from gpusteward.api.partition import Group, Partition
 from gpusteward.api.policy import Extras, Healing, PolicySpec
 from gpusteward.api.schema import structural
-from gpusteward.compat import formats, mig
-from gpusteward.compat.conform import flaws
+from gpusteward.config import formats
+from gpusteward.config.validate import flaws
 from gpusteward.controller.partition_events import PartitionTeller
 from gpusteward.controller.publish import publication
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
 from gpusteward.controller.resolve import Catalog, Role, resolve
+from gpusteward.vendors.nvidia.configs import mig_parted
 from tests.support import CHECKOUT, real_file
 
 MIG, AMD, PLUGIN = names.MIG_CONFIG, names.PARTITION_CONFIG, names.PLUGIN_CONFIG
@@ -122,8 +123,8 @@ def test_a_plugin_configs_flags_go_over_the_policy_and_a_flawed_key_spoils_no_ot
 
 
 def test_a_config_map_is_parsed_once_for_each_edit(monkeypatch):
-    texts, load = [], mig.load
-    monkeypatch.setattr(mig, "load", lambda text: texts.append(text) or load(text))
+    texts, load = [], mig_parted.load
+    monkeypatch.setattr(mig_parted, "load", lambda text: texts.append(text) or load(text))
     for note in "aaabb":
         text = f"{EXAMPLES['mig-layouts']['config.yaml']}# {note}"
         request({MIG: "halves"}, maps={"mig-layouts": {"config.yaml": text}})
@@ -132,7 +133,7 @@ def test_a_config_map_is_parsed_once_for_each_edit(monkeypatch):
 
 def test_every_config_of_nvidias_own_file_can_be_stored():
     data = yaml.safe_load(real_file("nvidia-mig-configmap.yaml").read_text())["data"]
-    for name in mig.load(data["config.yaml"]):
+    for name in mig_parted.load(data["config.yaml"]):
         assert request({MIG: name}, maps={"mig-layouts": data}).purpose.mig.rules
 
 

@@ -8,7 +8,7 @@ import yaml
 
 from gpusteward.kube.config import AccessError, Cluster, Exec, Target, User, resolve
 from gpusteward.kube.credentials import Credentials
-from gpusteward.kube.link import proxy_for
+from gpusteward.kube.transport import proxy_for
 
 V1 = "client.authentication.k8s.io/v1"
 

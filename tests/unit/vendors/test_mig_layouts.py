@@ -17,7 +17,7 @@ from gpusteward.api.mig import Mig, MigProfile, MigStatus
 from gpusteward.api.node import DeviceStatus, GPUStatus
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
 from gpusteward.api.refusal import RefusalError
-from gpusteward.compat import mig as mig_parted
+from gpusteward.vendors.nvidia.configs import mig_parted
 from gpusteward.vendors.nvidia.mig import profiles
 from gpusteward.vendors.nvidia.mig.placement import place
 from gpusteward.vendors.nvidia.mig.plan import plan_layouts

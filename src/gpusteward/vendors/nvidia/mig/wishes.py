@@ -10,7 +10,7 @@ from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule, singles_out
-from gpusteward.compat import values
+from gpusteward.config import values
 from gpusteward.vendors.nvidia.mig import profiles
 
 # By the GPU's compute slices, how many instances of each number of slices.

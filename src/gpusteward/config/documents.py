@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config.errors import ConfigError
 
 MAX_BYTES = 1 << 20  # what a ConfigMap can hold
 MAX_DEPTH = 64

@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.compat import files, values
+from gpusteward.config import files, values
+from gpusteward.config.values import MAX_RULES, MAX_SELECTED, indexes
 
 KEY = "config.yaml"
-# The limits of the API's schema, which a rule must meet to be stored.
-MAX_RULES, MAX_SELECTED, MAX_INDEX = 64, 256, 255
 
 
 def load(
@@ -33,13 +32,6 @@ def load(
         # NVIDIA applies every entry in turn, so the last that matches is the one that stays.
         configs[name] = tuple(reversed(rules))
     return configs
-
-
-def indexes(given: Any, path: str) -> tuple[int, ...]:
-    listed = values.items(given, path, 0, MAX_SELECTED, "GPU indexes")
-    found = [values.number(each, where, 0, MAX_INDEX) for each, where in listed]
-    values.check_distinct(found, path)
-    return tuple(sorted(found))
 
 
 def _selector(entry: dict[str, Any], path: str) -> Selector:

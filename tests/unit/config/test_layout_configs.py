@@ -9,8 +9,10 @@ from gpusteward.api.configs import SharedResource
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.compat import formats, mig, partitions, sharing
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import formats
+from gpusteward.config.errors import ConfigError
+from gpusteward.vendors.amd import configs
+from gpusteward.vendors.nvidia.configs import device_plugin, mig_parted
 from tests.support import real_file
 
 MIG = """\
@@ -50,11 +52,11 @@ MIG_FORMS = {
 
 @pytest.mark.parametrize("text", MIG_FORMS.values(), ids=list(MIG_FORMS))
 def test_the_last_mig_entry_becomes_the_first_rule(text):
-    assert mig.load(text) == {"mine": MIG_RULES}
+    assert mig_parted.load(text) == {"mine": MIG_RULES}
 
 
 def test_the_configs_of_several_documents_are_joined():
-    assert list(mig.load(f"{MIG}---\n{MIG.replace('mine', 'yours')}")) == ["mine", "yours"]
+    assert list(mig_parted.load(f"{MIG}---\n{MIG.replace('mine', 'yours')}")) == ["mine", "yours"]
 
 
 MIG_REFUSALS = {
@@ -76,7 +78,7 @@ MIG_REFUSALS = {
 @pytest.mark.parametrize(("text", "message"), MIG_REFUSALS.items(), ids=list(MIG_REFUSALS.values()))
 def test_a_flaw_in_a_mig_file_is_named(text, message):
     with pytest.raises(ConfigError, match=message):
-        mig.load(text)
+        mig_parted.load(text)
 
 
 DPX = {"computePartition": "DPX", "memoryPartition": "NPS1"}
@@ -124,7 +126,9 @@ def test_only_a_services_own_name_will_do(name):
 
 
 def plugin(resources, strategy="timeSlicing", more=""):
-    return sharing.load(f"version: v1\nsharing: {{{strategy}: {{{more}resources: [{resources}]}}}}")
+    return device_plugin.load(
+        f"version: v1\nsharing: {{{strategy}: {{{more}resources: [{resources}]}}}}"
+    )
 
 
 UUID = "GPU-b1028956-cfa2-0990-bf4a-5da9abb51763"
@@ -178,7 +182,7 @@ def test_a_flaw_in_a_plugin_config_is_named(resources, message):
 
 
 def test_a_flag_is_used_or_noted_unless_it_changes_nothing():
-    settings = sharing.load("""
+    settings = device_plugin.load("""
         flags:
           migStrategy: Mixed
           failOnInitError: true
@@ -191,7 +195,7 @@ def test_a_flag_is_used_or_noted_unless_it_changes_nothing():
     noted = [each.split()[0] for each in settings.notes]
     assert noted == ["flags.mofedEnabled", "flags.plugin.deviceIDStrategy"]
     with pytest.raises(ConfigError, match=r"unknown field flags\.sharing"):
-        sharing.load("flags: {sharing: {}}")
+        device_plugin.load("flags: {sharing: {}}")
 
 
 def test_every_entry_of_nvidias_own_mig_file_loads():
@@ -199,10 +203,10 @@ def test_every_entry_of_nvidias_own_mig_file_loads():
     given = yaml.safe_load(yaml.safe_load(text)["data"]["config.yaml"])["mig-configs"]
     assert {
         name: [rule.mig.devices for rule in reversed(rules)]
-        for name, rules in mig.load(text).items()
+        for name, rules in mig_parted.load(text).items()
     } == {name: [each.get("mig-devices", {}) for each in config] for name, config in given.items()}
 
 
 def test_amds_own_file_gives_the_profiles_that_need_no_file():
-    found = partitions.load(real_file("amd-dcm-config.json").read_text())
-    assert found == (partitions.DEFAULTS, ("amd-metrics-exporter.service", "gpuagent.service"))
+    found = configs.load(real_file("amd-dcm-config.json").read_text())
+    assert found == (configs.DEFAULTS, ("amd-metrics-exporter.service", "gpuagent.service"))

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 
 from gpusteward.api import operand
-from gpusteward.compat import values
-from gpusteward.convert import nvidia_rest, pods
+from gpusteward.config import values
+from gpusteward.convert import pods
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.sheet import CARRIED, Sheet, unneeded, unsupported
+from gpusteward.convert.report import CARRIED, Sheet, unneeded, unsupported
+from gpusteward.vendors.nvidia import convert_omitted
 
 _OVERRIDES = (
     *("repository", "image", "version", "imagePullPolicy", "imagePullSecrets"),
@@ -51,7 +52,7 @@ def read_policy(draft: Draft, spec: Sheet, *, helm: bool) -> None:
     _config(draft, spec.at("devicePlugin.config"), "nvidia.pluginConfig")
     if spec.flag("migManager.enabled", default=True):
         _config(draft, spec.at("migManager.config"), "nvidia.migConfig")
-    nvidia_rest.explain(draft, spec)
+    convert_omitted.explain(draft, spec)
 
 
 def read_driver(draft: Draft, spec: Sheet) -> None:
@@ -68,7 +69,7 @@ def read_driver(draft: Draft, spec: Sheet) -> None:
     draft.carry_each(spec, f"operands.{name}", ("tolerations", "priorityClassName"))
     for each in ("labels", "annotations"):
         pods.carry_map(draft, spec.at(each), f"operands.{name}.{each}")
-    nvidia_rest.explain_driver(spec)
+    convert_omitted.explain_driver(spec)
 
 
 def _for_all_pods(draft: Draft, section: Sheet) -> None:

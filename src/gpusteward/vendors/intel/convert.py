@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
-from gpusteward.compat import values
+from gpusteward.config import values
 from gpusteward.convert.draft import Draft, Pool
-from gpusteward.convert.sheet import CARRIED, OFF, Sheet, unneeded, unsupported
+from gpusteward.convert.report import CARRIED, OFF, Sheet, unneeded, unsupported
 
 # Each field of the GpuDevicePlugin, and the flag that it becomes.
 _FLAGS = {

@@ -6,9 +6,12 @@ import re
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config.errors import ConfigError
 
 Word = TypeVar("Word", bound=str)
+
+# The limits of the API's schema, which a rule must meet to be stored.
+MAX_RULES, MAX_SELECTED, MAX_INDEX = 64, 256, 255
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -57,6 +60,13 @@ def items(given: Any, path: str, least: int, most: int, what: str) -> list[tuple
     if not isinstance(given, list) or not least <= len(given) <= most:
         raise invalid(path, given, f"a list of {least} to {most} {what}")
     return [(each, f"{path}[{place}]") for place, each in enumerate(given)]
+
+
+def indexes(given: Any, path: str) -> tuple[int, ...]:
+    listed = items(given, path, 0, MAX_SELECTED, "GPU indexes")
+    found = [number(each, where, 0, MAX_INDEX) for each, where in listed]
+    check_distinct(found, path)
+    return tuple(sorted(found))
 
 
 def fields(

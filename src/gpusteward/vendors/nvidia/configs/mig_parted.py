@@ -5,8 +5,9 @@ from typing import Any
 
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.compat import entries, values
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import values
+from gpusteward.config.errors import ConfigError
+from gpusteward.vendors.nvidia.configs import entries
 
 SECTION = "mig-configs"
 BUILT_IN_PREFIX = "all-"

@@ -10,12 +10,16 @@ import msgspec
 from gpusteward.api.meta import API_VERSION
 from gpusteward.api.policy import POLICY_NAME
 from gpusteward.api.profile import ProfileSpec
-from gpusteward.compat import formats, objects
-from gpusteward.compat.errors import ConfigError
-from gpusteward.convert import amd, configs, intel, nvidia, operands, pools, references
+from gpusteward.cli import convert_operands
+from gpusteward.config import formats, objects
+from gpusteward.config.errors import ConfigError
+from gpusteward.convert import configs, pools, references
 from gpusteward.convert.draft import Draft
 from gpusteward.convert.inputs import Config, Inputs, Object
-from gpusteward.convert.sheet import CARRIED, Fate, Sheet, unneeded, unsupported
+from gpusteward.convert.report import CARRIED, Fate, Sheet, unneeded, unsupported
+from gpusteward.vendors.amd import convert as amd
+from gpusteward.vendors.intel import convert as intel
+from gpusteward.vendors.nvidia import convert as nvidia
 
 Account = Mapping[Fate, Sequence[str]]
 
@@ -51,7 +55,7 @@ def convert(inputs: Inputs, namespace: str, *, profiles: bool = True) -> Convers
     accounts += passed_over
     if mode := draft.get("defaultMode"):
         draft.chores.append(f"Label any node whose AMD or Intel GPUs are not for the mode {mode}.")
-    chores = [*draft.chores, *operands.complete(draft), *operands.chores(draft)]
+    chores = [*draft.chores, *convert_operands.complete(draft), *convert_operands.chores(draft)]
     chores += references.chores(draft, namespace)
     # With no policy to put out, applying the result leaves the cluster's own alone.
     return Conversion(_objects(draft, namespace, policy=bool(sheets)), accounts, chores)

@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from gpusteward.compat.documents import MAX_DEPTH, parse
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config.documents import MAX_DEPTH, parse
+from gpusteward.config.errors import ConfigError
 
 VALUE = {"a": {"b": [1, True, None], "c": "http://x/*#*/"}}
 FORMS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
-from gpusteward.compat import values
+from gpusteward.config import values
 
 Path = tuple[str, ...]
 

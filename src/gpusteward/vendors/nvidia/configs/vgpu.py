@@ -3,7 +3,8 @@
 from typing import Any
 
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.compat import entries, values
+from gpusteward.config import values
+from gpusteward.vendors.nvidia.configs import entries
 
 SECTION = "vgpu-configs"
 _MAX_TYPES, _MAX_COUNT = 16, 64  # as in the API's schema

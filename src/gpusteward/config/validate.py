@@ -9,7 +9,7 @@ from typing import Any
 from gpusteward.api.layout import DRA, PLUGIN
 from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.api.schema import Schema
-from gpusteward.compat import values
+from gpusteward.config import values
 
 _TYPES: Mapping[str, tuple[type, str]] = {
     "object": (dict, "a map"),

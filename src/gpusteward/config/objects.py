@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config.errors import ConfigError
 
 LARGEST = 16 << 20
 

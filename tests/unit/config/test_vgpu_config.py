@@ -7,8 +7,8 @@ from gpusteward.agent.vgpus import wanted_vgpus
 from gpusteward.api.change import VgpuRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.compat.errors import ConfigError
-from gpusteward.compat.vgpu import load
+from gpusteward.config.errors import ConfigError
+from gpusteward.vendors.nvidia.configs.vgpu import load
 from tests.support import real_file
 
 SAMPLE = """\

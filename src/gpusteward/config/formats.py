@@ -7,8 +7,10 @@ from typing import Any
 
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec, VendorConfig
-from gpusteward.compat import entries, files, mig, objects, partitions, sharing, values, vgpu
-from gpusteward.compat.errors import ConfigError, Flaw
+from gpusteward.config import files, objects, values
+from gpusteward.config.errors import ConfigError, Flaw
+from gpusteward.vendors.amd import configs as partitions
+from gpusteward.vendors.nvidia.configs import device_plugin, entries, mig_parted, vgpu
 
 Data = Mapping[str, str]  # a ConfigMap's
 
@@ -38,7 +40,7 @@ MIG = Format(
     "nvidia.migConfig",
     lambda policy: policy.nvidia.mig_config,
     entries.KEY,
-    (mig.SECTION,),
+    (mig_parted.SECTION,),
 )
 PARTITIONS = Format(
     names.PARTITION_CONFIG,
@@ -137,7 +139,7 @@ def _read(format: Format, title: str, items: tuple[tuple[str, str], ...]) -> Sou
         key = files.file_key(data, format.key)
         where = _place(title, key)
         if format is not PARTITIONS:
-            return Source(title, (mig if format is MIG else vgpu).load(data[key]))
+            return Source(title, (mig_parted if format is MIG else vgpu).load(data[key]))
         profiles, services = partitions.load(data[key])
     except ConfigError as error:
         return Source(title, problem=f"{where}: {error}")
@@ -147,9 +149,9 @@ def _read(format: Format, title: str, items: tuple[tuple[str, str], ...]) -> Sou
     return Source(title, profiles, services)
 
 
-def _plugin_config(title: str, key: str, text: str) -> sharing.Config | Flaw:
+def _plugin_config(title: str, key: str, text: str) -> device_plugin.Config | Flaw:
     try:
-        return sharing.load(text, key)
+        return device_plugin.load(text, key)
     except ConfigError as error:
         return Flaw(f"{_place(title, key)}: {error}")
 

@@ -1,7 +1,7 @@
 """Why the rest of NVIDIA's fields have no place in a policy."""
 
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.sheet import Sheet, unneeded, unsupported
+from gpusteward.convert.report import Sheet, unneeded, unsupported
 
 _AGENT = unneeded("the agent does this work, and has its own image and resources")
 _IN_THE_AGENT = ("devicePlugin", "gfd", "migManager", "vfioManager", "sandboxDevicePlugin")

@@ -7,9 +7,10 @@ from gpusteward.api import names
 from gpusteward.api.configs import SharedResource
 from gpusteward.api.layout import Strategy
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
-from gpusteward.compat import files, flags, mig, values
-from gpusteward.compat.entries import MAX_INDEX, MAX_RULES, MAX_SELECTED
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import files, values
+from gpusteward.config.errors import ConfigError
+from gpusteward.config.values import MAX_INDEX, MAX_RULES, MAX_SELECTED
+from gpusteward.vendors.nvidia.configs import mig_parted, plugin_flags
 
 WHOLE_GPU, MIG_PREFIX = "nvidia.com/gpu", "nvidia.com/mig-"
 
@@ -19,7 +20,7 @@ _UUID = r"GPU-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
 
 class Config(NamedTuple):
     resources: tuple[SharedResource, ...] = ()
-    settings: flags.Flags = flags.Flags()
+    settings: plugin_flags.Flags = plugin_flags.Flags()
 
 
 def load(text: str, key: str = "") -> Config:
@@ -28,7 +29,7 @@ def load(text: str, key: str = "") -> Config:
     if len(documents) > 1:
         raise ConfigError(f"it holds {len(documents)} documents; give each a key of its own")
     top = values.fields(
-        documents[0] if documents else {}, "", (), ("version", "sharing", *flags.SECTIONS)
+        documents[0] if documents else {}, "", (), ("version", "sharing", *plugin_flags.SECTIONS)
     )
     values.choice(top.get("version", "v1"), "version", ["v1"])
     given = top.get("sharing")
@@ -39,7 +40,7 @@ def load(text: str, key: str = "") -> Config:
             for each, path in _shared(section, f"sharing.{name}", _STRATEGIES[name]):
                 _check_reachable(each, path, found)
                 found.append((each, path))
-    return Config(tuple(each for each, _ in found), flags.read(top))
+    return Config(tuple(each for each, _ in found), plugin_flags.read(top))
 
 
 def _shared(given: Any, path: str, strategy: Strategy) -> Iterator[tuple[SharedResource, str]]:
@@ -66,8 +67,8 @@ def _shared(given: Any, path: str, strategy: Strategy) -> Iterator[tuple[SharedR
 def _shareable(given: Any, path: str) -> str:
     """A name that no device has would share nothing, and say nothing."""
     name = _resource(given, path).lower()
-    if name != WHOLE_GPU and not mig.is_resource(name):
-        near = [WHOLE_GPU, *filter(mig.is_resource, [name.replace("/", "/mig-")])]
+    if name != WHOLE_GPU and not mig_parted.is_resource(name):
+        near = [WHOLE_GPU, *filter(mig_parted.is_resource, [name.replace("/", "/mig-")])]
         raise values.invalid(path, name, f"{WHOLE_GPU} or {MIG_PREFIX}<profile>", near)
     return name
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
 
 from gpusteward.api.partition import Compute, Group, Memory, Partition
-from gpusteward.compat import files, values
-from gpusteward.compat.entries import MAX_INDEX, MAX_RULES, indexes
-from gpusteward.compat.errors import ConfigError, Flaw
+from gpusteward.config import files, values
+from gpusteward.config.errors import ConfigError, Flaw
+from gpusteward.config.values import MAX_INDEX, MAX_RULES, indexes
 
 KEY = "config.json"
 SECTION = "gpu-config-profiles"

@@ -2,10 +2,10 @@
 
 from gpusteward.api import operand
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Mode, Rule, Selector
-from gpusteward.compat import values
+from gpusteward.config import values
 from gpusteward.convert import pods
 from gpusteward.convert.draft import Draft, Pool
-from gpusteward.convert.sheet import CARRIED, Sheet, unneeded, unsupported
+from gpusteward.convert.report import CARRIED, Sheet, unneeded, unsupported
 
 _MODES: dict[str, Mode | None] = {
     "container": None,

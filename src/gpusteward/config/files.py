@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpusteward.api import names
-from gpusteward.compat import values
-from gpusteward.compat.documents import parse
-from gpusteward.compat.errors import ConfigError
+from gpusteward.config import values
+from gpusteward.config.documents import parse
+from gpusteward.config.errors import ConfigError
 
 
 def file_key(data: Mapping[str, Any], usual: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gpusteward.api.layout import Naming, Packing
-from gpusteward.compat import values
+from gpusteward.config import values
 
 _STRATEGIES: tuple[Naming, ...] = ("none", "single", "mixed")
 _POLICIES: Mapping[str, Packing] = {"distributed": "balanced", "packed": "packed"}

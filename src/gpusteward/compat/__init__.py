@@ -1,1 +1,0 @@
-"""The vendors' own configuration formats, read into the API's types."""
