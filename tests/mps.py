@@ -6,15 +6,15 @@ import threading
 from ctypes import byref, c_size_t, c_uint64
 
 from gpusteward.cli import supervise
-from gpusteward.vendors.nvidia import mps_operand
+from gpusteward.vendors.nvidia import mps_daemon
 from gpusteward_lab.hardware import mps
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.launcher import SimulatedLauncher
 
 
 def hurry(monkeypatch):
-    monkeypatch.setattr(mps_operand, "POLL", 0.02)
-    monkeypatch.setattr(mps_operand, "BEAT", 0.2)
+    monkeypatch.setattr(mps_daemon, "POLL_INTERVAL", 0.02)
+    monkeypatch.setattr(mps_daemon, "HEARTBEAT_INTERVAL", 0.2)
 
 
 def start_operand(machine, *flags):

@@ -4,7 +4,7 @@ import fnmatch
 
 import pytest
 
-from gpusteward.vendors.nvidia.layout import MULTIARCH
+from gpusteward.vendors.nvidia.userspace import MULTIARCH
 from gpusteward_lab import operands
 from gpusteward_lab.hardware.layouts import LAYOUTS
 from gpusteward_lab.node.plan import HOST_ROOT

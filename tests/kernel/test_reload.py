@@ -9,7 +9,7 @@ import pytest
 
 from gpusteward.agent import cdi
 from gpusteward.host.devices import node_numbers
-from gpusteward.vendors.nvidia import devfiles
+from gpusteward.vendors.nvidia import device_nodes
 from gpusteward.vendors.types import ContainerEdits, DeviceNode, Discovery
 from tests.kernel.systemd import install, on_host, service, systemctl
 from tests.support import until
@@ -78,7 +78,7 @@ async def outcome(host, name, moment):
 
 async def test_a_reload_takes_no_device_that_we_have_given_a_container(host, gpu, containerd):
     assert host.find("/sys/fs/cgroup/cgroup.controllers")
-    assert devfiles.link(host, [gpu], write=True) == []
+    assert device_nodes.dev_char_links(host, [gpu], write=True) == []
     await start(host, "cdi", BY_CDI)
     await start(host, "native", BY_PATH)
     # This one shows that a reload does take a device that systemd's list lacks.

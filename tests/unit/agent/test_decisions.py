@@ -18,7 +18,7 @@ from gpusteward.agent.prefer import distance, prefer
 from gpusteward.agent.verify import judge, weigh
 from gpusteward.host.pci import Function
 from gpusteward.vendors.check_result import busy, fault, proven, unchecked
-from gpusteward.vendors.nvidia.vendor import Nvidia
+from gpusteward.vendors.nvidia.driver import Nvidia
 from gpusteward.vendors.types import Device, DiscoveredGpu, Discovery
 
 PASSED, BUSY = proven("compute", "fine"), busy("in use")

@@ -9,7 +9,7 @@ from gpusteward.agent.heal import cases
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import VGPU, Rule, Sriov
 from gpusteward.host import pci, sriov
-from gpusteward.vendors.nvidia import repair, reset
+from gpusteward.vendors.nvidia import gpu_reset, repair
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware import nvidia_driver
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -132,7 +132,9 @@ async def test_persistence_mode_comes_back_if_the_agent_dies_in_a_reset(bench, d
             node.machine.override("/run/nvidia-persistenced/socket", None)
         host = SimulatedHost(node.machine)
         function = pci.read_function(host, node.machine.gpus[0].address)
-        await unfinished.enter_async_context(reset.let_go(HostContext(host, "/none"), [function]))
+        await unfinished.enter_async_context(
+            gpu_reset.persistence_suspended(HostContext(host, "/none"), [function])
+        )
         assert not persistent(node)
 
     async with contextlib.AsyncExitStack() as unfinished:

@@ -7,7 +7,7 @@ from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import VGPU, Rule, Selector
-from gpusteward.vendors.nvidia.mig import build
+from gpusteward.vendors.nvidia.mig import apply
 from gpusteward_lab.hardware.kernel import caps, mig
 from tests.unit.agent.deaths import until_despite_deaths
 
@@ -18,7 +18,7 @@ A100 = "NVIDIA-A100-SXM4-80GB"
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(build, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(apply, "_RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setattr(act, "_FIRST_RETRY", 0.02)
     monkeypatch.setattr(act, "_LONGEST_RETRY", 0.2)
 

@@ -8,7 +8,7 @@ import pytest
 from gpusteward.api.policy import ResourceName
 from gpusteward.kubelet import device_plugin
 from gpusteward.kubelet.device_plugin import DevicePlugin, ListedDevice
-from gpusteward.vendors.nvidia.layout import MULTIARCH
+from gpusteward.vendors.nvidia.userspace import MULTIARCH
 from gpusteward_lab.hardware.tree import Link
 
 GPU = "nvidia.com/gpu"

@@ -12,7 +12,7 @@ from gpusteward.api.mig import Mig
 from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import CONTAINER, Rule
-from gpusteward.vendors.nvidia.layout import MULTIARCH
+from gpusteward.vendors.nvidia.userspace import MULTIARCH
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.layouts import LAYOUTS
 from gpusteward_lab.hardware.tree import Link

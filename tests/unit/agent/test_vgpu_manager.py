@@ -6,7 +6,7 @@ import pytest
 
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import VGPU
-from gpusteward.vendors.nvidia import keeper, nvml
+from gpusteward.vendors.nvidia import driver_lifecycle, nvml
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.boot import DRIVER_ROOT
 from gpusteward_lab.hardware.driver_container import CONTROL_FILE
@@ -28,7 +28,9 @@ def sleeping_manager(delay):
     machine.write(CONTROL_FILE, f"start vgpu delay={delay}".encode())
     return (
         machine,
-        lambda: keeper.installation(HostContext(SimulatedHost(machine), DRIVER_ROOT)).ready,
+        lambda: (
+            driver_lifecycle.installation(HostContext(SimulatedHost(machine), DRIVER_ROOT)).ready
+        ),
     )
 
 

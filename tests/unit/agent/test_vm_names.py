@@ -8,7 +8,7 @@ from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
 from gpusteward.config.kubevirt import vm_resource_kind
 from gpusteward.host.pci import Function
-from gpusteward.vendors.nvidia import boards
+from gpusteward.vendors.nvidia import products
 
 GPU, BOARD = "nvidia.com/gpu", "nvidia.com/TU104GL_TESLA_T4"
 TO_VM = Rule(Selector(index=(0,)), mode=PASSTHROUGH)
@@ -66,10 +66,10 @@ async def test_every_name_that_vms_get_is_known_as_such(bench, hardware, mode):
     assert all(map(vm_resource_kind, node.offered()))
 
 
-@pytest.mark.parametrize("device_id", boards._BOARDS)
+@pytest.mark.parametrize("device_id", products._BOARDS)
 def test_every_built_in_board_name_is_known_as_a_vms(device_id):
     function = Function("0000:01:00.0", device_id=int(device_id, 16))
-    assert vm_resource_kind(boards.passthrough_resource(None, function))
+    assert vm_resource_kind(products.passthrough_resource(None, function))
 
 
 @pytest.mark.parametrize(

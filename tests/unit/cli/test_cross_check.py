@@ -11,7 +11,7 @@ from msgspec import structs
 from gpusteward.crosscheck import sensors as sensor_check
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.native import TaskTimeoutError
-from gpusteward.vendors.nvidia import discovery, sensors
+from gpusteward.vendors.nvidia import discovery, telemetry
 from gpusteward_lab.hardware.tree import Folder
 from tests.unit.cli.test_snapshot import run
 
@@ -146,7 +146,7 @@ def test_a_partition_that_the_kernel_did_not_make_differs(on_host):
 
 
 def test_a_pod_that_would_get_another_gpus_node_differs(on_host, monkeypatch):
-    machine, describe = on_host("t4:2").machine, discovery._gpu
+    machine, describe = on_host("t4:2").machine, discovery._describe_gpu
     both = [f"/dev/nvidia{gpu.minor}" for gpu in machine.gpus]
 
     def with_both_nodes(*args):
@@ -158,7 +158,7 @@ def test_a_pod_that_would_get_another_gpus_node_differs(on_host, monkeypatch):
         )
         return replace(gpu, devices=(replace(device, edits=replace(device.edits, nodes=nodes)),))
 
-    monkeypatch.setattr(discovery, "_gpu", with_both_nodes)
+    monkeypatch.setattr(discovery, "_describe_gpu", with_both_nodes)
     differing = rows(report(code=1), "Differs")
     assert [(row["area"], row["ours"]) for row in differing] == [
         ("pod view", gpu.uuid) for gpu in machine.gpus
@@ -238,7 +238,7 @@ def test_a_sample_that_fails_differs(on_host, monkeypatch):
         raise TaskTimeoutError("no answer within 90s")
 
     on_host("t4")
-    monkeypatch.setattr(sensors, "sample", hangs)
+    monkeypatch.setattr(telemetry, "sample", hangs)
     [row] = rows(report(code=1), "Differs")
     assert (row["area"], row["ours"]) == ("sensors", "no answer within 90s")
 

@@ -6,7 +6,7 @@ from gpusteward.api.profile import CONTAINER
 from gpusteward.host.base import HostError
 from gpusteward.snapshot.replay import site_of
 from gpusteward.snapshot.take import take
-from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.layouts import LAYOUTS, MULTIARCH
 from gpusteward_lab.hardware.spec import SpecError, parse_node
@@ -28,18 +28,20 @@ async def test_the_driver_is_found_with_no_setting_and_is_never_in_the_way(rig, 
     discovery = await node.discover()
     assert discovery.gpus[0].problem is None
     assert (
-        discovery.common_edits.view().libraries[driver.CUDA]
+        discovery.common_edits.view().libraries[userspace.CUDA]
         == f"{FOLDERS[host]}/libcuda.so.550.163.01"
     )
     installation = node.vendor.installation(node.context)
     assert (installation.on_host, installation.ready, installation.in_the_way) == (True, True, ())
-    assert "GPU 0" in await driver.run(node.context, "nvidia-smi", "-L")
+    assert "GPU 0" in await userspace.run(node.context, "nvidia-smi", "-L")
 
 
 @pytest.mark.parametrize("host", LAYOUTS)
 async def test_a_snapshot_finds_the_same_driver(rig, host):
     node = rig(f"t4,host={host}")
-    assert driver.find_driver(site_of(await take(node.context))) == driver.find_driver(node.context)
+    assert userspace.find_driver(site_of(await take(node.context))) == userspace.find_driver(
+        node.context
+    )
 
 
 async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(rig):
@@ -48,7 +50,7 @@ async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(r
         await node.host.execute(["/bin/nvidia-smi"], root=GKE, deadline=5)
     with pytest.raises(HostError, match="couldn't find libnvidia-ml"):
         await node.host.execute([f"{GKE}/bin/nvidia-smi"], deadline=5)
-    assert "GPU 0" in await driver.run(HostContext(node.host, GKE), "nvidia-smi", "-L")
+    assert "GPU 0" in await userspace.run(HostContext(node.host, GKE), "nvidia-smi", "-L")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_only_rhcos_takes_a_driver_container():
 async def test_a_library_with_no_kernel_module_is_not_the_hosts_driver(rig, version):
     node = rig("t4,driver=container")
     node.machine.override(f"{MULTIARCH}/libnvidia-ml.so.{version}", b"")
-    node.machine.override(f"{MULTIARCH}/{driver.NVML}", Link(f"libnvidia-ml.so.{version}"))
+    node.machine.override(f"{MULTIARCH}/{userspace.NVML}", Link(f"libnvidia-ml.so.{version}"))
     for context in (node.context, site_of(await take(node.context))):
         before = node.vendor.installation(context)
         assert (before.on_host, before.mode) == (False, None)

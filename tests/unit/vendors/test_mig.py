@@ -12,7 +12,7 @@ from gpusteward.api.policy import Extras
 from gpusteward.api.profile import Rule
 from gpusteward.host.base import HostError
 from gpusteward.vendors.abilities import AdvertisedDevice
-from gpusteward.vendors.nvidia.mig import build, profiles
+from gpusteward.vendors.nvidia.mig import apply, profiles
 from gpusteward_lab.hardware.abi import nvml_mig
 from gpusteward_lab.hardware.abi.library import StatusError
 from gpusteward_lab.hardware.kernel import mig as simulated_mig
@@ -22,7 +22,7 @@ WHOLE = Mig(enabled=False)
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(build, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(apply, "_RETRY_DELAYS", (0, 0, 0))
 
 
 async def steps_to(node, mig):

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from gpusteward.api.policy import Rdma
-from gpusteward.vendors.nvidia import nvml, reset
+from gpusteward.vendors.nvidia import gpu_reset, nvml
 from gpusteward.vendors.nvidia.health import Health, judge
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
 
@@ -159,7 +159,7 @@ BOARDS = {
 
 @pytest.mark.parametrize(("gpus", "others"), BOARDS.values(), ids=list(BOARDS))
 def test_old_gpus_are_reset_with_their_nvlink_peers(gpus, others):
-    assert reset.companions("a", dict(zip("abc", gpus, strict=True))) == others
+    assert gpu_reset.companions("a", dict(zip("abc", gpus, strict=True))) == others
 
 
 def with_rdma(rig, hardware, **options):

@@ -15,7 +15,7 @@ from gpusteward.host.base import HostError
 from gpusteward.host.launch import Command, LocalLauncher
 from gpusteward.host.local import LocalHost
 from gpusteward.host.native import View
-from gpusteward.vendors.nvidia import driver, mps, mps_operand, smi
+from gpusteward.vendors.nvidia import mps, mps_daemon, smi, userspace
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.tools import simulator
 from gpusteward_lab.tools.cache import Cache, default_root
@@ -82,7 +82,7 @@ async def operand(real_nvidia, monkeypatch):
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for its sockets
         (root / mps.CONTROL).symlink_to(real_nvidia.program(mps.CONTROL))
         made = Operand(root)
-        supervisor = mps_operand.supervise(made.host, made.launcher, multi_user=False)
+        supervisor = mps_daemon.supervise(made.host, made.launcher, multi_user=False)
         stack.push_async_callback(end, asyncio.create_task(supervisor))
         yield made
 
@@ -131,12 +131,12 @@ def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
     """Return a function that gives a site whose real nvidia-smi gets this status from NVML."""
 
     def context(status):
-        source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / driver.NVML
+        source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / userspace.NVML
         compiler = [gcc, "-shared", "-fPIC", f"-DSTATUS={status}"]
         subprocess.run([*compiler, source, "-o", library], check=True)
         env = {"PATH": str(real_nvidia.program("nvidia-smi").parent)}
         setting = "/", env | {"LD_LIBRARY_PATH": str(tmp_path)}
-        monkeypatch.setattr(driver, "program_setting", lambda *_: setting)
+        monkeypatch.setattr(userspace, "program_setting", lambda *_: setting)
         return HostContext(LocalHost(Path("/")), str(tmp_path))
 
     return context
@@ -154,13 +154,13 @@ async def test_a_refusal_of_the_real_nvidia_smi_is_an_error_with_its_cause(
     refusing, words, refusal
 ):
     context = refusing(NOT_SUPPORTED)
-    assert (await driver.smi(context, ADDRESS, *words)).endswith("All done.\n")  # and status 0
+    assert (await userspace.smi(context, ADDRESS, *words)).endswith("All done.\n")  # and status 0
     with pytest.raises(smi.RefusedError, match=f"failed: {refusal} for .*: Not Supported$"):
         await smi.change(context, ADDRESS, *words)
 
     context = refusing(NO_PERMISSION)
     with pytest.raises(HostError, match="failed: Terminating early"):
-        await driver.smi(context, ADDRESS, *words)
+        await userspace.smi(context, ADDRESS, *words)
     with pytest.raises(smi.RefusedError, match=f"{refusal} for .*: Insufficient Permissions$"):
         await smi.change(context, ADDRESS, *words)
 

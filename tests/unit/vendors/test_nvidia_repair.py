@@ -9,7 +9,7 @@ from gpusteward.api.mig import Mig
 from gpusteward.host import modules
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import node_numbers
-from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import DeviceNode
 from gpusteward_lab.hardware import nvidia_driver
 
@@ -220,7 +220,7 @@ def test_a_recreated_container_shows_although_its_modules_stay(rig):
 def test_a_host_drivers_stamp_is_the_one_in_stored_fingerprints(rig):
     node = rig("a10")
     _, version, found, library = node.poll().driver
-    assert (version, found) == ("550.163.01", driver.find_driver(node.context))
+    assert (version, found) == ("550.163.01", userspace.find_driver(node.context))
     assert library.endswith("libcuda.so.550.163.01")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.vendors.abilities import HealthEvent
-from gpusteward.vendors.nvidia.vendor import Nvidia
+from gpusteward.vendors.nvidia.driver import Nvidia
 
 ADDRESS = "0000:3b:00.0"
 ECC, RESET = "UncorrectableECC", "RecoverableXID"

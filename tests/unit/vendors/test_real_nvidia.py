@@ -16,7 +16,7 @@ from gpusteward.host import ldcache
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.local import LocalHost
 from gpusteward.host.native import View
-from gpusteward.vendors.nvidia import cuda, driver, hooks, nvml
+from gpusteward.vendors.nvidia import cuda, hooks, nvml, userspace
 from gpusteward.vendors.nvidia.layout import GKE_ROOT
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.files import ld_cache
@@ -59,7 +59,7 @@ def site_at(root):
 
 def access_at(root):
     context = site_at(root)
-    return driver.shared_access(context.host, driver.find_driver(context))
+    return userspace.shared_access(context.host, userspace.find_driver(context))
 
 
 def install(debian, root, libraries, programs):
@@ -127,7 +127,7 @@ def test_nvidia_smi_finds_nvml_in_a_pod(may_chroot, pod):
 def test_with_no_hook_triton_is_told_a_folder_that_has_libcuda(debian, pod):
     """Triton takes this variable's word, and links with libcuda.so.1 or, if older, libcuda.so."""
     context = site_at(debian)
-    env = dict(hooks.toolkit(context.host, driver.find_driver(context)).env_without_hooks)
+    env = dict(hooks.toolkit(context.host, userspace.find_driver(context)).env_without_hooks)
     names = os.listdir(f"{pod}{env['TRITON_LIBCUDA_PATH']}")
     assert {"libcuda.so", "libcuda.so.1"} <= set(names)
 
@@ -142,30 +142,30 @@ def test_ldconfig_takes_a_pods_mounts_with_no_complaint(may_chroot, pod):
 async def test_a_driver_is_found_through_the_linker_cache(may_chroot, debian, bare, cache_format):
     install(debian, bare, "/usr/bin/lib64", "/usr/bin")  # as on AKS
     context = site_at(bare)
-    assert not driver.find_driver(context).folder
+    assert not userspace.find_driver(context).folder
     (bare / "etc/ld.so.conf.d/nvidia.conf").write_text("/usr/bin/lib64\n")
     ldconfig(bare, "-c", cache_format)
-    assert driver.find_driver(context).folder == "/usr/bin/lib64"
+    assert userspace.find_driver(context).folder == "/usr/bin/lib64"
     with pytest.raises(ProgramFailedError, match=NO_KERNEL_DRIVER):
-        await driver.run(context, "nvidia-smi")
+        await userspace.run(context, "nvidia-smi")
 
 
 async def test_nvidia_smi_runs_from_a_root_with_no_c_library(may_chroot, debian, bare):
     install(debian, bare, f"{GKE_ROOT}/lib64", f"{GKE_ROOT}/bin")
     with pytest.raises(ProgramFailedError, match=NO_KERNEL_DRIVER):
-        await driver.run(site_at(bare), "nvidia-smi")
+        await userspace.run(site_at(bare), "nvidia-smi")
 
 
 def test_ldconfig_reads_the_caches_of_the_simulator_and_of_a_snapshot(real_nvidia, tmp_path):
-    simulated = ld_cache.content([f"/opt/{driver.CUDA}", f"/opt/{driver.NVML}"])
+    simulated = ld_cache.content([f"/opt/{userspace.CUDA}", f"/opt/{userspace.NVML}"])
 
     def listed(cache):
         (file := tmp_path / "cache").write_bytes(cache)
         listing = run(real_nvidia.root / "usr/sbin/ldconfig", "-p", "-C", file).stdout
         return re.findall(r"=> (\S+)", listing)
 
-    assert listed(simulated) == [f"/opt/{driver.NVML}", f"/opt/{driver.CUDA}"]
-    assert listed(ldcache.reduced(simulated, driver.NVML)) == [f"/opt/{driver.NVML}"]
+    assert listed(simulated) == [f"/opt/{userspace.NVML}", f"/opt/{userspace.CUDA}"]
+    assert listed(ldcache.reduced(simulated, userspace.NVML)) == [f"/opt/{userspace.NVML}"]
 
 
 def test_a_damaged_linker_cache_names_no_wrong_folder(real_nvidia, tmp_path):
@@ -174,7 +174,7 @@ def test_a_damaged_linker_cache_names_no_wrong_folder(real_nvidia, tmp_path):
     answers = set()
     for length in (*range(0, len(cache), 37), len(cache)):
         (tmp_path / "etc/ld.so.cache").write_bytes(cache[:length])
-        answers.add(tuple(ldcache.folders(LocalHost(tmp_path), "/", driver.NVML)))
+        answers.add(tuple(ldcache.folders(LocalHost(tmp_path), "/", userspace.NVML)))
     assert answers == {(), (f"/{MULTIARCH}".removeprefix("/usr"),)}
 
 
@@ -187,7 +187,7 @@ def not_exported(library, symbols):
 def test_libcuda_has_every_function_that_is_called(real_nvidia):
     called = set(re.findall(r"\bcu[A-Z]\w+", SOURCE))
     assert {"cuInit", "cuLaunchKernel"} < called
-    assert not_exported(real_nvidia.libraries / driver.CUDA, called) == set()
+    assert not_exported(real_nvidia.libraries / userspace.CUDA, called) == set()
 
 
 def symbols_behind(name):
@@ -205,7 +205,7 @@ def test_nvml_has_every_function_that_is_called_with_no_fallback(real_nvidia):
     assert {"nvmlInitWithFlags", "nvmlDeviceGetHandleByPciBusId_v2"} < called
     # Only newer drivers have it, and the sensors fall back on nvmlDeviceGetTemperature.
     newer = {"nvmlDeviceGetTemperatureV"}
-    assert not_exported(real_nvidia.libraries / driver.NVML, called) == newer
+    assert not_exported(real_nvidia.libraries / userspace.NVML, called) == newer
 
 
 async def test_with_no_kernel_driver_no_gpu_is_blamed(real_nvidia):

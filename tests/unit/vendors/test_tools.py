@@ -13,7 +13,7 @@ from gpusteward.vendors.amd.tool import AmdSmi
 from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import ToolError
 from gpusteward.vendors.intel.tool import XpuSmi
-from gpusteward.vendors.nvidia import tool as nvidia_smi
+from gpusteward.vendors.nvidia import cross_check as nvidia_smi
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine

@@ -7,7 +7,7 @@ import pytest
 
 from gpusteward.host.base import HostError
 from gpusteward.vendors.common import vm_devices
-from gpusteward.vendors.nvidia import divide, vgpus
+from gpusteward.vendors.nvidia import vgpu, vgpu_sysfs
 from gpusteward.vendors.nvidia.mig.backing import is_backed
 from gpusteward.vendors.nvidia.nvml import VgpuType
 from gpusteward_lab.hardware.tree import Link
@@ -146,7 +146,7 @@ async def test_a_script_that_strands_the_gpu_is_reported(rig, monkeypatch):
 
 
 async def test_a_driver_that_never_offers_types_is_named(rig, monkeypatch):
-    monkeypatch.setattr(divide, "_TYPES_PATIENCE", 0.05)
+    monkeypatch.setattr(vgpu, "_TYPES_PATIENCE", 0.05)
     node = rig("t4,driver=vgpu")
     node.machine.override(f"{node.function().path}/mdev_supported_types", None)
     node.machine.override(f"{node.function().path}/sriov_totalvfs", None)
@@ -174,4 +174,4 @@ async def test_a_bad_request_writes_nothing(rig, hardware, counts, message):
 def test_types_that_need_mig_are_told_from_the_others():
     names = ("GRID A100-40C", "GRID A100-1-5C", "GRID A100-1-5CME", "NVIDIA RTX6000-Ada-48Q")
     types = [VgpuType(number, name, 1) for number, name in enumerate(names)]
-    assert list(filter(is_backed, vgpus.capacities(types))) == ["A100-1-5C", "A100-1-5CME"]
+    assert list(filter(is_backed, vgpu_sysfs.capacities(types))) == ["A100-1-5C", "A100-1-5CME"]

@@ -19,23 +19,23 @@ from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.common.drm import drm_nodes
 from gpusteward.vendors.nvidia import (
-    devfiles,
-    driver,
+    device_nodes,
+    driver_lifecycle,
+    gpu_reset,
     health,
     hooks,
-    keeper,
-    kernel,
     labels,
     mps,
     nvml,
     permissions,
+    procfs,
     rdma,
-    reset,
     scrubbing,
-    vgpus,
+    userspace,
+    vgpu_sysfs,
 )
 from gpusteward.vendors.nvidia.mig import caps
-from gpusteward.vendors.nvidia.mig import devices as mig_devices
+from gpusteward.vendors.nvidia.mig import discovery as mig_devices
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE
 from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, Discovery, HostContext
 
@@ -44,7 +44,7 @@ _SWITCHES = "/sys/bus/pci/drivers/nvidia-nvswitch"
 
 @dataclass(frozen=True)
 class _Userland:
-    driver: driver.Driver
+    driver: userspace.Driver
     module_version: str
     majors: dict[str, int]
     shared: ContainerEdits
@@ -82,7 +82,7 @@ async def _inquire(
 
     async def ask() -> tuple[_Userland, nvml.NvmlReport]:
         userland = await asyncio.to_thread(_read_userland, context)
-        if not addresses or driver.NVML not in userland.view.libraries:
+        if not addresses or userspace.NVML not in userland.view.libraries:
             return userland, nvml.NvmlReport()
         if not singly:
             report = await _ask_nvml(context.host, addresses, userland.view)
@@ -93,7 +93,7 @@ async def _inquire(
 
     userland, report = await ask()
     made = [
-        await devfiles.make_capabilities(context, gpu.minor)
+        await device_nodes.make_capabilities(context, gpu.minor)
         for gpu in report.gpus.values()
         if gpu.divided and gpu.minor is not None
     ]
@@ -112,7 +112,7 @@ async def _ask_nvml_singly(host: Host, addresses: list[str], view: View) -> nvml
     merged = nvml.NvmlReport()
 
     async def ask(address: str) -> None:
-        minor = (await asyncio.to_thread(kernel.describe, host, address)).minor
+        minor = (await asyncio.to_thread(procfs.describe, host, address)).minor
         own = ("/dev/nvidiactl", f"/dev/nvidia{minor}")
         nodes = {
             path: source
@@ -129,8 +129,8 @@ async def _ask_nvml_singly(host: Host, addresses: list[str], view: View) -> nvml
 
 
 def _read_userland(context: HostContext) -> _Userland:
-    host, found = context.host, driver.find_driver(context)
-    shared = driver.shared_access(host, found)
+    host, found = context.host, userspace.find_driver(context)
+    shared = userspace.shared_access(host, found)
     libraries = shared.view().libraries
     dev = f"{found.dev_root}/dev"
     nodes = {
@@ -139,20 +139,20 @@ def _read_userland(context: HostContext) -> _Userland:
         if re.fullmatch(r"nvidia(\d+|ctl)", name)
     }
     nodes |= caps.in_view(host, found, caps.minors(host))
-    vgpu = driver.serves_vgpus(host, found)
-    needed = (driver.NVML,) if vgpu else (driver.NVML, driver.CUDA)
+    vgpu = userspace.serves_vgpus(host, found)
+    needed = (userspace.NVML,) if vgpu else (userspace.NVML, userspace.CUDA)
     missing = next((name for name in needed if name not in libraries), None)
     problem = None
     if missing:
         problem = unchecked(
-            "nodes", "LibraryMissing", driver.missing_library(context, found, missing)
+            "nodes", "LibraryMissing", userspace.missing_library(context, found, missing)
         )
-    elif vgpu and keeper.manager_is_starting(host, found):
+    elif vgpu and driver_lifecycle.manager_is_starting(host, found):
         libraries = {}  # so that NVML is not asked
         problem = unchecked(
             "driver", "DriverNotReady", "the vGPU manager has not finished starting"
         )
-    version, majors = driver.module_version(host), character_majors(host)
+    version, majors = userspace.module_version(host), character_majors(host)
     view, mode = View(nodes, libraries), permissions.read(host).least
     return _Userland(found, version, majors, shared, view, problem, vgpu, mode)
 
@@ -171,10 +171,10 @@ def _survey(
         with contextlib.suppress(OSError):
             configs.append(host.read_bytes(f"{function.path}/config", 256))
     machine = host.text("/sys/class/dmi/id/product_name") or ""
-    gpus = tuple(_gpu(context, function, userland, report) for function in working)
+    gpus = tuple(_describe_gpu(context, function, userland, report) for function in working)
     described = labels.describe(functions, report, userland.module_version, machine, configs)
     if userland.serves_vgpus:
-        existing = vgpus.instances(host, (each.address for each in working))
+        existing = vgpu_sysfs.instances(host, (each.address for each in working))
         return Discovery(
             gpus=tuple(_divided(host, gpu, existing[gpu.function.address], report) for gpu in gpus),
             labels={key: value for key, value in described.items() if "/cuda." not in key},
@@ -194,15 +194,15 @@ def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:
     )
 
 
-def _gpu(
+def _describe_gpu(
     context: HostContext, function: pci.Function, userland: _Userland, report: nvml.NvmlReport
 ) -> DiscoveredGpu:
     host, answer = context.host, report.gpus.get(function.address, nvml.NvmlGpu())
-    known = answer if answer.minor is not None else kernel.describe(host, function.address)
+    known = answer if answer.minor is not None else procfs.describe(host, function.address)
     devices: tuple[Device, ...] = ()
     minors = () if known.minor is None else (known.minor,)
     nodes = tuple(
-        driver.gpu_node(userland.driver, userland.majors, each, userland.node_mode)
+        userspace.gpu_node(userland.driver, userland.majors, each, userland.node_mode)
         for each in minors
     )
     # When NVML is silent, the module still tells that the GPU is not whole.
@@ -220,7 +220,7 @@ def _gpu(
         nodes=nodes,
         links=_links(answer, report),
         problem=_problem(userland, report, answer) or _ailment(context, userland, answer),
-        reset_with=reset.companions(function.address, report.gpus),
+        reset_with=gpu_reset.companions(function.address, report.gpus),
         architecture=labels.family(*answer.capability) if answer.capability else "",
     )
     gpu = mig_devices.with_layout(gpu, answer)
@@ -235,12 +235,15 @@ def _host_memory_mib(host: Host) -> int:
 
 
 def _divided(
-    host: Host, gpu: DiscoveredGpu, instances: Sequence[vgpus.Instance], report: nvml.NvmlReport
+    host: Host,
+    gpu: DiscoveredGpu,
+    instances: Sequence[vgpu_sysfs.Instance],
+    report: nvml.NvmlReport,
 ) -> DiscoveredGpu:
     """Return a GPU as a vGPU host driver serves it."""
     answer = report.gpus.get(gpu.function.address, nvml.NvmlGpu())
-    names = {each: vgpus.full_name(host, each, answer.vgpu_types) for each in instances}
-    devices = tuple(vgpus.device(host, each, name) for each, name in names.items() if name)
+    names = {each: vgpu_sysfs.full_name(host, each, answer.vgpu_types) for each in instances}
+    devices = tuple(vgpu_sysfs.device(host, each, name) for each, name in names.items() if name)
     problem = gpu.problem
     if nameless := [each.address for each, name in names.items() if not name]:
         message = f"the driver does not name the type of the vGPU {nameless[0]}"
@@ -248,11 +251,11 @@ def _divided(
     return replace(
         gpu,
         driver_mode=VGPU,
-        layout=vgpus.layout(devices),
+        layout=vgpu_sysfs.layout(devices),
         devices=devices,
         nodes=gpu.nodes + vm_devices.access(host, [each.folder for each in instances]).nodes,
         problem=problem,
-        vgpu_types=vgpus.capacities(answer.vgpu_types),
+        vgpu_types=vgpu_sysfs.capacities(answer.vgpu_types),
         slices=tuple(structs.replace(each, device="") for each in gpu.slices),
     )
 

@@ -1,176 +1,260 @@
-"""Finds the user-space driver, on the host or in a driver container, and runs its programs."""
+"""NVIDIA as a vendor: each of its abilities, and the module that has it."""
 
-import posixpath
-from collections.abc import Iterator
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
-from gpusteward.host import ldcache, modules
+from gpusteward.api import operand
+from gpusteward.api.change import DesiredConfig, Step
+from gpusteward.api.layout import Naming, Slice
+from gpusteward.api.mig import MigStatus
+from gpusteward.api.node import Depth, GPUStatus
+from gpusteward.api.policy import Extras
+from gpusteward.api.profile import VGPU, Rule
+from gpusteward.host import pci
 from gpusteward.host.base import Host
-from gpusteward.host.devices import character_majors
-from gpusteward.vendors.nvidia import layout, mounts, permissions
-from gpusteward.vendors.nvidia.layout import CUDA as CUDA
-from gpusteward.vendors.nvidia.layout import NVML as NVML
-from gpusteward.vendors.nvidia.layout import Driver as Driver
-from gpusteward.vendors.types import DEADLINE, ContainerEdits, DeviceNode, HostContext
+from gpusteward.host.devices import module_load
+from gpusteward.host.launch import Launcher
+from gpusteward.vendors.abilities import (
+    AdvertisedDevice,
+    HealthEvent,
+    Installation,
+    LayoutPlan,
+    NodeLabels,
+)
+from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.common import free_memory, vm_devices
+from gpusteward.vendors.common.host_memory import host_memory
+from gpusteward.vendors.common.telemetry import Measured, Reading, Series
+from gpusteward.vendors.common.tools import Tool
+from gpusteward.vendors.driver import Driver
+from gpusteward.vendors.driver import working as on_own_driver
+from gpusteward.vendors.nvidia import (
+    cuda,
+    device_nodes,
+    driver_lifecycle,
+    enumerator,
+    gpu_reset,
+    handover,
+    hooks,
+    mps,
+    mps_daemon,
+    node_access,
+    present,
+    products,
+    rdma,
+    repair,
+    sizing,
+    telemetry,
+    userspace,
+    vgpu,
+    vgpu_sysfs,
+    xid,
+)
+from gpusteward.vendors.nvidia.cross_check import NvidiaSmi
+from gpusteward.vendors.nvidia.discovery import ask_vgpu_types, take_survey
+from gpusteward.vendors.nvidia.mig import apply, caps, plan, restore
+from gpusteward.vendors.nvidia.mig.profiles import WHOLE
+from gpusteward.vendors.types import (
+    DEADLINE,
+    ContainerEdits,
+    Device,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    HostContext,
+    PollResult,
+)
 
-VGPU_MODULE = "nvidia_vgpu_vfio"
-UVM_NODES = ("nvidia-uvm", "nvidia-uvm-tools")  # by minor
-PERSISTENCE_DAEMON = "nvidia-persiste"  # the kernel cuts a process's name to 15 bytes
-PID_FILE = "/run/nvidia/nvidia-driver.pid"  # a driver container writes it before it loads modules
-# It marks the module under any name, such as Debian's nvidia-current.
-MODULE_ALIAS = "alias char-major-195-"
-
-
-def module_version(host: Host) -> str:
-    return host.text("/sys/module/nvidia/version") or ""
-
-
-def find_driver(context: HostContext) -> Driver:
-    """Prefer the libraries that match the loaded module, and then the host's own."""
-    loaded, fallback = module_version(context.host), None
-    for candidate in _candidates(context):
-        if _is_stray(context.host, candidate, loaded):
-            continue
-        if candidate.version == loaded or not loaded:
-            return candidate
-        fallback = fallback or candidate
-    return fallback or Driver()
-
-
-def _roots(context: HostContext) -> list[str]:
-    return list(dict.fromkeys(("/", context.driver_root.rstrip("/") or "/", layout.GKE_ROOT)))
-
-
-def _candidates(context: HostContext) -> Iterator[Driver]:
-    """Yield each copy of NVML: those in the usual folders, and then those in a linker cache."""
-    host, roots = context.host, _roots(context)
-
-    def places() -> Iterator[tuple[str, str]]:
-        yield from ((root, folder) for root in roots for folder in layout.LIBRARY_FOLDERS)
-        for root in roots:
-            yield from ((root, folder) for folder in ldcache.folders(host, root, NVML))
-
-    seen = set()
-    for root, folder in places():
-        if (library := host.locate(f"{folder}/{NVML}", root)) and library not in seen:
-            seen.add(library)
-            real_folder = posixpath.relpath(posixpath.dirname(library), root)
-            version = library.rpartition(".so.")[2]
-            yield Driver(root, f"/{real_folder}", version, _dev_root(host, root))
-
-
-def _is_stray(host: Host, driver: Driver, loaded: str) -> bool:
-    """Whether these are libraries on a host with no kernel module, as a package may leave them.
-
-    A driver container may replace what is not a host's driver, so in doubt they are not stray.
-    """
-    if driver.root != "/":
-        return False
-    if driver.version == loaded and not host.find(PID_FILE):
-        return False  # the host has loaded their module
-    aliases = modules.alias_table(host)
-    return bool(aliases) and MODULE_ALIAS not in aliases
+_MODULES = ("nvidia", "nvidia_uvm", userspace.VGPU_MODULE)
 
 
-def _dev_root(host: Host, root: str) -> str:
-    """Some roots have no nodes and use the host's. One that has lost nvidiactl is not such."""
-    if root == "/" or not host.find(f"{root}/dev"):
-        return ""
-    if host.find(f"{root}/dev/nvidiactl"):
-        return root
-    if not from_container(host, Driver(root)):
-        return ""
-    has_others = any(name.startswith("nvidia") for name in host.names(f"{root}/dev"))
-    return root if has_others or not host.find("/dev/nvidiactl") else ""
+class Nvidia(Driver):
+    name = "nvidia"
+    pci_id = 0x10DE
+    pci_classes: tuple[int, ...] = (pci.VGA, pci.THREE_D)
+    drivers: tuple[str, ...] = ("nvidia",)
+    unfit_drivers: tuple[str, ...] = ("nouveau", "NovaCore", "nova-core")
+    deepest: Depth = "compute"
+    layout_field = "mig"
+    replica_mark = "::"
+    plugin_sockets: Mapping[str, str] = {WHOLE: "nvidia-gpu.sock"}
+    # Its chart also brings compute-domain.nvidia.com, which hands out no GPU and can run alone.
+    dra_driver = "gpu.nvidia.com"
+    ready_file_paths: tuple[str, ...] = driver_lifecycle.NOTICES
+    releasing_processes: tuple[str, ...] = handover.YIELDING
+    exporter = operand.DCGM_EXPORTER
+    daemon_operand = operand.MPS_DAEMON
+    daemon_processes: tuple[str, ...] = (mps.PROCESS,)
 
+    def __init__(self) -> None:
+        self.partitioner = self
+        self.dynamic_partitioner = self
+        self.vgpu_manager = self
+        self.sharing_daemon = self
+        self.driver_manager = self
+        self.repairer = self
+        self.labeler = self
+        self.telemetry = self
+        self.enumerator = self
 
-def program_setting(host: Host, driver: Driver) -> tuple[str, dict[str, str]]:
-    """Return the root in which the driver's programs run, and their environment.
+    def poll(self, context: HostContext, functions: Sequence[pci.Function]) -> PollResult:
+        host, found = context.host, userspace.find_driver(context)
+        loads = tuple(module_load(host, name) for name in _MODULES)
+        library = host.locate(f"{found.folder}/{userspace.CUDA}", found.root)
+        stamp: tuple[object, ...] = (loads, userspace.module_version(host), found, library)
+        if userspace.from_container(host, found):
+            stamp += (driver_lifecycle.container_run(host, found),)
+        layouts = vm_devices.stamps(host, functions)
+        working = on_own_driver(self, functions)
+        hints: list[object] = [hooks.hook_program(host), *userspace.daemon_sockets(host, found)]
+        if userspace.serves_vgpus(host, found):
+            existing = vgpu_sysfs.instances(host, (each.address for each in working))
+            layouts |= {address: vgpu_sysfs.stamp(host, each) for address, each in existing.items()}
+            hints += (bool(host.find(f"{each.path}/mdev_supported_types")) for each in working)
+        else:
+            layouts |= caps.stamps(host, (each.address for each in working))
+            hints.append(node_access.drm_stamp(host, working))
+            hints += [rdma.problem(context)] if context.rdma.enabled else []
+        layouts = mps.stamped(host, [each.address for each in functions], layouts)
+        return PollResult(stamp, layouts, tuple(hints))
 
-    A root that holds only the driver's files, as on GKE, has no C library. Its programs then run
-    on the host's, and are told where their own libraries are.
-    """
-    root, folders = driver.root, driver.program_folders
-    if root == "/" or from_container(host, driver) or layout.has_c_library(host, root):
-        return root, {"PATH": ":".join(folders)}
-    path = ":".join((*map(driver.on_host, folders), *folders))
-    return "/", {"PATH": path, "LD_LIBRARY_PATH": driver.on_host(driver.folder)}
+    async def discover(self, context: HostContext, functions: Sequence[pci.Function]) -> Discovery:
+        if context.may_write:
+            await repair.finish_interrupted(context, functions)
+        discovery = await take_survey(context, functions, on_own_driver(self, functions))
+        discovery = await asyncio.to_thread(restore.applied, context, discovery)
+        return await asyncio.to_thread(node_access.added, context.host, discovery)
 
+    async def probe(
+        self, host: Host, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, depth: Depth
+    ) -> CheckResult:
+        view = access.view(CUDA_VISIBLE_DEVICES=device.id, CUDA_CACHE_DISABLE="1")
+        # CUDA knows no PCI address for a MIG device, and may know none where there is no sysfs.
+        unaddressed = device.id != gpu.uuid or not gpu.function.route
+        memory = await asyncio.to_thread(host_memory, host) if gpu.unified_memory_mib else None
+        request = cuda.CudaRequest(
+            gpu.function.address,
+            depth,
+            through_mps=bool(view.folders),
+            instance=unaddressed,
+            uuid=device.id,
+            host_is_short=bool(free_memory.shortage(memory)),
+        )
+        return await host.run(cuda.probe, request, mps.for_probe(view, depth), DEADLINE)
 
-async def run(context: HostContext, *argv: str) -> str:
-    """Run one of the driver's programs. Raises HostError."""
-    root, env = program_setting(context.host, find_driver(context))
-    return await context.host.execute(argv, root=root, env=env, deadline=DEADLINE)
+    def model_name(self, host: Host, function: pci.Function) -> str:
+        return products.model_name(host, function)
 
+    def passthrough_names(self, host: Host, function: pci.Function, group: int) -> tuple[str, str]:
+        return function.address, products.passthrough_resource(host, function)
 
-async def smi(context: HostContext, address: str, *words: str) -> str:
-    return await run(context, "nvidia-smi", "-i", address, *words)
+    async def set_vgpus(
+        self, context: HostContext, gpu: DiscoveredGpu, counts: Mapping[str, int]
+    ) -> None:
+        address = gpu.function.address
+        types, mig = await ask_vgpu_types(context, gpu) if counts else ([], gpu.mig)
+        await vgpu.set_vgpus(context, address, counts, types, mig or MigStatus())
 
+    def default_vgpus(self, types: Mapping[str, int]) -> dict[str, int]:
+        return sizing.default(types)
 
-def has_program(host: Host, driver: Driver, name: str) -> bool:
-    return layout.find_program(host, driver, name) is not None
+    def vgpu_misfit(self, gpu: GPUStatus, counts: Mapping[str, int]) -> str:
+        return sizing.misfit(counts, gpu.vgpu_types or {}, gpu.mig.profiles if gpu.mig else ())
 
+    def only_adds_vgpus(self, gpu: GPUStatus, counts: Mapping[str, int]) -> bool:
+        return sizing.only_adds(gpu, counts)
 
-def from_container(host: Host, driver: Driver) -> bool:
-    """Some systems install the driver for good, but in a root of its own such as /opt/nvidia."""
-    volatile = driver.root.startswith(("/run/", "/var/run/"))
-    return driver.root != "/" and (volatile or has_program(host, driver, "nvidia-driver"))
+    def plan_layouts(
+        self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
+    ) -> LayoutPlan:
+        return plan.plan_layouts(gpus, rules, desired)
 
+    async def partition(self, context: HostContext, step: Step) -> None:
+        restore.forget(context.host, step.gpus[0])
+        await apply.partition(context, step)
 
-def serves_vgpus(host: Host, driver: Driver) -> bool:
-    """Whether this is a vGPU host driver, which has no CUDA and cannot serve containers."""
-    if modules.loaded(host, VGPU_MODULE):
-        return True
-    return bool(driver.folder) and has_program(host, driver, "nvidia-vgpu-mgr")
+    async def set_partitions(
+        self, context: HostContext, address: str, places: Sequence[Slice]
+    ) -> None:
+        restore.forget(context.host, address)
+        await apply.set_partitions(context, address, places)
 
+    def present(
+        self,
+        discovery: Discovery,
+        offerings: Sequence[AdvertisedDevice],
+        naming: Naming,
+        extras: Extras,
+    ) -> NodeLabels:
+        return NodeLabels(present.labels(discovery, offerings, naming))
 
-def missing_library(context: HostContext, driver: Driver, name: str) -> str:
-    if driver.folder:
-        return f"{name} is not beside {NVML}; searched {driver.on_host(driver.folder)}"
-    folders, roots = ", ".join(layout.LIBRARY_FOLDERS), ", ".join(_roots(context))
-    return f"{name} was not found; searched {folders} and the linker cache under {roots}"
+    def most_clients(self, gpu: GPUStatus) -> int:
+        return mps.most_clients(gpu)
 
+    async def start_daemon(
+        self, context: HostContext, gpu: DiscoveredGpu, shared: ContainerEdits, replicas: int
+    ) -> None:
+        await mps.start(context, gpu, shared, replicas)
 
-def _node(
-    driver: Driver, name: str, key: str, major: int | None, minor: int, mode: int | None
-) -> DeviceNode:
-    numbers = None if major is None else (major, minor)
-    return DeviceNode(key, f"/dev/{name}", f"{driver.dev_root}/dev/{name}", numbers, mode)
+    async def stop_daemon(self, context: HostContext, gpu: DiscoveredGpu) -> None:
+        await mps.stop(context, gpu.function.address)
 
+    async def supervise(self, host: Host, launcher: Launcher, *, multi_user: bool) -> None:
+        await mps_daemon.supervise(host, launcher, multi_user=multi_user)
 
-def _main_major(majors: dict[str, int]) -> int | None:
-    return majors.get("nvidia") or majors.get("nvidia-frontend")
+    def installation(self, context: HostContext) -> Installation:
+        return driver_lifecycle.installation(context)
 
+    async def clear(self, context: HostContext) -> None:
+        await driver_lifecycle.clear(context)
 
-def gpu_node(
-    driver: Driver, majors: dict[str, int], minor: int, mode: int | None = None
-) -> DeviceNode:
-    return _node(driver, f"nvidia{minor}", "nvidia", _main_major(majors), minor, mode)
+    async def release(self, context: HostContext, function: pci.Function) -> None:
+        await handover.release(context, function)
 
+    async def adopt(self, context: HostContext, function: pci.Function) -> None:
+        await handover.adopt(context, function)
 
-def control_nodes(host: Host, driver: Driver) -> tuple[DeviceNode, ...]:
-    majors, mode = character_majors(host), permissions.read(host).least
-    main, uvm = _main_major(majors), majors.get("nvidia-uvm")
-    nodes = [_node(driver, "nvidiactl", "nvidiactl", main, 255, mode)]
-    uvm_mode = mode and mode & permissions.OPEN_TO_ALL  # the parameters do not add to theirs
-    nodes += (_node(driver, name, name, uvm, n, uvm_mode) for n, name in enumerate(UVM_NODES))
-    modeset = _node(driver, "nvidia-modeset", "nvidia-modeset", main, 254, mode)
-    # Only graphics needs it, and headless hosts have none. A container always loads its module.
-    brought = modules.loaded(host, "nvidia_modeset") and from_container(host, driver)
-    if host.find(modeset.source) or (brought and mode is not None):
-        nodes.append(modeset)
-    return tuple(nodes)
+    def parse_log_line(self, line: str) -> HealthEvent | None:
+        return xid.incident(line)
 
+    async def mend_nodes(self, context: HostContext, functions: Sequence[pci.Function]) -> None:
+        await repair.mend(context, functions)
 
-def shared_access(host: Host, driver: Driver) -> ContainerEdits:
-    files = mounts.driver_files(host, driver) if driver.folder else []
-    return ContainerEdits(control_nodes(host, driver), tuple(files))
+    async def reset(self, context: HostContext, gpu: DiscoveredGpu) -> None:
+        if gpu.driver_mode != VGPU:
+            await repair.reset_gpu(context, gpu)
+            return
+        # A GPU that has vGPUs or VFs cannot be reset, so they are made again afterwards.
+        gpu_reset.check_possible([gpu.function])
+        counts = Counter(each.vfio.vgpu_type for each in gpu.devices if each.vfio)
+        await vgpu.set_vgpus(context, gpu.function.address, {}, [], MigStatus())
+        await repair.reset_gpu(context, gpu)
+        if counts:
+            await self.set_vgpus(context, gpu, counts)
 
+    async def sample(
+        self, context: HostContext, gpus: Sequence[DiscoveredGpu]
+    ) -> dict[str, Reading]:
+        return await telemetry.sample(context, gpus)
 
-def daemon_sockets(host: Host, driver: Driver) -> list[str | None]:
-    """These come and go with their daemons, and a mount of a missing one stops a container."""
-    return [host.locate(var + path, driver.root) for path in mounts.SOCKETS for var in ("", "/var")]
+    def compat_metrics(self, measured: Measured) -> Iterable[Series]:
+        return telemetry.compat_metrics(measured)
 
+    def tool(self, context: HostContext) -> Tool:
+        return NvidiaSmi(context)
 
-def persistence_daemon_runs(host: Host, driver: Driver) -> bool:
-    listens = any("persistenced" in (each or "") for each in daemon_sockets(host, driver))
-    return listens or from_container(host, driver)  # which always starts it
+    async def enumerate(self, context: HostContext) -> list[pci.Function]:
+        return await enumerator.functions(context, self.pci_id)
+
+    async def unprivileged(self, context: HostContext, discovery: Discovery) -> Discovery:
+        return await enumerator.unprivileged(context, discovery)
+
+    def nodes_of(self, context: HostContext, function: pci.Function) -> tuple[DeviceNode, ...]:
+        return enumerator.nodes_of(context, function)
+
+    def explain_node(self, node: DeviceNode, verdict: CheckResult) -> CheckResult:
+        return enumerator.explain_node(node, verdict)
+
+    def dev_char_links(self, host: Host, nodes: Sequence[DeviceNode], *, write: bool) -> list[str]:
+        return device_nodes.dev_char_links(host, nodes, write=write)

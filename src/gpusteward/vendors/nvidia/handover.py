@@ -8,13 +8,13 @@ from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.holders import holders, some_are_hidden
-from gpusteward.vendors.nvidia import driver, kernel, smi
+from gpusteward.vendors.nvidia import procfs, smi, userspace
 from gpusteward.vendors.types import HostContext
 
 # The driver's own daemons, cut to 15 bytes. They may keep a GPU open, but they are no tenants and
 # will not end. Whether one is in the way of a change is for the driver to say.
 YIELDING = (
-    *(driver.PERSISTENCE_DAEMON, "nvidia-vgpu-mgr", "nvidia-vgpud"),
+    *(userspace.PERSISTENCE_DAEMON, "nvidia-vgpu-mgr", "nvidia-vgpud"),
     *("nv-fabricmanage", "nvidia-gridd", "nvidia-imex", "nvidia-powerd"),
 )
 
@@ -39,27 +39,27 @@ async def release(context: HostContext, function: pci.Function) -> None:
 
 async def adopt(context: HostContext, function: pci.Function, *, persistent: bool = False) -> None:
     """`persistent` turns persistence mode on even where no daemon runs."""
-    host, address, found = context.host, function.address, driver.find_driver(context)
+    host, address, found = context.host, function.address, userspace.find_driver(context)
     if not _bound(host, address) or not found.folder:
         return
     if host.text(unbind_lock(address)) == "1":  # left by a release that no unbind followed
         await host.set(unbind_lock(address), "0\n")
     # Run with privileges, the driver's programs make the nodes that they miss.
-    if driver.has_program(host, found, "nvidia-smi"):
-        await driver.smi(context, address)
-    if driver.serves_vgpus(host, found):
+    if userspace.has_program(host, found, "nvidia-smi"):
+        await userspace.smi(context, address)
+    if userspace.serves_vgpus(host, found):
         return
     uvm = f"{found.dev_root}/dev/nvidia-uvm"
-    if not host.find(uvm) and driver.has_program(host, found, "nvidia-modprobe"):
-        await driver.run(context, "nvidia-modprobe", "-u", "-c", "0")
-    if persistent or driver.persistence_daemon_runs(host, found):
+    if not host.find(uvm) and userspace.has_program(host, found, "nvidia-modprobe"):
+        await userspace.run(context, "nvidia-modprobe", "-u", "-c", "0")
+    if persistent or userspace.persistence_daemon_runs(host, found):
         with contextlib.suppress(HostError):  # without it, the GPU is only slower to start
             await smi.set_persistence(context, address, on=True)
 
 
 async def has_legacy_persistence(context: HostContext, address: str) -> bool:
     """Whether persistence mode is on with no daemon, as `nvidia-smi -pm 1` at boot leaves it."""
-    if driver.persistence_daemon_runs(context.host, driver.find_driver(context)):
+    if userspace.persistence_daemon_runs(context.host, userspace.find_driver(context)):
         return False
     try:
         return await smi.persistence(context, address)
@@ -82,7 +82,7 @@ def _bound(host: Host, address: str) -> bool:
 
 def _check_modesetting(host: Host, function: pci.Function) -> None:
     """With modesetting, nvidia_drm holds every GPU from inside the kernel, and the console too."""
-    version = [int(each) for each in re.findall(r"\d+", driver.module_version(host))]
+    version = [int(each) for each in re.findall(r"\d+", userspace.module_version(host))]
     modesetting = host.text("/sys/module/nvidia_drm/parameters/modeset") == "Y"
     if modesetting and version < _DRM_LETS_GO_FROM and host.names(f"{function.path}/drm"):
         raise HostError(
@@ -93,23 +93,23 @@ def _check_modesetting(host: Host, function: pci.Function) -> None:
 
 def _persistence_daemon_is_hidden(context: HostContext) -> bool:
     host = context.host
-    return some_are_hidden(host) and driver.persistence_daemon_runs(
-        host, driver.find_driver(context)
+    return some_are_hidden(host) and userspace.persistence_daemon_runs(
+        host, userspace.find_driver(context)
     )
 
 
 def _users(context: HostContext, address: str) -> str:
-    minor = kernel.describe(context.host, address).minor
+    minor = procfs.describe(context.host, address).minor
     if minor is None:
         return ""
-    numbers = driver.gpu_node(driver.Driver(), character_majors(context.host), minor).numbers
+    numbers = userspace.gpu_node(userspace.Driver(), character_majors(context.host), minor).numbers
     found = holders(context.host, [numbers] if numbers else [])
     return ", ".join(f"{each.name} (pid {each.pid})" for each in found)
 
 
 def unbind_lock(address: str) -> str:
     """Only a vGPU host driver has it. It is granted to an idle GPU, and keeps new users out."""
-    return f"{kernel.GPUS}/{address}/unbindLock"
+    return f"{procfs.GPUS}/{address}/unbindLock"
 
 
 async def _take_lock(host: Host, address: str) -> None:

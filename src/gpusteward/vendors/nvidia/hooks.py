@@ -3,8 +3,8 @@
 import contextlib
 
 from gpusteward.host.base import Host
+from gpusteward.vendors.nvidia.container_edits import CONTAINER_FOLDERS
 from gpusteward.vendors.nvidia.layout import GKE_ROOT, MULTIARCH, Driver
-from gpusteward.vendors.nvidia.mounts import CONTAINER_FOLDERS
 from gpusteward.vendors.types import Toolkit
 
 _PROGRAM = "nvidia-cdi-hook"

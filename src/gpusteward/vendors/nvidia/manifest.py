@@ -4,5 +4,5 @@ from gpusteward.vendors.manifest import VendorManifest
 
 MANIFEST = VendorManifest(
     name="nvidia",
-    driver="gpusteward.vendors.nvidia.vendor:Nvidia",
+    driver="gpusteward.vendors.nvidia.driver:Nvidia",
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpusteward.api.layout import Naming, Share
 from gpusteward.api.names import label_words
 from gpusteward.vendors.abilities import AdvertisedDevice
-from gpusteward.vendors.nvidia.mig.devices import PROFILE
+from gpusteward.vendors.nvidia.mig.discovery import PROFILE
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE, dotted, resource
 from gpusteward.vendors.types import DiscoveredGpu, Discovery
 

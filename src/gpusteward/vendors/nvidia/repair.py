@@ -10,13 +10,13 @@ from gpusteward.host.base import HostError
 from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.nvidia import (
     blacklist,
-    devfiles,
-    driver,
-    keeper,
+    device_nodes,
+    driver_lifecycle,
+    gpu_reset,
     mps,
     rdma,
-    reset,
     sriov_manage,
+    userspace,
 )
 from gpusteward.vendors.nvidia.mig import restore
 from gpusteward.vendors.nvidia.mig.handle import Handle
@@ -25,7 +25,7 @@ from gpusteward.vendors.types import DEADLINE, DiscoveredGpu, HostContext
 
 async def mend(context: HostContext, functions: Sequence[pci.Function]) -> None:
     """Do all that can be done, and then raise HostError for the rest."""
-    host, found = context.host, await asyncio.to_thread(keeper.installation, context)
+    host, found = context.host, await asyncio.to_thread(driver_lifecycle.installation, context)
     if found.mode is None:
         raise HostError("no NVIDIA driver is installed, so there is no module to load")
     if not (found.on_host or found.ready):  # a module loaded now would race with the container
@@ -38,7 +38,7 @@ async def mend(context: HostContext, functions: Sequence[pci.Function]) -> None:
             complaints.append(str(error))
         if not modules.loaded(host, "nvidia"):  # each of the others would load it
             break
-    complaints += await devfiles.make(context, [each.address for each in functions])
+    complaints += await device_nodes.make(context, [each.address for each in functions])
     for function in () if complaints else functions:
         try:
             await restore.finish(context, function.address)
@@ -57,7 +57,7 @@ async def finish_interrupted(context: HostContext, functions: Sequence[pci.Funct
         if not function.virtual:
             with contextlib.suppress(HostError):  # the record stays, for the next survey
                 await sriov_manage.finish_interrupted(context, function.address)
-                await reset.restore_persistence(context, function)
+                await gpu_reset.restore_persistence(context, function)
 
 
 def _wanted_modules(
@@ -66,7 +66,7 @@ def _wanted_modules(
     if not any(each.reachable and each.driver in (None, "nvidia") for each in functions):
         return []
     if found.mode == VGPU:
-        return ["nvidia", driver.VGPU_MODULE]
+        return ["nvidia", userspace.VGPU_MODULE]
     return ["nvidia", "nvidia_uvm", *([rdma.PEERMEM] if rdma.needs_module(context) else [])]
 
 
@@ -87,19 +87,19 @@ async def reset_gpu(context: HostContext, gpu: DiscoveredGpu) -> None:
     functions = [
         await asyncio.to_thread(pci.read_function, context.host, each) for each in addresses
     ]
-    reset.check_possible(functions)
+    gpu_reset.check_possible(functions)
     if gpu.driver_mode != VGPU:
         restore.remember(context.host, gpu)
     for address in addresses:  # an MPS server keeps its GPU open after its last client has gone
         with contextlib.suppress(HostError):  # a sick GPU may refuse its old compute mode
             await mps.stop(context, address)  # the agent orders the daemon again
-    async with reset.let_go(context, functions):
+    async with gpu_reset.persistence_suspended(context, functions):
         try:
-            await reset.trigger(context, functions)
-        except reset.InUseError as error:
+            await gpu_reset.trigger(context, functions)
+        except gpu_reset.InUseError as error:
             named = [await asyncio.to_thread(Handle(context, each).users) for each in addresses]
             who = ", ".join(filter(None, named))
             who = who or await asyncio.to_thread(Handle(context, addresses[0]).other_users)
             raise HostError(f"it cannot be reset while it is in use by {who}") from error
-    await devfiles.make(context, addresses)  # the next survey tells of any that stay wrong
+    await device_nodes.make(context, addresses)  # the next survey tells of any that stay wrong
     await restore.finish(context, addresses[0])

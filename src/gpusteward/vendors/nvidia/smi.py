@@ -7,7 +7,7 @@ failures its last line is a stock phrase. So the cause is taken from all that it
 import re
 
 from gpusteward.host.base import HostError, ProgramFailedError
-from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import HostContext
 
 _REFUSAL = re.compile(r"^Unable to |^Treating as warning|is not supported|could not be reset", re.M)
@@ -30,7 +30,7 @@ async def change(context: HostContext, address: str, *words: str) -> str:
     """
     refused = f"`nvidia-smi -i {address} {' '.join(words)}` failed"
     try:
-        output = await driver.smi(context, address, *words)
+        output = await userspace.smi(context, address, *words)
     except ProgramFailedError as error:
         cause = _without_stock_lines(error.output)
         raise RefusedError(f"{refused}: {cause}" if cause else str(error)) from error
@@ -65,7 +65,7 @@ async def _set(context: HostContext, address: str, field: str, wanted: str, *wor
 
 
 async def _query(context: HostContext, address: str, field: str) -> str:
-    output = await driver.smi(context, address, f"--query-gpu={field}", "--format=csv,noheader")
+    output = await userspace.smi(context, address, f"--query-gpu={field}", "--format=csv,noheader")
     return _without_stock_lines(output).upper()
 
 

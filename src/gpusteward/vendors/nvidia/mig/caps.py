@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from gpusteward.host.base import Host
 from gpusteward.host.devices import character_majors, is_node
-from gpusteward.vendors.nvidia import kernel, permissions
-from gpusteward.vendors.nvidia.driver import Driver
+from gpusteward.vendors.nvidia import permissions, procfs
+from gpusteward.vendors.nvidia.userspace import Driver
 from gpusteward.vendors.types import DeviceNode
 
 NODES = "/dev/nvidia-caps/"
@@ -45,7 +45,7 @@ def stamps(host: Host, addresses: Iterable[str]) -> dict[str, str]:
     divided = {minor: found for minor in minors(host) if (found := of_instances(host, minor))}
     if not divided:
         return {}
-    own = ((address, kernel.describe(host, address).minor) for address in addresses)
+    own = ((address, procfs.describe(host, address).minor) for address in addresses)
     return {address: " ".join(divided[minor]) for address, minor in own if minor in divided}
 
 

@@ -10,8 +10,8 @@ from gpusteward.host.base import HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.holders import Process, holders
 from gpusteward.host.native import Request, Result, Task, TaskError, View
-from gpusteward.vendors.nvidia import devfiles, driver, handover, kernel, nvml, smi
-from gpusteward.vendors.nvidia.mig import caps, devices
+from gpusteward.vendors.nvidia import device_nodes, handover, nvml, procfs, smi, userspace
+from gpusteward.vendors.nvidia.mig import caps, discovery
 from gpusteward.vendors.nvidia.mig.query import MigReport
 from gpusteward.vendors.types import DEADLINE, HostContext
 
@@ -30,7 +30,7 @@ class Handle:
     @property
     def minor(self) -> int:
         """A reset can change it."""
-        minor = kernel.describe(self.context.host, self.address).minor
+        minor = procfs.describe(self.context.host, self.address).minor
         if minor is None:
             raise HostError(f"the nvidia module does not hold {self.address}")
         return minor
@@ -46,11 +46,11 @@ class Handle:
 
     async def read(self) -> tuple[MigReport, tuple[MigProfile, ...]]:
         """Return the instances and the profiles of a GPU that is in MIG mode."""
-        await devfiles.make_capabilities(self.context, self.minor)
+        await device_nodes.make_capabilities(self.context, self.minor)
         answer, report = await self._ask()
         if report.failure:
             raise HostError(f"NVML lists no MIG instances: {report.failure}")
-        return report, devices.table_of(answer, self.function.device_id or 0)
+        return report, discovery.table_of(answer, self.function.device_id or 0)
 
     async def run(
         self, task: Task[Request, Result], request: Request, more_nodes: Mapping[str, str] = {}
@@ -81,8 +81,8 @@ class Handle:
         return "a kernel module such as nvidia_drm" + (daemons and f", or the driver's {daemons}")
 
     def _holders(self, capabilities: Iterable[str] | None) -> list[Process]:
-        host, found = self.context.host, driver.find_driver(self.context)
-        nodes = [driver.gpu_node(found, character_majors(host), self.minor)]
+        host, found = self.context.host, userspace.find_driver(self.context)
+        nodes = [userspace.gpu_node(found, character_majors(host), self.minor)]
         if capabilities is not None:
             nodes = list(caps.nodes(host, found, capabilities).values())
         return holders(host, [node.numbers for node in nodes if node.numbers])
@@ -97,7 +97,7 @@ class Handle:
         return answer, answer.mig
 
     def _view(self, more_nodes: Mapping[str, str]) -> View:
-        host, found, minor = self.context.host, driver.find_driver(self.context), self.minor
+        host, found, minor = self.context.host, userspace.find_driver(self.context), self.minor
         own = ("/dev/nvidiactl", f"/dev/nvidia{minor}")
         nodes = {path: found.dev_root + path for path in own} | caps.in_view(host, found, [minor])
-        return View({**nodes, **more_nodes}, driver.shared_access(host, found).view().libraries)
+        return View({**nodes, **more_nodes}, userspace.shared_access(host, found).view().libraries)

@@ -12,7 +12,7 @@ from gpusteward.host import records
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import boot_id
 from gpusteward.host.holders import some_are_hidden
-from gpusteward.vendors.nvidia import reset, smi
+from gpusteward.vendors.nvidia import gpu_reset, smi
 from gpusteward.vendors.nvidia.mig.handle import Handle
 
 _NEEDS_REBOOT = "/run/gpusteward/mig-needs-reboot"  # a file for each GPU: the boot, and why
@@ -30,14 +30,14 @@ async def set_mode(gpu: Handle, *, on: bool) -> None:
     _note(gpu, "")
     if await _request(gpu, on):
         return None
-    async with reset.let_go(gpu.context, [gpu.function]):
+    async with gpu_reset.persistence_suspended(gpu.context, [gpu.function]):
         for pause in _PAUSES:
-            with contextlib.suppress(reset.InUseError):
+            with contextlib.suppress(gpu_reset.InUseError):
                 return await _activate(gpu, on)
             await asyncio.sleep(pause)
         try:
             await _activate(gpu, on)
-        except reset.InUseError as error:
+        except gpu_reset.InUseError as error:
             who = await asyncio.to_thread(gpu.other_users)
             # Where processes are hidden from us, one of them may be the user.
             if some_are_hidden(gpu.context.host) or not await gpu.keeps_mode():
@@ -55,7 +55,7 @@ async def _request(gpu: Handle, on: bool) -> bool:
     now = await gpu.mode()
     coming = now.enabled != now.pending
     # A GPU that is in use may not even take the request, until persistence has been ended.
-    if coming != on and (now.pending or not reset.IN_USE.search(said)):
+    if coming != on and (now.pending or not gpu_reset.IN_USE.search(said)):
         raise HostError(f"the GPU refuses to turn MIG mode {_word(on)}: {said}")
     return now.enabled == on
 
@@ -71,12 +71,12 @@ async def _activate(gpu: Handle, on: bool) -> None:
         raise HostError(f"MIG mode cannot be turned {_word(on)} while the GPU is in use by {who}")
     reason = "a reset of the GPU had no effect"
     try:
-        await reset.trigger(gpu.context, [gpu.function])
-    except reset.InUseError as error:
+        await gpu_reset.trigger(gpu.context, [gpu.function])
+    except gpu_reset.InUseError as error:
         if users := await asyncio.to_thread(gpu.users):
             raise HostError(_in_use(on, users)) from error
         raise
-    except reset.NeedsPeersError as error:
+    except gpu_reset.NeedsPeersError as error:
         raise HostError(f"{_pending(on)} and needs a reset, but {error}") from error
     except HostError as error:
         reason = str(error)

@@ -13,7 +13,7 @@ from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import unchecked
-from gpusteward.vendors.nvidia.mig import build, mode
+from gpusteward.vendors.nvidia.mig import apply, mode
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.work import work_for
 from gpusteward.vendors.types import DiscoveredGpu, Discovery, HostContext
@@ -41,7 +41,7 @@ async def finish(context: HostContext, address: str) -> None:
     try:
         await mode.set_mode(handle := Handle(context, address), on=True)
         if layout:
-            await build.rebuild(handle, lambda report, _: work_for(report.instances, layout))
+            await apply.rebuild(handle, lambda report, _: work_for(report.instances, layout))
     except HostError:
         forget(context.host, address)
         raise

@@ -12,8 +12,8 @@ from gpusteward.host.native import ProgramResult, TaskError, View
 from gpusteward.vendors.common import tools
 from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
-from gpusteward.vendors.nvidia import driver, layout, visible
-from gpusteward.vendors.nvidia.mig.devices import PROFILE
+from gpusteward.vendors.nvidia import enumerator, layout, userspace
+from gpusteward.vendors.nvidia.mig.discovery import PROFILE
 from gpusteward.vendors.types import DEADLINE, ContainerEdits, Device, DiscoveredGpu, HostContext
 
 # Every driver since 450 has these. The name comes last, since it could hold a comma.
@@ -34,7 +34,7 @@ class NvidiaSmi(Tool):
 
     def __init__(self, context: HostContext) -> None:
         super().__init__(
-            context, layout.find_program(context.host, driver.find_driver(context), self.name)
+            context, layout.find_program(context.host, userspace.find_driver(context), self.name)
         )
 
     def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
@@ -90,7 +90,7 @@ class NvidiaSmi(Tool):
         command = " ".join((self.name, *arguments))
         if view:
             command += f" # with only {' '.join(view.nodes)}"
-        view = view or await asyncio.to_thread(visible.whole_view, self.context)
+        view = view or await asyncio.to_thread(enumerator.whole_view, self.context)
         try:
             result = await self.context.host.execute_in(view, [self.path, *arguments], DEADLINE)
         except TaskError as error:

@@ -7,8 +7,8 @@ from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.host import modules
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors.abilities import Installation
-from gpusteward.vendors.nvidia import driver, hooks, rdma, vgpu_manager
-from gpusteward.vendors.nvidia.driver import Driver
+from gpusteward.vendors.nvidia import hooks, rdma, userspace, vgpu_manager
+from gpusteward.vendors.nvidia.userspace import Driver
 from gpusteward.vendors.types import HostContext
 
 _VALIDATIONS = "/run/nvidia/validations"
@@ -21,7 +21,7 @@ NOTICES = (_DRIVER_READY, _TOOLKIT_READY, _MANAGER_READY, _HOST_MANAGER_READY)
 # What a driver container writes, and leaves behind if it is killed.
 _DAEMONS_STATUS = f"{_VALIDATIONS}/.driver-daemons-status"
 _PROBE_PASSED = f"{_VALIDATIONS}/.driver-ctr-ready"
-_FILES = (driver.PID_FILE, _DAEMONS_STATUS, _PROBE_PASSED)
+_FILES = (userspace.PID_FILE, _DAEMONS_STATUS, _PROBE_PASSED)
 _VGPU_PID_FILE = "/run/nvidia/nvidia-vgpu-manager.pid"
 # It outlives a clean stop too, where it is in nobody's way: it only counts with the module loaded.
 _STATE_FILE = "/run/nvidia/nvidia-driver.state"
@@ -30,14 +30,14 @@ _MANAGER_PID_FILE = "/var/run/nvidia-vgpu-mgr/nvidia-vgpu-mgr.pid"  # under its 
 # Each comes before those that it depends on.
 _MODULES = (
     *("nvidia_drm", "nvidia_modeset", "nvidia_uvm", "nvidia_peermem", "nvidia_fs", "gdrdrv"),
-    *(driver.VGPU_MODULE, "nvidia", "nouveau", "nova", "nova_core"),
+    *(userspace.VGPU_MODULE, "nvidia", "nouveau", "nova", "nova_core"),
 )
 
 
 def installation(context: HostContext) -> Installation:
-    host, found = context.host, driver.find_driver(context)
-    on_host = bool(found.folder) and not driver.from_container(host, found)
-    known = Installation(version=driver.module_version(host))
+    host, found = context.host, userspace.find_driver(context)
+    on_host = bool(found.folder) and not userspace.from_container(host, found)
+    known = Installation(version=userspace.module_version(host))
     if not on_host:
         digest = (host.text(_STATE_FILE) or "") if modules.loaded(host, "nvidia") else ""
         known = replace(
@@ -45,9 +45,9 @@ def installation(context: HostContext) -> Installation:
         )
     if not found.folder:
         return known
-    root, env = driver.program_setting(host, found)
-    vgpu = driver.serves_vgpus(host, found)
-    ready = modules.loaded(host, driver.VGPU_MODULE if vgpu else "nvidia") and (
+    root, env = userspace.program_setting(host, found)
+    vgpu = userspace.serves_vgpus(host, found)
+    ready = modules.loaded(host, userspace.VGPU_MODULE if vgpu else "nvidia") and (
         on_host or _container_serves(host, found, vgpu=vgpu)
     )
     return replace(
@@ -71,7 +71,7 @@ def container_run(host: Host, found: Driver) -> Hashable:
     lines = (line.split(" ") for line in (host.text("/proc/1/mountinfo") or "").splitlines())
     # Its id and device, and the options, which name the container's own layer.
     mounts = tuple((each[0], each[2], each[-1]) for each in lines if each[4:5] == [root])
-    return mounts, host.text(driver.PID_FILE), host.text(_VGPU_PID_FILE)
+    return mounts, host.text(userspace.PID_FILE), host.text(_VGPU_PID_FILE)
 
 
 async def clear(context: HostContext) -> None:
@@ -103,13 +103,13 @@ def _container_serves(host: Host, found: Driver, *, vgpu: bool) -> bool:
         pid = _manager_pid(host, found)
         return bool(pid) and not vgpu_manager.is_starting(host, pid)
     started = host.text(_DAEMONS_STATUS) in (None, "Ready")  # older images write no status
-    names = ("nvidia-driver", driver.PERSISTENCE_DAEMON)
-    return started and bool(_find_process(host, driver.PID_FILE, *names))
+    names = ("nvidia-driver", userspace.PERSISTENCE_DAEMON)
+    return started and bool(_find_process(host, userspace.PID_FILE, *names))
 
 
 def manager_is_starting(host: Host, found: Driver) -> bool:
     """Whether a vGPU manager's container has yet to enable its VFs. No GPU may be opened then."""
-    pid = _manager_pid(host, found) if driver.from_container(host, found) else ""
+    pid = _manager_pid(host, found) if userspace.from_container(host, found) else ""
     return bool(pid) and vgpu_manager.is_starting(host, pid)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.vendors.common import vm_devices
-from gpusteward.vendors.nvidia import boards
+from gpusteward.vendors.nvidia import products
 from gpusteward.vendors.nvidia.nvml import VgpuType
 from gpusteward.vendors.types import Device, VfioDevice
 
@@ -84,7 +84,7 @@ def device(host: Host, instance: Instance, name: str) -> Device:
         selector = vm_devices.pci_selector(pci.read_function(host, instance.address))
     return Device(
         id=instance.address,
-        resource=boards.resource("_".join(name.split())),
+        resource=products.resource("_".join(name.split())),
         edits=vm_devices.access(host, [instance.folder]),
         vfio=VfioDevice(instance.address, selector, instance.mediated, short_name(name)),
     )

@@ -8,9 +8,9 @@ from typing import Any
 from gpusteward.host.native import Native, View
 from gpusteward.vendors import types
 from gpusteward.vendors.common.telemetry import MIB, Measured, Reading, Series
-from gpusteward.vendors.nvidia import driver
+from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.nvidia.mig import caps
-from gpusteward.vendors.nvidia.mig.devices import PROFILE
+from gpusteward.vendors.nvidia.mig.discovery import PROFILE
 from gpusteward.vendors.nvidia.nvml import handle_of
 from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
@@ -45,8 +45,8 @@ async def sample(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> dict[st
 
 def _view(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> View:
     """NVML opens every GPU that it can see, so it is shown only these."""
-    found = driver.find_driver(context)
-    shared = driver.shared_access(context.host, found).view()
+    found = userspace.find_driver(context)
+    shared = userspace.shared_access(context.host, found).view()
     nodes = {path: source for path, source in shared.nodes.items() if path == "/dev/nvidiactl"}
     nodes |= {node.path: node.source for gpu in gpus for node in gpu.nodes}
     divided = (node for gpu in gpus if gpu.slices for node in gpu.nodes[:1])
@@ -59,7 +59,7 @@ def read(native: Native, request: dict[str, list[str]]) -> dict[str, Reading]:
     """The task. It takes each GPU's address, with the UUIDs of its MIG devices."""
     import pynvml as nvml
 
-    nvml.nvmlLib = native.load(driver.NVML)
+    nvml.nvmlLib = native.load(userspace.NVML)
     nvml.nvmlInit()
     found = {}
     for address, instances in request.items():

@@ -27,7 +27,9 @@ class NeedsPeersError(HostError):
 
 
 @contextlib.asynccontextmanager
-async def let_go(context: HostContext, functions: Sequence[pci.Function]) -> AsyncIterator[None]:
+async def persistence_suspended(
+    context: HostContext, functions: Sequence[pci.Function]
+) -> AsyncIterator[None]:
     """End persistence, which keeps a GPU open. Afterwards restore it, whatever happened.
 
     It is recorded on the host first, for the next agent if this one dies meanwhile.
@@ -50,7 +52,7 @@ async def let_go(context: HostContext, functions: Sequence[pci.Function]) -> Asy
 
 
 async def restore_persistence(context: HostContext, function: pci.Function) -> None:
-    """Undo `let_go` for a GPU, if that is still to be done. It is tried once."""
+    """Undo `persistence_suspended` for a GPU, if that is still to be done. It is tried once."""
     if (legacy := _recorded_persistence(context, function)) is None:
         return
     with contextlib.suppress(HostError):  # the next survey tells if nodes are missing
@@ -77,7 +79,7 @@ def check_possible(functions: Sequence[pci.Function]) -> None:
 
 
 async def trigger(context: HostContext, functions: Sequence[pci.Function]) -> None:
-    """Reset these GPUs together, inside `let_go`."""
+    """Reset these GPUs together, inside `persistence_suspended`."""
     check_possible(functions)
     try:
         await smi.change(context, ",".join(each.address for each in functions), "-r")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors, is_node
-from gpusteward.vendors.nvidia import driver, kernel, permissions
+from gpusteward.vendors.nvidia import permissions, procfs, userspace
 from gpusteward.vendors.nvidia.mig import caps
 from gpusteward.vendors.nvidia.permissions import Permissions
 from gpusteward.vendors.types import DEADLINE, DeviceNode, HostContext
@@ -23,7 +23,7 @@ async def make_capabilities(context: HostContext, minor: int) -> bool:
 
     Whoever then needs a node that could not be made says so.
     """
-    host, found = context.host, driver.find_driver(context)
+    host, found = context.host, userspace.find_driver(context)
     missing = {
         path: node
         for path, node in caps.nodes(host, found, caps.needed(host, [minor])).items()
@@ -31,10 +31,10 @@ async def make_capabilities(context: HostContext, minor: int) -> bool:
     }
     wanted = {node: permissions.read(host, path) for path, node in missing.items()}
     # For a user who is not root, the driver's setuid program makes them.
-    if await _put(host, wanted) and driver.has_program(host, found, "nvidia-modprobe"):
+    if await _put(host, wanted) and userspace.has_program(host, found, "nvidia-modprobe"):
         with contextlib.suppress(HostError):
             arguments = (word for path in missing for word in ("-f", path))
-            await driver.run(context, "nvidia-modprobe", *arguments)
+            await userspace.run(context, "nvidia-modprobe", *arguments)
     return bool(missing)
 
 
@@ -46,7 +46,7 @@ async def make_future_capabilities(context: HostContext, minor: int) -> dict[str
     """
     host = context.host
     nodes = await asyncio.to_thread(
-        caps.of_future_instances, host, driver.find_driver(context), minor
+        caps.of_future_instances, host, userspace.find_driver(context), minor
     )
     wrong = [node for node in nodes if node.numbers and not _is_right(host, node)]
     if complaints := await _put(host, dict.fromkeys(wrong, Permissions(caps.ACCESS_MODE))):
@@ -75,7 +75,7 @@ async def _put(host: Host, nodes: Mapping[DeviceNode, Permissions]) -> list[str]
     return complaints
 
 
-def link(host: Host, nodes: Iterable[DeviceNode], *, write: bool) -> list[str]:
+def dev_char_links(host: Host, nodes: Iterable[DeviceNode], *, write: bool) -> list[str]:
     """systemd allows a container's devices by these names, and drops the rest when it reloads."""
     complaints = []
     ours = {node.numbers: node for node in nodes if node.path.startswith("/dev/nvidia")}
@@ -107,14 +107,14 @@ def _leads_to(host: Host, path: str, target: str, node: DeviceNode) -> bool:
 
 
 def _wrong(context: HostContext, addresses: Sequence[str]) -> dict[DeviceNode, Permissions]:
-    host, found = context.host, driver.find_driver(context)
+    host, found = context.host, userspace.find_driver(context)
     majors, usual = character_majors(host), permissions.read(host)
-    described = (kernel.describe(host, address).minor for address in addresses)
+    described = (procfs.describe(host, address).minor for address in addresses)
     minors = [minor for minor in described if minor is not None]
-    wanted = {driver.gpu_node(found, majors, minor, usual.least): usual for minor in minors}
-    for node in driver.control_nodes(host, found):
+    wanted = {userspace.gpu_node(found, majors, minor, usual.least): usual for minor in minors}
+    for node in userspace.control_nodes(host, found):
         # NVIDIA's own programs make UVM's nodes alike under any parameters.
-        wanted[node] = Permissions() if node.key in driver.UVM_NODES else usual
+        wanted[node] = Permissions() if node.key in userspace.UVM_NODES else usual
     divided = [minor for minor in minors if caps.of_instances(host, minor)]
     for path, node in caps.nodes(
         host, found, caps.needed(host, divided) if divided else ()

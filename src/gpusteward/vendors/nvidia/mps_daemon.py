@@ -18,8 +18,8 @@ from gpusteward.vendors.nvidia.mps import Order, Report
 
 log = logging.getLogger(__name__)
 
-POLL = 0.5
-BEAT = 2.0
+POLL_INTERVAL = 0.5
+HEARTBEAT_INTERVAL = 2.0
 _PATIENCE = 5.0  # with a command, and with a daemon that is starting or told to quit
 _LONGEST_RETRY = 10.0  # less than mps.SILENCE
 _LOGS = "/tmp/nvidia-log"
@@ -50,7 +50,7 @@ async def supervise(host: Host, launcher: Launcher, *, multi_user: bool) -> None
             for stem in orders.keys() - running.keys():
                 daemon = _Daemon(host, launcher, stem, orders[stem], multi_user)
                 running[stem] = orders[stem], group.create_task(daemon.keep())
-            await asyncio.sleep(POLL)
+            await asyncio.sleep(POLL_INTERVAL)
 
 
 def _agrees(answer: str, value: str) -> bool:
@@ -88,7 +88,7 @@ class _Daemon:
                 except HostError as error:
                     failures = failures + 1 if self._problem else 1
                     self._report(f"its MPS control daemon is down: {error}")
-                await asyncio.sleep(RetryPolicy(POLL, _LONGEST_RETRY).delay(failures))
+                await asyncio.sleep(RetryPolicy(POLL_INTERVAL, _LONGEST_RETRY).delay(failures))
         finally:
             self._leave()
 
@@ -101,7 +101,7 @@ class _Daemon:
             while not process.done():
                 # One that is slow is left alone: its clients work on without it.
                 self._report(await self._complaint())
-                await asyncio.wait([process], timeout=BEAT)
+                await asyncio.wait([process], timeout=HEARTBEAT_INTERVAL)
         finally:
             await self._end(process)
         process.result()
@@ -114,7 +114,7 @@ class _Daemon:
                 return
             if time.monotonic() > deadline:
                 raise HostError(complaint)
-            await asyncio.wait([process], timeout=POLL / 5)
+            await asyncio.wait([process], timeout=POLL_INTERVAL / 5)
         for setting in self._order.settings:
             await self._apply(setting)
         # A server keeps the limits that it began with, and a running pod can start one at any time.

@@ -14,9 +14,9 @@ from gpusteward.host.base import Host, HostError
 from gpusteward.host.native import Native, TaskError, View
 from gpusteward.vendors import reasons, types
 from gpusteward.vendors.check_result import CheckResult, unchecked
-from gpusteward.vendors.nvidia import driver, kernel
+from gpusteward.vendors.nvidia import procfs, userspace
 from gpusteward.vendors.nvidia.mig import caps, profiles
-from gpusteward.vendors.nvidia.mig.devices import PROFILE
+from gpusteward.vendors.nvidia.mig.discovery import PROFILE
 from gpusteward.vendors.types import (
     ContainerEdits,
     Device,
@@ -86,15 +86,15 @@ async def unprivileged(context: HostContext, discovery: Discovery) -> Discovery:
 
 
 def nodes_of(context: HostContext, function: pci.Function) -> tuple[DeviceNode, ...]:
-    minor = kernel.describe(context.host, function.address).minor
-    return () if minor is None else (driver.gpu_node(driver.find_driver(context), {}, minor),)
+    minor = procfs.describe(context.host, function.address).minor
+    return () if minor is None else (userspace.gpu_node(userspace.find_driver(context), {}, minor),)
 
 
 def explain_node(node: DeviceNode, verdict: CheckResult) -> CheckResult:
     """The kernel makes none of these nodes. The first program that needs one does."""
     if verdict.reason != reasons.NODE_MISSING or not node.path.startswith("/dev/nvidia"):
         return verdict
-    is_uvm = node.key in driver.UVM_NODES
+    is_uvm = node.key in userspace.UVM_NODES
     if is_uvm and node.numbers is None:
         message = (
             "nvidia_uvm is not loaded, as is usual until the first CUDA program has run; "
@@ -107,9 +107,9 @@ def explain_node(node: DeviceNode, verdict: CheckResult) -> CheckResult:
 
 def whole_view(context: HostContext) -> View:
     """Return the driver's libraries and every node of its own that exists."""
-    host, found = context.host, driver.find_driver(context)
+    host, found = context.host, userspace.find_driver(context)
     paths = _node_paths(host, found.dev_root)
-    libraries = driver.shared_access(host, found).view().libraries
+    libraries = userspace.shared_access(host, found).view().libraries
     return View({path: found.dev_root + path for path in paths}, libraries)
 
 
@@ -129,7 +129,7 @@ def _hides_instances(gpu: DiscoveredGpu) -> bool:
 def _with_mig_devices(
     context: HostContext, gpu: DiscoveredGpu, visible: VisibleGpu
 ) -> DiscoveredGpu:
-    found, devices = driver.find_driver(context), []
+    found, devices = userspace.find_driver(context), []
     for device in visible.mig_devices:
         ids = visible.minor, device.instance_id
         needed = caps.path(*ids), caps.path(*ids, device.compute_id)
@@ -151,8 +151,10 @@ def _with_mig_devices(
 
 async def _ask_nvml(context: HostContext) -> list[VisibleGpu]:
     view = await asyncio.to_thread(whole_view, context)
-    if driver.NVML not in view.libraries:
-        raise HostError(driver.missing_library(context, driver.find_driver(context), driver.NVML))
+    if userspace.NVML not in view.libraries:
+        raise HostError(
+            userspace.missing_library(context, userspace.find_driver(context), userspace.NVML)
+        )
     try:
         listing = await context.host.run(list_gpus, None, view, types.DEADLINE)
     except TaskError as error:
@@ -167,7 +169,7 @@ def list_gpus(native: Native, request: None) -> Listing:
     import pynvml as nvml
 
     try:
-        nvml.nvmlLib = native.load(driver.NVML)
+        nvml.nvmlLib = native.load(userspace.NVML)
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
     except (OSError, nvml.NVMLError) as error:

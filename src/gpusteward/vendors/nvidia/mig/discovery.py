@@ -10,11 +10,11 @@ from gpusteward.api.mig import MigProfile, MigStatus
 from gpusteward.host.base import Host
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
-from gpusteward.vendors.nvidia.driver import Driver
 from gpusteward.vendors.nvidia.mig import caps, profiles, shapes
 from gpusteward.vendors.nvidia.mig.query import MigReport
 from gpusteward.vendors.nvidia.mig.work import slices_of
 from gpusteward.vendors.nvidia.nvml import NvmlGpu
+from gpusteward.vendors.nvidia.userspace import Driver
 from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu
 
 PROFILE = "profile"  # the trait that marks an instance; the others are labels

@@ -7,7 +7,7 @@ from gpusteward.api.change import Step
 from gpusteward.api.layout import Slice
 from gpusteward.api.mig import MigProfile
 from gpusteward.host.base import HostError
-from gpusteward.vendors.nvidia import devfiles
+from gpusteward.vendors.nvidia import device_nodes
 from gpusteward.vendors.nvidia.mig import caps, placement, profiles, task
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.mode import set_mode
@@ -16,7 +16,7 @@ from gpusteward.vendors.nvidia.mig.work import Work, work_for
 from gpusteward.vendors.types import HostContext
 
 # An instance stays in use for a moment after its last process has ended.
-_PAUSES = (0.1, 0.3, 1.0)
+_RETRY_DELAYS = (0.1, 0.3, 1.0)
 
 Chooser = Callable[[MigReport, Sequence[MigProfile]], Work]
 
@@ -65,17 +65,17 @@ def solved(table: Sequence[MigProfile], wanted: Mapping[str, int]) -> placement.
 
 
 async def rebuild(gpu: Handle, choose: Chooser) -> None:
-    for pause in (*_PAUSES, None):
+    for pause in (*_RETRY_DELAYS, None):
         report, table = await gpu.read()
         work = choose(report, table)
         if work == Work():
             return
         future: dict[str, str] = {}
         if any(creation.instance is None for creation in work.creations):
-            future = await devfiles.make_future_capabilities(gpu.context, gpu.minor)
+            future = await device_nodes.make_future_capabilities(gpu.context, gpu.minor)
         order = task.Order(gpu.address, report.profile_ids, work)
         outcome = await gpu.run(task.carry_out, order, future)
-        await devfiles.make_capabilities(gpu.context, gpu.minor)
+        await device_nodes.make_capabilities(gpu.context, gpu.minor)
         if not outcome.failure:
             return
         if not outcome.in_use:

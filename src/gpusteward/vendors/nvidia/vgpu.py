@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from gpusteward.api.mig import MigProfile, MigStatus
 from gpusteward.host import pci, sriov
 from gpusteward.host.base import Host, HostError
-from gpusteward.vendors.nvidia import driver, handover, sizing, sriov_manage, vgpus
-from gpusteward.vendors.nvidia.mig import backing, build
+from gpusteward.vendors.nvidia import handover, sizing, sriov_manage, userspace, vgpu_sysfs
+from gpusteward.vendors.nvidia.mig import apply, backing
 from gpusteward.vendors.nvidia.mig.handle import Handle
 from gpusteward.vendors.nvidia.mig.mode import set_mode
 from gpusteward.vendors.nvidia.mig.query import MigReport
 from gpusteward.vendors.nvidia.mig.work import Work, slices_of, work_for
 from gpusteward.vendors.nvidia.nvml import VgpuType
-from gpusteward.vendors.nvidia.vgpus import Instance
+from gpusteward.vendors.nvidia.vgpu_sysfs import Instance
 from gpusteward.vendors.types import HostContext
 
 _UUIDS = uuid.uuid5(uuid.NAMESPACE_DNS, "gpusteward.io")
@@ -42,11 +42,11 @@ async def set_vgpus(
     types: Sequence[VgpuType],
     mig: MigStatus,
 ) -> None:
-    host, gpu, capacities = context.host, Handle(context, address), vgpus.capacities(types)
+    host, gpu, capacities = context.host, Handle(context, address), vgpu_sysfs.capacities(types)
     if reason := _refusal(counts, capacities, mig):
-        raise HostError(f"{address} cannot have {vgpus.spell(counts)}: {reason}")
+        raise HostError(f"{address} cannot have {vgpu_sysfs.spell(counts)}: {reason}")
     existing = await asyncio.to_thread(_instances, host, address)
-    names = [vgpus.short_name(vgpus.full_name(host, each, types)) for each in existing]
+    names = [vgpu_sysfs.short_name(vgpu_sysfs.full_name(host, each, types)) for each in existing]
     backed = any(map(backing.is_backed, counts))
     needed = backing.instances_for(counts, capacities, mig.profiles) if backed else {}
     # Nothing tells which instance a vGPU is on, so either all of them stay or none does.
@@ -61,7 +61,7 @@ async def set_vgpus(
     if backed:
         await _back(gpu, needed, in_use=bool(existing) and not afresh)
     elif mig.enabled:
-        await build.empty(gpu)
+        await apply.empty(gpu)
         await gpu.change("-mig", "0")  # now: once the VFs are gone, nothing may ask for it again
         await _set_vfs(context, address, 0)
         await set_mode(gpu, on=False)
@@ -101,22 +101,22 @@ async def _back(gpu: Handle, needed: Mapping[str, int], *, in_use: bool) -> None
 
     def choose(report: MigReport, table: Sequence[MigProfile]) -> Work:
         if not in_use:
-            return work_for(report.instances, build.solved(table, needed))
+            return work_for(report.instances, apply.solved(table, needed))
         layout = backing.around(slices_of(report), needed, table) or ()
         return work_for((), [each for each in layout if not each.device])
 
-    await build.rebuild(gpu, choose)
+    await apply.rebuild(gpu, choose)
 
 
 def _instances(host: Host, address: str) -> list[Instance]:
-    return vgpus.instances(host, [address])[address]
+    return vgpu_sysfs.instances(host, [address])[address]
 
 
 async def _remove(host: Host, instance: Instance) -> None:
     if instance.mediated:
         await host.set(f"{instance.folder}/remove", "1")
     else:
-        await host.set(vgpus.type_attribute(instance.address), "0")
+        await host.set(vgpu_sysfs.type_attribute(instance.address), "0")
 
 
 async def _create(host: Host, address: str, name: str) -> None:
@@ -138,11 +138,13 @@ def _rooms(host: Host, address: str) -> Iterator[_Room]:
     for parent in (address, *free):
         listing = host.text(f"{pci.DEVICES}/{parent}/nvidia/creatable_vgpu_types") or ""
         for type_id, name in re.findall(r"^ *(\d+)\s*: (.*\S)", listing, re.MULTILINE):
-            yield _Room(vgpus.short_name(name), vgpus.type_attribute(parent), type_id)
+            yield _Room(vgpu_sysfs.short_name(name), vgpu_sysfs.type_attribute(parent), type_id)
         types = f"{pci.DEVICES}/{parent}/mdev_supported_types"
         for folder in (f"{types}/{each}" for each in host.names(types)):
             if host.number(f"{folder}/available_instances"):
-                yield _Room(vgpus.short_name(host.text(f"{folder}/name") or ""), f"{folder}/create")
+                yield _Room(
+                    vgpu_sysfs.short_name(host.text(f"{folder}/name") or ""), f"{folder}/create"
+                )
 
 
 async def _enable_vfs(context: HostContext, address: str) -> None:
@@ -161,7 +163,7 @@ async def _await_types(context: HostContext, address: str) -> None:
     if await asyncio.to_thread(offers_types):
         return
     with contextlib.suppress(HostError):  # it tells the driver the types, and ends
-        await driver.run(context, "nvidia-vgpud")
+        await userspace.run(context, "nvidia-vgpud")
     try:
         async with asyncio.timeout(_TYPES_PATIENCE):
             while not await asyncio.to_thread(offers_types):
