@@ -5,7 +5,7 @@ import contextlib
 import threading
 from ctypes import byref, c_size_t, c_uint64
 
-from gpusteward.cli import supervise
+from gpusteward.cli.commands import supervise
 from gpusteward.vendors.nvidia import mps_daemon
 from gpusteward_lab.hardware import mps
 from gpusteward_lab.hardware.host import SimulatedHost, run_process

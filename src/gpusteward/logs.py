@@ -21,7 +21,7 @@ _subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingP
 
 
 @contextlib.contextmanager
-def about(**fields: str) -> Iterator[None]:
+def with_fields(**fields: str) -> Iterator[None]:
     """Add these fields to each line that this task, or one that it starts, logs meanwhile."""
     token = _subject.set({**_subject.get(), **fields})
     try:

@@ -19,9 +19,9 @@ from rich.console import Console
 from gpusteward.api import names
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH
 from gpusteward.cli import output
+from gpusteward.cli.commands.status import read_summaries
 from gpusteward.cli.output import BAD, GOOD, table, text
-from gpusteward.cli.status import read_summaries
-from gpusteward.cli.summary import NodeSummary, render
+from gpusteward.cli.render.nodes import NodeSummary, render_nodes
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
 from gpusteward_lab.cluster.settling import condition
@@ -54,7 +54,7 @@ class _Stage:
 
     def show_status(self) -> None:
         self.console.print(text("$ gpusteward status", "dim"))
-        self.console.print(render(self.summaries(), each_gpu=False))
+        self.console.print(render_nodes(self.summaries(), each_gpu=False))
 
 
 def _offer(stage: _Stage) -> None:

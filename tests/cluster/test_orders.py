@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 from gpusteward.api import names
 from gpusteward.api.health import Repairs
 from gpusteward.api.node import GPUNode, GPUStatus, NodeStatus, Verdict
-from gpusteward.cli import orders
+from gpusteward.cli import maintenance
 from gpusteward.cli.app import build
-from gpusteward.cli.maintain import annotate
+from gpusteward.cli.commands.maintenance import annotate
 from gpusteward.controller.records import node_record
 from gpusteward.kube.api import MERGE
 from gpusteward.kube.kinds import GPU_NODE, NODE
@@ -190,5 +190,5 @@ async def test_an_entry_that_is_written_between_reading_and_writing_is_kept(scen
         return found
 
     monkeypatch.setattr(scene.api, "get", overtaken)
-    await annotate(scene.api, scene.name, orders.Drain([FIRST, SECOND], {"GPU-aa": FIRST}))
+    await annotate(scene.api, scene.name, maintenance.Drain([FIRST, SECOND], {"GPU-aa": FIRST}))
     assert await scene.annotations() == {names.DRAIN: "GPU-bb,GPU-aa"}

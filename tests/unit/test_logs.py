@@ -19,7 +19,7 @@ async def fail():
 async def main():
 {body}
 
-with logs.about(node="a"):
+with logs.with_fields(node="a"):
     service.run(main(), "info", {format!r})
 """
 
@@ -35,7 +35,7 @@ def lines(done):
 
 def test_fields_come_from_the_process_the_task_and_the_call():
     done = run("""
-        with logs.about(reason="OffBus"):
+        with logs.with_fields(reason="OffBus"):
             log.warning("GPU %d\\nis gone", 3, extra={"pods": ("x/y",), "level": 0, "vendor": ""})
         log.info("afterwards")
         log.debug("too fine")

@@ -21,7 +21,7 @@ _STUCK = 120.0
 
 def main(argv: Sequence[str]) -> None:
     options = parse(argv)
-    with logs.about(node=options.node):
+    with logs.with_fields(node=options.node):
         service.run(_serve_in_container(options), options.log_level, options.log_format)
 
 

@@ -6,18 +6,17 @@ from typing import Annotated
 
 import typer
 
-from gpusteward.cli import (
+from gpusteward.cli import completion, host
+from gpusteward.cli.commands import (
     apply,
-    completion,
     convert,
     explain,
-    host,
     images,
     kubevirt,
-    maintain,
+    maintenance,
     plan,
-    relabel,
     rollout,
+    set_labels,
     snapshot,
     status,
 )
@@ -29,10 +28,10 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "status": status.status,
         "explain": explain.explain,
         "plan": plan.plan,
-        "set": relabel.set_labels,
-        "drain": maintain.drain,
-        "release": maintain.release,
-        "revalidate": maintain.revalidate,
+        "set": set_labels.set_labels,
+        "drain": maintenance.drain,
+        "release": maintenance.release,
+        "revalidate": maintenance.revalidate,
         "kubevirt-config": kubevirt.kubevirt_config,
     },
     "On a host, with no cluster": {

@@ -6,8 +6,8 @@ from rich.text import Text
 
 from gpusteward.api.policy import LabelExpression
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.cli.output import BAD, UNSURE, text
-from gpusteward.cli.rollout_status import HaltStatus, halt_status
+from gpusteward.cli.output import BAD, CAUTION, text
+from gpusteward.cli.render.rollout import HaltStatus, halt_status
 from gpusteward.controller.rollout.halts import holds_anything_up
 
 _MOST_HALTS = 3
@@ -25,7 +25,7 @@ class Banner:
             lines.append(text(f"Halted: {rest} more; see `gpusteward rollout status`", BAD))
         if self.observe_only:
             words = "The policy has observeOnly: GPUs are checked, but not offered or changed."
-            lines.append(text(words, UNSURE))
+            lines.append(text(words, CAUTION))
         return lines
 
 

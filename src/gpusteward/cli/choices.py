@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpusteward.cli.manifests import Manifests
+from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.formats import Format, Source, Sources
 from gpusteward.controller.configs import unknown
 
 
-def offered(file: Manifests) -> list[tuple[Format, Source]]:
+def offered(file: InputFiles) -> list[tuple[Format, Source]]:
     """Return every vendor's file, bare or in a ConfigMap."""
     wrapped = [
         (format, formats.read(format, f"ConfigMap {name}", each.data))
@@ -19,7 +19,7 @@ def offered(file: Manifests) -> list[tuple[Format, Source]]:
     return [*file.bare.items(), *wrapped]
 
 
-def labels_for(names: Sequence[str], file: Manifests) -> dict[str, str]:
+def labels_for(names: Sequence[str], file: InputFiles) -> dict[str, str]:
     """Return the labels that would ask for these configs. Raises ConfigError."""
     labels: dict[str, str] = {}
     sources = offered(file) if names else []
@@ -39,7 +39,7 @@ def labels_for(names: Sequence[str], file: Manifests) -> dict[str, str]:
     return labels
 
 
-def sources_for(labels: Mapping[str, str | None], file: Manifests) -> Sources:
+def sources_for(labels: Mapping[str, str | None], file: InputFiles) -> Sources:
     """Return the file that each of these labels chooses from. Raises ConfigError."""
     found: dict[Format, Source] = {}
     for format, source in offered(file):

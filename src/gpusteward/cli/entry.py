@@ -3,18 +3,18 @@
 import importlib
 import sys
 
-from gpusteward.cli.ending import plainly
+from gpusteward.cli.exits import without_traceback
 
 _IN_PODS = {"agent": "agent.main", "controller": "controller.main", "hook": "controller.hooks"}
 
 
 def main() -> None:
     if sys.argv[1:2] == ["gate"]:
-        from gpusteward.cli import gate
+        from gpusteward.cli.commands import gate
 
         gate.main(sys.argv[2:])
     elif sys.argv[1:2] == ["supervise"]:
-        from gpusteward.cli import supervise
+        from gpusteward.cli.commands import supervise
 
         supervise.main(sys.argv[2:])
     elif sys.argv[1:2] and sys.argv[1] in _IN_PODS:
@@ -28,7 +28,7 @@ def main() -> None:
     elif sys.argv[1:2] == ["__complete"]:
         _complete(sys.argv[2:])
     else:
-        with plainly():
+        with without_traceback():
             from gpusteward.cli.app import build
 
             build()(
@@ -42,7 +42,7 @@ def complete() -> None:
 
 
 def _complete(words: list[str]) -> None:
-    with plainly():
+    with without_traceback():
         import typer.main
 
         from gpusteward.cli import app, completion

@@ -11,7 +11,7 @@ from gpusteward.api.configs import SharingRequest
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import VGPU, Mode, Rule
 from gpusteward.cli import choices
-from gpusteward.cli.manifests import Manifests
+from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.controller.configs import with_configs
@@ -28,13 +28,13 @@ class Errand(NamedTuple):
 
 
 def errand(
-    file: Manifests, mode: Mode | None, profile: str | None, labels: Mapping[str, str]
+    file: InputFiles, mode: Mode | None, profile: str | None, labels: Mapping[str, str]
 ) -> Errand:
     """Raises ConfigError."""
     if profile is None and len(file.profiles) > 1:
         raise ConfigError(f"choose one with --profile: {', '.join(file.profiles)}")
     profile = profile or next(iter(file.profiles), "")
-    if not (profile or labels) and file != Manifests():
+    if not (profile or labels) and file != InputFiles():
         labels = _only_configs(file)
     sources = choices.sources_for(labels, file)
     purpose = DesiredConfig(mode, profile=profile, rules=file.profiles.get(profile, ()))
@@ -54,7 +54,7 @@ def errand(
     )
 
 
-def _only_configs(file: Manifests) -> dict[str, str]:
+def _only_configs(file: InputFiles) -> dict[str, str]:
     """A file with one config leaves nothing to choose."""
     if not (sources := choices.offered(file)):
         raise ConfigError(
@@ -67,7 +67,7 @@ def _only_configs(file: Manifests) -> dict[str, str]:
     return {format.label: next(iter(source.configs)) for format, source in sources}
 
 
-def _unused(file: Manifests, used: formats.Sources) -> Iterator[str]:
+def _unused(file: InputFiles, used: formats.Sources) -> Iterator[str]:
     titles = [each.title for each in file.bare.values()]
     titles += [f"ConfigMap {name}" for name in file.config_maps]
     yield from ["GPUPolicy default"] * (file.policy is not None)

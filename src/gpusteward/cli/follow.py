@@ -8,8 +8,8 @@ from typing import Any
 
 from gpusteward.api.policy import POLICY_NAME
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
-from gpusteward.cli import connection
-from gpusteward.cli.view import View
+from gpusteward.cli import cluster
+from gpusteward.cli.view import ClusterView
 from gpusteward.controller.records import node_record
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
@@ -19,7 +19,11 @@ _REDRAW = 0.1
 
 
 async def follow(
-    api: Api, view: View, chosen: Sequence[str], patience: float, is_over: Callable[[View], bool]
+    api: Api,
+    view: ClusterView,
+    chosen: Sequence[str],
+    patience: float,
+    is_over: Callable[[ClusterView], bool],
 ) -> None:
     """Show `is_over` the cluster at each change, until it says so or the time runs out.
 
@@ -32,11 +36,11 @@ async def follow(
         changed.set()
 
     nodes = Informer(api, NODE.path(), node_record, wake, only)
-    gpu_nodes = Informer(api, GPU_NODE.path(), connection.decode_gpu_node, wake, only)
-    policies = Informer(api, GPU_POLICY.path(), connection.decode_policy, wake)
-    profiles = Informer(api, GPU_PROFILE.path(), connection.decode_profile, wake)
+    gpu_nodes = Informer(api, GPU_NODE.path(), cluster.decode_gpu_node, wake, only)
+    policies = Informer(api, GPU_POLICY.path(), cluster.decode_policy, wake)
+    profiles = Informer(api, GPU_PROFILE.path(), cluster.decode_profile, wake)
 
-    def present() -> View:
+    def present() -> ClusterView:
         policy = policies.items.get(POLICY_NAME)
         rules = {name: each.spec.gpus for name, each in profiles.items.items()}
         catalog = replace(view.catalog, policy=policy.spec if policy else None, profiles=rules)
@@ -54,7 +58,7 @@ async def follow_policy(
 ) -> None:
     """Do as `follow`, for the GPUPolicy alone."""
     changed = asyncio.Event()
-    policies = Informer(api, GPU_POLICY.path(), connection.decode_policy, lambda *_: changed.set())
+    policies = Informer(api, GPU_POLICY.path(), cluster.decode_policy, lambda *_: changed.set())
     await _until(lambda: is_over(policies.items.get(POLICY_NAME)), [policies], changed, patience)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from gpusteward.cli.ending import closed_pipe
+from gpusteward.cli.exits import closed_pipe
 
 
 class Command(TyperCommand):

@@ -13,9 +13,10 @@ from gpusteward.agent.facts import Facts, gpu_statuses
 from gpusteward.agent.standalone import examine
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import HostPaths
-from gpusteward.cli import crosscheck, output, troubles
-from gpusteward.cli.gpus import gpu_table, remarks
+from gpusteward.cli import output
 from gpusteward.cli.output import Format, FormatOption, section, text
+from gpusteward.cli.render import crosscheck, health
+from gpusteward.cli.render.gpus import gpu_details, gpu_table
 from gpusteward.crosscheck.report import Report
 from gpusteward.crosscheck.run import run_cross_check
 from gpusteward.host.local import LocalHost
@@ -42,9 +43,9 @@ def inspect(
 ) -> None:
     """Show this host's GPUs and the labels that they would give it. Runs nothing on them."""
     if snapshot is None:
-        _show(asyncio.run(examine(site_at(root, driver_root), probe=False)), format, probe=False)
+        _show(asyncio.run(examine(open_host(root, driver_root), probe=False)), format, probe=False)
         return
-    saved = opened(snapshot, root, driver_root)
+    saved = open_snapshot(snapshot, root, driver_root)
     facts = asyncio.run(examine(site_of(saved), probe=False))
     _show(facts, format, probe=False, report=_saved_report(saved), past=history(saved))
 
@@ -67,8 +68,8 @@ def validate(
 ) -> None:
     """Prove this host's GPUs as the agent would. Exits with 1 if one fails, or there are none."""
     if save and not cross_check:
-        output.refuse("--save needs --cross-check; `gpusteward snapshot` saves a snapshot alone")
-    context, report = site_at(root, driver_root), None
+        output.abort("--save needs --cross-check; `gpusteward snapshot` saves a snapshot alone")
+    context, report = open_host(root, driver_root), None
     if cross_check:
         facts, report = _cross_check(context, save)
     else:
@@ -102,28 +103,28 @@ def _saved_report(saved: Snapshot) -> Report | None:
         return None
 
 
-def site_at(root: Path, driver_root: str) -> HostContext:
+def open_host(root: Path, driver_root: str) -> HostContext:
     host = LocalHost(root)
     if root.is_file():
-        output.refuse(f"{root} is a file; `inspect` and `apply --dry-run` take one as --snapshot")
+        output.abort(f"{root} is a file; `inspect` and `apply --dry-run` take one as --snapshot")
     if not (host.names("/sys") or host.find("/dev/nvidiactl")):  # a sandbox may have no /sys
-        output.refuse(
+        output.abort(
             f"{root} is not the root of a running Linux host: {root / 'sys'} holds nothing"
         )
     if not driver_root.startswith("/"):
-        output.refuse(f"--driver-root must be an absolute path, not {driver_root!r}")
+        output.abort(f"--driver-root must be an absolute path, not {driver_root!r}")
     _hush()
     return HostContext(host, driver_root)
 
 
-def opened(file: Path, root: Path, driver_root: str) -> Snapshot:
+def open_snapshot(file: Path, root: Path, driver_root: str) -> Snapshot:
     if (root, driver_root) != (Path("/"), DRIVER_ROOT):
-        output.refuse("a snapshot has roots of its own: leave out --root and --driver-root")
+        output.abort("a snapshot has roots of its own: leave out --root and --driver-root")
     _hush()
     try:
         return load(file)
     except SnapshotError as error:
-        output.refuse(str(error))
+        output.abort(str(error))
 
 
 def _hush() -> None:
@@ -154,12 +155,15 @@ def _show(
         return gpus
     console = output.console()
     if not gpus and warnings:
-        console.print("No GPU can be used here:", *section("", warnings, output.UNSURE), sep="\n")
+        console.print("No GPU can be used here:", *section("", warnings, output.CAUTION), sep="\n")
     elif not gpus:
         print("This host has no NVIDIA, AMD or Intel GPU.")
     else:
         console.print(gpu_table(gpus, no_verdict="not probed"))
-        notes = [*remarks(gpus), *(text(f"warning: {each}", output.UNSURE) for each in warnings)]
+        notes = [
+            *gpu_details(gpus),
+            *(text(f"warning: {each}", output.CAUTION) for each in warnings),
+        ]
         pairs = [] if probe else [text(f"{key}={value}") for key, value in labels.items()]
         for lines in (notes, pairs):
             if lines:
@@ -175,8 +179,8 @@ def _recollections(past: History) -> list[Text]:
     verdicts = [f"{e.device}: {e.reason}: {e.message} (since {e.since})" for e in past.verdicts]
     return [
         *section("The agent's verdicts", verdicts),
-        *section("Its latest news", troubles.latest(past.news, len(past.news))),
-        *section("Not in the snapshot", past.gaps, output.UNSURE),
+        *section("Its latest news", health.latest(past.news, len(past.news))),
+        *section("Not in the snapshot", past.gaps, output.CAUTION),
         text(""),
         text(f"This snapshot was taken at {past.taken_at}."),
     ]

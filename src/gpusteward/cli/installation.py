@@ -11,7 +11,7 @@ import msgspec
 from gpusteward.api.chart import Values
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.schema import Schema, structural
-from gpusteward.cli import manifests, output
+from gpusteward.cli import inputs, output
 from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.objects import LARGEST, is_bare, merged
@@ -32,7 +32,7 @@ class Installation:
 
 def read(paths: Iterable[str]) -> Installation:
     """Later values override earlier ones, as in Helm. Ends the command on bad input."""
-    objects, layers = manifests.Manifests(), list[Object]()
+    objects, layers = inputs.InputFiles(), list[Object]()
 
     def take(content: bytes, name: str) -> None:
         documents = parse(content, LARGEST)
@@ -40,17 +40,17 @@ def read(paths: Iterable[str]) -> Installation:
             layers.extend(documents)
             _check_names(merged({}, *documents))
         else:
-            manifests.load(content, objects, name)
+            inputs.load(content, objects, name)
 
-    manifests.read_each(paths, take)
+    inputs.read_each(paths, take)
     if not (layers or objects.policy):
         found = f", but {', '.join(objects.others[:3])}" if objects.others else ""
-        output.refuse(f"the files hold no GPUPolicy and no values of the chart{found}; {_CONVERT}")
+        output.abort(f"the files hold no GPUPolicy and no values of the chart{found}; {_CONVERT}")
     try:
         values = _conformed(merged({}, *layers))
         return Installation(_policy(values, objects.policy), _image(values), _environ(values))
     except (ConfigError, msgspec.ValidationError) as error:
-        output.refuse(f"in the chart's values, {error}")
+        output.abort(f"in the chart's values, {error}")
 
 
 @functools.cache

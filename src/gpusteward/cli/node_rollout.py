@@ -8,9 +8,9 @@ from gpusteward.api.meta import timestamp
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import Healing
 from gpusteward.api.rollout import Halt
-from gpusteward.cli.bars import some
 from gpusteward.cli.halts import count_nodes
-from gpusteward.cli.view import View
+from gpusteward.cli.render.layout_chart import some
+from gpusteward.cli.view import ClusterView
 
 
 def held_remedies(spec: NodeSpec) -> list[RemedyHold]:
@@ -32,7 +32,7 @@ def unpause(name: str) -> str:
     return f"`kubectl label node {name} {names.PAUSED}-`"
 
 
-def story(view: View, name: str) -> Iterator[str]:
+def story(view: ClusterView, name: str) -> Iterator[str]:
     """Say what the node tries, has tried or waits for."""
     gpu_node = view.gpu_nodes[name]
     spec, rollout, status = gpu_node.spec, gpu_node.spec.rollout, gpu_node.status or NodeStatus()
@@ -54,7 +54,7 @@ def story(view: View, name: str) -> Iterator[str]:
     yield from map(hold_line, held_remedies(spec))
 
 
-def ways_on(view: View, name: str) -> Iterator[str]:
+def ways_on(view: ClusterView, name: str) -> Iterator[str]:
     """Say how each halt that concerns the node is ended, and how its stranded pods leave."""
     gpu_node, policy = view.gpu_nodes[name], view.catalog.policy
     spec, status = gpu_node.spec, gpu_node.status or NodeStatus()
@@ -76,7 +76,7 @@ def ways_on(view: View, name: str) -> Iterator[str]:
         yield f"for pods that stay on a dead GPU because {why}: deleting them"
 
 
-def _failed_trial(view: View, name: str, halt: Halt) -> Iterator[str]:
+def _failed_trial(view: ClusterView, name: str, halt: Halt) -> Iterator[str]:
     outcome = "has not helped" if halt.kind == "Remedy" else "has failed"
     yield f"it was the canary for {halt.what}, which {outcome}: {halt.cause}"
     if halt.returned_to:

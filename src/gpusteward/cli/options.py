@@ -11,7 +11,7 @@ from gpusteward.api import names
 from gpusteward.api.policy import seconds
 from gpusteward.api.profile import MODES, Mode
 from gpusteward.cli import choices, output
-from gpusteward.cli.manifests import Manifests
+from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import values
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.formats import FORMATS
@@ -49,14 +49,14 @@ Timeout = Annotated[str, typer.Option(help="How long to wait, such as 90s or 1h3
 
 def mode_named(name: str | None) -> Mode | None:
     if name is not None and name not in MODES:
-        output.refuse(f"there is no mode {name!r}; valid: {', '.join(MODES)}")
+        output.abort(f"there is no mode {name!r}; valid: {', '.join(MODES)}")
     return next((each for each in MODES if each == name), None)
 
 
 def check_profile(name: str | None, valid: Collection[str]) -> None:
     if name is not None and name not in valid:
         listed = ", ".join(sorted(valid)) or "none exists yet"
-        output.refuse(f"there is no GPUProfile {name!r}; valid: {listed}")
+        output.abort(f"there is no GPUProfile {name!r}; valid: {listed}")
 
 
 def label_changes(
@@ -67,33 +67,33 @@ def label_changes(
     given = ((Label.mode, names.MODE, mode_named(mode)), (Label.profile, names.PROFILE, profile))
     for label, key, value in given:
         if label in (unset or ()) and value is not None:
-            output.refuse(f"--{label} and --unset {label} contradict each other")
+            output.abort(f"--{label} and --unset {label} contradict each other")
         if label in (unset or ()) or value is not None:
             changes[key] = value
     return changes
 
 
 def vendor_labels(
-    labels: Sequence[str] | None, configs: Sequence[str] | None, file: Manifests
+    labels: Sequence[str] | None, configs: Sequence[str] | None, file: InputFiles
 ) -> dict[str, str]:
     """Return the labels that --label gives, and those that --config stands for."""
     try:
         found = choices.labels_for(configs or (), file)
     except ConfigError as error:
-        output.refuse(str(error))
+        output.abort(str(error))
     valid = [each.label for each in FORMATS]
     for given in labels or ():
         key, _, value = given.partition("=")
         if key not in valid:
-            output.refuse(str(values.invalid("--label", key, f"one of {', '.join(valid)}", valid)))
+            output.abort(str(values.invalid("--label", key, f"one of {', '.join(valid)}", valid)))
         if not (value and names.is_valid_label(key, value)):
-            output.refuse(f"--label must be {key}=NAME, with a name that fits a label: {given!r}")
+            output.abort(f"--label must be {key}=NAME, with a name that fits a label: {given!r}")
         if found.setdefault(key, value) != value:
-            output.refuse(f"{key} is given as both {found[key]} and {value}")
+            output.abort(f"{key} is given as both {found[key]} and {value}")
     return found
 
 
 def timeout_seconds(given: str) -> int:
     if not (re.fullmatch("([0-9]{1,6}[hms])+", given) and seconds(given)):
-        output.refuse(f"--timeout must be a duration such as 90s, 5m or 1h30m, not {given!r}")
+        output.abort(f"--timeout must be a duration such as 90s, 5m or 1h30m, not {given!r}")
     return seconds(given)

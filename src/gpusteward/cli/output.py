@@ -19,7 +19,7 @@ from gpusteward.text import printable
 
 NEGATIVE, BAD_INPUT = 1, 2
 
-GOOD, BAD, UNSURE = "green", "red", "yellow"
+GOOD, BAD, CAUTION = "green", "red", "yellow"
 STATE_STYLES = {"success": GOOD, "failed": BAD, "refused": BAD}
 
 
@@ -100,16 +100,16 @@ def new_file(file: Path, advice: str = "") -> Iterator[TextIO]:
     try:
         opened = file.open("x")
     except FileExistsError:
-        refuse(f"{file} exists already; name another file, or remove it")
+        abort(f"{file} exists already; name another file, or remove it")
     except OSError as error:
-        refuse(f"cannot write {file}: {error.strerror}{advice}")
+        abort(f"cannot write {file}: {error.strerror}{advice}")
     try:
         with opened:
             yield opened
     except BaseException as error:
         file.unlink()
         if isinstance(error, OSError):
-            refuse(f"cannot write {file}: {error.strerror}")
+            abort(f"cannot write {file}: {error.strerror}")
         raise
 
 
@@ -117,10 +117,10 @@ def warn(message: str) -> None:
     print(f"warning: {text(message)}", file=sys.stderr)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"error: {text(message)}", file=sys.stderr)
 
 
-def refuse(message: str) -> NoReturn:
-    complain(message)
+def abort(message: str) -> NoReturn:
+    print_error(message)
     raise typer.Exit(BAD_INPUT)

@@ -8,11 +8,11 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from gpusteward.cli.banner import NO_BANNER, Banner
-from gpusteward.cli.output import BAD, GOOD, UNSURE, text
-from gpusteward.cli.summary import NodeSummary, render
+from gpusteward.cli.output import BAD, CAUTION, GOOD, text
+from gpusteward.cli.render.nodes import NodeSummary, render_nodes
 
 _MANY = 10  # Fewer nodes can be counted at a glance.
-_STYLES = {"failed": BAD, "pending": UNSURE, "degraded": BAD, "fine": GOOD}
+_STYLES = {"failed": BAD, "pending": CAUTION, "degraded": BAD, "fine": GOOD}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _nodes(nodes: Sequence[NodeSummary], scope: Scope, managed: str) -> Renderab
         return totals(nodes)
     tail: list[RenderableType]
     tail = ["", totals(nodes)] if len(nodes) > _MANY or scope.problems_only else []
-    return Group(render(shown, each_gpu=bool(scope.names)), *tail)
+    return Group(render_nodes(shown, each_gpu=bool(scope.names)), *tail)
 
 
 def screenful(nodes: Sequence[NodeSummary], scope: Scope, height: int) -> list[Text]:

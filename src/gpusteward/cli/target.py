@@ -86,5 +86,5 @@ def connects(command: Callable[..., None]) -> Callable[..., None]:
 def _seconds(given: str) -> float:
     spelled = f"{given}s" if given.isdecimal() else given
     if not re.fullmatch(f"({_SPAN})+", spelled):
-        output.refuse(f"--request-timeout must be a duration such as 10s or 2m, not {given!r}")
+        output.abort(f"--request-timeout must be a duration such as 10s or 2m, not {given!r}")
     return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, spelled))

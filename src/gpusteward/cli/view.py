@@ -27,15 +27,15 @@ NO_POLICY = "there is no GPUPolicy, so no node is looked at; create one named de
 NO_CONTROLLER = "AwaitingController"
 
 
-class Standing(NamedTuple):
+class Progress(NamedTuple):
     state: State
     reason: str
     message: str
     since: str = ""
 
 
-_UNREPORTED = Standing("pending", NO_REPORT, "waiting for the agent to report")
-_NOT_TAKEN_UP = Standing("pending", NO_CONTROLLER, "waiting for the controller to take it up")
+_UNREPORTED = Progress("pending", NO_REPORT, "waiting for the agent to report")
+_NOT_TAKEN_UP = Progress("pending", NO_CONTROLLER, "waiting for the controller to take it up")
 # These settings come from ConfigMaps or from the controller's environment, which may be unreadable.
 _UNCOMPARED = (
     "driver.",
@@ -54,7 +54,7 @@ class Drivers:
 
 
 @dataclass(frozen=True)
-class View:
+class ClusterView:
     nodes: Mapping[str, NodeRecord]
     gpu_nodes: Mapping[str, GPUNode]
     catalog: Catalog  # if it has no operands, each GPUNode's own count
@@ -66,7 +66,7 @@ class View:
 
     def relabelled(
         self, changes: Mapping[str, str | None], only: Collection[str] | None = None
-    ) -> "View":
+    ) -> "ClusterView":
         def changed(node: NodeRecord) -> NodeRecord:
             labels = {k: v for k, v in {**node.labels, **changes}.items() if v is not None}
             pairs = [pair for pair in node.pairs if pair.partition("=")[0] not in changes]
@@ -115,17 +115,17 @@ class View:
         target = build_for(recipe, system_of(node, build.os))
         return structs.replace(build, successor=target.image if target else "")
 
-    def silence(self, name: str) -> Standing | None:
+    def silence(self, name: str) -> Progress | None:
         """Say why the status is no answer to the spec, unless it is one."""
         node, gpu_node = self.nodes[name], self.gpu_nodes[name]
         status = gpu_node.status or NodeStatus()
         ready = find_condition(node.conditions, names.GPU_READY)
         if ready and ready.reason == NO_AGENT:
-            return Standing("pending", NO_AGENT, ready.message, ready.last_transition_time)
+            return Progress("pending", NO_AGENT, ready.message, ready.last_transition_time)
         answers = status.observed_generation, status.boot_id or node.boot_id
         return None if answers == (gpu_node.metadata.generation, node.boot_id) else _UNREPORTED
 
-    def standing(self, name: str) -> Standing:
+    def standing(self, name: str) -> Progress:
         """Labels, spec, status and state label each lag the one before, so trust none alone."""
         node, gpu_node = self.nodes[name], self.gpu_nodes[name]
         status = gpu_node.status or NodeStatus()
@@ -138,11 +138,11 @@ class View:
         if not (settled and status.state):
             return _UNREPORTED
         if status.state != "pending" and not _is_shown(node, gpu_node.spec, status):
-            return Standing("pending", NO_CONTROLLER, "waiting for the controller to publish it")
+            return Progress("pending", NO_CONTROLLER, "waiting for the controller to publish it")
         reason = names.ROLLOUT_HALTED if is_queued_behind_halt(spec) else settled.reason
-        return Standing(status.state, reason, settled.message, settled.last_transition_time)
+        return Progress(status.state, reason, settled.message, settled.last_transition_time)
 
-    def _lag(self, name: str) -> Standing | None:
+    def _lag(self, name: str) -> Progress | None:
         """Say why the spec is not the present request, unless the agent's status tells that."""
         gpu_node, request, halts = (
             self.gpu_nodes[name],
@@ -160,11 +160,11 @@ class View:
         if any(touches_purpose(halt.changes) for halt in halts):
             return None
         if rollout.halted:  # for another setting
-            waiting = Standing("pending", names.AWAITING_ROLLOUT, "waiting for a canary")
+            waiting = Progress("pending", names.AWAITING_ROLLOUT, "waiting for a canary")
             return waiting if self.status.trials else _NOT_TAKEN_UP
         if gpu_node.status and gpu_node.status.state == "pending":
             return None
-        return Standing("pending", names.AWAITING_ROLLOUT, f"waiting for {rollout.awaits}")
+        return Progress("pending", names.AWAITING_ROLLOUT, f"waiting for {rollout.awaits}")
 
 
 def is_queued_behind_halt(spec: NodeSpec) -> bool:

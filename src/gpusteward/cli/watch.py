@@ -12,11 +12,11 @@ from rich.live import Live
 from gpusteward.api.policy import POLICY_NAME
 from gpusteward.cli import output, overview
 from gpusteward.cli.banner import Banner, banner_of
-from gpusteward.cli.connection import decode_gpu_node, decode_policy
+from gpusteward.cli.cluster import decode_gpu_node, decode_policy
 from gpusteward.cli.failures import explained
 from gpusteward.cli.output import BAD, Format, text
 from gpusteward.cli.overview import Scope
-from gpusteward.cli.summary import NodeSummary, summarise, urgency
+from gpusteward.cli.render.nodes import NodeSummary, summarise, urgency
 from gpusteward.controller.records import node_record
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer

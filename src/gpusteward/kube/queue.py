@@ -85,7 +85,7 @@ class KeyedQueue:
             self._wanted.remove(key)
             self._running.add(key)
             # So a line from the queue named "node" has the field `node`.
-            with logs.about(queue=self.name, **{self.name: key}), self._durations.time():
+            with logs.with_fields(queue=self.name, **{self.name: key}), self._durations.time():
                 result = await self._try(key)
             self._runs[result].inc()
             if result == "success":

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpusteward.api import names
-from gpusteward.cli import supervise as supervisor
+from gpusteward.cli.commands import supervise as supervisor
 from gpusteward.host import pci
 from gpusteward.kube.api import Api
 from gpusteward_lab.hardware import network_driver

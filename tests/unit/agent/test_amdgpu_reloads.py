@@ -11,7 +11,7 @@ from gpusteward.vendors.amd import ioctls, switch
 from gpusteward_lab.hardware.host import SimulatedHost
 from tests.healing import eager
 from tests.unit.agent.test_amd_partitions import GPU, POD, die_after, modes, reach, writes
-from tests.unit.cli.test_prospects import foreseen
+from tests.unit.cli.test_plan_layouts import previewed
 
 FOR_VMS = "amd.com/gpu_pf"
 UNBIND = "/sys/bus/pci/drivers/amdgpu/unbind"
@@ -78,7 +78,7 @@ async def test_one_gpu_goes_to_a_vm_only_once_the_others_pods_have_ended(bench):
     node = await bench("mi210:2")
     await node.settled("2/2")
     job = await start_job(node, 1)
-    plan = foreseen(node, to_vm(0))
+    plan = previewed(node, to_vm(0))
     assert [step.action for step in plan.steps] == ["Bind", "ReloadDriver"]
     assert "every GPU that it serves must be emptied" in plan.scope[0]
 

@@ -7,7 +7,7 @@ from gpusteward.agent.progress import _rollout
 from gpusteward.api import names
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import GPUNode, NodeStatus
-from gpusteward.cli.view import View
+from gpusteward.cli.view import ClusterView
 from gpusteward.controller.records import NodeRecord
 from gpusteward.controller.resolve import Catalog
 from tests.unit.cli.test_decisions import GPU, READY
@@ -28,7 +28,7 @@ def view_of(fleet):
     policy = fleet.policy
     catalog = Catalog(policy.spec, dict(fleet.profiles))
     annotations = policy.metadata.annotations
-    return View(nodes, gpu_nodes, catalog, status=policy.status, annotations=annotations)
+    return ClusterView(nodes, gpu_nodes, catalog, status=policy.status, annotations=annotations)
 
 
 def _status(stored, repairs):

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from gpusteward.cli import host
 from gpusteward.cli.app import build
-from gpusteward.cli.progress import Progress
+from gpusteward.cli.render.progress import ProgressDisplay
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests.support import CHECKOUT
@@ -92,7 +92,7 @@ def test_a_process_is_awaited_until_the_timeout_or_its_end(hardware, run, monkey
         if "trainer" in str(rows):
             machine.end_process(pid)
 
-    monkeypatch.setattr(Progress, "show", end_it_once_named)
+    monkeypatch.setattr(ProgressDisplay, "show", end_it_once_named)
     assert run("apply", "--mode", "vm-passthrough").exit_code == 0
     assert drivers(machine) == ["vfio-pci"]
 

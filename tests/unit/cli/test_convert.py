@@ -8,7 +8,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from gpusteward.cli import manifests
+from gpusteward.cli import inputs
 from gpusteward.cli.app import build
 from tests.support import CHECKOUT, gpusteward, real_file
 
@@ -33,7 +33,7 @@ class Converted:
         }
         self.policy = self.objects.get(("GPUPolicy", "default"), {}).get("spec")
         if code == 0:
-            assert manifests.load(self.text.encode(), manifests.Manifests()).respelled == []
+            assert inputs.load(self.text.encode(), inputs.InputFiles()).respelled == []
 
     def rules(self, profile):
         return self.objects["GPUProfile", profile]["spec"]["gpus"]

@@ -22,13 +22,14 @@ from gpusteward.api.node import (
 from gpusteward.api.operand import Operand
 from gpusteward.api.policy import Disruption, Healing, Nvidia, PolicySpec, VendorConfig
 from gpusteward.api.profile import Rule
-from gpusteward.cli import kubevirt, trial
-from gpusteward.cli.evictions import PodBudget, decode_pod, fates
-from gpusteward.cli.explain import explanation
-from gpusteward.cli.forecast import forecast
-from gpusteward.cli.manifests import ConfigMap, Manifests
-from gpusteward.cli.relabel import advanced
-from gpusteward.cli.view import Standing, View
+from gpusteward.cli.commands import kubevirt
+from gpusteward.cli.commands.explain import explanation
+from gpusteward.cli.commands.set_labels import next_progress
+from gpusteward.cli.inputs import ConfigMap, InputFiles
+from gpusteward.cli.plan import proposal
+from gpusteward.cli.plan.evictions import PodDisruptionBudget, affected_pods, decode_pod
+from gpusteward.cli.plan.preview import preview_node
+from gpusteward.cli.view import ClusterView, Progress
 from gpusteward.controller.records import NodeRecord
 from gpusteward.controller.resolve import Catalog
 
@@ -62,7 +63,7 @@ def view(labels=(), spec=None, generation=1, ready=READY, policy=None, reason="O
     node = NodeRecord("n", boot_id="boot", labels=DONE | dict(labels), conditions=(ready,))
     metadata = Metadata("n", generation=generation)
     gpu_node = GPUNode(metadata, spec or NodeSpec(), structs.replace(report, **status))
-    return View({"n": node}, {"n": gpu_node}, Catalog(policy or PolicySpec()))
+    return ClusterView({"n": node}, {"n": gpu_node}, Catalog(policy or PolicySpec()))
 
 
 ASKED, TAKEN_UP = {names.MODE: VM}, NodeSpec(purpose=DesiredConfig(VM))
@@ -84,7 +85,7 @@ LAGS = {
 
 @pytest.mark.parametrize(("seen", "state"), LAGS.values(), ids=list(LAGS))
 def test_set_takes_only_its_own_requests_outcome(seen, state):
-    assert advanced({"n": Standing("pending", "", "")}, seen, ASKED)["n"].state == state
+    assert next_progress({"n": Progress("pending", "", "")}, seen, ASKED)["n"].state == state
 
 
 def test_explain_names_where_each_part_of_the_request_is_from():
@@ -135,14 +136,16 @@ def test_a_policy_is_tried_and_what_has_no_bearing_is_said():
         "mine": ConfigMap("", {"config.yaml": text}),
         "stray": ConfigMap("", {"config.yaml": text}),
     }
-    file = Manifests({"idle": (Rule(),)}, policy, maps, ["Pod p"])
-    after = trial.tried(before, file)
+    file = InputFiles({"idle": (Rule(),)}, policy, maps, ["Pod p"])
+    after = proposal.with_files(before, file)
 
-    found = forecast(after, "n")
+    found = preview_node(after, "n")
     assert [step.action for step in found.steps] == ["StopDriver", "StartDriver", "SetVGPUs"]
     assert found.steps[-1].vgpus == {"A10-8Q": 3}
     assert "the nvidia driver goes" in found.scope[0]
-    assert [each.partition(":")[0] for each in trial.left_out(before, after, file, ["n"])] == [
+    assert [
+        each.partition(":")[0] for each in proposal.not_considered(before, after, file, ["n"])
+    ] == [
         "GPUProfile idle",
         "ConfigMap stray",
         "Pod p",
@@ -153,7 +156,9 @@ def test_a_policy_is_tried_and_what_has_no_bearing_is_said():
 
 def budget(selector, allowed=0, namespace="team"):
     given = {"spec": {"selector": selector}, "status": {"disruptionsAllowed": allowed}}
-    return msgspec.convert({"metadata": {"name": "b", "namespace": namespace}, **given}, PodBudget)
+    return msgspec.convert(
+        {"metadata": {"name": "b", "namespace": namespace}, **given}, PodDisruptionBudget
+    )
 
 
 def expression(operator, *values):
@@ -180,7 +185,7 @@ def test_only_holders_are_evicted_and_budgets_are_honoured(budgets, action):
         spec = {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}
         return decode_pod(json.dumps({"metadata": metadata, "spec": spec}).encode())
 
-    found = fates([GPU], [pod("train"), pod("bystander")], Disruption(force=True), budgets)
+    found = affected_pods([GPU], [pod("train"), pod("bystander")], Disruption(force=True), budgets)
     assert [(each.pod, each.action) for each in found] == [("team/train", action)]
 
 
@@ -195,7 +200,7 @@ def test_only_holders_are_evicted_and_budgets_are_honoured(budgets, action):
 def test_work_is_awaited_unless_its_gpu_is_dead(spec, dead, why):
     spec = spec | {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}
     pod = json.dumps({"metadata": {"name": "train", "namespace": "team"}, "spec": spec}).encode()
-    [fate] = fates([GPU], [decode_pod(pod)], Disruption(force=True), [], dead=dead)
+    [fate] = affected_pods([GPU], [decode_pod(pod)], Disruption(force=True), [], dead=dead)
     assert (fate.action, why in fate.why) == ("await" if why else "evict", True)
 
 

@@ -10,13 +10,13 @@ from gpusteward.api.change import Build
 from gpusteward.api.node import DriverStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.rollout import NodeRollout
-from gpusteward.cli import trial
-from gpusteward.cli.drivers import with_drivers
-from gpusteward.cli.manifests import Manifests
-from gpusteward.cli.plan_answer import plan_answer, render
-from gpusteward.cli.preview import Canary
+from gpusteward.cli.inputs import InputFiles
+from gpusteward.cli.plan import proposal
+from gpusteward.cli.plan.drivers import with_drivers
+from gpusteward.cli.plan.report import build_report, render_plan
+from gpusteward.cli.plan.rollout import Canary
 from tests.unit.cli.scripted import edited, view_of
-from tests.unit.cli.test_troubles import printed
+from tests.unit.cli.test_health import printed
 
 DRIVER = "nvidia-driver"
 
@@ -26,15 +26,15 @@ def checks(*names):
 
 
 def planned(view, labels=None, chosen=None, profiles=(), config_maps=(), environ=(), **spec):
-    file = Manifests(dict(profiles), edited(view.catalog.policy, **spec) if spec else None)
+    file = InputFiles(dict(profiles), edited(view.catalog.policy, **spec) if spec else None)
     chosen = list(chosen or view.gpu_nodes)
-    after = trial.tried(view, file).relabelled(labels or {}, chosen)
+    after = proposal.with_files(view, file).relabelled(labels or {}, chosen)
     after = with_drivers(after, dict(config_maps), None if environ is None else dict(environ))
-    return plan_answer(view, after, file, chosen)
+    return build_report(view, after, file, chosen)
 
 
 def shown(answer):
-    return printed(render(answer, every_node=False))
+    return printed(render_plan(answer, every_node=False))
 
 
 def stages(answer):

@@ -9,14 +9,16 @@ from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.meta import AnnotatedMetadata, timestamp_at
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.cli import explain, halts, overview, rollout_status
+from gpusteward.cli import halts, overview
 from gpusteward.cli.banner import banner_of
-from gpusteward.cli.relabel import advanced
-from gpusteward.cli.summary import summarise
-from gpusteward.cli.view import Standing
-from tests.unit.cli import test_troubles
+from gpusteward.cli.commands import explain
+from gpusteward.cli.commands.set_labels import next_progress
+from gpusteward.cli.render import rollout
+from gpusteward.cli.render.nodes import summarise
+from gpusteward.cli.view import Progress
+from tests.unit.cli import test_health
 from tests.unit.cli.scripted import edited, view_of
-from tests.unit.cli.test_troubles import printed
+from tests.unit.cli.test_health import printed
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def explained(fleet, name):
 
 
 def status_of(view):
-    return printed(rollout_status.render(rollout_status.rollout_status(view)))
+    return printed(rollout.render(rollout.rollout_status(view)))
 
 
 def resume(fleet, *ids, force=False):
@@ -52,7 +54,7 @@ def resume(fleet, *ids, force=False):
 
 def test_a_trial_is_shown_on_the_canary_and_on_those_that_wait(on_trial):
     assert "node b tries validation.checks, 2 nodes waiting" in status_of(view_of(on_trial))
-    assert not rollout_status.rollout_status(view_of(on_trial)).halts
+    assert not rollout.rollout_status(view_of(on_trial)).halts
     assert "it is the canary for validation.checks" in explained(on_trial, "b")
     assert "so far it fails (a check fails); if that lasts 1m" in explained(on_trial, "b")
     assert "waits for the canary node b" in explained(on_trial, "a")
@@ -79,7 +81,7 @@ def test_a_halt_is_shown_with_its_node_its_cause_and_the_way_on(halted):
 def test_rollout_status_counts_the_nodes_of_each_driver_version():
     build = Build("driver", version="580", successor="590", pull_error="590 cannot be pulled")
     assert "580 on 1 node; to be replaced now on n; stalled on n: 590 cannot be pulled" in (
-        status_of(test_troubles.view(builds=(build,)))
+        status_of(test_health.view(builds=(build,)))
     )
 
 
@@ -93,8 +95,8 @@ def test_status_names_a_selector_that_matches_no_node():
 
 
 def set_outcomes(view, nodes, changes):
-    before = dict.fromkeys(nodes, Standing("pending", "", ""))
-    return {name: it[:2] for name, it in advanced(before, view, changes).items()}
+    before = dict.fromkeys(nodes, Progress("pending", "", ""))
+    return {name: it[:2] for name, it in next_progress(before, view, changes).items()}
 
 
 def test_set_fails_on_a_halt_and_does_not_take_it_for_the_answer_to_a_correction(fleet):
@@ -135,7 +137,7 @@ def test_resume_applies_an_edit_that_only_does_what_it_says(fleet):
 def test_an_obeyed_label_is_no_halt_and_is_resumed_only_by_its_id(fleet):
     fleet.join(a={}, b={})
     fleet.label("a", names.PROFILE, "empty")
-    status = rollout_status.rollout_status(view_of(fleet))
+    status = rollout.rollout_status(view_of(fleet))
     assert (status.halts, resume(fleet)) == ([], [])
     with pytest.raises(halts.UnknownHaltError, match=f"valid: {status.latent_halts[0].id}"):
         resume(fleet, "typo")

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.cli import ending, overview
+from gpusteward.cli import exits, overview
 from gpusteward.cli.overview import Scope
-from gpusteward.cli.summary import NodeSummary, urgency
+from gpusteward.cli.render.nodes import NodeSummary, urgency
 from gpusteward_lab.tools import conda
 from gpusteward_lab.tools.cache import Cache, default_root
 from tests.support import PROGRAM, gpusteward
@@ -139,7 +139,7 @@ def test_a_closed_pipe_ends_it_quietly():
 
 
 def test_a_bug_is_one_line(capfd, monkeypatch):
-    monkeypatch.setattr(ending, "_discard_output", lambda: None)
-    with pytest.raises(SystemExit, match="70"), ending.plainly():
+    monkeypatch.setattr(exits, "_discard_output", lambda: None)
+    with pytest.raises(SystemExit, match="70"), exits.without_traceback():
         raise KeyError("oops")
     assert capfd.readouterr().err.startswith("error: unexpected KeyError: 'oops'; please report")

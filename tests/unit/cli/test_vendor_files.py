@@ -8,9 +8,10 @@ from typer.testing import CliRunner
 
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
-from gpusteward.cli import choices, host, manifests, trial
+from gpusteward.cli import choices, host, inputs
 from gpusteward.cli.app import build
-from gpusteward.cli.view import View
+from gpusteward.cli.plan import proposal
+from gpusteward.cli.view import ClusterView
 from gpusteward.config import formats
 from gpusteward.controller.records import NodeRecord
 from gpusteward.controller.resolve import Catalog
@@ -82,13 +83,13 @@ def test_a_bad_file_or_name_harms_nothing(apply, args, text, words):
 
 
 def test_plan_tries_a_config_map_that_the_policy_does_not_name_only_when_asked():
-    view = View({"n": NodeRecord("n")}, {}, Catalog(PolicySpec()))
-    file = manifests.read([str(MIG)])
-    assert trial.tried(view, file).catalog.sources == {}
+    view = ClusterView({"n": NodeRecord("n")}, {}, Catalog(PolicySpec()))
+    file = inputs.read([str(MIG)])
+    assert proposal.with_files(view, file).catalog.sources == {}
 
     labels = choices.labels_for(["halves"], file)
-    after = trial.tried(view, file, labels).relabelled(labels)
+    after = proposal.with_files(view, file, labels).relabelled(labels)
     assert labels == {names.MIG_CONFIG: "halves"}
     assert list(after.catalog.sources[formats.MIG].configs) == ["halves", "whole"]
-    (note,) = trial.left_out(view, after, file, ["n"])
+    (note,) = proposal.not_considered(view, after, file, ["n"])
     assert "that nvidia.migConfig.name names" in note

@@ -4,7 +4,7 @@ import msgspec
 
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.policy import PolicySpec
-from gpusteward.cli import supervise
+from gpusteward.cli.commands import supervise
 from gpusteward.controller.operands.agent import Gate
 from gpusteward.controller.operands.render import Renderer, enabled
 

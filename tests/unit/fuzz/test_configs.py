@@ -6,7 +6,7 @@ import random
 import pytest
 import yaml
 
-from gpusteward.cli import host, manifests
+from gpusteward.cli import host, inputs
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests import damage
@@ -38,7 +38,7 @@ def damaged(chance, text, changes=1):
 def converts_or_is_refused(file):
     done = damage.survived("convert", file, codes=[0, 2])
     if done.exit_code == 0 and done.stdout:
-        manifests.load(done.stdout.encode(), manifests.Manifests())
+        inputs.load(done.stdout.encode(), inputs.InputFiles())
 
 
 def rehearse(monkeypatch, hardware, *args, codes=(0, 1, 2)):

@@ -1,0 +1,71 @@
+"""`convert`: from the settings of a vendor's operator to gpusteward's."""
+
+import re
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from gpusteward.cli import convert_documents, output
+from gpusteward.cli import inputs as manifests
+from gpusteward.cli.output import Format
+from gpusteward.config.errors import ConfigError
+from gpusteward.convert.inputs import Inputs
+from gpusteward.convert.report import CARRIED
+
+
+class Spelling(StrEnum):
+    yaml = "yaml"
+    json = "json"
+
+
+def convert(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE]...", help="YAML or JSON. Default, or -: standard input."),
+    ] = None,
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="gpusteward's, for the ConfigMaps.")
+    ] = "gpusteward",
+    profiles: Annotated[
+        bool, typer.Option(help="Also make a GPUProfile of each config that the policy keeps.")
+    ] = True,
+    format: Annotated[
+        Spelling, typer.Option("--output", "-o", help="How to print them.")
+    ] = Spelling.yaml,
+) -> None:
+    """Turn a vendor's settings into a GPUPolicy and GPUProfiles.
+
+    The objects go to standard output, and each field that they lack to standard error.
+    """
+    if not files and sys.stdin.isatty():
+        output.abort("name a FILE, or pipe in `kubectl get clusterpolicy -o yaml` or the like")
+    if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+        output.abort(f"--namespace must be lower-case letters, digits and -, not {namespace!r}")
+    inputs = Inputs()
+    manifests.read_each(files or ["-"], inputs.add)
+    try:
+        result = convert_documents.convert(inputs, namespace, profiles=profiles)
+    except ConfigError as error:
+        output.abort(str(error))
+    if format is Spelling.json:
+        output.emit({"apiVersion": "v1", "kind": "List", "items": result.objects}, Format.json)
+    else:
+        for each in result.objects:
+            print("---")
+            output.emit(each, Format.yaml)
+    for line in _report(result):
+        print(output.text(line), file=sys.stderr)
+
+
+def _report(result: convert_documents.Conversion) -> Iterator[str]:
+    for title, account in result.accounts:
+        yield f"{title}: {len(account.get(CARRIED, ()))} carried over"
+        others = (fate for fate in account if fate != CARRIED)
+        for fate in sorted(others, key=lambda fate: fate.verdict == "not needed"):
+            yield f"  {fate.verdict}: {', '.join(account[fate])}: {fate.reason}"
+    if result.chores:
+        yield "To do:"
+        yield from (f"  {each}" for each in dict.fromkeys(result.chores))

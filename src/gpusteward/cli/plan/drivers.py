@@ -1,0 +1,121 @@
+"""Works out each driver's recipe as the controller would, so that `plan` sees a new revision."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from gpusteward.api.change import OperandUse
+from gpusteward.api.meta import clip
+from gpusteward.api.operand import Operand
+from gpusteward.api.policy import PolicySpec
+from gpusteward.cli.inputs import InputFiles
+from gpusteward.cli.view import ClusterView, Drivers
+from gpusteward.controller.operands.blueprint import OperandError
+from gpusteward.controller.operands.recipe import Files, needed, recipe_of
+from gpusteward.controller.operands.render import enabled
+from gpusteward.controller.records import config_data
+from gpusteward.kube.api import Api, ApiError
+from gpusteward.kube.kinds import CONFIG_MAP, DEPLOYMENT
+
+_CONTROLLER = "gpusteward-controller"
+
+
+def driver_operands(policy: PolicySpec) -> dict[str, Operand]:
+    uses = enabled(policy)
+    return {name: policy.operands[name] for name, use in uses.items() if use.role == "Driver"}
+
+
+def config_maps_of(driver: Operand) -> list[str]:
+    """Return the names of the ConfigMaps that a driver needs."""
+    named = (
+        driver.config and driver.config.name,
+        driver.repo_config and driver.repo_config.config_map_name,
+        driver.cert_config and driver.cert_config.name,
+    )
+    return [name for name in named if name]
+
+
+async def read_drivers(api: Api, view: ClusterView, file: InputFiles) -> ClusterView:
+    """Return the view with the recipes of its policy's drivers. The file's ConfigMaps go first."""
+    drivers = driver_operands(view.catalog.policy or PolicySpec()).values()
+    config_maps: dict[str, Files | None] = {}
+    for name in {name for driver in drivers for name in config_maps_of(driver)}:
+        if (given := file.config_maps.get(name)) and given.namespace in ("", view.namespace):
+            config_maps[name] = given.data
+            continue
+        try:
+            config_maps[name] = config_data(await api.get(CONFIG_MAP.path(name, view.namespace)))
+        except ApiError as error:
+            if error.code == HTTPStatus.NOT_FOUND:
+                config_maps[name] = None
+            elif error.code != HTTPStatus.FORBIDDEN:
+                raise
+    needs_environ = not all(map(_names_its_image, drivers))
+    environ = await _read_environ(api, view.namespace) if needs_environ else {}
+    return with_drivers(view, config_maps, environ)
+
+
+def with_drivers(
+    view: ClusterView, config_maps: Mapping[str, Files | None], environ: Mapping[str, str] | None
+) -> ClusterView:
+    """Return the view with its drivers' recipes. No I/O.
+
+    `config_maps` lacks those that cannot be read. `environ` is the controller's, if it is known.
+    """
+    policy, drivers = view.catalog.policy or PolicySpec(), Drivers()
+    for name, driver in driver_operands(policy).items():
+        wanted = config_maps_of(driver)
+        if hidden := [config_map for config_map in wanted if config_map not in config_maps]:
+            drivers.unknown[name] = f"this command cannot read ConfigMap {hidden[0]}"
+        elif environ is None and not _names_its_image(driver):
+            drivers.unknown[name] = f"its image is set in Deployment {_CONTROLLER}, which is unread"
+        else:
+            try:
+                for config_map in wanted:
+                    needed(config_maps.get, config_map)
+                drivers.recipes[name] = recipe_of(name, policy, environ or {}, config_maps.get)
+            except OperandError as error:
+                drivers.invalid[name] = str(error)
+    catalog = replace(
+        view.catalog,
+        operands=_uses(view, policy, drivers),
+        drivers={name: recipe.revision for name, recipe in drivers.recipes.items()},
+    )
+    return replace(view, catalog=catalog, drivers=drivers)
+
+
+def _uses(view: ClusterView, policy: PolicySpec, drivers: Drivers) -> tuple[OperandUse, ...]:
+    """Return the operands, with the drivers as the policy has them, whatever is held back."""
+    specs = [gpu_node.spec for gpu_node in view.gpu_nodes.values()]
+    deployed = {name for spec in specs for name in spec.deployed}
+    stored = view.catalog.operands or [use for spec in specs for use in spec.operands]
+    uses = {
+        use.name: structs.replace(use, retired=True) if use.role == "Driver" else use
+        for use in stored
+    }
+    for name, use in enabled(policy).items():
+        if use.role == "Driver":
+            fault = "" if name in deployed else clip(drivers.invalid.get(name, ""))
+            uses[name] = structs.replace(use, fault=fault)
+    return tuple(use for _, use in sorted(uses.items()))
+
+
+def _names_its_image(driver: Operand) -> bool:
+    return bool(driver.version or driver.image)
+
+
+async def _read_environ(api: Api, namespace: str) -> dict[str, str] | None:
+    try:
+        found: Any = msgspec.json.decode(await api.get(DEPLOYMENT.path(_CONTROLLER, namespace)))
+    except ApiError as error:
+        if error.code not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            raise
+        return None
+    variables = found["spec"]["template"]["spec"]["containers"][0].get("env", ())
+    if any("valueFrom" in variable for variable in variables):
+        return None
+    return {variable["name"]: variable.get("value", "") for variable in variables}
