@@ -4,7 +4,7 @@ from gpusteward.host import vfio
 from gpusteward.host.native import Native
 
 
-def probe_while_open(native: Native, request: str) -> vfio.Probed:
+def probe_while_open(native: Native, request: str) -> vfio.GroupProbeResult:
     with native.open(request):
         return vfio.probe(native, request)
 

@@ -36,10 +36,10 @@ async def test_a_vf_goes_to_a_vm_by_itself(rig):
     first, second = pci.virtual_functions(rig.host, rig.divisible)
     native = [rig.binding(address) for address in (rig.divisible, first, second)]
     for address in (rig.divisible, first):
-        found = vfio.surroundings(rig.host, rig.function(address))
+        found = vfio.iommu_topology(rig.host, rig.function(address))
         assert (found.companions, found.neighbours) == ((), ())
     await vfio.bind(rig.host, first)
-    assert await rig.probe(first) == vfio.Probed()
+    assert await rig.probe(first) == vfio.GroupProbeResult()
     await vfio.restore(rig.host, first)
     assert [rig.binding(address) for address in (rig.divisible, first, second)] == native
 

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from gpusteward.host import locked, modules, sriov, vfio
+from gpusteward.host import locked_attributes, modules, sriov, vfio
 from gpusteward.host.base import HostError
 from gpusteward.host.devices import character_majors, node_numbers
 from tests.kernel import tasks
@@ -21,13 +21,13 @@ class KilledError(Exception):
 
 
 def test_a_card_goes_with_its_audio_function(rig):
-    found = vfio.surroundings(rig.host, rig.function(rig.card))
+    found = vfio.iommu_topology(rig.host, rig.function(rig.card))
     assert found.group is not None
     assert (found.companions, found.neighbours) == ((rig.function(rig.audio),), ())
 
 
 def test_a_stranger_in_the_group_is_a_neighbour_and_a_bridge_is_not(rig):
-    neighbours = vfio.surroundings(rig.host, rig.function(rig.crowded)).neighbours
+    neighbours = vfio.iommu_topology(rig.host, rig.function(rig.crowded)).neighbours
     assert neighbours == (rig.function(rig.stranger),)
     assert not vfio.leaves_group_viable(neighbours[0].driver)
 
@@ -111,7 +111,7 @@ async def test_a_function_that_is_gone_is_named(rig):
 async def test_the_nodes_exist_while_it_is_bound(rig):
     await vfio.bind(rig.host, rig.card)
     nodes = rig.nodes(rig.card)
-    group = vfio.surroundings(rig.host, rig.function(rig.card)).group
+    group = vfio.iommu_topology(rig.host, rig.function(rig.card)).group
     assert nodes["container"].numbers == (character_majors(rig.host)["misc"], 196)
     assert nodes["group"].path == f"/dev/vfio/{group}"
     for node in nodes.values():
@@ -125,18 +125,20 @@ async def test_a_group_is_viable_only_once_every_function_has_left_the_host(rig)
     await vfio.bind(rig.host, rig.card)
     assert "not viable" in (await rig.probe(rig.card)).fault
     await vfio.bind(rig.host, rig.audio)
-    assert await rig.probe(rig.card) == vfio.Probed()
+    assert await rig.probe(rig.card) == vfio.GroupProbeResult()
 
 
 async def test_a_neighbour_with_no_driver_leaves_the_group_viable(rig):
     await vfio.bind(rig.host, rig.crowded)
     await rig.host.set(f"{rig.function(rig.stranger).path}/driver/unbind", rig.stranger)
-    assert await rig.probe(rig.crowded) == vfio.Probed()
+    assert await rig.probe(rig.crowded) == vfio.GroupProbeResult()
 
 
 async def test_an_open_group_is_busy_and_not_faulty(rig):
     await vfio.bind(rig.host, rig.divisible)
-    assert await rig.probe(rig.divisible, tasks.probe_while_open) == vfio.Probed(busy=True)
+    assert await rig.probe(rig.divisible, tasks.probe_while_open) == vfio.GroupProbeResult(
+        busy=True
+    )
 
 
 @contextlib.contextmanager
@@ -156,16 +158,18 @@ def held_as_by_a_vm(rig, address):
 async def test_an_unbind_waits_for_a_vm_but_the_agent_need_not(real_kernel, rig, monkeypatch):
     native = rig.binding(rig.divisible)
     await vfio.bind(rig.host, rig.divisible)
-    assert locked.latest(rig.host, rig.divisible, "sriov_numvfs") == "0"
+    assert locked_attributes.latest(rig.host, rig.divisible, "sriov_numvfs") == "0"
     with held_as_by_a_vm(rig, rig.divisible), monkeypatch.context() as patch:
         restoring = asyncio.create_task(vfio.restore(rig.host, rig.divisible))
         await until(lambda: rig.function(rig.divisible).driver is None)
         # The kernel now holds the device's lock. Nothing that the agent reads may wait for it.
-        assert vfio.surroundings(rig.host, rig.function(rig.divisible)).group is not None
-        assert locked.latest(rig.host, rig.divisible, "sriov_numvfs") == "0"  # as last seen
+        assert vfio.iommu_topology(rig.host, rig.function(rig.divisible)).group is not None
+        assert (
+            locked_attributes.latest(rig.host, rig.divisible, "sriov_numvfs") == "0"
+        )  # as last seen
         assert not restoring.done()
         restoring.cancel()
-        patch.setattr(locked, "PATIENCE", 0.1)
+        patch.setattr(locked_attributes, "LOCK_TIMEOUT", 0.1)
         with pytest.raises(HostError, match="has not finished an earlier change"):
             await sriov.set_vfs(rig.host, rig.divisible, 1)
     await vfio.restore(rig.host, rig.divisible)

@@ -201,4 +201,6 @@ def _described(process: Process, names: Mapping[str, str]) -> str:
 def _finding(descriptions: Sequence[str]) -> CheckResult:
     more = len(descriptions) - _MOST_NAMED
     who = "; ".join(descriptions[:_MOST_NAMED]) + (f"; and {more} more" if more > 0 else "")
-    return unchecked("driver", reasons.LEFTOVERS, f"an earlier pod has left it in use by {who}")
+    return unchecked(
+        "driver", reasons.PROCESSES_LEFT_BEHIND, f"an earlier pod has left it in use by {who}"
+    )

@@ -227,14 +227,14 @@ def _stands(context: HostContext, last: Sighting) -> bool:
     if keeper and keeper.installation(context) != last.installation:
         return False
     return (
-        all(pci.is_as_it_was(context.host, each) for each in own)
+        all(pci.is_unchanged(context.host, each) for each in own)
         and vendor.poll(context, own) == last.now.poll
         and check_nodes(context.host, last.discovery) == last.bad_nodes
     )
 
 
 def _wiring(host: Host, vendor: Driver, function: pci.Function) -> PciStatus:
-    around = vfio.surroundings(host, function)
+    around = vfio.iommu_topology(host, function)
     max_vfs = host.number(f"{function.path}/sriov_totalvfs") or 0
     if max_vfs and not vendor.makes_vfs(host, function):
         max_vfs = 0

@@ -39,7 +39,7 @@ def offering(facts: Facts, gpus: Sequence[GPUStatus]) -> Offering:
     )
 
 
-_NOT_THE_REQUESTS = (reasons.DRAINED, reasons.LEFTOVERS)
+_NOT_THE_REQUESTS = (reasons.DRAINED, reasons.PROCESSES_LEFT_BEHIND)
 _PROBE_TRIES = 3  # that could not run, over a quarter of a minute
 
 

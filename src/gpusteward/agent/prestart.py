@@ -117,7 +117,7 @@ class PreStartGate:
             proof = self._proofs.get(device)
             if proof and not proof.verdict.passed:
                 # Such a process often ends in a moment, and a refusal would have the pod evicted.
-                is_leftover = proof.verdict.reason == reasons.LEFTOVERS
+                is_leftover = proof.verdict.reason == reasons.PROCESSES_LEFT_BEHIND
                 return f"{id} cannot be used: {proof.verdict.message}" if is_leftover else ""
             if proof and device not in self._shared and device not in self._searched:
                 return f"{id} is being searched for the processes of earlier pods"

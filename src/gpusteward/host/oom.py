@@ -11,7 +11,7 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-POLL = 2.0
+POLL_INTERVAL = 2.0
 
 
 async def keep_group_kill_off(mount: Path = Path("/sys/fs/cgroup")) -> None:
@@ -25,7 +25,7 @@ async def keep_group_kill_off(mount: Path = Path("/sys/fs/cgroup")) -> None:
         while True:
             if setting.read_text().strip() == "1":
                 setting.write_text("0")
-            await asyncio.sleep(POLL)
+            await asyncio.sleep(POLL_INTERVAL)
     except FileNotFoundError:
         pass  # cgroup v1 kills one process at a time anyway
     except OSError as error:

@@ -75,7 +75,7 @@ def read_function(host: Host, address: str) -> Function:
     )
 
 
-def is_as_it_was(host: Host, function: Function) -> bool:
+def is_unchanged(host: Host, function: Function) -> bool:
     """Check what can change while a function stays on the bus."""
     found = driver_of(host, function.address), _header(host, function.path) != _OFF_BUS
     return found == (function.driver, function.reachable)

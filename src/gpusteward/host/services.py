@@ -35,7 +35,7 @@ class _Entry:
     units: tuple[str, ...] = ()
 
 
-def flaw(name: str) -> str:
+def why_unstoppable(name: str) -> str:
     """Say why a service cannot be stopped. Empty if it can."""
     if not _NAME.fullmatch(name):
         return f"{name!r} is not the name of one systemd service"
@@ -92,7 +92,7 @@ async def _running_units(host: Host, name: str) -> list[str]:
     Raise HostError if the node needs one of them. Its name alone does not tell: it may be an alias
     of the kubelet, or a service that the kubelet requires.
     """
-    if problem := flaw(name):
+    if problem := why_unstoppable(name):
         raise HostError(problem)
     running: list[str] = []
     units = [_unit(name)]

@@ -4,7 +4,7 @@ import errno
 
 import msgspec
 
-from gpusteward.host import locked, records
+from gpusteward.host import locked_attributes, records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.pci import DEVICES, virtual_functions
 
@@ -31,7 +31,7 @@ async def let_drivers_probe(host: Host, address: str) -> None:
 async def set_vfs(host: Host, address: str, count: int) -> None:
     """Bring a function to this many VFs. Any change destroys all those that it has."""
     attribute = f"{DEVICES}/{address}/sriov_numvfs"
-    present = int(await locked.current(host, address, "sriov_numvfs") or 0)
+    present = int(await locked_attributes.current(host, address, "sriov_numvfs") or 0)
     if count == present:
         return
     total = host.number(f"{DEVICES}/{address}/sriov_totalvfs")

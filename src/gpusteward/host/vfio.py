@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpusteward.host import locked, modules
+from gpusteward.host import locked_attributes, modules
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import Numbers, sysfs_numbers
 from gpusteward.host.native import Native
@@ -48,13 +48,13 @@ def leaves_group_viable(driver: str | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class IommuTopology:
     group: int | None = None  # None without an IOMMU
     companions: tuple[Function, ...] = ()  # the card's other functions, which go with the GPU
     neighbours: tuple[Function, ...] = ()  # whatever else is in their groups, bridges aside
 
 
-def surroundings(host: Host, function: Function) -> Surroundings:
+def iommu_topology(host: Host, function: Function) -> IommuTopology:
     companions = _companions(host, function)
     groups = {member.address: _group(host, member.path) for member in (function, *companions)}
     others = (
@@ -64,7 +64,7 @@ def surroundings(host: Host, function: Function) -> Surroundings:
         if name not in groups
     )
     neighbours = tuple(other for other in others if other.class_id not in _BRIDGES)
-    return Surroundings(groups[function.address], companions, neighbours)
+    return IommuTopology(groups[function.address], companions, neighbours)
 
 
 def _companions(host: Host, function: Function) -> tuple[Function, ...]:
@@ -98,14 +98,16 @@ def _member(host: Host, group: int, name: str) -> Function:
 
 def override(host: Host, address: str) -> str:
     """Return the only driver that may take a function; empty if any may."""
-    return locked.latest(host, address, "driver_override").removeprefix("(null)")
+    return locked_attributes.latest(host, address, "driver_override").removeprefix("(null)")
 
 
 async def _settled_override(host: Host, address: str) -> str:
     """Wait until no other change to a function is under way, and return its override."""
     if not host.find(f"{DEVICES}/{address}"):
         raise HostError(f"{address} is not on the PCI bus")
-    return (await locked.current(host, address, "driver_override")).removeprefix("(null)")
+    return (await locked_attributes.current(host, address, "driver_override")).removeprefix(
+        "(null)"
+    )
 
 
 async def bind(host: Host, address: str) -> None:
@@ -186,31 +188,31 @@ def _module_name(driver: str) -> str:
     return driver.replace("-", "_")
 
 
-class DeviceNode(NamedTuple):
+class VfioNode(NamedTuple):
     key: str  # container, group, iommufd or device
     path: str
     numbers: Numbers | None  # None if the kernel has no such device
 
 
-def nodes(host: Host, folder: str) -> tuple[DeviceNode, ...]:
+def nodes(host: Host, folder: str) -> tuple[VfioNode, ...]:
     """Return what a VM opens for the device at a sysfs folder; nothing if it is in no group."""
     group = _group(host, folder)
     if group is None:
         return ()
     found = [
-        DeviceNode("container", CONTAINER, sysfs_numbers(host, "/sys/class/misc/vfio")),
-        DeviceNode("group", f"/dev/vfio/{group}", sysfs_numbers(host, f"/sys/class/vfio/{group}")),
+        VfioNode("container", CONTAINER, sysfs_numbers(host, "/sys/class/misc/vfio")),
+        VfioNode("group", f"/dev/vfio/{group}", sysfs_numbers(host, f"/sys/class/vfio/{group}")),
     ]
     iommufd = sysfs_numbers(host, "/sys/class/misc/iommu")
     for name in host.names(f"{folder}/vfio-dev"):
         # The folder is there on kernels without iommufd too, but has no numbers.
         if iommufd and (numbers := sysfs_numbers(host, f"{folder}/vfio-dev/{name}")):
-            found.append(DeviceNode("iommufd", "/dev/iommu", iommufd))
-            found.append(DeviceNode("device", f"/dev/vfio/devices/{name}", numbers))
+            found.append(VfioNode("iommufd", "/dev/iommu", iommufd))
+            found.append(VfioNode("device", f"/dev/vfio/devices/{name}", numbers))
     return tuple(found)
 
 
-class Probed(msgspec.Struct, frozen=True):
+class GroupProbeResult(msgspec.Struct, frozen=True):
     """With neither field set, a VM could open the group."""
 
     busy: bool = False  # a VM has it open
@@ -221,7 +223,7 @@ class _GroupStatus(ctypes.Structure):
     _fields_ = (("size", ctypes.c_uint32), ("flags", ctypes.c_uint32))
 
 
-def probe(native: Native, request: str) -> Probed:
+def probe(native: Native, request: str) -> GroupProbeResult:
     """Take a VM's first steps with the group whose node is `request`. They leave the device alone.
 
     A group can be open only once, so a VM that starts during this moment fails.
@@ -231,14 +233,18 @@ def probe(native: Native, request: str) -> Probed:
     try:
         with native.open(path) as container:
             if version := container.ioctl(_GET_API_VERSION, status):
-                return Probed(fault=f"{path} has version {version} of VFIO, and VMs know only 0")
+                return GroupProbeResult(
+                    fault=f"{path} has version {version} of VFIO, and VMs know only 0"
+                )
         path = request
         with native.open(path) as group:
             group.ioctl(_GROUP_GET_STATUS, status)
     except OSError as error:
         if error.errno == errno.EBUSY:
-            return Probed(busy=True)
-        return Probed(fault=f"{path}: {error.strerror}")
+            return GroupProbeResult(busy=True)
+        return GroupProbeResult(fault=f"{path}: {error.strerror}")
     if not status.flags & _VIABLE:
-        return Probed(fault=f"{path} is not viable: a device in the group has a host driver")
-    return Probed()
+        return GroupProbeResult(
+            fault=f"{path} is not viable: a device in the group has a host driver"
+        )
+    return GroupProbeResult()

@@ -47,7 +47,7 @@ def sweep(host: RecordingHost, driver_root: str) -> None:
     for module in _matches(host, "/sys/module", _MODULES.split()):
         _read(host, module, _OF_A_MODULE)
     for gpu in _gpus(host):
-        around = vfio.surroundings(host, gpu)
+        around = vfio.iommu_topology(host, gpu)
         others = (each.address for each in (*around.companions, *around.neighbours))
         for address in {*gpu.route[1:], gpu.address, *others}:
             _read(host, f"{pci.DEVICES}/{address}", _OF_A_FUNCTION)

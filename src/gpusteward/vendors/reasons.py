@@ -41,7 +41,7 @@ NO_PEER_MEMORY = "PeerMemoryMissing"
 VACANT = "MIGEnabled"
 
 # The agent's own.
-LEFTOVERS = "ProcessesLeftBehind"
+PROCESSES_LEFT_BEHIND = "ProcessesLeftBehind"
 CHECK_FAILED = "CheckFailed"
 CHECK_NOT_RUN = "CheckNotRun"
 QUARANTINED = "Quarantined"

@@ -16,7 +16,7 @@ from gpusteward.host.pci import Function
 from gpusteward.vendors.check_result import CheckResult, unchecked
 
 # Without persistence mode, starting NVIDIA's driver takes several seconds for each GPU.
-DEADLINE = 90.0
+TASK_TIMEOUT = 90.0
 _LOADER_FOLDERS = ("/usr/lib64", "-linux-gnu")  # how the folders that a loader searches end
 
 

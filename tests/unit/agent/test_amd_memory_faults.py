@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from gpusteward.vendors.amd import kfd
-from gpusteward.vendors.amd.vendor import Amd
+from gpusteward.vendors.amd.driver import Amd
 from gpusteward_lab.hardware.tree import File
 from tests.healing import eager
 from tests.unit.vendors.conftest import Rig

@@ -14,7 +14,7 @@ from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.vendors.amd import switch
+from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests.support import until
@@ -241,7 +241,7 @@ async def test_a_pod_on_another_gpu_stays_and_its_device_never_leaves_the_list(b
 
 
 async def test_an_older_kernels_refusal_names_the_pod_on_the_other_gpu(bench, monkeypatch):
-    monkeypatch.setattr(switch, "PATIENCE", 0)
+    monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 0)
     node = await bench("mi300x:2,kfd=old")
     index, pid = await hold_first_gpu(node)
     wishes = ["DPX", "DPX"]

@@ -7,7 +7,8 @@ from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
 from gpusteward.host.base import HostError
-from gpusteward.vendors.amd import ioctls, switch
+from gpusteward.vendors.amd import ioctls
+from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward_lab.hardware.host import SimulatedHost
 from tests.healing import eager
 from tests.unit.agent.test_amd_partitions import GPU, POD, die_after, modes, reach, writes
@@ -22,8 +23,8 @@ HEALING = eager(stall_after="0s")
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(ioctls, "_LOCKED_FOR", 0)
-    monkeypatch.setattr(switch, "PATIENCE", 0.5)
+    monkeypatch.setattr(ioctls, "_KFD_LOCK_TIMEOUT", 0)
+    monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 0.5)
 
 
 def to_vm(index):
@@ -359,7 +360,9 @@ async def test_modes_are_neither_believed_nor_written_while_a_hive_is_being_rese
     await node.finds("DriverNotReady", "DriverNotReady")
     await node.more_passes()
     with pytest.raises(HostError, match="is resetting"):
-        await switch.set_compute(SimulatedHost(node.machine), node.machine.gpus[1].address, "CPX")
+        await amd_partition.set_compute(
+            SimulatedHost(node.machine), node.machine.gpus[1].address, "CPX"
+        )
     node.machine.fault("resetting", 0, clear=True)
     await node.finds("Proven", "Proven")
     assert (writes(node), node.asks, node.offered()) == (before, [], {GPU: 4})

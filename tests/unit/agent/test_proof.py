@@ -220,7 +220,7 @@ async def test_an_idle_gpu_that_breaks_later_is_caught(bench):
 
 
 async def test_a_routine_probe_yields_to_a_pod(bench, monkeypatch):
-    monkeypatch.setattr(types, "DEADLINE", 1000)
+    monkeypatch.setattr(types, "TASK_TIMEOUT", 1000)
     node = await bench("t4", probe_interval="1s")
     await node.settled("1/1")
     node.machine.fault("compute-stalled")
@@ -234,11 +234,11 @@ async def test_a_routine_probe_yields_to_a_pod(bench, monkeypatch):
 
 
 async def test_a_hung_driver_is_not_blamed_on_the_gpu_and_spares_other_vendors(bench, monkeypatch):
-    monkeypatch.setattr(types, "DEADLINE", 1000)
+    monkeypatch.setattr(types, "TASK_TIMEOUT", 1000)
     node = await bench("t4+flex-170", ["hang@0"])
     await node.until(lambda: node.kubelet.healthy("gpu.intel.com/i915"))
     await node.kubelet.admit("encode", {"gpu.intel.com/i915": 1})
-    monkeypatch.setattr(types, "DEADLINE", 0.05)
+    monkeypatch.setattr(types, "TASK_TIMEOUT", 0.05)
     await node.stop()
     node.start()
     assert reasons(await node.settled())[0] == ("CouldNotCheck", "DriverUnresponsive")
@@ -329,7 +329,7 @@ async def test_one_gpus_trouble_does_not_rename_the_others_resources(bench, trou
 
 
 async def test_stuck_probes_do_not_hold_up_other_gpus(bench, monkeypatch):
-    monkeypatch.setattr(types, "DEADLINE", 1000)
+    monkeypatch.setattr(types, "TASK_TIMEOUT", 1000)
     monkeypatch.setattr(verify, "_OVERDUE", 0.01)
     node = await bench("t4:5", [f"compute-stalled@{gpu}" for gpu in range(3)])
     await node.until(lambda: len(node.kubelet.healthy(GPU)) == 2)

@@ -13,7 +13,7 @@ from tests.support import CHECKOUT, until
 
 
 async def test_group_kill_is_turned_off_each_time_that_the_runtime_sets_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(oom, "POLL", 0.01)
+    monkeypatch.setattr(oom, "POLL_INTERVAL", 0.01)
     setting = oom._own_cgroup(tmp_path) / "memory.oom.group"
     setting.parent.mkdir(parents=True, exist_ok=True)
     keeping = asyncio.create_task(oom.keep_group_kill_off(tmp_path))

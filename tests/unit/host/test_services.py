@@ -91,4 +91,4 @@ async def test_a_dependent_whose_name_systemctl_quotes_is_started_again():
 
 @pytest.mark.parametrize("daemon", ["kubelite", "containerd"])
 def test_microk8s_own_kubelet_and_runtime_are_refused(daemon):
-    assert services.flaw(f"snap.microk8s.daemon-{daemon}")
+    assert services.why_unstoppable(f"snap.microk8s.daemon-{daemon}")

@@ -30,7 +30,7 @@ class Files(LocalHost):
         self.link(f"/sys/kernel/iommu_groups/{group}/devices/{address}", address)
 
     def around(self):
-        return vfio.surroundings(self, read_function(self, GPU))
+        return vfio.iommu_topology(self, read_function(self, GPU))
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ async def test_binding_answers_as_the_kernel_does():
     with refused(errno.ENODEV):
         node.write(f"{BUS}/drivers_probe", "0000:ff:00.0")
     node.write(f"{BUS}/drivers_probe", node.address)
-    assert (node.driver(), await node.probe(node.group())) == ("vfio-pci", vfio.Probed())
+    assert (node.driver(), await node.probe(node.group())) == ("vfio-pci", vfio.GroupProbeResult())
     node.write(f"{node.gpu}/driver_override", "\n")
     assert node.text(f"{node.gpu}/driver_override") == "(null)"
     node.machine.reboot()
@@ -153,7 +153,7 @@ async def test_a_group_is_viable_only_whole_and_opens_only_once():
     assert "not viable" in (await node.probe(node.group())).fault
     node = Node("rtx-4090,vfio=all")
     assert not node.find("/sys/module/nvidia")
-    assert await node.probe(node.group()) == vfio.Probed()
+    assert await node.probe(node.group()) == vfio.GroupProbeResult()
     node.machine.fault("held")
     assert (await node.probe(node.group())).busy
     with pytest.raises(HostError, match="vfio_pci is in use"):
@@ -293,7 +293,7 @@ async def test_mdevs_on_a_gpu_share_one_size_and_stay_while_in_use():
     for path, entry in node.machine.tree.walk("/sys"):
         assert not isinstance(entry, Link) or node.locate(path), path
     group = node.group(mdev)
-    assert await node.probe(group) == vfio.Probed()
+    assert await node.probe(group) == vfio.GroupProbeResult()
 
     vm = node.machine.start_process("qemu-kvm", group)
     removal = asyncio.create_task(node.set(f"{mdev}/remove", "1"))
@@ -317,7 +317,7 @@ async def test_newer_cards_take_a_type_on_each_vf():
     assert node.text(f"{third}/nvidia/creatable_vgpu_types") == "ID    : vGPU Name"
     with refused(errno.EINVAL):
         node.write(f"{third}/nvidia/current_vgpu_type", "1155")
-    assert await node.probe(node.group(first)) == vfio.Probed()
+    assert await node.probe(node.group(first)) == vfio.GroupProbeResult()
     node.machine.fault("held")
     with refused(errno.EPERM):
         node.write(f"{first}/nvidia/current_vgpu_type", "0")

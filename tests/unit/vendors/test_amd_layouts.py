@@ -15,7 +15,7 @@ from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.api.refusal import RefusalError
 from gpusteward.host.base import HostError
-from gpusteward.vendors.amd import switch
+from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward.vendors.types import DiscoveredGpu
 from gpusteward_lab.hardware.tree import File
 from tests.support import until
@@ -112,8 +112,8 @@ class Node(Rig):
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(switch, "PATIENCE", 0.05)
-    monkeypatch.setattr(switch, "_PAUSE", 0.001)
+    monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 0.05)
+    monkeypatch.setattr(amd_partition, "_POLL_INTERVAL", 0.001)
 
 
 async def test_a_compute_change_concerns_one_gpu():
@@ -258,7 +258,7 @@ async def test_a_memory_mode_whose_unload_failed_comes_later_only_if_it_is_still
     node = Node("mi300x:2,partition=dpx")
     step = (await node.plan("/NPS4", "/NPS4")).steps[0]
     with monkeypatch.context() as patch:
-        patch.setattr(switch.modules, "unload", fail)
+        patch.setattr(amd_partition.modules, "unload", fail)
         with pytest.raises(HostError, match="cannot unload"):
             await node.vendor.partition(node.context, step)
     repair = replace(step, partitions={})
@@ -315,7 +315,7 @@ async def test_a_profile_wins_unless_only_the_config_is_labelled(default, first,
 
 
 async def test_a_lingering_ebusy_is_retried_within_the_step(monkeypatch):
-    monkeypatch.setattr(switch, "PATIENCE", 60)
+    monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 60)
     node = Node("mi300x")
     node.machine.fault("kfd-lingers")
     assert await node.reach("CPX") == ["CPX/NPS1"]

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from gpusteward.host.base import ProgramFailedError
-from gpusteward.vendors.amd.tool import AmdSmi
+from gpusteward.vendors.amd.cross_check import AmdSmi
 from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import ToolError
-from gpusteward.vendors.intel.tool import XpuSmi
+from gpusteward.vendors.intel.cross_check import XpuSmi
 from gpusteward.vendors.nvidia import cross_check as nvidia_smi
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost

@@ -35,7 +35,7 @@ DEAD = (
 # The hardware or its driver says so. Any other fault rests on a probe's word, or is the host's.
 REPORTED = (*DEAD, *NEEDING_REPLACEMENT, reasons.REMAP_PENDING, reasons.BAD_PAGE_IN_USE)
 # Nothing is known against the GPU, but a pod that waits for it is better off on another.
-STUCK = (reasons.LEFTOVERS, reasons.CHECK_NOT_RUN, reasons.UNRESPONSIVE)
+STUCK = (reasons.PROCESSES_LEFT_BEHIND, reasons.CHECK_NOT_RUN, reasons.UNRESPONSIVE)
 _OF_THE_DRIVER = (
     reasons.UNRESPONSIVE,
     reasons.MISMATCH,

@@ -9,7 +9,7 @@ from gpusteward.host.base import Host
 from gpusteward.host.native import Native
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
 from gpusteward.vendors.common import compute
-from gpusteward.vendors.common.compute import SIZE, Job, unusable
+from gpusteward.vendors.common.compute import BUFFER_SIZE, ComputeRequest, unusable
 
 _OUT_OF_MEMORY = 2
 # The runtime has no usable code for this GPU, or is not allowed to run it.
@@ -20,7 +20,7 @@ def installed(host: Host) -> dict[str, str]:
     """Return the libraries of one ROCm by SONAME, HIP's first; none if the host has no HIP."""
     releases = [name for name in host.names("/opt") if name.startswith("rocm-")]
     releases.sort(key=lambda name: [int(part) for part in re.findall(r"\d+", name)], reverse=True)
-    for folder in (*(f"/opt/{name}/lib" for name in ("rocm", *releases)), *compute.FOLDERS):
+    for folder in (*(f"/opt/{name}/lib" for name in ("rocm", *releases)), *compute.LIBRARY_FOLDERS):
         if hip := compute.libraries(host, [folder], "amdhip64"):
             # HIP loads the code object manager by itself, to make its own kernels.
             return dict([max(hip.items())]) | compute.libraries(host, [folder], "amd_comgr")
@@ -51,17 +51,17 @@ class _Hip:
         self._call("hipStreamCreate", byref(c_void_p()))
 
     def upload(self, content: bytes) -> None:
-        self._call("hipMalloc", byref(self._memory), c_size_t(SIZE))
-        self._call("hipMemcpyHtoD", self._memory, content, c_size_t(SIZE))
+        self._call("hipMalloc", byref(self._memory), c_size_t(BUFFER_SIZE))
+        self._call("hipMemcpyHtoD", self._memory, content, c_size_t(BUFFER_SIZE))
 
     def fill(self, offset: int, size: int, word: bytes) -> None:
         target = c_void_p((self._memory.value or 0) + offset)
         self._call("hipMemsetD32", target, c_int.from_buffer_copy(word), c_size_t(size // 4))
 
     def download(self) -> bytes:
-        content = ctypes.create_string_buffer(SIZE)
+        content = ctypes.create_string_buffer(BUFFER_SIZE)
         self._call("hipDeviceSynchronize")
-        self._call("hipMemcpyDtoH", content, self._memory, c_size_t(SIZE))
+        self._call("hipMemcpyDtoH", content, self._memory, c_size_t(BUFFER_SIZE))
         return content.raw
 
     def _call(self, function: str, *arguments: object) -> None:
@@ -69,7 +69,7 @@ class _Hip:
             raise _HipError(function, code)
 
 
-def probe(native: Native, request: Job) -> CheckResult:
+def probe(native: Native, request: ComputeRequest) -> CheckResult:
     """ROCm takes the partitions whose render nodes it can open, so the view chooses the device."""
     try:
         hip = _Hip(native.load(request.soname))
@@ -81,7 +81,7 @@ def probe(native: Native, request: Job) -> CheckResult:
     if request.only_start:
         return proven("driver", "HIP starts")
     try:
-        return compute.exercise("HIP", [hip])
+        return compute.run_fill_test("HIP", [hip])
     except _HipError as error:
         if error.code == _OUT_OF_MEMORY:
             return busy(f"it is too busy for a kernel: {error}")

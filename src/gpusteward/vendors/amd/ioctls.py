@@ -14,7 +14,7 @@ from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, fault, proven, refused, unchecked
 
 KFD_NODE = "/dev/kfd"
-_LOCKED_FOR = 5.0
+_KFD_LOCK_TIMEOUT = 5.0
 _LOCKED = (errno.EINVAL, errno.EAGAIN)  # the second on older kernels, such as Linux 6.1
 _EHWPOISON = 133  # the errno module lacks it
 _FATAL_ERROR = (
@@ -85,7 +85,7 @@ def describe(native: Native, request: str) -> DriverFacts | None:
 
 def _kfd_version(native: Native, path: str) -> _KfdVersion:
     """KFD takes no new process while any GPU is being repartitioned or reset, so wait a little."""
-    version, give_up_at = _KfdVersion(), time.monotonic() + _LOCKED_FOR
+    version, give_up_at = _KfdVersion(), time.monotonic() + _KFD_LOCK_TIMEOUT
     while True:
         try:
             with native.open(path) as device:

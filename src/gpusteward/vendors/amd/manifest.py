@@ -4,5 +4,5 @@ from gpusteward.vendors.manifest import VendorManifest
 
 MANIFEST = VendorManifest(
     name="amd",
-    driver="gpusteward.vendors.amd.vendor:Amd",
+    driver="gpusteward.vendors.amd.driver:Amd",
 )

@@ -16,8 +16,8 @@ from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 from gpusteward.host.pci import DEVICES
-from gpusteward.vendors.amd import modes
-from gpusteward.vendors.amd.reloads import MODULE
+from gpusteward.vendors.amd import partition_modes
+from gpusteward.vendors.amd.reload_state import MODULE
 
 Pairs = dict[str, tuple[Compute, ...]]  # the compute modes that go with each memory mode
 
@@ -47,7 +47,7 @@ def _query(host: Host, folder: str) -> Pairs:
     selector, pairs = f"{folder}/xcp_config", Pairs()
     before, supported = host.text(selector), host.text(f"{folder}/supported_xcp_configs") or ""
     try:
-        for compute in (mode for mode in modes.COMPUTE if mode in supported):
+        for compute in (mode for mode in partition_modes.COMPUTE if mode in supported):
             host.write(selector, compute)
             answer = host.text(f"{folder}/supported_nps_configs")
             if answer is None or host.text(selector) != compute:

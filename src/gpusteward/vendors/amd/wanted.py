@@ -49,7 +49,7 @@ def _assigned(gpus: Sequence[GPUStatus], request: PartitionRequest) -> dict[str,
         raise RefusalError(_BAD_CONFIG, request.problem)
     config = f"partition config {request.config}"
     for name in request.services:
-        if flaw := services.flaw(name):
+        if flaw := services.why_unstoppable(name):
             raise RefusalError(_BAD_CONFIG, f"{config}: gpuClientSystemdServices: {flaw}")
     if not request.groups:
         return {}

@@ -18,25 +18,30 @@ from gpusteward.api.node import Depth
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.native import Task, TaskError, TaskTimeoutError, View
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
-from gpusteward.vendors.types import DEADLINE
+from gpusteward.vendors.types import TASK_TIMEOUT
 
-FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
+LIBRARY_FOLDERS = (
+    f"/usr/lib/{platform.machine()}-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/lib",
+)
 STRIPES, STRIPE_BYTES = 16, 16 << 10
-SIZE = STRIPES * STRIPE_BYTES
+BUFFER_SIZE = STRIPES * STRIPE_BYTES
 
 # These belong to the loader that starts the probe, and cannot be mixed with another's.
 _GLIBC = re.compile(r"(ld-linux.*|lib(anl|c|dl|m|pthread|resolv|rt|util))\.so\.\d+")
 _LDD_DEADLINE = 20.0
 
 
-class Job(msgspec.Struct):
+class ComputeRequest(msgspec.Struct):
     soname: str
     address: str  # so that a probe that is stuck on one GPU does not hold up those of the others
     only_start: bool = False
 
 
 class Buffer(Protocol):
-    """`SIZE` bytes of a device's memory."""
+    """`BUFFER_SIZE` bytes of a device's memory."""
 
     def upload(self, content: bytes) -> None: ...
 
@@ -57,10 +62,10 @@ def libraries(host: Host, folders: Sequence[str], *stems: str) -> dict[str, str]
     return found
 
 
-async def deepen(
+async def probe_compute(
     host: Host,
-    task: Task[Job, CheckResult],
-    job: Job,
+    task: Task[ComputeRequest, CheckResult],
+    job: ComputeRequest,
     view: View,
     depth: Depth,
     so_far: CheckResult,
@@ -71,7 +76,7 @@ async def deepen(
     needed = await _needed_by(host, view.libraries)
     view = msgspec.structs.replace(view, libraries=needed | view.libraries)
     try:
-        verdict = await host.run(task, job, view, DEADLINE)
+        verdict = await host.run(task, job, view, TASK_TIMEOUT)
     except TaskTimeoutError:
         raise
     except TaskError as crash:
@@ -92,13 +97,13 @@ def unusable(why: str) -> CheckResult:
     )
 
 
-def exercise(runtime: str, buffers: Sequence[Buffer]) -> CheckResult:
+def run_fill_test(runtime: str, buffers: Sequence[Buffer]) -> CheckResult:
     """Fill every other stripe of random memory with a new word, so that no old result can pass."""
     wrong = 0
     for buffer in buffers:
-        expected = bytearray(random.randbytes(SIZE))
+        expected = bytearray(random.randbytes(BUFFER_SIZE))
         buffer.upload(bytes(expected))
-        for offset in range(0, SIZE, 2 * STRIPE_BYTES):
+        for offset in range(0, BUFFER_SIZE, 2 * STRIPE_BYTES):
             word = random.randbytes(4)
             buffer.fill(offset, STRIPE_BYTES, word)
             expected[offset : offset + STRIPE_BYTES] = word * (STRIPE_BYTES // 4)
@@ -106,16 +111,18 @@ def exercise(runtime: str, buffers: Sequence[Buffer]) -> CheckResult:
             *(memoryview(each).cast("I") for each in (buffer.download(), expected)), strict=True
         )
         wrong += sum(got != wanted for got, wanted in pairs)
-    total = len(buffers) * SIZE // 4
+    total = len(buffers) * BUFFER_SIZE // 4
     if wrong:
         message = f"{runtime}'s fill kernel got {wrong} of {total} values wrong"
         return fault("compute", "WrongResult", message)
     return proven("compute", f"{runtime}'s fill kernel got all {total} values right")
 
 
-async def _starts(host: Host, task: Task[Job, CheckResult], job: Job, view: View) -> bool:
+async def _starts(
+    host: Host, task: Task[ComputeRequest, CheckResult], job: ComputeRequest, view: View
+) -> bool:
     try:
-        await host.run(task, msgspec.structs.replace(job, only_start=True), view, DEADLINE)
+        await host.run(task, msgspec.structs.replace(job, only_start=True), view, TASK_TIMEOUT)
     except TaskError:
         return False
     return True

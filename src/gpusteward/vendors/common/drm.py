@@ -27,7 +27,7 @@ def drm_nodes(host: Host, folder: str) -> tuple[DeviceNode, ...]:
     )
 
 
-async def ask_each(
+async def query_render_nodes(
     host: Host, task: Task[str, Result], gpus: Sequence[DiscoveredGpu]
 ) -> list[Result | None]:
     """Run a task on each GPU's render node, apart, so that one that fails costs only its answer."""

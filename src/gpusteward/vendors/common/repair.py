@@ -15,10 +15,10 @@ from gpusteward.vendors.types import DeviceNode
 
 T = TypeVar("T")
 
-PATIENCE = 180.0  # a whole hive takes a minute to reset
+RESET_TIMEOUT = 180.0  # a whole hive takes a minute to reset
 
 
-async def give_drivers(host: Host, functions: Sequence[pci.Function], names: Sequence[str]) -> None:
+async def bind_drivers(host: Host, functions: Sequence[pci.Function], names: Sequence[str]) -> None:
     """Do for GPUs without a driver what udev does at boot: load what fits, and let it choose."""
     complaints = []
     for function in functions:
@@ -31,7 +31,7 @@ async def give_drivers(host: Host, functions: Sequence[pci.Function], names: Seq
         raise HostError("; ".join(dict.fromkeys(complaints)))
 
 
-def remake_nodes(host: Host, nodes: Iterable[DeviceNode]) -> None:
+def recreate_nodes(host: Host, nodes: Iterable[DeviceNode]) -> None:
     """Leave alone each node that is right, whatever owner and mode the host gives it."""
     for node in nodes:
         if is_node(host, node.source, node.numbers):
@@ -51,20 +51,20 @@ async def rebind(host: Host, function: pci.Function) -> None:
     sriov.remember_vfs(host, address)
     try:
         # The display's setup by the firmware would not survive a reset of the function.
-        await patiently(_cycle, host, address, driver, not function.console)
+        await run_reset(_cycle, host, address, driver, not function.console)
     except OSError as error:
         raise HostError(f"cannot reset {address} and give it back to {driver}: {error}") from error
     finally:
         await sriov.restore_vfs(host, address)
 
 
-async def patiently(call: Callable[..., T], *arguments: Hashable) -> T:
+async def run_reset(call: Callable[..., T], *arguments: Hashable) -> T:
     """Make a call that a broken GPU may hold up for ever. It goes on if the wait is cancelled."""
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(RESET_TIMEOUT):
             return await asyncio.wrap_future(detached(call, *arguments))
     except TimeoutError:
-        raise HostError(f"the reset did not finish within {PATIENCE:g}s") from None
+        raise HostError(f"the reset did not finish within {RESET_TIMEOUT:g}s") from None
 
 
 def reset_function(host: Host, address: str) -> None:
@@ -78,7 +78,7 @@ def reset_function(host: Host, address: str) -> None:
 
 
 def _cycle(host: Host, address: str, driver: str, with_reset: bool) -> None:
-    """If the agent dies in here, `give_drivers` and `sriov.restore_vfs` finish the job."""
+    """If the agent dies in here, `bind_drivers` and `sriov.restore_vfs` finish the job."""
     host.write(f"{pci.DRIVERS}/{driver}/unbind", address)
     try:
         if with_reset:
@@ -116,7 +116,7 @@ async def _give_driver(host: Host, function: pci.Function, names: Sequence[str])
 
 async def _load(host: Host, name: str) -> None:
     """Given a module by name, modprobe heeds the blacklist only if asked to, and then succeeds."""
-    await host.execute(["modprobe", "--use-blacklist", name], deadline=PATIENCE)
+    await host.execute(["modprobe", "--use-blacklist", name], deadline=RESET_TIMEOUT)
     if not modules.loaded(host, name):
         raise HostError(f"the host blacklists {name}, so whatever brings its driver must load it")
 

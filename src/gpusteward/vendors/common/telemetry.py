@@ -14,7 +14,7 @@ from gpusteward.host.pci import Function, is_asleep
 from gpusteward.host.threads import detached
 from gpusteward.vendors.types import DiscoveredGpu
 
-DEADLINE = 20.0
+READ_TIMEOUT = 20.0
 MIB = 1 << 20
 
 
@@ -33,7 +33,7 @@ class Reading(msgspec.Struct):
     # Running totals. Two readings of them give the power and the utilization.
     joules: float | None = None
     idle_seconds: dict[str, float] = {}  # by group of engines; the busiest counts
-    own: dict[str, float] = {}  # by its name in the vendor's exporter
+    exporter_values: dict[str, float] = {}  # by its name in the vendor's exporter
     parts: dict[str, "Reading"] = {}  # of partitions, by device id
 
 
@@ -84,7 +84,7 @@ async def from_sysfs(
         gpu.function.address: asyncio.wrap_future(detached(_if_awake, host, gpu.function, read))
         for gpu in gpus
     }
-    await asyncio.wait(jobs.values(), timeout=DEADLINE)
+    await asyncio.wait(jobs.values(), timeout=READ_TIMEOUT)
     return {address: job.result() for address, job in jobs.items() if job.done()}
 
 

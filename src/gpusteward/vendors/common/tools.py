@@ -11,7 +11,13 @@ import msgspec
 
 from gpusteward.host.base import HostError, ProgramFailedError
 from gpusteward.vendors.common.telemetry import Reading
-from gpusteward.vendors.types import DEADLINE, ContainerEdits, Device, DiscoveredGpu, HostContext
+from gpusteward.vendors.types import (
+    TASK_TIMEOUT,
+    ContainerEdits,
+    Device,
+    DiscoveredGpu,
+    HostContext,
+)
 
 # The checks that a tool may have a reason to skip.
 MEMORY_SIZE, MEMORY_USED, UTILIZATION = "memory size", "memory used", "utilization"
@@ -79,7 +85,7 @@ class Tool(ABC):
         assert self.path
         command = " ".join((self.name, *arguments))
         try:
-            output = await self.context.host.execute([self.path, *arguments], deadline=DEADLINE)
+            output = await self.context.host.execute([self.path, *arguments], deadline=TASK_TIMEOUT)
         except HostError as error:
             output = error.output if isinstance(error, ProgramFailedError) else str(error)
             self._keep(command, output)

@@ -15,30 +15,30 @@ _NO_IOMMU = unchecked("bus", "NoIOMMU", "it is in no IOMMU group, so no VM can h
 
 def passed_through(host: Host, vendor: Driver, function: pci.Function) -> DiscoveredGpu:
     """Describe a GPU or a VF that is on a VFIO driver. It blocks."""
-    around, model = vfio.surroundings(host, function), vendor.model_name(host, function)
+    around, model = vfio.iommu_topology(host, function), vendor.model_name(host, function)
     if around.group is None:
         return DiscoveredGpu(function, model=model, driver_mode=PASSTHROUGH, problem=_NO_IOMMU)
     id, resource = vendor.passthrough_names(host, function, around.group)
     guest = VfioDevice(function.address, pci_selector(function))
-    device = Device(id, resource, access(host, _folders(function, around)), vfio=guest)
+    device = Device(id, resource, container_edits(host, _folders(function, around)), vfio=guest)
     problem = _intruder(function, around.neighbours) or _in_the_way(host, around)
     return DiscoveredGpu(
         function, model=model, devices=(device,), driver_mode=PASSTHROUGH, problem=problem
     )
 
 
-def stamps(host: Host, functions: Sequence[pci.Function]) -> dict[str, str]:
+def fingerprints(host: Host, functions: Sequence[pci.Function]) -> dict[str, str]:
     """Return, for each function on VFIO, all else that `passed_through` depends on."""
 
     def stamp(function: pci.Function) -> str:
-        around = vfio.surroundings(host, function)
+        around = vfio.iommu_topology(host, function)
         others = [(each.address, each.driver) for each in around.companions + around.neighbours]
-        return repr((others, access(host, _folders(function, around))))
+        return repr((others, container_edits(host, _folders(function, around))))
 
     return {each.address: stamp(each) for each in functions if vfio.is_vfio(each.driver)}
 
 
-def access(host: Host, folders: Sequence[str]) -> ContainerEdits:
+def container_edits(host: Host, folders: Sequence[str]) -> ContainerEdits:
     """Return the nodes of the devices at these sysfs folders. The first keeps the plain keys."""
     nodes: dict[str, DeviceNode] = {}
     for place, folder in enumerate(folders):
@@ -77,7 +77,7 @@ async def probe(host: Host, device: Device) -> CheckResult:
     return proven("driver", f"a VM {'has' if in_use else 'can open'} {', '.join(groups)}")
 
 
-def _folders(function: pci.Function, around: vfio.Surroundings) -> list[str]:
+def _folders(function: pci.Function, around: vfio.IommuTopology) -> list[str]:
     """A companion that is not on VFIO has no nodes. In a group of its own, it does no harm."""
     return [function.path, *(each.path for each in around.companions if vfio.is_vfio(each.driver))]
 
@@ -86,10 +86,10 @@ def _why(host: Host, guest: VfioDevice) -> CheckResult | None:
     if guest.mediated:  # it has a group to itself
         return None
     function = pci.read_function(host, guest.address)
-    return _in_the_way(host, vfio.surroundings(host, function))
+    return _in_the_way(host, vfio.iommu_topology(host, function))
 
 
-def _in_the_way(host: Host, around: vfio.Surroundings) -> CheckResult | None:
+def _in_the_way(host: Host, around: vfio.IommuTopology) -> CheckResult | None:
     sharing = [
         each
         for each in around.companions

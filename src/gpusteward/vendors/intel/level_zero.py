@@ -9,7 +9,7 @@ from gpusteward.host.base import Host
 from gpusteward.host.native import Native
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
 from gpusteward.vendors.common import compute
-from gpusteward.vendors.common.compute import SIZE, Job, unusable
+from gpusteward.vendors.common.compute import BUFFER_SIZE, ComputeRequest, unusable
 
 LOADER = "libze_loader.so.1"
 
@@ -24,7 +24,7 @@ def installed(host: Host) -> dict[str, str]:
     """Return the libraries by SONAME; none unless the host has the loader and a GPU driver."""
     # The loader opens the drivers by itself, and they open the rest.
     stems = ("ze_loader", r"ze_intel_gpu\w*", "igdgmm", "igc", "igdfcl")
-    found = compute.libraries(host, compute.FOLDERS, *stems)
+    found = compute.libraries(host, compute.LIBRARY_FOLDERS, *stems)
     return found if LOADER in found and any("intel_gpu" in name for name in found) else {}
 
 
@@ -85,7 +85,11 @@ class _Tile:
         self._list = ze.make("zeCommandListCreateImmediate", self._context, device, queue)
 
     def upload(self, content: bytes) -> None:
-        kind, size, alignment = byref(_Description(_DEVICE_MEMORY)), c_size_t(SIZE), c_size_t(64)
+        kind, size, alignment = (
+            byref(_Description(_DEVICE_MEMORY)),
+            c_size_t(BUFFER_SIZE),
+            c_size_t(64),
+        )
         self._memory = self._ze.make(
             "zeMemAllocDevice", self._context, kind, size, alignment, self._device
         )
@@ -96,8 +100,8 @@ class _Tile:
         self._run("Fill", target, word, c_size_t(len(word)), c_size_t(size))
 
     def download(self) -> bytes:
-        content = ctypes.create_string_buffer(SIZE)
-        self._run("Copy", content, self._memory, c_size_t(SIZE))
+        content = ctypes.create_string_buffer(BUFFER_SIZE)
+        self._run("Copy", content, self._memory, c_size_t(BUFFER_SIZE))
         return content.raw
 
     def _run(self, command: str, *arguments: object) -> None:
@@ -123,7 +127,7 @@ def _tiles(ze: _Ze) -> Sequence[_Tile]:
     ]
 
 
-def probe(native: Native, request: Job) -> CheckResult:
+def probe(native: Native, request: ComputeRequest) -> CheckResult:
     """The view has one card, each of whose tiles may be a device."""
     if not native.isolated:
         return unusable("the probe cannot hide the other GPUs from Level Zero")
@@ -133,7 +137,7 @@ def probe(native: Native, request: Job) -> CheckResult:
             return unusable("the host's Level Zero does not know it")
         if request.only_start:
             return proven("driver", "Level Zero starts")
-        return compute.exercise("Level Zero", tiles)
+        return compute.run_fill_test("Level Zero", tiles)
     except OSError as error:
         return unusable(f"the host's Level Zero cannot use it: {error}")
     except _ZeError as error:

@@ -4,5 +4,5 @@ from gpusteward.vendors.manifest import VendorManifest
 
 MANIFEST = VendorManifest(
     name="intel",
-    driver="gpusteward.vendors.intel.vendor:Intel",
+    driver="gpusteward.vendors.intel.driver:Intel",
 )

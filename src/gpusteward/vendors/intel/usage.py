@@ -5,7 +5,7 @@ import asyncio
 from gpusteward.host.base import Host
 from gpusteward.host.holders import holders
 from gpusteward.vendors.common import free_memory
-from gpusteward.vendors.common.drm import ask_each
+from gpusteward.vendors.common.drm import query_render_nodes
 from gpusteward.vendors.common.free_memory import MemoryUse
 from gpusteward.vendors.common.host_memory import host_memory
 from gpusteward.vendors.intel import ioctls
@@ -19,7 +19,7 @@ async def shortage(host: Host, gpu: DiscoveredGpu, device: Device) -> str:
         why = free_memory.shortage(await asyncio.to_thread(host_memory, host))
     elif gpu.function.driver == "i915":
         return free_memory.shortage(await asyncio.to_thread(_i915_memory, host, gpu, device))
-    elif used := (await ask_each(host, ioctls.xe_memory_used, [gpu]))[0]:
+    elif used := (await query_render_nodes(host, ioctls.xe_memory_used, [gpu]))[0]:
         return free_memory.shortage(MemoryUse(used, (gpu.memory_mib << 20) - used))
     else:  # Older kernels tell only a privileged process.
         why = "it is too busy for a kernel: it is in use, and xe does not tell its free memory"

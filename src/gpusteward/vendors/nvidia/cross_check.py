@@ -14,7 +14,13 @@ from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
 from gpusteward.vendors.nvidia import enumerator, layout, userspace
 from gpusteward.vendors.nvidia.mig.discovery import PROFILE
-from gpusteward.vendors.types import DEADLINE, ContainerEdits, Device, DiscoveredGpu, HostContext
+from gpusteward.vendors.types import (
+    TASK_TIMEOUT,
+    ContainerEdits,
+    Device,
+    DiscoveredGpu,
+    HostContext,
+)
 
 # Every driver since 450 has these. The name comes last, since it could hold a comma.
 IDENTITY = (
@@ -92,7 +98,7 @@ class NvidiaSmi(Tool):
             command += f" # with only {' '.join(view.nodes)}"
         view = view or await asyncio.to_thread(enumerator.whole_view, self.context)
         try:
-            result = await self.context.host.execute_in(view, [self.path, *arguments], DEADLINE)
+            result = await self.context.host.execute_in(view, [self.path, *arguments], TASK_TIMEOUT)
         except TaskError as error:
             raise ToolError(f"nvidia-smi: {error}") from None
         self._keep(command, result.output)

@@ -10,7 +10,7 @@ from gpusteward.host.devices import character_majors, is_node
 from gpusteward.vendors.nvidia import permissions, procfs, userspace
 from gpusteward.vendors.nvidia.mig import caps
 from gpusteward.vendors.nvidia.permissions import Permissions
-from gpusteward.vendors.types import DEADLINE, DeviceNode, HostContext
+from gpusteward.vendors.types import TASK_TIMEOUT, DeviceNode, HostContext
 
 
 async def make(context: HostContext, addresses: Sequence[str]) -> list[str]:
@@ -67,7 +67,7 @@ async def _put(host: Host, nodes: Mapping[DeviceNode, Permissions]) -> list[str]
             await asyncio.to_thread(host.make_node, node.source, node.numbers, wanted.mode)
             if any(wanted.owner):
                 argv = ["chown", "{}:{}".format(*wanted.owner), node.source]
-                await host.execute(argv, deadline=DEADLINE)
+                await host.execute(argv, deadline=TASK_TIMEOUT)
         except OSError as error:
             complaints.append(f"cannot make {node.source}: {error.strerror}")
         except HostError as error:

@@ -102,7 +102,7 @@ async def _inquire(
 
 async def _ask_nvml(host: Host, addresses: list[str], view: View) -> nvml.NvmlReport:
     try:
-        return await host.run(nvml.query, addresses, view, types.DEADLINE)
+        return await host.run(nvml.query, addresses, view, types.TASK_TIMEOUT)
     except TaskError as error:
         return nvml.NvmlReport(problem=types.task_failure("NVML", error))
 
@@ -253,7 +253,8 @@ def _divided(
         driver_mode=VGPU,
         layout=vgpu_sysfs.layout(devices),
         devices=devices,
-        nodes=gpu.nodes + vm_devices.access(host, [each.folder for each in instances]).nodes,
+        nodes=gpu.nodes
+        + vm_devices.container_edits(host, [each.folder for each in instances]).nodes,
         problem=problem,
         vgpu_types=vgpu_sysfs.capacities(answer.vgpu_types),
         slices=tuple(structs.replace(each, device="") for each in gpu.slices),

@@ -56,7 +56,7 @@ from gpusteward.vendors.nvidia.discovery import ask_vgpu_types, take_survey
 from gpusteward.vendors.nvidia.mig import apply, caps, plan, restore
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE
 from gpusteward.vendors.types import (
-    DEADLINE,
+    TASK_TIMEOUT,
     ContainerEdits,
     Device,
     DeviceNode,
@@ -105,7 +105,7 @@ class Nvidia(Driver):
         stamp: tuple[object, ...] = (loads, userspace.module_version(host), found, library)
         if userspace.from_container(host, found):
             stamp += (driver_lifecycle.container_run(host, found),)
-        layouts = vm_devices.stamps(host, functions)
+        layouts = vm_devices.fingerprints(host, functions)
         working = on_own_driver(self, functions)
         hints: list[object] = [hooks.hook_program(host), *userspace.daemon_sockets(host, found)]
         if userspace.serves_vgpus(host, found):
@@ -141,7 +141,7 @@ class Nvidia(Driver):
             uuid=device.id,
             host_is_short=bool(free_memory.shortage(memory)),
         )
-        return await host.run(cuda.probe, request, mps.for_probe(view, depth), DEADLINE)
+        return await host.run(cuda.probe, request, mps.for_probe(view, depth), TASK_TIMEOUT)
 
     def model_name(self, host: Host, function: pci.Function) -> str:
         return products.model_name(host, function)

@@ -156,7 +156,7 @@ async def _ask_nvml(context: HostContext) -> list[VisibleGpu]:
             userspace.missing_library(context, userspace.find_driver(context), userspace.NVML)
         )
     try:
-        listing = await context.host.run(list_gpus, None, view, types.DEADLINE)
+        listing = await context.host.run(list_gpus, None, view, types.TASK_TIMEOUT)
     except TaskError as error:
         listing = Listing(error=str(error))
     if listing.error:

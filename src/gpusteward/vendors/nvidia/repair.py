@@ -20,7 +20,7 @@ from gpusteward.vendors.nvidia import (
 )
 from gpusteward.vendors.nvidia.mig import restore
 from gpusteward.vendors.nvidia.mig.handle import Handle
-from gpusteward.vendors.types import DEADLINE, DiscoveredGpu, HostContext
+from gpusteward.vendors.types import TASK_TIMEOUT, DiscoveredGpu, HostContext
 
 
 async def mend(context: HostContext, functions: Sequence[pci.Function]) -> None:
@@ -78,7 +78,7 @@ async def _load(context: HostContext, found: Installation, name: str) -> None:
         raise HostError(f"{name} is not loaded, and {place} blacklists it")
     # A driver that is installed for good has its modules with the host's, wherever the rest is.
     root = "/" if found.on_host else found.root
-    await host.execute(["modprobe", name], root=root, deadline=DEADLINE)
+    await host.execute(["modprobe", name], root=root, deadline=TASK_TIMEOUT)
 
 
 async def reset_gpu(context: HostContext, gpu: DiscoveredGpu) -> None:

@@ -12,7 +12,7 @@ import logging
 from gpusteward.host import pci, records
 from gpusteward.host.base import HostError
 from gpusteward.vendors.nvidia import handover, userspace
-from gpusteward.vendors.types import DEADLINE, HostContext
+from gpusteward.vendors.types import TASK_TIMEOUT, HostContext
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ async def run(context: HostContext, address: str, *, enable: bool) -> None:
     records.write(host, _record(address), b"true")
     try:
         await asyncio.shield(
-            host.execute(argv, root=userspace.find_driver(context).root, deadline=DEADLINE)
+            host.execute(argv, root=userspace.find_driver(context).root, deadline=TASK_TIMEOUT)
         )
     except HostError:
         await finish_interrupted(context, address)

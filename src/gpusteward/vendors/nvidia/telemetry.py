@@ -40,7 +40,7 @@ async def sample(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> dict[st
         for gpu in gpus
     }
     view = await asyncio.to_thread(_view, context, gpus)
-    return await context.host.run(read, request, view, types.DEADLINE)
+    return await context.host.run(read, request, view, types.TASK_TIMEOUT)
 
 
 def _view(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> View:
@@ -69,7 +69,7 @@ def read(native: Native, request: dict[str, list[str]]) -> dict[str, Reading]:
             with contextlib.suppress(nvml.NVMLError):
                 handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
                 found[address].parts[uuid] = part = _memory(nvml, handle)
-                part.own[_INSTANCE] = nvml.nvmlDeviceGetGpuInstanceId(handle)
+                part.exporter_values[_INSTANCE] = nvml.nvmlDeviceGetGpuInstanceId(handle)
     nvml.nvmlShutdown()
     return found
 
@@ -101,7 +101,7 @@ def _of_gpu(nvml: Any, handle: Any) -> Reading:
     fields = ask(nvml.nvmlDeviceGetFieldValues, [nvml.NVML_FI_DEV_MEMORY_TEMP])
     if fields and fields[0].nvmlReturn == nvml.NVML_SUCCESS:
         own["MEMORY_TEMP"] = fields[0].value.uiVal
-    found.own |= {name: value for name, value in own.items() if value is not None}
+    found.exporter_values |= {name: value for name, value in own.items() if value is not None}
     return found
 
 
@@ -111,7 +111,7 @@ def _memory(nvml: Any, handle: Any) -> Reading:
         with contextlib.suppress(nvml.NVMLError):
             memory = nvml.nvmlDeviceGetMemoryInfo(handle, version)
             own = {"FB_USED": memory.used // MIB, "FB_FREE": memory.free // MIB}
-            return Reading(memory_used=memory.used, memory_total=memory.total, own=own)
+            return Reading(memory_used=memory.used, memory_total=memory.total, exporter_values=own)
     return Reading()
 
 
@@ -127,7 +127,7 @@ def compat_metrics(measured: Measured) -> Iterator[Series]:
         "DCGM_FI_DRIVER_VERSION": gpu.driver_version,
     }
     values = {
-        **reading.own,
+        **reading.exporter_values,
         "GPU_TEMP": reading.temperature,
         "POWER_USAGE": reading.power,
         "ECC_SBE_VOL_TOTAL": reading.corrected,
@@ -137,8 +137,8 @@ def compat_metrics(measured: Measured) -> Iterator[Series]:
     # Compute instances share the memory of their GPU instance, which is told once.
     instances: dict[float, list[str]] = {}
     for id, part in reading.parts.items():
-        instances.setdefault(part.own.get(_INSTANCE, 0), []).append(id)
-        values |= dict.fromkeys(part.own)
+        instances.setdefault(part.exporter_values.get(_INSTANCE, 0), []).append(id)
+        values |= dict.fromkeys(part.exporter_values)
     yield from _series(values, {**labels, **measured.sole_holder()})
     profiles = {each.id: each.traits.get(PROFILE, "") for each in gpu.devices}
     for number, ids in instances.items():
@@ -147,7 +147,7 @@ def compat_metrics(measured: Measured) -> Iterator[Series]:
             "GPU_I_PROFILE": profiles.get(ids[0], "").split("c.")[-1],
         }
         yield from _series(
-            reading.parts[ids[0]].own, {**labels, **which, **measured.sole_holder(*ids)}
+            reading.parts[ids[0]].exporter_values, {**labels, **which, **measured.sole_holder(*ids)}
         )
 
 

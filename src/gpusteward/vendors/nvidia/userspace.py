@@ -11,7 +11,7 @@ from gpusteward.vendors.nvidia.layout import CUDA as CUDA
 from gpusteward.vendors.nvidia.layout import MULTIARCH as MULTIARCH
 from gpusteward.vendors.nvidia.layout import NVML as NVML
 from gpusteward.vendors.nvidia.layout import Driver as Driver
-from gpusteward.vendors.types import DEADLINE, ContainerEdits, DeviceNode, HostContext
+from gpusteward.vendors.types import TASK_TIMEOUT, ContainerEdits, DeviceNode, HostContext
 
 VGPU_MODULE = "nvidia_vgpu_vfio"
 UVM_NODES = ("nvidia-uvm", "nvidia-uvm-tools")  # by minor
@@ -100,7 +100,7 @@ def program_setting(host: Host, driver: Driver) -> tuple[str, dict[str, str]]:
 async def run(context: HostContext, *argv: str) -> str:
     """Run one of the driver's programs. Raises HostError."""
     root, env = program_setting(context.host, find_driver(context))
-    return await context.host.execute(argv, root=root, env=env, deadline=DEADLINE)
+    return await context.host.execute(argv, root=root, env=env, deadline=TASK_TIMEOUT)
 
 
 async def smi(context: HostContext, address: str, *words: str) -> str:

@@ -60,7 +60,7 @@ def instances(host: Host, addresses: Iterable[str]) -> dict[str, list[Instance]]
 
 def stamp(host: Host, found: Sequence[Instance]) -> str:
     """A vGPU that is made anew can keep its address and its type, and still have other nodes."""
-    return repr([(each, vm_devices.access(host, [each.folder])) for each in found])
+    return repr([(each, vm_devices.container_edits(host, [each.folder])) for each in found])
 
 
 def full_name(host: Host, instance: Instance, types: Sequence[VgpuType]) -> str:
@@ -85,7 +85,7 @@ def device(host: Host, instance: Instance, name: str) -> Device:
     return Device(
         id=instance.address,
         resource=products.resource("_".join(name.split())),
-        edits=vm_devices.access(host, [instance.folder]),
+        edits=vm_devices.container_edits(host, [instance.folder]),
         vfio=VfioDevice(instance.address, selector, instance.mediated, short_name(name)),
     )
 

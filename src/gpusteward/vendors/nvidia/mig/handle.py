@@ -13,7 +13,7 @@ from gpusteward.host.native import Request, Result, Task, TaskError, View
 from gpusteward.vendors.nvidia import device_nodes, handover, nvml, procfs, smi, userspace
 from gpusteward.vendors.nvidia.mig import caps, discovery
 from gpusteward.vendors.nvidia.mig.query import MigReport
-from gpusteward.vendors.types import DEADLINE, HostContext
+from gpusteward.vendors.types import TASK_TIMEOUT, HostContext
 
 _AMPERE = 8  # its compute capability
 
@@ -57,7 +57,7 @@ class Handle:
     ) -> Result:
         view = await asyncio.to_thread(self._view, more_nodes)
         try:
-            return await self.context.host.run(task, request, view, DEADLINE)
+            return await self.context.host.run(task, request, view, TASK_TIMEOUT)
         except TaskError as error:
             raise HostError(f"NVML: {error}") from error
 

@@ -102,7 +102,7 @@ async def test_a_crash_counts_only_once_the_runtime_has_started(rig, monkeypatch
 
 async def test_a_kernel_that_hangs_is_not_the_runtimes_fault(rig, monkeypatch):
     node = rig("mi210,runtime=yes")
-    monkeypatch.setattr(compute, "DEADLINE", 0.2)
+    monkeypatch.setattr(compute, "TASK_TIMEOUT", 0.2)
     monkeypatch.setattr(node.machine, "count_launch", lambda _: node.machine.fault("hang"))
     with pytest.raises(TaskTimeoutError):
         await probe(node)

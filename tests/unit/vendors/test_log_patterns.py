@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpusteward.vendors.amd.vendor import Amd
-from gpusteward.vendors.intel.vendor import Intel
+from gpusteward.vendors.amd.driver import Amd
+from gpusteward.vendors.intel.driver import Intel
 
 ADDRESS = "0000:1a:00.0"
 APPLICATION = ("application", "ApplicationFault")

@@ -14,8 +14,8 @@ from functools import partial
 
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
-from gpusteward.vendors.amd import labels, ras, switch
-from gpusteward.vendors.amd.reloads import Before
+from gpusteward.vendors.amd import health, labels, partition
+from gpusteward.vendors.amd.reload_state import Before
 from gpusteward.vendors.common import repair
 from gpusteward.vendors.common.drm import drm_nodes
 from gpusteward.vendors.types import DiscoveredGpu
@@ -50,13 +50,13 @@ async def reset(host: Host, gpu: DiscoveredGpu, now: Mapping[str, Before]) -> No
     function = gpu.function
     if gpu.cannot_reset:
         raise HostError(gpu.cannot_reset)
-    await switch.until_no_compute(host)
+    await partition.until_no_compute(host)
     if trigger := await asyncio.to_thread(_trigger, host, function):
         await _recover(host, trigger)
     else:
-        await switch.reload(host, list(now), {}, now, partial(_reset_unbound, host, function))
+        await partition.reload(host, list(now), {}, now, partial(_reset_unbound, host, function))
     for address in (function.address, *gpu.reset_with):
-        await asyncio.to_thread(ras.settle, host, address)
+        await asyncio.to_thread(health.settle, host, address)
 
 
 def _reset_unbound(host: Host, function: pci.Function) -> None:
@@ -76,7 +76,7 @@ def _trigger(host: Host, function: pci.Function) -> str | None:
 async def _recover(host: Host, trigger: str) -> None:
     """Reading the file resets the GPU, and gives 0 or a negative errno. Old kernels give words."""
     try:
-        answer = await repair.patiently(host.read_bytes, trigger, 64)
+        answer = await repair.run_reset(host.read_bytes, trigger, 64)
     except OSError as error:
         raise HostError(f"cannot read {trigger}: {error.strerror}") from error
     if failure := re.match(rb"-(\d+)", answer):

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from gpusteward.api.partition import PartitionStatus
 from gpusteward.host.base import Host
 from gpusteward.host.pci import DEVICES, is_asleep
-from gpusteward.vendors.amd import modes, pairs
+from gpusteward.vendors.amd import pairs, partition_modes
 from gpusteward.vendors.amd.kfd import KfdNode
-from gpusteward.vendors.amd.reloads import Record
+from gpusteward.vendors.amd.reload_state import Record
 
 _MODE = r"\b(?:[A-Z]PX|NPS\d+)\b"  # the driver may also say "Not supported"
 
@@ -54,14 +54,16 @@ def status(host: Host, address: str, dies: int, node: KfdNode, record: Record) -
     # What the driver has said since the boot counts for more than what is expected of it.
     said = before.modes | pairs.known(host, address)
     valid = {
-        mode: said.get(mode) or modes.expected_with(mode, dies, node.target)
+        mode: said.get(mode) or partition_modes.expected_with(mode, dies, node.target)
         for mode in available(host, address, "memory")
     }
     listed = set(available(host, address, "compute"))
-    if "SPX" in listed and memory in modes.MEMORY[1:]:
+    if "SPX" in listed and memory in partition_modes.MEMORY[1:]:
         # SPX needs NPS1. So this driver, like that of Linux 6.12, lists modes that it refuses.
-        listed &= set(modes.expected_with(memory, dies, node.target))
-    valid[memory] = tuple(mode for mode in modes.COMPUTE if mode in listed or mode == compute)
+        listed &= set(partition_modes.expected_with(memory, dies, node.target))
+    valid[memory] = tuple(
+        mode for mode in partition_modes.COMPUTE if mode in listed or mode == compute
+    )
     found = PartitionStatus(compute, memory, valid, f"{node.hive_id:016x}" if node.hive_id else "")
     if record.under_way and address in record.gpus:
         return replace(found, reloading=True, earlier=before.compute)

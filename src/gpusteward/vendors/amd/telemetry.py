@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
-from gpusteward.vendors.amd import ras
+from gpusteward.vendors.amd import health
 from gpusteward.vendors.common.telemetry import (
     MIB,
     Measured,
@@ -38,7 +38,10 @@ def read(host: Host, function: Function) -> Reading:
     degrees = dict(temperatures(host, folder))
     now, mean = (scaled(host, f"{folder}/power1_{each}", 1e6) for each in ("input", "average"))
     busy = host.number(f"{path}/gpu_busy_percent")
-    counts, bad_pages = ras.counts(host, function.address), ras.bad_pages(host, function.address)
+    counts, bad_pages = (
+        health.counts(host, function.address),
+        health.bad_pages(host, function.address),
+    )
     errors = {kind: sum(by_block.values()) for kind, by_block in counts.items() if by_block}
     own = {
         "gfx_activity": busy,
@@ -59,7 +62,7 @@ def read(host: Host, function: Function) -> Reading:
         uncorrected=errors.get("ue"),
         deferred=errors.get("de"),
         bad_pages=None if bad_pages is None else len(bad_pages),
-        own={name: value for name, value in own.items() if value is not None},
+        exporter_values={name: value for name, value in own.items() if value is not None},
     )
 
 
@@ -73,7 +76,7 @@ def compat_metrics(measured: Measured) -> Iterator[Series]:
         **measured.sole_holder(),
     }
     values = {
-        **reading.own,
+        **reading.exporter_values,
         "ecc_correct_total": reading.corrected,
         "ecc_uncorrect_total": reading.uncorrected,
         "health": status.usable if status.verdict else None,

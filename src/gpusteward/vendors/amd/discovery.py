@@ -11,10 +11,10 @@ from gpusteward.vendors import reasons
 from gpusteward.vendors.amd import (
     kfd,
     labels,
-    modes,
-    reloads,
-    resets,
-    state,
+    partition_modes,
+    partition_state,
+    reload_state,
+    repair,
 )
 from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.common.drm import drm_nodes
@@ -33,7 +33,7 @@ class _Card:
 
 
 def layout_of(host: Host, function: pci.Function) -> str:
-    return modes.layout(*state.current(host, function.address))
+    return partition_modes.layout(*partition_state.current(host, function.address))
 
 
 def drm_folders(host: Host, functions: Sequence[pci.Function]) -> list[str]:
@@ -65,7 +65,7 @@ def read_cards(host: Host, functions: Sequence[pci.Function]) -> list[_Card]:
     }
     hives = {parents[node.number] or "": node.hive_id for node in devices}
     hives = {address: hives.get(address, 0) for address in addresses}
-    cards, record = [], reloads.read(host)
+    cards, record = [], reload_state.read(host)
     for function in functions:
         own = {
             node: each for node, each in devices.items() if parents[node.number] == function.address
@@ -74,7 +74,7 @@ def read_cards(host: Host, functions: Sequence[pci.Function]) -> list[_Card]:
         peers = {parents.get(peer) for node in list(own)[:1] for peer in kfd.xgmi_peers(host, node)}
         links = {peer: 1 for peer in peers if peer and peer != function.address}
         card = _card(host, function, own, links, record)
-        gpu = replace(card.gpu, reset_with=resets.hive_mates(function, hives))
+        gpu = replace(card.gpu, reset_with=repair.hive_mates(function, hives))
         cards.append(replace(card, gpu=gpu))
     return cards
 
@@ -84,17 +84,17 @@ def _card(
     function: pci.Function,
     devices: Mapping[kfd.KfdNode, Device],
     links: Mapping[str, int],
-    record: reloads.Record,
+    record: reload_state.Record,
 ) -> _Card:
     problem = None if devices else _why_not_in_kfd(host, function)
-    if state.is_resetting(host, function.address):
+    if partition_state.is_resetting(host, function.address):
         devices, problem = {}, unchecked("bus", "DriverNotReady", "the driver is resetting it")
 
     nodes, layout, product = tuple(devices), layout_of(host, function), product_of(host, function)
     memory_bytes = host.number(f"{function.path}/mem_info_vram_total")
     # ROCm on an APU gets the host's memory, if that is more than firmware has set aside.
     unified = len(nodes) == 1 and memory_bytes and nodes[0].vram_bytes > memory_bytes
-    own_name = modes.resource(layout)
+    own_name = partition_modes.resource(layout)
     gpu = DiscoveredGpu(
         function=function,
         uuid=_uuid(host, function, nodes),
@@ -124,7 +124,9 @@ def _why_not_in_kfd(host: Host, function: pci.Function) -> CheckResult:
         return unchecked(
             "nodes", "PermissionDenied", f"not permitted to read all of {kfd.TOPOLOGY}"
         )
-    if drm_nodes(host, function.path) and not host.find(state.path(function.address, "compute")):
+    if drm_nodes(host, function.path) and not host.find(
+        partition_state.path(function.address, "compute")
+    ):
         message = (
             "amdgpu drives it, but KFD has left it out, so ROCm cannot use it: KFD does not "
             "support the chip, or the slot lacks PCIe atomics; `dmesg | grep kfd` says which"
@@ -143,22 +145,22 @@ def _uuid(host: Host, function: pci.Function, nodes: Sequence[kfd.KfdNode]) -> s
 
 
 def _with_partitions(
-    host: Host, gpu: DiscoveredGpu, nodes: Sequence[kfd.KfdNode], record: reloads.Record
+    host: Host, gpu: DiscoveredGpu, nodes: Sequence[kfd.KfdNode], record: reload_state.Record
 ) -> DiscoveredGpu:
     address = gpu.function.address
-    compute, memory = state.current(host, address)
+    compute, memory = partition_state.current(host, address)
     if not (compute and nodes):
         unknown = PartitionStatus() if gpu.problem else None
-        return replace(gpu, partition=state.interrupted(address, record) or unknown)
-    dies = modes.dies(gpu.function.device_hex, compute, [node.dies for node in nodes])
-    slices = modes.slices(compute, memory, dies, [device.id for device in gpu.devices])
+        return replace(gpu, partition=partition_state.interrupted(address, record) or unknown)
+    dies = partition_modes.dies(gpu.function.device_hex, compute, [node.dies for node in nodes])
+    slices = partition_modes.slices(compute, memory, dies, [device.id for device in gpu.devices])
     # The kernel leaves partitions out when it runs short of DRM minors.
     message = f"{compute} should give {len(slices)} partitions, but the kernel made {len(nodes)}"
     return replace(
         gpu,
         width=dies,
         slices=slices,
-        partition=state.status(host, address, dies, nodes[0], record),
+        partition=partition_state.status(host, address, dies, nodes[0], record),
         shortfall=message if len(nodes) < len(slices) else "",
     )
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpusteward.host import pci
-from gpusteward.vendors.amd import modes
+from gpusteward.vendors.amd import partition_modes
 from gpusteward.vendors.common import tools
 from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu, pick
@@ -109,7 +109,11 @@ def _gpu(
     memory = pick(partition, "memory_partition")
     target = str(pick(details, "asic", "target_graphics_version") or "")
     version = pick(details, "driver", "version") or pick(details, "driver", "driver_version")
-    layout = modes.layout(str(compute), str(memory or "")) if compute in modes.COMPUTE else ""
+    layout = (
+        partition_modes.layout(str(compute), str(memory or ""))
+        if compute in partition_modes.COMPUTE
+        else ""
+    )
     divided = len(listed) > 1 or compute not in (None, "SPX")
     lists_partitions = len(listed) > 1 or "partition_id" in listed[first]  # 6.1 does not
     renders = [pick(row, "render") for row in listed.values()]

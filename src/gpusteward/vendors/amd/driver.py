@@ -18,6 +18,7 @@ from gpusteward.host.devices import module_load, sysfs_numbers
 from gpusteward.vendors import types
 from gpusteward.vendors.abilities import HealthEvent, LayoutPlan
 from gpusteward.vendors.amd import (
+    health,
     hip,
     ioctls,
     isolation,
@@ -25,20 +26,25 @@ from gpusteward.vendors.amd import (
     labels,
     log,
     pairs,
-    plan,
-    ras,
-    reloads,
-    resets,
-    sensors,
-    state,
-    switch,
+    partition_plan,
+    partition_state,
+    reload_state,
+    telemetry,
     usage,
 )
-from gpusteward.vendors.amd.cards import RESOURCE, drm_folders, layout_of, product_of, read_cards
-from gpusteward.vendors.amd.tool import AmdSmi
+from gpusteward.vendors.amd import partition as switch
+from gpusteward.vendors.amd import repair as resets
+from gpusteward.vendors.amd.cross_check import AmdSmi
+from gpusteward.vendors.amd.discovery import (
+    RESOURCE,
+    drm_folders,
+    layout_of,
+    product_of,
+    read_cards,
+)
 from gpusteward.vendors.check_result import CheckResult, busy
 from gpusteward.vendors.common import compute, log_patterns, repair, vm_devices
-from gpusteward.vendors.common.drm import ask_each, drm_nodes
+from gpusteward.vendors.common.drm import drm_nodes, query_render_nodes
 from gpusteward.vendors.common.telemetry import Measured, Reading, Series, from_sysfs
 from gpusteward.vendors.common.tools import Tool
 from gpusteward.vendors.driver import Driver, working
@@ -61,7 +67,7 @@ class Amd(Driver):
     unfit_drivers: tuple[str, ...] = ()
     deepest: Depth = "driver"
     exporter = operand.AMD_EXPORTER
-    module = reloads.MODULE
+    module = reload_state.MODULE
     layout_field = "partition"
     replica_mark = "::"
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
@@ -77,13 +83,13 @@ class Amd(Driver):
     def poll(self, context: HostContext, functions: Sequence[pci.Function]) -> PollResult:
         host = context.host
         layouts = {each.address: layout_of(host, each) for each in working(self, functions)}
-        if (record := reloads.read(host)).under_way:
+        if (record := reload_state.read(host)).under_way:
             layouts |= {each: f"{layouts.get(each, '')} reloading" for each in record.gpus}
-        elif reloads.is_stale(host, record):
+        elif reload_state.is_stale(host, record):
             layouts = {address: f"{layout} stale" for address, layout in layouts.items()}
         return PollResult(
             driver=module_load(host, "amdgpu"),
-            layouts=layouts | vm_devices.stamps(host, functions),
+            layouts=layouts | vm_devices.fingerprints(host, functions),
             hints=host.text(f"{kfd.TOPOLOGY}/generation_id"),
         )
 
@@ -93,16 +99,16 @@ class Amd(Driver):
             await asyncio.to_thread(pairs.ask, host, function.address)
         cards = await asyncio.to_thread(read_cards, host, working(self, functions))
         unloaded = await asyncio.to_thread(_unloaded, host, functions)
-        needs_reload = reloads.is_stale(host, reloads.read(host))
+        needs_reload = reload_state.is_stale(host, reload_state.read(host))
         # Find out now, so that no pod is evicted for a change that needs a reload in vain.
-        cannot_reload = clip(await reloads.obstacle(host)) if cards or needs_reload else ""
+        cannot_reload = clip(await reload_state.obstacle(host)) if cards or needs_reload else ""
         on_driver = [function.address for function in functions if function.driver == self.module]
         gpus = [
             await asyncio.to_thread(resets.with_reach, host, card.gpu, on_driver, cannot_reload)
             for card in cards
         ]
         gpus = [_with_reload_obstacle(gpu, cannot_reload) for gpu in gpus]
-        answers = await ask_each(host, ioctls.describe, gpus)
+        answers = await query_render_nodes(host, ioctls.describe, gpus)
         # Those questions have woken any GPU that slept, so its counters can be read now.
         gpus = await asyncio.to_thread(_with_memory_faults, host, gpus)
         described = [
@@ -133,14 +139,14 @@ class Amd(Driver):
     ) -> CheckResult:
         render = next(node.path for node in access.nodes if "renderD" in node.path)
         request = ioctls.AmdRequest(render, gpu.function.device_id)
-        verdict = await host.run(ioctls.probe, request, access.view(), types.DEADLINE)
+        verdict = await host.run(ioctls.probe, request, access.view(), types.TASK_TIMEOUT)
         if not (verdict.passed and (libraries := await asyncio.to_thread(hip.installed, host))):
             return verdict
         if depth == "compute" and (why := await self.memory_shortage(host, gpu, device)):
             return busy(f"{verdict.message}; {why}")
-        job = compute.Job(next(iter(libraries)), gpu.function.address)
+        job = compute.ComputeRequest(next(iter(libraries)), gpu.function.address)
         view = structs.replace(access.view(), libraries=libraries)
-        return await compute.deepen(host, hip.probe, job, view, depth, verdict)
+        return await compute.probe_compute(host, hip.probe, job, view, depth, verdict)
 
     async def memory_shortage(self, host: Host, gpu: DiscoveredGpu, device: Device) -> str:
         return await asyncio.to_thread(usage.shortage, host, gpu, device)
@@ -151,15 +157,15 @@ class Amd(Driver):
     async def mend_nodes(self, context: HostContext, functions: Sequence[pci.Function]) -> None:
         host = context.host
         try:
-            if not reloads.read(host).under_way:  # or the driver is away on purpose
-                await repair.give_drivers(host, functions, self.drivers)
+            if not reload_state.read(host).under_way:  # or the driver is away on purpose
+                await repair.bind_drivers(host, functions, self.drivers)
         finally:
             await asyncio.to_thread(self._remake_nodes, host, functions)
 
     def _remake_nodes(self, host: Host, functions: Sequence[pci.Function]) -> None:
         now = working(self, [pci.read_function(host, each.address) for each in functions])
         nodes = (node for folder in drm_folders(host, now) for node in drm_nodes(host, folder))
-        repair.remake_nodes(host, (_kfd_node(host), *nodes))
+        repair.recreate_nodes(host, (_kfd_node(host), *nodes))
 
     async def reset(self, context: HostContext, gpu: DiscoveredGpu) -> None:
         addresses = (gpu.function.address, *gpu.reset_with)
@@ -168,18 +174,18 @@ class Amd(Driver):
 
     async def before_unbind(self, context: HostContext) -> None:
         await switch.until_no_compute(context.host)
-        reloads.mark_stale(context.host)
+        reload_state.mark_stale(context.host)
 
     def forget_errors(self, host: Host, address: str) -> None:
-        ras.forget(host, address)
+        health.forget(host, address)
 
     async def sample(
         self, context: HostContext, gpus: Sequence[DiscoveredGpu]
     ) -> dict[str, Reading]:
-        return await from_sysfs(context.host, gpus, sensors.read)
+        return await from_sysfs(context.host, gpus, telemetry.read)
 
     def compat_metrics(self, measured: Measured) -> Iterable[Series]:
-        return sensors.compat_metrics(measured)
+        return telemetry.compat_metrics(measured)
 
     def tool(self, context: HostContext) -> Tool:
         return AmdSmi(context)
@@ -201,7 +207,7 @@ class Amd(Driver):
     def plan_layouts(
         self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
     ) -> LayoutPlan:
-        return plan.plan_layouts(gpus, rules, desired)
+        return partition_plan.plan_layouts(gpus, rules, desired)
 
     async def partition(self, context: HostContext, step: Step) -> None:
         if step.action == "ReloadDriver":
@@ -211,10 +217,12 @@ class Amd(Driver):
         elif step.partition and step.partition.compute:
             await switch.set_compute(context.host, step.gpus[0], step.partition.compute)
 
-    def _before_reload(self, host: Host, addresses: Sequence[str]) -> dict[str, reloads.Before]:
+    def _before_reload(
+        self, host: Host, addresses: Sequence[str]
+    ) -> dict[str, reload_state.Before]:
         functions = working(self, [pci.read_function(host, each) for each in addresses])
         return {
-            gpu.function.address: reloads.Before(gpu.partition or PartitionStatus(), gpu.width)
+            gpu.function.address: reload_state.Before(gpu.partition or PartitionStatus(), gpu.width)
             for gpu in (card.gpu for card in read_cards(host, functions))
         }
 
@@ -231,19 +239,20 @@ def _kfd_node(host: Host) -> DeviceNode:
 
 def _unloaded(host: Host, functions: Sequence[pci.Function]) -> list[DiscoveredGpu]:
     """Return the GPUs that have no driver because we have unloaded it."""
-    record = reloads.read(host)
+    record = reload_state.read(host)
     return [
         DiscoveredGpu(each, partition=status, width=record.gpus[each.address].dies)
         for each in functions
         if each.reachable
         and not each.driver
-        and (status := state.interrupted(each.address, record))
+        and (status := partition_state.interrupted(each.address, record))
     ]
 
 
 def _with_memory_faults(host: Host, gpus: Sequence[DiscoveredGpu]) -> list[DiscoveredGpu]:
     return [
-        replace(gpu, problem=gpu.problem or ras.problem(host, gpu.function.address)) for gpu in gpus
+        replace(gpu, problem=gpu.problem or health.problem(host, gpu.function.address))
+        for gpu in gpus
     ]
 
 

@@ -9,8 +9,8 @@ from gpusteward.api.partition import Compute, Memory, Partition, PartitionStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.vendors.abilities import LayoutPlan
-from gpusteward.vendors.amd import modes
-from gpusteward.vendors.amd.reloads import MODULE
+from gpusteward.vendors.amd import partition_modes
+from gpusteward.vendors.amd.reload_state import MODULE
 from gpusteward.vendors.amd.wanted import Wish, wishes
 from gpusteward.vendors.common.reloads import reload_obstacles
 
@@ -58,7 +58,9 @@ def plan_layouts(
     reload = list(_reload_steps(gpus, rules, goals))
     names = {gpu.address: {""} for gpu in whole}
     for goal in goals:
-        names[goal.gpu.address] = {modes.resource(modes.layout(goal.compute, goal.memory))}
+        names[goal.gpu.address] = {
+            partition_modes.resource(partition_modes.layout(goal.compute, goal.memory))
+        }
         if not goal.named and goal.compute != goal.former_compute:
             lost = f"{goal.gpu.title} cannot keep {goal.former_compute} with {goal.memory}"
             warnings.append(f"{lost}, so it gets {goal.compute}")
@@ -106,7 +108,7 @@ def _goal(gpu: GPUStatus, now: PartitionStatus, memory: Memory | None, wish: Wis
     if named and named not in valid:
         message = f"{_asks(wish, gpu)}, but it cannot have {named} with {final}"
         raise RefusalError("BadPartition", f"{message}; valid: {_pairs(now)}")
-    choices = (named, now.earlier, now.compute, modes.after_load(final))
+    choices = (named, now.earlier, now.compute, partition_modes.after_load(final))
     compute = next((mode for choice in choices for mode in valid if mode == choice), None)
     if compute is None:  # the kernel has a mode that this version does not know
         return None
@@ -115,7 +117,7 @@ def _goal(gpu: GPUStatus, now: PartitionStatus, memory: Memory | None, wish: Wis
 
 def _changes(goal: _Goal, reloading: bool) -> bool:
     """A reload gives back only the compute modes that nobody names."""
-    reset = reloading and goal.named and goal.compute != modes.after_load(goal.memory)
+    reset = reloading and goal.named and goal.compute != partition_modes.after_load(goal.memory)
     return reset or bool(goal.new_memory) or goal.compute != goal.now.compute
 
 
@@ -128,7 +130,7 @@ def _partition_step(goal: _Goal) -> Step:
         (gpu.address,),
         disruptive=True,
         partition=Partition(goal.compute),
-        slices=modes.slices(goal.compute, goal.memory, gpu.width),
+        slices=partition_modes.slices(goal.compute, goal.memory, gpu.width),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
-from gpusteward.vendors.common.drm import ask_each
+from gpusteward.vendors.common.drm import query_render_nodes
 from gpusteward.vendors.common.telemetry import (
     MIB,
     Reading,
@@ -23,7 +23,9 @@ async def sample(host: Host, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading
     on_xe = [
         each for each in gpus if each.function.driver == "xe" and each.function.address in awake
     ]
-    for gpu, used in zip(on_xe, await ask_each(host, ioctls.xe_memory_used, on_xe), strict=True):
+    for gpu, used in zip(
+        on_xe, await query_render_nodes(host, ioctls.xe_memory_used, on_xe), strict=True
+    ):
         # The driver itself always uses some. Zero is how older kernels decline to say.
         found[gpu.function.address].memory_used = used or None
     for gpu in gpus:

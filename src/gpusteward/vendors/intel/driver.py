@@ -16,14 +16,14 @@ from gpusteward.vendors import reasons, types
 from gpusteward.vendors.abilities import AdvertisedDevice, HealthEvent, NodeLabels
 from gpusteward.vendors.check_result import CheckResult, busy, unchecked
 from gpusteward.vendors.common import compute, log_patterns, repair, vm_devices
-from gpusteward.vendors.common.drm import ask_each, drm_nodes
+from gpusteward.vendors.common.drm import drm_nodes, query_render_nodes
 from gpusteward.vendors.common.telemetry import Reading
 from gpusteward.vendors.common.tools import Tool
 from gpusteward.vendors.driver import Driver, working
-from gpusteward.vendors.intel import ioctls, labels, level_zero, log, sensors, usage
+from gpusteward.vendors.intel import health, ioctls, labels, level_zero, telemetry, usage
+from gpusteward.vendors.intel.cross_check import XpuSmi
 from gpusteward.vendors.intel.present import CARD, MEMORY, present
 from gpusteward.vendors.intel.products import PRODUCTS, Product
-from gpusteward.vendors.intel.tool import XpuSmi
 from gpusteward.vendors.types import (
     ContainerEdits,
     Device,
@@ -65,7 +65,7 @@ class Intel(Driver):
             each.address: f"{module_load(host, each.driver or '')} {host.names(f'{each.path}/drm')}"
             for each in working(self, functions)
         }
-        layouts |= vm_devices.stamps(host, functions)
+        layouts |= vm_devices.fingerprints(host, functions)
         # These appear some time after their card does.
         hints = (*host.names(_BY_PATH), *host.names("/sys/class/mei"))
         return PollResult(driver=None, layouts=layouts, hints=hints)
@@ -74,7 +74,9 @@ class Intel(Driver):
         host, bound = context.host, working(self, functions)
         gpus = await asyncio.to_thread(lambda: [_gpu(context, function) for function in bound])
         unsized = [gpu for gpu in gpus if not gpu.memory_mib]  # only Intel's own i915 tells sysfs
-        for gpu, size in zip(unsized, await ask_each(host, ioctls.memory, unsized), strict=True):
+        for gpu, size in zip(
+            unsized, await query_render_nodes(host, ioctls.memory, unsized), strict=True
+        ):
             gpus[gpus.index(gpu)] = _with_memory(gpu, size or 0)
         return Discovery(
             gpus=tuple(gpus),
@@ -92,15 +94,15 @@ class Intel(Driver):
         request = ioctls.IntelRequest(
             access.nodes[-1].path, function.driver or "", function.device_id
         )
-        verdict = await host.run(ioctls.probe, request, access.view(), types.DEADLINE)
+        verdict = await host.run(ioctls.probe, request, access.view(), types.TASK_TIMEOUT)
         libraries = await asyncio.to_thread(level_zero.installed, host)
         if not (verdict.passed and libraries):
             return verdict
         if depth == "compute" and (shortage := await usage.shortage(host, gpu, device)):
             return busy(f"{verdict.message}; {shortage}")
-        job = compute.Job(level_zero.LOADER, function.address)
+        job = compute.ComputeRequest(level_zero.LOADER, function.address)
         view = structs.replace(access.view(), libraries=libraries)
-        return await compute.deepen(host, level_zero.probe, job, view, depth, verdict)
+        return await compute.probe_compute(host, level_zero.probe, job, view, depth, verdict)
 
     async def memory_shortage(self, host: Host, gpu: DiscoveredGpu, device: Device) -> str:
         return await usage.shortage(host, gpu, device)
@@ -115,11 +117,11 @@ class Intel(Driver):
         return not cards or any(map(host.find, folders))  # with no card, it is still starting
 
     def parse_log_line(self, line: str) -> HealthEvent | None:
-        return log_patterns.read(line, self.drivers, log.COMPLAINTS)
+        return log_patterns.read(line, self.drivers, health.COMPLAINTS)
 
     async def mend_nodes(self, context: HostContext, functions: Sequence[pci.Function]) -> None:
         try:
-            await repair.give_drivers(context.host, functions, self.drivers)
+            await repair.bind_drivers(context.host, functions, self.drivers)
         finally:
             await asyncio.to_thread(self._remake_nodes, context.host, functions)
         for function in functions:
@@ -127,7 +129,7 @@ class Intel(Driver):
 
     def _remake_nodes(self, host: Host, functions: Sequence[pci.Function]) -> None:
         now = working(self, [pci.read_function(host, each.address) for each in functions])
-        repair.remake_nodes(host, (node for each in now for node in drm_nodes(host, each.path)))
+        repair.recreate_nodes(host, (node for each in now for node in drm_nodes(host, each.path)))
 
     async def reset(self, context: HostContext, gpu: DiscoveredGpu) -> None:
         await repair.rebind(context.host, gpu.function)
@@ -135,7 +137,7 @@ class Intel(Driver):
     async def sample(
         self, context: HostContext, gpus: Sequence[DiscoveredGpu]
     ) -> dict[str, Reading]:
-        return await sensors.sample(context.host, gpus)
+        return await telemetry.sample(context.host, gpus)
 
     def tool(self, context: HostContext) -> Tool:
         return XpuSmi(context)

@@ -12,7 +12,7 @@ from gpusteward.host.base import Host, HostError
 from gpusteward.host.pci import DEVICES
 from gpusteward.host.threads import detached
 
-GLANCE, PATIENCE = 1.0, 30.0  # seconds
+POLL_TIMEOUT, LOCK_TIMEOUT = 1.0, 30.0  # seconds
 
 _last_seen: WeakKeyDictionary[Host, dict[str, str]] = WeakKeyDictionary()
 
@@ -21,7 +21,7 @@ def latest(host: Host, address: str, name: str) -> str:
     """Return an attribute's text, or while the device is locked the text last returned."""
     path, seen = f"{DEVICES}/{address}/{name}", _last_seen.setdefault(host, {})
     with contextlib.suppress(TimeoutError):
-        seen[path] = detached(host.text, path).result(GLANCE) or ""
+        seen[path] = detached(host.text, path).result(POLL_TIMEOUT) or ""
     return seen.get(path, "")
 
 
@@ -29,7 +29,7 @@ async def current(host: Host, address: str, name: str) -> str:
     """Return an attribute's text, or raise HostError if the device stays locked."""
     reading = detached(host.text, f"{DEVICES}/{address}/{name}")
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(LOCK_TIMEOUT):
             return await asyncio.wrap_future(reading) or ""
     except TimeoutError:
         raise HostError(
