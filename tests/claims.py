@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.agent.memory import Claim, Pick
+from gpusteward.agent.checkpoint import AllocatedDevice, Claim
 from gpusteward.api.node import DraSupport
 from gpusteward_lab.tools import pins
 from gpusteward_lab.workloads import SHELL, VECTORADD, claim_template, claiming, pod
@@ -28,7 +28,7 @@ class Ledger:
 
     def allocate(self, name, *devices, admin=False, pool=None):
         pools = {each["name"]: key for key, one in self.pools.items() for each in one.devices}
-        picks = tuple(Pick("gpu", pool or pools[each], each, admin) for each in devices)
+        picks = tuple(AllocatedDevice("gpu", pool or pools[each], each, admin) for each in devices)
         self.claims[name] = Claim(f"default/{name}", picks, {f"uid-{name}": f"default/{name}"})
 
     def devices(self):

@@ -16,7 +16,13 @@ class Edit(NamedTuple):
 
 
 MUTANTS = {
-    "proof": [Edit("agent/offer.py", "not (self.objection or self.withheld", "not (self.withheld")],
+    "proof": [
+        Edit(
+            "agent/devices/allocatable.py",
+            "not (self.objection or self.withheld",
+            "not (self.withheld",
+        )
+    ],
     "success": [
         Edit(
             "controller/publish.py",
@@ -26,7 +32,7 @@ MUTANTS = {
     ],
     "workloads": [
         Edit(
-            "agent/changer.py",
+            "agent/disruption.py",
             "held = set().union(*_in_the_way(now, around.held).values())",
             "held = set()",
         )
@@ -35,7 +41,9 @@ MUTANTS = {
     "canary": [
         Edit("controller/rollout/decision.py", "staged = bool(changes) and", "staged = False and")
     ],
-    "evidence": [Edit("agent/offering.py", "_cause(gpu, proof.finding.reason) in DEAD", "True")],
+    "evidence": [
+        Edit("agent/status/offering.py", "_cause(gpu, proof.finding.reason) in DEAD", "True")
+    ],
     "jobs": [
         Edit("controller/pods.py", "if can_work and pod.job and", "if False and"),
         Edit("controller/pods.py", "if can_work and pod.local_data and", "if False and"),

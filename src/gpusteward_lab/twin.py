@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpusteward.agent.picture import Card
+from gpusteward.agent.model import Gpu
 from gpusteward.agent.standalone import discover
 from gpusteward.api.profile import VGPU
 from gpusteward.host.base import Host
@@ -59,7 +59,7 @@ def node_like(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
     return spec, differences
 
 
-def _nearest(card: Card) -> Model:
+def _nearest(card: Gpu) -> Model:
     gpu, function = card.gpu, card.gpu.function
 
     def distance(model: Model) -> tuple[int, ...]:
@@ -76,7 +76,7 @@ def _nearest(card: Card) -> Model:
     return min(own, key=distance)
 
 
-def _renamed(card: Card, model: Model) -> Model:
+def _renamed(card: Gpu, model: Model) -> Model:
     """The names of MIG profiles depend on the memory, so a card that has them keeps the model's."""
     gpu, fixed = card.gpu, isinstance(model, NvidiaModel) and model.mig
     return replace(
@@ -87,7 +87,7 @@ def _renamed(card: Card, model: Model) -> Model:
     )
 
 
-def _place(card: Card, model: Model) -> Place:
+def _place(card: Gpu, model: Model) -> Place:
     gpu, function = card.gpu, card.gpu.function
     whole_route = function.route[-1:] == (card.address,) and function.route[0].startswith("pci")
     place = Place(
@@ -108,7 +108,7 @@ def _place(card: Card, model: Model) -> Place:
     return place._replace(vfs=function.enabled_vfs if own_vfs else 0)
 
 
-def _differences(card: Card, model: Model, place: Place) -> Iterator[str]:
+def _differences(card: Gpu, model: Model, place: Place) -> Iterator[str]:
     gpu = card.gpu
     if model.device_id != gpu.function.device_id:
         yield f"is no model that the lab knows; it behaves like the {model.name}"
@@ -121,7 +121,7 @@ def _differences(card: Card, model: Model, place: Place) -> Iterator[str]:
         yield "begins without its vGPUs or virtual functions"
 
 
-def _host_driver(cards: Sequence[Card]) -> str:
+def _host_driver(cards: Sequence[Gpu]) -> str:
     if any(card.gpu.driver_mode == VGPU for card in cards):
         return "vgpu"
     return "gim" if any(card.gpu.function.driver == "gim" for card in cards) else ""

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from gpusteward.agent.dra.cluster import Cluster
+from gpusteward.agent.dra.publisher import SlicePublisher
 from gpusteward.agent.dra.slices import Pool, trial_pool
 from gpusteward.api.node import DraSupport
 from gpusteward.kube.kinds import GPU_NODE, RESOURCE_SLICE
@@ -22,7 +22,7 @@ def pool(count):
 async def node(api, spawn):
     """Yield the slices' keeper, and a function that has it publish pools and returns the slices."""
     made = await api.send("POST", GPU_NODE.path(), {**GPU_NODE.header, "metadata": {"name": "s"}})
-    keeper = Cluster(api, "s")
+    keeper = SlicePublisher(api, "s")
     await keeper.support()
     spawn(keeper.keep_slices(lambda: None))
 
@@ -38,7 +38,7 @@ async def node(api, spawn):
 
 
 async def test_support_is_found_without_storing_anything(api):
-    found = await Cluster(api, "s").support()
+    found = await SlicePublisher(api, "s").support()
     if pins.has_dra():
         assert found == DraSupport()
         assert json.loads(await api.get(RESOURCE_SLICE.path()))["items"] == []

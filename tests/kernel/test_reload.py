@@ -7,7 +7,7 @@ lost, such as one that NVIDIA's old hook has added, or that an old runc found no
 
 import pytest
 
-from gpusteward.agent import cdi
+from gpusteward.agent.devices import cdi
 from gpusteward.host.devices import node_numbers
 from gpusteward.vendors.nvidia import device_nodes
 from gpusteward.vendors.types import ContainerEdits, DeviceNode, Discovery

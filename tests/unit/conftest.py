@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpusteward.agent import loop
-from gpusteward.agent.memory import Request
+from gpusteward.agent.checkpoint import Request
 from gpusteward.agent.options import parse
 from gpusteward.api.change import DesiredConfig, DisruptionGrant
 from gpusteward.api.meta import find_condition

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from msgspec.structs import replace
 
-from gpusteward.agent.memory import Course
+from gpusteward.agent.checkpoint import Course
 from gpusteward.api.change import DisruptionGrant, DisruptionRequest
 
 

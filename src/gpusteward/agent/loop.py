@@ -8,30 +8,31 @@ from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.agent import recovery, stand_back
-from gpusteward.agent.assemble import assemble, remember
-from gpusteward.agent.assign import Assignment, Tenancy
-from gpusteward.agent.changer import Changer, Circumstances
-from gpusteward.agent.checkpoint import CheckpointStore
-from gpusteward.agent.dra.cluster import Cluster
-from gpusteward.agent.facts import Facts
-from gpusteward.agent.heal.intake import Intake
-from gpusteward.agent.heal.ledger import Ledger
-from gpusteward.agent.heal.medic import Medic
-from gpusteward.agent.memory import Memory, Proof, Request
+from gpusteward.agent import recovery
+from gpusteward.agent.checkpoint import Checkpoint, HealthRecord, Request
+from gpusteward.agent.checkpoint_store import CheckpointStore
+from gpusteward.agent.disruption import Changer, Circumstances
+from gpusteward.agent.dra.publisher import SlicePublisher
+from gpusteward.agent.health.editor import Ledger
+from gpusteward.agent.health.errors import Intake
+from gpusteward.agent.health.remediation import Medic
+from gpusteward.agent.health.verdicts import Verifier
+from gpusteward.agent.inventory import assemble, remember
 from gpusteward.agent.metrics.exporter import Exporter
 from gpusteward.agent.metrics.page import Scene, Tallies
-from gpusteward.agent.metrics.sampler import Sampler
-from gpusteward.agent.observe import Observer
+from gpusteward.agent.metrics.telemetry import Sampler
+from gpusteward.agent.model import NodeState
+from gpusteward.agent.observe.hardware import HardwareObserver
+from gpusteward.agent.observe.vendor_dra import VendorDraDrivers
+from gpusteward.agent.observe.vendor_plugins import VendorPlugins
 from gpusteward.agent.options import AgentOptions
-from gpusteward.agent.pause import in_force
-from gpusteward.agent.picture import Picture
-from gpusteward.agent.progress import is_over, kept_place
+from gpusteward.agent.plan import postpone
+from gpusteward.agent.plan.assign import Assignment, Tenancy
+from gpusteward.agent.plan.pause import in_force
 from gpusteward.agent.serve import Moment, Server
-from gpusteward.agent.status import is_at_rest, node_status
-from gpusteward.agent.vendor_dra import VendorDraDrivers
-from gpusteward.agent.vendor_plugins import VendorPlugins
-from gpusteward.agent.verify import Verifier
+from gpusteward.agent.status.gpus import Facts
+from gpusteward.agent.status.node import is_at_rest, node_status
+from gpusteward.agent.status.progress import is_over, kept_place
 from gpusteward.api.change import Step
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
@@ -52,7 +53,7 @@ REST = 30.0  # the longest time between two passes
 
 
 class Agent:
-    def __init__(self, options: AgentOptions, host: Host, cluster: Cluster) -> None:
+    def __init__(self, options: AgentOptions, host: Host, cluster: SlicePublisher) -> None:
         self.last_pass_at = time.monotonic()
         self.paths_work = False
         self._options = options
@@ -65,7 +66,7 @@ class Agent:
         self._memory, self._memory_warning = self._store.load()
 
         context = HostContext(host, options.driver_root, may_write=True)
-        self._observer = Observer(context, DRIVERS.values(), self.wake)
+        self._observer = HardwareObserver(context, DRIVERS.values(), self.wake)
         self._sampler: Sampler = Sampler(context, lambda: self._changer.changing())
         self._changer = Changer(context, self._memory.course, self.wake, self._sampler.finished)
         self._verifier = Verifier(host, self._memory, self.wake)
@@ -88,7 +89,7 @@ class Agent:
         self._kubelet_said = KubeletView()
         self._vendor_plugins = VendorPlugins(options.plugin_dir)
         self._vendor_dra = VendorDraDrivers(options.registry_dir)
-        self._rivals: stand_back.Rivals = {}
+        self._rivals: postpone.Rivals = {}
         self._server = Server(options, host, cluster, self._memory, self._yield_devices, self.wake)
         self.dra = self._server.dra
 
@@ -229,7 +230,7 @@ class Agent:
             failure=changer.failure,
             next_try=changer.next_try,
             spec=spec,
-            rival_gpus=stand_back.rival_gpus(found, rivals),
+            rival_gpus=postpone.rival_gpus(found, rivals),
             postponed_steps=postponed_steps,
         )
         expected = changer.expected(medic.quarantined(now), self._ledger.book.drained)
@@ -252,7 +253,7 @@ class Agent:
         )
         warnings = [each for each in flaws if each]
         self._has_warnings = bool(warnings)
-        repairs = stand_back.postpone_repairs(medic.repairs(now, spec), facts.rival_gpus)
+        repairs = postpone.postpone_repairs(medic.repairs(now, spec), facts.rival_gpus)
         facts = dataclasses.replace(facts, warnings=warnings, repairs=repairs)
         course, news = changer.course, self._ledger.book.news
         status = node_status(facts, request.generation)
@@ -274,12 +275,12 @@ class Agent:
 
     async def _judge(
         self,
-        found: Picture,
+        found: NodeState,
         spec: NodeSpec,
         tenancy: Tenancy,
         kubelet: KubeletView,
         to_search: Collection[str],
-    ) -> tuple[Assignment, dict[str, Proof], list[str]]:
+    ) -> tuple[Assignment, dict[str, HealthRecord], list[str]]:
         """Return what is to be done, the proofs that stand, and some warnings."""
         changer = self._changer
         now = changer.assign(found, spec, tenancy)
@@ -297,8 +298,8 @@ class Agent:
         return seen.now, proofs, seen.warnings
 
     def _follow_rivals(
-        self, found: Picture, kubelet: KubeletView, spec: NodeSpec
-    ) -> stand_back.Rivals:
+        self, found: NodeState, kubelet: KubeletView, spec: NodeSpec
+    ) -> postpone.Rivals:
         """Return the vendors' DRA drivers to stand back for. An observing agent does so anyway."""
         before, self._rivals = self._rivals, self._vendor_dra.detect(kubelet)
         self._changer.halt_for(self._rivals)
@@ -308,21 +309,21 @@ class Agent:
         return {} if spec.observe_only else self._rivals
 
     def _with_repairs(
-        self, now: Assignment, spec: NodeSpec, rivals: stand_back.Rivals
+        self, now: Assignment, spec: NodeSpec, rivals: postpone.Rivals
     ) -> tuple[Assignment, Sequence[Step]]:
         """Return the assignment with the repairs that are due, and the steps left for later."""
         if self._medic.rebooting:  # it cannot be called off
             rivals = {}
-        ours = dataclasses.replace(now, picture=stand_back.without_rivals(now.picture, rivals))
+        ours = dataclasses.replace(now, picture=postpone.without_rivals(now.picture, rivals))
         plan = self._medic.prescribe(ours, spec, self._changer.course.ask).plan
-        plan, postponed = stand_back.postpone_steps(now, plan, rivals)
+        plan, postponed = postpone.postpone_steps(now, plan, rivals)
         return dataclasses.replace(now, plan=plan), postponed
 
     async def _record_and_act(self, request: Request, now: Assignment, facts: Facts) -> str:
         """Return why the memory cannot be saved, in which case no hardware is touched."""
         changer, untried = self._changer, self._ledger.book
         self._medic.begin(now, changer.taken)
-        self._memory = Memory(
+        self._memory = Checkpoint(
             request,
             remember(now.picture),
             dict(facts.proofs),
@@ -342,7 +343,7 @@ class Agent:
             self._ledger.book = untried
         return unsaved
 
-    async def _observe(self, request: Request, hands_off: Collection[str]) -> Picture:
+    async def _observe(self, request: Request, hands_off: Collection[str]) -> NodeState:
         spec = request.spec
         self._observer.configure(spec.extras, spec.rdma, observe_only=spec.observe_only)
         observation = await self._observer.observe(seconds(spec.probe_interval), hands_off)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 
 from gpusteward import logs, service
-from gpusteward.agent import events
-from gpusteward.agent.dra.cluster import Cluster
+from gpusteward.agent.dra.publisher import SlicePublisher
+from gpusteward.agent.gpunode import GpuNodeClient
 from gpusteward.agent.loop import Agent
+from gpusteward.agent.observe import watches
 from gpusteward.agent.options import AgentOptions, parse
-from gpusteward.agent.report import Reporter
 from gpusteward.host import oom
 from gpusteward.host.base import Host
 from gpusteward.host.local import LocalHost
@@ -35,8 +35,8 @@ async def serve(options: AgentOptions, host: Host) -> None:
     dev_folders = ("dev", "dev/dri", f"{options.driver_root.strip('/')}/dev")
     folders = [options.plugin_dir, options.cdi_dir, *(options.root / each for each in dev_folders)]
     async with Api.connect(options.kubeconfig) as api:
-        agent = Agent(options, host, Cluster(api, options.node))
-        reporter = Reporter(api, options.node, agent.wake)
+        agent = Agent(options, host, SlicePublisher(api, options.node))
+        reporter = GpuNodeClient(api, options.node, agent.wake)
         async with (
             service.probes(
                 options.health_address,
@@ -49,8 +49,8 @@ async def serve(options: AgentOptions, host: Host) -> None:
             asyncio.TaskGroup() as group,
         ):
             group.create_task(reporter.run())
-            group.create_task(events.watch_kernel(agent.wake))
-            group.create_task(events.watch_folders(folders, agent.wake))
+            group.create_task(watches.watch_kernel(agent.wake))
+            group.create_task(watches.watch_folders(folders, agent.wake))
             group.create_task(agent.dra.run())
             group.create_task(
                 agent.run(lambda: reporter.request, reporter.report, reporter.stored_status)

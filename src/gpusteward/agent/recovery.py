@@ -9,8 +9,8 @@ import logging
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.agent.memory import Course, Identity, Memory, Request, Service
-from gpusteward.agent.pause import with_settings_of
+from gpusteward.agent.checkpoint import AppliedConfig, Checkpoint, Course, Identity, Request
+from gpusteward.agent.plan.pause import with_settings_of
 from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
 
@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 class _Copy(Model, frozen=True):
     """All that the rest of the status does not say. Nothing in it grows with replicas."""
 
-    state: Memory
+    state: Checkpoint
     settings: NodeSpec = NodeSpec()  # only those that a pause holds back
     setups: dict[str, str] = msgspec.field(default_factory=dict)  # of the served GPUs, by address
 
 
-def encode(state: Memory) -> str:
+def encode(state: Checkpoint) -> str:
     """Return the value of `status.checkpoint`."""
     course = Course(
         reached=state.course.reached,
@@ -37,14 +37,16 @@ def encode(state: Memory) -> str:
     )
     book = replace(state.book, news=(), checks=None)
     copy = _Copy(
-        Memory(faults=state.faults, course=course, book=book, dra=state.dra, claims=state.claims),
+        Checkpoint(
+            faults=state.faults, course=course, book=book, dra=state.dra, claims=state.claims
+        ),
         with_settings_of(state.request.spec, NodeSpec()) if state.request else NodeSpec(),
         {address: service.setup for address, service in state.course.served.items()},
     )
     return msgspec.json.encode(copy, order="deterministic").decode()
 
 
-def recover(status: NodeStatus, request: Request, boot_id: str) -> Memory | None:
+def recover(status: NodeStatus, request: Request, boot_id: str) -> Checkpoint | None:
     """Return the state that a status holds, if any. `request` is the latest.
 
     One from another boot may be that of another machine with this name, so its GPUs are not
@@ -75,9 +77,9 @@ def recover(status: NodeStatus, request: Request, boot_id: str) -> Memory | None
     return replace(state, identities=identities, course=replace(state.course, claimed=claimed))
 
 
-def _served(status: NodeStatus, setups: dict[str, str]) -> dict[str, Service]:
+def _served(status: NodeStatus, setups: dict[str, str]) -> dict[str, AppliedConfig]:
     return {
-        gpu.address: Service(
+        gpu.address: AppliedConfig(
             gpu.mode,
             setups[gpu.address],
             shares={device.id: device.share for device in gpu.devices if not device.selector},

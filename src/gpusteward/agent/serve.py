@@ -5,23 +5,29 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpusteward.agent import files, isolation, links
-from gpusteward.agent.as_found import devices_in_use
-from gpusteward.agent.assign import Assignment
+from gpusteward.agent.checkpoint import Checkpoint, Course, HealthRecord, Request
+from gpusteward.agent.devices import dev_char, files, isolation
+from gpusteward.agent.devices.allocatable import Desk, listings, make_offers, with_rivals
+from gpusteward.agent.devices.injection import (
+    InjectionChoice,
+    Injector,
+    choose,
+    has_groups,
+    linkable,
+)
+from gpusteward.agent.devices.prestart import PreStartGate
+from gpusteward.agent.devices.replicas import held_devices, open_devices
 from gpusteward.agent.dra.claims import Shop
-from gpusteward.agent.dra.cluster import Cluster
-from gpusteward.agent.dra.outlet import DraOutlet
-from gpusteward.agent.dra.wares import Ware, make_wares
-from gpusteward.agent.facts import Facts
-from gpusteward.agent.inject import Choice, Injector, choose, has_groups, linkable
-from gpusteward.agent.memory import Course, Memory, Proof, Request
-from gpusteward.agent.offer import Desk, listings, make_offers, with_rivals
+from gpusteward.agent.dra.devices import AllocatableDevice, allocatable_devices
+from gpusteward.agent.dra.driver import DraOutlet
+from gpusteward.agent.dra.publisher import SlicePublisher
+from gpusteward.agent.health.probes import Chore, Link, Probe, Situation, Write, plan
+from gpusteward.agent.model import NodeState
 from gpusteward.agent.options import AgentOptions
-from gpusteward.agent.picture import Picture
-from gpusteward.agent.plan import Chore, Link, Probe, Situation, Write, plan
-from gpusteward.agent.prestart import PreStartGate
-from gpusteward.agent.replicas import held_devices, open_devices
-from gpusteward.agent.stand_back import Rivals, without_rivals
+from gpusteward.agent.plan.assign import Assignment
+from gpusteward.agent.plan.observe_only import devices_in_use
+from gpusteward.agent.plan.postpone import Rivals, without_rivals
+from gpusteward.agent.status.gpus import Facts
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import seconds
 from gpusteward.api.profile import CONTAINER
@@ -38,7 +44,7 @@ class Moment:
 
     request: Request
     now: Assignment
-    proofs: Mapping[str, Proof]
+    proofs: Mapping[str, HealthRecord]
     course: Course
     said: KubeletView  # with only the device plugins' holders
     kubelet: KubeletView  # with those of claims too
@@ -52,8 +58,8 @@ class Server:
         self,
         options: AgentOptions,
         host: Host,
-        cluster: Cluster,
-        memory: Memory,
+        cluster: SlicePublisher,
+        memory: Checkpoint,
         on_handing_out: Callable[[Sequence[str]], None],
         wake: Callable[[], None],
     ) -> None:
@@ -67,7 +73,7 @@ class Server:
         self.listed = memory.listed  # resources that the kubelet may still count devices of
         self.gate = PreStartGate(memory.unstarted)
         self.awaited: set[str] = set()  # the devices that are being proven for a new pod
-        self._picture, self._spec = Picture(), NodeSpec()  # of the latest pass
+        self._picture, self._spec = NodeState(), NodeSpec()  # of the latest pass
         self.desk = Desk(self._injector, self.gate, on_handing_out, wake, self._clear)
         rivals = {
             name: socket
@@ -90,7 +96,7 @@ class Server:
         holders = {device_id: each.resource for device_id, each in kubelet.holders.items()}
         return self.desk.just_allocated() | holders
 
-    async def cdi_obstacle(self, found: Picture, spec: NodeSpec) -> str:
+    async def cdi_obstacle(self, found: NodeState, spec: NodeSpec) -> str:
         # A Node that is made anew names no runtime until its kubelet reports.
         self._runtime = spec.runtime or self._runtime
         matters = self.dra.support or any(card.discovery.toolkit for card in found.cards)
@@ -102,16 +108,16 @@ class Server:
         spec, picture, proofs = moment.request.spec, moment.now.picture, moment.proofs
         course, said, self._is_observing = moment.course, moment.said, False
         self._picture, self._spec = picture, spec
-        wares = make_wares(self._node, picture, proofs, course, said, moment.rivals)
+        wares = allocatable_devices(self._node, picture, proofs, course, said, moment.rivals)
         chores = [*await self._chores(moment, wares.values()), *_probes_beside_rivals(moment)]
         start([each for each in chores if isinstance(each, Probe)])
         writes = [each for each in chores if not isinstance(each, Probe)]
         failures = await asyncio.to_thread(files.write, writes) if writes else {}
         ours = without_rivals(picture, moment.rivals)
-        unlinked = await asyncio.to_thread(links.tend, self._host, ours, spec)
+        unlinked = await asyncio.to_thread(dev_char.tend, self._host, ours, spec)
         cdi_obstacle = cdi_obstacle or failures.get(Write, "")
 
-        choice: Choice | None = None
+        choice: InjectionChoice | None = None
         for toolkit in {card.discovery.toolkit for card in picture.cards if card.discovery.toolkit}:
             choice = choose(spec.injection, toolkit, cdi_obstacle, groups=has_groups(picture))
         offers = make_offers(picture, proofs, self.held(said), course, self.dra.barred(picture))
@@ -182,7 +188,7 @@ class Server:
     async def _clear(self, device_ids: Sequence[str]) -> None:
         await isolation.clear_for_tenant(self._host, self._picture, self._spec, device_ids)
 
-    async def _chores(self, moment: Moment, wares: Collection[Ware]) -> list[Chore]:
+    async def _chores(self, moment: Moment, wares: Collection[AllocatableDevice]) -> list[Chore]:
         now, course, injector = moment.now, moment.course, self._injector
         on_disk = await asyncio.to_thread(
             files.read, injector.links, injector.nodes, injector.specs()
@@ -223,7 +229,7 @@ def _probes_beside_rivals(moment: Moment) -> list[Chore]:
         for card in moment.now.picture.cards
         if card.vendor.name in moment.rivals and card.gpu.driver_mode == CONTAINER
     )
-    picture = Picture(cards=cards)
+    picture = NodeState(cards=cards)
     held = {subject.key for _, subject in picture.subjects()}
     situation = Situation(picture, moment.proofs, held, now=time.monotonic(), spares_held=True)
     return plan(situation, (), seconds(moment.request.spec.probe_interval))

@@ -7,18 +7,18 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from gpusteward.agent import visibility
-from gpusteward.agent.assemble import assemble, remember
-from gpusteward.agent.assign import Assignment, Tenancy, assign
-from gpusteward.agent.blockers import blockers
-from gpusteward.agent.changer import Changer, Circumstances
-from gpusteward.agent.facts import Facts
-from gpusteward.agent.memory import Course, Identity, Memory
-from gpusteward.agent.observe import Observation, Observer
-from gpusteward.agent.offer import make_offers
-from gpusteward.agent.picture import Picture
-from gpusteward.agent.plan import Probe, Situation, plan, proof_of
-from gpusteward.agent.verify import Verifier
+from gpusteward.agent.checkpoint import Checkpoint, Course, Identity
+from gpusteward.agent.devices.allocatable import make_offers
+from gpusteward.agent.disruption import Changer, Circumstances
+from gpusteward.agent.health.probes import Probe, Situation, plan, proof_of
+from gpusteward.agent.health.verdicts import Verifier
+from gpusteward.agent.inventory import assemble, remember
+from gpusteward.agent.model import NodeState
+from gpusteward.agent.observe import visibility
+from gpusteward.agent.observe.hardware import HardwareObservation, HardwareObserver
+from gpusteward.agent.observe.processes import processes_on
+from gpusteward.agent.plan.assign import Assignment, Tenancy, assign
+from gpusteward.agent.status.gpus import Facts
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER, Rule, Selector
@@ -42,9 +42,9 @@ async def examine(context: HostContext, *, probe: bool) -> Facts:
     return await prove(context, now.picture, probe=probe)
 
 
-async def prove(context: HostContext, picture: Picture, *, probe: bool = True) -> Facts:
+async def prove(context: HostContext, picture: NodeState, *, probe: bool = True) -> Facts:
     finished = asyncio.Event()
-    with contextlib.closing(Verifier(context.host, Memory(), finished.set)) as verifier:
+    with contextlib.closing(Verifier(context.host, Checkpoint(), finished.set)) as verifier:
         verifier.review(picture)
         steps = plan(Situation(picture, verifier.proofs), (), math.inf) if probe else []
         probes = [step for step in steps if isinstance(step, Probe)]
@@ -57,8 +57,10 @@ async def prove(context: HostContext, picture: Picture, *, probe: bool = True) -
     return Facts(picture, verifier.proofs, make_offers(picture, verifier.proofs, {}, Course()))
 
 
-async def discover(context: HostContext) -> Picture:
-    with contextlib.closing(Observer(context, DRIVERS.values(), wake=lambda: None)) as observer:
+async def discover(context: HostContext) -> NodeState:
+    with contextlib.closing(
+        HardwareObserver(context, DRIVERS.values(), wake=lambda: None)
+    ) as observer:
         return await _survey(observer, {})
 
 
@@ -66,12 +68,12 @@ async def preview(context: HostContext, desired: DesiredConfig) -> tuple[Assignm
     """Return the plan, and the processes that it would wait for."""
     now = assign(await discover(context), NodeSpec(purpose=desired), Course())
     cards = [card for card in now.found.cards if card.address in now.plan.written]
-    return now, list(await asyncio.to_thread(blockers, context.host, cards, (), now.plan.keeps))
+    return now, list(await asyncio.to_thread(processes_on, context.host, cards, (), now.plan.keeps))
 
 
 async def change(
     context: HostContext, desired: DesiredConfig, patience: float, tell: Callable[[str], None]
-) -> tuple[Picture, str]:
+) -> tuple[NodeState, str]:
     """Take steps until none is left. Return the last picture, and why not if it fell short.
 
     No kubelet hands these GPUs out, so no grant is needed. A step that has begun is finished,
@@ -80,7 +82,9 @@ async def change(
     spec, woken, deadline = NodeSpec(purpose=desired), asyncio.Event(), time.monotonic() + patience
     identities: Mapping[str, Identity] = {}
     with (
-        contextlib.closing(Observer(context, DRIVERS.values(), wake=lambda: None)) as observer,
+        contextlib.closing(
+            HardwareObserver(context, DRIVERS.values(), wake=lambda: None)
+        ) as observer,
         contextlib.closing(Changer(context, Course(), woken.set)) as changer,
     ):
         while True:
@@ -104,22 +108,22 @@ async def change(
             await (woken.wait() if changer.wants_to_act else asyncio.sleep(_POLL))
 
 
-async def _survey(observer: Observer, identities: Mapping[str, Identity]) -> Picture:
+async def _survey(observer: HardwareObserver, identities: Mapping[str, Identity]) -> NodeState:
     return assemble(await _observe(observer), identities)
 
 
-async def _discover_visible(context: HostContext) -> Picture:
+async def _discover_visible(context: HostContext) -> NodeState:
     """Like `discover`, but in a container too, and with no sysfs or privileges."""
     unlisted, warnings = await visibility.enumerate_without_sysfs(context)
     with contextlib.closing(
-        Observer(context, DRIVERS.values(), lambda: None, unlisted)
+        HardwareObserver(context, DRIVERS.values(), lambda: None, unlisted)
     ) as observer:
         observation = await _observe(observer)
     picture = assemble(await visibility.as_visible(context, observation), {})
     return replace(picture, warnings=(*warnings, *picture.warnings))
 
 
-async def _observe(observer: Observer) -> Observation:
+async def _observe(observer: HardwareObserver) -> HardwareObservation:
     for _ in range(_TRIES):
         await observer.observe(math.inf)
         await observer.surveys_done()
@@ -129,7 +133,7 @@ async def _observe(observer: Observer) -> Observation:
     return observation
 
 
-def _as_set_up(found: Picture) -> DesiredConfig:
+def _as_set_up(found: NodeState) -> DesiredConfig:
     return DesiredConfig(
         rules=tuple(
             Rule(Selector(address=(card.address,)), card.gpu.driver_mode, vgpu=card.vgpus)

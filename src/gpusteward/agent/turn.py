@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpusteward.agent.ask import is_granted
-from gpusteward.agent.change import CLEARING, SELF_CONTAINED, Plan
+from gpusteward.agent.plan.planner import CLEARING, SELF_CONTAINED, Plan
 from gpusteward.api import names
 from gpusteward.api.change import DisruptionRequest, Step
 from gpusteward.api.node import DriverStatus, NodeSpec

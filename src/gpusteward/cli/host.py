@@ -9,8 +9,8 @@ import msgspec
 import typer
 from rich.text import Text
 
-from gpusteward.agent.facts import Facts, gpu_statuses
 from gpusteward.agent.standalone import examine
+from gpusteward.agent.status.gpus import Facts, gpu_statuses
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import HostPaths
 from gpusteward.cli import output

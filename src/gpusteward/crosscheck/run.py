@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from gpusteward.agent.facts import Facts, gpu_statuses
-from gpusteward.agent.picture import Card
+from gpusteward.agent.model import Gpu
 from gpusteward.agent.standalone import examine
+from gpusteward.agent.status.gpus import Facts, gpu_statuses
 from gpusteward.api.node import Verdict
 from gpusteward.api.profile import CONTAINER
 from gpusteward.crosscheck import compare
@@ -63,7 +63,7 @@ class _VendorCheck:
         self._context = context
         self._verdicts = verdicts
 
-    async def run(self, cards: Sequence[Card]) -> None:
+    async def run(self, cards: Sequence[Gpu]) -> None:
         listed, no_answer = await self._list(cards)
         driven = [card for card in cards if working(self.vendor, [card.gpu.function])]
         gpus = [card.gpu for card in driven if no_answer or card.address in listed]
@@ -88,7 +88,7 @@ class _VendorCheck:
                 structs.replace(row, gpu=self.vendor.name, address=address, tool=self.tool.name)
             )
 
-    async def _list(self, cards: Sequence[Card]) -> tuple[dict[str, ToolGpu], str]:
+    async def _list(self, cards: Sequence[Gpu]) -> tuple[dict[str, ToolGpu], str]:
         """Return the tool's GPUs by address, or else why there is no answer."""
         if self.tool.path is None:
             return {}, f"{self.tool.name} is not installed"
@@ -101,7 +101,7 @@ class _VendorCheck:
         return {gpu.address: gpu for gpu in gpus}, ""
 
     def _without_tool(
-        self, card: Card, reason: str, sensors: Sequence[Comparison]
+        self, card: Gpu, reason: str, sensors: Sequence[Comparison]
     ) -> Iterator[Comparison]:
         """Say what gpusteward itself found, for a reader who has the tool's output elsewhere."""
         verdict = self._verdicts[card.address]
@@ -110,14 +110,14 @@ class _VendorCheck:
         yield from sensors
         yield compare.not_checked("pod view", "devices", reason)
 
-    def _unlisted(self, card: Card, *, is_driven: bool) -> Comparison:
+    def _unlisted(self, card: Gpu, *, is_driven: bool) -> Comparison:
         if not is_driven:
             reason = f"it does not answer to {' or '.join(self.vendor.drivers)}, as the tool needs"
             return compare.not_checked("discovery", "presence", reason)
         ours = card.gpu.model or "a GPU"
         return compare.compared("discovery", "presence", ours, "not listed", agrees=False)
 
-    def _discovery(self, card: Card, gpu: ToolGpu) -> Iterator[Comparison]:
+    def _discovery(self, card: Gpu, gpu: ToolGpu) -> Iterator[Comparison]:
         yield compare.compared("discovery", "presence", card.address, gpu.address, agrees=True)
         yield from compare.properties(self.tool.expected(card.gpu), gpu)
         yield from compare.memory_size(card.gpu.memory_mib, gpu, self.tool.memory_tolerance)
@@ -128,7 +128,7 @@ class _VendorCheck:
         hangs = verdict is not None and verdict.reason == reasons.UNRESPONSIVE
         return not hangs and all(self._context.host.find(node.source) for node in gpu.nodes)
 
-    async def _pod_views(self, card: Card, gpu: ToolGpu) -> list[Comparison]:
+    async def _pod_views(self, card: Gpu, gpu: ToolGpu) -> list[Comparison]:
         if card.gpu.driver_mode != CONTAINER:
             return [compare.not_checked("pod view", "devices", "the GPU is set up for VMs")]
         rows = []
@@ -148,14 +148,14 @@ class _VendorCheck:
                 )
         return rows
 
-    def _note(self, card: Card, rows: Iterable[Comparison]) -> None:
+    def _note(self, card: Gpu, rows: Iterable[Comparison]) -> None:
         gpu = f"{self.vendor.name} {card.index}"
         self.comparisons += (
             structs.replace(row, gpu=gpu, address=card.address, tool=self.tool.name) for row in rows
         )
 
 
-def _of_the_host(host: Host, cards: Sequence[Card]) -> tuple[list[Comparison], list[str]]:
+def _of_the_host(host: Host, cards: Sequence[Gpu]) -> tuple[list[Comparison], list[str]]:
     """Return what this host hides, and the errors that its kernel has logged about the GPUs."""
     gaps = []
     if not host.names(pci.DEVICES):

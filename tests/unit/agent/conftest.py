@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpusteward.agent.dra import desk
+from gpusteward.agent.dra import prepare as desk
 from gpusteward.api.change import DesiredConfig
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward.kubelet.proto.dra_pb2 import Claim
@@ -35,7 +35,7 @@ class Shop:
     async def is_told(self, words, pod, *devices):
         """Have a pod's calls run out of time, until one gives this cause."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(desk, "PATIENCE", 0.05)
+            patch.setattr(desk, "PREPARE_TIMEOUT", 0.05)
             async with asyncio.timeout(20):
                 while True:
                     with pytest.raises(PluginError) as refusal:

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent import offer, plan, prestart, serve, verify
-from gpusteward.agent.dra import desk
+from gpusteward.agent import serve
+from gpusteward.agent.devices import allocatable, prestart
+from gpusteward.agent.dra import prepare as desk
+from gpusteward.agent.health import probes, verdicts
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.policy import Check, Healing
@@ -26,7 +28,7 @@ TWO_WAYS = DesiredConfig(rules=(Rule(replicas=2),))
 def an_hour_passes(monkeypatch):
     """Return a function that makes every proof an hour older."""
     clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
-    for module in (prestart, serve, verify, desk):
+    for module in (prestart, serve, verdicts, desk):
         monkeypatch.setattr(module, "time", clock)
 
     def advance():
@@ -114,7 +116,7 @@ async def test_a_free_gpu_with_a_fresh_proof_is_answered_without_a_pass(bench, m
     node = await bench("t4")
     await node.settled()
     monkeypatch.setattr(node.agent._kubelet, "read", asyncio.Event().wait)
-    monkeypatch.setattr(offer, "PRE_START_TIMEOUT", 0)
+    monkeypatch.setattr(allocatable, "PRE_START_TIMEOUT", 0)
     await node.kubelet.admit("pod", {GPU: 1})
     await node.kubelet.pre_start("pod")
     assert node.machine.launches == {0: 1}
@@ -128,7 +130,7 @@ async def test_a_slow_check_runs_to_its_end_over_several_calls(
     await start(node, "first")
     an_hour_passes()
     burn_in.may_end.clear()
-    monkeypatch.setattr(offer, "PRE_START_TIMEOUT", 0.01)
+    monkeypatch.setattr(allocatable, "PRE_START_TIMEOUT", 0.01)
     await hand_over(node, "first", "next")
     for _ in range(3):
         with pytest.raises(PluginError, match="is being"):
@@ -211,7 +213,7 @@ async def test_beside_other_tenants_a_kernel_runs_once_an_interval_and_no_check(
         return sum(node.machine.launches.values()) - before[0], burn_in.runs - before[1]
 
     # Or a routine probe could catch up on the checks in the moment that a replica is free.
-    monkeypatch.setattr(plan, "backoff", lambda *_: 3000)
+    monkeypatch.setattr(probes, "backoff", lambda *_: 3000)
     node = await bench(hardware, purpose=TWO_WAYS, checks=(CHECK,))
     await node.settled()
     for pod in "ab":
@@ -306,7 +308,7 @@ async def test_a_waiting_pod_does_not_start_beside_a_dead_pods_process(
     pid = node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))
     await hand_over(node, "first", successor)
     with monkeypatch.context() as patch:
-        patch.setattr(offer, "PRE_START_TIMEOUT", 0.01)
+        patch.setattr(allocatable, "PRE_START_TIMEOUT", 0.01)
         with pytest.raises(PluginError):
             await node.kubelet.pre_start(successor)
         await node.until(lambda: stranded(node) == [(f"default/{successor}", GPU, False)])
@@ -464,7 +466,7 @@ async def test_a_claim_is_not_prepared_beside_a_dead_pods_process(shop, monkeypa
     monkeypatch.setattr(node.agent._intake, "screen", give_back_in_mid_pass)
     await node.finds("ProcessesLeftBehind")
     assert not preparing.done()
-    monkeypatch.setattr(desk, "PATIENCE", 0)
+    monkeypatch.setattr(desk, "PREPARE_TIMEOUT", 0)
     with pytest.raises(PluginError, match="left it in use"):
         await preparing
     await node.until(lambda: node.status.orphans == ("uid-next",))

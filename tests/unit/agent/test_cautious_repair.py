@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpusteward.agent.heal import cases
-from gpusteward.agent.heal.book import Book, Case
-from gpusteward.agent.heal.reboots import after_boot
+from gpusteward.agent.health import attempts as cases
+from gpusteward.agent.health.reboots import after_boot
+from gpusteward.agent.health.state import GpuRemediation, RemediationState
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest, RemedyHold
 from gpusteward.api.meta import timestamp
@@ -95,7 +95,7 @@ async def test_a_gpu_kept_out_on_a_probes_word_returns_once_it_passes_steadily(b
 
 def test_probation_doubles_with_each_relapse():
     rules = Healing(stable_after="10m")
-    case = Case(trouble=WRONG, quarantine="why", quarantines=1)
+    case = GpuRemediation(trouble=WRONG, quarantine="why", quarantines=1)
 
     def after(*verdicts):
         result = case
@@ -113,7 +113,7 @@ def test_probation_doubles_with_each_relapse():
     [(fault("bus", "OffBus", ""), Healing()), (WRONG, Healing(probation=False))],
 )
 def test_other_quarantines_outlast_any_run_of_passes(trouble, rules):
-    case = Case(trouble=trouble, quarantine="why", passing_since=0)
+    case = GpuRemediation(trouble=trouble, quarantine="why", passing_since=0)
     assert cases.examined(case, PASS, (), rules, 1e9) == case
 
 
@@ -187,7 +187,9 @@ async def test_a_busy_gpu_is_reset_ahead_of_a_change_that_waits_for_another_pod(
 
 def test_a_repair_that_worked_delays_none_at_the_next_boot():
     worked = {"RestartDriver": 9}
-    book = Book("first", cases={"gpu": Case(attempts=worked, worked=worked, tried_at=1000)})
+    book = RemediationState(
+        "first", cases={"gpu": GpuRemediation(attempts=worked, worked=worked, tried_at=1000)}
+    )
     case, rules = after_boot(book, "second").cases["gpu"], Healing(canary=False)
     missing = fault("nodes", "DeviceNodeMissing", "")
     assert cases.examined(case, missing, ("RestartDriver",), rules, 1001).order == "RestartDriver"

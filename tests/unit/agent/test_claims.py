@@ -7,7 +7,8 @@ from fnmatch import fnmatch
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent.dra import desk, outlet
+from gpusteward.agent.dra import driver
+from gpusteward.agent.dra import prepare as desk
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
@@ -310,7 +311,7 @@ async def test_a_device_that_cannot_be_checked_is_given_up_in_the_end_and_may_re
     waiting = asyncio.create_task(node.prepare("pod"))
     await node.more_passes(20)
     assert (waiting.done(), node.status.orphans) == (False, ())
-    monkeypatch.setattr(desk, "HOPE", 0)
+    monkeypatch.setattr(desk, "GIVE_UP_AFTER", 0)
     with pytest.raises(PluginError, match="libcuda"):
         await waiting
     await node.until(lambda: node.status.orphans)
@@ -340,7 +341,7 @@ async def test_a_server_that_fails_every_dry_run_leaves_the_plugin_at_work(shop,
     async def failing(node):
         node.api.supported = ApiError(500, "the webhook is down")
 
-    monkeypatch.setattr(outlet, "POLL", 0.01)
+    monkeypatch.setattr(driver, "POLL", 0.01)
     node = await shop("t4", prepare=failing)
     assert node.offered() == {GPU: 1}
     assert "the webhook is down" in node.condition("DRAReady").message
@@ -388,7 +389,7 @@ async def test_a_lack_is_asked_about_only_while_it_matters(shop, monkeypatch):
     async def lacking(node):
         node.api.supported = DraSupport("there is no such API")
 
-    monkeypatch.setattr(outlet, "POLL", 0.01)
+    monkeypatch.setattr(driver, "POLL", 0.01)
     node = await shop("t4", prepare=lacking)
     await node.until(lambda: node.api.questions > 2)
     await node.switch()

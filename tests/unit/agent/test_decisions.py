@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpusteward.agent import memory
-from gpusteward.agent.events import concerns_gpus
-from gpusteward.agent.memory import Proof
-from gpusteward.agent.picture import Card, Picture, Subject
-from gpusteward.agent.plan import Link, Situation, plan
-from gpusteward.agent.prefer import distance, prefer
-from gpusteward.agent.verify import judge, weigh
+from gpusteward.agent import checkpoint
+from gpusteward.agent.checkpoint import HealthRecord
+from gpusteward.agent.devices.topology import distance, prefer
+from gpusteward.agent.health.probes import Link, Situation, plan
+from gpusteward.agent.health.verdicts import judge, weigh
+from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
+from gpusteward.agent.observe.watches import concerns_gpus
 from gpusteward.host.pci import Function
 from gpusteward.vendors.check_result import busy, fault, proven, unchecked
 from gpusteward.vendors.nvidia.driver import Nvidia
@@ -23,13 +23,13 @@ from gpusteward.vendors.types import Device, DiscoveredGpu, Discovery
 
 PASSED, BUSY = proven("compute", "fine"), busy("in use")
 BROKEN, UNSURE = fault("compute", "WrongResult", "no"), unchecked("nodes", "ProbeCrashed", "?")
-SUBJECT = Subject("a", Device("a", "nvidia.com/gpu"), "print")
+SUBJECT = ProbeTarget("a", Device("a", "nvidia.com/gpu"), "print")
 
 
 def situation(verdict=None, *, subject=SUBJECT, fingerprint="print", setbacks=0, **others):
-    card = Card(Nvidia(), 0, DiscoveredGpu(Function("0000:01:00.0")), Discovery(), (subject,))
-    proofs = {"a": Proof(fingerprint, verdict, "then", 0, setbacks)} if verdict else {}
-    return Situation(Picture("boot", (card,)), proofs, **others)
+    card = Gpu(Nvidia(), 0, DiscoveredGpu(Function("0000:01:00.0")), Discovery(), (subject,))
+    proofs = {"a": HealthRecord(fingerprint, verdict, "then", 0, setbacks)} if verdict else {}
+    return Situation(NodeState("boot", (card,)), proofs, **others)
 
 
 PLANS = {
@@ -78,7 +78,7 @@ def test_weigh(new, open_, counts, stays):
     [("print", PASSED, "then"), ("print", UNSURE, "today"), ("other", PASSED, "today")],
 )
 def test_only_the_same_verdict_keeps_its_date(fingerprint, new, since):
-    assert judge(Proof("print", PASSED, "then"), fingerprint, new, 1, "today").since == since
+    assert judge(HealthRecord("print", PASSED, "then"), fingerprint, new, 1, "today").since == since
 
 
 def gpus(*routes, links=()):
@@ -140,10 +140,10 @@ def test_only_kernel_events_about_gpus_wake_the_loop():
 
 def test_state_of_format_1_opens_whole(tmp_path):
     sample = Path(__file__).with_name("state-format-1.json")
-    loaded, warning = memory.load(sample)
+    loaded, warning = checkpoint.load(sample)
     assert (warning, len(loaded.identities), len(loaded.proofs)) == ("", 2, 2)
-    memory.save(tmp_path / "state.json", loaded)
-    assert memory.load(tmp_path / "state.json") == (loaded, "")
+    checkpoint.save(tmp_path / "state.json", loaded)
+    assert checkpoint.load(tmp_path / "state.json") == (loaded, "")
     assert [proof.verdict.result for proof in loaded.proofs.values()] == ["Pass", "Fault"]
     assert (len(loaded.faults), loaded.identities["0000:97:00.0"].layout) == (1, "spx_nps1")
     assert loaded.request.spec.resource_names[0].name == "nvidia.com/t4"
@@ -151,8 +151,8 @@ def test_state_of_format_1_opens_whole(tmp_path):
 
 def opened_whole(tmp_path, name):
     sample = Path(__file__).with_name(f"state-format-1-{name}.json")
-    loaded, warning = memory.load(sample)
-    memory.save(tmp_path / "state.json", loaded)
+    loaded, warning = checkpoint.load(sample)
+    checkpoint.save(tmp_path / "state.json", loaded)
     stored, saved = (json.loads(each.read_text()) for each in (sample, tmp_path / "state.json"))
     for each in (stored, saved):
         each["memory"].get("listed", []).sort()
@@ -181,8 +181,8 @@ def test_state_with_a_quarantine_and_a_drain_opens_whole(tmp_path):
 @pytest.mark.parametrize("content", [b"", b"\xff\x00", b'{"format": 2, "memory": {}}', b"[]"])
 def test_unusable_state_is_set_aside(tmp_path, content):
     (tmp_path / "state.json").write_bytes(content)
-    loaded, warning = memory.load(tmp_path / "state.json")
-    assert loaded == memory.Memory()
+    loaded, warning = checkpoint.load(tmp_path / "state.json")
+    assert loaded == checkpoint.Checkpoint()
     assert (tmp_path / "state.unused").read_bytes() == content
     assert "state.unused" in warning
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent import act
-from gpusteward.agent.change import plan_change
-from gpusteward.agent.inventory import Inventory
+from gpusteward.agent import executor
+from gpusteward.agent.plan.inputs import PlanInput
+from gpusteward.agent.plan.planner import plan_change
 from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.node import GPUStatus, PciStatus
 from gpusteward.api.policy import ResourceName
@@ -123,7 +123,7 @@ def test_a_gpu_that_may_be_the_excluded_one_stays_off_vfio_until_it_has_a_uuid(d
     purpose = DesiredConfig(PASSTHROUGH, rules=(Rule(Selector(uuid=("GPU-mine",)), exclude=True),))
 
     def actions(gpu):
-        node = Inventory([gpu], operands=[DRIVER], deployed=[DRIVER.name])
+        node = PlanInput([gpu], operands=[DRIVER], deployed=[DRIVER.name])
         return [step.action for step in plan_change(node, purpose).steps]
 
     assert actions(gpu) == ["StartDriver"]
@@ -133,14 +133,14 @@ def test_a_gpu_that_may_be_the_excluded_one_stays_off_vfio_until_it_has_a_uuid(d
 async def test_a_pause_ends_a_change_after_the_step_that_has_begun(bench, monkeypatch):
     node = await bench("t4:2")
     await node.settled("2/2")
-    perform, started, go = act.perform, asyncio.Event(), asyncio.Event()
+    perform, started, go = executor.perform, asyncio.Event(), asyncio.Event()
 
     async def slow(*args):
         started.set()
         await go.wait()
         await perform(*args)
 
-    monkeypatch.setattr(act, "perform", slow)
+    monkeypatch.setattr(executor, "perform", slow)
     node.amend(purpose=TO_VMS)
     await started.wait()
     node.amend(paused=True)

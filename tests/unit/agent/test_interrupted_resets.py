@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from gpusteward.agent.heal import cases
+from gpusteward.agent.health import attempts
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import VGPU, Rule, Sriov
 from gpusteward.host import pci, sriov
@@ -81,7 +81,7 @@ async def test_a_profiles_count_of_vfs_wins_over_the_one_before_the_reset(bench,
 async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(
     bench, monkeypatch, model
 ):
-    monkeypatch.setattr(cases, "MOST_UNFINISHED_RESETS", 100)  # it dies at each of many writes
+    monkeypatch.setattr(attempts, "MOST_UNFINISHED_RESETS", 100)  # it dies at each of many writes
 
     def layout():
         return [(each.profile.name, each.start) for each in node.machine.gpus[0].instances]
@@ -103,7 +103,7 @@ async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(
 async def test_a_reset_that_the_agent_dies_in_uses_up_no_attempt_unless_that_goes_on(
     bench, monkeypatch, deaths, verdict, resets
 ):
-    monkeypatch.setattr(cases, "MOST_UNFINISHED_RESETS", 3)
+    monkeypatch.setattr(attempts, "MOST_UNFINISHED_RESETS", 3)
     begun, reset_gpu = [], repair.reset_gpu
 
     async def fatal(context, gpu):

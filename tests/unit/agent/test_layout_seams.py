@@ -58,7 +58,7 @@ async def test_an_impossible_layout_takes_no_gpu_from_vms(bench, hardware, bad, 
 
 
 async def test_a_flaw_that_only_the_driver_shows_is_tried_once(bench, monkeypatch):
-    monkeypatch.setattr("gpusteward.agent.assemble.description_of", lambda gpu: None)
+    monkeypatch.setattr("gpusteward.agent.inventory.capabilities_of", lambda gpu: None)
     node = await succeeded(await bench("a100", purpose=DesiredConfig(PASSTHROUGH)))
     node.amend(purpose=labelled("all-9g.99gb", mode=CONTAINER))
     assert "valid: all-disabled" in await rests_refused(node)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpusteward.agent.assemble import assemble
-from gpusteward.agent.leftovers import Leftovers
-from gpusteward.agent.observe import Observer
+from gpusteward.agent.inventory import assemble
+from gpusteward.agent.observe.hardware import HardwareObserver
+from gpusteward.agent.observe.leaked_processes import LeakedProcessScanner
 from gpusteward.api.layout import Share
 from gpusteward.api.node import DaemonStatus
 from gpusteward.vendors.drivers import DRIVERS
@@ -31,7 +31,7 @@ class Node:
     def __init__(self, host, picture):
         self.host, self.machine, self.picture = host, host.machine, picture
         self.devices = [subject.device for _, subject in picture.subjects()]
-        self.leftovers = Leftovers()
+        self.leftovers = LeakedProcessScanner()
 
     def check(self, **held):
         """Each keyword is a pod, with the number of its device."""
@@ -51,7 +51,9 @@ class Node:
 
 async def start(hardware):
     host = CountingHost(Machine(f"n={hardware}"))
-    observer = Observer(HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), lambda: None)
+    observer = HardwareObserver(
+        HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), lambda: None
+    )
     await observer.observe(60)
     await observer.surveys_done()
     observation = await observer.observe(60)

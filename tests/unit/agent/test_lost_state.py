@@ -6,9 +6,10 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent import memory, recovery
-from gpusteward.agent.checkpoint import CheckpointStore
-from gpusteward.agent.memory import Course, Memory, Service
+from gpusteward.agent import checkpoint as memory
+from gpusteward.agent import recovery
+from gpusteward.agent.checkpoint import AppliedConfig, Checkpoint, Course
+from gpusteward.agent.checkpoint_store import CheckpointStore
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.layout import Share
@@ -199,9 +200,9 @@ async def test_attempts_and_flaps_outlast_a_reboot_that_wipes_the_folder(bench, 
 def test_the_copy_in_the_status_does_not_grow_with_devices_or_replicas():
     def size(devices):
         shares = {f"MIG-{number:036}": Share(replicas=256) for number in range(devices)}
-        service = Service("container", "7 x 1g.10gb", shares)
+        service = AppliedConfig("container", "7 x 1g.10gb", shares)
         served = {f"0000:{bus:02x}:00.0": service for bus in range(16)}
-        return len(recovery.encode(Memory(course=Course(FOUR_WAYS, served=served))))
+        return len(recovery.encode(Checkpoint(course=Course(FOUR_WAYS, served=served))))
 
     assert size(1) == size(7) < 1024
 
@@ -245,7 +246,7 @@ async def test_a_checkpoint_that_cannot_be_read_costs_no_gpu(bench):
 
 
 def test_what_an_earlier_release_wrote_wins_over_the_backup_and_replaces_it(tmp_path):
-    older, newer = (Memory(listed=frozenset({name})) for name in ("older", "newer"))
+    older, newer = (Checkpoint(listed=frozenset({name})) for name in ("older", "newer"))
     CheckpointStore(tmp_path).save(older)
     memory.save(tmp_path / "state.json", newer)
     store = CheckpointStore(tmp_path)
@@ -256,10 +257,10 @@ def test_what_an_earlier_release_wrote_wins_over_the_backup_and_replaces_it(tmp_
 
 
 def test_the_backup_does_not_stand_in_for_a_file_of_a_later_format(tmp_path):
-    CheckpointStore(tmp_path).save(Memory(listed=frozenset({"older"})))
+    CheckpointStore(tmp_path).save(Checkpoint(listed=frozenset({"older"})))
     (tmp_path / "state.json").write_text(json.dumps({"format": 2, "memory": {}}))
     state, warning = CheckpointStore(tmp_path).load()
-    assert (state, "it has format 2" in warning) == (Memory(), True)
+    assert (state, "it has format 2" in warning) == (Checkpoint(), True)
 
 
 async def test_another_machine_of_the_same_name_misses_none_of_the_old_gpus(bench):

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent import prefer, replicas
-from gpusteward.agent.memory import Memory
-from gpusteward.agent.plan import Probe
-from gpusteward.agent.verify import Verifier
+from gpusteward.agent.checkpoint import Checkpoint
+from gpusteward.agent.devices import replicas, topology
+from gpusteward.agent.health.probes import Probe
+from gpusteward.agent.health.verdicts import Verifier
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.kubelet import plugin_manager
@@ -71,14 +71,14 @@ async def test_a_kubelet_that_has_stopped_following_is_registered_with_again(pas
 
 
 def test_choosing_a_replica_parses_one_id_for_each_device(monkeypatch):
-    parsed, parse = [], prefer._naturally
-    monkeypatch.setattr(prefer, "_naturally", lambda id: parsed.append(id) or parse(id))
+    parsed, parse = [], topology._naturally
+    monkeypatch.setattr(topology, "_naturally", lambda id: parsed.append(id) or parse(id))
     available = {
-        f"card{card}-{place}": prefer.Replica(str(card), str(card), MAX_REPLICAS)
+        f"card{card}-{place}": topology.Replica(str(card), str(card), MAX_REPLICAS)
         for card in (10, 9)
         for place in reversed(range(2, MAX_REPLICAS))
     }
-    assert prefer.prefer_replicas(available, [], 3, "auto") == ["card9-2", "card10-2", "card9-3"]
+    assert topology.prefer_replicas(available, [], 3, "auto") == ["card9-2", "card10-2", "card9-3"]
     assert len(parsed) == 2
 
 
@@ -121,7 +121,7 @@ async def test_new_devices_are_proven_one_after_another_without_a_pass_for_each(
     await node.stop()
     cards = node.agent.exporter.scene.cards
     probes = [Probe(card, subject, "compute") for card in cards for subject in card.subjects]
-    verifier = Verifier(SimulatedHost(node.machine), Memory(), lambda: None)
+    verifier = Verifier(SimulatedHost(node.machine), Checkpoint(), lambda: None)
     verifier.run(probes)
     await until(lambda: len(verifier.proofs) == 7)
     assert verifier.tally.total() == 7

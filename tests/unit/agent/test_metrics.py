@@ -6,7 +6,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpusteward.agent.metrics import sampler
+from gpusteward.agent.metrics import telemetry
 from gpusteward.api.change import OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import Rule
@@ -18,9 +18,9 @@ MIB = 1 << 20
 
 @pytest.fixture(autouse=True)
 def every_scrape_samples(monkeypatch):
-    monkeypatch.setattr(sampler, "FRESH", 0)
-    monkeypatch.setattr(sampler, "PAUSE_FACTOR", 0)
-    monkeypatch.setattr(sampler, "PATIENCE", 60)
+    monkeypatch.setattr(telemetry, "SAMPLE_INTERVAL", 0)
+    monkeypatch.setattr(telemetry, "PAUSE_FACTOR", 0)
+    monkeypatch.setattr(telemetry, "SCRAPE_TIMEOUT", 60)
 
 
 class Page:
@@ -165,7 +165,7 @@ async def test_a_change_goes_through_under_ceaseless_scraping(bench):
 async def test_a_hung_driver_stops_neither_the_loop_nor_the_page(bench, monkeypatch):
     node = await bench("t4+mi210")
     await node.settled("2/2")
-    monkeypatch.setattr(sampler, "PATIENCE", 0.01)
+    monkeypatch.setattr(telemetry, "SCRAPE_TIMEOUT", 0.01)
     node.machine.fault("hang", 0)
     while not (page := await scrape(node))("gpusteward_gpu_power_watts"):
         await node.more_passes(1)
@@ -205,7 +205,7 @@ def test_rates_come_from_totals(before, now, power, utilization):
 
 
 async def test_a_sample_that_took_long_serves_scrapes_for_longer(bench, monkeypatch):
-    monkeypatch.setattr(sampler, "PAUSE_FACTOR", 1e6)
+    monkeypatch.setattr(telemetry, "PAUSE_FACTOR", 1e6)
     node = await bench("t4,persistenced=off")
     await node.settled("1/1")
     idle = (await scrape(node))("DCGM_FI_DEV_GPU_UTIL")

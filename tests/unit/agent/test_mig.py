@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.agent import act
+from gpusteward.agent import executor
 from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.mig import Mig
@@ -19,8 +19,8 @@ A100 = "NVIDIA-A100-SXM4-80GB"
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(apply, "_RETRY_DELAYS", (0, 0, 0))
-    monkeypatch.setattr(act, "_FIRST_RETRY", 0.02)
-    monkeypatch.setattr(act, "_LONGEST_RETRY", 0.2)
+    monkeypatch.setattr(executor, "_FIRST_RETRY", 0.02)
+    monkeypatch.setattr(executor, "_LONGEST_RETRY", 0.2)
 
 
 def config(name, naming="auto"):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent import prestart
+from gpusteward.agent.devices import prestart
 from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from gpusteward.agent.dra import cluster as cluster_module
-from gpusteward.agent.dra.cluster import Cluster
+from gpusteward.agent.dra import publisher as cluster_module
+from gpusteward.agent.dra.publisher import SlicePublisher
 from gpusteward.agent.dra.slices import trial_pool
 from gpusteward.api.node import DraSupport
 from gpusteward.kube.api import ApiError
@@ -38,7 +38,7 @@ class Newer:
 
 async def test_counters_get_a_slice_of_their_own_where_the_server_wants_that():
     api, pool = Newer(), trial_pool()
-    cluster = Cluster(api, "n")
+    cluster = SlicePublisher(api, "n")
     assert await cluster.support() == DraSupport()
     cluster.publish({"n/gpu": pool}, "uid")
     await cluster._write("n")
@@ -59,7 +59,7 @@ async def test_stored_slices_are_split_after_the_control_plane_is_upgraded(monke
     monkeypatch.setattr(Informer, "run", list_nothing)
     monkeypatch.setattr(cluster_module, "VERSION_POLL", 0.01)
     api = Newer("34")
-    cluster = Cluster(api, "n")
+    cluster = SlicePublisher(api, "n")
     await cluster.support()
     cluster.publish({"n/gpu": trial_pool()}, "uid")
     keeping = asyncio.create_task(cluster.keep_slices(lambda: None))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.agent import vendor_plugins
+from gpusteward.agent.observe import vendor_plugins
 from gpusteward.api.change import Build, DesiredConfig, OperandUse
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition

@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from gpusteward.agent import act, standalone
+from gpusteward.agent import executor, standalone
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.mig import Mig
@@ -299,9 +299,9 @@ async def test_a_gpu_whose_instance_cannot_be_destroyed_is_out_until_it_can(node
         raise HostError("it is held by dcgm")
 
     await node.prepare("pod", place(node, "1g-10gb-0"))
-    monkeypatch.setattr(act, "_FIRST_RETRY", 0.01)
+    monkeypatch.setattr(executor, "_FIRST_RETRY", 0.01)
     with monkeypatch.context() as patch:
-        patch.setattr(act, "perform", refuse)
+        patch.setattr(executor, "perform", refuse)
         await node.end("pod")
         await node.finds("CarvingFailed", "Proven")
         assert "held by dcgm" in node.condition("GPUDegraded").message

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpusteward.agent import loop
-from gpusteward.agent.observe import Observer
+from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.api.policy import Healing
 from gpusteward.kubelet import plugin_manager
 from tests.healing import GPU, OFF, listed_as
@@ -17,14 +17,14 @@ from tests.support import until
 def resting(bench, monkeypatch):
     """Return a function that starts a Bench, and waits for ten glances with no pass between."""
     monkeypatch.setattr(loop, "REST", 3600)
-    glances, poll = [], Observer.sees_no_change
+    glances, poll = [], HardwareObserver.sees_no_change
 
     async def start(hardware, pod=None):
         def counted(observer):
             glances.append(node.passes)
             return poll(observer)
 
-        monkeypatch.setattr(Observer, "sees_no_change", counted)
+        monkeypatch.setattr(HardwareObserver, "sees_no_change", counted)
         node = await bench(hardware, healing=Healing(), probe_interval="24h")
         await node.settled()
         if pod:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.agent.prefer import Replica, prefer_replicas
+from gpusteward.agent.devices.topology import Replica, prefer_replicas
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.partition import Partition

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gpusteward.agent import isolation
-from gpusteward.agent.picture import Picture
+from gpusteward.agent.devices import isolation
+from gpusteward.agent.model import NodeState
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule, Selector
@@ -29,7 +29,7 @@ def cleanings(node):
 
 
 async def hand_over(node, partition=0):
-    picture = Picture(cards=node.agent.exporter.scene.cards)
+    picture = NodeState(cards=node.agent.exporter.scene.cards)
     ids = [picture.cards[0].gpu.devices[partition].id]
     await isolation.clear_for_tenant(SimulatedHost(node.machine), picture, node.request.spec, ids)
 

@@ -5,8 +5,9 @@ import socket
 
 import pytest
 
-from gpusteward.agent import loop, vendor_dra
-from gpusteward.agent.observe import Observer
+from gpusteward.agent import loop
+from gpusteward.agent.observe import vendor_dra
+from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.api.change import Build, DesiredConfig, OperandUse
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
@@ -264,10 +265,10 @@ async def test_gpus_that_are_excluded_are_left_to_it(bench, driver):
 
 async def test_its_start_ends_the_agents_rest(bench, driver, monkeypatch):
     monkeypatch.setattr(loop, "REST", 3600)
-    polls, poll = [], Observer.sees_no_change
+    polls, poll = [], HardwareObserver.sees_no_change
     node = await bench("t4", probe_interval="24h")
     monkeypatch.setattr(
-        Observer, "sees_no_change", lambda it: polls.append(node.passes) or poll(it)
+        HardwareObserver, "sees_no_change", lambda it: polls.append(node.passes) or poll(it)
     )
     await until(lambda: polls.count(node.passes) >= 10)
     await driver().listen(node)

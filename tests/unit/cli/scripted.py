@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import structs
 
-from gpusteward.agent.progress import _rollout
+from gpusteward.agent.status.progress import _rollout
 from gpusteward.api import names
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import GPUNode, NodeStatus

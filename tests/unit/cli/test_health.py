@@ -8,8 +8,8 @@ import pytest
 from msgspec import structs
 from rich.console import Console
 
-from gpusteward.agent.change import Plan, plan_change
-from gpusteward.agent.inventory import Inventory
+from gpusteward.agent.plan.inputs import PlanInput
+from gpusteward.agent.plan.planner import Plan, plan_change
 from gpusteward.api import names
 from gpusteward.api.change import Build, DesiredConfig, Step
 from gpusteward.api.health import GpuEvent, MaintenanceRequest, RemedyHold, Repairs, StrandedPod
@@ -202,7 +202,7 @@ def test_plan_shows_a_repair_that_only_the_agent_knows_and_draws_no_new_layout(a
         in preview_node(view(steps=(step(action, GPU),)), "n").warnings
     )
     shared = structs.replace(GPU.devices[0], share=Share(replicas=5))
-    node = Inventory([structs.replace(GPU, devices=(shared,))])
+    node = PlanInput([structs.replace(GPU, devices=(shared,))])
     plan = plan_change(node, DesiredConfig())
     assert list(layout_changes(node, Plan(plan.targets, (step(action, GPU),)))) == []
 

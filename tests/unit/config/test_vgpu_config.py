@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from gpusteward.agent.vgpus import wanted_vgpus
+from gpusteward.agent.plan.vgpus import wanted_vgpus
 from gpusteward.api.change import VgpuRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import Rule, Selector

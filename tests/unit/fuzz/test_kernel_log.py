@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpusteward.agent.heal.incidents import LogReader
+from gpusteward.agent.health.kernel_log import KernelLogReader
 from gpusteward.vendors.drivers import DRIVERS
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
@@ -17,7 +17,10 @@ def test_garbled_errors_are_incidents_or_nothing(seed):
     for fault in ("xid:13", "ecc", "gpu-reset", "wedged", "off-bus"):
         machine.fault(fault)
     host = SimulatedHost(machine)
-    reader, lines = LogReader(host, DRIVERS.values()), [line for _, line in host.kernel_log(-1)]
+    reader, lines = (
+        KernelLogReader(host, DRIVERS.values()),
+        [line for _, line in host.kernel_log(-1)],
+    )
     incidents, cursor = reader.read("boot", -1)
     assert len({each.address for each in incidents}) == 4
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gpusteward.agent.metrics.sampler import Sampler
+from gpusteward.agent.metrics.telemetry import Sampler
 from gpusteward.agent.standalone import discover
 from gpusteward.cli import host
 from gpusteward.vendors.types import HostContext

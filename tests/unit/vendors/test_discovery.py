@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from gpusteward.agent.observe import Observer
-from gpusteward.agent.prefer import prefer
+from gpusteward.agent.devices.topology import prefer
+from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.agent.standalone import discover, examine
 from gpusteward.api import names
 from gpusteward.host import ioctl, pci
@@ -251,7 +251,7 @@ async def test_a_vf_that_is_being_removed_is_not_taken_for_a_gpu(monkeypatch, mo
         machine.override(link, None)
     else:
         monkeypatch.setattr(host, "lstat", removing)
-    observer = Observer(
+    observer = HardwareObserver(
         HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), wake=lambda: None
     )
     with contextlib.closing(observer):

@@ -3,7 +3,7 @@
 import re
 import tarfile
 
-from gpusteward.agent.prefer import prefer
+from gpusteward.agent.devices.topology import prefer
 from gpusteward.agent.standalone import discover
 from gpusteward.host.local import LocalHost
 from gpusteward.vendors.types import HostContext

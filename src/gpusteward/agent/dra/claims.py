@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpusteward.agent.dra.wares import Ware, fit, name_of, prefix
-from gpusteward.agent.heal.ladder import STUCK
-from gpusteward.agent.memory import Claim, Pick, Proof
-from gpusteward.agent.picture import Card, Picture
-from gpusteward.agent.plan import proof_of
-from gpusteward.agent.replicas import replica_id
+from gpusteward.agent.checkpoint import AllocatedDevice, Claim, HealthRecord
+from gpusteward.agent.devices.replicas import replica_id
+from gpusteward.agent.dra.devices import AllocatableDevice, fit, name_of, prefix
+from gpusteward.agent.health.escalation import STUCK
+from gpusteward.agent.health.probes import proof_of
+from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.api.profile import MAX_REPLICAS
 from gpusteward.kubelet.podresources import ClaimUse, Holder, KubeletView
 from gpusteward.vendors import reasons
@@ -31,13 +31,13 @@ def shown_claims(uses: Sequence[ClaimUse], boot_id: str) -> list[Claim]:
     """Return as much as the kubelet knows of the claims that it has had prepared."""
     shown = {use.claim: sorted(use.devices) for use in uses if use.devices}
     return [
-        Claim(key, tuple(Pick("", *each) for each in devices), boot_id=boot_id)
+        Claim(key, tuple(AllocatedDevice("", *each) for each in devices), boot_id=boot_id)
         for key, devices in shown.items()
     ]
 
 
 def holdings(
-    claims: Sequence[Claim], kubelet: KubeletView, picture: Picture
+    claims: Sequence[Claim], kubelet: KubeletView, picture: NodeState
 ) -> tuple[dict[str, Holder], dict[str, str]]:
     """Return the holders as if a device plugin had served them, and each device's claim.
 
@@ -59,8 +59,8 @@ def holdings(
 
 
 def _claimed(
-    claims: Sequence[Claim], picture: Picture
-) -> Iterator[tuple[Claim, Pick, Card, Device]]:
+    claims: Sequence[Claim], picture: NodeState
+) -> Iterator[tuple[Claim, AllocatedDevice, Gpu, Device]]:
     devices = [(card, each) for card in picture.cards for each in card.gpu.devices if claims]
     by_name = {name_of(card, each): (card, each) for card, each in devices if each.edits.nodes}
     remembered = {each.id: (card, each) for card, each in devices if not each.edits.nodes}
@@ -78,7 +78,7 @@ def _holders(claim: Claim, uses: Sequence[ClaimUse]) -> list[Holder]:
 
 
 def allot(
-    prepared: Sequence[Claim], waiting: Sequence[Claim], wares: Mapping[str, Ware]
+    prepared: Sequence[Claim], waiting: Sequence[Claim], wares: Mapping[str, AllocatableDevice]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return the claim that has each name, and for each claim that must wait, the one it awaits.
 
@@ -98,7 +98,9 @@ def allot(
 
 
 def _rivals(
-    own: Sequence[Ware], others: Mapping[str, str], wares: Mapping[str, Ware]
+    own: Sequence[AllocatableDevice],
+    others: Mapping[str, str],
+    wares: Mapping[str, AllocatableDevice],
 ) -> Iterator[str]:
     yield from (others[each.name] for each in own if each.name in others)
     for card in {each.pool: each.card for each in own if each.shape}.values():
@@ -111,9 +113,9 @@ def _rivals(
 class Shop:
     """What one pass knows of the devices."""
 
-    picture: Picture
-    proofs: Mapping[str, Proof]
-    wares: Mapping[str, Ware]
+    picture: NodeState
+    proofs: Mapping[str, HealthRecord]
+    wares: Mapping[str, AllocatableDevice]
     changing: Collection[str]  # the addresses of GPUs that steps are planned for
     current: bool  # no write or survey can have outdated the picture
     spent: Collection[str] = ()  # the names of partitions that a claim has given back
@@ -131,7 +133,7 @@ class Shop:
         )
         return replace(claim, picks=tuple(picks))
 
-    def _obstacle(self, pick: Pick, *, prepared: bool) -> Obstacle | None:
+    def _obstacle(self, pick: AllocatedDevice, *, prepared: bool) -> Obstacle | None:
         ware, name = self.wares.get(pick.name), pick.name
         if ware is None or ware.pool != pick.pool:
             return self._missing(name)
@@ -159,7 +161,7 @@ class Shop:
         why = f": {failed[0].message}" if failed else ""
         return Obstacle(f"the node does not offer {name} through DRA{why}", lasting, settled)
 
-    def _is_settled(self, card: Card | None) -> bool:
+    def _is_settled(self, card: Gpu | None) -> bool:
         """A virtual function that is missing may be about to be made."""
         return self.current and not (card.address in self.changing if card else self.changing)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from gpusteward.agent.checkpoint import Claim
 from gpusteward.agent.dra.claims import Shop
-from gpusteward.agent.dra.wares import prefix
-from gpusteward.agent.memory import Claim
-from gpusteward.agent.plan import proof_of
+from gpusteward.agent.dra.devices import prefix
+from gpusteward.agent.health.probes import proof_of
 from gpusteward.kubelet.health import DeviceHealth
 from gpusteward.vendors.check_result import CheckResult
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from gpusteward.agent import files
+from gpusteward.agent.checkpoint import Claim
+from gpusteward.agent.devices import files
+from gpusteward.agent.dra.devices import AllocatableDevice
 from gpusteward.agent.dra.slices import Json, address_attributes
-from gpusteward.agent.dra.wares import Ware
-from gpusteward.agent.memory import Claim
-from gpusteward.agent.plan import Write
+from gpusteward.agent.health.probes import Write
 from gpusteward.api.names import DRA_DRIVER
 from gpusteward.host import selinux
 
@@ -29,7 +29,7 @@ def metadata_device(claim: Claim, request: str) -> str:
     return f"{_CDI_KIND}={_name(claim, request)}"
 
 
-def is_for_vm(ware: Ware | None) -> bool:
+def is_for_vm(ware: AllocatableDevice | None) -> bool:
     return bool(ware and ware.device and ware.device.vfio)
 
 
@@ -38,7 +38,7 @@ class MetadataFiles:
     folder: Path  # has the same path on the node
     cdi_dir: Path
 
-    def sync(self, claims: Mapping[str, Claim], wares: Mapping[str, Ware]) -> str:
+    def sync(self, claims: Mapping[str, Claim], wares: Mapping[str, AllocatableDevice]) -> str:
         """Write the files of these claims, given by UID, and remove all others. Return any error.
 
         A claim keeps the files that it has while they cannot be worked out, as when its device
@@ -72,14 +72,16 @@ def _name(claim: Claim, request: str) -> str:
     return f"{hashlib.sha256(claim.key.encode()).hexdigest()[:24]}-{request}"
 
 
-def _vm_requests(claim: Claim, wares: Mapping[str, Ware]) -> Iterator[tuple[str, list[Ware]]]:
+def _vm_requests(
+    claim: Claim, wares: Mapping[str, AllocatableDevice]
+) -> Iterator[tuple[str, list[AllocatableDevice]]]:
     for request in sorted({pick.request for pick in claim.picks if pick.request}):
         devices = [wares.get(pick.name) for pick in claim.picks if pick.request == request]
         if all(devices) and any(map(is_for_vm, devices)):
             yield request, list(filter(None, devices))
 
 
-def _metadata(uid: str, claim: Claim, request: str, wares: Iterable[Ware]) -> bytes:
+def _metadata(uid: str, claim: Claim, request: str, wares: Iterable[AllocatableDevice]) -> bytes:
     """Return one JSON object. The format allows one for each API version, but not KubeVirt 1.8."""
     namespace, _, name = claim.key.partition("/")
     content = {
@@ -92,7 +94,7 @@ def _metadata(uid: str, claim: Claim, request: str, wares: Iterable[Ware]) -> by
     return msgspec.json.encode(content)
 
 
-def _device(ware: Ware) -> Json:
+def _device(ware: AllocatableDevice) -> Json:
     addresses = address_attributes(ware).items()
     attributes = {name: {"string": address} for name, address in addresses if address}
     return {"driver": DRA_DRIVER, "pool": ware.pool, "name": ware.name, "attributes": attributes}

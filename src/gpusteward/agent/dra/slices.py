@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusteward.agent.dra.wares import Ware, label, place_of
-from gpusteward.agent.picture import Card
+from gpusteward.agent.dra.devices import AllocatableDevice, label, place_of
+from gpusteward.agent.model import Gpu
 from gpusteward.api.node import LayoutCapabilities
 
 Json = dict[str, Any]
@@ -39,7 +39,7 @@ class Pool:
         return [counters | each for each in (slices[:1] if counters else slices)]
 
 
-def pools(wares: Iterable[Ware], cards: Sequence[Card]) -> dict[str, Pool]:
+def pools(wares: Iterable[AllocatableDevice], cards: Sequence[Gpu]) -> dict[str, Pool]:
     found: dict[str, Pool] = {}
     fabrics = _fabrics(cards)
     for ware in wares:
@@ -57,7 +57,7 @@ def trial_pool() -> Pool:
     return Pool([device], [{"name": _COUNTER_SET, "counters": one}])
 
 
-def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
+def _device(ware: AllocatableDevice, fabrics: Mapping[str, str]) -> Json:
     card, gpu, function = ware.card, ware.card.gpu, ware.card.gpu.function
     kind, profile, memory_mib = _nature(ware)
     parent = function.parent or card.address
@@ -87,7 +87,7 @@ def _device(ware: Ware, fabrics: Mapping[str, str]) -> Json:
     return device
 
 
-def address_attributes(ware: Ware) -> dict[str, str]:
+def address_attributes(ware: AllocatableDevice) -> dict[str, str]:
     """Return the attributes by which KubeVirt finds a device."""
     guest = ware.device.vfio if ware.device else None
     pci_address = guest.address if guest and not guest.mediated else ware.card.address
@@ -97,7 +97,7 @@ def address_attributes(ware: Ware) -> dict[str, str]:
     }
 
 
-def _nature(ware: Ware) -> tuple[str, str, int]:
+def _nature(ware: AllocatableDevice) -> tuple[str, str, int]:
     """Return its kind, its profile, and its memory."""
     card, device = ware.card, ware.device
     if ware.shape:
@@ -115,7 +115,7 @@ def _nature(ware: Ware) -> tuple[str, str, int]:
     return "vf" if card.gpu.function.virtual else "gpu", "", memory
 
 
-def _fabrics(cards: Sequence[Card]) -> dict[str, str]:
+def _fabrics(cards: Sequence[Gpu]) -> dict[str, str]:
     """Name each group of linked GPUs after its first. One with no links is a group by itself."""
     groups: list[set[str]] = []
     for card in cards:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prometheus_client import Metric, ProcessCollector, generate_latest
 
 from gpusteward.agent.metrics.page import Scene, Tallies, page
-from gpusteward.agent.metrics.sampler import Sampler
+from gpusteward.agent.metrics.telemetry import Sampler
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import get_args
 
 from prometheus_client import Metric
 
-from gpusteward.agent.picture import Card
-from gpusteward.agent.replicas import slots_among
+from gpusteward.agent.devices.replicas import slots_among
+from gpusteward.agent.model import Gpu
 from gpusteward.api.health import RepairAction, Repairs
 from gpusteward.api.node import GPUStatus, Result
 from gpusteward.kubelet.podresources import Holder
@@ -34,7 +34,7 @@ class Scene:
     """The node at the end of a pass."""
 
     node: str = ""
-    cards: Sequence[Card] = ()
+    cards: Sequence[Gpu] = ()
     gpus: Sequence[GPUStatus] = ()  # one for each card
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by the kubelet's id
     operands: Collection[str] = ()
@@ -121,7 +121,7 @@ def _counts(address: str, tallies: Tallies) -> Iterator[Series]:
             yield Series(name, help, {label: word}, counts[address, word])
 
 
-def _holders(card: Card, holders: Mapping[str, Holder]) -> dict[str, list[Holder]]:
+def _holders(card: Gpu, holders: Mapping[str, Holder]) -> dict[str, list[Holder]]:
     found: dict[str, list[Holder]] = {}
     for slot in slots_among(card, holders):
         for device in slot.devices:

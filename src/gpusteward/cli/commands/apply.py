@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 
 from gpusteward.agent import standalone
-from gpusteward.agent.assign import Assignment
-from gpusteward.agent.facts import gpu_statuses
+from gpusteward.agent.plan.assign import Assignment
+from gpusteward.agent.status.gpus import gpu_statuses
 from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUStatus, NodeSpec

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from gpusteward.agent.change import Plan
-from gpusteward.agent.inventory import Inventory, Target, makes_vgpus
-from gpusteward.agent.target import targets
+from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
+from gpusteward.agent.plan.planner import Plan
+from gpusteward.agent.plan.targets import targets
 from gpusteward.api.change import Step
 from gpusteward.api.layout import Slice
 from gpusteward.api.meta import Model
@@ -26,7 +26,7 @@ class LayoutChange(Model, frozen=True, omit_defaults=False):
     then: GpuLayout
 
 
-def layout_changes(node: Inventory, plan: Plan) -> Iterator[LayoutChange]:
+def layout_changes(node: PlanInput, plan: Plan) -> Iterator[LayoutChange]:
     """Yield the GPUs that the plan changes, unless they are whole both before and after."""
     touched = {gpu for step in plan.steps if step.action not in UPKEEP for gpu in step.gpus}
     touched |= {gpu.pci.parent for gpu in node.gpus if gpu.address in touched}
@@ -49,7 +49,7 @@ def layout_changes(node: Inventory, plan: Plan) -> Iterator[LayoutChange]:
                 yield LayoutChange(gpu.address, now, then)
 
 
-def offers_nothing(node: Inventory, plan: Plan) -> bool:
+def offers_nothing(node: PlanInput, plan: Plan) -> bool:
     """Whether the node would have no device at all once the plan is carried out."""
     vendors = {
         action: {step.vendor for step in plan.steps if step.action == action}

@@ -7,9 +7,9 @@ from msgspec import field
 from msgspec.structs import replace
 from rich.console import Group, RenderableType
 
-from gpusteward.agent.change import Plan, plan_change
-from gpusteward.agent.dra.choice import asks_for_dra
-from gpusteward.agent.inventory import Inventory
+from gpusteward.agent.plan.allocation import asks_for_dra
+from gpusteward.agent.plan.inputs import PlanInput
+from gpusteward.agent.plan.planner import Plan, plan_change
 from gpusteward.api import names
 from gpusteward.api.change import Step
 from gpusteward.api.meta import Model, find_condition
@@ -88,7 +88,7 @@ def preview_node(view: ClusterView, name: str) -> NodePreview:
         return NodePreview(name, refusal=request.refusal)
     if status is None or status.labels is None:
         return NodePreview(name, known=False, warnings=("its agent has yet to describe its GPUs",))
-    node = Inventory(
+    node = PlanInput(
         status.gpus,
         status.drivers,
         request.operands,

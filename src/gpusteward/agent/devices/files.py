@@ -1,0 +1,66 @@
+"""Act: keeps the agent's links, device nodes and CDI specs on the node as planned."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpusteward.agent.checkpoint import replace_file
+from gpusteward.agent.health.probes import File, Link, OpenNode, Write
+
+
+def read(links: Path, nodes: Path, specs: Iterable[Path]) -> set[File]:
+    found: set[File] = set()
+    for path in links.glob("*/*"):
+        with contextlib.suppress(OSError):
+            found.add(Link(path, os.readlink(path)))
+    for path in nodes.glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            device = path.lstat().st_rdev
+            found.add(OpenNode(path, (os.major(device), os.minor(device))))
+    return found | contents(specs)
+
+
+def contents(paths: Iterable[Path]) -> set[Write]:
+    readable = set()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            readable.add(Write(path, path.read_bytes()))
+    return readable
+
+
+def write(files: Iterable[File]) -> dict[type[File], str]:
+    """Write as many as possible, and return what went wrong with each sort."""
+    failures: dict[type[File], str] = {}
+    for file in files:
+        try:
+            if isinstance(file, Link):
+                _replace_link(file)
+            elif isinstance(file, OpenNode):
+                _replace_node(file)
+            elif file.content:
+                replace_file(file.path, file.content)
+            else:
+                file.path.unlink(missing_ok=True)
+        except OSError as error:
+            sort = Write if isinstance(file, Write) else Link  # links lead to the nodes
+            failures.setdefault(sort, f"cannot write {file.path}: {error.strerror}")
+    return failures
+
+
+def _replace_link(link: Link) -> None:
+    link.path.parent.mkdir(parents=True, exist_ok=True)
+    draft = link.path.parent.with_name(".link.tmp")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(link.target)
+    draft.replace(link.path)
+
+
+def _replace_node(node: OpenNode) -> None:
+    node.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    draft = node.path.with_name(".node.tmp")
+    draft.unlink(missing_ok=True)
+    os.mknod(draft, stat.S_IFCHR, os.makedev(*node.numbers))
+    draft.chmod(0o666)
+    draft.replace(node.path)

@@ -1,0 +1,51 @@
+"""Keeps the files on the host that tell operands when a driver is ready, and where."""
+
+import contextlib
+import posixpath
+
+from gpusteward.agent.model import NodeState
+from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER, DRIVER_READY_FOLDER
+from gpusteward.api.profile import PASSTHROUGH
+from gpusteward.host.base import Host
+from gpusteward.vendors.drivers import DRIVERS
+
+
+def post(host: Host, picture: NodeState, *, wanted: bool) -> str:
+    """Make the files say what is true now, or remove them all. Return what went wrong."""
+    texts: dict[str, str | None] = {}
+    links: dict[str, str] = {}
+    for name, installation in picture.installations.items():
+        vendor = DRIVERS[name]
+        own = f"{DRIVER_READY_FOLDER}/{name}"
+        theirs = vendor.driver_manager.ready_file_paths if vendor.driver_manager is not None else ()
+        texts |= dict.fromkeys((*theirs, own))
+        link = f"{DRIVER_LIBRARIES_FOLDER}/{name}"
+        if wanted and installation.ready and installation.libraries:
+            links[link] = installation.libraries
+        else:
+            texts[link] = None
+        managed = [card for card in picture.cards if card.vendor is vendor and card.mode]
+        # For an operand of passthrough, VFIO is the driver.
+        on_vfio = all(card.in_service and card.gpu.driver_mode == PASSTHROUGH for card in managed)
+        if wanted and (installation.ready or (managed and on_vfio)):
+            texts |= {**installation.ready_files, own: ""}
+    try:
+        for path, folder in links.items():  # first, since the files let operands start
+            _link(host, path, folder)
+        for path, text in texts.items():
+            if text is None and host.find(path):
+                host.remove_file(path)
+            elif text is not None and host.text(path) != text.strip():
+                host.put_file(path, text.encode())
+    except OSError as error:
+        return f"operands may not start, as {path} cannot be written: {error.strerror}"
+    return ""
+
+
+def _link(host: Host, path: str, folder: str) -> None:
+    """The link is relative, so that it holds wherever an operand mounts the host's root."""
+    target = posixpath.relpath(host.locate(folder) or folder, posixpath.dirname(path))
+    with contextlib.suppress(OSError):
+        if host.read_link(path) == target:
+            return
+    host.make_link(path, target)

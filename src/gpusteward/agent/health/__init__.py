@@ -1,0 +1,1 @@
+"""Probes the GPUs, keeps their verdicts, and chooses the repairs."""

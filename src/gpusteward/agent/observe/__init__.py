@@ -1,0 +1,1 @@
+"""Reads the hardware, its processes and the other plugins of the node."""

@@ -1,0 +1,125 @@
+"""Refuses targets that cannot be had together, or on this node. No I/O."""
+
+from collections.abc import Mapping, Sequence
+
+from gpusteward.agent.plan.inputs import PlanInput, Target, model_resource
+from gpusteward.api import names
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.layout import PLUGIN
+from gpusteward.api.node import GPUStatus
+from gpusteward.api.policy import ResourceName
+from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule
+from gpusteward.api.refusal import RefusalError
+from gpusteward.api.rules import first_rule
+from gpusteward.config.kubevirt import vm_resource_kind
+from gpusteward.host.vfio import is_vfio
+
+NAME_TAKEN = "ResourceNameTaken"
+_INERT = ("", "pci-stub")  # drivers that do nothing with a device
+
+
+def check_iommu(gpu: GPUStatus) -> None:
+    if gpu.pci.iommu_group is None:
+        message = f"{gpu.title} is in no IOMMU group, so no VM can have it"
+        hint = "turn the IOMMU on in the firmware and on the kernel's command line"
+        raise RefusalError("NoIOMMU", f"{message}; {hint}")
+
+
+def check_groups(gpus: Sequence[GPUStatus], found: Mapping[str, Target]) -> None:
+    """A VM is given a whole IOMMU group or nothing."""
+    going = [gpu for gpu in gpus if found[gpu.address].on_vfio and not gpu.pci.lost]
+    for gpu in going:
+        check_iommu(gpu)
+        own = {
+            address
+            for each in going
+            if each.vendor == gpu.vendor
+            for address in (each.address, *each.pci.companions)
+        }
+        for address, driver in gpu.pci.neighbours.items():
+            twin = found.get(address, Target())
+            if twin.on_vfio and twin.allocation != found[gpu.address].allocation:
+                message = f"{gpu.title} shares IOMMU group {gpu.pci.iommu_group} with {address}"
+                raise RefusalError("GroupShared", f"{message}; give both the same allocation")
+            if address not in own and (driver not in _INERT or address in found):
+                message = f"{gpu.title} shares IOMMU group {gpu.pci.iommu_group} with {address}"
+                hint = "pass both through" if address in found else "move one to another slot"
+                raise RefusalError("GroupShared", f"{message} ({driver or 'no driver'}); {hint}")
+
+
+def check_vgpu_config(node: PlanInput, desired: DesiredConfig, found: Mapping[str, Target]) -> None:
+    rules = desired.vgpu.rules
+    gpus = [
+        gpu
+        for gpu in node.gpus
+        if found[gpu.address].own_vgpus
+        if desired.yields_to(desired.vgpu) or not (first_rule(desired.rules, gpu) or Rule()).vgpu
+    ]
+    if rules is not None and gpus and not any(first_rule(rules, gpu) for gpu in gpus):
+        ids = ", ".join(sorted({gpu.device_id for gpu in gpus}))
+        message = f"vGPU config {desired.vgpu.config} has no entry for this node's GPUs ({ids})"
+        raise RefusalError("BadVGPUConfig", f"{message}; choose another with {names.VGPU_CONFIG}")
+
+
+def check_resource_names(
+    gpus: Sequence[GPUStatus],
+    desired: DesiredConfig,
+    found: Mapping[str, Target],
+    model_names: Sequence[ResourceName],
+) -> None:
+    """Refuse a VM's resource name for containers, even if this node has no GPU for VMs.
+
+    The scheduler pools a name across the cluster, so a VM would be sent to a container's device.
+    """
+    for gpu in gpus:
+        target = found[gpu.address]
+        if target.mode != CONTAINER or target.allocation != PLUGIN:
+            continue
+        config = f"device plugin config {desired.sharing.config}"
+        given = [(config, entry.rule.resource_name) for entry in target.terms.by_resource]
+        given.append(("the policy's resourceNames", model_resource(gpu.model, model_names)))
+        if name := target.terms.rule.resource_name:
+            given = [(f"profile {desired.profile}", name)]
+        for source, name in given:
+            if taken := name and vm_device_named(name, gpus):
+                message = f"{source} would offer {gpu.title} to containers as {name}"
+                hint = f"VMs get {taken} under that name; choose another"
+                raise RefusalError(NAME_TAKEN, f"{message}, but {hint}")
+
+
+def vm_device_named(name: str, gpus: Sequence[GPUStatus]) -> str:
+    """Say what VMs get under a resource name, here or on any node. Empty if it is free."""
+    for gpu in gpus:
+        if any(device.selector and device.resource == name for device in gpu.devices):
+            return gpu.title
+    # A board that is in no database is passed through under its device id.
+    unlisted = (gpu.title for gpu in gpus if name == f"{gpu.vendor}.com/{gpu.device_id}")
+    return vm_resource_kind(name) or next(unlisted, "")
+
+
+def check_driver(node: PlanInput, vendor: str, found: Mapping[str, Target]) -> None:
+    """One kernel module serves all of a vendor's GPUs, and it serves containers or vGPUs."""
+    own = [gpu for gpu in node.gpus if gpu.vendor == vendor]
+    needs = {found[gpu.address].mode: gpu for gpu in own}
+    if CONTAINER in needs and VGPU in needs:
+        mix = f"{needs[CONTAINER].title} is for containers and {needs[VGPU].title} for vGPUs"
+        hint = f"either can share a node with {PASSTHROUGH}"
+        raise RefusalError("DriversConflict", f"{mix}, which need different host drivers; {hint}")
+
+    spared = [gpu for gpu in own if found[gpu.address].excluded and not is_vfio(gpu.driver)]
+    if VGPU in needs and spared and (maker := node.vgpu_maker(vendor)):
+        message = f"{spared[0].title} is excluded, but operand {maker.name} would divide it too"
+        raise RefusalError("ExcludedGPU", message)
+
+    driver = node.driver(vendor)
+    if VGPU in needs and driver.mode != VGPU and not node.driver_operand(vendor, VGPU):
+        hint = "install one on the host, or enable a vGPU manager in the policy's operands"
+        if driver.on_host:
+            hint = "the driver installed on the host serves only containers; replace or remove it"
+        elif node.has_foreign_container(vendor):
+            hint = "another operator's driver container runs here; stop it"
+        raise RefusalError("NoVGPUDriver", f"the node has no vGPU host driver: {hint}")
+    stuck = driver.mode == VGPU and not node.driver_operand(vendor, CONTAINER)
+    if stuck and CONTAINER in needs and not needs[CONTAINER].claimed:
+        message = "the node's vGPU host driver cannot serve containers"
+        raise RefusalError("NoContainerDriver", f"{message}; valid modes: {VGPU}, {PASSTHROUGH}")

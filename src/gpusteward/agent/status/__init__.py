@@ -1,0 +1,1 @@
+"""Builds the status of the node's GPUNode. No I/O."""
