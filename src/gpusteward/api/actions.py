@@ -45,29 +45,41 @@ class Trait(Flag):
     BLOCKS_REPAIR = auto()  # a repair that waits for it to work may wait for ever
     REDISCOVER = auto()  # a poll may not show what it has changed
     SLOW = auto()  # it may reload a driver, which stops and starts all its GPUs
+    MAINTENANCE = auto()  # a repair or a drain calls for it, never the desired configuration
+    REMOVES_DRIVER = auto()  # it takes a vendor's driver away from all its GPUs
+    CHANGES_VFS = auto()  # it changes how many virtual functions a GPU has
 
 
 ACTIONS: Mapping[Action, Trait] = {
-    "MendNodes": Trait.ON_HOST | Trait.ALONE | Trait.REDISCOVER,
+    "MendNodes": Trait.ON_HOST | Trait.ALONE | Trait.REDISCOVER | Trait.MAINTENANCE,
     "StopOperands": Trait.ALONE | Trait.STOPS_CLIENTS,
     "StopServices": Trait.ON_HOST | Trait.ALONE | Trait.STOPS_CLIENTS,
-    "Reboot": Trait.ON_HOST | Trait.NO_IDLE_GPU | Trait.ALONE | Trait.KEEPS_LAYOUT,
-    "Drain": Trait.NO_IDLE_GPU | Trait.KEEPS_LAYOUT,
+    "Reboot": (
+        Trait.ON_HOST | Trait.NO_IDLE_GPU | Trait.ALONE | Trait.KEEPS_LAYOUT | Trait.MAINTENANCE
+    ),
+    "Drain": Trait.NO_IDLE_GPU | Trait.KEEPS_LAYOUT | Trait.MAINTENANCE,
     "Retire": Trait.NO_IDLE_GPU,
     "Share": Trait.NO_IDLE_GPU,
     "StopDaemon": Trait.ON_HOST | Trait.BLOCKS_REPAIR,
     "RemoveVGPUs": Trait.ON_HOST | Trait.BLOCKS_REPAIR,
-    "RemoveVFs": Trait.ON_HOST | Trait.UNBINDS,
-    "StopDriver": Trait(0),
-    "ClearDriver": Trait.ON_HOST | Trait.BLOCKS_REPAIR,
+    "RemoveVFs": Trait.ON_HOST | Trait.UNBINDS | Trait.CHANGES_VFS,
+    "StopDriver": Trait.REMOVES_DRIVER,
+    "ClearDriver": Trait.ON_HOST | Trait.BLOCKS_REPAIR | Trait.REMOVES_DRIVER,
     "Restore": Trait.ON_HOST,
     "Bind": Trait.ON_HOST | Trait.UNBINDS,
     "StartDriver": Trait(0),
-    "ResetGPU": Trait.ON_HOST | Trait.PER_GPU | Trait.KEEPS_LAYOUT | Trait.REDISCOVER | Trait.SLOW,
+    "ResetGPU": (
+        Trait.ON_HOST
+        | Trait.PER_GPU
+        | Trait.KEEPS_LAYOUT
+        | Trait.REDISCOVER
+        | Trait.SLOW
+        | Trait.MAINTENANCE
+    ),
     "ReloadDriver": Trait.ON_HOST | Trait.REDISCOVER | Trait.SLOW,
     "Partition": Trait.ON_HOST | Trait.PER_GPU | Trait.REDISCOVER,
     "Carve": Trait.ON_HOST,
-    "SetVFs": Trait.ON_HOST | Trait.PER_GPU | Trait.UNBINDS,
+    "SetVFs": Trait.ON_HOST | Trait.PER_GPU | Trait.UNBINDS | Trait.CHANGES_VFS,
     "SetVGPUs": Trait.ON_HOST,
     "AwaitVGPUs": Trait(0),
     "StartDaemon": Trait.ON_HOST | Trait.PER_GPU,
