@@ -11,8 +11,16 @@ from collections.abc import Awaitable, Callable
 
 from grpclib.client import Channel
 
-from benchmarks.bench import OURS, Object, cpu_seconds, lab_of, mebibytes, put_profiles, say
 from benchmarks.figures import Figure, percentile
+from benchmarks.harness import (
+    IN_NAMESPACE,
+    Object,
+    cpu_seconds,
+    mebibytes,
+    progress,
+    put_profiles,
+    temporary_lab,
+)
 from gpusteward.api import names
 from gpusteward.api.policy import Validation, seconds
 from gpusteward.kubelet.device_plugin import SOCKET_PREFIX
@@ -31,17 +39,17 @@ _WARM_UP = 60  # longer than a probe can be late
 
 
 def idle() -> list[Figure]:
-    with lab_of("node=h100:8") as lab:
+    with temporary_lab("node=h100:8") as lab:
         return _watched(lab, "Idle agent")
 
 
 def claims() -> list[Figure]:
     """Every GPU is divided on demand, which makes for the most devices that a slice can have."""
-    with lab_of("node=h100:8") as lab:
+    with temporary_lab("node=h100:8") as lab:
         _apply(lab, {"mig": {"onDemand": True}})
         template = workloads.claim_template("half", 'gpu.profile == "3g.40gb"')
         lab.kubectl("create", "--filename=-", input=json.dumps(template))
-        say("Starting pods with claims")
+        progress("Starting pods with claims")
         for number in range(_CLAIMS):
             pod = workloads.pod(f"pod-{number}", workloads.SHELL, {}, command=["sleep", "inf"])
             pod["spec"] = workloads.claiming(pod["spec"], "half")
@@ -61,17 +69,19 @@ def _apply(lab: Lab, rule: Object) -> None:
 
 
 def _watched(lab: Lab, title: str) -> list[Figure]:
-    found = lab.kubectl("get", "pods", OURS, f"--selector={names.COMPONENT}=agent", "-ojson")
+    found = lab.kubectl(
+        "get", "pods", IN_NAMESPACE, f"--selector={names.COMPONENT}=agent", "-ojson"
+    )
     pid = lab.process_of(json.loads(found)["items"][0]["metadata"]["name"])
     if pid is None:
         raise LabError("the agent does not run")
     window = seconds(Validation().interval)  # every GPU is proven again in it
-    say(f"Watching an idle agent for {window:.0f} s")
+    progress(f"Watching an idle agent for {window:.0f} s")
     time.sleep(_WARM_UP)
     started, before, sizes = time.monotonic(), cpu_seconds(pid), []
     while time.monotonic() - started < window:
         with contextlib.suppress(OSError):  # A child has just ended.
-            sizes.append(sum(mebibytes(p, "smaps_rollup", "Pss") for p in linux.family(pid)))
+            sizes.append(sum(mebibytes(p, "smaps_rollup", "Pss") for p in linux.process_tree(pid)))
         time.sleep(0.5)
     share = (cpu_seconds(pid) - before) / (time.monotonic() - started)
     return [
@@ -87,9 +97,9 @@ def allocations() -> list[Figure]:
         ("64 partitions", "mi300x:8,partition=cpx", {}, 64),
         ("448 shared devices", "h100:8,mig=1g.10gb:7", {"replicas": 8}, 448),
     ):
-        with lab_of(f"node={hardware}") as lab:
+        with temporary_lab(f"node={hardware}") as lab:
             _apply(lab, rule)
-            say(f"Allocating among {title}")
+            progress(f"Allocating among {title}")
             empty, prefer, allocate = asyncio.run(_call(lab, count))
         figures += [
             Figure(f"Preferred allocation, {title}, p99", prefer, "ms", 20, empty),

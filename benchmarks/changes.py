@@ -7,21 +7,21 @@ import statistics
 import time
 from collections.abc import Mapping
 
-from benchmarks.bench import (
-    Object,
-    View,
-    lab_of,
-    own_controller,
-    put_profiles,
-    say,
-    stop_controller,
-    view_of,
-)
 from benchmarks.figures import Figure
+from benchmarks.harness import (
+    ClusterView,
+    Object,
+    cluster_view,
+    local_controller,
+    progress,
+    put_profiles,
+    stop_controller,
+    temporary_lab,
+)
 from gpusteward.api import names
 from gpusteward.kube.kinds import POD
 from gpusteward_lab import workloads
-from gpusteward_lab.cluster.settling import condition
+from gpusteward_lab.cluster.readiness import condition
 from gpusteward_lab.lab import Lab
 
 _TICK = 10  # the kubelet's
@@ -44,13 +44,13 @@ _CHANGES = {"AMD": ("dpx", "qpx"), "MIG": ("halves", "thirds"), "passthrough": (
 
 
 def relabels() -> list[Figure]:
-    with lab_of("amd=mi300x", "mig=h100", "passthrough=t4", values=[_ALL_AT_ONCE]) as lab:
+    with temporary_lab("amd=mi300x", "mig=h100", "passthrough=t4", values=[_ALL_AT_ONCE]) as lab:
         put_profiles(lab, _RULES)
-        say("Relabelling")
+        progress("Relabelling")
         ours = asyncio.run(_relabel_each(lab, _ROUNDS, at_once=False))
-        say("Relabelling, with the counts left to the kubelet")
+        progress("Relabelling, with the counts left to the kubelet")
         stop_controller(lab)
-        with own_controller(lab, "early-counts"):
+        with local_controller(lab, "early-counts"):
             ticks = asyncio.run(_relabel_each(lab, _BASELINE_ROUNDS, at_once=True))
     return [
         Figure(f"Label to success, {kind}, median", ours[kind], "s", min(1, tick / 4), tick)
@@ -61,20 +61,20 @@ def relabels() -> list[Figure]:
 async def _relabel_each(lab: Lab, rounds: int, *, at_once: bool) -> dict[str, float]:
     """Changes that mostly wait for the kubelet can run at once, each at a random phase."""
 
-    async def median(view: View, kind: str) -> float:
+    async def median(view: ClusterView, kind: str) -> float:
         node, profiles, took = kind.lower(), itertools.cycle(_CHANGES[kind]), []
         for _ in range(rounds + 2):
             await asyncio.sleep(random.uniform(0, _TICK if at_once else 1))
             took.append(await _relabel(view, node, next(profiles)))
         return statistics.median(took[2:])  # The first use of each profile is a canary's trial.
 
-    async with view_of(lab) as view:
+    async with cluster_view(lab) as view:
         medians = (median(view, kind) for kind in _CHANGES)
         found = await asyncio.gather(*medians) if at_once else [await each for each in medians]
         return dict(zip(_CHANGES, found, strict=True))
 
 
-async def _relabel(view: View, node: str, profile: str) -> float:
+async def _relabel(view: ClusterView, node: str, profile: str) -> float:
     def applied() -> bool:
         labels = view.nodes.items[node]["metadata"]["labels"]
         shown = labels.get(names.STATE), labels.get(names.APPLIED_PROFILE), view.offered(node)
@@ -88,8 +88,8 @@ async def _relabel(view: View, node: str, profile: str) -> float:
 
 def faults() -> list[Figure]:
     # With no reset, a GPU stays out for as long as it is broken.
-    with lab_of("node=h100", values=["policy.healing.reset=false"]) as lab:
-        say("Breaking a GPU")
+    with temporary_lab("node=h100", values=["policy.healing.reset=false"]) as lab:
+        progress("Breaking a GPU")
         withdrawn, mended = asyncio.run(_suffer(lab, "node"))
     return [
         Figure("XID to capacity withdrawn, median", withdrawn, "s", 1),
@@ -109,7 +109,7 @@ async def _suffer(lab: Lab, node: str) -> tuple[float, float]:
         ready = condition(view.nodes.items[node], names.GPU_READY)
         return (settled["status"], ready["status"], view.offered(node)) == ("True", "True", 1)
 
-    async with view_of(lab) as view:
+    async with cluster_view(lab) as view:
         for number in range(_ROUNDS):
             await asyncio.sleep(random.uniform(1, 3))
             started, before = time.monotonic(), repairs()
@@ -133,13 +133,13 @@ async def _suffer(lab: Lab, node: str) -> tuple[float, float]:
 def admissions() -> list[Figure]:
     # The pods have no controller and run to completion, so by default they would be awaited.
     evicting = ["policy.disruption.force=true", "policy.disruption.jobs=Evict"]
-    with lab_of("amd=mi300x", values=evicting) as lab:
+    with temporary_lab("amd=mi300x", values=evicting) as lab:
         put_profiles(lab, _RULES)
-        say("Repartitioning under a stream of pods")
+        progress("Repartitioning under a stream of pods")
         ran, failed = asyncio.run(_stream(lab, _REPARTITIONS))
-        say("The same without the brief taint and the early counts")
+        progress("The same without the brief taint and the early counts")
         stop_controller(lab)
-        with own_controller(lab, "early-counts", "brief-taint"):
+        with local_controller(lab, "early-counts", "brief-taint"):
             _, failed_without = asyncio.run(_stream(lab, _BASELINE_REPARTITIONS))
     return [
         Figure(f"Pods failed at admission in {_REPARTITIONS} repartitions", failed, "", 0),
@@ -156,7 +156,7 @@ async def _stream(lab: Lab, repartitions: int) -> tuple[int, int]:
     """Return how many pods were admitted, and how many were refused."""
     path, outcomes = POD.path(namespace="default"), list[bool]()
 
-    async def keep_coming(view: View) -> None:
+    async def keep_coming(view: ClusterView) -> None:
         pods = view.informers[-1]
         while True:
             name = f"pod-{random.getrandbits(48):x}"
@@ -171,7 +171,7 @@ async def _stream(lab: Lab, repartitions: int) -> tuple[int, int]:
             outcomes.append(not reason.startswith(("UnexpectedAdmission", "OutOf")))
             await view.api.send("DELETE", path, params={"fieldSelector": f"metadata.name={name}"})
 
-    async with view_of(lab, path) as view, asyncio.TaskGroup() as group:
+    async with cluster_view(lab, path) as view, asyncio.TaskGroup() as group:
         streams = [group.create_task(keep_coming(view)) for _ in range(_STREAM)]
         for profile in itertools.islice(itertools.cycle(("qpx", "spx")), repartitions):
             await asyncio.sleep(random.uniform(0, 2))

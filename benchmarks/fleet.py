@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchmarks.bench import Object, cpu_seconds, mebibytes, own_controller, say
-from benchmarks.crowd import Crowd, crowd_of, for_each
+from benchmarks.fake_fleet import FakeFleet, fake_fleet, for_each
 from benchmarks.figures import Figure
+from benchmarks.harness import Object, cpu_seconds, local_controller, mebibytes, progress
 from gpusteward.api import names
 from gpusteward.kube.api import MERGE, Api
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE
-from gpusteward_lab.cluster import audit, settling
+from gpusteward_lab.cluster import audit, readiness
 
 SMALL, LARGE = 500, 5000
 _CHANGES = 12
@@ -37,8 +37,8 @@ class Costs(NamedTuple):
 
 def fleet() -> list[Figure]:
     small, large = map(measure, (SMALL, LARGE))
-    with crowd_of(LARGE) as crowd:
-        say("Making the first sync's writes with a bare client")
+    with fake_fleet(LARGE) as crowd:
+        progress("Making the first sync's writes with a bare client")
         bare = asyncio.run(_bare_sync(crowd, large.spec))
     cpu = small.cpu_for_a_change
     return [
@@ -61,25 +61,25 @@ def fleet() -> list[Figure]:
 
 
 def measure(size: int, changes: int = _CHANGES, quiet: int = _QUIET) -> Costs:
-    with crowd_of(size) as crowd:
+    with fake_fleet(size) as crowd:
         return asyncio.run(_follow(crowd, changes, quiet))
 
 
-async def _follow(crowd: Crowd, changes: int, quiet: int) -> Costs:
-    log, size = audit.Reader(crowd.lab.audit_log), len(crowd.names)
+async def _follow(crowd: FakeFleet, changes: int, quiet: int) -> Costs:
+    log, size = audit.AuditLog(crowd.lab.audit_log), len(crowd.names)
     async with Api.connect(crowd.lab.kubeconfig) as api:
-        say(f"Registering {size} nodes")
+        progress(f"Registering {size} nodes")
         await for_each(crowd.names, partial(crowd.register, api))
         log.news()
-        with own_controller(crowd.lab) as pid:
+        with local_controller(crowd.lab) as pid:
             first_sync = await _first_sync(log, size)
             spec = msgspec.json.decode(await api.get(GPU_NODE.path(crowd.names[0])))["spec"]
-            say(f"Synced in {first_sync:.0f} s. Starting their agents")
+            progress(f"Synced in {first_sync:.0f} s. Starting their agents")
             await for_each(crowd.names, partial(crowd.start_agent, api))
             await _settled(api, size)
             peak = mebibytes(pid, "status", "VmHWM")
-        say(f"It took {peak:.0f} MiB. Restarting the controller")
-        with own_controller(crowd.lab) as pid:
+        progress(f"It took {peak:.0f} MiB. Restarting the controller")
+        with local_controller(crowd.lab) as pid:
             await _idle(pid)
             await _prove_on_canary(api, crowd, crowd.names[-1])
             log.news()
@@ -90,9 +90,9 @@ async def _follow(crowd: Crowd, changes: int, quiet: int) -> Costs:
     return Costs(first_sync, spec, peak, 1000 * statistics.median(costs), requests, writes)
 
 
-async def _first_sync(log: audit.Reader, size: int) -> float:
+async def _first_sync(log: audit.AuditLog, size: int) -> float:
     """From taking the Lease until each Node has its GPUNode, and the label that brings an agent."""
-    writes: list[audit.Write] = []
+    writes: list[audit.ApiWrite] = []
 
     def done() -> bool:
         writes.extend(log.news())
@@ -108,8 +108,8 @@ async def _first_sync(log: audit.Reader, size: int) -> float:
     ).total_seconds()
 
 
-async def _writes_during(log: audit.Reader, renewals: int) -> int:
-    writes: list[audit.Write] = []
+async def _writes_during(log: audit.AuditLog, renewals: int) -> int:
+    writes: list[audit.ApiWrite] = []
 
     def done() -> bool:
         writes.extend(log.news())
@@ -119,7 +119,7 @@ async def _writes_during(log: audit.Reader, renewals: int) -> int:
     return len(_but_the_lease(writes))
 
 
-async def _bare_sync(crowd: Crowd, spec: Object) -> float:
+async def _bare_sync(crowd: FakeFleet, spec: Object) -> float:
     async def write(name: str) -> None:
         owner = {**NODE.header, "name": name, "uid": "0"}
         metadata = {"name": name, "ownerReferences": [owner]}
@@ -136,7 +136,7 @@ async def _bare_sync(crowd: Crowd, spec: Object) -> float:
         return time.monotonic() - started
 
 
-async def _prove_on_canary(api: Api, crowd: Crowd, name: str) -> None:
+async def _prove_on_canary(api: Api, crowd: FakeFleet, name: str) -> None:
     """Make the change once, so that the nodes which are measured need no trial of their own.
 
     A canary's request is rewritten when its trial ends, and its agent must answer that too.
@@ -155,7 +155,7 @@ async def _prove_on_canary(api: Api, crowd: Crowd, name: str) -> None:
     await _settled(api, len(crowd.names))
 
 
-async def _change(api: Api, crowd: Crowd, name: str, pid: int) -> float:
+async def _change(api: Api, crowd: FakeFleet, name: str, pid: int) -> float:
     """Return the CPU time from a new label, through pending, to success in the policy's status."""
 
     async def state_becomes(state: str) -> None:
@@ -176,7 +176,7 @@ async def _settled(api: Api, size: int) -> None:
     async with asyncio.timeout(900):
         while True:
             policy = msgspec.json.decode(await api.get(GPU_POLICY.path("default")))
-            settled = settling.condition(policy, names.SETTLED).get("status") == "True"
+            settled = readiness.condition(policy, names.SETTLED).get("status") == "True"
             if settled and policy["status"]["readyNodes"] == size:
                 return
             await asyncio.sleep(1)
@@ -199,5 +199,5 @@ async def _poll(holds: Callable[[], bool]) -> None:
             await asyncio.sleep(1)
 
 
-def _but_the_lease(writes: Sequence[audit.Write]) -> list[audit.Write]:
+def _but_the_lease(writes: Sequence[audit.ApiWrite]) -> list[audit.ApiWrite]:
     return [each for each in writes if each.resource != "leases"]

@@ -4,7 +4,7 @@ import json
 from urllib.parse import urlencode
 
 from gpusteward.kube import kinds
-from gpusteward_lab.cluster import settling
+from gpusteward_lab.cluster import readiness
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.workloads import SHELL, VECTORADD, pod
 from tests.support import eventually
@@ -118,7 +118,7 @@ class Cluster:
         self.kubectl("patch", "gpupolicy/default", "--type=merge", "-p", json.dumps({"spec": spec}))
 
     def policy_condition(self, type):
-        return settling.condition(self.get("gpupolicy/default"), type)
+        return readiness.condition(self.get("gpupolicy/default"), type)
 
     def halted(self):
         """Wait for the policy's Halted, and return its message."""
@@ -136,7 +136,7 @@ class Cluster:
         def reason():
             found = self.get("gpunode", node)
             current = found["status"]["observedGeneration"] == found["metadata"]["generation"]
-            return current and settling.condition(found, "Settled")["reason"]
+            return current and readiness.condition(found, "Settled")["reason"]
 
         eventually(reason, "RolledBack")
         eventually(lambda: self.offered(node))
@@ -149,7 +149,7 @@ class Cluster:
     def settle(self):
         def settled():
             policy = self.get("gpupolicy/default")
-            shown = settling.condition(policy, "Settled")
+            shown = readiness.condition(policy, "Settled")
             current = shown.get("observedGeneration") == policy["metadata"]["generation"]
             return shown["message"] if current else "an older generation"
 
@@ -200,7 +200,7 @@ class Cluster:
     def standing(self, node):
         """Say how far a node has come, also before it has a GPUNode."""
         found = self.get("gpunodes", f"--field-selector=metadata.name={node}")["items"]
-        return str([settling.condition(gpu_node, "Settled") for gpu_node in found])
+        return str([readiness.condition(gpu_node, "Settled") for gpu_node in found])
 
     def reaches(self, node, mode):
         def standing():

@@ -5,8 +5,8 @@ import sys
 import tomllib
 import zipfile
 
-from gpusteward_lab.errors import run
 from gpusteward_lab.images import catalog, oci
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import conda, pins
 from gpusteward_lab.tools.cache import Cache, default_root, digest
 from tests.support import CHECKOUT

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpusteward.host import sandbox
-from gpusteward_lab.errors import run
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import debian
 from gpusteward_lab.tools.cache import Cache, default_root
 

@@ -156,12 +156,12 @@ def down() -> None:
 
 def _node(text: str) -> "NodeSpec":
     from gpusteward_lab.hardware.spec import parse_node
-    from gpusteward_lab.twin import node_like
+    from gpusteward_lab.snapshot_node import node_from_snapshot
 
     name, copied, file = text.partition("=@")
     if not copied:
         return parse_node(text)
-    spec, differences = node_like(name, Path(file).expanduser())
+    spec, differences = node_from_snapshot(name, Path(file).expanduser())
     for each in differences:
         warn(f"{name}: {each}")
     return spec

@@ -24,8 +24,8 @@ from gpusteward.cli.output import BAD, GOOD, table, text
 from gpusteward.cli.render.nodes import NodeSummary, render_nodes
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
-from gpusteward_lab.cluster.settling import condition
-from gpusteward_lab.cluster.waiting import wait
+from gpusteward_lab.cluster.polling import wait
+from gpusteward_lab.cluster.readiness import condition
 from gpusteward_lab.errors import LabError
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.lab import Lab

@@ -1,10 +1,5 @@
 """How the lab fails."""
 
-import shlex
-import subprocess
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-
 
 class LabError(Exception):
     """The lab could not do what was asked. The message is written for the user."""
@@ -12,25 +7,3 @@ class LabError(Exception):
 
 class UsageError(LabError):
     """The request itself is wrong, and nothing was changed."""
-
-
-def run(
-    argv: Sequence[str | Path],
-    *,
-    env: Mapping[str, str] | None = None,
-    cwd: Path | None = None,
-    input: str | None = None,
-) -> str:
-    """Run a program to its end and return its output, or raise with what it complained about."""
-    words = [str(word) for word in argv]
-    try:
-        done = subprocess.run(
-            words, env=env, cwd=cwd, input=input or "", capture_output=True, text=True
-        )
-    except OSError as error:
-        raise LabError(f"cannot run {words[0]}: {error.strerror}") from error
-    if done.returncode:
-        command = shlex.join([Path(words[0]).name, *words[1:]])
-        complaint = done.stderr.strip() or done.stdout.strip()
-        raise LabError(f"`{command}` ended with status {done.returncode}:\n{complaint}")
-    return done.stdout

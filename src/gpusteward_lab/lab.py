@@ -13,17 +13,18 @@ from typing import Self
 from gpusteward_lab import checkout, linux, operands
 from gpusteward_lab.cluster import clients, control_plane, lifetime, registration, startup
 from gpusteward_lab.cluster.control_plane import NAMESPACE
-from gpusteward_lab.cluster.home import Home, NodeRecord, Record, default_home
-from gpusteward_lab.cluster.nodes import FullNodes, Kind, LightNodes
-from gpusteward_lab.cluster.services import Restart, Start, Stop, ask, manager_pid
-from gpusteward_lab.cluster.settling import boot_id
-from gpusteward_lab.cluster.watch import Watcher
-from gpusteward_lab.errors import LabError, UsageError, run
+from gpusteward_lab.cluster.home import Home, LabRecord, NodeRecord, default_home
+from gpusteward_lab.cluster.nodes import FullNodes, LightNodes, NodeBackend
+from gpusteward_lab.cluster.readiness import boot_id
+from gpusteward_lab.cluster.service_manager import Restart, Start, Stop, manager_pid, send
+from gpusteward_lab.cluster.waiter import ClusterWaiter
+from gpusteward_lab.errors import LabError, UsageError
+from gpusteward_lab.full.boot_config import HOST_ROOT
+from gpusteward_lab.full.preflight import why_not_full
 from gpusteward_lab.hardware.control import Control, parse_fault
 from gpusteward_lab.hardware.spec import NodeSpec, store_copy
-from gpusteward_lab.images import catalog, given
-from gpusteward_lab.node.plan import HOST_ROOT
-from gpusteward_lab.node.preflight import why_not_full
+from gpusteward_lab.images import catalog, user_image
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import pins
 from gpusteward_lab.tools.cache import Cache, Report, default_root
 from gpusteward_lab.workloads import REPOSITORY
@@ -38,7 +39,7 @@ def _say_nothing(_: str) -> None:
 class Lab:
     """Made by `up` or `attach`. Every method raises LabError when it fails."""
 
-    def __init__(self, home: Home, record: Record, cache: Cache) -> None:
+    def __init__(self, home: Home, record: LabRecord, cache: Cache) -> None:
         self._home, self._record, self._cache = home, record, cache
         self._tie: int | None = None
         self.why_light = record.why_light
@@ -47,7 +48,7 @@ class Lab:
         self.kubeconfig = home.kubeconfig
         self.logs = home.logs
         self.audit_log = control_plane.audit_log(home)
-        self._kind: Kind = (
+        self._kind: NodeBackend = (
             LightNodes(home, self.why_light) if self.why_light else FullNodes(home, record, cache)
         )
 
@@ -75,16 +76,16 @@ class Lab:
         _check_distinct([spec.name for spec in nodes])
         gates = control_plane.feature_gates(feature_gates)
         place, cache = Home(home.resolve()), Cache(default_root(), report)
-        tag = given.TAG if image else "dev"
+        tag = user_image.TAG if image else "dev"
         lock, lab = lifetime.claim(place), None
         try:
             try:
                 why_light = "light nodes were asked for" if light else why_not_full()
                 if image:
-                    given.check(image, why_light)
+                    user_image.check(image, why_light)
                 report(_describe(why_light))
                 etcd = startup.fetch_etcd(cache, light=why_light is not None)
-                lab = cls(place, startup.decide(place, cache, why_light, gates), cache)
+                lab = cls(place, startup.new_record(place, cache, why_light, gates), cache)
                 values = lab._helm_arguments(nodes, helm_values, tag) if install else []
                 lab._tie, ports = startup.start_supervisor(place, lab._record, lock)
             finally:
@@ -134,8 +135,8 @@ class Lab:
         argv, env = self.client("kubectl", args)
         return run(argv, env=env, input=input)
 
-    def reader(self) -> clients.Reader:
-        return clients.Reader(self._home)
+    def reader(self) -> clients.ApiReader:
+        return clients.ApiReader(self._home)
 
     def sign_in(self, kubeconfig: Path, *account: str) -> None:
         """Write a kubeconfig for a service account, which is given as to `kubectl create token`."""
@@ -191,7 +192,7 @@ class Lab:
             self._write_images()
         if spec.driver_container:
             self._enable_drivers()
-        watcher = Watcher(self._home)
+        watcher = ClusterWaiter(self._home)
         try:
             self._switch_on(spec, faults, taints, labels)
             watcher.until(lambda: None if watcher.node(spec.name) else f"{spec.name} is not a Node")
@@ -203,7 +204,7 @@ class Lab:
     def remove_node(self, name: str) -> None:
         """Cut the node's power, and delete its pods and its Node."""
         node = self._home.node(name)
-        ask(self._home.socket, Stop(node.service))
+        send(self._home.socket, Stop(node.service))
         self._kind.erase(node)
         shutil.rmtree(self._home.node_folder(node.number))
         self.kubectl("delete", "node", name, "--ignore-not-found")
@@ -213,39 +214,39 @@ class Lab:
 
     def reboot(self, node: str) -> None:
         """Cut the power and switch on again. Returns once the Node is ready in its new boot."""
-        record, watcher = self._home.node(node), Watcher(self._home)
-        ask(self._home.socket, Stop(record.service))
+        record, watcher = self._home.node(node), ClusterWaiter(self._home)
+        send(self._home.socket, Stop(record.service))
         last_boot = boot_id(watcher.node(node))
-        ask(self._home.socket, Start(self._kind.service(record)))
+        send(self._home.socket, Start(self._kind.service(record)))
         old = ("", last_boot)
         watcher.until(lambda: f"{node} is not back" if boot_id(watcher.node(node)) in old else None)
         watcher.until_ready([node])
 
     def power_cycle(self, node: str) -> None:
         """Reboot, without waiting for the node to come back."""
-        ask(self._home.socket, Restart(self._home.node(node).service))
+        send(self._home.socket, Restart(self._home.node(node).service))
 
     def stop_api_server(self) -> None:
         """All else keeps running, and etcd keeps the objects."""
-        ask(self._home.socket, Stop(control_plane.API_SERVER))
+        send(self._home.socket, Stop(control_plane.API_SERVER))
 
     def start_api_server(self) -> None:
         """Return once it answers. One that is running is restarted."""
-        ask(self._home.socket, Restart(control_plane.API_SERVER))
-        Watcher(self._home).until_answers("/readyz", "the API server is not ready")
+        send(self._home.socket, Restart(control_plane.API_SERVER))
+        ClusterWaiter(self._home).until_answers("/readyz", "the API server is not ready")
 
     def restart_etcd(self) -> None:
-        ask(self._home.socket, Restart(control_plane.ETCD))
+        send(self._home.socket, Restart(control_plane.ETCD))
 
     def stop_kubernetes_controllers(self) -> None:
         """Leave only the API server, for Nodes and pods that have no kubelet."""
         for name in control_plane.CONTROLLERS:
-            ask(self._home.socket, Stop(name))
+            send(self._home.socket, Stop(name))
 
     def process_of(self, pod: str) -> int | None:
         """Return the first process in a pod's container. A light node's agent has none."""
         supervisor = manager_pid(self._home.socket)
-        for pid in linux.family(supervisor) if supervisor else ():
+        for pid in linux.process_tree(supervisor) if supervisor else ():
             with contextlib.suppress(OSError):
                 if f"HOSTNAME={pod}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes():
                     return pid
@@ -257,7 +258,7 @@ class Lab:
 
     def wait_settled(self, nodes: Sequence[str] | None = None) -> None:
         names = list(self.nodes) if nodes is None else [self._home.node(n).name for n in nodes]
-        Watcher(self._home).until_settled(names)
+        ClusterWaiter(self._home).until_settled(names)
 
     def reload_operator(self) -> None:
         """Restart the operator's pods on the checkout's current code, or on a given image."""
@@ -309,7 +310,7 @@ class Lab:
         if chart:
             report("Installing gpusteward with Helm")
             self.helm("upgrade", "--install", *chart, "--create-namespace")
-        watcher = Watcher(self._home, report)
+        watcher = ClusterWaiter(self._home, report)
         account = "/api/v1/namespaces/default/serviceaccounts/default"
         watcher.until_answers(account, "the default service account does not exist")
         watcher.until_ready(list(self.nodes))
@@ -335,7 +336,7 @@ class Lab:
         self._home.save_node(node)
         self._kind.assemble(node)
         store_copy(spec, self._home.node_state(node))
-        ask(self._home.socket, Start(self._kind.service(node)))
+        send(self._home.socket, Start(self._kind.service(node)))
 
     def _untie(self) -> None:
         if self._tie is not None:

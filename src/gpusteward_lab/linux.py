@@ -76,7 +76,7 @@ def children() -> list[int]:
     return [pid for pid, parent in _parents().items() if parent == os.getpid()]
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """Return a process and all below it, each after its parent."""
     parents, found = _parents(), [pid]
     for elder in found:

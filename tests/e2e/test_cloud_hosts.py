@@ -6,8 +6,8 @@ import pytest
 
 from gpusteward.vendors.nvidia.userspace import MULTIARCH
 from gpusteward_lab import operands
+from gpusteward_lab.full.boot_config import HOST_ROOT
 from gpusteward_lab.hardware.layouts import LAYOUTS
-from gpusteward_lab.node.plan import HOST_ROOT
 from tests.support import eventually
 
 GPU = "nvidia.com/gpu"

@@ -17,7 +17,8 @@ import threading
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
-from gpusteward_lab.errors import LabError, run
+from gpusteward_lab.errors import LabError
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import debian
 from gpusteward_lab.tools.cache import Cache, default_root
 

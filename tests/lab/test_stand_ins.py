@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpusteward_lab import operands
-from gpusteward_lab.cluster.settling import condition
+from gpusteward_lab.cluster.readiness import condition
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.lab import Lab, LabError
 from gpusteward_lab.workloads import VM, pod, vm

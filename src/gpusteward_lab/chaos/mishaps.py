@@ -21,13 +21,14 @@ from gpusteward_lab.chaos import fleet
 from gpusteward_lab.chaos.promises import Judge
 from gpusteward_lab.chaos.steps import Step
 from gpusteward_lab.cluster.control_plane import NAMESPACE
-from gpusteward_lab.errors import LabError, run
+from gpusteward_lab.errors import LabError
 from gpusteward_lab.hardware.control import FaultError
 from gpusteward_lab.lab import Lab
-from gpusteward_lab.light import switches
+from gpusteward_lab.light import node_faults
+from gpusteward_lab.subprocesses import run
 
 _PATIENCE = 120
-_ON_FULL_NODE = sys.executable, "-Pm", "gpusteward_lab.node.mishaps"
+_ON_FULL_NODE = sys.executable, "-Pm", "gpusteward_lab.full.node_faults"
 
 
 class Striker:
@@ -153,10 +154,10 @@ class Striker:
         answer = await _insist(partial(self._api.get, POD.path(namespace=NAMESPACE), params))
         return next((each["metadata"]["name"] for each in msgspec.json.decode(answer)["items"]), "")
 
-    async def _switch(self, node: str, switch: switches.Switch) -> None:
+    async def _switch(self, node: str, switch: node_faults.NodeFault) -> None:
         lab = self._lab
         if lab.light:
-            await _insist(partial(asyncio.to_thread, switches.throw, lab.state(node), switch))
+            await _insist(partial(asyncio.to_thread, node_faults.inject, lab.state(node), switch))
         elif switch in ("partition", "rejoin"):
             if root := lab.files(node):
                 await _inside(root.parent.name, switch)
@@ -164,7 +165,7 @@ class Striker:
             await _inside(str(pid), switch, HostPaths().state)
 
 
-async def _inside(pid: str, switch: switches.Switch, *folder: str) -> None:
+async def _inside(pid: str, switch: node_faults.NodeFault, *folder: str) -> None:
     """A process may end meanwhile, and takes its namespaces with it."""
     try:
         await asyncio.to_thread(run, [*_ON_FULL_NODE, switch, pid, *folder])

@@ -9,8 +9,8 @@ from gpusteward_lab.chaos.blast_radius import BlastRadius
 from gpusteward_lab.chaos.fleet import Kind, Layout, Object
 from gpusteward_lab.chaos.sample import Sample, gpu_of
 from gpusteward_lab.chaos.steps import Step
-from gpusteward_lab.cluster.audit import Write
-from gpusteward_lab.cluster.settling import boot_id, condition
+from gpusteward_lab.cluster.audit import ApiWrite
+from gpusteward_lab.cluster.readiness import boot_id, condition
 from gpusteward_lab.hardware.truth import Standing
 from gpusteward_lab.soak.judge import BreachError
 
@@ -217,7 +217,7 @@ class Judge:
             nodes = ", ".join(sorted(radius.nodes))
             raise _breach(ONE_NODE, f"it may cost {radius.limit}, and has cost {nodes}")
 
-    def hear_write(self, write: Write) -> None:
+    def hear_write(self, write: ApiWrite) -> None:
         if write.resource == "leases":
             if write.accepted:
                 self._led_at = self._led_at if write.pod == self.leader else write.time
@@ -236,7 +236,7 @@ class Judge:
         if write.resource == "pods/eviction":
             self._hear_eviction(write)
 
-    def _hear_eviction(self, write: Write) -> None:
+    def _hear_eviction(self, write: ApiWrite) -> None:
         role, _, rest = write.name.partition("-")
         node = next((name for name in self.nodes if rest.startswith(f"{name}-")), "")
         if role == "job":  # No step breaks its GPU.

@@ -28,7 +28,7 @@ from gpusteward_lab.chaos.scenarios import SCENARIOS
 from gpusteward_lab.chaos.scripts import Script
 from gpusteward_lab.chaos.steps import Step
 from gpusteward_lab.cluster import audit
-from gpusteward_lab.cluster.settling import condition
+from gpusteward_lab.cluster.readiness import condition
 from gpusteward_lab.errors import LabError
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.hardware.truth import Census
@@ -113,7 +113,7 @@ class _Run:
         self.moment = "at the start"
         self._lab, self._report = lab, report
         self._judge = Judge(nodes)
-        self._audit = audit.Reader(lab.audit_log)
+        self._audit = audit.AuditLog(lab.audit_log)
         self._api = api = Api.connect(lab.kubeconfig)
         self._striker = Striker(lab, api, self._judge)
         decode = msgspec.json.decode

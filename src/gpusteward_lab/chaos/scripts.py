@@ -16,7 +16,7 @@ from gpusteward_lab.chaos.fleet import Object
 from gpusteward_lab.chaos.mishaps import Striker
 from gpusteward_lab.chaos.promises import EVIDENCE, ONE_NODE, WORK, Judge
 from gpusteward_lab.chaos.steps import Step
-from gpusteward_lab.cluster.settling import condition
+from gpusteward_lab.cluster.readiness import condition
 from gpusteward_lab.lab import Lab
 
 _POLICY = GPU_POLICY.path(POLICY_NAME)

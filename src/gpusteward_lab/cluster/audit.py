@@ -8,7 +8,7 @@ import msgspec
 _READS = ("get", "list", "watch")
 
 
-class Write(NamedTuple):
+class ApiWrite(NamedTuple):
     time: str  # when the request arrived
     pod: str
     verb: str
@@ -20,12 +20,12 @@ class Write(NamedTuple):
         return f"{self.verb} {self.resource} {self.name} by {self.pod}"
 
 
-class Reader:
+class AuditLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
 
-    def news(self) -> list[Write]:
+    def news(self) -> list[ApiWrite]:
         lines, self._offset = finished_lines(self._path, self._offset)
         found = []
         for line in lines:
@@ -39,7 +39,7 @@ class Reader:
                 [pod] = extra.get("authentication.kubernetes.io/pod-name", [""])
                 time, code = event["requestReceivedTimestamp"], event["responseStatus"]["code"]
                 found.append(
-                    Write(time, pod, event["verb"], resource, target.get("name", ""), code < 300)
+                    ApiWrite(time, pod, event["verb"], resource, target.get("name", ""), code < 300)
                 )
         return found
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpusteward_lab import linux
-from gpusteward_lab.cluster.waiting import wait
+from gpusteward_lab.cluster.polling import wait
 
 ROOT = Path("/sys/fs/cgroup")
 

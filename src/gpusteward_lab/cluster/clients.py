@@ -28,7 +28,7 @@ def environment(home: Home) -> dict[str, str]:
     }
 
 
-class Reader:
+class ApiReader:
     """For polling, where starting kubectl each time would take a core from the lab."""
 
     def __init__(self, home: Home) -> None:

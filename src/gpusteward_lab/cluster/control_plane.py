@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpusteward_lab.cluster import network, pki
 from gpusteward_lab.cluster.home import Home
-from gpusteward_lab.cluster.services import Service
+from gpusteward_lab.cluster.service_manager import Service
 from gpusteward_lab.errors import UsageError
 from gpusteward_lab.tools import pins
 

@@ -21,7 +21,7 @@ _LONGEST_DIRECT_PATH = 40
 _KUBECONFIG = Path("cluster/kubeconfig")
 
 
-class Record(msgspec.Struct, frozen=True):
+class LabRecord(msgspec.Struct, frozen=True):
     """What was decided when the lab was started, written before any of it is made."""
 
     why_light: str | None
@@ -123,9 +123,9 @@ class Home:
         record = self.record()
         return Path(record.shortcut) if record and record.shortcut else self.cluster
 
-    def record(self) -> Record | None:
+    def record(self) -> LabRecord | None:
         try:
-            return msgspec.json.decode((self.cluster / "lab.json").read_bytes(), type=Record)
+            return msgspec.json.decode((self.cluster / "lab.json").read_bytes(), type=LabRecord)
         except (OSError, msgspec.DecodeError):
             return None
 
@@ -152,7 +152,7 @@ class Home:
             return None
         return f"/tmp/{lab_name}"  # not $TMPDIR, which can be just as long
 
-    def create(self, record: Record) -> None:
+    def create(self, record: LabRecord) -> None:
         self.cluster.mkdir(mode=0o700)
         (self.cluster / "lab.json").write_bytes(msgspec.json.encode(record))
         for folder in (self.logs, self.pki, self.memory, self.cluster / "nodes"):

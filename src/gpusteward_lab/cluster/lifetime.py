@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpusteward_lab.cluster import services
+from gpusteward_lab.cluster import service_manager
 from gpusteward_lab.cluster.home import Home
+from gpusteward_lab.cluster.polling import DeadlineError, tail, wait
 from gpusteward_lab.cluster.supervisor import release
-from gpusteward_lab.cluster.waiting import DeadlineError, tail, wait
 from gpusteward_lab.errors import LabError, UsageError
 
 
@@ -49,7 +49,7 @@ def start(home: Home, lock: int, listener: socket.socket | None) -> int:
             subprocess.run(
                 [*program, str(home.path), *map(str, listeners)],
                 cwd=home.cluster,
-                env=services.python_env(),
+                env=service_manager.python_env(),
                 stdin=their_end,
                 stdout=log,
                 stderr=log,
@@ -76,7 +76,7 @@ def wait_started(home: Home) -> None:
 
 
 def is_running(home: Home) -> bool:
-    return services.manager_pid(home.socket) is not None
+    return service_manager.manager_pid(home.socket) is not None
 
 
 def end(home: Home, *, keep_logs: bool = False) -> bool:
@@ -112,7 +112,7 @@ def _end(home: Home, number: int, keep_logs: bool) -> None:
             finally:
                 os.close(lock)
             return None
-        if pid := services.manager_pid(home.socket):
+        if pid := service_manager.manager_pid(home.socket):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
         return f"the lab in {home.path} has not ended"

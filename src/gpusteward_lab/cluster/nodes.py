@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from gpusteward_lab.cluster import network, services
-from gpusteward_lab.cluster.home import Home, NodeRecord, Record
+from gpusteward_lab.cluster import network, service_manager
+from gpusteward_lab.cluster.home import Home, LabRecord, NodeRecord
 from gpusteward_lab.errors import LabError
-from gpusteward_lab.node import assemble
+from gpusteward_lab.full import provision
 from gpusteward_lab.tools.cache import Cache
 
 
-class Kind(Protocol):
+class NodeBackend(Protocol):
     def numbers(self) -> Iterable[int]:
         """The numbers that a node may have."""
 
     def assemble(self, node: NodeRecord) -> None:
         """Prepare what the node keeps from boot to boot."""
 
-    def service(self, node: NodeRecord) -> services.Service:
+    def service(self, node: NodeRecord) -> service_manager.Service:
         """What runs while the node is on."""
 
     def restart_kubelet(self, node: NodeRecord) -> None: ...
@@ -39,35 +39,35 @@ class Kind(Protocol):
 @dataclass
 class FullNodes:
     home: Home
-    record: Record
+    record: LabRecord
     cache: Cache
 
     def numbers(self) -> Iterable[int]:
         return network.NODE_NUMBERS
 
     def assemble(self, node: NodeRecord) -> None:
-        assemble.assemble(self.home, self.record, node, self.cache)
+        provision.provision(self.home, self.record, node, self.cache)
 
-    def service(self, node: NodeRecord) -> services.Service:
-        return assemble.service(self.home, node)
+    def service(self, node: NodeRecord) -> service_manager.Service:
+        return provision.service(self.home, node)
 
     def restart_kubelet(self, node: NodeRecord) -> None:
-        services.ask(self.home.node_socket(node), services.Restart("kubelet"))
+        service_manager.send(self.home.node_socket(node), service_manager.Restart("kubelet"))
 
     def command(self, node: NodeRecord, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        pid = services.manager_pid(self.home.node_socket(node))
+        pid = service_manager.manager_pid(self.home.node_socket(node))
         if pid is None:
             raise LabError(f"node {node.name} is not up; see {self.home.node_logs(node.name)}")
         # The node's own `ctr` and `runc`, and the `gpusteward` that started the lab.
-        node_path = assemble.read_plan(self.home, node).containerd.env["PATH"]
+        node_path = provision.read_boot_config(self.home, node).containerd.env["PATH"]
         env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{node_path}"}
-        return [sys.executable, "-Pm", "gpusteward_lab.node.enter", str(pid), *argv], env
+        return [sys.executable, "-Pm", "gpusteward_lab.full.enter", str(pid), *argv], env
 
     def erase(self, node: NodeRecord) -> None:
         # The disk is on a tmpfs that is mounted only where the supervisor is.
-        supervisor = services.manager_pid(self.home.socket)
+        supervisor = service_manager.manager_pid(self.home.socket)
         shutil.rmtree(
-            f"/proc/{supervisor}/root{assemble.disk(self.home, node)}", ignore_errors=True
+            f"/proc/{supervisor}/root{provision.disk(self.home, node)}", ignore_errors=True
         )
 
 
@@ -82,7 +82,7 @@ class LightNodes:
     def assemble(self, node: NodeRecord) -> None:
         """A light node makes its own state."""
 
-    def service(self, node: NodeRecord) -> services.Service:
+    def service(self, node: NodeRecord) -> service_manager.Service:
         argv = [
             *(sys.executable, "-Pm", "gpusteward_lab.light"),
             *self.home.hardware_arguments(node),
@@ -91,11 +91,13 @@ class LightNodes:
             *(f"--label={key}={value}" for key, value in node.labels.items()),
         ]
         log = self.home.node_logs(node.name) / "node.log"
-        env = services.python_env()
-        return services.Service(node.service, argv, str(log), env, signal.SIGTERM, services.REBOOT)
+        env = service_manager.python_env()
+        return service_manager.Service(
+            node.service, argv, str(log), env, signal.SIGTERM, service_manager.REBOOT
+        )
 
     def restart_kubelet(self, node: NodeRecord) -> None:
-        services.ask(self.home.socket, services.Signal(node.service, signal.SIGUSR1))
+        service_manager.send(self.home.socket, service_manager.Signal(node.service, signal.SIGUSR1))
 
     def command(self, node: NodeRecord, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         raise LabError(

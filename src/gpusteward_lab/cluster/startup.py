@@ -5,9 +5,9 @@ import secrets
 import socket
 from pathlib import Path
 
-from gpusteward_lab.cluster import cgroups, control_plane, lifetime, services
-from gpusteward_lab.cluster.home import Home, Record
-from gpusteward_lab.cluster.watch import Watcher
+from gpusteward_lab.cluster import cgroups, control_plane, lifetime, service_manager
+from gpusteward_lab.cluster.home import Home, LabRecord
+from gpusteward_lab.cluster.waiter import ClusterWaiter
 from gpusteward_lab.tools import conda, debian, pins
 from gpusteward_lab.tools.cache import Cache
 
@@ -19,9 +19,9 @@ def fetch_etcd(cache: Cache, *, light: bool) -> Path:
     return conda.environment(cache, "etcd") / "bin/etcd"
 
 
-def decide(home: Home, cache: Cache, why_light: str | None, gates: str) -> Record:
+def new_record(home: Home, cache: Cache, why_light: str | None, gates: str) -> LabRecord:
     name = f"gpusteward-lab-{secrets.token_hex(4)}"
-    return Record(
+    return LabRecord(
         why_light=why_light,
         cache=str(cache.root),
         programs=str(conda.environment(cache, pins.kubernetes_environment()) / "bin"),
@@ -32,7 +32,7 @@ def decide(home: Home, cache: Cache, why_light: str | None, gates: str) -> Recor
     )
 
 
-def start_supervisor(home: Home, record: Record, lock: int) -> tuple[int, control_plane.Ports]:
+def start_supervisor(home: Home, record: LabRecord, lock: int) -> tuple[int, control_plane.Ports]:
     """Return the tie, and the ports that the control plane is to use."""
     home.create(record)
     with contextlib.ExitStack() as held:
@@ -45,13 +45,15 @@ def start_supervisor(home: Home, record: Record, lock: int) -> tuple[int, contro
         return lifetime.start(home, lock, listener), ports
 
 
-def start_control_plane(home: Home, record: Record, etcd: Path, ports: control_plane.Ports) -> None:
-    def start(*programs: services.Service) -> None:
+def start_control_plane(
+    home: Home, record: LabRecord, etcd: Path, ports: control_plane.Ports
+) -> None:
+    def start(*programs: service_manager.Service) -> None:
         for program in programs:
-            services.ask(home.socket, services.Start(program))
+            service_manager.send(home.socket, service_manager.Start(program))
 
     lifetime.wait_started(home)
-    programs, watcher, gates = Path(record.programs), Watcher(home), record.feature_gates
+    programs, watcher, gates = Path(record.programs), ClusterWaiter(home), record.feature_gates
     start(
         control_plane.etcd(home, etcd, ports),
         control_plane.api_server(home, programs, ports, gates, light=bool(record.why_light)),

@@ -21,7 +21,7 @@ from gpusteward_lab import linux
 from gpusteward_lab.cluster import cgroups, network
 from gpusteward_lab.cluster.home import Home
 from gpusteward_lab.cluster.relay import Relay
-from gpusteward_lab.cluster.services import Manager
+from gpusteward_lab.cluster.service_manager import ServiceManager
 
 _ABANDONED = 3
 
@@ -45,7 +45,7 @@ async def _supervise(home: Home, listener: socket.socket | None) -> int:
     loop.add_reader(sys.stdin, read_tie)
     loop.add_signal_handler(signal.SIGTERM, endings.put_nowait, 0)
     linux.signal_when_parent_dies(signal.SIGTERM)
-    manager = Manager()
+    manager = ServiceManager()
     forward = Relay(network.API_PORT).forward
     servers = [await asyncio.start_server(forward, sock=listener)] if listener else []
     servers.append(await manager.serve(home.socket))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import gpusteward
 from gpusteward_lab import checkout, operands, workloads
-from gpusteward_lab.errors import run
 from gpusteward_lab.images import oci
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import conda, debian, pins, simulator
 from gpusteward_lab.tools.cache import Cache, digest
 from gpusteward_lab.workloads import REPOSITORY

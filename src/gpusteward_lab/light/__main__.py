@@ -20,18 +20,18 @@ from pathlib import Path
 from gpusteward import service
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.retry import RetryPolicy
-from gpusteward_lab.cluster.services import REBOOT
+from gpusteward_lab.cluster.service_manager import REBOOT
 from gpusteward_lab.hardware.control_server import serve_control
 from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.spec import SpecError
 from gpusteward_lab.light.claims import ClaimManager
 from gpusteward_lab.light.devices import DeviceManager
-from gpusteward_lab.light.node import Node
-from gpusteward_lab.light.pods import run_pods
+from gpusteward_lab.light.node import NodeReporter
+from gpusteward_lab.light.node_faults import FaultServer
+from gpusteward_lab.light.pod_workers import run_pods
+from gpusteward_lab.light.recording import RecordingHost
 from gpusteward_lab.light.runtime import Folders, Runtime
-from gpusteward_lab.light.switches import Switches
-from gpusteward_lab.light.witness import Witness
 
 log = logging.getLogger("gpusteward_lab.light")
 
@@ -80,11 +80,11 @@ async def _run(machine: Machine, options: argparse.Namespace) -> None:
     # The agent runs in this process, so it too can use a name that fits a socket address.
     short = Path(f"/proc/self/fd/{os.open(state, os.O_PATH)}")
     folders = Folders(short / "device-plugins", short / "pod-resources", short / "registry")
-    host = Witness(machine, state)
-    switches = Switches(state, options.kubeconfig)
+    host = RecordingHost(machine, state)
+    switches = FaultServer(state, options.kubeconfig)
 
     async with switches.serving(), Api.connect(switches.kubeconfig) as api:
-        node = Node(api, options.name, host)
+        node = NodeReporter(api, options.name, host)
         claims = ClaimManager(folders.registry, node.wipe_slices)
         devices = DeviceManager(folders.plugins, folders.pod_resources, claims.resources)
         devices.on_listing = host.note
@@ -104,7 +104,7 @@ async def _run(machine: Machine, options: argparse.Namespace) -> None:
                 await devices.stop()
 
 
-async def _register(node: Node, options: argparse.Namespace) -> list[str]:
+async def _register(node: NodeReporter, options: argparse.Namespace) -> list[str]:
     failures = itertools.count(1)
     while True:
         try:

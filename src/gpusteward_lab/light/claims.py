@@ -16,7 +16,7 @@ from gpusteward.kubelet.proto.dra_grpc import DRAPluginStub
 from gpusteward.kubelet.proto.registration_grpc import RegistrationStub
 from gpusteward_lab.light.plugin import PluginError
 
-POLL = 0.5
+POLL_INTERVAL = 0.5
 _CALL_TIMEOUT = 45
 _WIPING_DELAY = 30  # how long a plugin's slices outlast it
 
@@ -62,7 +62,7 @@ class ClaimManager:
                     self._wipe_at = None
             with contextlib.suppress(PluginError, FileNotFoundError):
                 await self._follow_socket()
-            await asyncio.sleep(POLL)
+            await asyncio.sleep(POLL_INTERVAL)
 
     async def prepare(self, pod: str, claims: Mapping[str, pb.Claim], wants: Wants) -> None:
         """Raises PluginError."""

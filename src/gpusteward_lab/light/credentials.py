@@ -8,7 +8,7 @@ import msgspec
 import yaml
 
 from gpusteward.kube.api import Api
-from gpusteward_lab.light.objects import Pod
+from gpusteward_lab.light.pod_spec import Pod
 
 _TOKEN_SECONDS = 365 * 24 * 3600
 

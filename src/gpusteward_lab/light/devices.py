@@ -13,7 +13,7 @@ from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward_lab.light.plugin import Device, Plugin, PluginError
 from gpusteward_lab.light.services import Claimed, Listener, PodResources, Registration
 
-__all__ = ["AdmissionError", "Device", "DeviceManager", "Grant", "Listing", "PluginError"]
+__all__ = ["AdmissionError", "Allocation", "Device", "DeviceManager", "Listing", "PluginError"]
 
 _GRACE_PERIOD = 300  # how long a resource outlasts its plugin
 _CHECKPOINT = "kubelet_internal_checkpoint"
@@ -31,7 +31,7 @@ class Listing(NamedTuple):
 
 
 @dataclass
-class Grant:
+class Allocation:
     """What one container was given."""
 
     ids: dict[str, list[str]] = field(default_factory=dict)  # by resource
@@ -54,7 +54,7 @@ class DeviceManager:
         self._plugins: dict[str, Plugin] = {}
         self._endpoints: dict[str, dict[str, Plugin]] = {}  # by resource, then by socket
         self._stopped_at: dict[str, float] = {}
-        self._pods: dict[str, dict[str, Grant]] = {}
+        self._pods: dict[str, dict[str, Allocation]] = {}
         self.uids: dict[str, str] = {}  # of the pods that are admitted, by namespace/name
         self._listeners: list[Listener] = []
         self._watches: set[asyncio.Task[None]] = set()
@@ -118,12 +118,12 @@ class DeviceManager:
 
     async def admit(
         self, pod: str, limits: Mapping[str, int], container: str = "main", *, init: bool = False
-    ) -> Grant:
+    ) -> Allocation:
         """Allocate one container's devices. A refusal frees those of the whole pod."""
         async with self._admitting:
             grants = self._pods.setdefault(_key(pod), {})
             self.uids.setdefault(_key(pod), str(uuid.uuid4()))
-            grant = Grant(init=init)
+            grant = Allocation(init=init)
             try:
                 for resource, count in limits.items():
                     if resource in self.devices and count:
@@ -164,7 +164,7 @@ class DeviceManager:
         content = json.dumps({"Data": {"PodDeviceEntries": entries or None}})
         (self._plugin_dir / _CHECKPOINT).write_text(content)
 
-    async def _choose(self, resource: str, count: int, siblings: Iterable[Grant]) -> list[str]:
+    async def _choose(self, resource: str, count: int, siblings: Iterable[Allocation]) -> list[str]:
         if not (healthy := self.healthy(resource)):
             raise PluginError(
                 f"no healthy devices present; cannot allocate unhealthy devices {resource}"

@@ -15,8 +15,8 @@ from gpusteward.api.meta import timestamp
 from gpusteward.host.base import Host
 from gpusteward.kube.api import MERGE, STRATEGIC, Api, ApiError
 from gpusteward.kube.kinds import RESOURCE_SLICE
-from gpusteward_lab.light.objects import LOOPBACK
 from gpusteward_lab.light.plugin import PluginError
+from gpusteward_lab.light.pod_spec import LOOPBACK
 from gpusteward_lab.light.services import is_extended_resource
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def _describe(host: Host) -> Json:
     }
 
 
-class Node:
+class NodeReporter:
     def __init__(self, api: Api, name: str, host: Host) -> None:
         self._api = api
         self._name = name

@@ -24,9 +24,10 @@ from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light import operands
 from gpusteward_lab.light.credentials import write_kubeconfig
-from gpusteward_lab.light.devices import Grant
+from gpusteward_lab.light.devices import Allocation
 from gpusteward_lab.light.injection import CreateError, container_view, mounted_files, with_cdi
-from gpusteward_lab.light.objects import (
+from gpusteward_lab.light.node_faults import FaultServer
+from gpusteward_lab.light.pod_spec import (
     LOOPBACK,
     Container,
     Pod,
@@ -35,7 +36,6 @@ from gpusteward_lab.light.objects import (
     expand,
 )
 from gpusteward_lab.light.program import Exit, Program, SetReady, idle, succeed
-from gpusteward_lab.light.switches import Switches
 from gpusteward_lab.light.vectoradd import vectoradd
 from gpusteward_lab.light.vm import vm
 from gpusteward_lab.operands import (
@@ -72,7 +72,7 @@ class Runtime:
     machine: Machine
     host: SimulatedHost  # the agent's
     api: Api
-    switches: Switches
+    switches: FaultServer
     state: Path
     folders: Folders
 
@@ -80,7 +80,7 @@ class Runtime:
         if is_missing(name := container.image):
             raise PullError(f'failed to pull and unpack image "{name}": {name}: not found')
 
-    async def create(self, pod: Pod, container: Container, grant: Grant) -> Program:
+    async def create(self, pod: Pod, container: Container, grant: Allocation) -> Program:
         env = {"HOSTNAME": pod.metadata.name} | environment(pod, container)
         args = [expand(argument, env) for argument in container.args]
         answer = with_cdi(grant.answer, self.state / "cdi")

@@ -17,7 +17,7 @@ from gpusteward.api import names
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward_lab import operands, workloads
-from gpusteward_lab.cluster import settling
+from gpusteward_lab.cluster import readiness
 from gpusteward_lab.cluster.control_plane import NAMESPACE
 from gpusteward_lab.errors import LabError
 from gpusteward_lab.hardware.faults import NEXT
@@ -236,7 +236,7 @@ class _Subject:
             return "no new driver container has started"
         if self.judge.offered != REPLICAS:
             return f"the kubelet has {self.judge.offered} healthy devices"
-        if settling.boot_id(node) != era.boot or self._condition().get("status") != "True":
+        if readiness.boot_id(node) != era.boot or self._condition().get("status") != "True":
             return f"the Node is not {names.GPU_READY} in this boot"
         if (count := node["status"]["allocatable"].get(RESOURCE, "0")) != str(REPLICAS):
             return f"the Node has {count} allocatable"
@@ -245,7 +245,7 @@ class _Subject:
         return None if await asyncio.to_thread(self._hardware.usable, 0) else "the GPU is broken"
 
     def _condition(self) -> Mapping[str, Any]:
-        return settling.condition(self._nodes.items.get(self._name, {}), names.GPU_READY)
+        return readiness.condition(self._nodes.items.get(self._name, {}), names.GPU_READY)
 
     def _driver(self) -> str:
         """Return the name of the node's driver pod, if it is ready."""
@@ -255,7 +255,7 @@ class _Subject:
                 pod["spec"].get("nodeName") == self._name
                 and metadata.get("labels", {}).get(names.COMPONENT) == operands.DRIVER
                 and "deletionTimestamp" not in metadata
-                and settling.condition(pod, "Ready").get("status") == "True"
+                and readiness.condition(pod, "Ready").get("status") == "True"
             ):
                 return str(metadata["name"])
         return ""

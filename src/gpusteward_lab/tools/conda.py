@@ -22,7 +22,7 @@ def environment(cache: Cache, name: str) -> Path:
             note = f"newest matching builds, since none are pinned for {subdir}"
         cache.report(f"Fetching {name} from conda-forge ({note})")
         done = subprocess.run(
-            [sys.executable, "-Pm", "gpusteward_lab.tools.rattle", name, prefix],
+            [sys.executable, "-Pm", "gpusteward_lab.tools.conda_install", name, prefix],
             env=os.environ | {"RATTLER_CACHE_DIR": str(cache.root / "conda-index")},
             stdout=subprocess.PIPE,
             text=True,

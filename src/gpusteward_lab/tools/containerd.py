@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpusteward_lab.errors import LabError, run
+from gpusteward_lab.errors import LabError
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import debian
 from gpusteward_lab.tools.cache import Cache
 

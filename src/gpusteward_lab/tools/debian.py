@@ -19,7 +19,8 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gpusteward_lab.errors import LabError, run
+from gpusteward_lab.errors import LabError
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import pins
 from gpusteward_lab.tools.cache import Cache, digest
 

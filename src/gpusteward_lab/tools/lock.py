@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpusteward_lab.tools import debian, pins, rattle
+from gpusteward_lab.tools import conda_install, debian, pins
 
 
 @functools.cache
@@ -73,7 +73,7 @@ def main() -> None:
     for subdir in given.subdirs:
         kept = renewed.conda.get(subdir, {}) if given.only else {}
         renewed.conda[subdir] = kept | {
-            name: asyncio.run(rattle.solve(subdir, name))
+            name: asyncio.run(conda_install.solve(subdir, name))
             for name in given.only or pins.environments(subdir)
         }
     text = msgspec.json.format(msgspec.json.encode(renewed), indent=1).decode()

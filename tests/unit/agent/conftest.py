@@ -72,7 +72,7 @@ class Shop:
 @pytest.fixture
 async def shop(bench, monkeypatch):
     """Return a function that starts a Shop for some hardware and some rules."""
-    monkeypatch.setattr(claims, "POLL", 0.01)
+    monkeypatch.setattr(claims, "POLL_INTERVAL", 0.01)
     tasks = []
 
     async def start(hardware, *rules, allocation="dra", **options):

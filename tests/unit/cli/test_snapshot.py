@@ -13,7 +13,7 @@ from gpusteward.cli.app import build
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.spec import store_copy
-from gpusteward_lab.twin import node_like
+from gpusteward_lab.snapshot_node import node_from_snapshot
 from tests.support import CHECKOUT
 
 FROZEN = Path(__file__).with_name("snapshot-format-1.json")
@@ -66,7 +66,7 @@ def test_inspect_shows_the_same_of_the_machine_its_snapshot_and_its_copy(at, fil
     live = without_ids(run("inspect", "-ojson").stdout)
     assert without_ids(run("inspect", "--snapshot", file, "-ojson").stdout) == live
 
-    spec, differences = node_like("copy", file)
+    spec, differences = node_from_snapshot("copy", file)
     assert differences == []
     store_copy(spec, file.parent)
     copy = at("none", state=file.parent)
@@ -130,7 +130,7 @@ def test_a_copy_of_an_unknown_card_in_another_domain_has_its_name_and_address(at
     run("snapshot", file)
     text = file.read_text().replace("0000:17:", "0001:00:").replace("0x1eb8", "0x27b8")
     file.write_text(text.replace("Tesla T4", "NVIDIA L4"))
-    spec, [difference] = node_like("copy", file)
+    spec, [difference] = node_from_snapshot("copy", file)
     assert "behaves like the t4" in difference
     at(Machine(spec))
     [gpu] = json.loads(run("validate", "-ojson").stdout)["gpus"]

@@ -8,7 +8,7 @@ import pytest
 
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.spec import SpecError
-from gpusteward_lab.twin import node_like
+from gpusteward_lab.snapshot_node import node_from_snapshot
 from tests import damage
 from tests.support import CHECKOUT
 
@@ -58,4 +58,4 @@ def test_a_damaged_snapshot_is_refused_or_replayed(tmp_path, damaged, seed):
         profile = CHECKOUT / "examples/divided.yaml"
         damage.survived("apply", "--dry-run", "-f", profile, "--snapshot", file)
     with contextlib.suppress(SpecError):
-        Machine(node_like("copy", file)[0])
+        Machine(node_from_snapshot("copy", file)[0])

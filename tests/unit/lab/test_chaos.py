@@ -11,7 +11,7 @@ from gpusteward_lab.chaos import fleet, scenarios
 from gpusteward_lab.chaos.promises import SLICE_WITHDRAWAL, WITHDRAWAL, Judge
 from gpusteward_lab.chaos.sample import Sample
 from gpusteward_lab.chaos.steps import Action, Step, schedule, schedule_scenarios
-from gpusteward_lab.cluster.audit import Write
+from gpusteward_lab.cluster.audit import ApiWrite
 from gpusteward_lab.hardware.truth import Census, Standing
 from gpusteward_lab.soak.judge import BreachError
 
@@ -44,7 +44,7 @@ def node(applied, count, foreign=fleet.FOREIGN_LABELS):
 
 
 def write(resource, name, pod="controller-a", time="2"):
-    return Write(time, pod, "patch", resource, name, accepted=True)
+    return ApiWrite(time, pod, "patch", resource, name, accepted=True)
 
 
 def evict(judge, node, role="tenant", *, ran=True):

@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.api import names
-from gpusteward_lab.cluster import cgroups, registration, settling
+from gpusteward_lab.cluster import cgroups, readiness, registration
 from gpusteward_lab.errors import UsageError
 from gpusteward_lab.images import oci
 from gpusteward_lab.tools.cache import Cache
@@ -44,7 +44,7 @@ CASES = {
 
 @pytest.mark.parametrize(("node", "gpu_node", "agent", "awaited"), CASES.values(), ids=list(CASES))
 def test_settling(node, gpu_node, agent, awaited):
-    answer = settling.awaits_operator(node, gpu_node, agent)
+    answer = readiness.awaits_operator(node, gpu_node, agent)
     assert answer is None if awaited is None else awaited in answer
 
 

@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 from gpusteward_lab import linux
-from gpusteward_lab.cluster import lifetime, services
-from gpusteward_lab.cluster.home import Home, Record
-from gpusteward_lab.cluster.waiting import wait
+from gpusteward_lab.cluster import lifetime, service_manager
+from gpusteward_lab.cluster.home import Home, LabRecord
+from gpusteward_lab.cluster.polling import wait
 from gpusteward_lab.errors import LabError, UsageError
 
 # Leaves a process behind that has neither its parent nor its session.
@@ -32,15 +32,15 @@ class Running:
         self.home = Home(path)
         lock = lifetime.claim(self.home)
         shortcut = self.home.shortcut_for(f"gpusteward-test-{os.getpid()}")
-        self.home.create(Record("a test", "", "", [], [], shortcut))
+        self.home.create(LabRecord("a test", "", "", [], [], shortcut))
         self.tie = os.fdopen(lifetime.start(self.home, lock, None), "wb", buffering=0)
         os.close(lock)
         lifetime.wait_started(self.home)
 
     def start(self, code):
         log = self.home.logs / "service.log"
-        service = services.Service("service", [sys.executable, "-c", code], str(log))
-        services.ask(self.home.socket, services.Start(service))
+        service = service_manager.Service("service", [sys.executable, "-c", code], str(log))
+        service_manager.send(self.home.socket, service_manager.Start(service))
         wait(lambda: None if "\n" in log.read_text() else "nothing is logged", 30, every=0.01)
         return log.read_text().strip()
 
@@ -74,7 +74,7 @@ def test_down_leaves_other_files_and_nothing_else(lab):
 @pytest.mark.parametrize("victim", [int, parent_of], ids=["supervisor", "keeper"])
 def test_nothing_outlives_a_killed(lab, victim):
     daemon = lab.start(DAEMON)
-    os.kill(victim(services.manager_pid(lab.home.socket)), signal.SIGKILL)
+    os.kill(victim(service_manager.manager_pid(lab.home.socket)), signal.SIGKILL)
     wait_gone(f"/proc/{daemon}")
 
 
@@ -94,21 +94,26 @@ def test_an_untied_lab_stays_and_refuses_a_second(lab):
 def test_a_service_that_dies_is_reported_with_its_last_words(lab):
     lab.start("raise SystemExit('no such flag')")
     with pytest.raises(LabError, match=r"(?s)service ended with status 1.*no such flag"):
-        wait(lambda: services.ask(lab.home.socket, services.Check()) or "no failure", 30)
+        wait(
+            lambda: (
+                service_manager.send(lab.home.socket, service_manager.CheckAlive()) or "no failure"
+            ),
+            30,
+        )
 
 
 def test_restarts_that_come_at_once_leave_one_process(lab):
     lab.start("import signal; print(flush=True); signal.pause()")
-    supervisor = services.manager_pid(lab.home.socket)
-    alone = len(linux.family(supervisor))
+    supervisor = service_manager.manager_pid(lab.home.socket)
+    alone = len(linux.process_tree(supervisor))
     with socket.socket(socket.AF_UNIX) as first, socket.socket(socket.AF_UNIX) as second:
         os.kill(supervisor, signal.SIGSTOP)  # so that it finds both waiting
         for caller in (first, second):
             caller.connect(str(lab.home.socket))
-            caller.sendall(msgspec.json.encode(services.Restart("service")) + b"\n")
+            caller.sendall(msgspec.json.encode(service_manager.Restart("service")) + b"\n")
         os.kill(supervisor, signal.SIGCONT)
         assert [first.recv(100), second.recv(100)] == [b"null", b"null"]
-    assert len(linux.family(supervisor)) == alone
+    assert len(linux.process_tree(supervisor)) == alone
 
 
 @pytest.mark.parametrize("name", ["kubeconfig", "cluster/notes"])

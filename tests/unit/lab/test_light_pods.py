@@ -7,8 +7,8 @@ from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light.injection import CreateError, container_view, with_cdi
 from gpusteward_lab.light.node import status_changes
-from gpusteward_lab.light.objects import Container, Pod, environment
-from gpusteward_lab.light.status import ContainerState, phase_of
+from gpusteward_lab.light.pod_spec import Container, Pod, environment
+from gpusteward_lab.light.pod_status import ContainerState, phase_of
 
 LIBCUDA = "/usr/lib/x86_64-linux-gnu/libcuda.so"
 

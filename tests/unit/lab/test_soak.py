@@ -7,8 +7,8 @@ from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light.devices import Device, Listing
 from gpusteward_lab.light.injection import container_view
+from gpusteward_lab.light.recording import RecordingHost
 from gpusteward_lab.light.vectoradd import vectoradd
-from gpusteward_lab.light.witness import Witness
 from gpusteward_lab.soak import ledger
 from gpusteward_lab.soak.events import schedule, schedule_rounds
 from gpusteward_lab.soak.judge import BreachError, Judge, Restart, restarted_unproven
@@ -96,7 +96,7 @@ def add(native: Native, _: None) -> int:
 
 async def test_the_witness_counts_only_kernels_of_this_driver_container(tmp_path):
     machine = Machine("a=rtx-4090,driver=container")
-    witness, reader = Witness(machine, tmp_path), ledger.Reader(tmp_path / ledger.FILE)
+    witness, reader = RecordingHost(machine, tmp_path), ledger.Reader(tmp_path / ledger.FILE)
     uuid = machine.gpus[0].uuid
 
     async def doubts():
@@ -118,7 +118,7 @@ async def test_the_witness_counts_only_kernels_of_this_driver_container(tmp_path
 
 async def test_the_witness_sees_a_race_strike_as_the_driver_starts(tmp_path):
     machine = Machine("a=rtx-4090,driver=container")
-    Witness(machine, tmp_path)
+    RecordingHost(machine, tmp_path)
     machine.fault("uvm-missing:next")
     for _ in range(2):
         machine.start_driver("compute")

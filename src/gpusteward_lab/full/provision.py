@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 
 from gpusteward_lab.cluster import control_plane, network, pki
-from gpusteward_lab.cluster.home import Home, NodeRecord, Record
-from gpusteward_lab.cluster.services import REBOOT, Service, python_env
-from gpusteward_lab.errors import run
+from gpusteward_lab.cluster.home import Home, LabRecord, NodeRecord
+from gpusteward_lab.cluster.service_manager import REBOOT, Service, python_env
+from gpusteward_lab.full import boot_config, config_files
 from gpusteward_lab.hardware.spec import NodeSpec, parse_node
-from gpusteward_lab.images import given
-from gpusteward_lab.node import config, plan
+from gpusteward_lab.images import user_image
+from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import conda, containerd, simulator
 from gpusteward_lab.tools.cache import Cache
 from gpusteward_lab.tools.containerd import Containerd
@@ -48,17 +48,17 @@ def disk(home: Home, node: NodeRecord) -> Path:
     return home.memory / f"node{node.number}"
 
 
-def read_plan(home: Home, node: NodeRecord) -> plan.Plan:
-    return msgspec.json.decode(_plan_file(home, node).read_bytes(), type=plan.Plan)
+def read_boot_config(home: Home, node: NodeRecord) -> boot_config.BootConfig:
+    return msgspec.json.decode(_plan_file(home, node).read_bytes(), type=boot_config.BootConfig)
 
 
 def service(home: Home, node: NodeRecord) -> Service:
-    argv = [sys.executable, "-Pm", "gpusteward_lab.node.boot", str(_plan_file(home, node))]
+    argv = [sys.executable, "-Pm", "gpusteward_lab.full.boot", str(_plan_file(home, node))]
     log = home.node_logs(node.name) / "node.log"
     return Service(node.service, argv, str(log), python_env(), signal.SIGTERM, REBOOT)
 
 
-def assemble(home: Home, lab: Record, node: NodeRecord, cache: Cache) -> None:
+def provision(home: Home, lab: LabRecord, node: NodeRecord, cache: Cache) -> None:
     spec = parse_node(f"{node.name}={node.hardware}")
     tools = NodeTools.fetch(cache, spec)
     folder = home.node_folder(node.number)
@@ -72,7 +72,14 @@ def assemble(home: Home, lab: Record, node: NodeRecord, cache: Cache) -> None:
         "hardware",
         *(sys.executable, "-Pm", "gpusteward_lab.hardware.daemon"),
         *home.hardware_arguments(node),
-        *("--root", plan.HOST_ROOT, "--kernel-dir", plan.KERNEL_DIR, "--shims", tools.simulator),
+        *(
+            "--root",
+            boot_config.HOST_ROOT,
+            "--kernel-dir",
+            boot_config.KERNEL_DIR,
+            "--shims",
+            tools.simulator,
+        ),
         env=python_env() | {"FUSE_LIBRARY_PATH": str(tools.runtime / "lib/libfuse3.so")},
     )
     # Without --local, containerd 2 imports through its transfer service, which 1.7 does not.
@@ -80,7 +87,7 @@ def assemble(home: Home, lab: Record, node: NodeRecord, cache: Cache) -> None:
     drivers = program("driver-images", *load, home.driver_images)
     imports = [program("images", *load, home.images)]
     if home.given_image.exists():
-        named = f"--index-name={given.NAME}"  # whatever the archive calls it
+        named = f"--index-name={user_image.NAME}"  # whatever the archive calls it
         imports.append(program("given-image", *load, named, home.given_image))
     moved = [f"--root-dir={spec.kubelet_root}"] if spec.kubelet_root else []
     kubelet = program(
@@ -91,7 +98,7 @@ def assemble(home: Home, lab: Record, node: NodeRecord, cache: Cache) -> None:
         f"--feature-gates={lab.feature_gates}",
     )
     needed = [home.cluster, lab.cache, sys.prefix, sys.base_prefix]
-    assembled = plan.Plan(
+    assembled = boot_config.BootConfig(
         name=node.name,
         number=node.number,
         cgroups=[f"{cgroup}/node{node.number}" for cgroup in lab.cgroups],
@@ -115,16 +122,18 @@ def _plan_file(home: Home, node: NodeRecord) -> Path:
 
 def _write_etc(etc: Path, node: NodeRecord, tools: NodeTools) -> None:
     default_spec = json.loads(run([tools.containerd.programs / "ctr", "oci", "spec"]))
-    runtime_config = config.containerd_1 if tools.containerd.major == 1 else config.containerd_2
+    runtime_config = (
+        config_files.containerd_1 if tools.containerd.major == 1 else config_files.containerd_2
+    )
     files = {
-        plan.RUNTIME_CONFIG: runtime_config(tools.runtime),
-        config.BASE_SPEC: json.dumps(config.base_spec(default_spec), indent=2),
-        f"{config.CNI_DIR}/lab.conflist": json.dumps(config.cni(node.number), indent=2),
+        boot_config.RUNTIME_CONFIG: runtime_config(tools.runtime),
+        config_files.BASE_SPEC: json.dumps(config_files.base_spec(default_spec), indent=2),
+        f"{config_files.CNI_DIR}/lab.conflist": json.dumps(config_files.cni(node.number), indent=2),
         "/etc/hostname": f"{node.name}\n",
         "/etc/hosts": f"127.0.0.1 localhost\n{network.subnets(node.number).node} {node.name}\n",
         "/etc/resolv.conf": f"nameserver {network.DNS_ADDRESS}\n",
         "/etc/machine-id": f"{uuid.uuid4().hex}\n",
-        plan.OS_RELEASE: "",  # for the simulated host's to be mounted on
+        boot_config.OS_RELEASE: "",  # for the simulated host's to be mounted on
     }
     for path, text in files.items():
         file = etc / Path(path).relative_to("/etc")
@@ -140,7 +149,9 @@ def _kubelet_flags(home: Home, node: NodeRecord) -> list[str]:
     kubeconfig = pki.write_kubeconfig(
         folder / "kubelet.conf", f"https://{network.API_ADDRESS}", ca, own
     )
-    (folder / "kubelet.json").write_text(json.dumps(config.kubelet(ca, own, node.taints), indent=2))
+    (folder / "kubelet.json").write_text(
+        json.dumps(config_files.kubelet(ca, own, node.taints), indent=2)
+    )
     return [
         f"--config={folder}/kubelet.json",
         f"--kubeconfig={kubeconfig}",

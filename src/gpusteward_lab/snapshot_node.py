@@ -22,7 +22,7 @@ from gpusteward_lab.hardware.spec import MAX_GPUS, NodeSpec, Place, SpecError, p
 _INTEGRATED = "0000:00:02.0"
 
 
-def node_like(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
+def node_from_snapshot(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
     """Return the node, and how it differs from the original. Raises SpecError."""
     try:
         context = site_of(load(file))

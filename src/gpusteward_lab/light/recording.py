@@ -12,7 +12,7 @@ from gpusteward_lab.soak import ledger
 _RESOURCE = "nvidia.com/gpu"
 
 
-class Witness(SimulatedHost):
+class RecordingHost(SimulatedHost):
     """As the agent's host, it sees the processes end that have launched kernels."""
 
     def __init__(self, machine: Machine, state: Path) -> None:

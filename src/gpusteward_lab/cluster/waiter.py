@@ -8,11 +8,11 @@ import msgspec
 
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
-from gpusteward_lab.cluster import services, settling
-from gpusteward_lab.cluster.clients import Reader
+from gpusteward_lab.cluster import readiness, service_manager
+from gpusteward_lab.cluster.clients import ApiReader
 from gpusteward_lab.cluster.control_plane import NAMESPACE
 from gpusteward_lab.cluster.home import Home
-from gpusteward_lab.cluster.waiting import DeadlineError, wait
+from gpusteward_lab.cluster.polling import DeadlineError, wait
 from gpusteward_lab.tools.cache import Report
 
 _PATIENCE = 180
@@ -20,18 +20,18 @@ _PATIENCE_PER_NODE = 5
 _LONG_SILENCE = 20
 
 
-class Watcher:
+class ClusterWaiter:
     def __init__(self, home: Home, report: Report | None = None) -> None:
         self._report = report
         self._home = home
-        self._api = Reader(home)
+        self._api = ApiReader(home)
 
     def until(self, awaited: Callable[[], str | None], every: float = 0.1) -> None:
         spoke_at = time.monotonic()
 
         def while_alive() -> str | None:
             nonlocal spoke_at
-            services.ask(self._home.socket, services.Check())
+            service_manager.send(self._home.socket, service_manager.CheckAlive())
             missing = awaited()
             if missing and self._report and time.monotonic() - spoke_at > _LONG_SILENCE:
                 spoke_at = time.monotonic()
@@ -52,7 +52,7 @@ class Watcher:
     def until_ready(self, nodes: Sequence[str]) -> None:
         def awaited() -> str | None:
             found = self._nodes()
-            return _list({name: settling.awaits_kubelet(found.get(name)) for name in nodes})
+            return _list({name: readiness.awaits_kubelet(found.get(name)) for name in nodes})
 
         self.until(awaited, every=0.25)
 
@@ -73,13 +73,13 @@ class Watcher:
         agents = {pod["spec"].get("nodeName"): pod for pod in _component(pods, "agent")}
         waits = _list(
             {
-                name: settling.awaits_kubelet(found.get(name))
-                or settling.awaits_operator(found[name], gpu_nodes.get(name), agents.get(name))
+                name: readiness.awaits_kubelet(found.get(name))
+                or readiness.awaits_operator(found[name], gpu_nodes.get(name), agents.get(name))
                 for name in nodes
                 if name not in found or policy.selects(found[name]["metadata"]["labels"])
             }
         )
-        controllers = map(settling.describe_pod, _component(pods, "controller"))
+        controllers = map(readiness.describe_pod, _component(pods, "controller"))
         return waits and "; ".join([waits, *controllers])
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from gpusteward_lab import linux
-from gpusteward_lab.cluster.waiting import tail
+from gpusteward_lab.cluster.polling import tail
 from gpusteward_lab.errors import LabError
 
 _GRACE_SECONDS = 15
@@ -50,11 +50,11 @@ class Signal(msgspec.Struct, tag=True):
     number: int
 
 
-class Check(msgspec.Struct, tag=True):
+class CheckAlive(msgspec.Struct, tag=True):
     """Fails if a service has ended without being told to."""
 
 
-Request = Start | Stop | Restart | Signal | Check
+Request = Start | Stop | Restart | Signal | CheckAlive
 
 
 @dataclass
@@ -69,7 +69,7 @@ class _Running:
         return f"{name} ended with status {self.process.returncode}; from {log}:{tail(log)}"
 
 
-class Manager:
+class ServiceManager:
     """Made inside the event loop. Nothing else in the process may wait for children."""
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ class Manager:
             case Stop(name):
                 async with self._turns[name]:
                     await self.stop(name)
-            case Check():
+            case CheckAlive():
                 self.check()
             case Restart(name) if name in self._known:
                 async with self._turns[name]:
@@ -172,7 +172,7 @@ class Manager:
                 raise LabError(f"{name} is not running")
 
 
-def ask(path: Path, request: Request) -> None:
+def send(path: Path, request: Request) -> None:
     """Have the manager behind this socket carry out a request, and wait until it has."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:

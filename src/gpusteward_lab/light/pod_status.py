@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpusteward.api.meta import timestamp
-from gpusteward_lab.light.objects import LOOPBACK, Container, Pod
+from gpusteward_lab.light.pod_spec import LOOPBACK, Container, Pod
 
 
 @dataclass(eq=False)

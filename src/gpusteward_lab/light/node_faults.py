@@ -15,15 +15,15 @@ import yaml
 
 from gpusteward_lab.cluster.relay import Relay
 from gpusteward_lab.hardware.control import short_address
-from gpusteward_lab.light.objects import LOOPBACK
+from gpusteward_lab.light.pod_spec import LOOPBACK
 
-Switch = Literal["kill-agent", "cut", "partition", "rejoin", "full", "read-only", "writable"]
+NodeFault = Literal["kill-agent", "cut", "partition", "rejoin", "full", "read-only", "writable"]
 
 _SOCKET = "switches.sock"
 _DISK_ERRORS = {"full": errno.ENOSPC, "read-only": errno.EROFS, "writable": 0}
 
 
-def throw(state: Path, switch: Switch) -> None:
+def inject(state: Path, switch: NodeFault) -> None:
     """Raises OSError if the node with this state folder is not running."""
     with socket.socket(socket.AF_UNIX) as connection, short_address(state / _SOCKET) as address:
         connection.settimeout(30)
@@ -33,7 +33,7 @@ def throw(state: Path, switch: Switch) -> None:
             raise ConnectionResetError("the node has gone down")
 
 
-class Switches:
+class FaultServer:
     def __init__(self, state: Path, admin_kubeconfig: Path) -> None:
         self.kubeconfig = state / "kubeconfig"  # an administrator's, by way of the node's network
         self.agent: asyncio.Task[None] | None = None

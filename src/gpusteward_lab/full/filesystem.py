@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpusteward_lab import linux
-from gpusteward_lab.hardware import network_driver
-from gpusteward_lab.node.plan import (
+from gpusteward_lab.full.boot_config import (
     HOST_ROOT,
     KERNEL_DIR,
     OS_RELEASE,
     RUNTIME_DIR,
     SHOWN_FOLDERS,
-    Plan,
+    BootConfig,
 )
+from gpusteward_lab.hardware import network_driver
 
 # The kubelet rewrites these for the whole machine unless they already read as it wants.
 _KUBELET_SYSCTLS = {
@@ -39,7 +39,7 @@ _DEVICES = {
 _REPLACED = ("/run", "/var/lib", "/var/log", "/dev")
 
 
-def prepare(plan: Plan) -> None:
+def prepare(plan: BootConfig) -> None:
     linux.mount("proc", "/proc", "proc")
     with _kept_in_sight(plan.needed):
         Path(plan.disk).mkdir(exist_ok=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpusteward_lab.cluster import network, pki
 from gpusteward_lab.cluster.registration import parse_taint
+from gpusteward_lab.full.boot_config import HOST_ROOT, KERNEL_DIR, RUNTIME_SOCKET, SHOWN_FOLDERS
 from gpusteward_lab.images.catalog import PAUSE
-from gpusteward_lab.node.plan import HOST_ROOT, KERNEL_DIR, RUNTIME_SOCKET, SHOWN_FOLDERS
 
 BASE_SPEC = "/etc/containerd/base-spec.json"
 # Not the usual folder, where the machine may have networks of its own.

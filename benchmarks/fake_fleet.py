@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from benchmarks.bench import OURS, Object, lab_of, stop_controller
+from benchmarks.harness import IN_NAMESPACE, Object, stop_controller, temporary_lab
 from gpusteward.api import names
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import GPU_NODE, NODE, POD
@@ -23,7 +23,7 @@ _NODE_BYTES = 12_000
 
 
 @dataclass(frozen=True)
-class Crowd:
+class FakeFleet:
     lab: Lab
     names: list[str]
     node: Object
@@ -63,14 +63,14 @@ class Crowd:
 
 
 @contextlib.contextmanager
-def crowd_of(size: int) -> Iterator[Crowd]:
+def fake_fleet(size: int) -> Iterator[FakeFleet]:
     """Yield a bare API server with the chart installed, and the makings of its fleet."""
-    with lab_of("real=h100:8", light=True) as lab:
+    with temporary_lab("real=h100:8", light=True) as lab:
 
         def get(*words: str) -> Object:
             return dict(json.loads(lab.kubectl("get", *words, "--output=json")))
 
-        [pod] = get("pods", OURS, f"--selector={names.COMPONENT}=agent")["items"]
+        [pod] = get("pods", IN_NAMESPACE, f"--selector={names.COMPONENT}=agent")["items"]
         node, report = _padded(get("node", "real")), get("gpunode", "real")["status"]
         if not report.get("offering", {}).get("gpus"):
             raise LabError("the real agent offers no GPU, so no copy of it could pass as a canary")
@@ -78,7 +78,7 @@ def crowd_of(size: int) -> Iterator[Crowd]:
         lab.stop_kubernetes_controllers()
         lab.remove_node("real")
         lab.kubectl("delete", "gpunode", "real")
-        yield Crowd(lab, [f"node-{n}" for n in range(size)], node, pod, report)
+        yield FakeFleet(lab, [f"node-{n}" for n in range(size)], node, pod, report)
 
 
 def _padded(real: Object) -> Object:

@@ -1,4 +1,4 @@
-"""Run a command inside a full node: python -m gpusteward_lab.node.enter PID COMMAND..."""
+"""Run a command inside a full node: python -m gpusteward_lab.full.enter PID COMMAND..."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 
 from gpusteward_lab import linux
-from gpusteward_lab.node.plan import HOST_ROOT, PRELOAD
+from gpusteward_lab.full.boot_config import HOST_ROOT, PRELOAD
 
 _NAMESPACES = ("cgroup", "ipc", "uts", "net", "pid", "mnt")
 

@@ -15,10 +15,10 @@ from gpusteward.kube.kinds import RESOURCE_CLAIM
 from gpusteward.kubelet.proto.dra_pb2 import Claim
 from gpusteward.retry import RetryPolicy
 from gpusteward_lab.light.claims import ClaimManager
-from gpusteward_lab.light.devices import AdmissionError, DeviceManager, Grant, PluginError
-from gpusteward_lab.light.objects import Pod
+from gpusteward_lab.light.devices import AdmissionError, Allocation, DeviceManager, PluginError
+from gpusteward_lab.light.pod_spec import Pod
+from gpusteward_lab.light.pod_status import ContainerState, earlier_starts, phase_of, pod_status
 from gpusteward_lab.light.runtime import CreateError, PullError, Runtime
-from gpusteward_lab.light.status import ContainerState, earlier_starts, phase_of, pod_status
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class _Worker:
         finally:
             self._devices.release(self.pod.key)
 
-    async def _admit(self, state: ContainerState) -> Grant:
+    async def _admit(self, state: ContainerState) -> Allocation:
         container = state.container
         return await self._devices.admit(
             self.pod.key, container.device_limits, container.name, init=state in self._inits
@@ -151,7 +151,7 @@ class _Worker:
             else:
                 return
 
-    async def _keep_running(self, state: ContainerState, grant: Grant) -> None:
+    async def _keep_running(self, state: ContainerState, grant: Allocation) -> None:
         async def set_ready(ready: bool) -> None:
             state.ready = ready
             await self._report()

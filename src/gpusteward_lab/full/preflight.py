@@ -41,7 +41,7 @@ def _why_no_programs() -> str | None:
 
 
 def _why_kernel_refuses() -> str | None:
-    argv = [sys.executable, "-Pm", "gpusteward_lab.node.preflight"]
+    argv = [sys.executable, "-Pm", "gpusteward_lab.full.preflight"]
     trial = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if trial.returncode:
         return f"the kernel refuses what a full node needs ({trial.stderr.strip()})"

@@ -26,14 +26,14 @@ from gpusteward_lab.lab import Lab
 
 Object = dict[str, Any]
 
-OURS = f"--namespace={NAMESPACE}"
+IN_NAMESPACE = f"--namespace={NAMESPACE}"
 _CONTROLLER = "deployment/gpusteward-controller"
 
-say = partial(print, file=sys.stderr, flush=True)
+progress = partial(print, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def lab_of(*nodes: str, light: bool = False, values: Sequence[str] = ()) -> Iterator[Lab]:
+def temporary_lab(*nodes: str, light: bool = False, values: Sequence[str] = ()) -> Iterator[Lab]:
     with tempfile.TemporaryDirectory(prefix="gpusteward-") as home:
         specs = [parse_node(each) for each in nodes]
         values = ["policy.validation.interval=5m", *values]  # the product's default
@@ -52,7 +52,7 @@ def put_profiles(lab: Lab, rules: Mapping[str, Object]) -> None:
         lab.kubectl("apply", "--filename=-", input=json.dumps(profile))
 
 
-class View:
+class ClusterView:
     """Whole objects, as they are now."""
 
     def __init__(self, api: Api) -> None:
@@ -81,9 +81,9 @@ class View:
 
 
 @contextlib.asynccontextmanager
-async def view_of(lab: Lab, *more: str) -> AsyncIterator[View]:
+async def cluster_view(lab: Lab, *more: str) -> AsyncIterator[ClusterView]:
     async with Api.connect(lab.kubeconfig) as api, asyncio.TaskGroup() as group:
-        view = View(api)
+        view = ClusterView(api)
         for path in more:
             view.follow(path)
         watches = [group.create_task(each.run()) for each in view.informers]
@@ -95,18 +95,18 @@ async def view_of(lab: Lab, *more: str) -> AsyncIterator[View]:
 
 
 def stop_controller(lab: Lab) -> None:
-    lab.kubectl("scale", _CONTROLLER, OURS, "--replicas=0")
-    lab.kubectl("delete", "pods", OURS, "--selector=app.kubernetes.io/component=controller")
+    lab.kubectl("scale", _CONTROLLER, IN_NAMESPACE, "--replicas=0")
+    lab.kubectl("delete", "pods", IN_NAMESPACE, "--selector=app.kubernetes.io/component=controller")
 
 
 @contextlib.contextmanager
-def own_controller(lab: Lab, *mutations: str) -> Iterator[int]:
+def local_controller(lab: Lab, *mutations: str) -> Iterator[int]:
     """Run the controller here, with its arguments and its account. Yield its pid."""
-    deployment = json.loads(lab.kubectl("get", _CONTROLLER, OURS, "--output=json"))
+    deployment = json.loads(lab.kubectl("get", _CONTROLLER, IN_NAMESPACE, "--output=json"))
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     with tempfile.TemporaryDirectory() as name, open(lab.logs / "controller.log", "a") as log:
         folder = Path(name)
-        lab.sign_in(folder / "kubeconfig", "gpusteward-controller", OURS)
+        lab.sign_in(folder / "kubeconfig", "gpusteward-controller", IN_NAMESPACE)
         flags = [f"--kubeconfig={folder}/kubeconfig", "--health-address=127.0.0.1:0"]
         env = {"PYTHONPATH": str(mutants.write(folder, mutations))} if mutations else {}
         argv = [sys.executable, "-Pm", "gpusteward", *container["args"], *flags]

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpusteward_lab.cluster.services import Service
+from gpusteward_lab.cluster.service_manager import Service
 
 HOST_ROOT = "/run/gpusim-host"
 KERNEL_DIR = "/run/gpusim"
@@ -14,7 +14,7 @@ RUNTIME_SOCKET = f"{RUNTIME_DIR}/containerd.sock"
 RUNTIME_CONFIG = "/etc/containerd/config.toml"
 
 
-class Plan(msgspec.Struct, frozen=True):
+class BootConfig(msgspec.Struct, frozen=True):
     name: str
     number: int
     cgroups: list[str]

@@ -1,4 +1,4 @@
-"""Run one full node: python -m gpusteward_lab.node.boot PLAN
+"""Run one full node: python -m gpusteward_lab.full.boot PLAN
 
 This process is the power switch: SIGTERM cuts the power. Its child is the node's first process,
 which mounts the node's files and starts hardware, containerd and the kubelet in turn. The node
@@ -18,18 +18,18 @@ import msgspec
 
 from gpusteward_lab import linux
 from gpusteward_lab.cluster import cgroups, network
-from gpusteward_lab.cluster.services import REBOOT, Manager
+from gpusteward_lab.cluster.service_manager import REBOOT, ServiceManager
 from gpusteward_lab.errors import LabError
+from gpusteward_lab.full import filesystem
+from gpusteward_lab.full.boot_config import RUNTIME_SOCKET, BootConfig
 from gpusteward_lab.hardware.control import Control
-from gpusteward_lab.node import filesystem
-from gpusteward_lab.node.plan import RUNTIME_SOCKET, Plan
 
 _REBOOT_POLL = 0.5
 
 
-async def _boot(plan: Plan) -> None:
+async def _boot(plan: BootConfig) -> None:
     """Return when the node is to reboot."""
-    manager = Manager()
+    manager = ServiceManager()
 
     async def appearance_of(path: str) -> None:
         while not os.path.exists(path):
@@ -56,7 +56,7 @@ async def _boot(plan: Plan) -> None:
         await asyncio.sleep(_REBOOT_POLL)
 
 
-def _first_process(plan: Plan) -> int:
+def _first_process(plan: BootConfig) -> int:
     linux.signal_when_parent_dies(signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     os.umask(0o022)
@@ -74,7 +74,7 @@ def _first_process(plan: Plan) -> int:
 
 
 def main(plan_file: str) -> int:
-    plan = msgspec.json.decode(Path(plan_file).read_bytes(), type=Plan)
+    plan = msgspec.json.decode(Path(plan_file).read_bytes(), type=BootConfig)
     for stale in (plan.socket, plan.hardware_socket):
         Path(stale).unlink(missing_ok=True)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # until there is a child to kill
