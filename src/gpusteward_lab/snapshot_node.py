@@ -15,7 +15,7 @@ from gpusteward.api.profile import VGPU
 from gpusteward.host.base import Host
 from gpusteward.host.vfio import is_vfio
 from gpusteward.snapshot.format import SnapshotError, load
-from gpusteward.snapshot.replay import site_of
+from gpusteward.snapshot.replay import replay_context
 from gpusteward_lab.hardware.models import AmdModel, Model, NvidiaModel, catalogue
 from gpusteward_lab.hardware.spec import MAX_GPUS, NodeSpec, Place, SpecError, parse_node
 
@@ -25,7 +25,7 @@ _INTEGRATED = "0000:00:02.0"
 def node_from_snapshot(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
     """Return the node, and how it differs from the original. Raises SpecError."""
     try:
-        context = site_of(load(file))
+        context = replay_context(load(file))
     except SnapshotError as error:
         raise SpecError(str(error)) from error
     everything = asyncio.run(discover(context)).cards

@@ -60,7 +60,7 @@ async def test_a_leader_renews_without_reading_until_somebody_else_writes(api, w
     leader, _ = stand("a", own_api, 6)
     await until(leader.leading)
     calls = []
-    own_api.on_answer = lambda *call: calls.append(call)
+    own_api.on_response = lambda *call: calls.append(call)
     await until(lambda: len(calls) > 1)
     assert set(calls) == {("PUT", 200)}
 

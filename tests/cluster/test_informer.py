@@ -61,7 +61,7 @@ async def test_lists_in_pages_and_then_follows(api, objects, spawn, monkeypatch)
 
 async def test_a_silent_connection_is_replaced_and_nothing_is_lost(wired, objects, spawn):
     wire, api = wired
-    spawn((informer := objects.informer(api, silence=0.5)).run())
+    spawn((informer := objects.informer(api, idle_timeout=0.5)).run())
     await informer.synced.wait()
     await objects.put("a", "1")
     await until(lambda: objects.changes)
@@ -105,7 +105,7 @@ async def test_throttled_lists_and_watches_are_tried_again(api, objects, spawn):
             response.headers["Retry-After"] = "0"
             response._content = b'{"code": 429, "message": "slow down"}'
 
-    (client,) = api.link._clients.values()
+    (client,) = api.transport._clients.values()
     client.event_hooks["response"].append(throttle)
     spawn((informer := objects.informer(api)).run())
     await until(lambda: refusals == {"list": 0, "watch": 0})

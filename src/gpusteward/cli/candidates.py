@@ -44,7 +44,7 @@ def look_up(parameter: str, given: Mapping[str, list[str]]) -> list[tuple[str, s
     return asyncio.run(ask()) if wanted else []
 
 
-def _target(given: Mapping[str, list[str]]) -> config.Target:
+def _target(given: Mapping[str, list[str]]) -> config.ConnectionFlags:
     flags: dict[str, Any] = {name: words[-1] for name, words in given.items() if name in FLAGS}
     flags.pop("request_timeout", None)
     if "kubeconfig" in flags:

@@ -24,7 +24,7 @@ from gpusteward.controller.main import LEASE_NAME
 from gpusteward.controller.records import config_data, node_record
 from gpusteward.controller.resolve import Catalog
 from gpusteward.kube.api import Api, ApiError
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE, LEASE, NODE, Kind
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class _Lease(Model, frozen=True):
     spec: _LeaseSpec = _LeaseSpec()
 
 
-def connected(cluster: Target, work: Callable[[Api], Awaitable[T]]) -> T:
+def connected(cluster: ConnectionFlags, work: Callable[[Api], Awaitable[T]]) -> T:
     """Do a command's work. A cluster that will not answer ends the command as bad input."""
 
     async def run() -> T:

@@ -90,7 +90,7 @@ def _read_settings(draft: Draft, inputs: Inputs) -> tuple[list[Sheet], list[tupl
             nvidia.read_policy(draft, sheet.at("spec"), helm=False)
     if inputs.values:
         with sheet_of(
-            " + ".join(inputs.values), objects.merged({}, *inputs.values.values())
+            " + ".join(inputs.values), objects.merge_values({}, *inputs.values.values())
         ) as sheet:
             nvidia.read_policy(draft, sheet, helm=True)
     for kind, vendor in (("DeviceConfig", amd), ("GpuDevicePlugin", intel)):

@@ -21,9 +21,9 @@ from gpusteward.crosscheck.report import Report
 from gpusteward.crosscheck.run import run_cross_check
 from gpusteward.host.local import LocalHost
 from gpusteward.snapshot.format import Snapshot, SnapshotError, dumps, load
-from gpusteward.snapshot.history import History, history
-from gpusteward.snapshot.replay import site_of
-from gpusteward.snapshot.take import take
+from gpusteward.snapshot.history import History, read_history
+from gpusteward.snapshot.replay import replay_context
+from gpusteward.snapshot.take import take_snapshot
 from gpusteward.vendors.types import HostContext
 
 Root = Annotated[Path, typer.Option(help="Where the host's /sys, /proc and /dev are.")]
@@ -46,8 +46,8 @@ def inspect(
         _show(asyncio.run(examine(open_host(root, driver_root), probe=False)), format, probe=False)
         return
     saved = open_snapshot(snapshot, root, driver_root)
-    facts = asyncio.run(examine(site_of(saved), probe=False))
-    _show(facts, format, probe=False, report=_saved_report(saved), past=history(saved))
+    facts = asyncio.run(examine(replay_context(saved), probe=False))
+    _show(facts, format, probe=False, report=_saved_report(saved), past=read_history(saved))
 
 
 def validate(
@@ -91,7 +91,9 @@ def _cross_check(context: HostContext, save: Path | None) -> tuple[Facts, Report
         return asyncio.run(run_cross_check(context))
     with output.new_file(save) as destination:
         facts, report = asyncio.run(run_cross_check(context))
-        destination.write(dumps(asyncio.run(take(context, None, msgspec.to_builtins(report)))))
+        destination.write(
+            dumps(asyncio.run(take_snapshot(context, None, msgspec.to_builtins(report))))
+        )
     return facts, report
 
 

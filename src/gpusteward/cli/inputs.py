@@ -18,8 +18,8 @@ from gpusteward.cli import output
 from gpusteward.config import formats
 from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
-from gpusteward.config.objects import LARGEST, identify, unlisted
-from gpusteward.config.validate import flaws, respell
+from gpusteward.config.objects import MAX_FILE_BYTES, kind_and_name, list_items
+from gpusteward.config.validate import normalize, schema_errors
 from gpusteward.config.values import unknown_fields
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE
 
@@ -64,7 +64,7 @@ def read_each(paths: Iterable[str], take: Callable[[bytes, str], object]) -> Non
         name = "standard input" if path == "-" else path
         try:
             with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
-                content = file.read(LARGEST + 1)
+                content = file.read(MAX_FILE_BYTES + 1)
             take(content, name)
         except OSError as error:
             output.abort(f"cannot read {name}: {error.strerror}")
@@ -74,7 +74,7 @@ def read_each(paths: Iterable[str], take: Callable[[bytes, str], object]) -> Non
 
 def load(content: bytes, found: InputFiles, file: str = "config") -> InputFiles:
     """Add a file's objects to `found`. Raises ConfigError."""
-    objects = [each for document in parse(content, LARGEST) for each in unlisted(document)]
+    objects = [each for document in parse(content, MAX_FILE_BYTES) for each in list_items(document)]
     if not objects:
         raise ConfigError("it holds no object")
     bare: dict[formats.Format, list[Any]] = {}
@@ -82,7 +82,7 @@ def load(content: bytes, found: InputFiles, file: str = "config") -> InputFiles:
         if format := formats.format_of(each):
             bare.setdefault(format, []).append(each)
             continue
-        kind, name = identify(each, f"object {place}")
+        kind, name = kind_and_name(each, f"object {place}")
         try:
             _add(found, kind, name, each)
         except ConfigError as error:
@@ -136,12 +136,12 @@ def _check_first(repeated: bool) -> None:
 
 def _spec(given: dict[str, Any], model: type[T], found: InputFiles) -> T:
     schema, notes = structural(model, defaults=False), list[str]()
-    spec = respell(given.get("spec", {}), schema, "spec", notes)
+    spec = normalize(given.get("spec", {}), schema, "spec", notes)
     found.respelled += [f"{given['kind']} {given['metadata']['name']}: {each}" for each in notes]
     _refuse_any(
         *unknown_fields(given, _TOP, ""),
         *unknown_fields(given["metadata"], _METADATA, "metadata"),
-        *flaws(spec, schema, "spec"),
+        *schema_errors(spec, schema, "spec"),
     )
     try:
         return msgspec.convert(spec, model)
@@ -153,7 +153,7 @@ def _config_map(given: dict[str, Any]) -> ConfigMap:
     data = given.get("data") or {}
     _refuse_any(
         *unknown_fields(given, (*_TOP[:3], "data", "binaryData", "immutable"), ""),
-        *flaws(data, structural(dict[str, str], defaults=False), "data"),
+        *schema_errors(data, structural(dict[str, str], defaults=False), "data"),
     )
     return ConfigMap(str(given["metadata"].get("namespace") or ""), data)
 

@@ -14,8 +14,8 @@ from gpusteward.api.schema import Schema, structural
 from gpusteward.cli import inputs, output
 from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
-from gpusteward.config.objects import LARGEST, is_bare, merged
-from gpusteward.config.validate import flaws, respell
+from gpusteward.config.objects import MAX_FILE_BYTES, is_bare, merge_values
+from gpusteward.config.validate import normalize, schema_errors
 from gpusteward.config.values import unknown_fields
 
 Object = dict[str, Any]
@@ -35,10 +35,10 @@ def read(paths: Iterable[str]) -> Installation:
     objects, layers = inputs.InputFiles(), list[Object]()
 
     def take(content: bytes, name: str) -> None:
-        documents = parse(content, LARGEST)
+        documents = parse(content, MAX_FILE_BYTES)
         if documents and all(map(is_bare, documents)):
             layers.extend(documents)
-            _check_names(merged({}, *documents))
+            _check_names(merge_values({}, *documents))
         else:
             inputs.load(content, objects, name)
 
@@ -47,7 +47,7 @@ def read(paths: Iterable[str]) -> Installation:
         found = f", but {', '.join(objects.others[:3])}" if objects.others else ""
         output.abort(f"the files hold no GPUPolicy and no values of the chart{found}; {_CONVERT}")
     try:
-        values = _conformed(merged({}, *layers))
+        values = _conformed(merge_values({}, *layers))
         return Installation(_policy(values, objects.policy), _image(values), _environ(values))
     except (ConfigError, msgspec.ValidationError) as error:
         output.abort(f"in the chart's values, {error}")
@@ -78,8 +78,8 @@ def _conformed(values: Object) -> Object:
     result = {}
     for key, value in (chosen | {"controller": controller}).items():
         schema = _schema()["properties"][key]
-        result[key] = respell(value, schema, key, [])
-        if found := flaws(result[key], schema, key):
+        result[key] = normalize(value, schema, key, [])
+        if found := schema_errors(result[key], schema, key):
             raise ConfigError(" | ".join(found[:10]))
     return result
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gpusteward.cli import output
-from gpusteward.kube.config import Cluster, Target, User
+from gpusteward.kube.config import Cluster, ConnectionFlags, User
 
 HEADING = "Connection options, as for kubectl"
 
@@ -44,8 +44,8 @@ def from_flags(
     request_timeout: Annotated[
         str, _flag("TIME", "How long the server may be silent; 0 is forever.")
     ] = "30s",
-) -> Target:
-    return Target(
+) -> ConnectionFlags:
+    return ConnectionFlags(
         kubeconfig,
         context,
         cluster,

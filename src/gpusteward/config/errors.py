@@ -8,7 +8,7 @@ class ConfigError(ValueError):
 
 
 @dataclass(frozen=True)
-class Flaw:
+class InvalidConfig:
     """Stands in for one config that cannot be used, among others that can."""
 
     message: str

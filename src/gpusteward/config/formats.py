@@ -7,8 +7,8 @@ from typing import Any
 
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec, VendorConfig
-from gpusteward.config import files, objects, values
-from gpusteward.config.errors import ConfigError, Flaw
+from gpusteward.config import objects, values, vendor_files
+from gpusteward.config.errors import ConfigError, InvalidConfig
 from gpusteward.vendors.amd import configs as partitions
 from gpusteward.vendors.nvidia.configs import device_plugin, entries, mig_parted, vgpu
 
@@ -79,7 +79,9 @@ class Source:
 
     def flaws(self) -> Iterator[str]:
         yield from filter(None, [self.problem])
-        yield from (each.message for each in self.configs.values() if isinstance(each, Flaw))
+        yield from (
+            each.message for each in self.configs.values() if isinstance(each, InvalidConfig)
+        )
 
 
 Sources = Mapping[Format, Source]
@@ -107,7 +109,7 @@ def format_of(document: Any, *, loosely: bool = True) -> Format | None:
     keys = list(document)[:10]
     likely = [key for key in keys if key in known]
     if loosely or document.get("version") == "v1":
-        likely += [each for key in keys for each in values.nearest(key[:80], tuple(known))]
+        likely += [each for key in keys for each in values.close_matches(key[:80], tuple(known))]
     return known[likely[0]] if likely else SHARING if keys == ["version"] else None
 
 
@@ -118,7 +120,7 @@ def format_of_data(data: Data) -> Format | None:
         try:
             found += [
                 format_of(each, loosely=key == partitions.KEY)
-                for each in files.documents(text, key)
+                for each in vendor_files.documents(text, key)
             ]
         except ConfigError:
             found += [each for each in FORMATS if each.sections[0] in text]
@@ -136,7 +138,7 @@ def _read(format: Format, title: str, items: tuple[tuple[str, str], ...]) -> Sou
         return Source(title, {key: _plugin_config(title, key, text) for key, text in items})
     where, data = title, dict(items)
     try:
-        key = files.file_key(data, format.key)
+        key = vendor_files.file_key(data, format.key)
         where = _place(title, key)
         if format is not PARTITIONS:
             return Source(title, (mig_parted if format is MIG else vgpu).load(data[key]))
@@ -144,16 +146,16 @@ def _read(format: Format, title: str, items: tuple[tuple[str, str], ...]) -> Sou
     except ConfigError as error:
         return Source(title, problem=f"{where}: {error}")
     for name, each in profiles.items():
-        if isinstance(each, Flaw):
-            profiles[name] = Flaw(f"{where}: {each.message}")
+        if isinstance(each, InvalidConfig):
+            profiles[name] = InvalidConfig(f"{where}: {each.message}")
     return Source(title, profiles, services)
 
 
-def _plugin_config(title: str, key: str, text: str) -> device_plugin.Config | Flaw:
+def _plugin_config(title: str, key: str, text: str) -> device_plugin.Config | InvalidConfig:
     try:
         return device_plugin.load(text, key)
     except ConfigError as error:
-        return Flaw(f"{_place(title, key)}: {error}")
+        return InvalidConfig(f"{_place(title, key)}: {error}")
 
 
 def _place(title: str, key: str) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 from gpusteward.config.errors import ConfigError
 
-LARGEST = 16 << 20
+MAX_FILE_BYTES = 16 << 20
 
 
-def unlisted(document: Any) -> Iterator[Any]:
+def list_items(document: Any) -> Iterator[Any]:
     if isinstance(document, dict) and str(document.get("kind")).endswith("List"):
         document = document.get("items") or []
     yield from document if isinstance(document, list) else [document]
@@ -19,7 +19,7 @@ def is_bare(document: Any) -> bool:
     return isinstance(document, dict) and not document.keys() & {"apiVersion", "kind", "metadata"}
 
 
-def identify(given: Any, where: str) -> tuple[str, str]:
+def kind_and_name(given: Any, where: str) -> tuple[str, str]:
     """Return an object's kind and name."""
     if not isinstance(given, dict):
         raise ConfigError(f"{where} must be a map: a Kubernetes object, or a vendor's config")
@@ -36,13 +36,13 @@ def identify(given: Any, where: str) -> tuple[str, str]:
     return given["kind"], str(name)
 
 
-def merged(base: dict[str, Any], *layers: dict[str, Any]) -> dict[str, Any]:
+def merge_values(base: dict[str, Any], *layers: dict[str, Any]) -> dict[str, Any]:
     """As Helm joins values: maps merge, all else replaces, and null removes."""
     result = dict(base)
     for key, value in (item for layer in layers for item in layer.items()):
         below = result.pop(key, None)
         if isinstance(value, dict):
-            result[key] = merged(below if isinstance(below, dict) else {}, value)
+            result[key] = merge_values(below if isinstance(below, dict) else {}, value)
         elif value is not None:
             result[key] = value
     return result

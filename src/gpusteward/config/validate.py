@@ -56,14 +56,14 @@ RULES: Mapping[str, Callable[[Any], bool]] = {
 }
 
 
-def respell(
+def normalize(
     value: Any, schema: Schema, path: str, notes: list[str], *, quote_flags: bool = False
 ) -> Any:
     """Return the value as the API server wants it spelt, and note each place where that differs.
 
     With `quote_flags`, true and false pass for text, as in a vendor chart's `env`.
     """
-    again = partial(respell, notes=notes, quote_flags=quote_flags)
+    again = partial(normalize, notes=notes, quote_flags=quote_flags)
     if isinstance(value, dict):
         fields, rest = schema.get("properties", {}), schema.get("additionalProperties")
         return {
@@ -88,7 +88,7 @@ def respell(
     return spelt
 
 
-def flaws(value: Any, schema: Schema, path: str) -> list[str]:
+def schema_errors(value: Any, schema: Schema, path: str) -> list[str]:
     """Return a sentence for each flaw. Unknown fields and empty values are flaws too."""
     return list(_shape_flaws(value, schema, path)) or [
         f"{path}: {rule['message']}"
@@ -102,13 +102,13 @@ def _shape_flaws(value: Any, schema: Schema, path: str) -> Iterator[str]:
     expected, words = _TYPES[schema.get("type", either)]
     if type(value) is not expected:
         hint = "; put it in quotes" if expected is str and isinstance(value, int) else ""
-        yield f"{path} must be {words}, but is {values.shown(value)}{hint}"
+        yield f"{path} must be {words}, but is {values.describe(value)}{hint}"
     elif isinstance(value, dict):
         yield from _map_flaws(value, schema, path)
     elif isinstance(value, list):
         yield from _out_of_range(len(value), schema, "Items", f"the number of items in {path}")
         for place, item in enumerate(value[: schema.get("maxItems")]):
-            yield from flaws(item, schema["items"], f"{path}[{place}]")
+            yield from schema_errors(item, schema["items"], f"{path}[{place}]")
     elif isinstance(value, str):
         yield from _text_flaws(value, schema, path)
     elif isinstance(value, int):
@@ -127,17 +127,17 @@ def _map_flaws(value: Mapping[Any, Any], schema: Schema, path: str) -> Iterator[
     yield from _out_of_range(len(value), schema, "Properties", f"the number of keys in {path}")
     for key, item in value.items():
         if inner := fields.get(key) or schema.get("additionalProperties"):
-            yield from flaws(item, inner, f"{path}.{key}")
+            yield from schema_errors(item, inner, f"{path}.{key}")
 
 
 def _text_flaws(value: str, schema: Schema, path: str) -> Iterator[str]:
     if value not in schema.get("enum", [value]):
         valid = list(filter(None, schema["enum"]))
         hint = values.suggestion(value, valid)
-        yield f"{path} is {values.shown(value)}; valid: {', '.join(valid)}{hint}"
+        yield f"{path} is {values.describe(value)}; valid: {', '.join(valid)}{hint}"
     # Unlike Go's, Python's $ also matches before a last line break.
     elif "pattern" in schema and not re.search(re.sub(r"\$$", r"\\Z", schema["pattern"]), value):
-        yield f"{path} is {values.shown(value)}, which does not match {schema['pattern']}"
+        yield f"{path} is {values.describe(value)}, which does not match {schema['pattern']}"
     else:
         yield from _out_of_range(len(value), schema, "Length", f"the length of {path}")
 

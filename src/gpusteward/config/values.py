@@ -79,7 +79,7 @@ def fields(
         raise ConfigError(flaws[0])
     for key in required:
         if key not in given:
-            raise ConfigError(f"{within(path, key)} is missing")
+            raise ConfigError(f"{child_path(path, key)} is missing")
     return given
 
 
@@ -87,7 +87,7 @@ def unknown_fields(given: Iterable[str], known: Collection[str], path: str) -> l
     flaws = []
     for key in [each for each in given if each not in known][:10]:
         hint = suggestion(key, known) or f"; valid: {', '.join(known)}"
-        flaws.append(f"unknown field {within(path, key)}{hint}")
+        flaws.append(f"unknown field {child_path(path, key)}{hint}")
     return flaws
 
 
@@ -99,28 +99,28 @@ def check_distinct(values: Iterable[Hashable], path: str) -> None:
         seen.add(each)
 
 
-def within(path: str, key: str) -> str:
+def child_path(path: str, key: str) -> str:
     return f"{path}.{key[:80]}" if path else key[:80]
 
 
 def invalid(path: str, given: Any, valid: str, spellings: Collection[str] = ()) -> ConfigError:
     hint = suggestion(_text(given), spellings)
-    return ConfigError(f"{path} must be {valid}, but is {shown(given)}{hint}")
+    return ConfigError(f"{path} must be {valid}, but is {describe(given)}{hint}")
 
 
-def shown(given: Any) -> str:
+def describe(given: Any) -> str:
     if isinstance(given, list | dict):
         return f"a {'list' if isinstance(given, list) else 'map'} of {len(given)}"
     return "empty" if given is None else repr(given)[:80]
 
 
 def suggestion(given: str, valid: Collection[str]) -> str:
-    close = nearest(given[:80], tuple(valid))
+    close = close_matches(given[:80], tuple(valid))
     return f"; did you mean {close[0]}?" if close else ""
 
 
 @functools.lru_cache(maxsize=64)  # many nodes may carry the same mistaken label
-def nearest(given: str, valid: tuple[str, ...]) -> tuple[str, ...]:
+def close_matches(given: str, valid: tuple[str, ...]) -> tuple[str, ...]:
     spellings = {each.lower(): each for each in valid}
     return tuple(spellings[each] for each in difflib.get_close_matches(given.lower(), spellings))
 

@@ -14,7 +14,7 @@ from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
 from gpusteward.api.meta import clip
 from gpusteward.api.policy import PolicySpec
 from gpusteward.config import values
-from gpusteward.config.errors import Flaw
+from gpusteward.config.errors import InvalidConfig
 from gpusteward.config.formats import MIG, PARTITIONS, SHARING, VGPU, Format, Source, Sources
 from gpusteward.vendors.amd import configs
 from gpusteward.vendors.nvidia.configs import mig_parted
@@ -33,17 +33,17 @@ class _Choice:
     def find(self) -> Any:
         """Return the config, a Flaw, or None if the source has no such name."""
         if self.source and self.source.problem:
-            return Flaw(self.source.problem)
+            return InvalidConfig(self.source.problem)
         return self.source.find(self.name) if self.source else None
 
-    def unknown(self, also: Collection[str] = ()) -> Flaw:
+    def unknown(self, also: Collection[str] = ()) -> InvalidConfig:
         setting = f"the policy's {self.format.setting}"
         asker = self.format.label if self.labelled else f"{setting}.default"
         if self.source:
             kind, valid = f"config in {self.source.title}", [*self.source.configs, *also]
         else:
             kind, valid = f"config, as {setting}.name names no ConfigMap", [*also]
-        return Flaw(unknown(asker, self.name, kind, valid))
+        return InvalidConfig(unknown(asker, self.name, kind, valid))
 
 
 def with_configs(
@@ -77,7 +77,7 @@ def with_configs(
 
 def unknown(source: str, value: str, kind: str, valid: Collection[str]) -> str:
     """Long lists are cut, so the likeliest come first."""
-    close = values.nearest(value, tuple(valid))
+    close = values.close_matches(value, tuple(valid))
     choices = ", ".join([*close, *sorted(set(valid) - set(close))]) or "none exists yet"
     return f"{source} is {value}, and there is no such {kind}; valid: {choices}"
 
@@ -88,7 +88,7 @@ def _vgpu(choice: _Choice) -> VgpuRequest:
     named = _Choice(VGPU, choice.name or "default", choice.labelled, choice.source)
     found = named.find()
     found = named.unknown() if found is None else found
-    if isinstance(found, Flaw):
+    if isinstance(found, InvalidConfig):
         return VgpuRequest(choice.name, problem=clip(found.message), labelled=choice.labelled)
     return VgpuRequest(named.name, found, labelled=choice.labelled)
 
@@ -101,7 +101,7 @@ def _mig(choice: _Choice) -> MigRequest:
         return MigRequest(choice.name.lower(), choice.labelled)  # only the hardware can tell
     if found is None:
         found = choice.unknown(["all-disabled", "all-enabled", "all-balanced", "all-<profile>"])
-    if isinstance(found, Flaw):
+    if isinstance(found, InvalidConfig):
         return MigRequest(choice.name, choice.labelled, clip(found.message))
     return MigRequest(choice.name, choice.labelled, rules=found)
 
@@ -131,6 +131,6 @@ def _sharing(choice: _Choice) -> tuple[SharingRequest, Flags]:
     if not choice.name:
         return SharingRequest(), Flags()
     found = choice.find() or choice.unknown()
-    if isinstance(found, Flaw):
+    if isinstance(found, InvalidConfig):
         return SharingRequest(choice.name, choice.labelled, clip(found.message)), Flags()
     return SharingRequest(choice.name, choice.labelled, resources=found.resources), found.settings

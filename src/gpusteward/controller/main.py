@@ -54,7 +54,7 @@ async def _serve(options: argparse.Namespace) -> None:
                 manager = None
 
         metrics = Metrics(election.leading, lambda: manager.view() if manager else None)
-        api.on_answer = lease_api.on_answer = metrics.count_request
+        api.on_response = lease_api.on_response = metrics.count_request
         async with service.probes(
             options.health_address,
             alive=lambda: True,

@@ -10,7 +10,7 @@ from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import Rule
 from gpusteward.api.schema import Schema, structural
 from gpusteward.config.errors import ConfigError
-from gpusteward.config.validate import flaws, respell
+from gpusteward.config.validate import normalize, schema_errors
 from gpusteward.convert.report import CARRIED, Sheet, unsupported
 
 
@@ -39,8 +39,8 @@ class Draft:
             return
         schema = functools.reduce(_inner, target.split(".", _depth(target)), _schema())
         given = _without_nulls(source.value if value is None else value)
-        value = respell(given, schema, "", [], quote_flags=True)
-        if found := flaws(value, schema, source.where):
+        value = normalize(given, schema, "", [], quote_flags=True)
+        if found := schema_errors(value, schema, source.where):
             raise ConfigError(found[0])
         if self.settings.setdefault(target, value) == value:
             self._origins.setdefault(target, f"{source.where} of {source.title}")

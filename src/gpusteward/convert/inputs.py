@@ -77,7 +77,7 @@ class Inputs:
     def add(self, content: bytes, file: str) -> None:
         """Raises ConfigError."""
         content = _NO_VALUES.sub(rb"\1: {}", content)
-        listed = (objects.unlisted(each) for each in parse(content, objects.LARGEST))
+        listed = (objects.list_items(each) for each in parse(content, objects.MAX_FILE_BYTES))
         documents = [each for group in listed for each in group]
         if not documents:
             raise ConfigError(f"it holds nothing; give {_KNOWN}")
@@ -88,13 +88,13 @@ class Inputs:
                     "these are values of the device plugin's chart: give its ConfigMap"
                 )
             if _is_values(each):
-                self.values[file] = objects.merged(self.values.get(file, {}), each)
+                self.values[file] = objects.merge_values(self.values.get(file, {}), each)
             elif format := formats.format_of(each):
                 bare.setdefault(format, []).append(each)
             elif objects.is_bare(each):
                 raise ConfigError(f"document {place} is none of these: {_KNOWN}")
             else:
-                self._add_object(Object(*objects.identify(each, f"object {place}"), each))
+                self._add_object(Object(*objects.kind_and_name(each, f"object {place}"), each))
         for format, found in bare.items():
             stem = "config" if file == "standard input" else PurePath(file).stem.replace(" ", "-")
             text = "\n".join(json.dumps(each, indent=2) for each in found) + "\n"

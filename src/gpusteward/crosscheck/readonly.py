@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, Stat
 from gpusteward.host.native import Request, Result, Task, View
-from gpusteward.snapshot.record import HARMLESS
-from gpusteward.snapshot.tree import ReadOnlyHost
+from gpusteward.snapshot.record import READ_ONLY_COMMANDS
+from gpusteward.snapshot.tree_host import ReadOnlyHost
 
 
 class LiveReadOnlyHost(ReadOnlyHost):
@@ -37,6 +37,6 @@ class LiveReadOnlyHost(ReadOnlyHost):
     async def execute(
         self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
     ) -> str:
-        if list(argv[:2]) not in HARMLESS:
+        if list(argv[:2]) not in READ_ONLY_COMMANDS:
             raise HostError(f"a cross-check does not run {argv[0]}")
         return await self._live.execute(argv, root=root, env=env, deadline=deadline)

@@ -15,8 +15,8 @@ import httpx2
 import msgspec
 
 from gpusteward.api.meta import Model
-from gpusteward.kube.config import AccessError, Target
-from gpusteward.kube.transport import Link
+from gpusteward.kube.config import AccessError, ConnectionFlags
+from gpusteward.kube.transport import Transport
 
 FIELD_MANAGER = "gpusteward"
 
@@ -73,16 +73,20 @@ class WatchEvent(Model, frozen=True):
 
 
 class Api:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         self.may_write: Callable[[], bool] = lambda: True
-        self.on_answer: Callable[[str, int], None] = lambda method, code: None  # 0: none came
+        self.on_response: Callable[[str, int], None] = lambda method, code: None  # 0: none came
 
     @classmethod
-    def connect(cls, target: Target | Path | None = None) -> Self:
+    def connect(cls, target: ConnectionFlags | Path | None = None) -> Self:
         """Take kubectl's flags, or just a kubeconfig. Raises ApiError. No request is made yet."""
         try:
-            return cls(Link(target if isinstance(target, Target) else Target(target)))
+            return cls(
+                Transport(
+                    target if isinstance(target, ConnectionFlags) else ConnectionFlags(target)
+                )
+            )
         except AccessError as error:
             raise ApiError(0, str(error)) from error
 
@@ -90,7 +94,7 @@ class Api:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.link.close()
+        await self.transport.close()
 
     async def get(self, path: str, params: Mapping[str, str] | None = None) -> bytes:
         return await self.send("GET", path, params=params)
@@ -108,10 +112,10 @@ class Api:
         content_type: str = JSON,
         params: Mapping[str, str] | None = None,
         *,
-        patient: bool = True,
+        retry_throttled: bool = True,
         accept: str = JSON,
     ) -> bytes:
-        """Make one request. If `patient`, try again while the server asks us to slow down."""
+        """Make one request. If `retry_throttled`, try again while the server asks us to slow down."""
         query = dict(params or {})
         if method in ("POST", "PUT", "PATCH"):
             query.setdefault("fieldManager", FIELD_MANAGER)
@@ -122,16 +126,18 @@ class Api:
             if method != "GET" and not self.may_write():
                 raise ApiError(0, "the leader lease has run out")
             with self._translating(method):
-                request = self.link.request(method, path, headers, params=query, content=content)
+                request = self.transport.request(
+                    method, path, headers, params=query, content=content
+                )
                 async with request as response:
                     await response.aread()
-            self.on_answer(method, response.status_code)
+            self.on_response(method, response.status_code)
             if response.is_success:
                 return response.content
             error = _refusal(response)
             tries += 1
             throttled = error.code == HTTPStatus.TOO_MANY_REQUESTS
-            if not (throttled and patient) or tries == _THROTTLED_TRIES:
+            if not (throttled and retry_throttled) or tries == _THROTTLED_TRIES:
                 raise error
             await asyncio.sleep(error.retry_after)
 
@@ -148,16 +154,16 @@ class Api:
 
     @contextlib.asynccontextmanager
     async def watch(
-        self, path: str, params: Mapping[str, str], silence: float
+        self, path: str, params: Mapping[str, str], idle_timeout: float
     ) -> AsyncIterator[AsyncIterator[WatchEvent]]:
-        """Stream events. A connection that says nothing for `silence` seconds is given up."""
+        """Stream events. A connection that says nothing for `idle_timeout` seconds is given up."""
         query = {**params, "watch": "true", "allowWatchBookmarks": "true"}
-        timeout = httpx2.Timeout(5, read=silence)
+        timeout = httpx2.Timeout(5, read=idle_timeout)
         with self._translating("WATCH"):
-            async with self.link.request(
+            async with self.transport.request(
                 "GET", path, {}, params=query, timeout=timeout
             ) as response:
-                self.on_answer("WATCH", response.status_code)
+                self.on_response("WATCH", response.status_code)
                 if not response.is_success:
                     await response.aread()
                     raise _refusal(response)
@@ -168,12 +174,12 @@ class Api:
         try:
             yield
         except AccessError as error:
-            self.on_answer(method, 0)
+            self.on_response(method, 0)
             raise ApiError(0, str(error)) from error
         except (httpx2.HTTPError, OSError) as error:
-            self.on_answer(method, 0)
+            self.on_response(method, 0)
             cause = str(error) or type(error).__name__
-            raise ApiError(0, f"no answer from {self.link.server}: {cause}") from error
+            raise ApiError(0, f"no answer from {self.transport.server}: {cause}") from error
 
 
 async def _events(response: httpx2.Response) -> AsyncIterator[WatchEvent]:

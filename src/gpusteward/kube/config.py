@@ -111,7 +111,7 @@ class Kubeconfig:
 
 
 @dataclass(frozen=True)
-class Target:
+class ConnectionFlags:
     """What kubectl's connection flags say. Whatever is empty comes from the kubeconfig."""
 
     kubeconfig: Path | None = None
@@ -137,7 +137,7 @@ def load(explicit: Path | None) -> Kubeconfig:
     return merged
 
 
-def resolve(target: Target) -> tuple[Cluster, User]:
+def resolve(target: ConnectionFlags) -> tuple[Cluster, User]:
     """Raises AccessError."""
     config = load(target.kubeconfig)
     name = target.context or config.current_context
@@ -217,7 +217,7 @@ def _named(kind: str, name: str, entries: Mapping[str, T]) -> T:
     )
 
 
-def _why_no_server(target: Target, config: Kubeconfig, cluster: str) -> str:
+def _why_no_server(target: ConnectionFlags, config: Kubeconfig, cluster: str) -> str:
     if cluster:
         return f"the kubeconfig's cluster {cluster} has no server; add one, or give --server"
     if config.contexts:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # The server sends a bookmark each minute, so a longer silence is a dead connection.
-SILENCE = 75.0
+WATCH_IDLE_TIMEOUT = 75.0
 # 504 answers a version from the future, which happens after etcd is restored from a backup.
 _START_OVER = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 
@@ -58,7 +58,7 @@ class Informer(Generic[T]):
         decode: Callable[[msgspec.Raw], T],
         on_change: Callable[[str, T | None, T | None], None],
         selectors: Mapping[str, str] | None = None,
-        silence: float = SILENCE,
+        idle_timeout: float = WATCH_IDLE_TIMEOUT,
     ) -> None:
         self.items: dict[str, T] = {}
         self.synced = asyncio.Event()
@@ -68,7 +68,7 @@ class Informer(Generic[T]):
         self._decode = decode
         self._on_change = on_change
         self._selectors = dict(selectors or {})
-        self._silence = silence
+        self._silence = idle_timeout
         self._version = ""
         self._failures = 0
 

@@ -13,7 +13,7 @@ async def evict(api: Api, key: str, uid: str) -> None:
         "deleteOptions": {"preconditions": {"uid": uid}},
     }
     # A PodDisruptionBudget answers with "too many requests", which waiting here would not change.
-    await api.send("POST", POD.path(name, namespace, "eviction"), eviction, patient=False)
+    await api.send("POST", POD.path(name, namespace, "eviction"), eviction, retry_throttled=False)
 
 
 async def delete_pod(api: Api, key: str, uid: str, *, at_once: bool = False) -> None:

@@ -12,12 +12,19 @@ from typing import Any
 
 import httpx2
 
-from gpusteward.kube.config import AccessError, Cluster, Target, User, authority_of, resolve
+from gpusteward.kube.config import (
+    AccessError,
+    Cluster,
+    ConnectionFlags,
+    User,
+    authority_of,
+    resolve,
+)
 from gpusteward.kube.credentials import Credential, Credentials
 
 
-class Link:
-    def __init__(self, target: Target) -> None:
+class Transport:
+    def __init__(self, target: ConnectionFlags) -> None:
         """Raises AccessError. No request is made yet, and no plugin is run."""
         self._cluster, user = resolve(target)
         self.server = _server(self._cluster, user)

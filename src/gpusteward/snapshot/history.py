@@ -48,7 +48,7 @@ class History(Model, frozen=True, omit_defaults=False):
     gaps: tuple[str, ...] = ()
 
 
-def history(snapshot: Snapshot) -> History:
+def read_history(snapshot: Snapshot) -> History:
     memory = _Memory()
     with contextlib.suppress(msgspec.ValidationError):  # the hardware is worth seeing without it
         memory = msgspec.convert(snapshot.agent or {}, _State).memory

@@ -15,11 +15,11 @@ from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeout
 from gpusteward.host.threads import detached
 from gpusteward.snapshot import task_recorder
 from gpusteward.snapshot.format import Entry, Process, Program, error_name, named_error
-from gpusteward.snapshot.tree import TYPES, TreeHost
+from gpusteward.snapshot.tree_host import TYPES, TreeHost
 
 # Seconds for one file. Once a few have blocked, a hung driver is the likely cause of the next.
 PATIENCE, HASTE, _FEW = 5.0, 0.25, 3
-HARMLESS = (["modprobe", "--show-depends"], ["modinfo", "-F"])
+READ_ONLY_COMMANDS = (["modprobe", "--show-depends"], ["modinfo", "-F"])
 # Elsewhere a listing tells what else the machine is used for, so only the names asked for are kept.
 _LISTED_WHOLE = ("/sys/", "/proc/driver/", "/dev/dri")
 _OF_A_PROCESS = re.compile(r"/proc/(\d+|self)(/(?!mountinfo$)|$)")
@@ -93,7 +93,7 @@ class RecordingHost(TreeHost):
     async def execute(
         self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
     ) -> str:
-        if list(argv[:2]) not in HARMLESS:
+        if list(argv[:2]) not in READ_ONLY_COMMANDS:
             raise HostError(f"a snapshot does not run {argv[0]}")
         program = Program(list(argv), root)
         try:

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from gpusteward.host.base import NO_ENV, Env, HostError
 from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
-from gpusteward.snapshot import calls
+from gpusteward.snapshot import native_calls
 from gpusteward.snapshot.format import Entry, Process, Snapshot, named_error, unpack
-from gpusteward.snapshot.tree import TreeHost
+from gpusteward.snapshot.tree_host import TreeHost
 from gpusteward.vendors.types import HostContext
 
 
@@ -86,11 +86,11 @@ def play(process: Process, task: Task[Request, Result], request: Request) -> Res
     if process.end != "finished":
         raise (TaskTimeoutError if process.end == "hung" else TaskError)(process.message)
     try:
-        with calls.Player(process.calls) as native:
+        with native_calls.Player(process.calls) as native:
             return task(native, request)
     except Exception as error:  # which would have ended a real child process
         raise TaskError(f"{type(error).__name__}: {error}") from error
 
 
-def site_of(snapshot: Snapshot) -> HostContext:
+def replay_context(snapshot: Snapshot) -> HostContext:
     return HostContext(ReplayHost(snapshot), snapshot.driver_root)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpusteward.agent.standalone import examine
 from gpusteward.api.meta import timestamp
-from gpusteward.snapshot import redact, users
+from gpusteward.snapshot import processes, redact
 from gpusteward.snapshot.extra_files import sweep
 from gpusteward.snapshot.format import Entry, Snapshot, pack
 from gpusteward.snapshot.mask import masked
@@ -20,7 +20,7 @@ from gpusteward.snapshot.record import RecordingHost
 from gpusteward.vendors.types import HostContext
 
 
-async def take(
+async def take_snapshot(
     context: HostContext, state_file: Path | None = None, cross_check: dict[str, Any] | None = None
 ) -> Snapshot:
     """`state_file` is the agent's, as this process sees it. `cross_check` is masked too."""
@@ -54,7 +54,7 @@ async def take(
         await examine(HostContext(host, context.driver_root), probe=False)
     with part("the processes on the GPUs"):
         nodes = [each for each in list(host.entries.values()) if each and each.type == "char"]
-        snapshot.files = users.entries(host, {each.device for each in nodes})
+        snapshot.files = processes.entries(host, {each.device for each in nodes})
     snapshot.files = dict(sorted((snapshot.files | _files(host, context.driver_root)).items()))
     with part("the kernel's log"):
         described = (path for path in snapshot.files if path.endswith("/revision"))

@@ -9,8 +9,8 @@ from typing import Any, get_type_hints
 import msgspec
 
 from gpusteward.host.native import Native
-from gpusteward.snapshot.calls import Function, Recorder
 from gpusteward.snapshot.format import Call
+from gpusteward.snapshot.native_calls import Function, Recorder
 
 CHILD_IMPORTS = ("pynvml", "gpusteward.vendors.registry")
 

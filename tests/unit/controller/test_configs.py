@@ -15,7 +15,7 @@ from gpusteward.api.partition import Group, Partition
 from gpusteward.api.policy import Extras, Healing, PolicySpec
 from gpusteward.api.schema import structural
 from gpusteward.config import formats
-from gpusteward.config.validate import flaws
+from gpusteward.config.validate import schema_errors
 from gpusteward.controller.partition_events import PartitionTeller
 from gpusteward.controller.publish import publication
 from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
@@ -38,7 +38,7 @@ def request(labels, policy=NAMING, maps=EXAMPLES):
     catalog = Catalog(policy, {"p": ()}, formats.sources(policy, maps.get))
     spec = resolve(NodeRecord("n", labels=labels), None, catalog)
     stored = json.loads(msgspec.json.encode(spec))
-    assert flaws(stored, structural(NodeSpec, defaults=False), "spec") == []
+    assert schema_errors(stored, structural(NodeSpec, defaults=False), "spec") == []
     assert msgspec.convert(stored, NodeSpec) == spec  # or it would be written again and again
     return spec
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from gpusteward.kube.config import AccessError, Cluster, Exec, Target, User, resolve
+from gpusteward.kube.config import AccessError, Cluster, ConnectionFlags, Exec, User, resolve
 from gpusteward.kube.credentials import Credentials
 from gpusteward.kube.transport import proxy_for
 
@@ -38,35 +38,38 @@ def files(tmp_path, monkeypatch):
 
 
 def test_files_are_merged_and_the_first_to_say_a_thing_wins(files, tmp_path):
-    cluster, user = resolve(Target())
+    cluster, user = resolve(ConnectionFlags())
     assert cluster.server == "https://two.example"
     assert user.token_file == str(tmp_path / "sub/secrets/token")
-    assert resolve(Target(context="dev")) == (Cluster("https://one.example"), User("first"))
-    assert resolve(Target(files[3]))[1].token == "shadowed"
+    assert resolve(ConnectionFlags(context="dev")) == (
+        Cluster("https://one.example"),
+        User("first"),
+    )
+    assert resolve(ConnectionFlags(files[3]))[1].token == "shadowed"
 
 
 def test_flags_win_over_the_files(files):
-    cluster, user = resolve(Target(cluster_name="dev", user=User("given", as_user="ops")))
+    cluster, user = resolve(ConnectionFlags(cluster_name="dev", user=User("given", as_user="ops")))
     assert (cluster.server, user) == ("https://one.example", User("given", as_user="ops"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("spell", [yaml.safe_dump, lambda each: json.dumps(each, indent="\t")])
 def test_a_kubeconfig_opens_however_it_was_saved(files, encoding, spell):
-    clean = resolve(Target(files[3]))
+    clean = resolve(ConnectionFlags(files[3]))
     text = spell(yaml.safe_load(files[3].read_text()))
     files[3].write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert resolve(Target(files[3])) == clean
+    assert resolve(ConnectionFlags(files[3])) == clean
 
 
 def test_a_mistake_is_named_and_no_secret_is_quoted(files):
     with pytest.raises(AccessError, match="no context prd; did you mean prod"):
-        resolve(Target(context="prd"))
+        resolve(ConnectionFlags(context="prd"))
     with pytest.raises(AccessError, match="use-context NAME`, with one of: dev"):
-        resolve(Target(files[1]))
+        resolve(ConnectionFlags(files[1]))
     files[1].write_text('users: [{user: {token: "hunter2}}]')
     with pytest.raises(AccessError, match="line 1") as raised:
-        resolve(Target())
+        resolve(ConnectionFlags())
     assert "hunter2" not in str(raised.value)
 
 

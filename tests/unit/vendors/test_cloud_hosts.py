@@ -4,8 +4,8 @@ import pytest
 
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host.base import HostError
-from gpusteward.snapshot.replay import site_of
-from gpusteward.snapshot.take import take
+from gpusteward.snapshot.replay import replay_context
+from gpusteward.snapshot.take import take_snapshot
 from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.layouts import LAYOUTS, MULTIARCH
@@ -39,9 +39,9 @@ async def test_the_driver_is_found_with_no_setting_and_is_never_in_the_way(rig, 
 @pytest.mark.parametrize("host", LAYOUTS)
 async def test_a_snapshot_finds_the_same_driver(rig, host):
     node = rig(f"t4,host={host}")
-    assert userspace.find_driver(site_of(await take(node.context))) == userspace.find_driver(
-        node.context
-    )
+    assert userspace.find_driver(
+        replay_context(await take_snapshot(node.context))
+    ) == userspace.find_driver(node.context)
 
 
 async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(rig):
@@ -82,7 +82,7 @@ async def test_a_library_with_no_kernel_module_is_not_the_hosts_driver(rig, vers
     node = rig("t4,driver=container")
     node.machine.override(f"{MULTIARCH}/libnvidia-ml.so.{version}", b"")
     node.machine.override(f"{MULTIARCH}/{userspace.NVML}", Link(f"libnvidia-ml.so.{version}"))
-    for context in (node.context, site_of(await take(node.context))):
+    for context in (node.context, replay_context(await take_snapshot(node.context))):
         before = node.vendor.installation(context)
         assert (before.on_host, before.mode) == (False, None)
     node.machine.start_driver("compute", version="570.1")

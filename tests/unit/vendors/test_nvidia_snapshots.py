@@ -1,11 +1,13 @@
 """A snapshot of NVIDIA's GPUs replays as they were seen."""
 
-from gpusteward.snapshot.replay import site_of
-from gpusteward.snapshot.take import take
+from gpusteward.snapshot.replay import replay_context
+from gpusteward.snapshot.take import take_snapshot
 
 
 async def replayed(node):
-    return await node.vendor.discover(site_of(await take(node.context)), node.functions())
+    return await node.vendor.discover(
+        replay_context(await take_snapshot(node.context)), node.functions()
+    )
 
 
 async def test_a_gb10_keeps_the_hosts_memory(rig):

@@ -24,7 +24,7 @@ from gpusteward.cli.plan.preview import plan_warnings, scope_notes
 from gpusteward.cli.render.gpus import gpu_details, gpu_table
 from gpusteward.cli.render.progress import ProgressDisplay
 from gpusteward.config.errors import ConfigError
-from gpusteward.snapshot.replay import site_of
+from gpusteward.snapshot.replay import replay_context
 from gpusteward.vendors.types import HostContext
 
 
@@ -64,7 +64,7 @@ def apply(
     except ConfigError as error:
         output.abort(str(error))
     if snapshot:
-        context = site_of(host.open_snapshot(snapshot, root, driver_root))
+        context = replay_context(host.open_snapshot(snapshot, root, driver_root))
     else:
         context = host.open_host(root, driver_root)
 

@@ -25,7 +25,7 @@ from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, ClusterView, Progress
 from gpusteward.config import formats
 from gpusteward.controller.resolve import Role, role
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.vendors.reasons import DRAINED
 
 _PODS = "kubectl --namespace {namespace} describe pods"
@@ -88,7 +88,7 @@ class Explanation(Model, frozen=True, omit_defaults=False):
 
 @connects
 def explain(
-    cluster: Target,
+    cluster: ConnectionFlags,
     node: Annotated[str, typer.Argument(help="The node's name.")],
     format: FormatOption = Format.table,
 ) -> None:

@@ -12,7 +12,7 @@ from gpusteward.cli import output
 from gpusteward.cli.cluster import connected, decode_gpu_node, listed
 from gpusteward.cli.output import Format, FormatOption
 from gpusteward.cli.target import connects
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import GPU_NODE
 
 # By whether the device is mediated: the list, and the field that selects.
@@ -25,7 +25,7 @@ Stanza = dict[str, list[dict[str, Any]]]
 
 
 @connects
-def kubevirt_config(cluster: Target, format: FormatOption = Format.yaml) -> None:
+def kubevirt_config(cluster: ConnectionFlags, format: FormatOption = Format.yaml) -> None:
     """Print permittedHostDevices as a patch for the KubeVirt CR. Exits with 1 if it is empty."""
     stanza = permitted(connected(cluster, lambda api: listed(api, GPU_NODE, decode_gpu_node)))
     if not stanza:

@@ -19,7 +19,7 @@ from gpusteward.cli.render.progress import ProgressDisplay
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import ClusterView
 from gpusteward.kube.api import Api, ApiError
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import NODE
 
 Outcomes = dict[str, list[GpuResult]]  # by node
@@ -34,7 +34,7 @@ _GPU_OPTION = typer.Option(
 
 @connects
 def drain(
-    cluster: Target,
+    cluster: ConnectionFlags,
     node: _Node,
     gpus: Annotated[list[str], _GPU_OPTION],
     wait: Annotated[bool, typer.Option(help="Follow the GPUs until no pod holds them.")] = True,
@@ -49,7 +49,7 @@ def drain(
 
 @connects
 def release(
-    cluster: Target,
+    cluster: ConnectionFlags,
     node: Annotated[str | None, typer.Argument(help="The node's name.")] = None,
     gpus: Annotated[list[str] | None, _GPU_OPTION] = None,
     every: Annotated[
@@ -96,7 +96,7 @@ def release(
 
 @connects
 def revalidate(
-    cluster: Target,
+    cluster: ConnectionFlags,
     node: _Node,
     wait: Annotated[bool, typer.Option(help="Follow the GPUs until they have a verdict.")] = True,
     timeout: options.Timeout = "15m",
@@ -122,7 +122,7 @@ def _give_one(
     node: str,
     wait: bool,
     timeout: str,
-    cluster: Target,
+    cluster: ConnectionFlags,
     format: Format,
 ) -> None:
     outcomes = _give(lambda view, _: make(view), [node], None, wait, timeout, cluster, format)
@@ -137,7 +137,7 @@ def _give(
     selector: str | None,
     wait: bool,
     timeout: str,
-    cluster: Target,
+    cluster: ConnectionFlags,
     format: Format,
     *,
     many: bool = False,

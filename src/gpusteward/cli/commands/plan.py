@@ -20,12 +20,12 @@ from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_POLICY, ClusterView
 from gpusteward.config.errors import ConfigError
 from gpusteward.kube.api import Api
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 
 
 @connects
 def plan(
-    cluster: Target,
+    cluster: ConnectionFlags,
     nodes: Annotated[list[str] | None, typer.Argument(help="Default: every GPU node.")] = None,
     selector: options.Selector = None,
     mode: options.ModeOption = None,

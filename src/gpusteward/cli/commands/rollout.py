@@ -19,12 +19,12 @@ from gpusteward.cli.render.rollout import render, rollout_status
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_POLICY, ClusterView
 from gpusteward.kube.api import Api, ApiError
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import GPU_POLICY
 
 
 @connects
-def status(cluster: Target, format: FormatOption = Format.table) -> None:
+def status(cluster: ConnectionFlags, format: FormatOption = Format.table) -> None:
     """Show what is on trial, waiting or halted. Exits with 1 if something is halted."""
     answer = rollout_status(connected(cluster, _read_view))
     output.show(answer, render(answer), format)
@@ -34,7 +34,7 @@ def status(cluster: Target, format: FormatOption = Format.table) -> None:
 
 @connects
 def resume(
-    cluster: Target,
+    cluster: ConnectionFlags,
     ids: Annotated[
         list[str] | None, typer.Argument(help="As `rollout status` shows. Default: every halt.")
     ] = None,

@@ -16,7 +16,7 @@ from gpusteward.cli.render.progress import ProgressDisplay
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_POLICY, ClusterView, Progress
 from gpusteward.kube.api import MERGE, Api, ApiError
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import NODE
 
 Changes = Mapping[str, str | None]
@@ -30,7 +30,7 @@ class NodeResult(Model, frozen=True, omit_defaults=False):
 
 @connects
 def set_labels(
-    cluster: Target,
+    cluster: ConnectionFlags,
     nodes: Annotated[list[str] | None, typer.Argument(help="The nodes' names.")] = None,
     selector: options.Selector = None,
     mode: options.ModeOption = None,

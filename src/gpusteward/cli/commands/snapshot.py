@@ -12,7 +12,7 @@ import typer
 from gpusteward.api.policy import HostPaths
 from gpusteward.cli import host, output
 from gpusteward.snapshot.format import dumps
-from gpusteward.snapshot.take import take
+from gpusteward.snapshot.take import take_snapshot
 
 _STATE_DIR = Path(HostPaths().state)
 _IN_THE_POD = Path("/host")
@@ -34,7 +34,7 @@ def snapshot(
         output.warn(f"this saves the container; in the agent's pod, add --root {_IN_THE_POD}")
     context = host.open_host(root, driver_root)
     with _destination(file) as destination:
-        taken = asyncio.run(take(context, state_dir / "state.json"))
+        taken = asyncio.run(take_snapshot(context, state_dir / "state.json"))
         destination.write(dumps(taken))
         destination.flush()
     for gap in taken.gaps:

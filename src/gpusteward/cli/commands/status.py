@@ -17,13 +17,13 @@ from gpusteward.cli.view import NO_POLICY
 from gpusteward.cli.watch import watch_nodes
 from gpusteward.controller.records import node_record
 from gpusteward.kube.api import Api, ApiError
-from gpusteward.kube.config import Target
+from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE
 
 
 @connects
 def status(
-    cluster: Target,
+    cluster: ConnectionFlags,
     nodes: Annotated[
         list[str] | None, typer.Argument(help="Show only these nodes, and each of their GPUs.")
     ] = None,

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
 
 from gpusteward.api.partition import Compute, Group, Memory, Partition
-from gpusteward.config import files, values
-from gpusteward.config.errors import ConfigError, Flaw
+from gpusteward.config import values, vendor_files
+from gpusteward.config.errors import ConfigError, InvalidConfig
 from gpusteward.config.values import MAX_INDEX, MAX_RULES, indexes
 
 KEY = "config.json"
@@ -25,20 +25,23 @@ class Profile(NamedTuple):
 
 
 class Profiles(NamedTuple):
-    by_name: dict[str, Profile | Flaw]  # as for AMD, a flaw in one spoils no other
+    by_name: dict[str, Profile | InvalidConfig]  # as for AMD, a flaw in one spoils no other
     services: tuple[str, ...] = ()
 
 
 def load(text: str) -> Profiles:
-    tops = [values.fields(each, "", (), (SECTION, SERVICES)) for each in files.documents(text, KEY)]
-    by_name: dict[str, Profile | Flaw] = {}
-    for name, given in files.named(
+    tops = [
+        values.fields(each, "", (), (SECTION, SERVICES))
+        for each in vendor_files.documents(text, KEY)
+    ]
+    by_name: dict[str, Profile | InvalidConfig] = {}
+    for name, given in vendor_files.named_configs(
         (top[SECTION] for top in tops if SECTION in top), SECTION
     ).items():
         try:
             by_name[name] = _profile(given, f"{SECTION}.{name}")
         except ConfigError as error:
-            by_name[name] = Flaw(str(error))
+            by_name[name] = InvalidConfig(str(error))
     return Profiles(by_name, _services(top[SERVICES] for top in tops if top.get(SERVICES)))
 
 

@@ -7,7 +7,7 @@ from gpusteward.api import names
 from gpusteward.api.configs import SharedResource
 from gpusteward.api.layout import Strategy
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
-from gpusteward.config import files, values
+from gpusteward.config import values, vendor_files
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.values import MAX_INDEX, MAX_RULES, MAX_SELECTED
 from gpusteward.vendors.nvidia.configs import mig_parted, plugin_flags
@@ -25,7 +25,7 @@ class Config(NamedTuple):
 
 def load(text: str, key: str = "") -> Config:
     """`key` is the config's name, which chooses it if the text is a whole ConfigMap."""
-    documents = files.documents(text, key)
+    documents = vendor_files.documents(text, key)
     if len(documents) > 1:
         raise ConfigError(f"it holds {len(documents)} documents; give each a key of its own")
     top = values.fields(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.config import files, values
+from gpusteward.config import values, vendor_files
 from gpusteward.config.values import MAX_RULES, MAX_SELECTED, indexes
 
 KEY = "config.yaml"
@@ -18,11 +18,15 @@ def load(
     rule: Callable[[Selector, dict[str, Any], str], Rule],
 ) -> dict[str, tuple[Rule, ...]]:
     """Return each config's rules, first match first."""
-    tops = [values.fields(each, "", ("version", section)) for each in files.documents(text, KEY)]
+    tops = [
+        values.fields(each, "", ("version", section)) for each in vendor_files.documents(text, KEY)
+    ]
     for top in tops:
         values.choice(top["version"], "version", ["v1"])
     configs = {}
-    for name, entries in files.named((top[section] for top in tops), section).items():
+    for name, entries in vendor_files.named_configs(
+        (top[section] for top in tops), section
+    ).items():
         rules = []
         for given, path in values.items(entries, f"{section}.{name}", 1, MAX_RULES, "entries"):
             entry = values.fields(given, path, ("devices", *required), ("device-filter", *optional))

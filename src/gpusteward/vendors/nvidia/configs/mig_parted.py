@@ -36,7 +36,7 @@ def _rule(selector: Selector, entry: dict[str, Any], path: str) -> Rule:
         valid = "profiles with counts, such as {3g.40gb: 2}, or {} for none"
         raise values.invalid(path, given, valid)
     counts = [
-        (_profile(name, path), values.number(count, values.within(path, name), 0, _MAX_COUNT))
+        (_profile(name, path), values.number(count, values.child_path(path, name), 0, _MAX_COUNT))
         for name, count in given.items()
     ]
     values.check_distinct((name for name, _ in counts), path)

@@ -87,7 +87,7 @@ def built_in(table: Sequence[MigProfile]) -> dict[str, Mig]:
 
 def choices(word: str, valid: Iterable[str]) -> str:
     names = tuple(valid)
-    nearest = values.nearest(word, names)[:1]
+    nearest = values.close_matches(word, names)[:1]
     return "".join(f"did you mean {each}? " for each in nearest) + f"valid: {', '.join(names)}"
 
 

@@ -34,7 +34,7 @@ def documents(text: str, key: str) -> list[Any]:
     return found
 
 
-def named(sections: Iterable[Any], path: str) -> dict[str, Any]:
+def named_configs(sections: Iterable[Any], path: str) -> dict[str, Any]:
     """Join the maps from names to configs that a file's documents have at `path`."""
     configs: dict[str, Any] = {}
     for section in sections:
@@ -42,7 +42,7 @@ def named(sections: Iterable[Any], path: str) -> dict[str, Any]:
             raise values.invalid(path, section, "a map from names to configs")
         for name, config in section.items():
             if name in configs:
-                raise ConfigError(f"{values.within(path, name)} is given twice")
+                raise ConfigError(f"{values.child_path(path, name)} is given twice")
             if not 0 < len(name) <= names.MAX_CONFIG_NAME:
                 valid = f"1 to {names.MAX_CONFIG_NAME} characters long"
                 raise values.invalid(f"a name in {path}", name, valid)
