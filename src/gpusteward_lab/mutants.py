@@ -25,7 +25,7 @@ MUTANTS = {
     ],
     "success": [
         Edit(
-            "controller/publish.py",
+            "controller/node_status.py",
             "if report.observed_generation != gpu_node.metadata.generation:",
             "if False:",
         )
@@ -39,16 +39,16 @@ MUTANTS = {
     ],
     "budget": [Edit("controller/budget.py", "self._size - len(self._placed)", "len(self._queue)")],
     "canary": [
-        Edit("controller/rollout/decision.py", "staged = bool(changes) and", "staged = False and")
+        Edit("controller/rollout/holdback.py", "staged = bool(changes) and", "staged = False and")
     ],
     "evidence": [
         Edit("agent/status/offering.py", "_cause(gpu, proof.finding.reason) in DEAD", "True")
     ],
     "jobs": [
-        Edit("controller/pods.py", "if can_work and pod.job and", "if False and"),
-        Edit("controller/pods.py", "if can_work and pod.local_data and", "if False and"),
+        Edit("controller/gpu_pods.py", "if can_work and pod.job and", "if False and"),
+        Edit("controller/gpu_pods.py", "if can_work and pod.local_data and", "if False and"),
     ],
-    "early-counts": [Edit("controller/nodes.py", "if early:", "if False:")],
+    "early-counts": [Edit("controller/node.py", "if early:", "if False:")],
     "brief-taint": [
         Edit("controller/taints.py", "] * changing", "] * 0"),
         Edit(

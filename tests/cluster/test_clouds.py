@@ -116,7 +116,7 @@ def test_the_controller_the_agent_and_every_operand_are_admitted(cluster, chart,
     workloads = [
         chart["Deployment", "gpusteward-controller"],
         renderer.agent(settings, "info"),
-        *(renderer.operand(use, gate) for use in operands.enabled(policy).values()),
+        *(renderer.operand(use, gate) for use in operands.enabled_operands(policy).values()),
     ]
     eventually(lambda: "insufficient quota to match" in refusal(cluster, pod_of(workloads[0])))
     add_quota("gpusteward-critical-pods")

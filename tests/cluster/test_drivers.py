@@ -16,7 +16,7 @@ from gpusteward.api.node import GPUNode
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.manager import Manager
 from gpusteward.controller.operands.agent import AgentSettings, Gate
-from gpusteward.controller.operands.render import Renderer, enabled
+from gpusteward.controller.operands.render import Renderer, enabled_operands
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, EVENT, GPU_NODE, GPU_POLICY, NODE, POD
@@ -459,7 +459,9 @@ async def test_a_settled_fleet_is_not_written_to_even_when_discovery_labels_blip
 async def test_the_single_daemon_set_of_an_earlier_release_is_taken_over(world, upgraded_to):
     spec = {"operands": {DRIVER: {"enabled": True, "version": OLD}}}
     policy = msgspec.convert(spec, PolicySpec)
-    earlier = Renderer(policy, {}).operand(enabled(policy)[DRIVER], Gate("unused", "", (), {}))
+    earlier = Renderer(policy, {}).operand(
+        enabled_operands(policy)[DRIVER], Gate("unused", "", (), {})
+    )
     earlier["spec"]["template"]["spec"] |= {"affinity": None, "nodeSelector": {DEPLOY: "true"}}
     await world.admin.send("POST", DAEMON_SET.path(namespace=NAMESPACE), earlier)
     await world.join("a", "b")

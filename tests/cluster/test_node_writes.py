@@ -12,10 +12,10 @@ from gpusteward.api import names
 from gpusteward.api.meta import condition
 from gpusteward.api.node import ResourceStatus
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.disruption import Disruptions
-from gpusteward.controller.nodes import NodeReconciler
-from gpusteward.controller.records import GPUNodeRecord, Report, node_record
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.cache.nodes import GPUNodeRecord, Report, node_record
+from gpusteward.controller.disruption import DisruptionCoordinator
+from gpusteward.controller.node import NodeReconciler
+from gpusteward.controller.node_spec import Catalog
 from gpusteward.kube.api import MERGE, ApiError
 from gpusteward.kube.kinds import GPU_NODE, NODE
 
@@ -35,7 +35,7 @@ class Scene:
     def __init__(self, api):
         self.api = api
         self.name = f"n{secrets.token_hex(4)}"
-        self.reconciler = NodeReconciler(api, Disruptions(api, wake=lambda _: None))
+        self.reconciler = NodeReconciler(api, DisruptionCoordinator(api, wake=lambda _: None))
         self.gpu_node = None
 
     async def read(self):

@@ -16,9 +16,9 @@ from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.operand import BUILD_PREFIX, BUILT_IN
 from gpusteward.api.policy import PolicySpec
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
 from gpusteward.controller.operands.agent import AgentSettings
-from gpusteward.controller.operands.keeper import Operands
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.operands.reconciler import OperandReconciler
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, NODE, POD
 from gpusteward_lab.lab import LabError
@@ -71,7 +71,7 @@ class Rig:
 
     async def start(self):
         await self.stop()
-        self.keeper = Operands(
+        self.keeper = OperandReconciler(
             self.api,
             NAMESPACE,
             AgentSettings("r.example/gpusteward:1"),

@@ -17,7 +17,7 @@ from gpusteward.api.node import GPUNode, GPUStatus, NodeStatus, Verdict
 from gpusteward.cli import maintenance
 from gpusteward.cli.app import build
 from gpusteward.cli.commands.maintenance import annotate
-from gpusteward.controller.records import node_record
+from gpusteward.controller.cache.nodes import node_record
 from gpusteward.kube.api import MERGE
 from gpusteward.kube.kinds import GPU_NODE, NODE
 from tests.support import PROGRAM

@@ -9,7 +9,7 @@ import pytest
 from gpusteward.api.node import GPUNode
 from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.api.profile import GPUProfile
-from gpusteward.controller.records import GPUNodeRecord
+from gpusteward.controller.cache.nodes import GPUNodeRecord
 
 STORED = json.loads(Path(__file__).with_name("objects-v1alpha1.json").read_text())
 MODELS = {model.__name__: model for model in (GPUPolicy, GPUProfile, GPUNode)}

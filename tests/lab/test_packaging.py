@@ -10,7 +10,7 @@ import pytest
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.lab import Lab
 from gpusteward_lab.workloads import VECTORADD, pod
-from tests import builds
+from tests import artifacts
 from tests.admin import Cluster
 from tests.support import gpusteward
 
@@ -21,7 +21,7 @@ MOVED = "/var/lib/snap/kubelet"
 
 @pytest.fixture(scope="module")
 def image(full_nodes, tmp_path_factory):
-    return builds.build_image(tmp_path_factory.mktemp("image"))
+    return artifacts.build_image(tmp_path_factory.mktemp("image"))
 
 
 def test_the_image_adds_little_to_its_base_and_has_no_lab(image):
@@ -82,7 +82,7 @@ def test_the_image_serves_a_kubelet_with_another_root_and_pods_that_name_nvidia(
 
 @pytest.mark.timeout(900)
 def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
-    programs = builds.install_from_git(tmp_path)
+    programs = artifacts.install_from_git(tmp_path)
 
     def run(*args):
         env = {key: each for key, each in os.environ.items() if key != "PYTHONPATH"}
@@ -90,7 +90,7 @@ def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
         return subprocess.run(argv, cwd="/", env=env, capture_output=True, text=True)
 
     assert "gpusteward[lab]" in run("demo").stderr
-    builds.pip_install(programs, "gpusteward[lab]")
+    artifacts.pip_install(programs, "gpusteward[lab]")
     done = run("demo")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("Succeeded") == 3

@@ -11,11 +11,11 @@ import yaml
 
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.operands.agent import AgentSettings, agent_blueprint
-from gpusteward.controller.pods import GpuPod, protection
+from gpusteward.controller.gpu_pods import GpuPod, protection
+from gpusteward.controller.operands.agent import AgentSettings, agent_template
 from gpusteward.kube.api import FIELD_MANAGER
 from gpusteward_lab.tools import conda, debian
-from tests.builds import CACHE, VERSION
+from tests.artifacts import CACHE, VERSION
 from tests.monitoring import render, succeed
 from tests.support import CHECKOUT
 
@@ -38,7 +38,7 @@ def test_a_distributions_values_give_the_agent_its_kubelet_and_only_writable_fol
     ]
     [given] = (each.removeprefix("--agent=") for each in controller["args"] if "--agent=" in each)
     settings = msgspec.json.decode(given, type=AgentSettings)
-    volumes = agent_blueprint(settings, policy.host_paths, "info").template["spec"]["volumes"]
+    volumes = agent_template(settings, policy.host_paths, "info").template["spec"]["volumes"]
     made = [e["hostPath"]["path"] for e in volumes if "OrCreate" in str(e)]
     assert {f"{KUBELETS[name]}/pod-resources", "/var/lib/kubelet/device-plugins"} <= set(made)
     assert all(each.startswith(("/var/", "/run/")) for each in made)
@@ -107,7 +107,7 @@ def test_karpenters_taint_is_the_one_that_is_lifted():
 def test_karpenter_leaves_room_for_the_agent():
     pool = yaml.safe_load((EXAMPLES / "gitops/karpenter.yaml").read_text())
     labels = pool["spec"]["template"]["metadata"]["labels"]
-    agent = agent_blueprint(AgentSettings("any"), PolicySpec().host_paths, "info").template["spec"]
+    agent = agent_template(AgentSettings("any"), PolicySpec().host_paths, "info").template["spec"]
     [required] = agent["affinity"]["nodeAffinity"].values()
     [term] = required["nodeSelectorTerms"]
     assert all(labels.get(wanted["key"]) in wanted["values"] for wanted in term["matchExpressions"])

@@ -8,7 +8,7 @@ from gpusteward.api.policy import LabelExpression
 from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.cli.output import BAD, CAUTION, text
 from gpusteward.cli.render.rollout import HaltStatus, halt_status
-from gpusteward.controller.rollout.halts import holds_anything_up
+from gpusteward.controller.rollout.halts import is_blocking
 
 _MOST_HALTS = 3
 
@@ -35,7 +35,7 @@ NO_BANNER = Banner()
 def banner_of(policy: GPUPolicy | None) -> Banner:
     if policy is None:
         return NO_BANNER
-    spec, halts = policy.spec, [*filter(holds_anything_up, policy.status.halts)]
+    spec, halts = policy.spec, [*filter(is_blocking, policy.status.halts)]
     terms = [*map("=".join, spec.node_selector.items())]
     terms += map(_term, spec.node_selector_expressions)
     observing = spec.observe_only and not any("observe_only" in halt.changes for halt in halts)

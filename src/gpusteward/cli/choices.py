@@ -6,7 +6,7 @@ from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.formats import Format, Source, Sources
-from gpusteward.controller.configs import unknown
+from gpusteward.controller.vendor_configs import unknown
 
 
 def offered(file: InputFiles) -> list[tuple[Format, Source]]:

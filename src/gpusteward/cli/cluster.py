@@ -20,9 +20,9 @@ from gpusteward.cli import output
 from gpusteward.cli.failures import explained
 from gpusteward.cli.view import NO_POLICY, ClusterView
 from gpusteward.config import formats
+from gpusteward.controller.cache.nodes import config_data, node_record
 from gpusteward.controller.main import LEASE_NAME
-from gpusteward.controller.records import config_data, node_record
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.node_spec import Catalog
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE, LEASE, NODE, Kind

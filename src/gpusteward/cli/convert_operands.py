@@ -7,9 +7,9 @@ import msgspec
 from gpusteward.api import names, operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import images
-from gpusteward.controller.operands.blueprint import OperandError
 from gpusteward.controller.operands.builtin import BUILT_INS
 from gpusteward.convert.draft import Draft
+from gpusteward.vendors.common.pod_templates import OperandError
 
 
 def complete(draft: Draft) -> Iterator[str]:

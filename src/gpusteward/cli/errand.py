@@ -14,7 +14,7 @@ from gpusteward.cli import choices
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
-from gpusteward.controller.configs import with_configs
+from gpusteward.controller.vendor_configs import apply_vendor_configs
 
 _NO_KUBELET = (
     "sharing and resource names are not applied: they exist only in what an agent offers a "
@@ -38,7 +38,7 @@ def errand(
         labels = _only_configs(file)
     sources = choices.sources_for(labels, file)
     purpose = DesiredConfig(mode, profile=profile, rules=file.profiles.get(profile, ()))
-    purpose, notes = with_configs(purpose, labels, PolicySpec(), sources)
+    purpose, notes = apply_vendor_configs(purpose, labels, PolicySpec(), sources)
     for request in (purpose.vgpu, purpose.mig, purpose.partitions, purpose.sharing):
         if request.problem:
             raise ConfigError(request.problem)

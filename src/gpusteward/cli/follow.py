@@ -10,7 +10,7 @@ from gpusteward.api.policy import POLICY_NAME
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.cli import cluster
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.records import node_record
+from gpusteward.controller.cache.nodes import node_record
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, GPU_PROFILE, NODE

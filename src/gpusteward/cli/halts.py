@@ -9,9 +9,9 @@ from gpusteward.api import names
 from gpusteward.api.meta import Model, clip
 from gpusteward.api.node import GPUNode
 from gpusteward.api.rollout import Halt
-from gpusteward.controller.records import GPUNodeRecord
-from gpusteward.controller.rollout.halts import holds_anything_up
-from gpusteward.controller.rollout.remedies import halt_id, troubles_of
+from gpusteward.controller.cache.nodes import GPUNodeRecord
+from gpusteward.controller.rollout.halts import is_blocking
+from gpusteward.controller.rollout.repairs import halt_id, node_faults
 
 Action = Literal["retry", "accept"]
 
@@ -40,7 +40,7 @@ def resumptions(halts: Sequence[Halt], ids: Collection[str], *, force: bool) -> 
     if unknown := [id for id in ids if id not in valid]:
         listed = f"valid: {', '.join(valid)}" if valid else "nothing is halted"
         raise UnknownHaltError(f"there is no halt {unknown[0]!r}; {listed}")
-    chosen = (halt for halt in halts if (halt.id in ids if ids else holds_anything_up(halt)))
+    chosen = (halt for halt in halts if (halt.id in ids if ids else is_blocking(halt)))
     return [
         Resumption(halt.id, "accept", _if_accepted(halt))
         if force or halt.as_asked
@@ -55,7 +55,7 @@ def ids_in_use(halts: Iterable[Halt], gpu_nodes: Mapping[str, GPUNode]) -> set[s
     for name, gpu_node in gpu_nodes.items():
         if gpu_node.status and any(gpu.repairs for gpu in gpu_node.status.gpus):
             record = msgspec.json.decode(msgspec.json.encode(gpu_node), type=GPUNodeRecord)
-            troubles = troubles_of(record, live=True).items()
+            troubles = node_faults(record, live=True).items()
             ids |= {halt_id(reason, name, trouble) for reason, trouble in troubles}
     return ids
 

@@ -15,12 +15,12 @@ from gpusteward.api.node import GPUNode, NodeSpec, NodeStatus, State
 from gpusteward.api.policy_status import PolicyStatus
 from gpusteward.api.profile import CONTAINER
 from gpusteward.api.rollout import Halt
-from gpusteward.controller.operands.recipe import Recipe, build_for
-from gpusteward.controller.operands.systems import system_of
-from gpusteward.controller.publish import differs
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.controller.resolve import Catalog, resolve
-from gpusteward.controller.rollout.revision import revision_of, settings_of, touches_purpose
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.node_spec import Catalog, requested_spec
+from gpusteward.controller.node_status import counts_differ
+from gpusteward.controller.operands.driver_spec import DriverSpec, build_for
+from gpusteward.controller.operands.operating_systems import system_of
+from gpusteward.controller.rollout.settings import revision_of, settings_of, touches_purpose
 
 NO_POLICY = "there is no GPUPolicy, so no node is looked at; create one named default"
 # Only a command can see the first of these reasons. The controller gives the other two as well.
@@ -48,7 +48,7 @@ _UNCOMPARED = (
 class Drivers:
     """The policy's drivers, by operand. Only `plan` reads them."""
 
-    recipes: dict[str, Recipe] = field(default_factory=dict)
+    recipes: dict[str, DriverSpec] = field(default_factory=dict)
     invalid: dict[str, str] = field(default_factory=dict)  # why its settings cannot work
     unknown: dict[str, str] = field(default_factory=dict)  # why this command cannot tell
 
@@ -82,7 +82,7 @@ class ClusterView:
         catalog = replace(self.catalog, operands=self.catalog.operands or spec.operands)
         if catalog.policy and not node.is_selected_by(catalog.policy):
             return spec  # it is about to be left as it is
-        request = resolve(node, GPUNodeRecord(spec=spec), catalog) or spec
+        request = requested_spec(node, GPUNodeRecord(spec=spec), catalog) or spec
         builds = (self._with_successor(build, node, spec) for build in spec.builds)
         return structs.replace(request, builds=tuple(builds))
 
@@ -196,5 +196,5 @@ def _is_shown(node: NodeRecord, spec: NodeSpec, status: NodeStatus) -> bool:
     applied = node.labels.get(names.APPLIED_MODE), node.labels.get(names.APPLIED_PROFILE, "")
     return status.state == "failed" or (
         applied == (status.mode or CONTAINER, spec.purpose.profile)
-        and not any(differs(node, each) for each in status.resources)
+        and not any(counts_differ(node, each) for each in status.resources)
     )

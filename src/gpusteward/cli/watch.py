@@ -17,7 +17,7 @@ from gpusteward.cli.failures import explained
 from gpusteward.cli.output import BAD, Format, text
 from gpusteward.cli.overview import Scope
 from gpusteward.cli.render.nodes import NodeSummary, summarise, urgency
-from gpusteward.controller.records import node_record
+from gpusteward.controller.cache.nodes import node_record
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE

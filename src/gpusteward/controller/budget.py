@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from itertools import islice
 
 
-def places(max_unavailable: int | str, nodes: int) -> int:
+def slot_count(max_unavailable: int | str, nodes: int) -> int:
     if isinstance(max_unavailable, int):
         return max_unavailable
     return max(1, nodes * int(max_unavailable.removesuffix("%")) // 100)

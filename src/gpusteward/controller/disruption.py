@@ -19,13 +19,13 @@ from gpusteward.api.change import MAX_WAITS, DisruptionGrant, DisruptionRequest,
 from gpusteward.api.health import StrandedPod
 from gpusteward.api.meta import clip, timestamp
 from gpusteward.api.policy import Disruption, seconds
-from gpusteward.controller import pods
+from gpusteward.controller import gpu_pods
 from gpusteward.controller.budget import Budget
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.events import Event, tell
-from gpusteward.controller.evictions import TERMINATING, evict_pod, force_pod, gpu_pods_on
-from gpusteward.controller.pods import GpuPod
-from gpusteward.controller.publish import differs
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
+from gpusteward.controller.eviction import TERMINATING, evict_pod, force_pod, gpu_pods_on
+from gpusteward.controller.gpu_pods import GpuPod
+from gpusteward.controller.node_status import counts_differ
 from gpusteward.kube.api import Api
 
 # A kubelet admits a pod within moments. One that takes longer must not keep its node tainted.
@@ -71,7 +71,7 @@ class _Visit:
     keeps_taint: bool = False  # or the successors of its pods would come back
 
 
-class Disruptions:
+class DisruptionCoordinator:
     def __init__(self, api: Api, wake: Callable[[str], None]) -> None:
         self.budget = Budget(wake)
         self._api = api
@@ -141,7 +141,7 @@ class Disruptions:
             if grant.id == ask.id:
                 # An evicted pod's successor must find the smaller counts on the Node.
                 shrinking = (each for each in report.resources if each.name in ask.resources)
-                shown = ask.withdrawn and not any(differs(node, each) for each in shrinking)
+                shown = ask.withdrawn and not any(counts_differ(node, each) for each in shrinking)
                 if superseded or not (shown and gpu_node.is_answered(node)):
                     return Answer(grant, keeps_taint or not shown, POD_POLL)
                 healing = gpu_node.spec.healing
@@ -243,20 +243,20 @@ class Disruptions:
             if pod in going:
                 if may_force and pod.key in ask.stranded and not pod.static:
                     why = await force_pod(self._api, node, pod, f"to {ask.cause}")
-                elif not (why := pods.protection(pod, rules, can_work=can_work(pod))):
+                elif not (why := gpu_pods.protection(pod, rules, can_work=can_work(pod))):
                     why = await evict_pod(self._api, node, pod, f"to {ask.cause}")
                 waits.append(f"pod {pod.key} to end ({why})")
                 staying += [pod] * (why != TERMINATING)
             elif pod.admitted and pod.initialising_on & set(ask.resources):
                 waits.append(f"pod {pod.key} to start (its init containers may have the GPUs)")
-        work = [pod for pod in staying if can_work(pod) and pods.is_work(pod, rules)]
+        work = [pod for pod in staying if can_work(pod) and gpu_pods.is_work(pod, rules)]
         # The timeout starts anew once the work is done.
         since = timestamp() if grant.blocked_by == "Work" and not work else grant.since
         if not waits and ask.idle:
             return Answer(_grant(ask, "Cleared", since))
         waiting = _grant(ask, "Granted", since, waits)
         waiting = replace(waiting, blocked_by="Work" if work else "Pods" if staying else None)
-        only_work = len(work) == len(waits) > 0 and all(pods.protection(p, rules) for p in work)
+        only_work = len(work) == len(waits) > 0 and all(gpu_pods.protection(p, rules) for p in work)
         return Answer(waiting, taint, _WORK_POLL if only_work else POD_POLL)
 
     def _visit(self, name: str, ask: DisruptionRequest) -> _Visit:
@@ -268,7 +268,7 @@ class Disruptions:
 def _would_return(going: Iterable[GpuPod], rules: Disruption) -> bool:
     """A shared claim draws new pods to its devices, listed or not, until its last pod is gone."""
     return any(
-        pod.shares_claims and (pod.ending or not pods.protection(pod, rules)) for pod in going
+        pod.shares_claims and (pod.ending or not gpu_pods.protection(pod, rules)) for pod in going
     )
 
 

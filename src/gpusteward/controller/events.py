@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpusteward.api.meta import clip, timestamp
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import EVENT, NODE, POD
 

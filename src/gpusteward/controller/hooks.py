@@ -14,12 +14,12 @@ import msgspec
 from gpusteward import service
 from gpusteward.api import schema
 from gpusteward.api.change import OperandUse
-from gpusteward.controller import deploy
-from gpusteward.controller.disruption import Disruptions
-from gpusteward.controller.nodes import NodeReconciler
-from gpusteward.controller.operands import records
+from gpusteward.controller.cache import operands
+from gpusteward.controller.cache.nodes import NodeRecord, node_record
+from gpusteward.controller.disruption import DisruptionCoordinator
+from gpusteward.controller.node import NodeReconciler
+from gpusteward.controller.operands import node_labels
 from gpusteward.controller.operands.writer import CONTROLLER, Writer
-from gpusteward.controller.records import NodeRecord, node_record
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import CRD, DAEMON_SET, DEPLOYMENT, GPU_NODE, NODE
 from gpusteward.retry import RetryPolicy
@@ -64,12 +64,12 @@ async def uninstall(api: Api, namespace: str) -> None:
         log.info("Deployment %s exists, so nothing is removed", CONTROLLER)
         return
     pages = api.pages(DAEMON_SET.path(namespace=namespace))
-    daemon_sets = [records.daemon_set(raw) async for page in pages for raw in page.items]
+    daemon_sets = [operands.daemon_set(raw) async for page in pages for raw in page.items]
     uses = [each.use for each in daemon_sets if each.use]
     nodes = [node_record(raw) async for page in api.pages(NODE.path()) for raw in page.items]
 
     reconciler, room = (
-        NodeReconciler(api, Disruptions(api, lambda _: None)),
+        NodeReconciler(api, DisruptionCoordinator(api, lambda _: None)),
         asyncio.Semaphore(_AT_ONCE),
     )
 
@@ -81,7 +81,7 @@ async def uninstall(api: Api, namespace: str) -> None:
     await api.send("DELETE", GPU_NODE.path())
     log.info("cleared %d nodes", len(nodes))
 
-    lasting = {name for node in nodes for name in deploy.lasting(node, uses)}
+    lasting = {name for node in nodes for name in node_labels.lasting(node, uses)}
     for each in daemon_sets:
         if each.use and each.use.name in lasting:
             log.warning("DaemonSet %s stays, since pods may depend on it", each.metadata.name)

@@ -14,17 +14,19 @@ from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile
 from gpusteward.config import formats
-from gpusteward.controller import deploy, metrics, pods, records
-from gpusteward.controller.budget import places
-from gpusteward.controller.disruption import Disruptions
-from gpusteward.controller.fleet import Fleet, first_report_due_in
-from gpusteward.controller.nodes import NodeReconciler
+from gpusteward.controller import gpu_pods, metrics
+from gpusteward.controller.budget import slot_count
+from gpusteward.controller.cache import nodes
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.disruption import DisruptionCoordinator
+from gpusteward.controller.node import NodeReconciler
+from gpusteward.controller.node_spec import Catalog
+from gpusteward.controller.operands import node_labels
 from gpusteward.controller.operands.agent import AGENT_LABELS, AgentSettings
 from gpusteward.controller.operands.deleted_nodes import DeletedNodes
-from gpusteward.controller.operands.keeper import Operands
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.controller.resolve import Catalog
-from gpusteward.controller.rollout.staging import Staging
+from gpusteward.controller.operands.reconciler import OperandReconciler
+from gpusteward.controller.policy_status import FleetCounts, first_report_due_in
+from gpusteward.controller.rollout.coordinator import RolloutCoordinator
 from gpusteward.kube.api import MERGE, Api
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE, NODE, POD, Kind
@@ -43,12 +45,12 @@ class Manager:
         self._api = api
         self._namespace = namespace
         self._catalog = Catalog()
-        self._fleet = Fleet()
+        self._fleet = FleetCounts()
         self._deleted_nodes = DeletedNodes()
         self._ready_agents = Counter[str]()  # by node
         self._no_agent_pods_since: float | None = None
         self._informed = False
-        self._staging: Staging | None = None  # until the caches are full
+        self._staging: RolloutCoordinator | None = None  # until the caches are full
         self._staging_timer: asyncio.TimerHandle | None = None
 
         self._node_queue = KeyedQueue(self._reconcile_node, "node")
@@ -56,9 +58,9 @@ class Manager:
         self._profile_queue = KeyedQueue(self._reconcile_profile_status, "profile")
         self._pod_queue = KeyedQueue(self._reconcile_failed_pod, "pod")
 
-        self._disruptions = Disruptions(api, self._node_queue.add)
+        self._disruptions = DisruptionCoordinator(api, self._node_queue.add)
         self._reconciler = NodeReconciler(api, self._disruptions)
-        self._operands = Operands(
+        self._operands = OperandReconciler(
             api,
             namespace,
             agent,
@@ -71,25 +73,25 @@ class Manager:
 
         decode_policy = msgspec.json.Decoder(GPUPolicy).decode
         decode_profile = msgspec.json.Decoder(GPUProfile).decode
-        decode_gpu_node = msgspec.json.Decoder(records.GPUNodeRecord).decode
+        decode_gpu_node = msgspec.json.Decoder(nodes.GPUNodeRecord).decode
         self._policies = Informer(api, GPU_POLICY.path(), decode_policy, self._policy_changed)
         self._profiles = Informer(api, GPU_PROFILE.path(), decode_profile, self._profile_changed)
         self._configs = Informer(
-            api, CONFIG_MAP.path(namespace=namespace), records.config_data, self._catalog_changed
+            api, CONFIG_MAP.path(namespace=namespace), nodes.config_data, self._catalog_changed
         )
-        self._nodes = Informer(api, NODE.path(), records.node_record, self._node_object_changed)
+        self._nodes = Informer(api, NODE.path(), nodes.node_record, self._node_object_changed)
         self._gpu_nodes = Informer(api, GPU_NODE.path(), decode_gpu_node, self._node_changed)
         self._agent_pods = Informer(
             api,
             POD.path(namespace=namespace),
-            pods.node_of_ready_pod,
+            gpu_pods.node_of_ready_pod,
             self._agent_pod_changed,
             {"labelSelector": ",".join(map("=".join, AGENT_LABELS.items()))},
         )
         self._failed_pods = Informer(
             api,
             POD.path(),
-            pods.uid_of_rejected_pod,
+            gpu_pods.uid_of_rejected_pod,
             lambda key, *_: self._pod_queue.add(key),
             {"fieldSelector": "status.phase=Failed"},
         )
@@ -121,12 +123,12 @@ class Manager:
                 group.create_task(queue.run())
             self._informed = True
 
-    def view(self) -> metrics.View | None:
+    def view(self) -> metrics.LeaderState | None:
         """Return None until the caches are full: half a fleet would look like a loss."""
         if not self._informed:
             return None
         queues = self._node_queue, self._status_queue, self._profile_queue, self._pod_queue
-        return metrics.View(
+        return metrics.LeaderState(
             self._fleet,
             self._disruptions.budget,
             self._nodes.items,
@@ -146,7 +148,7 @@ class Manager:
     def _start_staging(self) -> None:
         """Take over the last leader's proofs, halts and trials."""
         policy = self._policies.items.get(POLICY_NAME)
-        self._staging = Staging(policy.status if policy else PolicyStatus())
+        self._staging = RolloutCoordinator(policy.status if policy else PolicyStatus())
         self._staging.follow(policy)
         for name in self._nodes.items:
             self._node_changed(name)
@@ -191,9 +193,13 @@ class Manager:
         node, gpu_node = self._records(name)
         self._count(name)
         if policy := self._policy:
-            size = places(policy.disruption.max_unavailable, self._fleet.gpu_nodes)
+            size = slot_count(policy.disruption.max_unavailable, self._fleet.gpu_nodes)
             self._disruptions.budget.resize(size)
-        labels = (deploy.labelled(node), deploy.builds(node)) if node else (frozenset[str](), {})
+        labels = (
+            (node_labels.labelled(node), node_labels.builds(node))
+            if node
+            else (frozenset[str](), {})
+        )
         self._operands.labelled(name, *labels)
         selected = node is not None and (policy is None or node.is_selected_by(policy))
         self._operands.drivers.note(name, node if selected else None, gpu_node)

@@ -20,24 +20,24 @@ from gpusteward.api import names
 from gpusteward.api.change import DisruptionGrant
 from gpusteward.api.meta import clip, find_condition
 from gpusteward.api.rollout import Halt
-from gpusteward.controller import disruption, evictions
+from gpusteward.controller import disruption, eviction
 from gpusteward.controller.budget import Budget
-from gpusteward.controller.fleet import Fleet
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.controller.rollout.halts import holds_anything_up
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.policy_status import FleetCounts
+from gpusteward.controller.rollout.halts import is_blocking
 from gpusteward.kube import queue
 from gpusteward.kube.queue import KeyedQueue
 
 # So many nodes are named for each kind of trouble. A bad day must not make a scrape dear.
-MOST_NAMED = 100
+MAX_NAMED_NODES = 100
 _LONGEST_LABEL = 250
 
 
 @dataclass(frozen=True)
-class View:
+class LeaderState:
     """What a leader knows. These are its own caches, not copies."""
 
-    fleet: Fleet
+    fleet: FleetCounts
     budget: Budget
     nodes: Mapping[str, NodeRecord]
     gpu_nodes: Mapping[str, GPUNodeRecord]
@@ -46,7 +46,7 @@ class View:
 
 
 class Metrics:
-    def __init__(self, leading: Callable[[], bool], view: Callable[[], View | None]) -> None:
+    def __init__(self, leading: Callable[[], bool], view: Callable[[], LeaderState | None]) -> None:
         self._leading = leading
         self._view = view
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -58,7 +58,7 @@ class Metrics:
             registry=self._registry,
         )
         ProcessCollector(registry=self._registry)
-        for each in (queue.RECONCILES, queue.DURATIONS, disruption.CHANGES, evictions.EVICTIONS):
+        for each in (queue.RECONCILES, queue.DURATIONS, disruption.CHANGES, eviction.EVICTIONS):
             self._registry.register(each)
         self._registry.register(self)
 
@@ -88,7 +88,7 @@ def _gauge(
     return family
 
 
-def _nodes(view: View) -> Iterator[Metric]:
+def _nodes(view: LeaderState) -> Iterator[Metric]:
     in_state, ready = view.fleet.in_state, view.fleet.ready
     yield _gauge(
         "gpusteward_nodes",
@@ -105,13 +105,13 @@ def _nodes(view: View) -> Iterator[Metric]:
     )
     yield _gauge(
         "gpusteward_node_unsettled",
-        f"A node that has not reached its request. At most {MOST_NAMED} for each state.",
+        f"A node that has not reached its request. At most {MAX_NAMED_NODES} for each state.",
         ("node", "state", "reason"),
         (
             ((name, state, _why_unsettled(view.nodes[name], view.gpu_nodes.get(name))), 1)
             for state, members in in_state.items()
             if state != "success"
-            for name in heapq.nsmallest(MOST_NAMED, members)
+            for name in heapq.nsmallest(MAX_NAMED_NODES, members)
         ),
     )
     unready = (
@@ -123,11 +123,11 @@ def _nodes(view: View) -> Iterator[Metric]:
     )
     yield _gauge(
         "gpusteward_node_unready",
-        f"A node that should offer a GPU, and offers none. At most {MOST_NAMED}.",
+        f"A node that should offer a GPU, and offers none. At most {MAX_NAMED_NODES}.",
         ("node", "reason"),
         (
             ((name, _why_unready(view.nodes[name])), 1)
-            for name in heapq.nsmallest(MOST_NAMED, unready)
+            for name in heapq.nsmallest(MAX_NAMED_NODES, unready)
         ),
     )
 
@@ -151,12 +151,12 @@ def _why_unsettled(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> str:
 
 
 def _halts(halts: Sequence[Halt]) -> Metric:
-    waiting = {_halt_labels(halt): halt.waiting for halt in halts if holds_anything_up(halt)}
+    waiting = {_halt_labels(halt): halt.waiting for halt in halts if is_blocking(halt)}
     return _gauge(
         "gpusteward_rollout_halted",
         "A revision or a remedy that is halted. The value is how many more nodes wait for it.",
         ("kind", "node", "what", "cause", "reason"),
-        heapq.nsmallest(MOST_NAMED, waiting.items()),
+        heapq.nsmallest(MAX_NAMED_NODES, waiting.items()),
     )
 
 
@@ -167,18 +167,18 @@ def _halt_labels(halt: Halt) -> tuple[str, ...]:
     return halt.kind, halt.node, what, cause, reason
 
 
-def _awaiting_work(view: View) -> Metric:
+def _awaiting_work(view: LeaderState) -> Metric:
     grants = ((name, _work_grant(view, name)) for name in view.budget.placed)
     since = ((grant.since, name) for name, grant in grants if grant)
     return _gauge(
         "gpusteward_node_awaiting_work_seconds",
-        f"How long a change has waited for jobs or local data. At most {MOST_NAMED} nodes.",
+        f"How long a change has waited for jobs or local data. At most {MAX_NAMED_NODES} nodes.",
         ("node",),
-        (((name,), _age(moment)) for moment, name in heapq.nsmallest(MOST_NAMED, since)),
+        (((name,), _age(moment)) for moment, name in heapq.nsmallest(MAX_NAMED_NODES, since)),
     )
 
 
-def _work_grant(view: View, name: str) -> DisruptionGrant | None:
+def _work_grant(view: LeaderState, name: str) -> DisruptionGrant | None:
     """Return the node's grant if it waits for jobs or local data, which may rightly take days."""
     gpu_node = view.gpu_nodes.get(name)
     grant = gpu_node.spec.grant if gpu_node else None
@@ -189,7 +189,7 @@ def _age(moment: str) -> float:
     return max(0, time.time() - datetime.fromisoformat(moment).timestamp())
 
 
-def _budget(view: View) -> Iterator[Metric]:
+def _budget(view: LeaderState) -> Iterator[Metric]:
     budget = view.budget
     for name, help, value in (
         ("places", "How many nodes may be disrupted at once.", budget.size),
@@ -200,7 +200,7 @@ def _budget(view: View) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"gpusteward_budget_{name}", help, value)
 
 
-def _blocked_for(view: View) -> float:
+def _blocked_for(view: LeaderState) -> float:
     """Go by the grants' own times, so that a new leader does not start from zero."""
 
     def times(nodes: Collection[str], *stages: str) -> list[str]:

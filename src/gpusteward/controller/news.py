@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 from gpusteward.api.health import GpuEvent
 from gpusteward.api.meta import timestamp
+from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.events import Event, tell, tell_pod
-from gpusteward.controller.evictions import gpu_pods_on
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.eviction import gpu_pods_on
 from gpusteward.kube.api import Api
 
 _GOOD = ("GPURepair", "GPURepaired", "GPUDrained", "GPUReleased")

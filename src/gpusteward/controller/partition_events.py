@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from gpusteward.api import names
 from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.meta import Condition, find_condition
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
 from gpusteward.controller.events import Event
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
 
 _MAX_GPUS = 64  # the report is not trusted to be short
 _DONE, _NOT_NEEDED = "SuccessfullyPartitioned", "RequestedPartitionConfigAlreadyExists"

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from gpusteward.api import names
 from gpusteward.api.health import StrandedPod
 from gpusteward.api.policy import Disruption, seconds
-from gpusteward.controller import pods
+from gpusteward.controller import gpu_pods
+from gpusteward.controller.cache.nodes import NodeRecord, Report
 from gpusteward.controller.disruption import ADMISSION_POLL, POD_POLL, Answer
-from gpusteward.controller.evictions import evict_pod, gpu_pods_on
-from gpusteward.controller.pods import GpuPod
-from gpusteward.controller.publish import differs
-from gpusteward.controller.records import NodeRecord, Report
+from gpusteward.controller.eviction import evict_pod, gpu_pods_on
+from gpusteward.controller.gpu_pods import GpuPod
+from gpusteward.controller.node_status import counts_differ
 from gpusteward.kube.api import Api
 
 _SLOW_POLL = 30.0  # for a pod that runs on, or is protected; the controller watches no tenant's pod
@@ -85,7 +85,7 @@ def _leavers(
     named = {pod.pod: pod for pod in report.stranded if _is_withdrawn(pod, node, report)}
     for pod in here:
         stranded = named.get(pod.key) if known.uids.get(pod.key) == pod.uid else None
-        lenient = pods.protection(pod, rules, can_work=False)
+        lenient = gpu_pods.protection(pod, rules, can_work=False)
         if pod.ending and pod.uid in known.leaving:
             yield _Leaver(pod, "", lenient)
         elif pod.uid in report.orphans and pod.awaits_claims:
@@ -96,11 +96,11 @@ def _leavers(
             # A false alarm may end soon, so what a pod has done already is kept for a while.
             waited = time.monotonic() - known.refused_at[pod.uid]
             can_work = pod.has_run and waited < seconds(rules.timeout)
-            protection = pods.protection(pod, rules, can_work=can_work)
+            protection = gpu_pods.protection(pod, rules, can_work=can_work)
             yield _Leaver(pod, f"as it cannot start: {stranded.cause}", protection)
 
 
 def _is_withdrawn(pod: StrandedPod, node: NodeRecord, report: Report) -> bool:
     """An evicted pod's successor must find the smaller count on the Node."""
     own = (resource for resource in report.resources if resource.name == pod.resource)
-    return all(resource.confirmed and not differs(node, resource) for resource in own)
+    return all(resource.confirmed and not counts_differ(node, resource) for resource in own)

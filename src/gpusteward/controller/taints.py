@@ -5,13 +5,13 @@ from typing import Any
 
 from gpusteward.api import names
 from gpusteward.api.node import NodeSpec
-from gpusteward.controller.publish import Publication
+from gpusteward.controller.node_status import DesiredNode
 
 Taint = dict[str, Any]
 
 
 def wanted_taints(
-    taints: Sequence[Taint], spec: NodeSpec | None, wanted: Publication, *, changing: bool
+    taints: Sequence[Taint], spec: NodeSpec | None, wanted: DesiredNode, *, changing: bool
 ) -> list[Taint]:
     key = spec.startup_taint if spec else ""
     ours = [_taint(names.CHANGING_TAINT)] * changing

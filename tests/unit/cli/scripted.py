@@ -8,8 +8,8 @@ from gpusteward.api import names
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import GPUNode, NodeStatus
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.records import NodeRecord
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.node_spec import Catalog
 from tests.unit.cli.test_decisions import GPU, READY
 
 

@@ -30,8 +30,8 @@ from gpusteward.cli.plan import proposal
 from gpusteward.cli.plan.evictions import PodDisruptionBudget, affected_pods, decode_pod
 from gpusteward.cli.plan.preview import preview_node
 from gpusteward.cli.view import ClusterView, Progress
-from gpusteward.controller.records import NodeRecord
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.node_spec import Catalog
 
 VM = "vm-passthrough"
 GPU = GPUStatus(

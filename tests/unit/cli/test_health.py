@@ -22,8 +22,8 @@ from gpusteward.cli.plan.layouts import layout_changes
 from gpusteward.cli.plan.preview import preview_node, scope_notes
 from gpusteward.cli.render import nodes as summary
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.records import NodeRecord
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.node_spec import Catalog
 
 GPU = GPUStatus(
     "0000:3b:00.0",

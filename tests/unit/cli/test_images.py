@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from gpusteward.cli.app import build
-from tests.builds import VERSION
+from tests.artifacts import VERSION
 
 OWN = f"registry.example.com/team/gpusteward:{VERSION}"
 IMAGE = {"image": {"repository": "registry.example.com/team"}}

@@ -22,8 +22,8 @@ from gpusteward.api.rollout import NodeRollout
 from gpusteward.cli import maintenance
 from gpusteward.cli.maintenance import MaintenanceError
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.records import NodeRecord
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.node_spec import Catalog
 
 DRAIN, RELEASE = names.DRAIN, names.RELEASE
 PASS = Verdict("Pass", "compute", "Proven", "fine")

@@ -5,7 +5,7 @@ import pytest
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import GPUNode, NodeStatus, ResourceStatus
 from gpusteward.cli.render.nodes import summarise
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.cache.nodes import NodeRecord
 
 READY = condition("GPUReady", True, "Proven", "fine")
 REPORT = NodeStatus(

@@ -18,8 +18,8 @@ from gpusteward.cli.plan.evictions import affected_pods, decode_pod
 from gpusteward.cli.plan.preview import preview_node, render_preview, render_previews
 from gpusteward.cli.render.layout_chart import caption
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.records import NodeRecord
-from gpusteward.controller.resolve import Catalog
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.node_spec import Catalog
 from tests.unit.cli.test_layout_chart import lines
 
 GPU, I915 = "nvidia.com/gpu", "gpu.intel.com/i915"

@@ -12,10 +12,10 @@ from gpusteward.api.mig import Mig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import Rule
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Catalog, Role, resolve, role
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
+from gpusteward.controller.rollout.coordinator import RolloutCoordinator
 from gpusteward.controller.rollout.halts import halted_condition
-from gpusteward.controller.rollout.staging import Staging
 
 PROFILES = {
     "two": (Rule(replicas=2),),
@@ -69,7 +69,7 @@ class ScriptedFleet:
         self.now = 1_000_000_000.0
         self.nodes, self.profiles = {}, dict(PROFILES)
         self.policy = GPUPolicy(AnnotatedMetadata("default"))
-        self.staging = Staging(PolicyStatus())
+        self.staging = RolloutCoordinator(PolicyStatus())
         self.left = set()
 
     def join(self, **nodes):
@@ -97,7 +97,7 @@ class ScriptedFleet:
         self.run()
 
     def change_leader(self):
-        self.staging = Staging(self.policy.status)
+        self.staging = RolloutCoordinator(self.policy.status)
         self.run()
 
     def delete(self, name):
@@ -155,7 +155,9 @@ class ScriptedFleet:
                 node.stored = None
                 self.left.add(name)
             else:
-                spec = staging.directive(name).applied_to(resolve(record, node.stored, catalog))
+                spec = staging.directive(name).applied_to(
+                    requested_spec(record, node.stored, catalog)
+                )
                 self._request(node, spec)
         progress = staging.progress()
         status = PolicyStatus(

@@ -9,10 +9,10 @@ from gpusteward.api.meta import timestamp
 from gpusteward.api.names import CHANGING_TAINT
 from gpusteward.api.node import NodeSpec, ResourceStatus
 from gpusteward.api.policy import Disruption
-from gpusteward.controller.budget import Budget, places
-from gpusteward.controller.disruption import Disruptions
-from gpusteward.controller.pods import GpuPod, gpu_pod, protection
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.budget import Budget, slot_count
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.disruption import DisruptionCoordinator
+from gpusteward.controller.gpu_pods import GpuPod, gpu_pod, protection
 from gpusteward.kube.api import Page
 
 GPU = "nvidia.com/gpu"
@@ -23,7 +23,7 @@ GPU = "nvidia.com/gpu"
     [("10%", 0, 1), ("10%", 19, 1), ("10%", 20, 2), ("100%", 7, 7), (3, 1, 3)],
 )
 def test_a_share_is_rounded_down_but_is_at_least_one(setting, nodes, expected):
-    assert places(setting, nodes) == expected
+    assert slot_count(setting, nodes) == expected
 
 
 def test_places_go_to_whoever_came_first():
@@ -136,7 +136,7 @@ async def test_a_stale_cache_frees_no_place():
         async def pages(self, *_):
             yield Page(None)
 
-    disruptions = Disruptions(NoPods(), lambda _: None)
+    disruptions = DisruptionCoordinator(NoPods(), lambda _: None)
     queued = NodeSpec(grant=DisruptionGrant("x", "Queued", timestamp(later_by=-5)))
     cached = GPUNodeRecord(spec=queued, status=Report(ask=DisruptionRequest("x", "", ("gpu",))))
 
@@ -176,7 +176,7 @@ async def test_nobody_is_evicted_before_the_node_shows_it_or_for_an_old_request(
         status=Report(ask=ask, resources=(ResourceStatus(GPU, 2, 0),)),
     )
     api, node = OnePod(), NodeRecord("n", counts={GPU: ("2", allocatable)})
-    answer = await Disruptions(api, lambda _: None).answer(
+    answer = await DisruptionCoordinator(api, lambda _: None).answer(
         node, gpu_node, FORCEFUL, agent_ready=True, superseded=superseded
     )
     assert any(path.endswith("/x/eviction") for path in api.posts) == evicted

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.operands.deleted_nodes import DeletedNodes
-from gpusteward.controller.records import NodeRecord
 
 DEPLOY, KEEP, BUILD = (f"gpusteward.io/{word}.d" for word in ("deploy", "keep", "build"))
 DRIVER = {DEPLOY: "true", KEEP: "true", BUILD: "old"}

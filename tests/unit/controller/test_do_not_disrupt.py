@@ -6,7 +6,7 @@ import pytest
 
 from gpusteward.api.meta import timestamp
 from gpusteward.api.policy import Disruption
-from gpusteward.controller.pods import gpu_pod, protection
+from gpusteward.controller.gpu_pods import gpu_pod, protection
 
 
 @pytest.mark.parametrize(

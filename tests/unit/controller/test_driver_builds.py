@@ -5,12 +5,12 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from gpusteward.controller.operands.builds import Builds, Member
-from gpusteward.controller.operands.recipe import Recipe, build_for, original_of
-from gpusteward.controller.operands.systems import System
+from gpusteward.controller.operands.builds import BuildPlanner, DriverNode
+from gpusteward.controller.operands.driver_spec import DriverSpec, build_for, original_of
+from gpusteward.controller.operands.operating_systems import System
 
 U, R = System("ubuntu24.04", "6.8"), System("rhel9", "5.14")
-OLD, NEW, NEWER = (Recipe(f"d:{version}", suffixed=True) for version in (570, 580, 590))
+OLD, NEW, NEWER = (DriverSpec(f"d:{version}", suffixed=True) for version in (570, 580, 590))
 
 
 def build(recipe, system=U, proven=0):
@@ -19,11 +19,11 @@ def build(recipe, system=U, proven=0):
 
 def on(recipe, system=U, given=None, **facts):
     facts = {"deployed": True, "revision": (given or recipe).revision} | facts
-    return Member(system, build(recipe, system).id, **facts)
+    return DriverNode(system, build(recipe, system).id, **facts)
 
 
 def builds(recipe, found, **members):
-    made = Builds()
+    made = BuildPlanner()
     made.aim(recipe, {each.id: each for each in found})
     for node, member in members.items():
         made.note(node, member)
@@ -48,8 +48,8 @@ CASES = {
     ),
     "a canary is rolled back": (NEW, UNTRIED, on(NEW, given=OLD), "to d:570"),
     "also to a driver that is disabled": (None, BEFORE, on(OLD, deployed=False), "d:570"),
-    "a newcomer gets the last proven build": (NEW, UNTRIED, Member(U), "d:570"),
-    "or the new one once that is proven": (NEW, PROVEN, Member(U), "d:580"),
+    "a newcomer gets the last proven build": (NEW, UNTRIED, DriverNode(U), "d:570"),
+    "or the new one once that is proven": (NEW, PROVEN, DriverNode(U), "d:580"),
     "a node that has changed its system does not wait": (
         NEW,
         UNTRIED,
@@ -69,11 +69,11 @@ CASES = {
         "d:570",
     ),
     "without usable settings nothing moves": (None, UNTRIED, on(NEW), "d:580"),
-    "an original stays": (OLD, ORIGINAL, Member(U, "original", deployed=True), "d:570"),
+    "an original stays": (OLD, ORIGINAL, DriverNode(U, "original", deployed=True), "d:570"),
     "unless its tag exists only with a suffix": (
         OLD,
         ORIGINAL,
-        Member(U, "original", deployed=True, unpulled=True),
+        DriverNode(U, "original", deployed=True, unpulled=True),
         "to d:570",
     ),
 }
@@ -115,7 +115,7 @@ def test_a_revision_that_is_gone_back_to_is_the_last_proven_again():
 
 
 def test_a_node_that_waits_for_its_first_driver_hears_of_the_daemon_set():
-    made = builds(NEW, [], a=Member(U), b=Member(R))
+    made = builds(NEW, [], a=DriverNode(U), b=DriverNode(R))
     made.aim(NEW, {build(NEW).id: build(NEW)})
     assert made.advance() == {"a"}
     assert not made.advance()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpusteward.controller.pods import gpu_pod
+from gpusteward.controller.gpu_pods import gpu_pod
 from gpusteward_lab.workloads import SHELL, pod
 
 RESOURCES = ("deviceclass.resource.kubernetes.io/gpu.gpusteward.io", "nvidia.com/gpu", "a.org/gpu")

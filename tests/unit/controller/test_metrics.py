@@ -14,15 +14,15 @@ from gpusteward.api.change import DisruptionGrant, DisruptionRequest
 from gpusteward.api.meta import condition, timestamp
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Disruption, PolicySpec
-from gpusteward.controller.disruption import Disruptions
-from gpusteward.controller.fleet import Fleet
-from gpusteward.controller.metrics import MOST_NAMED, Metrics, View
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Catalog, resolve
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.disruption import DisruptionCoordinator
+from gpusteward.controller.metrics import MAX_NAMED_NODES, LeaderState, Metrics
+from gpusteward.controller.node_spec import Catalog, requested_spec
+from gpusteward.controller.policy_status import FleetCounts
 from gpusteward.kube.api import ApiError, Page
 from gpusteward.kube.queue import KeyedQueue
 from tests.support import until
-from tests.unit.controller.test_remedies import report
+from tests.unit.controller.test_repair_rollout import report
 
 CATALOG = Catalog(PolicySpec())
 
@@ -30,8 +30,8 @@ CATALOG = Catalog(PolicySpec())
 class Leader:
     def __init__(self, api=None):
         self.leading, self.informed = True, True
-        self.disruptions = Disruptions(api, lambda _: None)
-        self.view = View(Fleet(), self.disruptions.budget, {}, {}, [])
+        self.disruptions = DisruptionCoordinator(api, lambda _: None)
+        self.view = LeaderState(FleetCounts(), self.disruptions.budget, {}, {}, [])
         self.metrics = Metrics(lambda: self.leading, lambda: self.view if self.informed else None)
 
     def add(self, name, state="success", reason="Offered", ready="Proven"):
@@ -40,7 +40,7 @@ class Leader:
         node = NodeRecord(name, labels=labels, conditions=shown)
         settled = condition(names.SETTLED, state == "success", reason, "")
         gpu_node = GPUNodeRecord(status=Report(state=state, conditions=(settled,)))
-        gpu_node = replace(gpu_node, spec=resolve(node, gpu_node, CATALOG))
+        gpu_node = replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG))
         self.view.nodes[name], self.view.gpu_nodes[name] = node, gpu_node
         self.view.fleet.count(name, node, gpu_node, CATALOG)
 
@@ -104,7 +104,7 @@ def test_a_scrape_stays_small_and_quick_when_five_thousand_nodes_are_in_trouble(
     assert time.process_time() - started < 0.25
     assert len(page) < 50_000
     assert sum(leader.read("nodes").values()) == 5000
-    assert len(leader.read("node_unready")) == MOST_NAMED
+    assert len(leader.read("node_unready")) == MAX_NAMED_NODES
 
 
 BUDGETS = {

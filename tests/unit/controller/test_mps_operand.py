@@ -6,7 +6,7 @@ from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli.commands import supervise
 from gpusteward.controller.operands.agent import Gate
-from gpusteward.controller.operands.render import Renderer, enabled
+from gpusteward.controller.operands.render import Renderer, enabled_operands
 
 GATE = Gate("r.example/team/gpusteward:1", "Never", ("chart",), {})
 ROLLING = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 3}}
@@ -15,7 +15,7 @@ ROLLING = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 3}}
 def rendered(given, **spec):
     operands = {MPS_DAEMON: {"enabled": True, **given}}
     policy = msgspec.convert({"operands": operands, **spec}, PolicySpec)
-    return Renderer(policy, {}).operand(enabled(policy)[MPS_DAEMON], GATE)["spec"]
+    return Renderer(policy, {}).operand(enabled_operands(policy)[MPS_DAEMON], GATE)["spec"]
 
 
 def test_it_runs_the_agents_image_with_flags_that_it_understands():

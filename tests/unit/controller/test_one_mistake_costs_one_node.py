@@ -9,7 +9,7 @@ from gpusteward.api.change import DisruptionGrant
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import Rule
 from gpusteward.api.rollout import Revision
-from gpusteward.controller.rollout.revision import settings_of
+from gpusteward.controller.rollout.settings import settings_of
 
 GRACE = 60  # healing.stallAfter
 EMPTY = (Rule(mig=Mig(enabled=True)),)

@@ -9,10 +9,10 @@ from gpusteward.api import names
 from gpusteward.api.change import Build, OperandUse
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.cache.operands import operand_pod
 from gpusteward.controller.operands import drivers
-from gpusteward.controller.operands.census import Census
-from gpusteward.controller.operands.records import pod_record
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
+from gpusteward.controller.operands.pod_index import PodIndex
 
 NOW = 2_000_000_000
 DEPLOY = names.DEPLOY_PREFIX + "d"
@@ -38,8 +38,8 @@ def after(monkeypatch):
     """Show the pod in each state, so many seconds ago. Return what is made of the last."""
 
     def play(history, healing=None, tried=(0, 0), labels=None, init=None, **metadata):
-        census, old = Census(), None
-        kept = drivers.Drivers(None, census, lambda _: None, lambda _: None, lambda: None)
+        census, old = PodIndex(), None
+        kept = drivers.DriverReconciler(None, census, lambda _: None, lambda _: None, lambda: None)
         kept.plan([OperandUse("d", "Driver")], {}, {})
         count, when = tried
         build = Build("d", "original", recreations=count, recreated_at=ago(when) if count else "")
@@ -57,7 +57,7 @@ def after(monkeypatch):
                     "initContainerStatuses": [each | init for each in first],
                 },
             }
-            new = pod_record(json.dumps(pod))
+            new = operand_pod(json.dumps(pod))
             census.count("ns/p", new, 1)
             kept.pod_changed(old, new)
             old, placement = new, kept.placement("n", healing or Healing())

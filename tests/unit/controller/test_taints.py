@@ -3,15 +3,15 @@
 import pytest
 
 from gpusteward.api.node import NodeSpec
-from gpusteward.controller.publish import Publication
+from gpusteward.controller.node_status import DesiredNode
 from gpusteward.controller.taints import wanted_taints
 
 JOINED = {"key": "gpusteward.io/not-ready", "effect": "NoSchedule"}
 OURS = JOINED | {"value": "no-usable-gpu"}
 FOREIGN = {"key": "maintenance", "effect": "NoExecute"}
 ON, OFF = NodeSpec(keep_tainted=True), NodeSpec()
-BROKEN, BUSY = Publication(unusable=True), Publication()
-SET_UP = Publication(lift_startup_taint=True)
+BROKEN, BUSY = DesiredNode(unusable=True), DesiredNode()
+SET_UP = DesiredNode(lift_startup_taint=True)
 
 CASES = {
     "it is optional": ([], OFF, BROKEN, []),

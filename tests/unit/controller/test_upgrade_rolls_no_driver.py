@@ -13,9 +13,9 @@ import pytest
 from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import AgentSettings, Gate
-from gpusteward.controller.operands.recipe import build_for, recipe_of
-from gpusteward.controller.operands.render import Renderer, enabled
-from gpusteward.controller.operands.systems import System
+from gpusteward.controller.operands.driver_spec import build_for, driver_spec_of
+from gpusteward.controller.operands.operating_systems import System
+from gpusteward.controller.operands.render import Renderer, enabled_operands
 
 GOLDEN = Path(__file__).with_name("golden")
 DRIVER, MPS = "nvidia-driver", "nvidia-mps-control-daemon"
@@ -60,14 +60,14 @@ def driver_daemon_set(case, system):
     name, settings, rdma = DRIVERS[case]
     operands = {name: {"enabled": True, "version": "580.65.06"} | settings}
     policy = msgspec.convert({"operands": operands, "nvidia": {"rdma": rdma}}, PolicySpec)
-    spec = recipe_of(name, policy, {}, CONFIG_MAPS.get)
-    use, build = enabled(policy)[name], build_for(spec, system)
+    spec = driver_spec_of(name, policy, {}, CONFIG_MAPS.get)
+    use, build = enabled_operands(policy)[name], build_for(spec, system)
     return Renderer(policy, {}).build(use, GATE, spec, CONFIG_MAPS.get, build)
 
 
 def operand_daemon_set(name):
     policy = msgspec.convert({"operands": {name: {"enabled": True}}}, PolicySpec)
-    return Renderer(policy, {}).operand(enabled(policy)[name], GATE)
+    return Renderer(policy, {}).operand(enabled_operands(policy)[name], GATE)
 
 
 def identity(daemon_set):

@@ -9,7 +9,7 @@ import pytest
 from gpusteward.vendors.nvidia import cuda
 from gpusteward_lab.hardware.shims import VECTORADD_PTX
 from gpusteward_lab.tools import conda
-from tests.builds import CACHE
+from tests.artifacts import CACHE
 from tests.support import CHECKOUT
 
 # The function's name, and its PTX, by the file that holds it.

@@ -24,7 +24,7 @@ from gpusteward.cli.render.gpus import gpu_details, gpu_table
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, ClusterView, Progress
 from gpusteward.config import formats
-from gpusteward.controller.resolve import Role, role
+from gpusteward.controller.node_spec import Role, role
 from gpusteward.kube.config import ConnectionFlags
 from gpusteward.vendors.reasons import DRAINED
 

@@ -10,10 +10,10 @@ from gpusteward.api.operand import BUILT_IN
 from gpusteward.cli import installation, output
 from gpusteward.cli.output import Format, FormatOption
 from gpusteward.config.values import suggestion
-from gpusteward.controller.operands.blueprint import OperandError
-from gpusteward.controller.operands.images import checked, moved
-from gpusteward.controller.operands.inventory import SystemNeededError, inventory
-from gpusteward.controller.operands.systems import System, names_an_os, system_named
+from gpusteward.controller.operands.image_list import SystemNeededError, list_images
+from gpusteward.controller.operands.images import validated, with_registry
+from gpusteward.controller.operands.operating_systems import System, has_os_suffix, parse_system
+from gpusteward.vendors.common.pod_templates import OperandError
 
 _WHERE = "`kubectl get nodes -o wide` shows it"
 _SPELLINGS = {"ubuntu": r"ubuntu\d\d\.\d\d", "debian": r"debian\d+"}  # no point release
@@ -44,8 +44,8 @@ def images(
             hint = suggestion(name, BUILT_IN) or f"; built in: {', '.join(BUILT_IN)}"
             output.abort(f"operand {name} is not built in, and has no template{hint}")
     try:
-        own = given.image and checked(given.image, " (from the chart's image values)")
-        found = inventory(given.policy, own, given.environ, systems)
+        own = given.image and validated(given.image, " (from the chart's image values)")
+        found = list_images(given.policy, own, given.environ, systems)
     except SystemNeededError as error:
         output.abort(f"{error}: give {_FLAGS[error.part]} ({_WHERE})")
     except OperandError as error:
@@ -55,7 +55,7 @@ def images(
         output.warn("gpusteward's own image is not listed: add -f with image.repository in values")
     registry = given.policy.operand_defaults.registry
     for image in found:
-        if moved(image.pulled_as, registry) != image.pulled_as:
+        if with_registry(image.pulled_as, registry) != image.pulled_as:
             users = ", ".join(image.used_by)
             output.warn(f"{users} will pull {image.pulled_as} as written, not from {registry}")
     if format is Format.table:
@@ -69,12 +69,12 @@ def _systems(names: Sequence[str], kernels: Sequence[str]) -> list[System]:
     if len(names) > 1 and kernels:
         output.abort("a kernel belongs to one OS: with --kernel, run this once for each --os")
     for name in names:
-        system = system_named(name.strip(), "")
+        system = parse_system(name.strip(), "")
         if not re.fullmatch(_SPELLINGS.get(system.distribution, ".+"), system.os):
             output.abort(
                 f"--os {name!r} is not known: give ID and VERSION_ID of /etc/os-release, "
                 "as in ubuntu24.04 or rhel9"
             )
-        if not names_an_os(f"-{system.os}"):
+        if not has_os_suffix(f"-{system.os}"):
             output.warn(f"{system.distribution} is not a known OS; it is used as written")
-    return [system_named(os.strip(), each) for os in names or [""] for each in kernels or [""]]
+    return [parse_system(os.strip(), each) for os in names or [""] for each in kernels or [""]]

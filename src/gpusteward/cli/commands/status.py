@@ -15,7 +15,7 @@ from gpusteward.cli.render.nodes import NodeSummary, summarise, urgency
 from gpusteward.cli.target import connects
 from gpusteward.cli.view import NO_POLICY
 from gpusteward.cli.watch import watch_nodes
-from gpusteward.controller.records import node_record
+from gpusteward.controller.cache.nodes import node_record
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE

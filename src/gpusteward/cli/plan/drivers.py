@@ -14,18 +14,18 @@ from gpusteward.api.operand import Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.cli.view import ClusterView, Drivers
-from gpusteward.controller.operands.blueprint import OperandError
-from gpusteward.controller.operands.recipe import Files, needed, recipe_of
-from gpusteward.controller.operands.render import enabled
-from gpusteward.controller.records import config_data
+from gpusteward.controller.cache.nodes import config_data
+from gpusteward.controller.operands.driver_spec import Files, driver_spec_of, require_config_map
+from gpusteward.controller.operands.render import enabled_operands
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import CONFIG_MAP, DEPLOYMENT
+from gpusteward.vendors.common.pod_templates import OperandError
 
 _CONTROLLER = "gpusteward-controller"
 
 
 def driver_operands(policy: PolicySpec) -> dict[str, Operand]:
-    uses = enabled(policy)
+    uses = enabled_operands(policy)
     return {name: policy.operands[name] for name, use in uses.items() if use.role == "Driver"}
 
 
@@ -76,8 +76,8 @@ def with_drivers(
         else:
             try:
                 for config_map in wanted:
-                    needed(config_maps.get, config_map)
-                drivers.recipes[name] = recipe_of(name, policy, environ or {}, config_maps.get)
+                    require_config_map(config_maps.get, config_map)
+                drivers.recipes[name] = driver_spec_of(name, policy, environ or {}, config_maps.get)
             except OperandError as error:
                 drivers.invalid[name] = str(error)
     catalog = replace(
@@ -97,7 +97,7 @@ def _uses(view: ClusterView, policy: PolicySpec, drivers: Drivers) -> tuple[Oper
         use.name: structs.replace(use, retired=True) if use.role == "Driver" else use
         for use in stored
     }
-    for name, use in enabled(policy).items():
+    for name, use in enabled_operands(policy).items():
         if use.role == "Driver":
             fault = "" if name in deployed else clip(drivers.invalid.get(name, ""))
             uses[name] = structs.replace(use, fault=fault)

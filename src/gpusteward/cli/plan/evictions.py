@@ -13,8 +13,8 @@ from gpusteward.api.policy import Disruption
 from gpusteward.cli.cluster import listed
 from gpusteward.cli.plan.preview import AffectedPod, NodePreview
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.pods import GpuPod, gpu_pod, protection
-from gpusteward.controller.records import ObjectMeta
+from gpusteward.controller.cache.nodes import ObjectMeta
+from gpusteward.controller.gpu_pods import GpuPod, gpu_pod, protection
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import POD, Kind
 

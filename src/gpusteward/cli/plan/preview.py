@@ -23,8 +23,8 @@ from gpusteward.cli.plan.rollout import NodeStage, Stage
 from gpusteward.cli.render.health import is_on_probation, kept_out
 from gpusteward.cli.render.layout_chart import draw_changes, grouped, legend, some
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.operands.recipe import build_for
-from gpusteward.controller.operands.systems import system_of
+from gpusteward.controller.operands.driver_spec import build_for
+from gpusteward.controller.operands.operating_systems import system_of
 
 _NOTHING = "it would offer no device"
 _STAGES: dict[Stage, str] = {

@@ -17,8 +17,8 @@ from gpusteward.cli.render.layout_chart import some
 from gpusteward.cli.view import ClusterView
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
-from gpusteward.controller.operands.render import enabled
-from gpusteward.controller.resolve import Catalog, Role, profile_of, role
+from gpusteward.controller.node_spec import Catalog, Role, profile_of, role
+from gpusteward.controller.operands.render import enabled_operands
 
 _PLANNED = (
     "observeOnly",
@@ -134,7 +134,7 @@ def _unused_configs(after: ClusterView, file: InputFiles, nodes: Sequence[str]) 
 def _operands(view: ClusterView, policy: PolicySpec) -> tuple[OperandUse, ...]:
     stored = (use for gpu_node in view.gpu_nodes.values() for use in gpu_node.spec.operands)
     retired = {use.name: structs.replace(use, retired=True) for use in stored}
-    return tuple(use for _, use in sorted((retired | enabled(policy)).items()))
+    return tuple(use for _, use in sorted((retired | enabled_operands(policy)).items()))
 
 
 def _changed(old: Any, new: Any, path: str = "") -> Iterator[str]:
@@ -157,7 +157,7 @@ def _is_planned(path: str, old: PolicySpec, new: PolicySpec) -> bool:
     if section != "operands":
         return path.startswith(_PLANNED)
     name, _, field = rest.partition(".")
-    if name not in enabled(new) or name not in enabled(old):
+    if name not in enabled_operands(new) or name not in enabled_operands(old):
         return True  # it stops, starts, or runs nowhere
     of_driver = name in driver_operands(new) and field in _PLANNED_OF_DRIVERS
     return of_driver or field in _PLANNED_OF_OPERANDS

@@ -14,8 +14,8 @@ from gpusteward.cli.plan.preview import NodePreview, preview_node, render_previe
 from gpusteward.cli.plan.rollout import Canary, NodeStage, preview
 from gpusteward.cli.render.layout_chart import some
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.budget import places
-from gpusteward.controller.rollout.halts import explain
+from gpusteward.controller.budget import slot_count
+from gpusteward.controller.rollout.halts import describe_halt
 
 
 class PlanReport(Model, frozen=True, omit_defaults=False):
@@ -39,7 +39,7 @@ def build_report(
     policy, rollout = after.catalog.policy or PolicySpec(), preview(before, after)
     nodes = [staged_forecast(after, name, rollout.nodes.get(name, NodeStage())) for name in chosen]
     fleet = sum(node.labels.get(names.PRESENT) == "true" for node in after.nodes.values())
-    canaries, halts = [], [explain(halt) for halt in rollout.halts]
+    canaries, halts = [], [describe_halt(halt) for halt in rollout.halts]
     for canary in rollout.canaries:
         outcome = preview_node(after, canary.node)
         if not outcome.refusal:
@@ -52,7 +52,7 @@ def build_report(
             )
     return PlanReport(
         nodes,
-        places(policy.disruption.max_unavailable, fleet),
+        slot_count(policy.disruption.max_unavailable, fleet),
         list(proposal.not_considered(before, after, file, chosen)),
         complete=all(node.known for node in nodes)
         and not any(proposal.unpredictable_changes(before, after, file)),

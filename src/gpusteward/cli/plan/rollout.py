@@ -14,13 +14,13 @@ from gpusteward.api.meta import Model, find_condition
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.rollout import Halt
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.controller.resolve import Role, role
-from gpusteward.controller.rollout.halts import Resumed, holds_anything_up
-from gpusteward.controller.rollout.members import Member, member_of
-from gpusteward.controller.rollout.revision import digest, settings_of
-from gpusteward.controller.rollout.revisions import GATHER_TIME, Revisions
-from gpusteward.controller.rollout.selector import SelectorGuard
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.node_spec import Role, role
+from gpusteward.controller.rollout.halts import ResumedHalts, is_blocking
+from gpusteward.controller.rollout.node_state import RolloutNode, rollout_node
+from gpusteward.controller.rollout.revisions import GATHER_PERIOD, RevisionRollout
+from gpusteward.controller.rollout.selector_guard import SelectorGuard
+from gpusteward.controller.rollout.settings import digest, settings_of
 
 # direct: it needs no canary. waiting: no node can be its canary now. leaving: the selector.
 Stage = Literal["", "canary", "follower", "direct", "waiting", "halted", "leaving"]
@@ -59,8 +59,8 @@ def preview(before: ClusterView, after: ClusterView) -> Preview:
         if name in after.nodes
     }
     policy, now = after.catalog.policy or PolicySpec(), time.time()
-    resumed, guard = Resumed.read(after.annotations), _guard(before, after, records, now)
-    result, members = Preview(halts=guard.halts()), dict[str, Member]()
+    resumed, guard = ResumedHalts.read(after.annotations), _guard(before, after, records, now)
+    result, members = Preview(halts=guard.halts()), dict[str, RolloutNode]()
     for name, record in records.items():
         node = after.nodes[name]
         if not node.is_selected_by(policy):
@@ -75,8 +75,8 @@ def preview(before: ClusterView, after: ClusterView) -> Preview:
     # The budget only paces the nodes that follow, and all of them are to be named.
     unpaced = replace(policy, disruption=replace(policy.disruption, max_unavailable="100%"))
 
-    def decided(proven: list[str], members: Mapping[str, Member]) -> Revisions:
-        revisions = Revisions(proven, stored)
+    def decided(proven: list[str], members: Mapping[str, RolloutNode]) -> RevisionRollout:
+        revisions = RevisionRollout(proven, stored)
         for name, member in members.items():
             revisions.note(name, member, now)
         revisions.advance(unpaced, resumed, {halt.id for halt in stored}, now)
@@ -84,7 +84,7 @@ def preview(before: ClusterView, after: ClusterView) -> Preview:
 
     proven = list(after.status.proven_revisions)
     revisions = decided(proven, members)
-    result.halts += filter(holds_anything_up, revisions.halts())
+    result.halts += filter(is_blocking, revisions.halts())
     for name in members.keys() - result.nodes.keys():
         result.nodes[name] = _first_stage(name, members[name], revisions)
 
@@ -112,12 +112,12 @@ def preview(before: ClusterView, after: ClusterView) -> Preview:
     return result
 
 
-def _as_if_unharmed(member: Member) -> Member:
+def _as_if_unharmed(member: RolloutNode) -> RolloutNode:
     outcome = dataclasses.replace(member.outcome, harm="")
     return dataclasses.replace(member, trial="", outcome=outcome)
 
 
-def _moves_on(name: str, before: Revisions, after: Revisions) -> bool:
+def _moves_on(name: str, before: RevisionRollout, after: RevisionRollout) -> bool:
     """Whether a proof gives a node new settings, or lets it disrupt, with no trial of its own."""
     old, new = before.assignment(name), after.assignment(name)
     if not (old and new) or new.rollout.trial:
@@ -143,11 +143,11 @@ def _guard(
             in_use = policy.disruption.canary == "All" and (offers or guard.holds(name))
             selected = view.nodes[name].is_selected_by(policy)
             guard.note(name, selector, now, selected=selected, in_use=in_use)
-    guard.advance(Resumed.read(after.annotations), now + 2 * GATHER_TIME)
+    guard.advance(ResumedHalts.read(after.annotations), now + 2 * GATHER_PERIOD)
     return guard
 
 
-def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> Member | None:
+def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> RolloutNode | None:
     if role(node, record, view.catalog.policy) is not Role.MANAGED:
         return None
     assigned = record.spec.rollout.drivers
@@ -158,10 +158,10 @@ def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> Membe
     }
     ready = find_condition(node.conditions, names.GPU_READY)
     agent_ready = not (ready and ready.reason == names.NO_AGENT)
-    return member_of(node, record, view.catalog, drivers, agent_ready=agent_ready)
+    return rollout_node(node, record, view.catalog, drivers, agent_ready=agent_ready)
 
 
-def _first_stage(name: str, member: Member, revisions: Revisions) -> NodeStage:
+def _first_stage(name: str, member: RolloutNode, revisions: RevisionRollout) -> NodeStage:
     """Return a node's stage before any canary has a result."""
     group, assignment = member.group, revisions.assignment(name)
     if not (assignment and group.current):

@@ -17,8 +17,8 @@ from gpusteward.cli.output import BAD, CAUTION, GOOD, STATE_STYLES, section, tab
 from gpusteward.cli.render import health
 from gpusteward.cli.render.gpus import gpu_details, gpu_table, has_vm_modes, mode_of
 from gpusteward.cli.render.layout_chart import draw_fleet
-from gpusteward.controller.publish import differs
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.node_status import counts_differ
 
 
 class NodeSummary(Model, frozen=True, omit_defaults=False):
@@ -52,7 +52,7 @@ def summarise(node: NodeRecord, gpu_node: GPUNode) -> NodeSummary:
     problems = tuple(_problems(node, status))
     # With no controller at work, the Node goes on showing whatever it last showed.
     outdated = status.boot_id != node.boot_id or any(
-        differs(node, each) for each in status.resources
+        counts_differ(node, each) for each in status.resources
     )
     if outdated:
         state = "pending"

@@ -10,7 +10,7 @@ from gpusteward.cli.halts import count_nodes
 from gpusteward.cli.output import BAD, CAUTION, GOOD, section, text
 from gpusteward.cli.render.layout_chart import grouped, some
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.rollout.halts import explain, holds_anything_up
+from gpusteward.controller.rollout.halts import describe_halt, is_blocking
 
 
 class HaltStatus(Model, frozen=True, omit_defaults=False):
@@ -61,7 +61,7 @@ def halt_status(halt: Halt) -> HaltStatus:
         *(halt.id, halt.kind, halt.what, halt.node, halt.cause, halt.since, halt.waiting),
         as_asked=halt.as_asked,
         rolled_back=halt.returned_to is not None,
-        message=explain(halt),
+        message=describe_halt(halt),
     )
 
 
@@ -72,8 +72,8 @@ def rollout_status(view: ClusterView) -> RolloutStatus:
     stages = {name: spec.grant.stage for name, spec in specs.items() if spec.grant}
     known = view.nodes.keys() & specs.keys()
     return RolloutStatus(
-        halts=[halt_status(halt) for halt in view.status.halts if holds_anything_up(halt)],
-        latent_halts=[halt_status(h) for h in view.status.halts if not holds_anything_up(h)],
+        halts=[halt_status(halt) for halt in view.status.halts if is_blocking(halt)],
+        latent_halts=[halt_status(h) for h in view.status.halts if not is_blocking(h)],
         trials=[
             TrialStatus(
                 trial.node,

@@ -10,18 +10,18 @@ from gpusteward.api import names
 from gpusteward.api.meta import Model
 from gpusteward.api.policy import HostPaths
 from gpusteward.controller.operands import images
-from gpusteward.controller.operands.blueprint import (
-    Blueprint,
-    Object,
-    from_field,
-    object_name,
-    selector,
-    under,
-)
 from gpusteward.service import HEALTH_PORT
+from gpusteward.vendors.common.pod_templates import (
+    Object,
+    PodTemplate,
+    field_env,
+    object_name,
+    selector_labels,
+    under_root,
+)
 
 AGENT = "agent"
-AGENT_LABELS = selector(AGENT)
+AGENT_LABELS = selector_labels(AGENT)
 GATE = "gpusteward-gate"
 
 _HOST = "/host"
@@ -76,13 +76,13 @@ class Gate:
     @staticmethod
     def network_volumes(paths: HostPaths) -> list[Object]:
         return [
-            {"name": name, "hostPath": {"path": under(paths.root_fs, path), "type": type}}
+            {"name": name, "hostPath": {"path": under_root(paths.root_fs, path), "type": type}}
             for name, (path, type) in _NETWORK_FOLDERS.items()
         ]
 
     @staticmethod
     def volume(paths: HostPaths) -> Object:
-        folder = under(paths.root_fs, _GATE_FOLDER)
+        folder = under_root(paths.root_fs, _GATE_FOLDER)
         return {"name": GATE, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
 
 
@@ -94,7 +94,7 @@ _NETWORK_FOLDERS = {
 }
 
 
-def agent_blueprint(settings: AgentSettings, paths: HostPaths, log_level: str) -> Blueprint:
+def agent_template(settings: AgentSettings, paths: HostPaths, log_level: str) -> PodTemplate:
     # Mounted at the node's own paths, since the agent hands some of them to the kubelet.
     folders = {
         "state-dir": paths.state,
@@ -108,7 +108,7 @@ def agent_blueprint(settings: AgentSettings, paths: HostPaths, log_level: str) -
     container = {
         "name": AGENT,
         "imagePullPolicy": settings.pull_policy,
-        "env": [from_field("NODE_NAME", "spec.nodeName")],
+        "env": [field_env("NODE_NAME", "spec.nodeName")],
         "ports": [{"name": "health", "containerPort": HEALTH_PORT}],
         "startupProbe": _probe("/healthz", period=1, failures=120),
         "livenessProbe": _probe("/healthz", period=10, failures=6),
@@ -146,7 +146,7 @@ def agent_blueprint(settings: AgentSettings, paths: HostPaths, log_level: str) -
             ),
         ],
     }
-    return Blueprint(
+    return PodTemplate(
         AGENT,
         {"spec": pod},
         images.as_default("AGENT_IMAGE", settings.image),

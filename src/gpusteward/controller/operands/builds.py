@@ -8,8 +8,8 @@ growing with the fleet.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo, Recipe, build_for
-from gpusteward.controller.operands.systems import System
+from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo, DriverSpec, build_for
+from gpusteward.controller.operands.operating_systems import System
 
 _UNKNOWN_OS = (
     "its operating system to be known: set the labels system-os_release.ID and .VERSION_ID "
@@ -18,7 +18,7 @@ _UNKNOWN_OS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class DriverNode:
     """A node that runs the driver, or is about to."""
 
     system: System
@@ -34,7 +34,7 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True)
-class Decision:
+class BuildChoice:
     build: str  # empty if there is none for the node
     successor: BuildInfo | None = None
     awaits: str = ""
@@ -45,26 +45,26 @@ def revision_of(build: BuildInfo) -> str:
     return build.revision or build.id
 
 
-class Builds:
+class BuildPlanner:
     def __init__(self) -> None:
         self.builds: Mapping[str, BuildInfo] = {}  # those that have a DaemonSet
-        self._recipe: Recipe | None = None  # None: no build is made
+        self._recipe: DriverSpec | None = None  # None: no build is made
         self._revision = ""
         self._targets: dict[System, BuildInfo | None] = {}
-        self._members: dict[str, Member] = {}
-        self._groups: dict[Member, dict[str, None]] = {}
+        self._members: dict[str, DriverNode] = {}
+        self._groups: dict[DriverNode, dict[str, None]] = {}
         # A node cannot start a build before its DaemonSet is there, so that is news to it even
         # when the decision is the same.
-        self._decided: dict[Member, tuple[Decision, BuildInfo | None]] = {}
+        self._decided: dict[DriverNode, tuple[BuildChoice, BuildInfo | None]] = {}
         self._proofs: set[str] = set()  # seen, and not on their DaemonSets yet
 
-    def aim(self, recipe: Recipe | None, builds: Mapping[str, BuildInfo]) -> None:
+    def aim(self, recipe: DriverSpec | None, builds: Mapping[str, BuildInfo]) -> None:
         if recipe != self._recipe:
             self._recipe, self._revision = recipe, recipe.revision if recipe else ""
             self._targets = {}
         self.builds = builds
 
-    def note(self, node: str, member: Member | None) -> bool:
+    def note(self, node: str, member: DriverNode | None) -> bool:
         """Return whether this is news."""
         if (before := self._members.get(node)) == member:
             return False
@@ -77,7 +77,7 @@ class Builds:
             self._groups.setdefault(member, {})[node] = None
         return True
 
-    def member(self, node: str) -> Member | None:
+    def member(self, node: str) -> DriverNode | None:
         return self._members.get(node)
 
     def advance(self) -> set[str]:
@@ -90,7 +90,7 @@ class Builds:
         changed = (key for key, decided in self._decided.items() if before.get(key) != decided)
         return {node for member in changed for node in self._groups[member]}
 
-    def decision(self, node: str) -> Decision:
+    def decision(self, node: str) -> BuildChoice:
         return self._decide(self._members[node])
 
     def revision(self, node: str) -> str:
@@ -138,22 +138,22 @@ class Builds:
         total = sum(size for _, size in groups)
         return f"{left} of {total} nodes run an older build" if self._recipe and left else ""
 
-    def _decide(self, member: Member) -> Decision:
+    def _decide(self, member: DriverNode) -> BuildChoice:
         if member.loaded:
-            return Decision(member.build)
+            return BuildChoice(member.build)
         destination = self._destination(member)
         if not member.deployed or (member.foreign and member.build not in self.builds):
             if destination is None:
-                return Decision("", awaits=_UNKNOWN_OS if self._recipe else "")
-            return Decision(destination.id)
+                return BuildChoice("", awaits=_UNKNOWN_OS if self._recipe else "")
+            return BuildChoice(destination.id)
         if destination is None:
-            return Decision(member.build, awaits=_UNKNOWN_OS if self._recipe else "")
+            return BuildChoice(member.build, awaits=_UNKNOWN_OS if self._recipe else "")
         # If the DaemonSet is refused, the policy's status says so.
         if member.foreign or destination.id == member.build or destination.id not in self.builds:
-            return Decision(member.build)
-        return Decision(member.build, destination)
+            return BuildChoice(member.build)
+        return BuildChoice(member.build, destination)
 
-    def _destination(self, member: Member) -> BuildInfo | None:
+    def _destination(self, member: DriverNode) -> BuildInfo | None:
         """Return the build that the node is to run."""
         target, held = self._target(member), self.builds.get(member.build)
         revision = member.revision or (revision_of(held) if held and member.deployed else "")
@@ -168,12 +168,12 @@ class Builds:
             return held if member.deployed else best
         return target if self._proven(target) else self._last_proven(member) or target
 
-    def _target(self, member: Member) -> BuildInfo | None:
+    def _target(self, member: DriverNode) -> BuildInfo | None:
         if self._recipe and member.system not in self._targets:
             self._targets[member.system] = build_for(self._recipe, member.system)
         return self._targets.get(member.system)
 
-    def _current(self, member: Member) -> BuildInfo | None:
+    def _current(self, member: DriverNode) -> BuildInfo | None:
         """Return the node's build if that is of the present revision, and right for its system."""
         target, held = self._target(member), self.builds.get(member.build)
         if target and target.id == member.build:
@@ -183,7 +183,7 @@ class Builds:
         # The original has the tag as written, which may only exist with a suffix.
         return None if member.unpulled and target and target.image != held.image else held
 
-    def _older(self, member: Member, revision: str) -> BuildInfo | None:
+    def _older(self, member: DriverNode, revision: str) -> BuildInfo | None:
         """Return the DaemonSet that there is of a revision for the node, if any."""
         fitting = (
             build
@@ -193,7 +193,7 @@ class Builds:
         )
         return max(fitting, key=lambda build: build.id == member.build, default=None)
 
-    def _last_proven(self, member: Member) -> BuildInfo | None:
+    def _last_proven(self, member: DriverNode) -> BuildInfo | None:
         def is_for_it(build: BuildInfo) -> bool:
             if build.id != ORIGINAL:
                 return build.os == member.system.os or build.id == member.build

@@ -8,16 +8,16 @@ from gpusteward.api.operand import Config
 from gpusteward.api.policy import HostPaths
 from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.controller.operands import vgpu_boards
-from gpusteward.controller.operands.blueprint import (
-    Blueprint,
-    ConfigSlot,
+from gpusteward.vendors.common.pod_templates import (
+    ConfigMount,
     DefaultImage,
     Object,
     OperandError,
-    from_field,
+    PodTemplate,
+    env_vars,
+    field_env,
     object_name,
-    under,
-    variables,
+    under_root,
 )
 
 
@@ -35,7 +35,7 @@ class _Mount:
 
     def volume(self, paths: HostPaths) -> Object:
         path = self.source.format(paths)
-        path = path if self.of_kubelet else under(paths.root_fs, path)
+        path = path if self.of_kubelet else under_root(paths.root_fs, path)
         return {"name": self.name, "hostPath": {"path": path, "type": self.type}}
 
     def mount(self) -> Object:
@@ -54,11 +54,11 @@ class BuiltIn:
     container: Object
     mounts: tuple[_Mount, ...]
     pod: Object
-    config: ConfigSlot | None = None
+    config: ConfigMount | None = None
     metrics_port: int = 0
     publishes: str = ""  # where a driver puts its root, which its image does not let us choose
 
-    def blueprint(self, paths: HostPaths) -> Blueprint:
+    def blueprint(self, paths: HostPaths) -> PodTemplate:
         name = self.use.name
         if self.publishes not in ("", paths.driver_root.rstrip("/")):
             raise OperandError(f"hostPaths.driverRoot must be {self.publishes} for this driver")
@@ -77,12 +77,12 @@ class BuiltIn:
             "volumes": [each.volume(paths) for each in self.mounts],
         }
         template = {"metadata": {"annotations": annotations}, "spec": pod}
-        return Blueprint(name, template, self.image, self.config)
+        return PodTemplate(name, template, self.image, self.config)
 
 
 _NVIDIA = "nvcr.io/nvidia"
 _VALIDATIONS = "/run/nvidia/validations"
-_NODE_NAME = from_field("NODE_NAME", "spec.nodeName")
+_NODE_NAME = field_env("NODE_NAME", "spec.nodeName")
 _NO_TOKEN = {"automountServiceAccountToken": False}
 _FOLLOW = "HostToContainer"
 
@@ -99,7 +99,7 @@ _POD_RESOURCES = _Mount(
 
 _DRIVER_COMMAND = {"command": ["nvidia-driver"], "args": ["init"]}
 # The nvidia runtime must not inject a driver into the container that brings it.
-_DRIVER_ENV = [_NODE_NAME, *variables({"NVIDIA_VISIBLE_DEVICES": "void"})]
+_DRIVER_ENV = [_NODE_NAME, *env_vars({"NVIDIA_VISIBLE_DEVICES": "void"})]
 _DRIVER_MOUNTS = (
     _Mount("run-nvidia", "/run/nvidia", propagation="Bidirectional"),
     _Mount("os-release", "/etc/os-release", "/host-etc/os-release", "", read_only=True),
@@ -108,7 +108,7 @@ _DRIVER_MOUNTS = (
     _Mount("firmware-path", "/sys/module/firmware_class/parameters/path", type=""),
     _Mount("firmware", "/run/nvidia/driver/lib/firmware", "/lib/firmware"),
 )
-_MODULE_PARAMETERS = ConfigSlot(
+_MODULE_PARAMETERS = ConfigMount(
     "kernel-module-config",
     {"mountPath": "/drivers/nvidia.conf", "subPath": "nvidia.conf"},
     file="nvidia.conf",
@@ -130,8 +130,8 @@ _DRIVER = BuiltIn(
     | {
         "env": [
             *_DRIVER_ENV,
-            from_field("NODE_IP", "status.hostIP"),
-            *variables({"KERNEL_MODULE_TYPE": "auto"}),
+            field_env("NODE_IP", "status.hostIP"),
+            *env_vars({"KERNEL_MODULE_TYPE": "auto"}),
         ],
         "startupProbe": {
             "exec": {"command": ["sh", "-c", _DRIVER_STARTED]},
@@ -174,7 +174,7 @@ _TOOLKIT = BuiltIn(
     DefaultImage("CONTAINER_TOOLKIT_IMAGE", f"{_NVIDIA}/k8s", "container-toolkit", "v1.20.0"),
     {
         "command": ["/bin/sh", "-c", _INSTALL_TOOLKIT, "sh"],
-        "env": variables(
+        "env": env_vars(
             {
                 "ROOT": "/usr/local/nvidia",
                 "NO_RUNTIME_CONFIG": "true",  # or it would edit and restart the runtime
@@ -211,7 +211,7 @@ _DCGM_EXPORTER = BuiltIn(
     {
         "env": [
             _NODE_NAME,
-            *variables(
+            *env_vars(
                 {
                     "DCGM_EXPORTER_LISTEN": ":9400",
                     "DCGM_EXPORTER_KUBERNETES": "true",
@@ -224,7 +224,7 @@ _DCGM_EXPORTER = BuiltIn(
     },
     (_HOST, _DRIVER_ROOT, _POD_RESOURCES),
     _NO_TOKEN,
-    ConfigSlot(
+    ConfigMount(
         "metrics-config",
         {"mountPath": "/etc/dcgm-exporter/dcgm-metrics.csv", "subPath": "dcgm-metrics.csv"},
         file="dcgm-metrics.csv",
@@ -241,8 +241,8 @@ _AMD_EXPORTER = BuiltIn(
     {
         "workingDir": "/root",
         "env": [
-            from_field("DS_NODE_NAME", "spec.nodeName"),
-            *variables(
+            field_env("DS_NODE_NAME", "spec.nodeName"),
+            *env_vars(
                 {"METRICS_EXPORTER_PORT": "5000", "AMD_EXPORTER_RELAXED_FLAGS_PARSING": "true"}
             ),
         ],
@@ -254,7 +254,7 @@ _AMD_EXPORTER = BuiltIn(
         _Mount("jobs", "/run/exporter", "/var/run/exporter"),
     ),
     {"serviceAccountName": object_name(operand.AMD_EXPORTER), "terminationGracePeriodSeconds": 1},
-    ConfigSlot("metrics-config", {"mountPath": "/etc/metrics"}, file="config.json"),
+    ConfigMount("metrics-config", {"mountPath": "/etc/metrics"}, file="config.json"),
     metrics_port=5000,
 )
 
@@ -268,13 +268,13 @@ _VGPU_DEVICE_MANAGER = BuiltIn(
     {
         "env": [
             _NODE_NAME,
-            from_field("NAMESPACE", "metadata.namespace"),
-            *variables({"CONFIG_FILE": f"/vgpu-config/{vgpu_boards.CONFIG_KEY}"}),
+            field_env("NAMESPACE", "metadata.namespace"),
+            *env_vars({"CONFIG_FILE": f"/vgpu-config/{vgpu_boards.CONFIG_KEY}"}),
         ]
     },
     (_SYS, _Mount("host-root", "/", "/host", "Directory", _FOLLOW), _DRIVER_ROOT),
     {"serviceAccountName": object_name(operand.VGPU_DEVICE_MANAGER)},
-    ConfigSlot(
+    ConfigMount(
         "vgpu-config",
         {"mountPath": "/vgpu-config"},
         variable="DEFAULT_VGPU_CONFIG",
@@ -290,7 +290,7 @@ _MPS_DAEMON = BuiltIn(
     DefaultImage("MPS_CONTROL_DAEMON_IMAGE"),  # the agent's; the daemon itself is the driver's
     {
         "command": ["gpusteward", "supervise", "nvidia", "--root=/host"],
-        "env": variables({"NVIDIA_VISIBLE_DEVICES": "void"}),
+        "env": env_vars({"NVIDIA_VISIBLE_DEVICES": "void"}),
         "securityContext": {"privileged": True, "runAsUser": 0},
     },
     (

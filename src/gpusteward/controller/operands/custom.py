@@ -6,9 +6,9 @@ import msgspec
 
 from gpusteward.api.meta import Model
 from gpusteward.controller.operands import images
-from gpusteward.controller.operands.blueprint import Blueprint, ConfigSlot, Object, OperandError
+from gpusteward.vendors.common.pod_templates import ConfigMount, Object, OperandError, PodTemplate
 
-_CONFIG = ConfigSlot("config", {"mountPath": "/config"}, variable="DEFAULT_CONFIG")
+_CONFIG = ConfigMount("config", {"mountPath": "/config"}, variable="DEFAULT_CONFIG")
 
 
 class _Named(Model, frozen=True):
@@ -47,11 +47,11 @@ class _Template(Model, frozen=True):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
 
 
-def custom_blueprint(name: str, template: Object) -> Blueprint:
+def custom_blueprint(name: str, template: Object) -> PodTemplate:
     try:
         main = msgspec.convert(template, _Template).spec.containers[0]
     except msgspec.ValidationError as error:
         raise OperandError(f"template: {error}") from error
     variable = f"{name.upper().replace('-', '_')}_IMAGE"
-    image = images.as_default(variable, main.image and images.checked(main.image))
-    return Blueprint(name, template, image, _CONFIG)
+    image = images.as_default(variable, main.image and images.validated(main.image))
+    return PodTemplate(name, template, image, _CONFIG)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpusteward.controller import deploy
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.operands import node_labels
 
 # Kubernetes deletes the pods of a Node that has been gone for about a minute.
 _RETENTION = 600
@@ -28,7 +28,7 @@ class DeletedNodes:
     def note(self, old: NodeRecord | None, new: NodeRecord | None) -> None:
         """Take in a change of a Node. After a broken watch, one change can replace it."""
         deleted = old and old.boot_id and not (new and new.uid == old.uid)
-        if old and deleted and (labels := deploy.lasting_labels(old, deploy.kept(old))):
+        if old and deleted and (labels := node_labels.lasting_labels(old, node_labels.kept(old))):
             now = time.monotonic()
             self._nodes = {name: it for name, it in self._nodes.items() if now - it.at < _RETENTION}
             self._nodes[old.name] = _Deleted(now, old.boot_id, labels)

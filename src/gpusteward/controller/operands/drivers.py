@@ -11,34 +11,34 @@ from gpusteward.api.change import Build, OperandUse
 from gpusteward.api.meta import clip, timestamp
 from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.policy import Healing
-from gpusteward.controller.deploy import PULL_RETRY, Deletion, Placement
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.cache.operands import ConfigMapRecord, DaemonSetRecord, OperandPod
 from gpusteward.controller.events import Event
-from gpusteward.controller.operands import original, pulls, render, stalls
-from gpusteward.controller.operands.blueprint import Object
-from gpusteward.controller.operands.builds import Builds, Decision, Member, revision_of
-from gpusteward.controller.operands.census import Census
+from gpusteward.controller.operands import image_pulls, original, render, stalls
+from gpusteward.controller.operands.builds import BuildChoice, BuildPlanner, DriverNode, revision_of
+from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo, DriverSpec, original_of
 from gpusteward.controller.operands.members import last_good_revision, member_of, stored_build
-from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo, Recipe, original_of
-from gpusteward.controller.operands.records import ConfigMap, DaemonSet, PodRecord
+from gpusteward.controller.operands.node_labels import PULL_RETRY, Deletion, Placement
+from gpusteward.controller.operands.pod_index import PodIndex
 from gpusteward.controller.operands.writer import Writer
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
+from gpusteward.vendors.common.pod_templates import Object
 
 
 @dataclass(frozen=True)
-class Aim:
+class DesiredDriver:
     """What the policy wants of one driver."""
 
-    recipe: Recipe
+    recipe: DriverSpec
     render: Callable[[BuildInfo], Object]
     plain: Object  # its pod's spec as it was rendered before there were builds
-    config: ConfigMap | None = None  # of a user's own driver; each build mounts a copy
+    config: ConfigMapRecord | None = None  # of a user's own driver; each build mounts a copy
 
 
 @dataclass
 class _Driver:
-    rollout: Builds = field(default_factory=Builds)
-    aim: Aim | None = None
-    found: Mapping[str, DaemonSet] = field(default_factory=dict)  # by build
+    rollout: BuildPlanner = field(default_factory=BuildPlanner)
+    aim: DesiredDriver | None = None
+    found: Mapping[str, DaemonSetRecord] = field(default_factory=dict)  # by build
     work: object = None  # what its DaemonSets depend on, besides the two above
     # Tried again even once no node asks for it, or a refusal would come and go with the nodes.
     unwritten: BuildInfo | None = None
@@ -57,11 +57,11 @@ class _Pull:
     pod: Object | None = None  # if it has yet to be created
 
 
-class Drivers:
+class DriverReconciler:
     def __init__(
         self,
         writer: Writer,
-        census: Census,
+        census: PodIndex,
         node_changed: Callable[[str], None],
         driver_changed: Callable[[str], None],
         status_changed: Callable[[], None],
@@ -82,8 +82,8 @@ class Drivers:
     def plan(
         self,
         uses: Collection[OperandUse],
-        aims: Mapping[str, Aim],
-        found: Mapping[str, Mapping[str, DaemonSet]],
+        aims: Mapping[str, DesiredDriver],
+        found: Mapping[str, Mapping[str, DaemonSetRecord]],
     ) -> None:
         known, self._drivers = self._drivers, {}
         for name in (use.name for use in uses if use.role == "Driver"):
@@ -122,11 +122,11 @@ class Drivers:
             if (revision := driver.rollout.revision(node))
         }
 
-    def pod_changed(self, old: PodRecord | None, new: PodRecord | None) -> None:
+    def pod_changed(self, old: OperandPod | None, new: OperandPod | None) -> None:
         if old and not (new and new.uid == old.uid and new.trouble and not new.ready):
             self._troubles.pop(old.uid, None)
         for pod in filter(None, (old, new)):
-            if pod.node and pod.component in map(pulls.component, self._drivers):
+            if pod.node and pod.component in map(image_pulls.component, self._drivers):
                 self._node_changed(pod.node)
             if pod.component in self._drivers:
                 if self._enrol(pod.component, pod.node):
@@ -196,15 +196,20 @@ class Drivers:
             pull_pods=(pull.pod,) if pull.pod else (),
         )
 
-    def _pull(self, operand: str, name: str, member: Member | None) -> tuple[_Pull, list[Deletion]]:
+    def _pull(
+        self, operand: str, name: str, member: DriverNode | None
+    ) -> tuple[_Pull, list[Deletion]]:
         """Return what the node's next build still lacks, and the pull pods that are done with."""
-        driver, pods = self._drivers[operand], self._census.pods_of(pulls.component(operand), name)
+        driver, pods = (
+            self._drivers[operand],
+            self._census.pods_of(image_pulls.component(operand), name),
+        )
         coming = _coming(member, driver.rollout.decision(name)) if member else ""
         gpu_node = self._nodes[name].gpu_node if member else None
         asks = bool(gpu_node and gpu_node.status and gpu_node.status.ask)
         pull = _Pull()
         if asks and (daemon_set := driver.found.get(coming)):
-            wanted = pulls.pull_pod(operand, daemon_set, name)
+            wanted = image_pulls.pull_pod(operand, daemon_set, name)
             key = "{namespace}/{name}".format(**wanted["metadata"])
             pod, image = pods.get(key), daemon_set.build.image
             if pod is None:
@@ -217,7 +222,9 @@ class Drivers:
                 del pods[key]
         return pull, [Deletion(key, pod.uid, False) for key, pod in pods.items() if not pod.ending]
 
-    async def converge(self, name: str, config_map: Callable[[str], ConfigMap | None]) -> None:
+    async def converge(
+        self, name: str, config_map: Callable[[str], ConfigMapRecord | None]
+    ) -> None:
         driver = self._drivers[name]
         rollout, aim, found = driver.rollout, driver.aim, driver.found
         if aim is None:  # it is retired, and leaves node by node as the budget allows
@@ -271,7 +278,7 @@ class Drivers:
             self._driver_changed(name)
         self._status_changed()
 
-    def _judge(self, pod: PodRecord, build: Build, healing: Healing, *, act: bool) -> stalls.Stall:
+    def _judge(self, pod: OperandPod, build: Build, healing: Healing, *, act: bool) -> stalls.Stall:
         now = time.time()
         trouble, since = self._troubles.get(pod.uid, ("", now))
         if pod.trouble == "restarted":  # as it is after every reboot, too
@@ -288,7 +295,7 @@ class Drivers:
         return stalls.judge(pod, now - since, build, healing, now, act=act)
 
 
-def _coming(member: Member, decision: Decision) -> str:
+def _coming(member: DriverNode, decision: BuildChoice) -> str:
     """Return the build that the node is about to start."""
     if decision.successor:
         return decision.successor.id
@@ -299,7 +306,7 @@ def _described(build: BuildInfo | None) -> str:
     return clip(f"{build.image} (build {build.id})") if build else ""
 
 
-def _with_stall(build: Build, pod: PodRecord, stall: stalls.Stall) -> Build:
+def _with_stall(build: Build, pod: OperandPod, stall: stalls.Stall) -> Build:
     if pod.ready and not pod.ending:
         return replace(build, recreations=0, recreated_at="")
     if stall.attempt:
@@ -310,7 +317,7 @@ def _with_stall(build: Build, pod: PodRecord, stall: stalls.Stall) -> Build:
     )
 
 
-def _deletions(key: str, pod: PodRecord, stall: stalls.Stall) -> Iterator[Deletion]:
+def _deletions(key: str, pod: OperandPod, stall: stalls.Stall) -> Iterator[Deletion]:
     if stall.force:
         message = f"deleted pod {key} at once, since it did not terminate"
         yield Deletion(key, pod.uid, True, Event(True, "DriverPodDeleted", message))

@@ -6,9 +6,14 @@ from collections.abc import Iterable
 from gpusteward.api.operand import Licensing
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import Gate
-from gpusteward.controller.operands.blueprint import Object, under, variables
-from gpusteward.controller.operands.recipe import ConfigMaps, Recipe, is_nvidias_own, needed
-from gpusteward.controller.operands.systems import System
+from gpusteward.controller.operands.driver_spec import (
+    ConfigMaps,
+    DriverSpec,
+    is_nvidias_own,
+    require_config_map,
+)
+from gpusteward.controller.operands.operating_systems import System
+from gpusteward.vendors.common.pod_templates import Object, env_vars, under_root
 
 _PARAMETERS = "module-parameters"
 _SUSE = ("sles", "sl-micro")
@@ -37,19 +42,19 @@ _SUBSCRIPTIONS = {
 }
 
 
-def environment(recipe: Recipe) -> list[Object]:
+def environment(recipe: DriverSpec) -> list[Object]:
     values = {
         "KERNEL_MODULE_TYPE": recipe.module_type,
         "OPEN_KERNEL_MODULES_ENABLED": "true" * (recipe.module_type == "open"),  # older images
         "GPU_DIRECT_RDMA_ENABLED": "true" * recipe.peermem,
         "USE_HOST_MOFED": "true" * (recipe.peermem and recipe.network == "host"),
     }
-    return variables({name: value for name, value in values.items() if value})
+    return env_vars({name: value for name, value in values.items() if value})
 
 
 def fit(
     template: Object,
-    recipe: Recipe,
+    recipe: DriverSpec,
     system: System,
     policy: PolicySpec,
     gate: Gate,
@@ -69,10 +74,10 @@ def fit(
         strict=True,
     ):
         if name:
-            files = (f"{folder}/{key}" for key in sorted(needed(config_maps, name)))
+            files = (f"{folder}/{key}" for key in sorted(require_config_map(config_maps, name)))
             _add_files(pod, {"name": volume, "configMap": {"name": name}}, files)
     for number, (source, target, type) in enumerate(_from_host(recipe, system, policy)):
-        name, path = f"host-{number}", under(paths.root_fs, source)
+        name, path = f"host-{number}", under_root(paths.root_fs, source)
         pod["volumes"].append({"name": name, "hostPath": {"path": path, "type": type}})
         mount = {"name": name, "mountPath": target, "readOnly": True}
         pod["containers"][0]["volumeMounts"].append(mount)
@@ -83,7 +88,7 @@ def fit(
         pod["containers"].append(_peermem(pod["containers"][0]))
 
 
-def _add_parameters(template: Object, recipe: Recipe) -> None:
+def _add_parameters(template: Object, recipe: DriverSpec) -> None:
     """The pod carries a copy, so that editing the ConfigMap reaches no node ahead of its turn."""
     items = []
     for file, text in sorted(recipe.files.items()):
@@ -120,7 +125,9 @@ def _add_files(pod: Object, volume: Object, paths: Iterable[str]) -> None:
     ]
 
 
-def _from_host(recipe: Recipe, system: System, policy: PolicySpec) -> list[tuple[str, str, str]]:
+def _from_host(
+    recipe: DriverSpec, system: System, policy: PolicySpec
+) -> list[tuple[str, str, str]]:
     mounts = []
     if recipe.peermem and recipe.network == "host":  # nvidia-peermem is built against its sources
         mounts.append(("/usr/src", "/run/mellanox/drivers/usr/src", "DirectoryOrCreate"))

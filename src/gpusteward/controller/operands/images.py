@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from gpusteward.api.operand import Overrides
-from gpusteward.controller.operands.blueprint import DefaultImage, OperandError
+from gpusteward.vendors.common.pod_templates import DefaultImage, OperandError
 
 # The grammar of OCI distribution references. A path's first part may be a host instead.
 _HOST = r"([A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?|\[[0-9A-Fa-f:]+\])(:[0-9]+)?"
@@ -22,25 +22,27 @@ def resolve(
     own_place = repository not in ("", default.repository)
     if given.version:
         if "/" in given.image and not repository:  # a whole name that lacks only its version
-            return checked(_join("", given.image, given.version))
+            return validated(_join("", given.image, given.version))
         repository, image = repository or default.repository, given.image or default.image
         if not image or not (repository or default.version):
             raise OperandError(f"version is set, but {'repository' if image else 'image'} is not")
         reference = _join(repository, image, given.version)
-        return checked(reference if own_place else moved(reference, registry))
+        return validated(reference if own_place else with_registry(reference, registry))
     if given.image and not repository:
-        return checked(given.image)
+        return validated(given.image)
     if own_place or given.image not in ("", default.image):
         raise OperandError("repository is set, but version is not")
     if reference := environ.get(default.variable, ""):
-        return checked(moved(reference, registry), f" (from {default.variable})")
+        return validated(with_registry(reference, registry), f" (from {default.variable})")
     if not default.version:
         lacking = "version" if default.repository else "repository and version"
         raise OperandError(
             f"no image: set {lacking}, a whole reference in image, "
             f"or {default.variable} in the controller's environment"
         )
-    return checked(moved(_join(default.repository, default.image, default.version), registry))
+    return validated(
+        with_registry(_join(default.repository, default.image, default.version), registry)
+    )
 
 
 def as_default(variable: str, reference: str) -> DefaultImage:
@@ -52,7 +54,7 @@ def as_default(variable: str, reference: str) -> DefaultImage:
     return DefaultImage(variable, repository, image, version)
 
 
-def moved(reference: str, registry: str) -> str:
+def with_registry(reference: str, registry: str) -> str:
     """Put `registry` in place of the reference's host, keeping its path."""
     registry = registry.rstrip("/")
     if not registry or reference.startswith(f"{registry}/"):
@@ -62,7 +64,7 @@ def moved(reference: str, registry: str) -> str:
     return f"{registry}/{rest if has_host else reference}"
 
 
-def checked(reference: str, origin: str = "") -> str:
+def validated(reference: str, origin: str = "") -> str:
     if not _REFERENCE.fullmatch(reference):
         raise OperandError(f"{reference!r}{origin} is not a valid image reference")
     return reference

@@ -6,13 +6,13 @@ from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.meta import find_condition
 from gpusteward.api.operand import BUILD_PREFIX
-from gpusteward.controller import deploy
-from gpusteward.controller.operands.builds import Member
-from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo
-from gpusteward.controller.operands.records import PodRecord
-from gpusteward.controller.operands.systems import system_of
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Role, is_paused, role
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.cache.operands import OperandPod
+from gpusteward.controller.node_spec import Role, is_paused, role
+from gpusteward.controller.operands import node_labels
+from gpusteward.controller.operands.builds import DriverNode
+from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo
+from gpusteward.controller.operands.operating_systems import system_of
 
 
 def stored_build(operand: str, gpu_node: GPUNodeRecord | None) -> Build | None:
@@ -24,21 +24,23 @@ def member_of(
     operand: str,
     node: NodeRecord,
     gpu_node: GPUNodeRecord | None,
-    pods: Collection[PodRecord],
+    pods: Collection[OperandPod],
     builds: Mapping[str, BuildInfo],
-) -> Member | None:
+) -> DriverNode | None:
     """Return None for a node that takes no part, such as one whose driver is the host's."""
     if role(node, gpu_node) is not Role.MANAGED:
         return None
     stored = stored_build(operand, gpu_node)
     spec, report = (gpu_node or GPUNodeRecord()).spec, (gpu_node and gpu_node.status) or Report()
-    labelled, foreign = operand in deploy.labelled(node), deploy.is_pinned(node, operand)
+    labelled, foreign = operand in node_labels.labelled(node), node_labels.is_pinned(node, operand)
     listed = operand in (report.operands or ())
     deployed = labelled or bool(pods) or (listed and operand in spec.deployed)
     # Between two builds the agent lists none, but it has a step left, or still holds its ask.
     planned = any(operand in step.operands for step in report.steps)
     between = stored is not None and (report.ask is not None or report.operands is None)
-    allowed = not deploy.opt_out(node, operand) or any(u.name == operand for u in spec.operands)
+    allowed = not node_labels.opt_out(node, operand) or any(
+        u.name == operand for u in spec.operands
+    )
     if not (labelled or (allowed and (deployed or listed or planned or between))):
         return None
 
@@ -54,7 +56,7 @@ def member_of(
     works = succeeded and any(pod.ready for pod in own_pods)
     answered = gpu_node is not None and gpu_node.is_answered(node) and stored.id == build
     rollout = spec.rollout
-    return Member(
+    return DriverNode(
         system_of(node, stored.os or (builds[build].os if build in builds else "")),
         build,
         deployed=deployed,

@@ -9,8 +9,8 @@ import copy
 import msgspec
 
 from gpusteward.api.operand import BUILD_PREFIX
-from gpusteward.controller.operands.blueprint import Object
-from gpusteward.controller.operands.recipe import Recipe
+from gpusteward.controller.operands.driver_spec import DriverSpec
+from gpusteward.vendors.common.pod_templates import Object
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _WAS_POSSIBLE = ("image", "suffixed", "args", "env", "files", "template", "config")
@@ -27,7 +27,7 @@ def fenced(affinity: Object, operand: str) -> Object:
     return affinity
 
 
-def is_same_driver(found: Object, wanted: Object, recipe: Recipe) -> bool:
+def is_same_driver(found: Object, wanted: Object, recipe: DriverSpec) -> bool:
     """Compare two pods' specs, since the policy may have changed along with the release."""
     uses_more = msgspec.to_builtins(recipe).keys() - _WAS_POSSIBLE
     return not uses_more and _gist(found) == _gist(wanted)

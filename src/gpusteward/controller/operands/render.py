@@ -18,21 +18,21 @@ from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.operand import BUILD_PREFIX, Config, OperandDefaults, Overrides, UpdateStrategy
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.operands import fittings, images, original, selection
-from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate, agent_blueprint
-from gpusteward.controller.operands.blueprint import (
-    Blueprint,
-    ConfigSlot,
-    Object,
-    object_name,
-    selector,
-    variables,
-)
+from gpusteward.controller.operands import fittings, images, node_affinity, original
+from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate, agent_template
 from gpusteward.controller.operands.builtin import BUILT_INS
 from gpusteward.controller.operands.custom import custom_blueprint
-from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo, ConfigMaps, Recipe
-from gpusteward.controller.operands.systems import System
+from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo, ConfigMaps, DriverSpec
+from gpusteward.controller.operands.operating_systems import System
 from gpusteward.kube.kinds import DAEMON_SET
+from gpusteward.vendors.common.pod_templates import (
+    ConfigMount,
+    Object,
+    PodTemplate,
+    env_vars,
+    object_name,
+    selector_labels,
+)
 
 # On a DaemonSet: its OperandUse, which outlives its entry in the policy.
 USE = "gpusteward.io/operand"
@@ -59,7 +59,7 @@ def build_notes(info: BuildInfo) -> dict[str, str]:
     return {BUILD: msgspec.json.encode(msgspec.structs.replace(info, proven=0)).decode()}
 
 
-def enabled(policy: PolicySpec) -> dict[str, OperandUse]:
+def enabled_operands(policy: PolicySpec) -> dict[str, OperandUse]:
     return {
         name: BUILT_INS[name].use
         if name in BUILT_INS
@@ -97,7 +97,7 @@ class Renderer:
     environ: Mapping[str, str]
 
     def agent(self, settings: AgentSettings, log_level: str) -> Object:
-        blueprint = agent_blueprint(settings, self.policy.host_paths, log_level)
+        blueprint = agent_template(settings, self.policy.host_paths, log_level)
         template = self._template(blueprint, self.policy.agent)
         return _daemon_set(AGENT, template, self._strategy(blueprint, self.policy.agent), {})
 
@@ -106,7 +106,12 @@ class Renderer:
         return _daemon_set(use.name, template, strategy, _use_note(use))
 
     def build(
-        self, use: OperandUse, gate: Gate, recipe: Recipe, config_maps: ConfigMaps, info: BuildInfo
+        self,
+        use: OperandUse,
+        gate: Gate,
+        recipe: DriverSpec,
+        config_maps: ConfigMaps,
+        info: BuildInfo,
     ) -> Object:
         """Return the DaemonSet of one of a driver's builds."""
         name, built_in = use.name, use.name in BUILT_INS
@@ -119,7 +124,7 @@ class Renderer:
         main["image"] = info.image
         env = [*fittings.environment(recipe), *msgspec.to_builtins(recipe.env)]
         # A container that finds the module loaded under its own digest leaves it loaded.
-        _set_by_name(main, "env", [*env, *variables({"DRIVER_CONFIG_DIGEST": info.digest})])
+        _set_by_name(main, "env", [*env, *env_vars({"DRIVER_CONFIG_DIGEST": info.digest})])
         if built_in:
             fittings.fit(template, recipe, System(info.os), self.policy, gate, config_maps)
         if recipe.network:
@@ -132,7 +137,7 @@ class Renderer:
             pod["nodeSelector"][BUILD_PREFIX + name] = info.id
             template["metadata"]["labels"] |= own
         notes = _use_note(use) | build_notes(info)
-        notes[SELECTION] = selection.own_selection(self.policy.operands[name].template)
+        notes[SELECTION] = node_affinity.own_selection(self.policy.operands[name].template)
         made = _daemon_set(name, template, strategy, notes)
         made["metadata"]["name"] = build_name(name, info.id)
         made["spec"]["selector"]["matchLabels"] |= own
@@ -152,7 +157,7 @@ class Renderer:
         pod["nodeSelector"] = pod.get("nodeSelector", {}) | {names.DEPLOY_PREFIX + name: "true"}
         if use.carries_pods:
             del pod["nodeSelector"][names.DEPLOY_PREFIX + name]
-            pod["affinity"] = selection.deployed_or_kept(pod.get("affinity") or {}, name)
+            pod["affinity"] = node_affinity.deployed_or_kept(pod.get("affinity") or {}, name)
         taints = (names.CHANGING_TAINT, self.policy.validation.taint_key, "nvidia.com/gpu")
         _extend(pod, "tolerations", ({"key": key, "operator": "Exists"} for key in taints))
         if blueprint.config:
@@ -165,12 +170,12 @@ class Renderer:
         stays = use.role == "Driver" or (use.runs_daemons and not given.update_strategy)
         return template, {"type": "OnDelete"} if stays else self._strategy(blueprint, given)
 
-    def _template(self, blueprint: Blueprint, given: Overrides) -> Object:
+    def _template(self, blueprint: PodTemplate, given: Overrides) -> Object:
         defaults = self.policy.operand_defaults
         template = copy.deepcopy(blueprint.template)
         metadata, pod = template.setdefault("metadata", {}), template["spec"]
         metadata["labels"] = metadata.get("labels", {}) | defaults.labels | given.labels
-        metadata["labels"] |= selector(blueprint.name)
+        metadata["labels"] |= selector_labels(blueprint.name)
         metadata["annotations"] = (
             metadata.get("annotations", {}) | defaults.annotations | given.annotations
         )
@@ -183,12 +188,14 @@ class Renderer:
         return template
 
     def _containers(
-        self, pod: Object, blueprint: Blueprint, given: Overrides, defaults: OperandDefaults
+        self, pod: Object, blueprint: PodTemplate, given: Overrides, defaults: OperandDefaults
     ) -> None:
         main, *others = pod["containers"] + pod.get("initContainers", [])
         main["image"] = images.resolve(given, blueprint.image, defaults.registry, self.environ)
         for each in others:
-            each["image"] = images.moved(images.checked(each.get("image", "")), defaults.registry)
+            each["image"] = images.with_registry(
+                images.validated(each.get("image", "")), defaults.registry
+            )
         main["imagePullPolicy"] = given.image_pull_policy or main.get(
             "imagePullPolicy", "IfNotPresent"
         )
@@ -199,7 +206,7 @@ class Renderer:
             for each in (main, *others):
                 each["resources"] = msgspec.to_builtins(given.resources)
 
-    def _strategy(self, blueprint: Blueprint, given: Overrides) -> Object:
+    def _strategy(self, blueprint: PodTemplate, given: Overrides) -> Object:
         defaults = self.policy.operand_defaults
         strategy = given.update_strategy or defaults.update_strategy or UpdateStrategy()
         if strategy.type == "OnDelete":
@@ -208,7 +215,7 @@ class Renderer:
         return {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": pace.max_unavailable}}
 
 
-def allowing_for(daemon_set: Object, nodes: int, unable: int) -> Object:
+def with_unavailable_nodes(daemon_set: Object, nodes: int, unable: int) -> Object:
     """Raise maxUnavailable by the number of nodes that cannot run the DaemonSet's pod.
 
     Kubernetes counts each of them as unavailable, so a few would stop a rolling update for good.
@@ -228,7 +235,7 @@ def _use_note(use: OperandUse) -> dict[str, str]:
     return {USE: msgspec.json.encode(use).decode()}
 
 
-def _in_own_image(blueprint: Blueprint, gate: Gate) -> Blueprint:
+def _in_own_image(blueprint: PodTemplate, gate: Gate) -> PodTemplate:
     template = copy.deepcopy(blueprint.template)
     template["spec"]["containers"][0]["imagePullPolicy"] = gate.pull_policy
     _extend(template["spec"], "imagePullSecrets", ({"name": each} for each in gate.pull_secrets))
@@ -236,7 +243,7 @@ def _in_own_image(blueprint: Blueprint, gate: Gate) -> Blueprint:
     return replace(blueprint, template=template, image=image)
 
 
-def _configure(pod: Object, slot: ConfigSlot, config: Config, given: Overrides) -> None:
+def _configure(pod: Object, slot: ConfigMount, config: Config, given: Overrides) -> None:
     main = pod["containers"][0]
     if config.name:
         volume: Object = next(
@@ -248,9 +255,9 @@ def _configure(pod: Object, slot: ConfigSlot, config: Config, given: Overrides) 
         if not volume:
             _extend(main, "volumeMounts", [{"name": slot.volume, "readOnly": True} | slot.mount])
         _set_by_name(pod, "volumes", [{"name": slot.volume, "configMap": source}])
-        _set_by_name(main, "env", [*variables(slot.env), *msgspec.to_builtins(given.env)])
+        _set_by_name(main, "env", [*env_vars(slot.env), *msgspec.to_builtins(given.env)])
     if slot.variable and config.default:  # over an env entry of that name, as NVIDIA's does
-        _set_by_name(main, "env", variables({slot.variable: config.default}))
+        _set_by_name(main, "env", env_vars({slot.variable: config.default}))
 
 
 def _daemon_set(name: str, template: Object, strategy: Object, annotations: Object) -> Object:
@@ -260,11 +267,11 @@ def _daemon_set(name: str, template: Object, strategy: Object, annotations: Obje
         **DAEMON_SET.header,
         "metadata": {
             "name": object_name(name),
-            "labels": selector(name),
+            "labels": selector_labels(name),
             "annotations": annotations,
         },
         "spec": {
-            "selector": {"matchLabels": selector(name)},
+            "selector": {"matchLabels": selector_labels(name)},
             "updateStrategy": strategy,
             "template": template,
         },

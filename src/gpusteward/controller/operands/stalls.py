@@ -5,7 +5,7 @@ from datetime import datetime
 
 from gpusteward.api.change import Build
 from gpusteward.api.policy import Healing, seconds
-from gpusteward.controller.operands.records import PodRecord
+from gpusteward.controller.cache.operands import OperandPod
 
 _PULL_PATIENCE = 10  # times stallAfter: a driver's image is large
 
@@ -19,7 +19,7 @@ class Stall:
 
 
 def judge(
-    pod: PodRecord, troubled_for: float, before: Build, healing: Healing, now: float, *, act: bool
+    pod: OperandPod, troubled_for: float, before: Build, healing: Healing, now: float, *, act: bool
 ) -> Stall:
     patience = seconds(healing.stall_after)
     if pod.ending:

@@ -9,11 +9,12 @@ from http import HTTPStatus
 import msgspec
 
 from gpusteward.api import names, operand
-from gpusteward.controller.operands import records, selection, vgpu_boards
-from gpusteward.controller.operands.blueprint import Object, object_name, selector
+from gpusteward.controller.cache import operands
+from gpusteward.controller.operands import node_affinity, vgpu_boards
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind
 from gpusteward.kube.pods import evict
+from gpusteward.vendors.common.pod_templates import Object, object_name, selector_labels
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ CONTROLLER = object_name("controller")
 
 _JSON_PATCH = "application/json-patch+json"
 _STRICT = {"fieldValidation": "Strict"}  # or a misspelt field in a template would just be dropped
-_CONFIG_LABELS = selector(operand.VGPU_DEVICE_MANAGER)
+_CONFIG_LABELS = selector_labels(operand.VGPU_DEVICE_MANAGER)
 
 
 class Writer:
@@ -29,14 +30,14 @@ class Writer:
         self._api = api
         self._namespace = namespace
         # What was sent, and what the server made of it. Its defaults rule out a plain comparison.
-        self._written: dict[str, tuple[Object, records.DaemonSet]] = {}
+        self._written: dict[str, tuple[Object, operands.DaemonSetRecord]] = {}
 
-    async def keep_daemon_set(self, wanted: Object, found: records.DaemonSet | None) -> None:
+    async def keep_daemon_set(self, wanted: Object, found: operands.DaemonSetRecord | None) -> None:
         name = wanted["metadata"]["name"]
         if self._written.get(name) == (wanted, found):
             return
         body = copy.deepcopy(wanted)
-        use = records.use_of(body["metadata"]["annotations"])
+        use = operands.use_of(body["metadata"]["annotations"])
         owner = await self._owner()
         body["metadata"]["ownerReferences"] = [] if use and use.carries_pods else [owner]
         if found is None:
@@ -45,27 +46,27 @@ class Writer:
         else:
             path = DAEMON_SET.path(name, self._namespace)
             answer = await self._api.send("PATCH", path, _patch(body, found), _JSON_PATCH, _STRICT)
-        made = records.daemon_set(answer)
+        made = operands.daemon_set(answer)
         self._written[name] = wanted, made
         if made != found:
             log.info("wrote DaemonSet %s", name)
 
-    async def adopt(self, found: records.DaemonSet, notes: Object, affinity: Object) -> None:
+    async def adopt(self, found: operands.DaemonSetRecord, notes: Object, affinity: Object) -> None:
         spec = {"template": {"spec": {"affinity": affinity}}}
         await self._merge(found, {"metadata": {"annotations": notes}, "spec": spec})
         log.info("took over DaemonSet %s with its pods", found.metadata.name)
 
-    async def disown(self, found: records.DaemonSet) -> None:
+    async def disown(self, found: operands.DaemonSetRecord) -> None:
         if found.metadata.owner_references and found.use and found.use.carries_pods:
             await self._merge(found, {"metadata": {"ownerReferences": None}})
 
-    async def follow_keep_label(self, found: records.DaemonSet) -> None:
+    async def follow_keep_label(self, found: operands.DaemonSetRecord) -> None:
         """Widen an earlier release's DaemonSet to the keep label, and restart none of its pods."""
         assert found.use
         name, pod = found.use.name, found.spec.template.spec
         nodes = {
             "nodeSelector": {names.DEPLOY_PREFIX + name: None},
-            "affinity": selection.deployed_or_kept(pod.affinity, name),
+            "affinity": node_affinity.deployed_or_kept(pod.affinity, name),
         }
         strategy = {"type": "OnDelete", "rollingUpdate": None}
         await self._merge(
@@ -73,7 +74,7 @@ class Writer:
         )
 
     async def copy_config(
-        self, source: records.ConfigMap, name: str, owner: records.DaemonSet
+        self, source: operands.ConfigMapRecord, name: str, owner: operands.DaemonSetRecord
     ) -> None:
         """Make a ConfigMap that cannot be edited, and that goes with the DaemonSet."""
         reference = {**DAEMON_SET.header, "name": owner.metadata.name, "uid": owner.metadata.uid}
@@ -87,20 +88,20 @@ class Writer:
         with _unless_gone():  # or it exists, and the cache has yet to show it
             await self._api.send("POST", CONFIG_MAP.path(namespace=self._namespace), body)
 
-    async def annotate(self, found: records.DaemonSet, key: str, value: str) -> None:
+    async def annotate(self, found: operands.DaemonSetRecord, key: str, value: str) -> None:
         await self._merge(found, {"metadata": {"annotations": {key: value}}})
 
-    async def _merge(self, found: records.DaemonSet, body: Object) -> None:
+    async def _merge(self, found: operands.DaemonSetRecord, body: Object) -> None:
         path = DAEMON_SET.path(found.metadata.name, self._namespace)
         await self._api.send("PATCH", path, body, MERGE)
 
-    async def remove_daemon_set(self, found: records.DaemonSet) -> None:
+    async def remove_daemon_set(self, found: operands.DaemonSetRecord) -> None:
         name = found.metadata.name
         self._written.pop(name, None)
         if not found.metadata.deletion_timestamp:
             await self._delete(DAEMON_SET, name, found.metadata.uid)
 
-    async def keep_vgpu_config(self, found: records.ConfigMap | None) -> None:
+    async def keep_vgpu_config(self, found: operands.ConfigMapRecord | None) -> None:
         key, text = vgpu_boards.CONFIG_KEY, vgpu_boards.default_config()
         if found and _is_ours(found) and found.data.get(key) == text:
             return
@@ -112,7 +113,7 @@ class Writer:
         body = {**CONFIG_MAP.header, "metadata": metadata, "data": {key: text}}
         await self._api.apply(CONFIG_MAP.path(vgpu_boards.CONFIG_MAP, self._namespace), body)
 
-    async def remove_vgpu_config(self, found: records.ConfigMap | None) -> None:
+    async def remove_vgpu_config(self, found: operands.ConfigMapRecord | None) -> None:
         if found and _is_ours(found):
             await self._delete(CONFIG_MAP, vgpu_boards.CONFIG_MAP, found.uid)
 
@@ -139,10 +140,10 @@ class Writer:
         return {**DEPLOYMENT.header, "name": CONTROLLER, "uid": uid}
 
 
-def _patch(body: Object, found: records.DaemonSet) -> list[Object]:
+def _patch(body: Object, found: operands.DaemonSetRecord) -> list[Object]:
     """Replace the whole spec: applying it would leave the fields that somebody else has added."""
-    if restarted := found.pod_annotations.get(records.RESTARTED_AT):
-        body["spec"]["template"]["metadata"]["annotations"][records.RESTARTED_AT] = restarted
+    if restarted := found.pod_annotations.get(operands.RESTARTED_AT):
+        body["spec"]["template"]["metadata"]["annotations"][operands.RESTARTED_AT] = restarted
     metadata = body["metadata"]
     values = {
         "/spec": body["spec"],
@@ -158,7 +159,7 @@ def _patch(body: Object, found: records.DaemonSet) -> list[Object]:
     return [{"op": "add", "path": path, "value": value} for path, value in values.items()]
 
 
-def _is_ours(found: records.ConfigMap) -> bool:
+def _is_ours(found: operands.ConfigMapRecord) -> bool:
     return _CONFIG_LABELS.items() <= found.labels.items()
 
 

@@ -12,14 +12,14 @@ _LONGEST_CAUSE = 500  # so that the way on is never cut from a message
 
 
 @dataclass(frozen=True)
-class Resumed:
+class ResumedHalts:
     """The ids of halts in the policy's annotations."""
 
     retried: frozenset[str] = frozenset()
     accepted: frozenset[str] = frozenset()
 
     @classmethod
-    def read(cls, annotations: Mapping[str, str]) -> "Resumed":
+    def read(cls, annotations: Mapping[str, str]) -> "ResumedHalts":
         lists = (annotations.get(key, "") for key in (names.RETRY, names.ACCEPT))
         return cls(*(frozenset(ids.replace(",", " ").split()) for ids in lists))
 
@@ -27,12 +27,12 @@ class Resumed:
         return id in self.retried or id in self.accepted
 
 
-def holds_anything_up(halt: Halt) -> bool:
+def is_blocking(halt: Halt) -> bool:
     """A node's own label that was obeyed halts nothing, until a second node asks for the same."""
     return bool(halt.waiting or halt.returned_to)
 
 
-def explain(halt: Halt) -> str:
+def describe_halt(halt: Halt) -> str:
     """Say what is halted, why, and how to go on."""
     what, cause = clip(halt.what, 200), clip(halt.cause, _LONGEST_CAUSE)
     if halt.kind == "Selector":
@@ -49,8 +49,8 @@ def explain(halt: Halt) -> str:
 
 
 def halted_condition(halts: Sequence[Halt]) -> Condition:
-    active = [halt for halt in halts if holds_anything_up(halt)]
+    active = [halt for halt in halts if is_blocking(halt)]
     if not active:
         return condition(names.HALTED, False, "NothingHalted", "no rollout or remedy is halted")
     more = f" (and {len(active) - 1} more in `gpusteward rollout status`)" if active[1:] else ""
-    return condition(names.HALTED, True, f"{active[0].kind}Halted", explain(active[0]) + more)
+    return condition(names.HALTED, True, f"{active[0].kind}Halted", describe_halt(active[0]) + more)

@@ -20,8 +20,10 @@ from gpusteward.api import names, rollout
 from gpusteward.api.meta import clip
 from gpusteward.api.policy import PolicySpec, seconds
 from gpusteward.api.rollout import Halt, NodeRollout, Revision, Rollback
-from gpusteward.controller.budget import places
-from gpusteward.controller.rollout.decision import (
+from gpusteward.controller.budget import slot_count
+from gpusteward.controller.rollout.canary import CanaryTrial, Harm
+from gpusteward.controller.rollout.halts import ResumedHalts, describe_halt
+from gpusteward.controller.rollout.holdback import (
     NO_SETTINGS,
     Decision,
     Evidence,
@@ -29,13 +31,11 @@ from gpusteward.controller.rollout.decision import (
     changes_of,
     decide,
 )
-from gpusteward.controller.rollout.halts import Resumed, explain
-from gpusteward.controller.rollout.members import Group, Member
-from gpusteward.controller.rollout.revision import Settings
-from gpusteward.controller.rollout.trials import Harm, Trial
+from gpusteward.controller.rollout.node_state import NodeGroup, RolloutNode
+from gpusteward.controller.rollout.settings import Settings
 
 # kubectl labels nodes one after another. The best canary may not be the first to be seen.
-GATHER_TIME = 0.5
+GATHER_PERIOD = 0.5
 _MOST_PROVEN = 512
 _CHECKS = ("checks",)
 
@@ -49,15 +49,15 @@ class Assignment:
     grant_awaits: str = ""  # why a planned change gets no place in the budget
 
 
-class Revisions:
+class RevisionRollout:
     def __init__(self, proven: Iterable[str] = (), halts: Iterable[Halt] = ()) -> None:
         self.next_due: float | None = None  # when to advance even if nothing has happened
         self.proven = dict.fromkeys(proven)  # the oldest first
         self._halts = {halt.id: halt for halt in halts}
         self._policy = PolicySpec()
-        self._trials: dict[str, Trial] = {}  # by node
-        self._members: dict[str, Member] = {}
-        self._groups: dict[Group, dict[str, None]] = {}  # of the nodes that are not settled
+        self._trials: dict[str, CanaryTrial] = {}  # by node
+        self._members: dict[str, RolloutNode] = {}
+        self._groups: dict[NodeGroup, dict[str, None]] = {}  # of the nodes that are not settled
         self._wanted = Counter[Settings]()
         self._labelled: set[str] = set()
         self._last_arrival = 0.0
@@ -66,9 +66,9 @@ class Revisions:
         # Checks take no place in the budget, and their programs may be on some hosts only. So
         # proven ones reach as many nodes at a time as the budget has places, and each is judged.
         self._checking: set[str] = set()
-        self._decided: dict[Group | str, object] = {}
+        self._decided: dict[NodeGroup | str, object] = {}
 
-    def note(self, name: str, member: Member | None, now: float) -> bool:
+    def note(self, name: str, member: RolloutNode | None, now: float) -> bool:
         """Take in a node's present state, and return whether it is news."""
         if member and member.outcome.starting and self._has_proven_settings(member.group):
             member = member.as_if_offering()
@@ -97,7 +97,7 @@ class Revisions:
         return True
 
     def advance(
-        self, policy: PolicySpec, resumed: Resumed, stored: Collection[str], now: float
+        self, policy: PolicySpec, resumed: ResumedHalts, stored: Collection[str], now: float
     ) -> set[str]:
         """Judge trials and choose canaries. Return the nodes that this has news for.
 
@@ -171,10 +171,10 @@ class Revisions:
         return [rollout.Trial(trial.node, clip(trial.what), waiting[trial]) for trial in running]
 
     def _evidence(self) -> Evidence:
-        blockers: list[Halt | Trial] = [*self._halts.values(), *self._trials.values()]
+        blockers: list[Halt | CanaryTrial] = [*self._halts.values(), *self._trials.values()]
         return Evidence(self.proven, blockers, self._policy.disruption.canary == "All")
 
-    def _decide(self, group: Group) -> Decision:
+    def _decide(self, group: NodeGroup) -> Decision:
         return decide(group, self._evidence())
 
     def _decide_for(self, name: str) -> Decision:
@@ -185,10 +185,10 @@ class Revisions:
             group = replace(group, current=group.last_good, asks=False)
         return self._decide(group)
 
-    def _has_proven_settings(self, group: Group) -> bool:
+    def _has_proven_settings(self, group: NodeGroup) -> bool:
         return group.current is not None and group.current.key(group.hardware) in self.proven
 
-    def _remove(self, name: str, group: Group) -> None:
+    def _remove(self, name: str, group: NodeGroup) -> None:
         del self._members[name]
         self._labelled.discard(name)
         self._wanted[group.wanted] -= 1
@@ -208,7 +208,7 @@ class Revisions:
         self._recalled.discard(name)
         self._checking.discard(name)
 
-    def _inherit(self, name: str, member: Member) -> None:
+    def _inherit(self, name: str, member: RolloutNode) -> None:
         current = member.group.current
         halted = any((h.node, h.key) == (name, member.trial) for h in self._halts.values())
         if member.outcome.works:
@@ -218,7 +218,7 @@ class Revisions:
             changes = trial.changes or current.changes_from(NO_SETTINGS)
             self._trials[name] = replace(trial, key=member.trial, changes=changes)
 
-    def _witness(self, name: str, member: Member) -> None:
+    def _witness(self, name: str, member: RolloutNode) -> None:
         """Learn from a node that is no canary."""
         group, outcome = member.group, member.outcome
         if group.current is None:
@@ -243,7 +243,7 @@ class Revisions:
             in_use = {group.current.key(group.hardware) for group in groups if group.current}
             self.proven.pop(next((old for old in self.proven if old not in in_use), ""), None)
 
-    def _is_over(self, trial: Trial, stored: Collection[str], now: float) -> bool:
+    def _is_over(self, trial: CanaryTrial, stored: Collection[str], now: float) -> bool:
         member = self._members[trial.node]
         group, outcome = member.group, member.outcome
         if trial.halt:
@@ -269,7 +269,7 @@ class Revisions:
             self.next_due = min(moment, self.next_due or moment)
         return now >= moment
 
-    def _halt(self, trial: Trial, harm: Harm, now: float) -> None:
+    def _halt(self, trial: CanaryTrial, harm: Harm, now: float) -> None:
         others_wait = trial.node not in self._trials or self._count_waiting()[trial] > 0
         trial.halt = trial.halted(harm, now, others_wait=others_wait)
         self._halts[trial.halt.id] = trial.halt
@@ -286,7 +286,7 @@ class Revisions:
             group = self._members[name].group
             unbeatable = group.labelled or (group.idle and not self._labelled)
             alone = len(self._members) == 1 or group.last_good
-            if not (unbeatable or alone or self._has_come(self._last_arrival + GATHER_TIME, now)):
+            if not (unbeatable or alone or self._has_come(self._last_arrival + GATHER_PERIOD, now)):
                 return
             self._trials[name] = self._new_trial(name, settings)
             self._recalled.discard(name)
@@ -303,16 +303,18 @@ class Revisions:
                     rank = (not emptied, self._gave_way.get(name, 0), not group.labelled)
                     yield (*rank, not member.healthy, member.pods, name), name, settings
 
-    def _new_trial(self, name: str, settings: Settings) -> Trial:
+    def _new_trial(self, name: str, settings: Settings) -> CanaryTrial:
         member = self._members[name]
         group = member.group
         had_them = group.last_good is None and settings == group.current
         last_good = None if had_them else member.fallback
         changes = changes_of(settings, group)
         replaces = {*changes, *settings.changes_from(group.current or settings)}
-        return Trial(name, settings.key(group.hardware), settings, changes, replaces, last_good)
+        return CanaryTrial(
+            name, settings.key(group.hardware), settings, changes, replaces, last_good
+        )
 
-    def _should_give_way(self, trial: Trial, now: float) -> bool:
+    def _should_give_way(self, trial: CanaryTrial, now: float) -> bool:
         """Whether a canary that has changed nothing holds up a node that could go at once.
 
         One that waits for pods may have evicted others, so only an idle node takes over from it.
@@ -331,7 +333,7 @@ class Revisions:
             if other.at_stake and nodes.keys() - self._trials.keys()
         )
 
-    def _gets_proven_checks(self, group: Group) -> bool:
+    def _gets_proven_checks(self, group: NodeGroup) -> bool:
         """Whether the group's nodes are about to take up checks that have passed on another."""
         if not (group.current and group.at_stake and group.eligible):
             return False
@@ -350,7 +352,7 @@ class Revisions:
             return name not in self._trials and bool(proving or self._gets_proven_checks(group))
 
         self._checking = set(filter(is_busy, self._checking))
-        free = places(self._policy.disruption.max_unavailable, len(self._members))
+        free = slot_count(self._policy.disruption.max_unavailable, len(self._members))
         due = (
             name
             for group, nodes in self._groups.items()
@@ -369,9 +371,9 @@ class Revisions:
             waiting[decision.halt or decision.trial] += len(nodes) - len(tried & nodes.keys())
         return waiting
 
-    def _awaited(self, member: Member, decision: Decision, halt: Halt | None) -> str:
+    def _awaited(self, member: RolloutNode, decision: Decision, halt: Halt | None) -> str:
         if halt:
-            return explain(halt)
+            return describe_halt(halt)
         if decision.trial:
             return f"the canary node {decision.trial.node} to prove {decision.trial.what}"
         group = member.group

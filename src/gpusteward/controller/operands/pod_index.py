@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping, Set
 
+from gpusteward.controller.cache.operands import OperandPod
 from gpusteward.controller.operands.agent import AGENT
-from gpusteward.controller.operands.recipe import ORIGINAL
-from gpusteward.controller.operands.records import PodRecord
+from gpusteward.controller.operands.driver_spec import ORIGINAL
 
 
-class Census:
+class PodIndex:
     def __init__(self) -> None:
         self.nodes_known = False
-        self.stuck: dict[str, dict[str, PodRecord]] = {}  # by operand, then by the pod's key
-        self._pods_on: dict[str, dict[str, PodRecord]] = {}  # by node, then by the pod's key
+        self.stuck: dict[str, dict[str, OperandPod]] = {}  # by operand, then by the pod's key
+        self._pods_on: dict[str, dict[str, OperandPod]] = {}  # by node, then by the pod's key
         self._builds = Counter[tuple[str, str]]()
         self._pods = Counter[str]()
         self._labels_on: dict[str, frozenset[tuple[str, str]]] = {}  # each operand and its build
@@ -21,7 +21,7 @@ class Census:
     def pods_on(self, node: str) -> frozenset[str]:
         return frozenset(pod.component for pod in self._pods_on.get(node, {}).values())
 
-    def pods_of(self, name: str, node: str) -> dict[str, PodRecord]:
+    def pods_of(self, name: str, node: str) -> dict[str, OperandPod]:
         pods = self._pods_on.get(node, {})
         return {key: pod for key, pod in pods.items() if pod.component == name}
 
@@ -46,7 +46,7 @@ class Census:
         self._labels -= Counter(before - after)
         return {name for name, build in before if (name, build) not in self._labels}
 
-    def count(self, key: str, pod: PodRecord, change: int) -> None:
+    def count(self, key: str, pod: OperandPod, change: int) -> None:
         """Add a pod with 1, or take it away with -1."""
         name = pod.component
         self._pods[name] += change

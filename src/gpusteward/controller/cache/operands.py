@@ -10,11 +10,11 @@ from msgspec import field
 from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Model
+from gpusteward.controller.cache.nodes import config_data
 from gpusteward.controller.operands.agent import AGENT, Gate
-from gpusteward.controller.operands.blueprint import Object
-from gpusteward.controller.operands.recipe import ORIGINAL, BuildInfo
+from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo
 from gpusteward.controller.operands.render import BUILD, PROVEN, REVISION, USE
-from gpusteward.controller.records import config_data
+from gpusteward.vendors.common.pod_templates import Object
 
 # What `kubectl rollout restart` adds to a template. It is a request, so it is not put back.
 RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
@@ -120,7 +120,7 @@ def use_of(annotations: Mapping[str, str]) -> OperandUse | None:
         return None
 
 
-class DaemonSet(Model, frozen=True):
+class DaemonSetRecord(Model, frozen=True):
     """Two are equal unless somebody has changed more than the status."""
 
     metadata: _Metadata
@@ -169,7 +169,7 @@ class _ConfigMap(Model, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class ConfigMap:
+class ConfigMapRecord:
     uid: str
     labels: dict[str, str]
     data: dict[str, str]  # every file, as text
@@ -177,7 +177,7 @@ class ConfigMap:
 
 
 @dataclass(frozen=True, slots=True)
-class PodRecord:
+class OperandPod:
     uid: str
     component: str
     node: str
@@ -197,16 +197,18 @@ class PodRecord:
     failed: bool = False
 
 
-daemon_set = msgspec.json.Decoder(DaemonSet).decode
+daemon_set = msgspec.json.Decoder(DaemonSetRecord).decode
 _pod = msgspec.json.Decoder(_Pod).decode
 
 
-def config_map(raw: msgspec.Raw) -> ConfigMap:
+def config_map(raw: msgspec.Raw) -> ConfigMapRecord:
     found = msgspec.json.decode(raw, type=_ConfigMap)
-    return ConfigMap(found.metadata.uid, found.metadata.labels, config_data(raw), found.binary_data)
+    return ConfigMapRecord(
+        found.metadata.uid, found.metadata.labels, config_data(raw), found.binary_data
+    )
 
 
-def pod_record(raw: msgspec.Raw) -> PodRecord:
+def operand_pod(raw: msgspec.Raw) -> OperandPod:
     pod = _pod(raw)
     metadata, main = pod.metadata, pod.status.container_statuses
     component = metadata.labels.get(names.COMPONENT, "")
@@ -214,7 +216,7 @@ def pod_record(raw: msgspec.Raw) -> PodRecord:
     first = next((each for each in main if each.name == pod.spec.containers[0].name), None)
     run = first.state.running if first else None
     trouble, why = _trouble(pod)
-    return PodRecord(
+    return OperandPod(
         uid=metadata.uid,
         component=component,
         node=pod.spec.node_name,

@@ -11,7 +11,7 @@ import msgspec
 
 from gpusteward.api import names
 from gpusteward.api.meta import Model
-from gpusteward.controller.operands.blueprint import Object, OperandError
+from gpusteward.vendors.common.pod_templates import Object, OperandError
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 

@@ -10,11 +10,11 @@ from gpusteward.api import names
 from gpusteward.api.meta import AnnotatedMetadata, condition, timestamp
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.controller.fleet import FIRST_REPORT_TIMEOUT, Fleet
-from gpusteward.controller.operands.render import allowing_for
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report, node_record
-from gpusteward.controller.resolve import Catalog, Role, resolve, role
-from gpusteward.controller.rollout.staging import Progress
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report, node_record
+from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
+from gpusteward.controller.operands.render import with_unavailable_nodes
+from gpusteward.controller.policy_status import FIRST_REPORT_TIMEOUT, FleetCounts
+from gpusteward.controller.rollout.coordinator import RolloutSummary
 
 CATALOG = Catalog(PolicySpec())
 READY = condition("Ready", True, "Valid", "")
@@ -24,17 +24,19 @@ VALID = condition("OperandsValid", True, "Valid", "")
 def add(fleet, name, state):
     node = NodeRecord(name, labels={names.STATE: state, names.PRESENT: "true"})
     gpu_node = GPUNodeRecord(status=msgspec.convert({"state": state, "gpus": [{}]}, Report))
-    fleet.count(name, node, replace(gpu_node, spec=resolve(node, gpu_node, CATALOG)), CATALOG)
+    fleet.count(
+        name, node, replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG)), CATALOG
+    )
 
 
 def conditions(fleet, rollouts=""):
     policy = GPUPolicy(AnnotatedMetadata("default"))
-    status = fleet.status(policy, READY, VALID, timestamp(), rollouts, Progress())
+    status = fleet.status(policy, READY, VALID, timestamp(), rollouts, RolloutSummary())
     return {shown.type: shown for shown in status.conditions}
 
 
 def test_a_failed_node_or_a_rollout_unsettles_the_policy_and_leaves_it_ready():
-    fleet = Fleet()
+    fleet = FleetCounts()
     add(fleet, "a", "success")
     assert conditions(fleet)["Settled"].holds
     rolling = conditions(fleet, "nvidia-driver: 1 of 2")
@@ -65,7 +67,7 @@ AGENTLESS = {
 
 @pytest.mark.parametrize(("node", "settled", "allowed_for"), AGENTLESS.values(), ids=AGENTLESS)
 def test_a_node_without_an_agent(node, settled, allowed_for):
-    fleet = Fleet()
+    fleet = FleetCounts()
     add(fleet, "works", "success")
     add_agentless(fleet, "odd-one", **node)
     shown = conditions(fleet)["Settled"]
@@ -76,7 +78,7 @@ def test_a_node_without_an_agent(node, settled, allowed_for):
 
 
 def test_nothing_is_passed_over_while_no_agent_has_ever_worked():
-    fleet = Fleet()
+    fleet = FleetCounts()
     add_agentless(fleet, "a", waited=LONG)
     assert conditions(fleet)["Settled"].reason == "NodesPending"
 
@@ -89,7 +91,7 @@ def test_the_working_nodes_keep_the_pace_of_the_agents_update(pace, nodes, unabl
     def daemon_set(most):
         return {"spec": {"updateStrategy": {"rollingUpdate": {"maxUnavailable": most}}}}
 
-    assert allowing_for(daemon_set(pace), nodes, unable) == daemon_set(written)
+    assert with_unavailable_nodes(daemon_set(pace), nodes, unable) == daemon_set(written)
 
 
 def role_of(labels, **policy):

@@ -17,8 +17,8 @@ from gpusteward.api.change import Build, OperandUse
 from gpusteward.api.meta import clip
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.events import Event
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
 
 PULL_RETRY = 30  # seconds after which a pull pod that was refused or rejected is made again
 

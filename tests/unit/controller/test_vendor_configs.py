@@ -16,10 +16,10 @@ from gpusteward.api.policy import Extras, Healing, PolicySpec
 from gpusteward.api.schema import structural
 from gpusteward.config import formats
 from gpusteward.config.validate import schema_errors
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.node_spec import Catalog, Role, requested_spec
+from gpusteward.controller.node_status import publication
 from gpusteward.controller.partition_events import PartitionTeller
-from gpusteward.controller.publish import publication
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Catalog, Role, resolve
 from gpusteward.vendors.nvidia.configs import mig_parted
 from tests.support import CHECKOUT, real_file
 
@@ -36,7 +36,7 @@ NAMING = {"nvidia": {"migConfig": {"name": "mig-layouts"}, "pluginConfig": {"nam
 def request(labels, policy=NAMING, maps=EXAMPLES):
     policy = msgspec.convert(policy, PolicySpec)
     catalog = Catalog(policy, {"p": ()}, formats.sources(policy, maps.get))
-    spec = resolve(NodeRecord("n", labels=labels), None, catalog)
+    spec = requested_spec(NodeRecord("n", labels=labels), None, catalog)
     stored = json.loads(msgspec.json.encode(spec))
     assert schema_errors(stored, structural(NodeSpec, defaults=False), "spec") == []
     assert msgspec.convert(stored, NodeSpec) == spec  # or it would be written again and again

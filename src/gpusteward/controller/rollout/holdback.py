@@ -7,8 +7,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from gpusteward.api.rollout import Halt, Revision
-from gpusteward.controller.rollout.members import Group
-from gpusteward.controller.rollout.revision import (
+from gpusteward.controller.rollout.canary import CanaryTrial
+from gpusteward.controller.rollout.node_state import NodeGroup
+from gpusteward.controller.rollout.settings import (
     Changes,
     Settings,
     digest,
@@ -16,7 +17,6 @@ from gpusteward.controller.rollout.revision import (
     touches_drivers,
     touches_purpose,
 )
-from gpusteward.controller.rollout.trials import Trial
 
 NO_SETTINGS = settings_of(Revision())
 
@@ -25,7 +25,7 @@ NO_SETTINGS = settings_of(Revision())
 class Decision:
     settings: Settings
     candidate: Settings | None = None  # these need a canary, and the node could be it
-    trial: Trial | None = None  # that it waits for
+    trial: CanaryTrial | None = None  # that it waits for
     halt: str = ""  # the id of the one that holds it
     may_disrupt: bool = True
 
@@ -35,10 +35,10 @@ class Evidence:
     """What is known of revisions in the cluster."""
 
     proven: Container[str]  # keys, and the `acceptance` of changes
-    blockers: Sequence[Halt | Trial]
+    blockers: Sequence[Halt | CanaryTrial]
     stages_all: bool  # or only drivers
 
-    def is_proven(self, settings: Settings, group: Group) -> bool:
+    def is_proven(self, settings: Settings, group: NodeGroup) -> bool:
         return settings.key(group.hardware) in self.proven
 
     def is_staged(self, changes: Changes) -> bool:
@@ -51,7 +51,7 @@ def acceptance(changes: Changes) -> str:
     return digest(dict(changes))
 
 
-def decide(group: Group, evidence: Evidence) -> Decision:
+def decide(group: NodeGroup, evidence: Evidence) -> Decision:
     if group.current is None:
         return Decision(_for_new_node(group.wanted, evidence.blockers))
     current, decision = group.current, Decision(group.wanted)
@@ -73,7 +73,7 @@ def decide(group: Group, evidence: Evidence) -> Decision:
     return replace(decision, candidate=None if blocked else settings, may_disrupt=False)
 
 
-def changes_of(settings: Settings, group: Group) -> Changes:
+def changes_of(settings: Settings, group: NodeGroup) -> Changes:
     """Return what is new in these settings. For a node that has had no others, all of them."""
     assert group.current
     if group.last_good:
@@ -82,7 +82,7 @@ def changes_of(settings: Settings, group: Group) -> Changes:
     return settings.changes_from(NO_SETTINGS if first else group.current)
 
 
-def _held_back(decision: Decision, group: Group, blocker: Halt | Trial) -> Decision:
+def _held_back(decision: Decision, group: NodeGroup, blocker: Halt | CanaryTrial) -> Decision:
     assert group.current
     settings, current = decision.settings, group.current
     changes = changes_of(settings, group)
@@ -103,7 +103,7 @@ def _held_back(decision: Decision, group: Group, blocker: Halt | Trial) -> Decis
     return replace(decision, settings=settings, trial=decision.trial or blocker)
 
 
-def _for_new_node(wanted: Settings, blockers: Sequence[Halt | Trial]) -> Settings:
+def _for_new_node(wanted: Settings, blockers: Sequence[Halt | CanaryTrial]) -> Settings:
     """A node that joins gets the last good value of each setting that is in doubt."""
     for blocker in blockers:
         last_good = blocker.returned_to if isinstance(blocker, Halt) else blocker.last_good

@@ -16,15 +16,21 @@ from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import GROUP, find_condition, stamp_conditions, timestamp
 from gpusteward.api.node import NodeSpec
-from gpusteward.controller import deploy, news, room
-from gpusteward.controller.disruption import Answer, Disruptions, Hold
+from gpusteward.controller import news, preemption
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report, node_record
+from gpusteward.controller.disruption import Answer, DisruptionCoordinator, Hold
 from gpusteward.controller.events import Event, tell
-from gpusteward.controller.evictions import gpu_pods_on
+from gpusteward.controller.eviction import gpu_pods_on
+from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
+from gpusteward.controller.node_status import (
+    DesiredNode,
+    condition_events,
+    counts_differ,
+    publication,
+)
+from gpusteward.controller.operands import node_labels
 from gpusteward.controller.partition_events import PartitionTeller
-from gpusteward.controller.publish import Publication, condition_events, differs, publication
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report, node_record
-from gpusteward.controller.resolve import Catalog, Role, resolve, role
-from gpusteward.controller.rollout.staging import Directive
+from gpusteward.controller.rollout.coordinator import RolloutDirective
 from gpusteward.controller.stranded import StrandedPods
 from gpusteward.controller.taints import Taint, wanted_taints
 from gpusteward.kube.api import MERGE, STRATEGIC, Api, ApiError
@@ -48,7 +54,7 @@ class _Told:
 
 
 class NodeReconciler:
-    def __init__(self, api: Api, disruptions: Disruptions) -> None:
+    def __init__(self, api: Api, disruptions: DisruptionCoordinator) -> None:
         self._api = api
         self._disruptions = disruptions
         self._stranded = StrandedPods(api)
@@ -77,17 +83,17 @@ class NodeReconciler:
         *,
         agent_ready: bool,
         operand_pods: Collection[str] = (),
-        placement: deploy.Placement | None = None,
-        agent_pod: room.PodSpec | None = None,
-        directive: Directive | None = None,
+        placement: node_labels.Placement | None = None,
+        agent_pod: preemption.PodSpec | None = None,
+        directive: RolloutDirective | None = None,
     ) -> float | None:
         """Return in how many seconds to look again, if something is awaited that sends no event."""
         node_role = role(node, gpu_node, catalog.policy)
-        spec, answer = resolve(node, gpu_node, catalog), Answer()
-        placement, directive = placement or deploy.Placement(), directive or Directive()
+        spec, answer = requested_spec(node, gpu_node, catalog), Answer()
+        placement, directive = placement or node_labels.Placement(), directive or RolloutDirective()
         told = self._told.setdefault(node.name, _Told())
         if node_role is Role.MANAGED and spec:
-            placement = deploy.with_pull_refusal(placement, told.pull_refusal)
+            placement = node_labels.with_pull_refusal(placement, told.pull_refusal)
             spec = directive.applied_to(replace(spec, builds=placement.builds))
             rules = catalog.policy.disruption if catalog.policy else None
             superseded = gpu_node is not None and gpu_node.spec != spec
@@ -95,10 +101,12 @@ class NodeReconciler:
             answer = await self._disruptions.answer(
                 node, gpu_node, rules, agent_ready=agent_ready, superseded=superseded, hold=hold
             )
-            deployed = deploy.deployed(node, gpu_node, spec, operand_pods)
+            deployed = node_labels.deployed(node, gpu_node, spec, operand_pods)
             deployed = tuple(each for each in deployed if each not in placement.held_back)
             spec = replace(spec, deployed=deployed, grant=answer.grant)
-            if gpu_node and deploy.runs_vgpu_maker(gpu_node.spec) > deploy.runs_vgpu_maker(spec):
+            if gpu_node and node_labels.runs_vgpu_maker(
+                gpu_node.spec
+            ) > node_labels.runs_vgpu_maker(spec):
                 node = await self._remove_label(node, names.VGPU_CONFIG_STATE)
             if not (gpu_node and gpu_node.spec == spec and gpu_node.belongs_to(node)):
                 undone = gpu_node.spec.rollout.rollback if gpu_node else None
@@ -120,16 +128,18 @@ class NodeReconciler:
         managed = gpu_node if node_role is Role.MANAGED else None
         room_poll, awaits_pods = None, False
         if managed and agent_pod and await self._would_preempt(node, managed.spec, agent_pod):
-            wanted, room_poll = Publication(), _ROOM_POLL
+            wanted, room_poll = DesiredNode(), _ROOM_POLL
         if managed:
-            operands = deploy.deploy_labels(node, managed) | dict(placement.labels)
+            operands = node_labels.deploy_labels(node, managed) | dict(placement.labels)
         else:
-            lasting = deploy.lasting(node, catalog.operands)
+            lasting = node_labels.lasting(node, catalog.operands)
             unwanted = (
-                lasting & deploy.unwanted(node, catalog.operands) if catalog.policy else set()
+                lasting & node_labels.unwanted(node, catalog.operands) if catalog.policy else set()
             )
             awaits_pods = bool(unwanted) and await self._has_gpu_pods(node, unwanted)
-            operands = deploy.lasting_labels(node, lasting if awaits_pods else lasting - unwanted)
+            operands = node_labels.lasting_labels(
+                node, lasting if awaits_pods else lasting - unwanted
+            )
         before, node = node, await self._write_labels(node, wanted, operands, report)
         if managed and not observing:
             await tell(self._api, node, teller.events(before, node, managed))
@@ -158,7 +168,7 @@ class NodeReconciler:
             await news.pass_on(self._api, node, report.news, told.news)
             told.news = {each.id for each in report.news}
         pauses = (answer.look_again_in, placement.look_again_in, stranded.look_again_in, room_poll)
-        retry = deploy.PULL_RETRY if told.pull_refusal or placement.pull_error else None
+        retry = node_labels.PULL_RETRY if told.pull_refusal or placement.pull_error else None
         return min(filter(None, (*pauses, retry)), default=None)
 
     async def restore_labels(self, node: NodeRecord, labels: Mapping[str, str]) -> None:
@@ -183,7 +193,7 @@ class NodeReconciler:
         return bool(pods)
 
     async def _tend_driver_pods(
-        self, node: NodeRecord, placement: deploy.Placement, *, held: bool
+        self, node: NodeRecord, placement: node_labels.Placement, *, held: bool
     ) -> None:
         """Delete pods that have stalled or are done with, and start a pull that is due."""
         for pod in placement.deletions:
@@ -207,20 +217,22 @@ class NodeReconciler:
 
     async def abandon(self, node: NodeRecord, operands: Iterable[OperandUse]) -> None:
         """Take every mark off a node for good, with the start-up taint that nobody would lift."""
-        nothing = Publication()
+        nothing = DesiredNode()
         node = await self._write_status(node, nothing)
-        lasting = deploy.lasting_labels(node, deploy.lasting(node, operands))
+        lasting = node_labels.lasting_labels(node, node_labels.lasting(node, operands))
         node = await self._write_labels(node, nothing, lasting, Report())
         taints = wanted_taints(node.taints, None, nothing, changing=False)
         await self._write_taints(node, [t for t in taints if t["key"] != names.STARTUP_TAINT], "")
 
-    async def _would_preempt(self, node: NodeRecord, spec: NodeSpec, agent: room.PodSpec) -> bool:
+    async def _would_preempt(
+        self, node: NodeRecord, spec: NodeSpec, agent: preemption.PodSpec
+    ) -> bool:
         """Whether bringing the agent to a node with no sign of a GPU would cost it another pod."""
-        has_gpus = room.is_meant_for_gpus(node, spec.startup_taint)
+        has_gpus = preemption.is_meant_for_gpus(node, spec.startup_taint)
         if node.draws_agent or (has_gpus and not spec.observe_only):
             return False
-        lacking = room.shortages(
-            node.allocatable, [*await room.pods_on(self._api, node.name), agent]
+        lacking = preemption.shortages(
+            node.allocatable, [*await preemption.pods_on(self._api, node.name), agent]
         )
         told = self._told.setdefault(node.name, _Told())
         if lacking and not told.no_room:
@@ -243,7 +255,7 @@ class NodeReconciler:
         answer = await self._api.apply(GPU_NODE.path(node.name), body)
         return msgspec.json.decode(answer, type=GPUNodeRecord)
 
-    async def _write_status(self, node: NodeRecord, wanted: Publication) -> NodeRecord:
+    async def _write_status(self, node: NodeRecord, wanted: DesiredNode) -> NodeRecord:
         status: dict[str, Any] = {}
         conditions = stamp_conditions(wanted.conditions, node.conditions, timestamp())
         if set(conditions) != set(node.conditions):
@@ -258,7 +270,7 @@ class NodeReconciler:
         early = [
             each
             for each in wanted.confirmed
-            if each.confirmed not in told.lists and differs(node, each)
+            if each.confirmed not in told.lists and counts_differ(node, each)
         ]
         if early:
             status["capacity"] = {each.name: str(each.capacity) for each in early}
@@ -275,7 +287,7 @@ class NodeReconciler:
         return node
 
     async def _write_labels(
-        self, node: NodeRecord, wanted: Publication, operands: Mapping[str, str], report: Report
+        self, node: NodeRecord, wanted: DesiredNode, operands: Mapping[str, str], report: Report
     ) -> NodeRecord:
         labels = {**wanted.labels, **operands}
         ours = {key: value for key, value in node.labels.items() if key in node.owned}
@@ -315,7 +327,7 @@ class NodeReconciler:
 
 
 def _hold(
-    gpu_node: GPUNodeRecord | None, directive: Directive, placement: deploy.Placement
+    gpu_node: GPUNodeRecord | None, directive: RolloutDirective, placement: node_labels.Placement
 ) -> Hold | None:
     """Return what the node's ask has to wait for, besides its place and its pods."""
     ask = gpu_node.status.ask if gpu_node and gpu_node.status else None
@@ -330,7 +342,7 @@ def _hold(
     return Hold(f"image {placement.pulling} to be pulled", keeps_place=True)
 
 
-def _only_our_own(wanted: Publication) -> Publication:
+def _only_our_own(wanted: DesiredNode) -> DesiredNode:
     """Return what may be shown beside another operator: verdicts, and nothing of the vendors'."""
     applied = (names.APPLIED_MODE, names.APPLIED_PROFILE)
     labels = {

@@ -15,10 +15,10 @@ from gpusteward.api.meta import Model
 from gpusteward.api.operand import NVIDIA_DRIVER, Config, EnvVar, Licensing, Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import images
-from gpusteward.controller.operands.blueprint import Object, OperandError
 from gpusteward.controller.operands.builtin import BUILT_INS
 from gpusteward.controller.operands.custom import custom_blueprint
-from gpusteward.controller.operands.systems import System, names_an_os
+from gpusteward.controller.operands.operating_systems import System, has_os_suffix
+from gpusteward.vendors.common.pod_templates import Object, OperandError
 
 # The id of a DaemonSet from before there were builds. Its nodes have no build label.
 ORIGINAL = "original"
@@ -38,7 +38,7 @@ class ConfigMissingError(OperandError):
     pass
 
 
-class Recipe(Model, frozen=True):
+class DriverSpec(Model, frozen=True):
     """A new field needs a default, which is left out of the hash."""
 
     image: str  # before any suffix
@@ -82,15 +82,15 @@ class BuildInfo(Model, frozen=True):
         return self.os in ("", system.os) and self.kernel in ("", system.kernel)
 
 
-def recipe_of(
+def driver_spec_of(
     name: str, policy: PolicySpec, environ: Mapping[str, str], config_maps: ConfigMaps
-) -> Recipe:
+) -> DriverSpec:
     given, built_in = policy.operands[name], BUILT_INS.get(name)
     default = built_in.image if built_in else custom_blueprint(name, given.template or {}).image
     image = images.resolve(given, default, policy.operand_defaults.registry, environ)
     rdma, licensing = policy.nvidia.rdma, given.licensing_config or Licensing()
     with_rdma = rdma.enabled and name == NVIDIA_DRIVER
-    return Recipe(
+    return DriverSpec(
         image=image,
         suffixed=_is_suffixed(given, image, policy.operand_defaults.registry),
         precompiled=bool(given.use_precompiled),
@@ -109,7 +109,7 @@ def recipe_of(
     )
 
 
-def build_for(recipe: Recipe, system: System) -> BuildInfo | None:
+def build_for(recipe: DriverSpec, system: System) -> BuildInfo | None:
     """Return None if the recipe depends on the operating system, and that is not known."""
     if recipe.needs_os and not system.os:
         return None
@@ -129,17 +129,17 @@ def build_for(recipe: Recipe, system: System) -> BuildInfo | None:
     )
 
 
-def original_of(recipe: Recipe) -> BuildInfo:
+def original_of(recipe: DriverSpec) -> BuildInfo:
     """It has no version, since its pods may be older than its template."""
     revision = recipe.revision
     return BuildInfo(ORIGINAL, revision, recipe.image, digest=_hash((revision, ORIGINAL)))
 
 
 def is_nvidias_own(image: str, registry: str) -> bool:
-    return image.startswith(f"{images.moved(_NVIDIAS_OWN, registry)}:")
+    return image.startswith(f"{images.with_registry(_NVIDIAS_OWN, registry)}:")
 
 
-def needed(config_maps: ConfigMaps, name: str) -> Files:
+def require_config_map(config_maps: ConfigMaps, name: str) -> Files:
     if (found := config_maps(name)) is None:
         raise ConfigMissingError(f"there is no ConfigMap {name} in gpusteward's namespace")
     return found
@@ -153,13 +153,13 @@ def _is_suffixed(given: Operand, image: str, registry: str) -> bool:
     if given.os_suffix is not None:
         return given.os_suffix
     customary = given.use_precompiled or (given.version and is_nvidias_own(image, registry))
-    return bool(customary) and not names_an_os(_tag(image))
+    return bool(customary) and not has_os_suffix(_tag(image))
 
 
 def _files(name: str, config: Config, config_maps: ConfigMaps) -> dict[str, str]:
     if not config.name:
         return {}
-    found = needed(config_maps, config.name)
+    found = require_config_map(config_maps, config.name)
     if not (slot := BUILT_INS[name].config if name in BUILT_INS else None):
         return dict(found)
     files = {key: found[key] for key in _OTHER_MODULES if key in found and name == NVIDIA_DRIVER}

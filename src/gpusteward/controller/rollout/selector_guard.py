@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from gpusteward.api.meta import timestamp_at
 from gpusteward.api.rollout import Halt
-from gpusteward.controller.rollout.halts import Resumed
-from gpusteward.controller.rollout.revision import digest
-from gpusteward.controller.rollout.revisions import GATHER_TIME
+from gpusteward.controller.rollout.halts import ResumedHalts
+from gpusteward.controller.rollout.revisions import GATHER_PERIOD
+from gpusteward.controller.rollout.settings import digest
 
 AT_ONCE = 600  # seconds; a second node that leaves within these is held
 
@@ -40,7 +40,7 @@ class SelectorGuard:
         self._held[name], self._last_arrival = matched == selector, now
         return True
 
-    def advance(self, resumed: Resumed, now: float) -> set[str]:
+    def advance(self, resumed: ResumedHalts, now: float) -> set[str]:
         """Return the nodes that this has news for."""
         held, self.next_due = set(self._held), None
         if not held:
@@ -49,8 +49,8 @@ class SelectorGuard:
             self._release(None)
         elif self._halt:
             return set()
-        elif now < self._last_arrival + GATHER_TIME:
-            self.next_due = self._last_arrival + GATHER_TIME
+        elif now < self._last_arrival + GATHER_PERIOD:
+            self.next_due = self._last_arrival + GATHER_PERIOD
             return set()
         elif self._may_leave(now):
             self._release(now)

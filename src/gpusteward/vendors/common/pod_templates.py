@@ -26,7 +26,7 @@ class DefaultImage:
 
 
 @dataclass(frozen=True)
-class ConfigSlot:
+class ConfigMount:
     """Where the main container looks for its ConfigMap, and how it learns the default entry."""
 
     volume: str
@@ -42,11 +42,11 @@ class ConfigSlot:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PodTemplate:
     name: str
     template: Object  # of a pod, whose first container is the main one
     image: DefaultImage
-    config: ConfigSlot | None = None
+    config: ConfigMount | None = None
     fixed_args: tuple[str, ...] = ()  # these stay in front of the policy's args
     max_unavailable: int | str = 1
 
@@ -55,17 +55,17 @@ def object_name(name: str) -> str:
     return f"gpusteward-{name}"
 
 
-def selector(name: str) -> dict[str, str]:
+def selector_labels(name: str) -> dict[str, str]:
     return APP_LABEL | {names.COMPONENT: name}
 
 
-def under(root: str, path: str) -> str:
+def under_root(root: str, path: str) -> str:
     return root.rstrip("/") + path or "/"
 
 
-def from_field(variable: str, path: str) -> Object:
+def field_env(variable: str, path: str) -> Object:
     return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def variables(values: dict[str, str]) -> list[Object]:
+def env_vars(values: dict[str, str]) -> list[Object]:
     return [{"name": name, "value": value} for name, value in values.items()]

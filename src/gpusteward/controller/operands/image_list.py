@@ -9,9 +9,9 @@ from gpusteward.api.meta import Model
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import images, render
 from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate
-from gpusteward.controller.operands.blueprint import Object, OperandError
-from gpusteward.controller.operands.recipe import build_for, recipe_of
-from gpusteward.controller.operands.systems import System
+from gpusteward.controller.operands.driver_spec import build_for, driver_spec_of
+from gpusteward.controller.operands.operating_systems import System
+from gpusteward.vendors.common.pod_templates import Object, OperandError
 
 _CONTROLLER = "controller"
 _UNKNOWN = "unknown.invalid/unknown-image"  # stands in for the chart's, and is left out
@@ -31,7 +31,7 @@ class Image(Model, frozen=True):
     used_by: tuple[str, ...]
 
 
-def inventory(
+def list_images(
     policy: PolicySpec, own: str, environ: Mapping[str, str], systems: Sequence[System]
 ) -> list[Image]:
     """`own` is the chart's image, or empty if that is not known. Raises OperandError."""
@@ -43,7 +43,7 @@ def inventory(
         _references(unmoved, chart, environ, systems),
         strict=True,
     ):
-        if images.moved(source, registry) != pulled:  # the policy spells its place out
+        if images.with_registry(source, registry) != pulled:  # the policy spells its place out
             source = pulled
         if _UNKNOWN not in source:
             users.setdefault((source, pulled), {})[name] = None
@@ -60,7 +60,7 @@ def _references(
         agent, *_ = _images_of(renderer.agent(AgentSettings(chart), "info"))
         yield AGENT, agent
         gate = Gate(agent, "IfNotPresent", (), {})
-        for name, use in render.enabled(policy).items():
+        for name, use in render.enabled_operands(policy).items():
             for daemon_set in _daemon_sets(renderer, use, gate, systems):
                 yield from ((name, image) for image in _images_of(daemon_set))
     except OperandError as error:
@@ -74,13 +74,13 @@ def _daemon_sets(
     if use.role != "Driver":
         yield renderer.operand(use, gate)
         return
-    recipe = recipe_of(use.name, renderer.policy, renderer.environ, _empty)
+    recipe = driver_spec_of(use.name, renderer.policy, renderer.environ, _empty)
     for system in systems:
         if not (build := build_for(recipe, system)):
             raise SystemNeededError("OS")
         if recipe.suffixed and recipe.precompiled and not system.kernel:
             raise SystemNeededError("kernel")
-        images.checked(build.image)
+        images.validated(build.image)
         yield renderer.build(use, gate, recipe, _empty, build)
 
 

@@ -12,10 +12,10 @@ from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest, PartitionRequest
 from gpusteward.api.meta import condition
 from gpusteward.api.node import NodeSpec, ResourceStatus
-from gpusteward.controller.pods import uid_of_rejected_pod
-from gpusteward.controller.publish import condition_events, publication
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Role, role
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.gpu_pods import uid_of_rejected_pod
+from gpusteward.controller.node_spec import Role, role
+from gpusteward.controller.node_status import condition_events, publication
 
 PRESENT, READY, STATE, MODE = (
     f"gpusteward.io/{each}" for each in ("present", "ready", "state", "applied-mode")

@@ -14,7 +14,7 @@ from msgspec import field
 
 from gpusteward.api import names
 from gpusteward.api.meta import Model
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.kube.api import Api
 from gpusteward.kube.kinds import POD
 

@@ -12,32 +12,33 @@ from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Condition, clip, condition
 from gpusteward.api.operand import VGPU_DEVICE_MANAGER
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.operands import records, render, selection, vgpu_boards
+from gpusteward.controller.cache import operands as records
+from gpusteward.controller.cache.operands import DaemonSetRecord, OperandPod
+from gpusteward.controller.operands import node_affinity, render, vgpu_boards
 from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate
-from gpusteward.controller.operands.blueprint import APP_LABEL, Object, OperandError, object_name
-from gpusteward.controller.operands.census import Census
-from gpusteward.controller.operands.drivers import Aim, Drivers
-from gpusteward.controller.operands.recipe import (
+from gpusteward.controller.operands.driver_spec import (
     ORIGINAL,
     ConfigMissingError,
     Files,
-    needed,
-    recipe_of,
+    driver_spec_of,
+    require_config_map,
 )
-from gpusteward.controller.operands.records import DaemonSet, PodRecord
+from gpusteward.controller.operands.drivers import DesiredDriver, DriverReconciler
+from gpusteward.controller.operands.pod_index import PodIndex
 from gpusteward.controller.operands.writer import Writer
-from gpusteward.controller.room import PodSpec
+from gpusteward.controller.preemption import PodSpec
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, POD
 from gpusteward.kube.queue import KeyedQueue
+from gpusteward.vendors.common.pod_templates import APP_LABEL, Object, OperandError, object_name
 
 OPERANDS_VALID = "OperandsValid"
 
 _LONGEST_CAUSE = 300  # so that one long refusal leaves room to name the others
 
 
-class Operands:
+class OperandReconciler:
     """The queue's keys are the operands' names, and `agent`."""
 
     def __init__(
@@ -72,11 +73,11 @@ class Operands:
         self._unvisited: set[str] | None = None  # None until the caches are filled
         self._synced = asyncio.Event()
 
-        self._census = Census()
-        self.drivers = Drivers(
+        self._census = PodIndex()
+        self.drivers = DriverReconciler(
             self._writer, self._census, node_changed, self._queue.add, status_changed
         )
-        self._newest_ready_agent: PodRecord | None = None
+        self._newest_ready_agent: OperandPod | None = None
         self._agent_nodes = self._nodes_without_agent = 0
 
         self._daemon_sets = Informer(
@@ -91,7 +92,7 @@ class Operands:
         self._pods = Informer(
             api,
             POD.path(namespace=namespace),
-            records.pod_record,
+            records.operand_pod,
             self._pod_changed,
             {"labelSelector": f"{names.APP}={APP_LABEL[names.APP]},{names.COMPONENT}!=controller"},
         )
@@ -172,17 +173,17 @@ class Operands:
             faults[name] = "ConfigMissing" if name in self._unconfigured else "InvalidSettings", why
         return faults
 
-    def _found(self, name: str) -> DaemonSet | None:
+    def _found(self, name: str) -> DaemonSetRecord | None:
         return self._daemon_sets.items.get(f"{self._namespace}/{object_name(name)}")
 
-    def _config_map(self, name: str) -> records.ConfigMap | None:
+    def _config_map(self, name: str) -> records.ConfigMapRecord | None:
         return self._config_maps.items.get(f"{self._namespace}/{name}")
 
     def _missing_configs(self) -> Iterator[tuple[str, str]]:
         """Their pods would wait for ever, with nothing in their status to say why."""
         if not (policy := self._policy()) or not self._config_maps.synced.is_set():
             return
-        for name, use in render.enabled(policy).items():
+        for name, use in render.enabled_operands(policy).items():
             wanted, key = render.config_source(name, policy)
             if wanted not in ("", vgpu_boards.CONFIG_MAP) and use.role != "Driver":
                 if (found := self._config_map(wanted)) is None:
@@ -195,9 +196,9 @@ class Operands:
         found = (each for builds in self._builds().values() for each in builds.values())
         return {use.name: use for each in found if (use := each.use)}
 
-    def _builds(self) -> dict[str, dict[str, DaemonSet]]:
+    def _builds(self) -> dict[str, dict[str, DaemonSetRecord]]:
         """By operand, then by build. A copy of a DaemonSet under another name is not ours."""
-        builds: dict[str, dict[str, DaemonSet]] = {}
+        builds: dict[str, dict[str, DaemonSetRecord]] = {}
         for each in self._daemon_sets.items.values():
             use, id = each.use, each.build.id
             if use and each.metadata.name == render.build_name(use.name, id):
@@ -230,7 +231,7 @@ class Operands:
         if policy := self._policy():
             renderer, gate = render.Renderer(policy, self._environ), self._gate()
             drivers = {name for name, use in self._deployed().items() if use.role == "Driver"}
-            for name, use in {AGENT: None, **render.enabled(policy)}.items():
+            for name, use in {AGENT: None, **render.enabled_operands(policy)}.items():
                 try:
                     if use is None:
                         self._wanted[name] = renderer.agent(self._agent_settings, self._log_level)
@@ -251,19 +252,19 @@ class Operands:
             self._queue.add(name)
         self._announce()
 
-    def _aim(self, renderer: render.Renderer, use: OperandUse, gate: Gate) -> Aim:
+    def _aim(self, renderer: render.Renderer, use: OperandUse, gate: Gate) -> DesiredDriver:
         plain = renderer.operand(use, gate)["spec"]["template"]["spec"]
-        recipe = recipe_of(use.name, renderer.policy, self._environ, self._files)
+        recipe = driver_spec_of(use.name, renderer.policy, self._environ, self._files)
         self._check_selection(use.name, renderer.policy, recipe.revision)
         mounted = filter(None, (recipe.repositories, recipe.certificates))
-        files = {name: needed(self._files, name) for name in mounted}
+        files = {name: require_config_map(self._files, name) for name in mounted}
         build = functools.partial(renderer.build, use, gate, recipe, files.get)
         config = self._config_map(recipe.config.name) if recipe.config else None
-        return Aim(recipe, build, plain, config)
+        return DesiredDriver(recipe, build, plain, config)
 
     def _check_selection(self, name: str, policy: PolicySpec, revision: str) -> None:
         """Refuse to change which nodes a running build selects: Kubernetes would end its pods."""
-        wanted = selection.own_selection(policy.operands[name].template)
+        wanted = node_affinity.own_selection(policy.operands[name].template)
         for id, found in self._builds().get(name, {}).items():
             changes = found.metadata.annotations.get(render.SELECTION, wanted) != wanted
             if changes and found.build.revision == revision and self._census.has_pods(name, id):
@@ -290,7 +291,7 @@ class Operands:
                 for name, use in deployed.items()
                 if use.carries_pods
             }
-            for name, use in render.enabled(policy).items():
+            for name, use in render.enabled_operands(policy).items():
                 if name not in self._invalid and name not in self._refused:
                     uses[name] = use
                 elif name in deployed:  # as it was, since that is what still runs
@@ -300,7 +301,7 @@ class Operands:
                     uses[name] = msgspec.structs.replace(use, fault=fault)
         return tuple(uses[name] for name in sorted(uses))
 
-    def _pod_changed(self, key: str, old: PodRecord | None, new: PodRecord | None) -> None:
+    def _pod_changed(self, key: str, old: OperandPod | None, new: OperandPod | None) -> None:
         operands = {pod.node: self.pods_on(pod.node) for pod in (old, new) if pod and pod.node}
         if old:
             self._census.count(key, old, -1)
@@ -321,7 +322,7 @@ class Operands:
     def _config_map_changed(self, *_: object) -> None:
         self._plan()  # a driver's revision depends on what they hold
 
-    def _agent_became_ready(self, pod: PodRecord) -> None:
+    def _agent_became_ready(self, pod: OperandPod) -> None:
         known = self._newest_ready_agent
         if known is None or (pod.created >= known.created and pod.revision != known.revision):
             self._newest_ready_agent = pod
@@ -369,7 +370,9 @@ class Operands:
         if mounted == vgpu_boards.CONFIG_MAP:
             await self._writer.keep_vgpu_config(config)
         if wanted and name == AGENT:
-            wanted = render.allowing_for(wanted, self._agent_nodes, self._nodes_without_agent)
+            wanted = render.with_unavailable_nodes(
+                wanted, self._agent_nodes, self._nodes_without_agent
+            )
         if wanted:
             await self._writer.keep_daemon_set(wanted, found)
             await self._replace_stuck_drivers(name)

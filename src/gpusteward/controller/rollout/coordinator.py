@@ -13,18 +13,18 @@ from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.rollout import Halt, Trial
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.controller.resolve import Catalog, Role, role
-from gpusteward.controller.rollout.halts import Resumed, explain
-from gpusteward.controller.rollout.members import member_of
-from gpusteward.controller.rollout.remedies import Remedies, troubles_of
-from gpusteward.controller.rollout.revision import digest, with_revision
-from gpusteward.controller.rollout.revisions import Assignment, Revisions
-from gpusteward.controller.rollout.selector import SelectorGuard
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.node_spec import Catalog, Role, role
+from gpusteward.controller.rollout.halts import ResumedHalts, describe_halt
+from gpusteward.controller.rollout.node_state import rollout_node
+from gpusteward.controller.rollout.repairs import RepairRollout, node_faults
+from gpusteward.controller.rollout.revisions import Assignment, RevisionRollout
+from gpusteward.controller.rollout.selector_guard import SelectorGuard
+from gpusteward.controller.rollout.settings import digest, with_revision
 
 
 @dataclass(frozen=True)
-class Directive:
+class RolloutDirective:
     """What staging makes of one node's request."""
 
     assignment: Assignment | None = None  # None: the node is frozen, as there is no policy
@@ -48,7 +48,7 @@ class Directive:
 
 
 @dataclass(frozen=True)
-class Progress:
+class RolloutSummary:
     """What the policy's status says of staging."""
 
     trials: tuple[Trial, ...] = ()
@@ -56,14 +56,14 @@ class Progress:
     proven: tuple[str, ...] = ()
 
 
-class Staging:
+class RolloutCoordinator:
     def __init__(self, stored: PolicyStatus) -> None:
         halts = stored.halts
-        self._revisions = Revisions(
+        self._revisions = RevisionRollout(
             stored.proven_revisions, (halt for halt in halts if halt.kind == "Revision")
         )
         self._selector = SelectorGuard(halt for halt in halts if halt.kind == "Selector")
-        self._remedies = Remedies(halt for halt in halts if halt.kind == "Remedy")
+        self._remedies = RepairRollout(halt for halt in halts if halt.kind == "Remedy")
         self._policy: GPUPolicy | None = None
         self._selector_digest = ""
         self._has_news = True
@@ -112,8 +112,8 @@ class Staging:
         """Take in a node as `as_selected` has returned it, with its drivers' revisions."""
         member, troubles, policy, now = None, None, catalog.policy, time.time()
         if node and policy and role(node, gpu_node, policy) is Role.MANAGED:
-            member = member_of(node, gpu_node, catalog, drivers, agent_ready=agent_ready)
-            troubles = troubles_of(gpu_node, live=agent_ready) if policy.healing.canary else {}
+            member = rollout_node(node, gpu_node, catalog, drivers, agent_ready=agent_ready)
+            troubles = node_faults(gpu_node, live=agent_ready) if policy.healing.canary else {}
         self._has_news |= self._revisions.note(name, member, now)
         self._has_news |= self._remedies.note(name, troubles, now)
 
@@ -124,7 +124,7 @@ class Staging:
             return None
         self._has_news = False
         policy = self._policy
-        resumed = Resumed.read(policy.metadata.annotations if policy else {})
+        resumed = ResumedHalts.read(policy.metadata.annotations if policy else {})
         stored = {halt.id for halt in policy.status.halts} if policy else set()
         return (
             self._revisions.advance(policy.spec if policy else PolicySpec(), resumed, stored, now)
@@ -132,17 +132,19 @@ class Staging:
             | self._remedies.advance(resumed, now)
         )
 
-    def directive(self, name: str) -> Directive:
+    def directive(self, name: str) -> RolloutDirective:
         assignment = self._revisions.assignment(name)
         for halt in self._selector.halts() if self._selector.holds(name) else ():
             if assignment:
-                rollout = replace(assignment.rollout, awaits=clip(explain(halt)), halted=True)
+                rollout = replace(assignment.rollout, awaits=clip(describe_halt(halt)), halted=True)
                 assignment = dataclasses.replace(assignment, rollout=rollout)
-        return Directive(assignment, self._remedies.holds(name), self._remedies.grant_awaits(name))
+        return RolloutDirective(
+            assignment, self._remedies.holds(name), self._remedies.grant_awaits(name)
+        )
 
-    def progress(self) -> Progress:
+    def progress(self) -> RolloutSummary:
         revisions, remedies = self._revisions, self._remedies
-        return Progress(
+        return RolloutSummary(
             (*revisions.trials(), *remedies.trials()),
             (*revisions.halts(), *self._selector.halts(), *remedies.halts()),
             tuple(revisions.proven),

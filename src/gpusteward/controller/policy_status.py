@@ -11,10 +11,10 @@ from gpusteward.api.meta import Condition, condition, stamp_conditions
 from gpusteward.api.node import State
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile, ProfileStatus
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
-from gpusteward.controller.resolve import Catalog, Role, profile_of, resolve, role
-from gpusteward.controller.rollout.halts import halted_condition, holds_anything_up
-from gpusteward.controller.rollout.staging import Progress
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.node_spec import Catalog, Role, profile_of, requested_spec, role
+from gpusteward.controller.rollout.coordinator import RolloutSummary
+from gpusteward.controller.rollout.halts import halted_condition, is_blocking
 
 FIRST_REPORT_TIMEOUT = 300  # seconds; enough to pull the agent's image
 
@@ -30,7 +30,7 @@ def first_report_due_in(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> flo
     return max(0, FIRST_REPORT_TIMEOUT - waited)
 
 
-class Fleet:
+class FleetCounts:
     def __init__(self) -> None:
         self._in_state: dict[State, set[str]] = {
             "failed": set(),
@@ -126,12 +126,12 @@ class Fleet:
         operands: Condition,
         now: str,
         rollouts: str,
-        staging: Progress,
+        staging: RolloutSummary,
     ) -> PolicyStatus:
         """`rollouts` says how many nodes run an older build of each driver."""
         generation, halted = policy.metadata.generation, halted_condition(staging.halts)
         settled = self._settled([ready, operands], rollouts)
-        if any(halt.kind != "Remedy" and holds_anything_up(halt) for halt in staging.halts):
+        if any(halt.kind != "Remedy" and is_blocking(halt) for halt in staging.halts):
             settled = condition(names.SETTLED, False, names.ROLLOUT_HALTED, halted.message)
         wanted = [ready, settled, operands, halted]
         return PolicyStatus(
@@ -182,7 +182,9 @@ def _state(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) -
     """The label may still answer an older request, so check that the newest has been answered."""
     if gpu_node and gpu_node.spec.rollout.rollback:
         return "failed"
-    if not (gpu_node and gpu_node.status and gpu_node.spec == resolve(node, gpu_node, catalog)):
+    if not (
+        gpu_node and gpu_node.status and gpu_node.spec == requested_spec(node, gpu_node, catalog)
+    ):
         return "pending"
     state = gpu_node.status.state
     shown = gpu_node.is_answered(node) and node.labels.get(names.STATE) == state

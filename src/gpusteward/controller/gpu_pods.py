@@ -11,7 +11,7 @@ import msgspec
 from gpusteward.api import names
 from gpusteward.api.meta import Model
 from gpusteward.api.policy import Disruption
-from gpusteward.controller.records import AnyCondition, Json, ObjectMeta
+from gpusteward.controller.cache.nodes import AnyCondition, Json, ObjectMeta
 
 _VM_LABEL = ("kubevirt.io", "virt-launcher")
 _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"

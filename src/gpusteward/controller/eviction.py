@@ -5,10 +5,10 @@ from datetime import datetime
 
 from prometheus_client import Counter
 
-from gpusteward.controller import pods
+from gpusteward.controller import gpu_pods
+from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.events import Event, tell, tell_pod
-from gpusteward.controller.pods import GpuPod
-from gpusteward.controller.records import NodeRecord
+from gpusteward.controller.gpu_pods import GpuPod
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import POD
 from gpusteward.kube.pods import delete_pod, evict
@@ -29,7 +29,7 @@ _EVICTED, _REFUSED, _DELETED = map(EVICTIONS.labels, ("evicted", "refused", "del
 
 async def gpu_pods_on(api: Api, node: str) -> list[GpuPod]:
     pages = api.pages(POD.path(), {"fieldSelector": f"spec.nodeName={node}"})
-    return [pod async for page in pages for raw in page.items if (pod := pods.gpu_pod(raw))]
+    return [pod async for page in pages for raw in page.items if (pod := gpu_pods.gpu_pod(raw))]
 
 
 async def evict_pod(api: Api, node: NodeRecord, pod: GpuPod, why: str) -> str:

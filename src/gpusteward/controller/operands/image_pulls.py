@@ -4,9 +4,9 @@ import hashlib
 
 import msgspec
 
-from gpusteward.controller.operands.blueprint import Object, object_name, selector, variables
-from gpusteward.controller.operands.records import DaemonSet
+from gpusteward.controller.cache.operands import DaemonSetRecord
 from gpusteward.kube.kinds import DAEMON_SET, POD
+from gpusteward.vendors.common.pod_templates import Object, env_vars, object_name, selector_labels
 
 _UNPRIVILEGED = {
     "runAsNonRoot": True,
@@ -22,7 +22,7 @@ def component(operand: str) -> str:
     return f"pull.{operand}"
 
 
-def pull_pod(operand: str, daemon_set: DaemonSet, node: str) -> Object:
+def pull_pod(operand: str, daemon_set: DaemonSetRecord, node: str) -> Object:
     """Return a pod that does nothing, in each image of a build.
 
     It requests nothing and has no priority, so that it preempts no pod. It need not even start:
@@ -38,7 +38,7 @@ def pull_pod(operand: str, daemon_set: DaemonSet, node: str) -> Object:
             "image": image,
             "imagePullPolicy": policy or "IfNotPresent",
             "command": ["true"],
-            "env": variables({"NVIDIA_VISIBLE_DEVICES": "void"}),
+            "env": env_vars({"NVIDIA_VISIBLE_DEVICES": "void"}),
             "securityContext": _UNPRIVILEGED,
         }
         for number, (image, policy) in enumerate(policies.items())
@@ -59,7 +59,7 @@ def pull_pod(operand: str, daemon_set: DaemonSet, node: str) -> Object:
     metadata = {
         "name": f"{object_name(operand)}-pull-{suffix}",
         "namespace": daemon_set.metadata.namespace,
-        "labels": selector(component(operand)),
+        "labels": selector_labels(component(operand)),
         "ownerReferences": [owner],
     }
     return {**POD.header, "metadata": metadata, "spec": spec}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from gpusteward.api.meta import clip, timestamp_at
 from gpusteward.api.policy import PolicySpec, seconds
 from gpusteward.api.rollout import Halt, LastGood
-from gpusteward.controller.rollout.members import Member
-from gpusteward.controller.rollout.revision import (
+from gpusteward.controller.rollout.node_state import RolloutNode
+from gpusteward.controller.rollout.settings import (
     Changes,
     Settings,
     digest,
@@ -24,7 +24,7 @@ class Harm:
 
 
 @dataclass(eq=False)
-class Trial:
+class CanaryTrial:
     node: str
     key: str
     settings: Settings
@@ -43,7 +43,7 @@ class Trial:
     def is_wanted(self, wanted: Settings) -> bool:
         return wanted.with_values_of(self.settings, self.changes).id == wanted.id
 
-    def observe(self, member: Member, policy: PolicySpec, now: float) -> Harm | None:
+    def observe(self, member: RolloutNode, policy: PolicySpec, now: float) -> Harm | None:
         """Take in the canary's state, and return what speaks against the revision."""
         outcome, stall_after = member.outcome, seconds(policy.healing.stall_after)
         if outcome.begun > self.begun or (outcome.waiting and not outcome.harm):

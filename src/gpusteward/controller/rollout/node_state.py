@@ -9,10 +9,10 @@ from gpusteward.api import names
 from gpusteward.api.meta import find_condition, timestamp
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.rollout import LastGood
-from gpusteward.controller.operands.systems import system_of
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Catalog, resolve
-from gpusteward.controller.rollout.revision import (
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.node_spec import Catalog, requested_spec
+from gpusteward.controller.operands.operating_systems import system_of
+from gpusteward.controller.rollout.settings import (
     Settings,
     labels_digest,
     revision_of,
@@ -24,7 +24,7 @@ _DONE_BUT_PENDING = (names.AWAITING_ROLLOUT, names.ROLLOUT_HALTED, names.HELD)
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class NodeGroup:
     """All that decides which revision a node gets. Nodes that share it are decided for at once."""
 
     hardware: str
@@ -67,8 +67,8 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
-    group: Group
+class RolloutNode:
+    group: NodeGroup
     outcome: Outcome = Outcome()
     trial: str = ""  # as in its GPUNode
     pods: int = 0
@@ -78,23 +78,23 @@ class Member:
     # What it would return to, if it were given another revision now.
     fallback: LastGood = field(default_factory=LastGood)
 
-    def as_if_offering(self) -> "Member":
+    def as_if_offering(self) -> "RolloutNode":
         """Return a node that is on its way back as one that has capacity to lose."""
         at_stake = not self.fallback.revision.observe_only
         fallback = structs.replace(self.fallback, offered=True)
         return replace(self, group=replace(self.group, at_stake=at_stake), fallback=fallback)
 
 
-def member_of(
+def rollout_node(
     node: NodeRecord,
     gpu_node: GPUNodeRecord | None,
     catalog: Catalog,
     drivers: Mapping[str, str],
     *,
     agent_ready: bool,
-) -> Member | None:
+) -> RolloutNode | None:
     """Return None without a policy. `drivers` has the revision of each that the node runs."""
-    asked = resolve(node, gpu_node, catalog)
+    asked = requested_spec(node, gpu_node, catalog)
     if catalog.policy is None or asked is None:
         return None
     stored = gpu_node.spec if gpu_node else NodeSpec()
@@ -105,7 +105,7 @@ def member_of(
     labels = stored.rollout.labels if asked.refusal else labels_digest(node.labels)
     wanted = settings_of(revision_of(asked, newest, labels))
     if gpu_node is None:
-        return Member(Group("", wanted), paused=asked.paused)
+        return RolloutNode(NodeGroup("", wanted), paused=asked.paused)
 
     running = {
         use.name: drivers.get(use.name) or newest.get(use.name) or "-"
@@ -121,7 +121,7 @@ def member_of(
     in_use = outcome.offers or offering.pods or ask or (last_good and last_good.offered)
     changes = any(step.disruptive and step.action != "Drain" for step in report.steps)
     degraded = find_condition(report.conditions, names.GPU_DEGRADED)
-    group = Group(
+    group = NodeGroup(
         hardware=" ".join((offering.hardware, *(system_of(node) if drivers else ()))),
         wanted=wanted,
         current=current,
@@ -133,7 +133,7 @@ def member_of(
         idle=not offering.pods,
         labelled=node.labels.get(names.CANARY) == "true",
     )
-    return Member(
+    return RolloutNode(
         group,
         outcome,
         trial=stored.rollout.trial,

@@ -14,10 +14,10 @@ from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.policy import Extras, PolicySpec
 from gpusteward.api.profile import MODES, Mode, Rule
 from gpusteward.config.formats import Sources
-from gpusteward.controller import deploy
-from gpusteward.controller.configs import unknown, with_configs
-from gpusteward.controller.operands.render import enabled
-from gpusteward.controller.records import GPUNodeRecord, NodeRecord
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.operands import node_labels
+from gpusteward.controller.operands.render import enabled_operands
+from gpusteward.controller.vendor_configs import apply_vendor_configs, unknown
 
 RuleSets = Mapping[str, tuple[Rule, ...]]
 
@@ -62,7 +62,9 @@ def role(
     return Role.MANAGED
 
 
-def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) -> NodeSpec | None:
+def requested_spec(
+    node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog
+) -> NodeSpec | None:
     """Return what the policy and the labels ask of a node, before any of it is held back.
 
     Without a policy a node is frozen as it is, and a new node is asked nothing.
@@ -74,10 +76,10 @@ def resolve(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) 
         return frozen if gpu_node else None
     try:
         purpose, refusal = _purpose(node.labels, policy, catalog.profiles), ""
-        purpose, notes = with_configs(purpose, node.labels, policy, catalog.sources)
+        purpose, notes = apply_vendor_configs(purpose, node.labels, policy, catalog.sources)
     except _BadLabelError as error:
         purpose, refusal, notes = before.purpose, clip(str(error)), ()
-    if (opt_out := deploy.opt_out(node, MPS_DAEMON)) != purpose.mps_opt_out and not refusal:
+    if (opt_out := node_labels.opt_out(node, MPS_DAEMON)) != purpose.mps_opt_out and not refusal:
         purpose = replace(purpose, mps_opt_out=opt_out)
     return NodeSpec(
         injection=policy.nvidia.injection,
@@ -127,18 +129,18 @@ def _operands(
         key = names.DEPLOY_PREFIX + use.name
         if key in node.owned or key not in node.labels:
             yield use
-        elif use.carries_pods and deploy.is_pinned(node, use.name):
+        elif use.carries_pods and node_labels.is_pinned(node, use.name):
             yield replace(use, pinned=True)
         elif use.runs_daemons:
             yield use
-        elif use.role == "Driver" and use.name in (*deploy.kept(node), *before.deployed):
-            yield replace(use, retired=True, opt_out=deploy.opt_out(node, use.name))
+        elif use.role == "Driver" and use.name in (*node_labels.kept(node), *before.deployed):
+            yield replace(use, retired=True, opt_out=node_labels.opt_out(node, use.name))
 
 
 def _drivers_turned_off(node: NodeRecord, policy: PolicySpec) -> Iterator[str]:
     for name in sorted(policy.operands):
-        label = deploy.opt_out(node, name)
-        if label and (use := enabled(policy).get(name)) and use.role == "Driver":
+        label = node_labels.opt_out(node, name)
+        if label and (use := enabled_operands(policy).get(name)) and use.role == "Driver":
             yield f"the label {label} turns operand {name} off"
 
 

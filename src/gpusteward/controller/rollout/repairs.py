@@ -14,9 +14,9 @@ from datetime import datetime
 from gpusteward.api.health import RemedyHold, RemedyStage
 from gpusteward.api.meta import clip, timestamp_at
 from gpusteward.api.rollout import Halt, Trial
-from gpusteward.controller.records import GPUNodeRecord
-from gpusteward.controller.rollout.halts import Resumed
-from gpusteward.controller.rollout.revision import digest
+from gpusteward.controller.cache.nodes import GPUNodeRecord
+from gpusteward.controller.rollout.halts import ResumedHalts
+from gpusteward.controller.rollout.settings import digest
 
 # Troubles that begin further apart have nothing to do with each other. A busy GPU is probed only
 # between tenants, so one false alarm can take this long to go round.
@@ -29,7 +29,7 @@ _PRECEDENCE: tuple[RemedyStage, ...] = ("Trying", "Failed", "Pending")
 
 
 @dataclass(frozen=True, slots=True)
-class Trouble:
+class NodeFault:
     """One node's GPUs that have the same reason."""
 
     stage: RemedyStage | None  # None: all of them have been repaired
@@ -43,7 +43,7 @@ class Trouble:
     attempts: str = ""
 
 
-def troubles_of(gpu_node: GPUNodeRecord | None, *, live: bool) -> dict[str, Trouble]:
+def node_faults(gpu_node: GPUNodeRecord | None, *, live: bool) -> dict[str, NodeFault]:
     """Return a node's troubles that have a remedy which disrupts, by reason."""
     if gpu_node is None or gpu_node.status is None:
         return {}
@@ -56,7 +56,7 @@ def troubles_of(gpu_node: GPUNodeRecord | None, *, live: bool) -> dict[str, Trou
         stage = next((s for s in _PRECEDENCE if any(record.stage == s for record in own)), None)
         worst = next((record for record in own if record.stage == stage), own[0])
         helped = (_moment(record.since) for record in own if record.stage == "Helped")
-        troubles[reason] = Trouble(
+        troubles[reason] = NodeFault(
             None if gpu_node.spec.is_read_only and stage != "Failed" else stage,
             since=_moment(worst.since),
             helped_at=max(helped, default=0.0),
@@ -79,15 +79,15 @@ class _Outbreak:
     until: str = ""
 
 
-class Remedies:
+class RepairRollout:
     def __init__(self, halts: Iterable[Halt] = ()) -> None:
         self.next_due: float | None = None
-        self._by_node: dict[str, Mapping[str, Trouble]] = {}
-        self._by_reason: dict[str, dict[str, Trouble]] = {}
+        self._by_node: dict[str, Mapping[str, NodeFault]] = {}
+        self._by_reason: dict[str, dict[str, NodeFault]] = {}
         # By reason, the failures on nodes that have left. An autoscaler removes an emptied node.
-        self._departed: dict[str, dict[str, Trouble]] = {}
+        self._departed: dict[str, dict[str, NodeFault]] = {}
         for halt in halts:
-            failure = Trouble(
+            failure = NodeFault(
                 "Failed", _moment(halt.since), attempts=halt.cause.removeprefix("after ")
             )
             self._departed.setdefault(halt.key, {})[halt.node] = failure
@@ -95,9 +95,9 @@ class Remedies:
         self._helped_at: dict[str, float] = {}  # by reason
         self._outbreaks: dict[str, _Outbreak] = {}
         self._changed: set[str] = set()  # reasons
-        self._resumed = Resumed()
+        self._resumed = ResumedHalts()
 
-    def note(self, name: str, troubles: Mapping[str, Trouble] | None, now: float) -> bool:
+    def note(self, name: str, troubles: Mapping[str, NodeFault] | None, now: float) -> bool:
         """Take in a node's troubles, and return whether they are news. None: it has left."""
         for failures in self._departed.values() if troubles is not None else ():
             failures.pop(name, None)
@@ -122,7 +122,7 @@ class Remedies:
                 self._has_helped(reason, min(trouble.helped_at, now))
         return True
 
-    def advance(self, resumed: Resumed, now: float) -> set[str]:
+    def advance(self, resumed: ResumedHalts, now: float) -> set[str]:
         """Return the nodes that this has news for."""
         if resumed != self._resumed or now >= (self.next_due or math.inf):
             self._changed.update(self._by_reason, self._departed)
@@ -169,7 +169,9 @@ class Remedies:
     def _has_helped(self, reason: str, moment: float) -> None:
         self._helped_at[reason] = max(moment, self._helped_at.get(reason, 0))
 
-    def _outbreak(self, reason: str, last_canary: str, resumed: Resumed, now: float) -> _Outbreak:
+    def _outbreak(
+        self, reason: str, last_canary: str, resumed: ResumedHalts, now: float
+    ) -> _Outbreak:
         troubles = dict(self._unanswered(reason, resumed, now))
         due = {name: it for name, it in troubles.items() if it.stage != "Failed"}
         if not due:
@@ -206,8 +208,8 @@ class Remedies:
         return _Outbreak(held, tester, tuple(halts), clip(awaits), until)
 
     def _unanswered(
-        self, reason: str, resumed: Resumed, now: float
-    ) -> Iterator[tuple[str, Trouble]]:
+        self, reason: str, resumed: ResumedHalts, now: float
+    ) -> Iterator[tuple[str, NodeFault]]:
         """Yield the troubles for which the remedy has not been seen to help since they began."""
         troubles = self._departed.get(reason, {}) | self._by_reason.get(reason, {})
         for name, reported in troubles.items():
@@ -228,7 +230,7 @@ def _what(reason: str) -> str:
     return f"the remedy for {reason}"
 
 
-def _halt(reason: str, node: str, trouble: Trouble, waiting: int) -> Halt:
+def _halt(reason: str, node: str, trouble: NodeFault, waiting: int) -> Halt:
     id, cause = halt_id(reason, node, trouble), clip(f"after {trouble.attempts}")
     return Halt(
         id,
@@ -242,7 +244,7 @@ def _halt(reason: str, node: str, trouble: Trouble, waiting: int) -> Halt:
     )
 
 
-def halt_id(reason: str, node: str, trouble: Trouble) -> str:
+def halt_id(reason: str, node: str, trouble: NodeFault) -> str:
     return digest(reason, node, trouble.since)[:8]
 
 

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from gpusteward.api import names
-from gpusteward.controller.records import NodeRecord
-from gpusteward.controller.room import PodSpec, is_meant_for_gpus, shortages
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.preemption import PodSpec, is_meant_for_gpus, shortages
 
 NODE = (("cpu", "1930m"), ("memory", "1048576Ki"), ("pods", "3"))
 

@@ -9,15 +9,15 @@ from gpusteward.api.configs import VendorRequest
 from gpusteward.api.meta import Condition, condition, find_condition
 from gpusteward.api.node import ResourceStatus, State
 from gpusteward.api.profile import VGPU
+from gpusteward.controller.cache.nodes import NODE_CONDITIONS, GPUNodeRecord, NodeRecord, Report
 from gpusteward.controller.events import Event
-from gpusteward.controller.records import NODE_CONDITIONS, GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.resolve import Role
+from gpusteward.controller.node_spec import Role
 
 _AMD = {"pending": "", "failed": "failure"}
 
 
 @dataclass(frozen=True)
-class Publication:
+class DesiredNode:
     labels: Mapping[str, str] = field(default_factory=dict)
     absent_in_boot: str | None = None
     conditions: tuple[Condition, ...] = ()
@@ -32,17 +32,17 @@ class Publication:
 
 def publication(
     node: NodeRecord, role: Role, gpu_node: GPUNodeRecord | None, *, agent_ready: bool
-) -> Publication:
+) -> DesiredNode:
     if role in (Role.EXCLUDED, Role.UNSELECTED):
-        return Publication()
+        return DesiredNode()
     if role is Role.WITHOUT_GPU:
-        return Publication({names.PRESENT: "false"}, node.boot_id, lift_startup_taint=True)
+        return DesiredNode({names.PRESENT: "false"}, node.boot_id, lift_startup_taint=True)
 
     report = gpu_node.status if gpu_node else None
     answered = report and report.boot_id in ("", node.boot_id)
     has_shown_gpus = node.labels.get(names.PRESENT) == "true"
     if not (answered or has_shown_gpus):  # most nodes will turn out to have no GPU
-        return Publication({names.PRESENT: names.UNSEEN} if gpu_node else {})
+        return DesiredNode({names.PRESENT: names.UNSEEN} if gpu_node else {})
     labels = _descriptive_labels(node, report if answered else None)
     labels[names.PRESENT] = (
         "true" if has_shown_gpus or (report and report.boot_id) else names.UNSEEN
@@ -52,7 +52,7 @@ def publication(
     ours = frozenset(_vendor_states(node, gpu_node, "pending"))
     if not (gpu_node and report and answered and agent_ready):
         labels |= {names.READY: "false"} | _state_labels(node, gpu_node, "pending")
-        return Publication(
+        return DesiredNode(
             labels,
             conditions=_unanswered(node, report if answered else None, agent_ready),
             unusable=True,
@@ -66,7 +66,7 @@ def publication(
     state: State = report.state or "pending"
     if report.observed_generation != gpu_node.metadata.generation:
         state = "pending"
-    if state == "success" and any(differs(node, each) for each in resources):
+    if state == "success" and any(counts_differ(node, each) for each in resources):
         state = "pending"
     is_ready = ready is not None and ready.holds
     labels |= {names.READY: str(is_ready).lower()} | _state_labels(node, gpu_node, state)
@@ -75,7 +75,7 @@ def publication(
     # A driver that is yet to come keeps no node from its first pods.
     only_a_rollout = settled is not None and settled.reason == names.AWAITING_ROLLOUT
     set_up = state != "pending" or (only_a_rollout and gpu_node.is_answered(node))
-    return Publication(
+    return DesiredNode(
         labels,
         conditions=conditions,
         confirmed=tuple(each for each in resources if each.confirmed),
@@ -86,7 +86,7 @@ def publication(
     )
 
 
-def differs(node: NodeRecord, resource: ResourceStatus) -> bool:
+def counts_differ(node: NodeRecord, resource: ResourceStatus) -> bool:
     shown = node.counts.get(resource.name, ("0", "0"))
     return shown != (str(resource.capacity), str(resource.allocatable))
 

@@ -46,7 +46,7 @@ class _Choice:
         return InvalidConfig(unknown(asker, self.name, kind, valid))
 
 
-def with_configs(
+def apply_vendor_configs(
     purpose: DesiredConfig, labels: Mapping[str, str], policy: PolicySpec, sources: Sources
 ) -> tuple[DesiredConfig, tuple[str, ...]]:
     """Return the purpose with all that the vendors' configs add, and the notes on them."""

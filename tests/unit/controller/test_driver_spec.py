@@ -4,13 +4,13 @@ import msgspec
 import pytest
 
 from gpusteward.api.policy import PolicySpec
+from gpusteward.controller.cache.nodes import OS_ID, OS_VERSION, NodeRecord
 from gpusteward.controller.operands import original
-from gpusteward.controller.operands.blueprint import OperandError
-from gpusteward.controller.operands.recipe import build_for, recipe_of
-from gpusteward.controller.operands.render import Renderer, enabled
-from gpusteward.controller.operands.systems import System, system_of
-from gpusteward.controller.records import OS_ID, OS_VERSION, NodeRecord
-from tests.unit.controller.test_operands import DIGEST, DRIVER, GATE, TEMPLATE, by_name
+from gpusteward.controller.operands.driver_spec import build_for, driver_spec_of
+from gpusteward.controller.operands.operating_systems import System, system_of
+from gpusteward.controller.operands.render import Renderer, enabled_operands
+from gpusteward.vendors.common.pod_templates import OperandError
+from tests.unit.controller.test_render import DIGEST, DRIVER, GATE, TEMPLATE, by_name
 
 UBUNTU = System("ubuntu24.04", "6.8.0-1-generic")
 OWN = "nvcr.io/nvidia/driver"
@@ -24,7 +24,7 @@ MAPS = {
 def settings(given, name=DRIVER, **spec):
     operand = {"enabled": True, "version": "580.65.06"} | given
     policy = msgspec.convert({"operands": {name: operand}, **spec}, PolicySpec)
-    return policy, recipe_of(name, policy, {}, MAPS.get)
+    return policy, driver_spec_of(name, policy, {}, MAPS.get)
 
 
 def revision(*args, **spec):
@@ -33,7 +33,7 @@ def revision(*args, **spec):
 
 def pod(given, system=UBUNTU, **spec):
     policy, recipe = settings(given, **spec)
-    use, info = enabled(policy)[DRIVER], build_for(recipe, system)
+    use, info = enabled_operands(policy)[DRIVER], build_for(recipe, system)
     return Renderer(policy, {}).build(use, GATE, recipe, MAPS.get, info)["spec"]["template"]["spec"]
 
 
@@ -229,5 +229,7 @@ RELEASED = {
 )
 def test_whether_an_earlier_releases_driver_is_the_policys(given, same):
     policy, recipe = settings(given)
-    plain = Renderer(policy, {}).operand(enabled(policy)[DRIVER], GATE)["spec"]["template"]["spec"]
+    plain = Renderer(policy, {}).operand(enabled_operands(policy)[DRIVER], GATE)["spec"][
+        "template"
+    ]["spec"]
     assert original.is_same_driver(RELEASED, plain, recipe) == same

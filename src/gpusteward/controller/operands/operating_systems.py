@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpusteward.controller.records import OS_ID, OS_VERSION, NodeRecord
+from gpusteward.controller.cache.nodes import OS_ID, OS_VERSION, NodeRecord
 
 # The kubelet reports only PRETTY_NAME of os-release. The groups make up VERSION_ID.
 _PRETTY_NAMES = {
@@ -39,14 +39,14 @@ def system_of(node: NodeRecord, remembered_os: str = "") -> System:
     return System(os, re.sub(r"[^A-Za-z0-9_.-]", "_", node.kernel).strip("_.-"))
 
 
-def system_named(os: str, kernel: str) -> System:
+def parse_system(os: str, kernel: str) -> System:
     """`os` is a Node's osImage, or os-release's ID and VERSION_ID, as in rhel9.4."""
     short = re.fullmatch(r"([a-z]+(?:-[a-z]+)*)[ -]?(\d+(?:\.\d+)*)", os.lower())
     labels = {OS_ID: short[1], OS_VERSION: short[2]} if short else {}
     return system_of(NodeRecord("", os_image=os, kernel=kernel, labels=labels))
 
 
-def names_an_os(tag: str) -> bool:
+def has_os_suffix(tag: str) -> bool:
     return _SUFFIX.search(tag) is not None
 
 

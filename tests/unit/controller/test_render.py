@@ -9,9 +9,9 @@ from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import vgpu_boards
 from gpusteward.controller.operands.agent import AgentSettings, Gate
-from gpusteward.controller.operands.blueprint import OperandError
 from gpusteward.controller.operands.builtin import BUILT_INS
-from gpusteward.controller.operands.render import REVISION, Renderer, enabled
+from gpusteward.controller.operands.render import REVISION, Renderer, enabled_operands
+from gpusteward.vendors.common.pod_templates import OperandError
 from tests.support import real_file
 
 DRIVER, DCGM, VGPU = "nvidia-driver", "dcgm-exporter", "vgpu-device-manager"
@@ -44,7 +44,7 @@ def daemon_set(name, given=None, environ=None, **spec):
         return Renderer(policy, environ or {}).agent(CHART, "info")
     operand = {"enabled": True} | ({} if name in BUILT_IN else {"template": TEMPLATE})
     policy = msgspec.convert({"operands": {name: operand | (given or {})}, **spec}, PolicySpec)
-    return Renderer(policy, environ or {}).operand(enabled(policy)[name], GATE)
+    return Renderer(policy, environ or {}).operand(enabled_operands(policy)[name], GATE)
 
 
 def pod(*args, **spec):
@@ -61,7 +61,7 @@ def by_name(entries):
 
 def test_nothing_runs_until_it_is_enabled():
     assert tuple(BUILT_INS) == BUILT_IN
-    assert enabled(msgspec.convert({"operands": {DRIVER: SOME_IMAGE}}, PolicySpec)) == {}
+    assert enabled_operands(msgspec.convert({"operands": {DRIVER: SOME_IMAGE}}, PolicySpec)) == {}
 
 
 ENVIRON = {"DRIVER_IMAGE": "env.example/driver:9", "MINE_IMAGE": "env.example/mine:9"}
