@@ -142,11 +142,13 @@ class Boot:
         majors: Majors,
         shuffle: int | None,
         wait: Callable[["Boot", Callable[[], object]], None],
+        clock: Callable[[], float],
     ) -> None:
         """Begin with no driver loaded. `wait` is how `wait_while` lets other threads in."""
         self.id = str(uuid.uuid4())
         self.spec = spec
         self.majors = majors
+        self.clock = clock
         if spec.places:
             self.board = copy_board(spec.models, spec.places)
         else:
@@ -161,7 +163,7 @@ class Boot:
         self.files: dict[str, bytes] = {}  # ordinary ones, under /run
         self.services: dict[str, Task] = {}  # the systemd units that run, by name
         self.dev: dict[str, DevEntry] = {}  # what programs did to a /dev, by path
-        self.log = Log()
+        self.log = Log(clock)
         self.faults = dict.fromkeys(Fault, frozenset[int]())  # the indices of the GPUs with each
         self.recoveries: dict[int, int] = {}  # by index, how often its driver has reset a GPU
         self.resets = Counter[str]()  # by address, those that a program asked for

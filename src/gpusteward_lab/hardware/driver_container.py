@@ -2,7 +2,6 @@
 
 import errno
 import re
-import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -98,9 +97,7 @@ def _begin_sleep(boot: Boot, delay: str) -> None:
     """Leave the vGPU manager where its script sleeps: published, but with no VFs yet."""
     earlier, variable = boot.nvidia_daemon, f"DELAY_BEFORE_VF_CREATION={delay}"
     assert earlier
-    boot.nvidia_daemon = daemon = earlier._replace(
-        started=time.monotonic(), environment=(variable,)
-    )
+    boot.nvidia_daemon = daemon = earlier._replace(started=boot.clock(), environment=(variable,))
     boot.open_files = tuple(
         replace(file, task=daemon) if file.task == earlier else file for file in boot.open_files
     )

@@ -1,12 +1,13 @@
 """The product's `Host`, over a simulated machine in the same process."""
 
 import asyncio
+import functools
 import os
 import threading
 import typing
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -39,6 +40,9 @@ class SimulatedHost(Host):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
+    def clock(self) -> float:
+        return self.machine.clock()
+
     def read_bytes(self, path: str, limit: int = -1) -> bytes:
         content = self.machine.tree.read(path)
         return content if limit < 0 else content[:limit]
@@ -59,9 +63,7 @@ class SimulatedHost(Host):
     async def run(
         self, task: Task[Request, Result], request: Request, view: View, deadline: float
     ) -> Result:
-        hints = typing.get_type_hints(task)
-        result_type = hints.pop("return")
-        *_, request_type = hints.values()
+        request_type, result_type = _wire_types(task)
         sent = msgspec.json.encode(request)
 
         def main(native: Native) -> bytes:
@@ -127,11 +129,21 @@ class SimulatedHost(Host):
             raise HostError(f"`{command}` did not finish within {deadline:g}s") from None
         finally:
             ended.set()
+            self.machine.reap()  # which also wakes a program that is blocked
         if status:
             last_line = output.strip().rpartition("\n")[2]
             message = f"`{command}` failed: {last_line or f'exit status {status}'}"
             raise ProgramFailedError(message, output)
         return output
+
+
+@functools.cache
+def _wire_types(task: Task[Any, Any]) -> tuple[Any, Any]:
+    """Return the types of a task's request and result."""
+    hints = typing.get_type_hints(task)
+    result_type = hints.pop("return")
+    *_, request_type = hints.values()
+    return request_type, result_type
 
 
 async def run_process(

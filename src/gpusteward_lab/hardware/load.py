@@ -1,6 +1,5 @@
 """What a GPU's sensors show. It idles, unless the fault `busy` stands for somebody's work."""
 
-import time
 from typing import NamedTuple
 
 from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, Task
@@ -50,7 +49,7 @@ def host_memory_used(boot: Boot) -> int:
 
 def totals(boot: Boot, gpu: Gpu, gt: int = 0) -> tuple[float, float]:
     """Return its joules, and a GT's idle seconds. The time since the last look counts as now."""
-    now, state, meter = time.monotonic(), load(boot, gpu), f"{gpu.address} gt{gt}"
+    now, state, meter = boot.clock(), load(boot, gpu), f"{gpu.address} gt{gt}"
     video = boot.has(Fault.VIDEO_BUSY, gpu) and gt == int(gpu.model.media_gt)
     working = video or (state.percent and gt == 0)
     since, joules, idle = boot.meters.get(meter, (now, 0.0, 0.0))

@@ -4,6 +4,7 @@ import errno
 import posixpath
 import random
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,8 +46,14 @@ class Machine:
         shuffle: int | None = None,
         majors: Majors | None = None,
         state: Path | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`faults` are there at every boot. `shuffle` seeds each order that a boot decides."""
+        """`faults` are there at every boot. `shuffle` seeds each order that a boot decides.
+
+        All simulated time is read from `clock`, and a thread that the hardware blocks waits only
+        in `lock.wait`. So a test can run a machine on virtual time.
+        """
+        self.clock = clock
         self.spec = stored_copy(state) or (parse_node(spec) if isinstance(spec, str) else spec)
         self.watchers: list[Callable[[Tree], None]] = []  # called with the tree after each change
         # Called before each change, to tell the model what real processes have done meanwhile.
@@ -68,10 +75,10 @@ class Machine:
     @property
     def tree(self) -> Tree:
         with self.lock:
-            self._hardware = self._hardware or self._build(self._overrides)
-            sources = (self._hardware, self.boot.open_files)
-            if not self._tree or self._tree[:2] != sources:
-                self._tree = (*sources, processes.added(*sources))
+            hardware = self._hardware = self._hardware or self._build(self._overrides)
+            files = self.boot.open_files
+            if not self._tree or self._tree[0] is not hardware or self._tree[1] != files:
+                self._tree = (hardware, files, processes.added(hardware, files))
             return self._tree[2]
 
     @property
@@ -97,7 +104,7 @@ class Machine:
 
     def reboot(self) -> None:
         with self.lock:
-            self.boot = Boot(self.spec, self._majors, self._shuffle, self._wait_while)
+            self.boot = Boot(self.spec, self._majors, self._shuffle, self._wait_while, self.clock)
             self._injector = Injector(self.boot, self, self._lasting)
             self.launches = {gpu.index: 0 for gpu in self.gpus}
             mig.power_on(self.boot, self.inforom)

@@ -2,6 +2,7 @@
 
 import functools
 import tomllib
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -76,7 +77,7 @@ class VgpuSupport(msgspec.Struct, frozen=True):
         ]
 
 
-class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia"):
+class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia", dict=True):
     vendor_id: ClassVar[int] = 0x10DE
 
     capability: tuple[int, int]
@@ -87,8 +88,9 @@ class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia"):
     fabric: bool = False  # whether it registers with a fabric manager
     vgpu: VgpuSupport | None = None
 
-    def vgpu_types(self) -> list[VgpuType]:
-        """Return the time-sliced types, then those that MIG backs."""
+    @functools.cached_property
+    def vgpu_types(self) -> Sequence[VgpuType]:
+        """The time-sliced types, then those that MIG backs."""
         if not self.vgpu or not self.mig:
             return self.vgpu.types() if self.vgpu else []
         backed = []

@@ -162,3 +162,14 @@ def test_the_control_socket_works_in_a_deep_folder(tmp_path):
         assert (control.journal(), control.launches()) == ([], {0: 0, 1: 0})
     assert [machine.has(Fault.HANG, gpu) for gpu in machine.gpus] == [False, True]
     assert not path.exists()
+
+
+def test_a_machine_reads_all_time_from_its_clock():
+    now = 5000.0
+    host = SimulatedHost(Machine("n=flex-170", clock=lambda: now))
+    energy = f"{PCI}/{host.machine.gpus[0].address}/hwmon/hwmon1/energy1_input"
+    assert host.number(energy) == 0
+    now += 2
+    host.machine.log("later")
+    assert (host.clock(), host.number(energy)) == (5002, 120_000_000)
+    assert b",2000000,-;later" in host.machine.boot.log.record(0)

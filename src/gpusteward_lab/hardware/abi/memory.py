@@ -2,9 +2,12 @@
 
 import itertools
 import mmap
+import struct
 
 # Each allocation gets its own stretch of addresses, so an overrun never lands in a neighbour.
 _STRETCH_BITS = 40
+_OFFSET_MASK = (1 << _STRETCH_BITS) - 1
+_WORDS = {4: struct.Struct("<I"), 8: struct.Struct("<Q")}
 _FLIPPED_BIT = 1 << 22  # changes an integer and a float alike
 
 
@@ -42,14 +45,23 @@ class DeviceMemory:
         return block[offset : offset + size]
 
     def load(self, address: int, size: int) -> int:
-        return int.from_bytes(self._aligned(address, size), "little")
-
-    def store(self, address: int, size: int, value: int) -> None:
-        if self.corrupting:
-            value ^= _FLIPPED_BIT
-        self._aligned(address, size)[:] = value.to_bytes(size, "little")
-
-    def _aligned(self, address: int, size: int) -> memoryview:
+        """Return the aligned word of 4 or 8 bytes at an address."""
         if address % size:
             raise IllegalAddressError
-        return self.span(address, size)
+        try:
+            block = self._blocks[address >> _STRETCH_BITS]
+            word: int = _WORDS[size].unpack_from(block, address & _OFFSET_MASK)[0]
+        except (KeyError, struct.error):
+            raise IllegalAddressError from None
+        return word
+
+    def store(self, address: int, size: int, word: int) -> None:
+        if address % size:
+            raise IllegalAddressError
+        if self.corrupting:
+            word ^= _FLIPPED_BIT
+        try:
+            block = self._blocks[address >> _STRETCH_BITS]
+            _WORDS[size].pack_into(block, address & _OFFSET_MASK, word)
+        except (KeyError, struct.error):
+            raise IllegalAddressError from None

@@ -1,7 +1,6 @@
 """libnvidia-ml.so.1. Codes and layouts are those of NVIDIA's own Python binding."""
 
 import struct
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
@@ -228,7 +227,7 @@ class Nvml(Library):
             raise StatusError(Status.NOT_SUPPORTED)
         down = self.machine.has(
             Fault.FABRIC_DOWN, gpu
-        ) or time.monotonic() < self._registered_at.get(gpu.minor, 0)
+        ) or self.machine.clock() < self._registered_at.get(gpu.minor, 0)
         cluster, state = (b"", _FABRIC_IN_PROGRESS) if down else (_CLUSTER_UUID, _FABRIC_COMPLETED)
         self.caller.pack("16sIIB", result, cluster, Status.SUCCESS, 0, state)
 
@@ -355,7 +354,7 @@ class Nvml(Library):
             # The first open starts a GPU, and each start registers it with the fabric anew.
             number = (self.machine.boot.majors.nvidia, gpu.minor)
             if all(file.number != number for file in self.machine.boot.open_files):
-                self._registered_at[gpu.minor] = time.monotonic() + _FABRIC_REGISTRATION_SECONDS
+                self._registered_at[gpu.minor] = self.machine.clock() + _FABRIC_REGISTRATION_SECONDS
             try:
                 self._files[gpu.minor] = open_gpu(self.machine, self.caller, gpu)
             except OSError:
@@ -367,14 +366,14 @@ class Nvml(Library):
             raise StatusError(Status.NOT_SUPPORTED)
         return offered
 
-    def _vgpu_types(self, handle: int) -> list[VgpuType]:
+    def _vgpu_types(self, handle: int) -> Sequence[VgpuType]:
         self._vgpu_support(handle)
-        return model_of(self._gpu(handle)).vgpu_types()
+        return model_of(self._gpu(handle)).vgpu_types
 
     def _vgpu_type(self, type_id: int) -> VgpuType:
         self._require_init()
         for gpu in self._gpus if self.machine.boot.flavour == "vgpu" else ():
-            for kind in model_of(gpu).vgpu_types():
+            for kind in model_of(gpu).vgpu_types:
                 if kind.id == type_id:
                     return kind
         raise StatusError(Status.INVALID_ARGUMENT)

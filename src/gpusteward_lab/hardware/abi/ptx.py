@@ -1,22 +1,31 @@
-"""An interpreter for a small part of PTX. Whatever it does not know, it rejects."""
+"""Compiles a small part of PTX to Python and runs it. Whatever it does not know, it rejects.
 
+Each register becomes a local variable that holds a bit pattern, as an unsigned integer. Only
+numbers and generated names reach the Python source, never the kernel's own text.
+"""
+
+import ctypes
+import functools
+import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from gpusteward_lab.hardware.abi.instructions import (
-    RETURN,
-    WIDTHS,
-    PtxError,
-    Scope,
-    Step,
-    compile_instruction,
-)
 from gpusteward_lab.hardware.abi.memory import DeviceMemory
 
-__all__ = ["Kernel", "Module", "PtxError", "parse", "run"]
+_MAX_INSTRUCTIONS = 5_000_000  # in one launch: the watchdog that ends an endless kernel
+_WIDTHS = {f"{kind}{bits}": bits for kind in "usb" for bits in (32, 64)} | {"f32": 32, "pred": 1}
+_INTEGER_TYPES = ("u32", "s32", "u64", "s64")
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_SPECIAL_REGISTERS = {
+    "%tid.x": "thread % threads",
+    "%ntid.x": "threads",
+    "%ctaid.x": "thread // threads % blocks",
+    "%nctaid.x": "blocks",
+}
 
-_MAX_STEPS = 5_000_000  # in one launch: the watchdog that ends an endless kernel
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _HEADER = re.compile(r"\s*\.version\s+(\d+)\.(\d+)\s+\.target\s+sm_(\d+)(\d)\s+\.address_size\s+64")
 _ENTRY = re.compile(r"\s*(?:\.visible\s+)?\.entry\s+(\w+)\s*\(([^)]*)\)\s*\{([^{}]*)\}\s*")
@@ -24,22 +33,36 @@ _PARAMETER = re.compile(r"\s*\.param\s+\.([usbf](?:32|64))\s+(\w+)\s*")
 _REGISTERS = re.compile(r"\.reg\s+\.(\w+)\s+(.+)", re.S)
 _REGISTER = re.compile(r"\s*(%?[A-Za-z_]\w*)(?:<(\d{1,4})>)?\s*")
 _LABEL = re.compile(r"([\w$]+)\s*:\s*")
+_INSTRUCTION = re.compile(r"(?:@(!?)(%?\w+)\s+)?([a-z][\w.]*)(?:\s+(.*))?", re.S)
+_ADDRESS = re.compile(r"\[\s*(%?\w+)\s*(?:\+\s*(-?\d+)\s*)?\]")
+_INTEGER = re.compile(r"(-?(?:0[xX][0-9a-fA-F]+|[1-9][0-9]*|0))U?")
+_FLOAT = re.compile(r"0[fF]([0-9a-fA-F]{8})")
+
+
+class PtxError(ValueError):
+    """The source is not valid PTX, or uses a part of PTX that is not simulated."""
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """One compiled `.entry`."""
+
     parameters: dict[str, int]  # widths in bits, in order
-    steps: list[Step]
+    code: Callable[..., None]
 
 
 @dataclass(frozen=True)
 class Module:
+    """One compiled PTX source."""
+
     version: tuple[int, int]
     target: tuple[int, int]  # a compute capability
     kernels: dict[str, Kernel]
 
 
+@functools.lru_cache(maxsize=16)
 def parse(source: str) -> Module:
+    """Compile PTX source. Raises PtxError."""
     text = _COMMENT.sub("", source).rstrip()
     if not (header := _HEADER.match(text)):
         raise PtxError("expected .version, .target and .address_size 64")
@@ -47,7 +70,7 @@ def parse(source: str) -> Module:
     while position < len(text):
         if not (entry := _ENTRY.match(text, position)):
             raise PtxError(f"expected a kernel at {text[position : position + 40]!r}")
-        kernels[entry[1]] = _parse_kernel(entry[2], entry[3])
+        kernels[entry[1]] = _compile_kernel(entry[2], entry[3])
         position = entry.end()
     major, minor, sm_major, sm_minor = map(int, header.groups())
     return Module((major, minor), (sm_major, sm_minor), kernels)
@@ -62,25 +85,56 @@ def run(
     copies: int = 1,
 ) -> None:
     """Run every thread in turn. Raises IllegalAddressError or TimeoutError."""
-    steps, budget = kernel.steps, _MAX_STEPS
-    shared = dict(zip(kernel.parameters, arguments, strict=True))
-    shared |= {"%ntid.x": threads, "%nctaid.x": blocks}
-    for number in range(blocks * threads * copies):
-        registers = {**shared, "%ctaid.x": number // threads % blocks, "%tid.x": number % threads}
-        position = 0
-        while position != RETURN:
-            if (budget := budget - 1) < 0:
-                raise TimeoutError
-            jump = steps[position](registers, memory)
-            position = position + 1 if jump is None else jump
+    by_name = dict(zip(kernel.parameters, arguments, strict=True))
+    kernel.code([*by_name.values()], memory.load, memory.store, blocks, threads, copies)
 
 
-def _parse_kernel(signature: str, body: str) -> Kernel:
-    scope = Scope()
+@dataclass
+class _Scope:
+    """The names that a kernel declares. Its methods turn operands into Python expressions."""
+
+    parameters: dict[str, int] = field(default_factory=dict)  # widths
+    registers: dict[str, int] = field(default_factory=dict)  # widths
+    labels: dict[str, int] = field(default_factory=dict)  # positions of instructions
+    variables: dict[str, str] = field(default_factory=dict)  # of the registers that are used
+
+    def declare(self, kind: str, declarations: str) -> None:
+        for text in declarations.split(","):
+            if kind not in _WIDTHS or not (register := _REGISTER.fullmatch(text)):
+                raise PtxError(f"bad register declaration .{kind} {text!r}")
+            name, count = register.groups()
+            names = [f"{name}{n}" for n in range(int(count))] if count else [name]
+            self.registers |= dict.fromkeys(names, _WIDTHS[kind])
+
+    def register(self, name: str, bits: int) -> str:
+        if self.registers.get(name) != bits:
+            raise PtxError(f"{name!r} is not a declared register of {bits} bits")
+        return self.variables.setdefault(name, f"r{len(self.variables)}")
+
+    def operand(self, text: str, kind: str) -> str:
+        bits = _WIDTHS[kind]
+        if literal := (_FLOAT if kind == "f32" else _INTEGER).fullmatch(text):
+            return str(int(literal[1], 16 if kind == "f32" else 0) & (1 << bits) - 1)
+        return self.register(text, bits)
+
+    def address(self, text: str) -> str:
+        if not (match := _ADDRESS.fullmatch(text)):
+            raise PtxError(f"bad address {text!r}")
+        return f"{self.register(match[1], 64)} + {int(match[2] or 0)}"
+
+    def parameter(self, text: str, bits: int) -> str:
+        match = _ADDRESS.fullmatch(text)
+        if not match or match[2] or self.parameters.get(match[1]) != bits:
+            raise PtxError(f"{text!r} is not a parameter of {bits} bits")
+        return f"arguments[{list(self.parameters).index(match[1])}]"
+
+
+def _compile_kernel(signature: str, body: str) -> Kernel:
+    scope = _Scope()
     for declaration in signature.split(",") if signature.strip() else ():
         if not (parameter := _PARAMETER.fullmatch(declaration)):
             raise PtxError(f"bad parameter {declaration!r}")
-        scope.parameters[parameter[2]] = WIDTHS[parameter[1]]
+        scope.parameters[parameter[2]] = _WIDTHS[parameter[1]]
     instructions: list[str] = []
     # The added `ret` ends a thread that runs off the end, and gives a last label something to name.
     for statement in map(str.strip, f"{body} ret".split(";")):
@@ -88,16 +142,102 @@ def _parse_kernel(signature: str, body: str) -> Kernel:
             scope.labels[label[1]] = len(instructions)
             statement = statement[label.end() :]
         if registers := _REGISTERS.fullmatch(statement):
-            _declare(scope, registers[1], registers[2])
+            scope.declare(registers[1], registers[2])
         else:
             instructions.append(statement)
-    return Kernel(scope.parameters, [compile_instruction(text, scope) for text in instructions])
+    statements = [_translate_guarded(text, scope) for text in instructions]
+    namespace: dict[str, Any] = {"add_floats": _add_floats}
+    exec("\n".join(_function_source(statements, scope)), namespace)
+    return Kernel(scope.parameters, namespace["kernel"])
 
 
-def _declare(scope: Scope, kind: str, names: str) -> None:
-    for text in names.split(","):
-        if kind not in WIDTHS or not (register := _REGISTER.fullmatch(text)):
-            raise PtxError(f"bad register declaration .{kind} {text!r}")
-        name, count = register.groups()
-        for each in [f"{name}{n}" for n in range(int(count))] if count else [name]:
-            scope.registers[each] = WIDTHS[kind]
+def _function_source(statements: Sequence[str], scope: _Scope) -> Iterator[str]:
+    """Yield the lines of a function that runs all of a launch's threads.
+
+    A branch sets `pc` and starts the inner loop again, which skips the blocks before `pc`.
+    """
+    yield "def kernel(arguments, load, store, blocks, threads, copies):"
+    yield f"  budget = {_MAX_INSTRUCTIONS}"
+    yield "  for thread in range(blocks * threads * copies):"
+    yield f"    {' = '.join(['pc', *scope.variables.values()])} = 0"
+    yield "    while True:"
+    after_jumps = (
+        n for n, line in enumerate(statements, 1) if line.endswith(("break", "continue"))
+    )
+    starts = sorted({0, len(statements), *scope.labels.values(), *after_jumps})
+    for start, end in itertools.pairwise(starts):
+        yield f"      if pc <= {start}:"
+        yield f"        if (budget := budget - {end - start}) < 0: raise TimeoutError"
+        yield from (f"        {statement}" for statement in statements[start:end])
+    yield "      break"
+
+
+def _translate_guarded(text: str, scope: _Scope) -> str:
+    """Return the Python statement for an instruction, which may have a predicate."""
+    if not (match := _INSTRUCTION.fullmatch(text)):
+        raise PtxError(f"bad instruction {text!r}")
+    negated, guard, opcode, rest = match.groups()
+    operands = [operand.strip() for operand in rest.split(",")] if rest else []
+    statement = _translate(opcode.split("."), operands, scope)
+    if guard is None:
+        return statement
+    return f"if {scope.operand(guard, 'pred')} == {0 if negated else 1}: {statement}"
+
+
+def _translate(opcode: list[str], operands: list[str], scope: _Scope) -> str:
+    kind = opcode[-1]
+    bits = _WIDTHS.get(kind, 0)
+    match opcode, operands:
+        case ["ret"], []:
+            return "break"
+        case ["bra"] | ["bra", "uni"], [label] if label in scope.labels:
+            return f"pc = {scope.labels[label]}; continue"
+        case ["ld", "param", _], [target, source]:
+            return f"{scope.register(target, bits)} = {scope.parameter(source, bits)}"
+        case ["mov", "u32" | "s32" | "b32"], [target, source] if source in _SPECIAL_REGISTERS:
+            return f"{scope.register(target, bits)} = {_SPECIAL_REGISTERS[source]}"
+        case ["ld", "global", _], [target, source] if bits >= 32:
+            return f"{scope.register(target, bits)} = load({scope.address(source)}, {bits // 8})"
+        case ["st", "global", _], [target, source] if bits >= 32:
+            return f"store({scope.address(target)}, {bits // 8}, {scope.operand(source, kind)})"
+        case _, [target, *sources] if bits >= 32:
+            value, width = _arithmetic(opcode, [scope.operand(text, kind) for text in sources])
+            return f"{scope.register(target, width)} = ({value}) & {(1 << width) - 1}"
+    raise PtxError(f"unknown instruction {'.'.join(opcode)} {', '.join(operands)}")
+
+
+def _arithmetic(opcode: list[str], inputs: list[str]) -> tuple[str, int]:
+    """Return the expression that an instruction computes, and the width of its result."""
+    kind = opcode[-1]
+    bits = _WIDTHS[kind]
+
+    def number(pattern: str) -> str:
+        sign = 1 << bits - 1
+        return f"(({pattern} ^ {sign}) - {sign})" if kind.startswith("s") else pattern
+
+    match opcode, inputs:
+        case ["mov", _] | ["cvta", "to", "global", "u64"], [a]:
+            return a, bits
+        case ["add", "f32"], [a, b]:
+            return f"add_floats({a}, {b})", bits
+        case ["add", _], [a, b] if kind in _INTEGER_TYPES:
+            return f"{a} + {b}", bits
+        case ["sub", _], [a, b] if kind in _INTEGER_TYPES:
+            return f"{a} - {b}", bits
+        case ["mul", "lo", _], [a, b] if kind in _INTEGER_TYPES:
+            return f"{a} * {b}", bits
+        case ["mul", "wide", "u32" | "s32"], [a, b]:
+            return f"{number(a)} * {number(b)}", 64
+        case ["mad", "lo", _], [a, b, c] if kind in _INTEGER_TYPES:
+            return f"{a} * {b} + {c}", bits
+        case ["xor", "b32" | "b64"], [a, b]:
+            return f"{a} ^ {b}", bits
+        case ["setp", test, _], [a, b] if test in _COMPARISONS and kind in _INTEGER_TYPES:
+            return f"{number(a)} {_COMPARISONS[test]} {number(b)}", 1
+    raise PtxError(f"unknown instruction {'.'.join(opcode)} with {len(inputs)} inputs")
+
+
+def _add_floats(a: int, b: int) -> int:
+    total = sum(struct.unpack("<2f", struct.pack("<2I", a, b)))
+    # c_float rounds an overflow to infinity, where struct would raise.
+    return int.from_bytes(bytes(ctypes.c_float(total)), "little")

@@ -2,8 +2,8 @@
 
 import errno
 import re
-import time
 from collections import deque
+from collections.abc import Callable
 
 from gpusteward_lab.hardware.tree import os_error
 
@@ -14,9 +14,10 @@ _USER = 1  # the facility
 
 
 class Log:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._records: deque[bytes] = deque(maxlen=CAPACITY)
-        self._began = time.monotonic()
+        self._began = clock()
         self.next = 0  # the sequence number of the record to come
 
     @property
@@ -26,7 +27,7 @@ class Log:
     def print(self, message: str, priority: int = WARNING, device: str = "") -> None:
         """`device` is the PCI address of the function that a driver speaks of."""
         text = re.sub(rb"[^ -~]|\\", lambda match: b"\\x%02x" % match[0][0], message.encode())
-        microseconds = int((time.monotonic() - self._began) * 1e6)
+        microseconds = int((self._clock() - self._began) * 1e6)
         context = f" SUBSYSTEM=pci\n DEVICE=+pci:{device}\n" if device else ""
         head = f"{priority},{self.next},{microseconds},-;"
         self._records.append(head.encode() + text + f"\n{context}".encode())

@@ -47,7 +47,7 @@ def room(boot: Boot, parent: str) -> dict[VgpuType, int]:
         return kind.most - len(made) if all(v.type.gib == kind.gib for v in made) else 0
 
     assert isinstance(gpu.model, NvidiaModel)
-    return {kind: min(most, left(kind)) for kind in gpu.model.vgpu_types()}
+    return {kind: min(most, left(kind)) for kind in gpu.model.vgpu_types}
 
 
 def _free_instances(boot: Boot, gpu: Gpu, kind: VgpuType) -> list[int]:
