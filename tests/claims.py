@@ -123,7 +123,7 @@ class Claims:
 
     def instances(self, node, gpu=0):
         """Count the MIG instances that the simulated GPU has."""
-        return self.cluster.lab.hardware(node).census().gpus[gpu].parts
+        return self.cluster.lab.hardware(node).ground_truth().gpus[gpu].parts
 
 
 def tidy_claims(cluster):

@@ -7,7 +7,7 @@ from ctypes import byref, c_size_t, c_uint64
 
 from gpusteward.cli.commands import supervise
 from gpusteward.vendors.nvidia import mps_daemon
-from gpusteward_lab.hardware import mps
+from gpusteward_lab.hardware.abi import mps
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.launcher import SimulatedLauncher
 

@@ -16,7 +16,7 @@ from gpusteward_lab.errors import LabError, UsageError
 
 if TYPE_CHECKING:
     from gpusteward_lab.hardware.control import Control
-    from gpusteward_lab.hardware.spec import NodeSpec
+    from gpusteward_lab.hardware.spec import MachineSpec
     from gpusteward_lab.lab import Lab
 
 DEFAULT_NODES = ("nvidia=h100:2", "amd=mi300x:2", "intel=flex-170:1")
@@ -154,7 +154,7 @@ def down() -> None:
         _tell(f"Removed the lab in {home}" if Lab.down_at(home) else f"There is no lab in {home}")
 
 
-def _node(text: str) -> "NodeSpec":
+def _node(text: str) -> "MachineSpec":
     from gpusteward_lab.hardware.spec import parse_node
     from gpusteward_lab.snapshot_node import node_from_snapshot
 

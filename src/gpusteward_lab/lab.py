@@ -22,7 +22,7 @@ from gpusteward_lab.errors import LabError, UsageError
 from gpusteward_lab.full.boot_config import HOST_ROOT
 from gpusteward_lab.full.preflight import why_not_full
 from gpusteward_lab.hardware.control import Control, parse_fault
-from gpusteward_lab.hardware.spec import NodeSpec, store_copy
+from gpusteward_lab.hardware.spec import MachineSpec, store_copy
 from gpusteward_lab.images import catalog, user_image
 from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import pins
@@ -56,7 +56,7 @@ class Lab:
     def up(
         cls,
         home: Path,
-        nodes: Sequence[NodeSpec],
+        nodes: Sequence[MachineSpec],
         *,
         light: bool = False,
         helm_values: Sequence[str] = (),
@@ -177,7 +177,7 @@ class Lab:
 
     def add_node(
         self,
-        spec: NodeSpec,
+        spec: MachineSpec,
         *,
         faults: Sequence[str] = (),
         taints: Sequence[str] = (),
@@ -271,7 +271,7 @@ class Lab:
         self.kubectl("delete", "pods", "--all", f"--namespace={NAMESPACE}")
 
     def _helm_arguments(
-        self, nodes: Sequence[NodeSpec], values: Sequence[str], tag: str
+        self, nodes: Sequence[MachineSpec], values: Sequence[str], tag: str
     ) -> list[str]:
         """The chart and its values, tried offline so that a mistake costs no cluster."""
         ours = [
@@ -301,7 +301,7 @@ class Lab:
         patch = {"spec": {"operands": {name: {"enabled": True} for name in wanted}}}
         self.kubectl("patch", "gpupolicy/default", "--type=merge", "--patch", json.dumps(patch))
 
-    def _populate(self, nodes: Sequence[NodeSpec], chart: Sequence[str], report: Report) -> None:
+    def _populate(self, nodes: Sequence[MachineSpec], chart: Sequence[str], report: Report) -> None:
         if nodes:
             self._write_images()
             report(f"Starting nodes: {', '.join(f'{n.name} ({n.hardware})' for n in nodes)}")
@@ -324,7 +324,7 @@ class Lab:
 
     def _switch_on(
         self,
-        spec: NodeSpec,
+        spec: MachineSpec,
         faults: Sequence[str] = (),
         taints: Sequence[str] = (),
         labels: Mapping[str, str] | None = None,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpusteward_lab.hardware.boot import Flavour
+from gpusteward_lab.hardware.state import Flavour
 from gpusteward_lab.workloads import REPOSITORY
 
 DRIVER = "nvidia-driver"

@@ -17,12 +17,12 @@ from gpusteward.host.vfio import is_vfio
 from gpusteward.snapshot.format import SnapshotError, load
 from gpusteward.snapshot.replay import replay_context
 from gpusteward_lab.hardware.models import AmdModel, Model, NvidiaModel, catalogue
-from gpusteward_lab.hardware.spec import MAX_GPUS, NodeSpec, Place, SpecError, parse_node
+from gpusteward_lab.hardware.spec import MAX_GPUS, MachineSpec, Place, SpecError, parse_node
 
 _INTEGRATED = "0000:00:02.0"
 
 
-def node_from_snapshot(name: str, file: Path) -> tuple[NodeSpec, list[str]]:
+def node_from_snapshot(name: str, file: Path) -> tuple[MachineSpec, list[str]]:
     """Return the node, and how it differs from the original. Raises SpecError."""
     try:
         context = replay_context(load(file))

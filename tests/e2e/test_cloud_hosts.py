@@ -7,7 +7,7 @@ import pytest
 from gpusteward.vendors.nvidia.userspace import MULTIARCH
 from gpusteward_lab import operands
 from gpusteward_lab.full.boot_config import HOST_ROOT
-from gpusteward_lab.hardware.layouts import LAYOUTS
+from gpusteward_lab.hardware.driver_layouts import LAYOUTS
 from tests.support import eventually
 
 GPU = "nvidia.com/gpu"

@@ -18,7 +18,7 @@ from gpusteward.host.holders import holders
 from gpusteward.host.local import LocalHost
 from gpusteward.host.pci import DEVICES
 from gpusteward_lab.hardware.control import Control
-from gpusteward_lab.hardware.kernel.log import CAPACITY
+from gpusteward_lab.hardware.kmsg import CAPACITY
 from gpusteward_lab.tools import conda, simulator
 from gpusteward_lab.tools.cache import Cache, default_root
 from tests.support import until

@@ -11,7 +11,7 @@ from gpusteward_lab.chaos.sample import Sample, gpu_of
 from gpusteward_lab.chaos.steps import Step
 from gpusteward_lab.cluster.audit import ApiWrite
 from gpusteward_lab.cluster.readiness import boot_id, condition
-from gpusteward_lab.hardware.truth import Standing
+from gpusteward_lab.hardware.ground_truth import GpuTruth
 from gpusteward_lab.soak.judge import BreachError
 
 # How long a broken GPU may stay on offer, on a machine that runs the whole fleet.
@@ -33,7 +33,7 @@ class _Era:
     key: tuple[object, ...] = ("",)
     earlier_launches: int = 0
     held: bool = False  # A pod's GPU is proven without a kernel.
-    last: Standing | None = None
+    last: GpuTruth | None = None
     pods: set[str] = field(default_factory=set)
     broken_since: float | None = None  # while it is on offer
 
@@ -43,7 +43,7 @@ class _Claims:
     """The claims on a GPU. Its MIG instances may come and go with them."""
 
     boot: str = ""
-    last: Standing | None = None
+    last: GpuTruth | None = None
     earlier_launches: int = 0
     pods: set[str] = field(default_factory=set)
     # The kubelet shows these as soon as it is back, before their claims are prepared again.
@@ -285,7 +285,7 @@ class Judge:
 
 
 def _follow(
-    era: _Era, title: str, gpu: Standing, sample: Sample, index: int, *, doubted: bool
+    era: _Era, title: str, gpu: GpuTruth, sample: Sample, index: int, *, doubted: bool
 ) -> None:
     key, pods = (sample.census.boot, gpu.setup, gpu.instances), sample.pods(index)
     if key != era.key:

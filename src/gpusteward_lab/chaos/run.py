@@ -30,8 +30,8 @@ from gpusteward_lab.chaos.steps import Step
 from gpusteward_lab.cluster import audit
 from gpusteward_lab.cluster.readiness import condition
 from gpusteward_lab.errors import LabError
+from gpusteward_lab.hardware.ground_truth import GroundTruth
 from gpusteward_lab.hardware.spec import parse_node
-from gpusteward_lab.hardware.truth import Census
 from gpusteward_lab.lab import Lab
 from gpusteward_lab.soak.judge import BreachError
 from gpusteward_lab.tools import pins
@@ -95,7 +95,7 @@ def endure(
         raise BreachError(f"{run.moment}: {str(error) or 'a step could not be made'}") from error
 
 
-def _setups(census: Census) -> object:
+def _setups(census: GroundTruth) -> object:
     return census.boot, [(gpu.setup, gpu.instances) for gpu in census.gpus]
 
 
@@ -216,7 +216,7 @@ class _Run:
 
     async def _sample(self, name: str) -> Sample | None:
         """Return None if the node is down, or if its GPUs change while its kubelet is asked."""
-        census = self._lab.hardware(name).census
+        census = self._lab.hardware(name).ground_truth
         with contextlib.suppress(OSError):
             before = await asyncio.to_thread(census)
             if folder := self._lab.kubelet_folder(name):

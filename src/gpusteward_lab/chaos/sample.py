@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from gpusteward.kubelet.podresources import KubeletView
 from gpusteward_lab.chaos.fleet import BYSTANDER
-from gpusteward_lab.hardware.truth import Census
+from gpusteward_lab.hardware.ground_truth import GroundTruth
 
 
 class Sample(NamedTuple):
     time: float
-    census: Census
+    census: GroundTruth
     kubelet: KubeletView
     listed: Sequence[str] = ()  # the devices in its ResourceSlices
 

@@ -15,7 +15,7 @@ from gpusteward_lab.full.boot_config import (
     SHOWN_FOLDERS,
     BootConfig,
 )
-from gpusteward_lab.hardware import network_driver
+from gpusteward_lab.hardware.userspace import network_driver
 
 # The kubelet rewrites these for the whole machine unless they already read as it wants.
 _KUBELET_SYSCTLS = {

@@ -14,7 +14,7 @@ from gpusteward_lab.cluster import control_plane, network, pki
 from gpusteward_lab.cluster.home import Home, LabRecord, NodeRecord
 from gpusteward_lab.cluster.service_manager import REBOOT, Service, python_env
 from gpusteward_lab.full import boot_config, config_files
-from gpusteward_lab.hardware.spec import NodeSpec, parse_node
+from gpusteward_lab.hardware.spec import MachineSpec, parse_node
 from gpusteward_lab.images import user_image
 from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import conda, containerd, simulator
@@ -32,7 +32,7 @@ class NodeTools:
     simulator: Path
 
     @classmethod
-    def fetch(cls, cache: Cache, spec: NodeSpec) -> "NodeTools":
+    def fetch(cls, cache: Cache, spec: MachineSpec) -> "NodeTools":
         return cls(
             conda.environment(cache, "runtime"),
             containerd.version_1(cache) if spec.old_containerd else containerd.newest(cache),

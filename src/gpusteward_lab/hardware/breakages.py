@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from gpusteward_lab.hardware import nvidia_nodes, users
-from gpusteward_lab.hardware.boot import Boot, Gpu
 from gpusteward_lab.hardware.faults import Fault, FaultError
-from gpusteward_lab.hardware.kernel import dev, modules
-from gpusteward_lab.hardware.tree import CharDevice
+from gpusteward_lab.hardware.file_tree import CharDevice
+from gpusteward_lab.hardware.kernel import dev, gpu_nodes, modules
+from gpusteward_lab.hardware.state import BootState, Gpu
+from gpusteward_lab.hardware.userspace import nvidia_nodes
 
 
-def must_wait(boot: Boot, gpu: Gpu) -> bool:
+def must_wait(boot: BootState, gpu: Gpu) -> bool:
     """Say whether there is nothing to break until NVIDIA's driver starts."""
     there = boot.flavour == "compute" and boot.installed(boot.nvidia_root)
     return gpu.model.driver == "nvidia" and not there
 
 
-def strike(boot: Boot, fault: Fault, gpu: Gpu) -> None:
+def strike(boot: BootState, fault: Fault, gpu: Gpu) -> None:
     if fault is Fault.MODULE_UNLOADED:
         if modules.use_count(boot, name := _module(gpu)):
             raise FaultError(f"{name} is in use, so it cannot be unloaded")
@@ -30,7 +30,7 @@ def strike(boot: Boot, fault: Fault, gpu: Gpu) -> None:
             dev.put(boot, f"{boot.nvidia_root}/dev/{name}", stale)
 
 
-def mend(boot: Boot, fault: Fault, gpu: Gpu) -> None:
+def mend(boot: BootState, fault: Fault, gpu: Gpu) -> None:
     if fault is Fault.MODULE_UNLOADED:
         modules.load(boot, _module(gpu), boot.nvidia_root)
     elif fault is Fault.NODE_CLOSED:
@@ -44,10 +44,10 @@ def _module(gpu: Gpu) -> str:
     return "nvidia_uvm" if gpu.model.driver == "nvidia" else gpu.model.driver
 
 
-def _own_nodes(boot: Boot, gpu: Gpu) -> dict[str, CharDevice]:
+def _own_nodes(boot: BootState, gpu: Gpu) -> dict[str, CharDevice]:
     root = boot.nvidia_root if gpu.model.driver == "nvidia" else ""
     return {
         root + path: CharDevice(*number)
-        for path, number in users.compute_nodes(boot, gpu).items()
+        for path, number in gpu_nodes.compute_nodes(boot, gpu).items()
         if path.startswith("/dev/dri/") or path == f"/dev/nvidia{gpu.minor}"
     }

@@ -8,20 +8,23 @@ import re
 from collections.abc import Collection
 from typing import Literal
 
+from gpusteward_lab.hardware.file_tree import File, Folder, Link
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.kernel import caps, mig
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import File, Folder, Link
 
 # docker: NVIDIA's legacy hook, which also hides the other GPUs under /proc. cdi: a pod, or Podman.
-Runtime = Literal["docker", "cdi", "gvisor"]
+ContainerRuntime = Literal["docker", "cdi", "gvisor"]
 
 _PROC = "/proc/driver/nvidia"
 _KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 def enter(
-    machine: Machine, runtime: Runtime, gpus: Collection[int], mig_device: int | None = None
+    machine: Machine,
+    runtime: ContainerRuntime,
+    gpus: Collection[int],
+    mig_device: int | None = None,
 ) -> SimulatedHost:
     """Keep the GPUs with these indices, and of one in MIG mode only one device."""
     machine.override("/dev/ptmx", Link("pts/ptmx"))

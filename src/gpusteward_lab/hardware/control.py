@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from gpusteward_lab.hardware.boot import Gpu
 from gpusteward_lab.hardware.faults import FaultError, parse_fault
+from gpusteward_lab.hardware.ground_truth import GroundTruth
 from gpusteward_lab.hardware.journal import Write
-from gpusteward_lab.hardware.truth import Census
+from gpusteward_lab.hardware.state import Gpu
 
 __all__ = ["Control", "FaultError", "Gpu", "Write", "parse_fault"]
 
@@ -20,7 +20,7 @@ _TIMEOUT = 30
 T = TypeVar("T")
 
 
-class Command(msgspec.Struct):
+class ControlRequest(msgspec.Struct):
     verb: Literal[
         "fault",
         "journal",
@@ -43,7 +43,7 @@ class Command(msgspec.Struct):
     line: str = ""
 
 
-class Reply(msgspec.Struct):
+class ControlReply(msgspec.Struct):
     result: Any = None
     refusal: str | None = None
 
@@ -66,45 +66,45 @@ class Control:
 
     def fault(self, name: str, gpu: int | None = None, clear: bool = False) -> None:
         """Set or clear a fault, which shows everywhere by the time this returns."""
-        self._ask(Command("fault", name, gpu, clear), type(None))
+        self._ask(ControlRequest("fault", name, gpu, clear), type(None))
 
     def journal(self) -> list[Write]:
-        return self._ask(Command("journal"), list[Write])
+        return self._ask(ControlRequest("journal"), list[Write])
 
     def modules(self) -> dict[str, int]:
         """Return the loaded modules, each with a number that is new at every load."""
-        return self._ask(Command("modules"), dict[str, int])
+        return self._ask(ControlRequest("modules"), dict[str, int])
 
     def launches(self) -> dict[int, int]:
         """Return how many kernels were launched on each GPU since the boot, by its index."""
-        return self._ask(Command("launches"), dict[int, int])
+        return self._ask(ControlRequest("launches"), dict[int, int])
 
     def gpus(self) -> list[Gpu]:
-        return self._ask(Command("gpus"), list[Gpu])
+        return self._ask(ControlRequest("gpus"), list[Gpu])
 
     def usable(self, index: int) -> bool:
         """Say whether a workload that is given this GPU's nodes would work now."""
-        return self._ask(Command("usable", gpu=index), bool)
+        return self._ask(ControlRequest("usable", gpu=index), bool)
 
-    def census(self) -> Census:
-        return self._ask(Command("census"), Census)
+    def ground_truth(self) -> GroundTruth:
+        return self._ask(ControlRequest("census"), GroundTruth)
 
     def log(self, line: str) -> None:
         """Add a message of the kernel's own to /dev/kmsg."""
-        self._ask(Command("log", line=line), type(None))
+        self._ask(ControlRequest("log", line=line), type(None))
 
     def reboot_requested(self) -> bool:
         """Say whether a program of the node has asked for a reboot since the last one."""
-        return self._ask(Command("reboot-requested"), bool)
+        return self._ask(ControlRequest("reboot-requested"), bool)
 
     def start_process(self, name: str, *held: int | str) -> int:
         """Start a process that keeps GPUs (by index) or device nodes open, and return its pid."""
-        return self._ask(Command("start-process", name=name, held=held), int)
+        return self._ask(ControlRequest("start-process", name=name, held=held), int)
 
     def end_process(self, pid: int) -> None:
-        self._ask(Command("end-process", pid=pid), type(None))
+        self._ask(ControlRequest("end-process", pid=pid), type(None))
 
-    def _ask(self, command: Command, result: type[T]) -> T:
+    def _ask(self, command: ControlRequest, result: type[T]) -> T:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_TIMEOUT)
             with short_address(self._path) as address:
@@ -114,7 +114,7 @@ class Control:
                 line = stream.readline()
         if not line:
             raise ConnectionResetError(f"{self._path} closed without an answer")
-        reply = msgspec.json.decode(line, type=Reply)
+        reply = msgspec.json.decode(line, type=ControlReply)
         if reply.refusal is not None:
             raise FaultError(reply.refusal)
         return msgspec.convert(reply.result, result, str_keys=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpusteward_lab.hardware.control import Command, Reply
+from gpusteward_lab.hardware.control import ControlReply, ControlRequest
 from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.sockets import serving
@@ -19,15 +19,15 @@ def serve_control(machine: Machine, path: Path) -> AbstractContextManager[None]:
         if not line:
             return  # Someone only wanted to know whether the node is up.
         try:
-            reply = Reply(_perform(machine, msgspec.json.decode(line, type=Command)))
+            reply = ControlReply(_perform(machine, msgspec.json.decode(line, type=ControlRequest)))
         except (FaultError, OSError, msgspec.DecodeError) as error:
-            reply = Reply(refusal=str(error))
+            reply = ControlReply(refusal=str(error))
         connection.sendall(msgspec.json.encode(reply) + b"\n")
 
     return serving(path, handle, mode=0o600)
 
 
-def _perform(machine: Machine, command: Command) -> object:
+def _perform(machine: Machine, command: ControlRequest) -> object:
     match command.verb:
         case "fault":
             machine.fault(command.fault, command.gpu, command.clear)
@@ -43,7 +43,7 @@ def _perform(machine: Machine, command: Command) -> object:
         case "usable":
             return machine.usable(command.gpu or 0)
         case "census":
-            return machine.census()
+            return machine.ground_truth()
         case "log":
             machine.log(command.line)
             return None

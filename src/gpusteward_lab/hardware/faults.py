@@ -58,7 +58,7 @@ class Fault(StrEnum):
 _RACES = {Fault.UVM_MISSING, Fault.UVM_STALE}
 NEXT = "next"  # as in uvm-stale:next, which strikes when the driver next starts, in any boot
 # These damage the machine's state once. Nothing remembers them, so no GPU "has" one.
-BREAKAGES = _RACES | {Fault.NODE_CLOSED, Fault.MODULE_UNLOADED}
+ONE_SHOT_FAULTS = _RACES | {Fault.NODE_CLOSED, Fault.MODULE_UNLOADED}
 ENDED_BY_RESET = (Fault.XID, Fault.ECC, Fault.WEDGED)
 OFF_BUS_XID = 79
 # These end one application at most, and the GPU goes on.
@@ -92,7 +92,7 @@ _AMD_PARTITIONS = {Fault.PARTITION_MISSING, Fault.KFD_LINGERS}
 _DRIVER_WIDE = _NVIDIA_WIDE | {Fault.MODULE_MISSING, Fault.KFD_LOCKED, Fault.REBOOT_FAILS}
 _MIG = {Fault.MIG_RESET_IGNORED, Fault.MIG_CREATE_FAILS, Fault.MIG_DESTROY_BUSY}
 # These end by themselves, after making so many calls fail.
-STRIKES = {Fault.MIG_CREATE_FAILS: 1, Fault.MIG_DESTROY_BUSY: 2}
+TRANSIENT_FAILURES = {Fault.MIG_CREATE_FAILS: 1, Fault.MIG_DESTROY_BUSY: 2}
 
 
 ActiveFaults = Mapping[Fault, Set[int]]  # every fault, with the indices of the GPUs that have it

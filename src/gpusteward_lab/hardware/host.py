@@ -23,12 +23,12 @@ from gpusteward.host.native import (
     TaskTimeoutError,
     View,
 )
-from gpusteward_lab.hardware import programs
-from gpusteward_lab.hardware.kernel import log
+from gpusteward_lab.hardware import kmsg as log
+from gpusteward_lab.hardware.file_tree import CharDevice, Link, mode_of
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process
-from gpusteward_lab.hardware.programs import loader, smi_query
-from gpusteward_lab.hardware.tree import CharDevice, Link, mode_of
+from gpusteward_lab.hardware.programs import dynamic_loader, nvidia_smi_query
+from gpusteward_lab.hardware.programs.dispatch import run_program
 
 T = TypeVar("T")
 _PATH = "/usr/sbin:/usr/bin"
@@ -77,7 +77,7 @@ class SimulatedHost(Host):
             raise TaskError(f"the lab cannot run {argv[0]} in a view")
 
         def main(native: Native) -> ProgramResult:
-            return ProgramResult(*smi_query.nvidia_smi(native, argv[1:]), native.isolated)
+            return ProgramResult(*nvidia_smi_query.nvidia_smi(native, argv[1:]), native.isolated)
 
         return await self._run_in(view, main, deadline)
 
@@ -122,8 +122,8 @@ class SimulatedHost(Host):
         ended = threading.Event()
         try:
             async with asyncio.timeout(deadline):
-                status, output = loader.failure(self, name, root, env) or await _in_thread(
-                    lambda: programs.execute(self.machine, argv, root, lambda: not ended.is_set())
+                status, output = dynamic_loader.failure(self, name, root, env) or await _in_thread(
+                    lambda: run_program(self.machine, argv, root, lambda: not ended.is_set())
                 )
         except TimeoutError:
             raise HostError(f"`{command}` did not finish within {deadline:g}s") from None

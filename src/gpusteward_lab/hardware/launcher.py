@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from gpusteward.host.base import HostError
 from gpusteward.host.launch import Command
 from gpusteward.host.native import Native, View
-from gpusteward_lab.hardware import mps
-from gpusteward_lab.hardware.abi import mps_control
+from gpusteward_lab.hardware.abi import mps, mps_control
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process

@@ -9,9 +9,26 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpusteward_lab.hardware import driver_container, startup, truth, users
-from gpusteward_lab.hardware.boot import (
-    Boot,
+from gpusteward_lab.hardware import ground_truth
+from gpusteward_lab.hardware.fault_injection import FaultInjector, PersistentFaults
+from gpusteward_lab.hardware.faults import Fault, FaultError, FaultSpec, affected, parse_fault
+from gpusteward_lab.hardware.file_tree import (
+    CharDevice,
+    File,
+    FileTree,
+    Folder,
+    Inode,
+    Link,
+    os_error,
+)
+from gpusteward_lab.hardware.files import processes
+from gpusteward_lab.hardware.files.build import build_tree
+from gpusteward_lab.hardware.journal import Journal, Write
+from gpusteward_lab.hardware.kernel import dev, gpu_nodes, mig, reset, vfio
+from gpusteward_lab.hardware.kernel.inforom import Inforom
+from gpusteward_lab.hardware.spec import MachineSpec, parse_node, stored_copy
+from gpusteward_lab.hardware.state import (
+    BootState,
     DeviceNumber,
     Flavour,
     Gpu,
@@ -20,14 +37,7 @@ from gpusteward_lab.hardware.boot import (
     Task,
     choose_majors,
 )
-from gpusteward_lab.hardware.faults import Fault, FaultError, FaultSpec, affected, parse_fault
-from gpusteward_lab.hardware.files import build_tree, processes
-from gpusteward_lab.hardware.inforom import Inforom
-from gpusteward_lab.hardware.injection import Injector, Lasting
-from gpusteward_lab.hardware.journal import Journal, Write
-from gpusteward_lab.hardware.kernel import dev, mig, reset, vfio
-from gpusteward_lab.hardware.spec import NodeSpec, parse_node, stored_copy
-from gpusteward_lab.hardware.tree import CharDevice, File, Folder, Link, Node, Tree, os_error
+from gpusteward_lab.hardware.userspace import driver_container, startup
 
 _LIVENESS_INTERVAL = 0.1
 
@@ -35,12 +45,12 @@ _LIVENESS_INTERVAL = 0.1
 class Machine:
     """Safe to share between threads: a change replaces `tree`, and never edits it."""
 
-    boot: Boot
+    boot: BootState
     launches: dict[int, int]  # kernels begun since the boot, by GPU index
 
     def __init__(
         self,
-        spec: NodeSpec | str,
+        spec: MachineSpec | str,
         *,
         faults: Iterable[FaultSpec | str] = (),
         shuffle: int | None = None,
@@ -55,7 +65,9 @@ class Machine:
         """
         self.clock = clock
         self.spec = stored_copy(state) or (parse_node(spec) if isinstance(spec, str) else spec)
-        self.watchers: list[Callable[[Tree], None]] = []  # called with the tree after each change
+        self.watchers: list[
+            Callable[[FileTree], None]
+        ] = []  # called with the tree after each change
         # Called before each change, to tell the model what real processes have done meanwhile.
         self.sensors: list[Callable[[], None]] = []
         # Called, without the lock, when a program of the machine has asked for a reboot.
@@ -66,14 +78,14 @@ class Machine:
         self._majors = majors or choose_majors()
         self._journal = Journal(state / "journal.jsonl" if state else None)
         self.inforom = Inforom(state / "inforom.json" if state else None)
-        self._lasting = Lasting(state / "faults.json" if state else None)
-        self._overrides: dict[str, Node | None] = {}
-        self._hardware: Tree | None = None  # all but the processes, which change far more often
-        self._tree: tuple[Tree, tuple[OpenFile, ...], Tree] | None = None
+        self._lasting = PersistentFaults(state / "faults.json" if state else None)
+        self._overrides: dict[str, Inode | None] = {}
+        self._hardware: FileTree | None = None  # all but the processes, which change far more often
+        self._tree: tuple[FileTree, tuple[OpenFile, ...], FileTree] | None = None
         self.reboot()
 
     @property
-    def tree(self) -> Tree:
+    def tree(self) -> FileTree:
         with self.lock:
             hardware = self._hardware = self._hardware or self._build(self._overrides)
             files = self.boot.open_files
@@ -92,7 +104,7 @@ class Machine:
         return list(self._journal.writes)
 
     @contextmanager
-    def changing(self) -> Iterator[Boot]:
+    def changing(self) -> Iterator[BootState]:
         with self.lock:
             self.reap()
             self._sense()
@@ -104,8 +116,10 @@ class Machine:
 
     def reboot(self) -> None:
         with self.lock:
-            self.boot = Boot(self.spec, self._majors, self._shuffle, self._wait_while, self.clock)
-            self._injector = Injector(self.boot, self, self._lasting)
+            self.boot = BootState(
+                self.spec, self._majors, self._shuffle, self._wait_while, self.clock
+            )
+            self._injector = FaultInjector(self.boot, self, self._lasting)
             self.launches = {gpu.index: 0 for gpu in self.gpus}
             mig.power_on(self.boot, self.inforom)
             startup.start(self.boot)
@@ -130,15 +144,18 @@ class Machine:
         """Say whether a workload that is given this GPU's nodes would work now."""
         with self.lock:
             self._sense()
-            return truth.usable(self.boot, self.tree, self._gpu(index))
+            return ground_truth.usable(self.boot, self.tree, self._gpu(index))
 
-    def census(self) -> truth.Census:
+    def ground_truth(self) -> ground_truth.GroundTruth:
         with self.lock:
             writes, boot, tree = len(self.journal), self.boot, self.tree
-            gpus = (truth.standing(boot, tree, gpu, self.launches[gpu.index]) for gpu in self.gpus)
-            return truth.Census(boot.id, writes, tuple(gpus))
+            gpus = (
+                ground_truth.standing(boot, tree, gpu, self.launches[gpu.index])
+                for gpu in self.gpus
+            )
+            return ground_truth.GroundTruth(boot.id, writes, tuple(gpus))
 
-    def override(self, path: str, content: str | bytes | Node | None) -> None:
+    def override(self, path: str, content: str | bytes | Inode | None) -> None:
         """Replace what is at `path`, or with None remove it, until `restore` is called."""
         data = content.encode() if isinstance(content, str) else content
         overrides = {path: File(data) if isinstance(data, bytes) else data}
@@ -301,7 +318,7 @@ class Machine:
                 raise FaultError(f"{held} is not a device node")
             return {held: DeviceNumber(node.major, node.minor)}
         gpu = self._gpu(held)
-        if nodes := users.vm_nodes(self.boot, gpu) or users.compute_nodes(self.boot, gpu):
+        if nodes := gpu_nodes.vm_nodes(self.boot, gpu) or gpu_nodes.compute_nodes(self.boot, gpu):
             return nodes
         raise FaultError(f"nothing can hold GPU {held}, because it has no device node now")
 
@@ -314,7 +331,7 @@ class Machine:
             for sensor in self.sensors:
                 sensor()
 
-    def _wait_while(self, boot: Boot, blocked: Callable[[], object]) -> None:
+    def _wait_while(self, boot: BootState, blocked: Callable[[], object]) -> None:
         if blocked():
             self._publish()
         while blocked():
@@ -323,7 +340,7 @@ class Machine:
                 raise OSError(errno.EINTR, "the machine restarted")
             boot.close(lambda file: not file.alive())
 
-    def _build(self, overrides: dict[str, Node | None]) -> Tree:
+    def _build(self, overrides: dict[str, Inode | None]) -> FileTree:
         tree = build_tree(self.boot, self.boot.faults, self.lock)
         for path, node in overrides.items():
             if node is None:
@@ -332,7 +349,7 @@ class Machine:
                 tree.add(path, node)
         return tree
 
-    def _publish(self, tree: Tree | None = None) -> None:
+    def _publish(self, tree: FileTree | None = None) -> None:
         self._hardware = tree
         for watcher in self.watchers:
             watcher(self.tree)

@@ -8,7 +8,7 @@ import msgspec
 _COMPUTE_SLICES = (1, 2, 3, 4, 7)  # of a compute instance, by its profile's constant and id
 
 
-class Profile(msgspec.Struct, frozen=True, array_like=True):
+class GpuInstanceProfile(msgspec.Struct, frozen=True, array_like=True):
     """Of a GPU instance."""
 
     name: str
@@ -41,34 +41,34 @@ class ComputeProfile(msgspec.Struct, frozen=True):
     starts: tuple[int, ...]  # in the GPU instance's compute slices
 
 
-class Placed(NamedTuple):
-    profile: Profile
+class Placement(NamedTuple):
+    profile: GpuInstanceProfile
     start: int
 
 
 class MigSupport(msgspec.Struct, frozen=True):
-    profiles: tuple[Profile, ...]  # from the smallest to the whole GPU
+    profiles: tuple[GpuInstanceProfile, ...]  # from the smallest to the whole GPU
     # Ampere keeps the mode in its InfoROM and needs a reset. Later GPUs keep it in the driver.
     needs_reset: bool = False
 
     @property
-    def whole(self) -> Profile:
+    def whole(self) -> GpuInstanceProfile:
         return self.profiles[-1]
 
-    def starts(self, profile: Profile) -> range:
+    def starts(self, profile: GpuInstanceProfile) -> range:
         """An instance is aligned to its size, and the last memory slice may have no compute."""
         return range(0, self.whole.slices - profile.slices + 1, profile.size)
 
-    def free_starts(self, profile: Profile, taken: Sequence[Placed]) -> list[int]:
+    def free_starts(self, profile: GpuInstanceProfile, taken: Sequence[Placement]) -> list[int]:
         if not self._engine_room(profile, taken):
             return []
         spans = [(each.start, each.profile.size) for each in taken]
         return unoccupied(self.starts(profile), profile.size, spans)
 
-    def capacity(self, profile: Profile, taken: Sequence[Placed] = ()) -> int:
+    def capacity(self, profile: GpuInstanceProfile, taken: Sequence[Placement] = ()) -> int:
         return min(len(self.free_starts(profile, taken)), self._engine_room(profile, taken))
 
-    def _engine_room(self, profile: Profile, taken: Sequence[Placed]) -> int:
+    def _engine_room(self, profile: GpuInstanceProfile, taken: Sequence[Placement]) -> int:
         """Return how many more instances of a profile the media engines that are left allow."""
         room = self.whole.size
         for kind, needed in enumerate(profile.media_engines):
@@ -77,31 +77,33 @@ class MigSupport(msgspec.Struct, frozen=True):
                 room = min(room, (self.whole.media_engines[kind] - used) // needed)
         return room
 
-    def instance_id(self, profile: Profile, start: int) -> int:
+    def instance_id(self, profile: GpuInstanceProfile, start: int) -> int:
         """Ids number the halves of the memory, then its quarters and so on; the whole is 0."""
         return (self.whole.size + start) // profile.size - 1
 
-    def arrange(self, names: Sequence[str], taken: Sequence[Placed] = ()) -> list[Placed] | None:
+    def arrange(
+        self, names: Sequence[str], taken: Sequence[Placement] = ()
+    ) -> list[Placement] | None:
         """Find room for instances of these profiles, if there is any."""
         if not names:
             return list(taken)
         for profile in (each for each in self.profiles if each.name == names[0]):
             for start in self.free_starts(profile, taken):
-                if found := self.arrange(names[1:], [*taken, Placed(profile, start)]):
+                if found := self.arrange(names[1:], [*taken, Placement(profile, start)]):
                     return found
         return None
 
-    def fits(self, instances: Sequence[tuple[str, int]]) -> list[Placed] | None:
+    def fits(self, instances: Sequence[tuple[str, int]]) -> list[Placement] | None:
         """Return instances of these profiles at these starts, if they can all be there."""
-        taken: list[Placed] = []
+        taken: list[Placement] = []
         for name, start in instances:
             profile = next((each for each in self.profiles if each.name == name), None)
             if profile is None or start not in self.free_starts(profile, taken):
                 return None
-            taken.append(Placed(profile, start))
+            taken.append(Placement(profile, start))
         return taken
 
-    def compute_profiles(self, parent: Profile) -> list[ComputeProfile]:
+    def compute_profiles(self, parent: GpuInstanceProfile) -> list[ComputeProfile]:
         """A compute instance takes all of its GPU instance, or up to half, rounded up."""
         whole = parent.slices
         return [

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gpusteward.host.native import DeviceFile, Native, View
-from gpusteward_lab.hardware.abi import LIBRARIES, devices
+from gpusteward_lab.hardware.abi import syscalls
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.library import Library
-from gpusteward_lab.hardware.boot import DeviceNumber, OpenFile, Task
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
+from gpusteward_lab.hardware.file_tree import CharDevice, File, os_error
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import CharDevice, File, os_error
+from gpusteward_lab.hardware.state import DeviceNumber, OpenFile, Task
 
 T = TypeVar("T")
 _thread = threading.local()
@@ -62,7 +63,7 @@ class Process:
     def open(self, path: str) -> Iterator[DeviceFile]:
         file = OpenFile(self._caller.task, path, self._caller.open(path), self._caller.alive)
         try:
-            devices.open_file(self._machine, file)
+            syscalls.open_file(self._machine, file)
         except OSError as error:
             error.filename = path
             raise
@@ -88,7 +89,7 @@ class _OpenDevice:
     number: DeviceNumber
 
     def ioctl(self, request: int, argument: ctypes.Structure) -> None:
-        devices.ioctl(self.machine, self.caller, self.number, request, ctypes.addressof(argument))
+        syscalls.ioctl(self.machine, self.caller, self.number, request, ctypes.addressof(argument))
 
 
 class _LocalCaller(Caller):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpusteward_lab.hardware.layouts import DEBIAN, LAYOUTS, Layout
+from gpusteward_lab.hardware.driver_layouts import DEBIAN, LAYOUTS, DriverLayout
 from gpusteward_lab.hardware.models import VGA, AmdModel, Model, NvidiaModel, catalogue
 
 SYNTAX = "NAME=MODEL[:COUNT][+MODEL[:COUNT]]...[,OPTION=VALUE]..."
@@ -68,7 +68,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NodeSpec:
+class MachineSpec:
     name: str
     hardware: str  # as it was written
     models: tuple[Model, ...]  # one for each GPU
@@ -106,23 +106,23 @@ class NodeSpec:
         return self.driver == "container"
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> DriverLayout:
         return LAYOUTS.get(self.host, DEBIAN)
 
 
-def store_copy(spec: NodeSpec, state: Path) -> None:
+def store_copy(spec: MachineSpec, state: Path) -> None:
     if spec.places:
         state.mkdir(parents=True, exist_ok=True)
         (state / _COPY).write_bytes(msgspec.json.encode(spec))
 
 
-def stored_copy(state: Path | None) -> NodeSpec | None:
+def stored_copy(state: Path | None) -> MachineSpec | None:
     if state and (state / _COPY).exists():
-        return msgspec.json.decode((state / _COPY).read_bytes(), type=NodeSpec)
+        return msgspec.json.decode((state / _COPY).read_bytes(), type=MachineSpec)
     return None
 
 
-def parse_node(text: str) -> NodeSpec:
+def parse_node(text: str) -> MachineSpec:
     name, equals, hardware = text.partition("=")
     if not equals:
         raise SpecError(f"{text!r} does not describe a node; write {SYNTAX}")
@@ -135,7 +135,7 @@ def parse_node(text: str) -> NodeSpec:
     options = _parse_options(settings, models)
     host = options.get("host", "")
     system = re.fullmatch(_PATTERNS["os"], options.get("os", LAYOUTS.get(host, DEBIAN).os))
-    return NodeSpec(
+    return MachineSpec(
         name,
         hardware,
         models,
@@ -154,8 +154,8 @@ def parse_node(text: str) -> NodeSpec:
         old_kfd="kfd" in options,
         services=tuple(options["services"].split("+")) if "services" in options else (),
         runtime="runtime" in options,
-        os_id=system[1] if system else NodeSpec.os_id,
-        os_version=system[2] if system else NodeSpec.os_version,
+        os_id=system[1] if system else MachineSpec.os_id,
+        os_version=system[2] if system else MachineSpec.os_version,
         host=host,
         kernel=options.get("kernel", KERNEL_RELEASE),
         rdma=options.get("rdma", ""),

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from gpusteward.host.native import View
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
-from gpusteward_lab.hardware.abi import LIBRARIES
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
+from gpusteward_lab.hardware.driver_layouts import MULTIARCH
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.kernel import caps, mig
-from gpusteward_lab.hardware.layouts import MULTIARCH
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Folder
 
 _LOADER_PATH = (MULTIARCH, "/lib/x86_64-linux-gnu", "/usr/lib", "/lib")  # as in Debian
 

@@ -9,12 +9,12 @@ from gpusteward.api import names
 from gpusteward.cli.commands import supervise as supervisor
 from gpusteward.host import pci
 from gpusteward.kube.api import Api
-from gpusteward_lab.hardware import network_driver
-from gpusteward_lab.hardware.boot import Flavour
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.launcher import SimulatedLauncher
 from gpusteward_lab.hardware.machine import Machine
+from gpusteward_lab.hardware.state import Flavour
+from gpusteward_lab.hardware.userspace import network_driver
 from gpusteward_lab.images.programs import vgpu_device_manager
 from gpusteward_lab.light.program import Exit, SetReady, idle
 

@@ -10,9 +10,9 @@ from gpusteward.api.partition import Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.host.pci import DEVICES
 from gpusteward.vendors.amd import kfd
+from gpusteward_lab.hardware.file_tree import File
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import File
 from tests.unit.vendors.conftest import Rig
 
 QUARANTINE = {"quarantine": "nothing has helped", "attempts": {"ResetGPU": 2}}

@@ -6,7 +6,7 @@ import pytest
 
 from gpusteward.vendors.amd import kfd
 from gpusteward.vendors.amd.driver import Amd
-from gpusteward_lab.hardware.tree import File
+from gpusteward_lab.hardware.file_tree import File
 from tests.healing import eager
 from tests.unit.vendors.conftest import Rig
 

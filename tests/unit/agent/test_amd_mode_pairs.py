@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.host.pci import DEVICES
-from gpusteward_lab.hardware.tree import File
+from gpusteward_lab.hardware.file_tree import File
 from tests.unit.agent.test_amd_partitions import profile
 from tests.unit.vendors.conftest import Rig
 

@@ -96,10 +96,10 @@ async def test_a_gpu_comes_back_beside_one_that_computes_without_disturbing_it(b
     node = await bench("mi210:2", purpose=FIRST_TO_VM)
     await node.settled("2/2")
     await start_job(node, 1)
-    before = node.machine.census().gpus[1].setup
+    before = node.machine.ground_truth().gpus[1].setup
     await reach(node, DesiredConfig())
     assert (node.offered(), usable(node)) == ({GPU: 2}, [True, True])
-    assert node.machine.census().gpus[1].setup == before
+    assert node.machine.ground_truth().gpus[1].setup == before
 
 
 async def test_a_reload_leaves_a_vms_gpu_alone_and_restores_the_others_partitions(bench):
@@ -107,10 +107,10 @@ async def test_a_reload_leaves_a_vms_gpu_alone_and_restores_the_others_partition
     await node.settled("3/3")
     await node.kubelet.admit("team/vm", {FOR_VMS: 1})
     node.machine.start_process("qemu", 0, cgroup=POD)
-    before = node.machine.census().gpus[0].setup
+    before = node.machine.ground_truth().gpus[0].setup
     await reach(node, profile(to_vm(0), to_vm(1)))
     assert (node.offered(), modes(node)[2]) == ({GPU: 4, FOR_VMS: 2}, "QPX/NPS1")
-    assert (node.machine.census().gpus[0].setup, usable(node)) == (before, [True] * 3)
+    assert (node.machine.ground_truth().gpus[0].setup, usable(node)) == (before, [True] * 3)
 
 
 async def test_eight_gpus_leave_with_no_reload_and_return_with_one_and_all_partitions(bench):

@@ -15,8 +15,8 @@ from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.host.native import TaskTimeoutError
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
-from gpusteward_lab.hardware.tree import Folder
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import GPU
 

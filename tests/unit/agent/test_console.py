@@ -5,9 +5,9 @@ import pytest
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host import pci
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Folder
 from tests.healing import eager
 
 PORT = "drm/card0/card0-DP-1"

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
-from gpusteward_lab.hardware.tree import Folder
 
 GPU = "nvidia.com/gpu"
 TO_VMS = DesiredConfig(PASSTHROUGH)

@@ -11,8 +11,8 @@ from gpusteward.api.profile import VGPU, Rule, Sriov
 from gpusteward.host import pci, sriov
 from gpusteward.vendors.nvidia import gpu_reset, repair
 from gpusteward.vendors.types import HostContext
-from gpusteward_lab.hardware import nvidia_driver
 from gpusteward_lab.hardware.host import SimulatedHost
+from gpusteward_lab.hardware.userspace import nvidia_driver
 from tests.healing import GPU, eager
 from tests.unit.agent.deaths import until_despite_deaths
 

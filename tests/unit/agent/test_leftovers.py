@@ -12,9 +12,9 @@ from gpusteward.api.layout import Share
 from gpusteward.api.node import DaemonStatus
 from gpusteward.vendors.drivers import DRIVERS
 from gpusteward.vendors.types import HostContext
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Folder
 
 KFD = "/sys/class/kfd/kfd"
 

@@ -14,7 +14,7 @@ from gpusteward.api.mig import Mig
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
 from gpusteward.controller.operands.builtin import BUILT_INS
-from gpusteward_lab.hardware import mps as simulated
+from gpusteward_lab.hardware.abi import mps as simulated
 from gpusteward_lab.light.devices import AdmissionError, PluginError
 from gpusteward_lab.light.injection import container_view
 from tests.mps import Client, end, hurry, modes, start_operand

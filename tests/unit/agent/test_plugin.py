@@ -9,7 +9,7 @@ from gpusteward.api.policy import ResourceName
 from gpusteward.kubelet import device_plugin
 from gpusteward.kubelet.device_plugin import DevicePlugin, ListedDevice
 from gpusteward.vendors.nvidia.userspace import MULTIARCH
-from gpusteward_lab.hardware.tree import Link
+from gpusteward_lab.hardware.file_tree import Link
 
 GPU = "nvidia.com/gpu"
 CDI_RUNTIME = "containerd://2.0.4"

@@ -13,9 +13,9 @@ from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import CONTAINER, Rule
 from gpusteward.vendors.nvidia.userspace import MULTIARCH
+from gpusteward_lab.hardware.driver_layouts import LAYOUTS
+from gpusteward_lab.hardware.file_tree import Link
 from gpusteward_lab.hardware.host import SimulatedHost
-from gpusteward_lab.hardware.layouts import LAYOUTS
-from gpusteward_lab.hardware.tree import Link
 from gpusteward_lab.light.injection import container_view, with_cdi
 
 GPU = "nvidia.com/gpu"

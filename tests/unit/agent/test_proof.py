@@ -8,8 +8,8 @@ import pytest
 from gpusteward.agent.health import verdicts
 from gpusteward.host.native import TaskTimeoutError
 from gpusteward.vendors import types
+from gpusteward_lab.hardware.file_tree import CharDevice, File
 from gpusteward_lab.hardware.host import SimulatedHost
-from gpusteward_lab.hardware.tree import CharDevice, File
 from gpusteward_lab.light.devices import PluginError
 
 GPU = "nvidia.com/gpu"

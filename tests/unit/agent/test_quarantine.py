@@ -7,8 +7,8 @@ from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Folder
 from tests.healing import GPU, OFF, eager, listed_as, resets
 
 

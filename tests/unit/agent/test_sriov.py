@@ -193,7 +193,7 @@ async def test_the_count_of_vfs_changes_only_once_their_pods_are_gone(bench, old
 async def test_a_process_on_a_vf_is_awaited_even_if_the_vf_is_not_offered(bench):
     node = await bench("flex-170,vfs=2", purpose=profile(report="pf"))
     await reach(node)
-    vf = node.machine.boot.cards[node.machine.boot.vfs(node.machine.gpus[0].address)[1]]
+    vf = node.machine.boot.gpu_functions[node.machine.boot.vfs(node.machine.gpus[0].address)[1]]
     pid = node.machine.start_process("ffmpeg", f"/dev/dri/renderD{vf.drm[0].render}")
     node.amend(purpose=profile(vfs=0, report="pf"))
     assert "ffmpeg" in await node.waits("HeldByProcess")

@@ -25,7 +25,9 @@ def modes(node, index=0):
 
 
 def cleanings(node):
-    return {partition: count for (_, partition), count in node.machine.boot.cleanings.items()}
+    return {
+        partition: count for (_, partition), count in node.machine.boot.cleaner_shader_runs.items()
+    }
 
 
 async def hand_over(node, partition=0):

@@ -8,10 +8,10 @@ from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import VGPU
 from gpusteward.vendors.nvidia import driver_lifecycle, nvml
 from gpusteward.vendors.types import HostContext
-from gpusteward_lab.hardware.boot import DRIVER_ROOT
-from gpusteward_lab.hardware.driver_container import CONTROL_FILE
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
+from gpusteward_lab.hardware.state import DRIVER_ROOT
+from gpusteward_lab.hardware.userspace.driver_container import CONTROL_FILE
 from tests.unit.agent.test_hard_changes import MANAGER
 
 

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from gpusteward_lab.hardware.abi import LIBRARIES
 from gpusteward_lab.hardware.abi.library import Export
-from gpusteward_lab.hardware.tree import CharDevice, Folder, Link
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
+from gpusteward_lab.hardware.file_tree import CharDevice, Folder, Link
 from tests.unit.cli.test_snapshot import run, without_ids
 
 RUNTIMES = ["docker", "cdi", "gvisor"]

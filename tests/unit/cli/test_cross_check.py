@@ -12,7 +12,7 @@ from gpusteward.crosscheck import sensors as sensor_check
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.native import TaskTimeoutError
 from gpusteward.vendors.nvidia import discovery, telemetry
-from gpusteward_lab.hardware.tree import Folder
+from gpusteward_lab.hardware.file_tree import Folder
 from tests.unit.cli.test_snapshot import run
 
 MIG = "a100,mig=3g.40gb+1g.10gb:2"

@@ -12,7 +12,7 @@ from gpusteward_lab.chaos.promises import SLICE_WITHDRAWAL, WITHDRAWAL, Judge
 from gpusteward_lab.chaos.sample import Sample
 from gpusteward_lab.chaos.steps import Action, Step, schedule, schedule_scenarios
 from gpusteward_lab.cluster.audit import ApiWrite
-from gpusteward_lab.hardware.truth import Census, Standing
+from gpusteward_lab.hardware.ground_truth import GpuTruth, GroundTruth
 from gpusteward_lab.soak.judge import BreachError
 
 NODES, NODE = fleet.nodes(18), "mig-1"
@@ -22,17 +22,17 @@ RELABEL = Step("relabel", NODE, "mig-b")
 
 
 def sample(time=1, writes=0, setup="halves", usable=True, launches=2, offered=2, pod=None):
-    gpu = Standing("nvidia", 2, setup, usable, launches)
+    gpu = GpuTruth("nvidia", 2, setup, usable, launches)
     lists = {fleet.TENANT: frozenset(map(str, range(offered)))}
     holders = {"0": Holder(fleet.TENANT, pod)} if pod else {}
-    return Sample(time, Census("boot", writes, (gpu,)), KubeletView(lists, holders))
+    return Sample(time, GroundTruth("boot", writes, (gpu,)), KubeletView(lists, holders))
 
 
 def claimed(time=1, instances=(1,), launches=2, usable=True, pods=("one",)):
-    gpu = Standing("nvidia", 1, "on", usable, launches, frozenset(instances), "0000:19:00.0")
+    gpu = GpuTruth("nvidia", 1, "on", usable, launches, frozenset(instances), "0000:19:00.0")
     name = "nvidia-0000-19-00-0-1g-10gb-0"
     uses = tuple(ClaimUse("", pod, "", frozenset({("pool", name)})) for pod in pods)
-    return Sample(time, Census("boot", 0, (gpu,)), KubeletView(uses=uses), [name])
+    return Sample(time, GroundTruth("boot", 0, (gpu,)), KubeletView(uses=uses), [name])
 
 
 def node(applied, count, foreign=fleet.FOREIGN_LABELS):

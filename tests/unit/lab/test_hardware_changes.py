@@ -11,9 +11,9 @@ import pytest
 from gpusteward.host import vfio
 from gpusteward.host.base import HostError
 from gpusteward.host.native import View
+from gpusteward_lab.hardware.file_tree import Link
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Link
 
 BUS = "/sys/bus/pci"
 ROOT = "/run/nvidia/driver"

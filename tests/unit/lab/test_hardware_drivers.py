@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from gpusteward.host.native import Native, TaskError, TaskTimeoutError, View
-from gpusteward_lab.hardware.abi import LIBRARIES
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light.vectoradd import vectoradd

@@ -6,14 +6,14 @@ import stat
 
 import pytest
 
-from gpusteward_lab.hardware.boot import choose_majors
 from gpusteward_lab.hardware.control import Control, FaultError, Write
 from gpusteward_lab.hardware.control_server import serve_control
 from gpusteward_lab.hardware.faults import Fault
+from gpusteward_lab.hardware.file_tree import Link
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import catalogue
-from gpusteward_lab.hardware.tree import Link
+from gpusteward_lab.hardware.state import choose_majors
 
 PCI = "/sys/bus/pci/devices"
 KFD = "/sys/class/kfd/kfd/topology/nodes"
@@ -33,7 +33,7 @@ def test_links_lead_somewhere_and_device_numbers_agree(hardware):
     for top in ("/dev", "/usr", "/sys/bus", "/sys/class", "/sys/module", "/sys/devices/pci0000:00"):
         for path, node in host.machine.tree.walk(top):
             assert not isinstance(node, Link) or host.locate(path), path
-    assert len(host.names(PCI)) == len(host.machine.boot.board.functions)
+    assert len(host.names(PCI)) == len(host.machine.boot.topology.functions)
     for name in set(host.names("/dev/dri")) - {"by-path"}:
         device = host.lstat(f"/dev/dri/{name}").device
         assert host.text(f"/sys/class/drm/{name}/dev") == f"{os.major(device)}:{os.minor(device)}"

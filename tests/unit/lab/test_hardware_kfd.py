@@ -45,12 +45,12 @@ async def test_an_unbind_locks_kfd_for_every_gpu_until_the_module_is_reloaded(op
 
 async def test_a_reset_locks_kfd_while_it_lasts_and_no_work_on_another_gpu_survives_it():
     machine = Machine("n=mi210+mi300x")
-    host, before = SimulatedHost(machine), machine.census().gpus[1].setup
+    host, before = SimulatedHost(machine), machine.ground_truth().gpus[1].setup
     machine.fault("resetting", 0)
     assert (await refusal(host), machine.usable(1)) == (errno.EINVAL, False)
     machine.fault("resetting", 0, clear=True)
     assert (await refusal(host), machine.usable(1)) == (0, True)
-    assert machine.census().gpus[1].setup != before
+    assert machine.ground_truth().gpus[1].setup != before
 
 
 async def test_partition_devices_are_given_back_only_when_the_module_is_unloaded():

@@ -10,15 +10,15 @@ import pytest
 
 from gpusteward.host.base import HostError
 from gpusteward.host.native import View
-from gpusteward_lab.hardware import nvidia_nodes
-from gpusteward_lab.hardware.abi import LIBRARIES
-from gpusteward_lab.hardware.boot import DRIVER_ROOT, Gpu
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.kernel.caps import NODE_PREFIX, node_path, possible
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process
 from gpusteward_lab.hardware.spec import SpecError, parse_node
+from gpusteward_lab.hardware.state import DRIVER_ROOT, Gpu
+from gpusteward_lab.hardware.userspace import nvidia_nodes
 from gpusteward_lab.light.vectoradd import vectoradd
 
 CAPS = "/proc/driver/nvidia/capabilities"

@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward_lab.hardware.abi import ptx
-from gpusteward_lab.hardware.abi.memory import DeviceMemory, IllegalAddressError
+from gpusteward_lab.hardware.abi.device_memory import DeviceMemory, IllegalAddressError
 
 KERNEL = """
 .version 7.0

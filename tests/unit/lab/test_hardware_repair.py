@@ -10,9 +10,9 @@ from gpusteward.host.base import HostError
 from gpusteward.host.devices import character_majors, module_load, node_numbers
 from gpusteward.host.holders import holders
 from gpusteward_lab.hardware.faults import Fault, FaultError
+from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Folder
 
 ROOT = "/run/nvidia/driver"
 

@@ -5,7 +5,7 @@ import pytest
 from gpusteward.host import pci
 from gpusteward.host.base import HostError
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.tree import CharDevice
+from gpusteward_lab.hardware.file_tree import CharDevice
 
 EVERY_DRIVER = ["mi210", "flex-170", "arc-b60"]
 

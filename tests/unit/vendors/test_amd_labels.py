@@ -11,7 +11,7 @@ async def test_a_family_gets_its_label_or_else_a_warning(family, name):
     node = Rig("strix-halo")
     [gpu] = node.machine.gpus
     with node.machine.changing() as boot:
-        boot.cards[gpu.address] = replace(gpu, model=replace(gpu.model, family=family))
+        boot.gpu_functions[gpu.address] = replace(gpu, model=replace(gpu.model, family=family))
     discovery = await node.discover()
     assert (discovery.labels.get("amd.com/gpu.family"), bool(discovery.warnings)) == (
         name,

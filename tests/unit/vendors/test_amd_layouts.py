@@ -17,7 +17,7 @@ from gpusteward.api.refusal import RefusalError
 from gpusteward.host.base import HostError
 from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward.vendors.types import DiscoveredGpu
-from gpusteward_lab.hardware.tree import File
+from gpusteward_lab.hardware.file_tree import File
 from tests.support import until
 from tests.unit.vendors.conftest import Rig
 

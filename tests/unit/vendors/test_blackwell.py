@@ -95,6 +95,6 @@ async def test_b200s_are_linked_and_judged_through_switches_that_are_not_on_pci(
     node = rig("b200:2")
     first, second = (await node.discover()).gpus
     assert (first.links, first.problem) == ({second.function.address: 18}, None)
-    assert (first.reset_with, node.machine.boot.board.driven_by("nvidia-nvswitch")) == ((), [])
+    assert (first.reset_with, node.machine.boot.topology.driven_by("nvidia-nvswitch")) == ((), [])
     node.machine.fault("fabric-down", 0)
     assert (await node.gpu()).problem.reason == "FabricNotReady"

@@ -8,9 +8,9 @@ from gpusteward.snapshot.replay import replay_context
 from gpusteward.snapshot.take import take_snapshot
 from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import HostContext
-from gpusteward_lab.hardware.layouts import LAYOUTS, MULTIARCH
+from gpusteward_lab.hardware.driver_layouts import LAYOUTS, MULTIARCH
+from gpusteward_lab.hardware.file_tree import Link
 from gpusteward_lab.hardware.spec import SpecError, parse_node
-from gpusteward_lab.hardware.tree import Link
 
 GKE = "/home/kubernetes/bin/nvidia"
 SYSROOT = "/x86_64-bottlerocket-linux-gnu/sys-root"

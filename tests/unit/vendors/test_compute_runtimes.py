@@ -4,9 +4,9 @@ import pytest
 
 from gpusteward.host.native import TaskError, TaskTimeoutError
 from gpusteward.vendors.common import compute
+from gpusteward_lab.hardware.abi.compute_runtime import ComputeRuntime
 from gpusteward_lab.hardware.abi.hip import Hip
 from gpusteward_lab.hardware.abi.library import StatusError
-from gpusteward_lab.hardware.abi.runtime import Runtime
 
 EVERY_DRIVER = pytest.mark.parametrize("model", ["mi210", "flex-170", "arc-b60"])
 
@@ -52,7 +52,7 @@ async def test_a_held_device_gets_no_kernel(rig, model):
 
 
 async def test_a_kernel_that_does_nothing_fails(rig, monkeypatch):
-    monkeypatch.setattr(Runtime, "fill", lambda *_: None)
+    monkeypatch.setattr(ComputeRuntime, "fill", lambda *_: None)
     assert (await probe(rig("mi210,runtime=yes"))).reason == "WrongResult"
 
 
@@ -87,7 +87,7 @@ async def test_an_error_is_a_fault_and_a_full_gpu_is_busy(rig, monkeypatch, mode
         def refuse(self, *_, code=code):
             raise StatusError(getattr(self, code))
 
-        monkeypatch.setattr(Runtime, "fill", refuse)
+        monkeypatch.setattr(ComputeRuntime, "fill", refuse)
         assert (await probe(rig(f"{model},runtime=yes"))).reason == reason
 
 

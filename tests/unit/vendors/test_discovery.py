@@ -14,9 +14,9 @@ from gpusteward.vendors.drivers import DRIVERS
 from gpusteward.vendors.intel import ioctls as intel_ioctls
 from gpusteward.vendors.nvidia.labels import family
 from gpusteward.vendors.types import HostContext
+from gpusteward_lab.hardware.file_tree import Link
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import Link
 
 
 def context(machine):

@@ -8,9 +8,9 @@ import pytest
 
 from gpusteward.api.operand import NVIDIA_DRIVER
 from gpusteward.controller.operands.builtin import BUILT_INS
-from gpusteward_lab.hardware import programs
-from gpusteward_lab.hardware.boot import DRIVER_ROOT
 from gpusteward_lab.hardware.machine import Machine
+from gpusteward_lab.hardware.programs.dispatch import run_program
+from gpusteward_lab.hardware.state import DRIVER_ROOT
 from tests.nvidia_packages import private_dev as private_dev
 
 GPU_IS_LOST, UNKNOWN_ERROR = 15, 999
@@ -31,7 +31,7 @@ class Container:
         file.chmod(0o755)
 
     def answer_as(self, machine):
-        status, output = programs.execute(machine, ["nvidia-smi", "-L"], DRIVER_ROOT, lambda: True)
+        status, output = run_program(machine, ["nvidia-smi", "-L"], DRIVER_ROOT, lambda: True)
         self.put("nvidia-smi", f"#!/bin/sh\nprintf %s {shlex.quote(output)}; exit {status}")
 
     def probe(self):

@@ -6,7 +6,7 @@ from gpusteward.host import vfio
 from gpusteward.host.base import HostError
 from gpusteward.host.devices import node_numbers
 from gpusteward.host.holders import holders
-from gpusteward_lab.hardware.tree import Link
+from gpusteward_lab.hardware.file_tree import Link
 
 SMI = "/usr/bin/nvidia-smi"
 

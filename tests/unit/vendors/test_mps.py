@@ -8,7 +8,7 @@ import pytest
 from gpusteward.api.node import GPUStatus
 from gpusteward.host.base import HostError
 from gpusteward.vendors.nvidia import mps
-from gpusteward_lab.hardware import mps as simulated
+from gpusteward_lab.hardware.abi import mps as simulated
 from tests.mps import Client, end, hurry, modes, start_operand
 from tests.support import until
 

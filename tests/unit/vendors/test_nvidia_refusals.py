@@ -5,7 +5,7 @@ import pytest
 from gpusteward.api.mig import Mig
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.nvidia.mig import mode
-from gpusteward_lab.hardware.tree import Link
+from gpusteward_lab.hardware.file_tree import Link
 from tests.unit.vendors.test_mig import calls, divide
 
 

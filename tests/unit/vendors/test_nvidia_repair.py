@@ -11,7 +11,7 @@ from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import node_numbers
 from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import DeviceNode
-from gpusteward_lab.hardware import nvidia_driver
+from gpusteward_lab.hardware.userspace import nvidia_driver
 
 ROOT = "/run/nvidia/driver"
 STATE = "/run/nvidia/nvidia-driver.state"

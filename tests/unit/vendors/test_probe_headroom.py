@@ -9,7 +9,7 @@ import pytest
 from gpusteward.vendors.common import free_memory
 from gpusteward.vendors.common.free_memory import MemoryUse
 from gpusteward.vendors.nvidia import usage
-from gpusteward_lab.hardware.abi import devices
+from gpusteward_lab.hardware.abi import syscalls
 from gpusteward_lab.hardware.abi.cuda import Cuda
 from gpusteward_lab.hardware.abi.library import StatusError
 
@@ -99,7 +99,7 @@ async def test_a_busy_host_defers_the_kernel_only_if_the_gpu_has_users(rig, hard
 
 
 async def test_an_xe_that_hides_its_memory_gets_a_kernel_only_without_users(rig, monkeypatch):
-    monkeypatch.setattr(devices, "_XE_OWN_MEMORY", 0)
+    monkeypatch.setattr(syscalls, "_XE_OWN_MEMORY", 0)
     node = rig("arc-b60,runtime=yes")
     assert await probe(node) == RAN
     await start_tenant(node, 0)

@@ -10,7 +10,7 @@ from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.nvidia import vgpu, vgpu_sysfs
 from gpusteward.vendors.nvidia.mig.backing import is_backed
 from gpusteward.vendors.nvidia.nvml import VgpuType
-from gpusteward_lab.hardware.tree import Link
+from gpusteward_lab.hardware.file_tree import Link
 
 CARDS = {
     "t4": ("T4-8Q", "T4-4Q", "nvidia.com/GRID_T4-8Q", "GRID T4-8Q"),

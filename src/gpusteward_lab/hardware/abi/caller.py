@@ -5,8 +5,8 @@ import struct
 from abc import ABC, abstractmethod
 from typing import Any
 
-from gpusteward_lab.hardware.boot import DeviceNumber, Task
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.file_tree import os_error
+from gpusteward_lab.hardware.state import DeviceNumber, Task
 
 _FIRST_MAPPED_ADDRESS = 4096
 

@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from gpusteward_lab.hardware import mps
-from gpusteward_lab.hardware.abi import mig, ptx
+from gpusteward_lab.hardware.abi import mig_access, mps, ptx
 from gpusteward_lab.hardware.abi.caller import Caller
+from gpusteward_lab.hardware.abi.device_memory import DeviceMemory, IllegalAddressError
 from gpusteward_lab.hardware.abi.library import Library, StatusError, Word, export
-from gpusteward_lab.hardware.abi.memory import DeviceMemory, IllegalAddressError
-from gpusteward_lab.hardware.abi.nvidia import (
+from gpusteward_lab.hardware.abi.nvidia_access import (
     model_of,
     open_control,
     open_gpu,
@@ -20,11 +19,11 @@ from gpusteward_lab.hardware.abi.nvidia import (
     parse_bus_id,
     reachable_gpus,
 )
-from gpusteward_lab.hardware.boot import CUDA_VERSION, Gpu
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel.mig import MigDevice
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import MIB
+from gpusteward_lab.hardware.state import CUDA_VERSION, Gpu
 
 _JIT_COMPILER = "libnvidia-ptxjitcompiler.so.1"
 _NEWEST_PTX = (8, 4)  # what this CUDA version knows
@@ -32,7 +31,7 @@ _MAX_BLOCK = 1024
 _COMPUTE_MODE, _MPS_ENABLED = 20, 133
 
 
-class Status(IntEnum):
+class CuResult(IntEnum):
     SUCCESS = 0
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
@@ -57,12 +56,12 @@ class Status(IntEnum):
     UNKNOWN = 999
 
 
-_NAMES = {int(s): f"CUDA_ERROR_{s.name}" if s else "CUDA_SUCCESS" for s in Status}
+_NAMES = {int(s): f"CUDA_ERROR_{s.name}" if s else "CUDA_SUCCESS" for s in CuResult}
 # CUDA starts and lists a GPU that has one of these, but does no work on it.
 _DISABLING = {
-    Fault.ECC: Status.ECC_UNCORRECTABLE,
-    Fault.REMAP_FAILED: Status.ECC_UNCORRECTABLE,
-    Fault.XID: Status.UNKNOWN,
+    Fault.ECC: CuResult.ECC_UNCORRECTABLE,
+    Fault.REMAP_FAILED: CuResult.ECC_UNCORRECTABLE,
+    Fault.XID: CuResult.UNKNOWN,
 }
 
 
@@ -72,13 +71,13 @@ class _Context:
     memory: DeviceMemory
     modules: dict[int, ptx.Module] = field(default_factory=dict)
     kernels: dict[int, ptx.Kernel] = field(default_factory=dict)
-    error: Status | None = None  # A kernel's failure spoils its context for good.
+    error: CuResult | None = None  # A kernel's failure spoils its context for good.
 
 
 class Cuda(Library):
     soname = "libcuda.so.1"
-    null_argument = Status.INVALID_VALUE
-    no_driver = Status.NO_DEVICE
+    null_argument = CuResult.INVALID_VALUE
+    no_driver = CuResult.NO_DEVICE
 
     def __init__(self, machine: Machine, caller: Caller) -> None:
         super().__init__(machine, caller)
@@ -92,22 +91,22 @@ class Cuda(Library):
     @export("cuInit")
     def init(self, flags: int) -> None:
         if flags:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
         try:
             open_control(self.machine, self.caller)
         except OSError:
-            raise StatusError(Status.NO_DEVICE) from None
+            raise StatusError(CuResult.NO_DEVICE) from None
         if self.machine.has(Fault.VERSION_MISMATCH):
-            raise StatusError(Status.SYSTEM_DRIVER_MISMATCH)
+            raise StatusError(CuResult.SYSTEM_DRIVER_MISMATCH)
         try:
             open_uvm(self.machine, self.caller)
         except OSError:
-            raise StatusError(Status.UNKNOWN) from None
+            raise StatusError(CuResult.UNKNOWN) from None
         # One MIG instance hides the other instances, and every whole GPU.
         self._instance = self._first_instance()
         gpus = [self._instance.gpu] if self._instance else visible_gpus(self.machine, self.caller)
         if any(self.machine.has(Fault.FABRIC_DOWN, gpu) for gpu in gpus):
-            raise StatusError(Status.SYSTEM_NOT_READY)
+            raise StatusError(CuResult.SYSTEM_NOT_READY)
         try:
             self._server = self._server or mps.connect(self.machine, self.caller)
         except mps.RefusedError as refusal:
@@ -118,10 +117,10 @@ class Cuda(Library):
             with suppress(OSError):  # The next line reports a GPU that was lost meanwhile.
                 open_gpu(self.machine, self.caller, gpu)  # and never closed, as with real CUDA
             self._touch(gpu)
-        held = self._instance and mig.hold(self.machine, self.caller, self._instance)
+        held = self._instance and mig_access.hold(self.machine, self.caller, self._instance)
         self._gpus = [gpu for gpu in gpus if held or not gpu.mig]
         if not self._gpus:
-            raise StatusError(Status.NO_DEVICE)
+            raise StatusError(CuResult.NO_DEVICE)
 
     @export("cuDriverGetVersion")
     def version(self, result: Word) -> None:
@@ -131,7 +130,7 @@ class Cuda(Library):
     def error_name(self, code: int, result: Word) -> None:
         self.caller.pack("Q", result, self.caller.constant(_NAMES[code]) if code in _NAMES else 0)
         if code not in _NAMES:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
 
     @export("cuDeviceGetCount")
     def count(self, result: Word) -> None:
@@ -147,10 +146,10 @@ class Cuda(Library):
     def device_by_bus_id(self, result: Word, text: Word) -> None:
         self._require_init()
         if (address := parse_bus_id(self.caller.read_text(text))) is None:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
         addresses = [gpu.address for gpu in self._gpus]
         if address not in addresses:
-            raise StatusError(Status.INVALID_DEVICE)
+            raise StatusError(CuResult.INVALID_DEVICE)
         self.device(result, addresses.index(address))
 
     @export("cuDeviceGetName")
@@ -158,7 +157,7 @@ class Cuda(Library):
         gpu = self._gpu(device)
         product = self._instance.name if self._instance else gpu.model.product
         if not size:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
         self.caller.write(buffer, product.encode()[: size - 1] + b"\0")
 
     @export("cuDeviceTotalMem_v2")
@@ -180,7 +179,7 @@ class Cuda(Library):
         mode = mps.compute_mode(self.machine, self._gpu(device))
         values = {_COMPUTE_MODE: int(mode), _MPS_ENABLED: int(self._server is not None)}
         if which not in values:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
         self.caller.pack("i", result, values[which])
 
     @export("cuCtxCreate_v2")
@@ -188,7 +187,7 @@ class Cuda(Library):
         gpu = self._gpu(device)
         self._require_working(gpu)
         if self.machine.has(Fault.BUSY, gpu):
-            raise StatusError(Status.OUT_OF_MEMORY)
+            raise StatusError(CuResult.OUT_OF_MEMORY)
         self.caller.pack("Q", result, handle := next(self._handles))
         size = self._admit(gpu, handle) or self._memory_of(gpu)
         self._contexts[handle] = _Context(gpu, DeviceMemory(size))
@@ -197,7 +196,7 @@ class Cuda(Library):
     def destroy_context(self, handle: Word) -> None:
         self._require_init()
         if self._contexts.pop(handle, None) is None:
-            raise StatusError(Status.INVALID_CONTEXT)
+            raise StatusError(CuResult.INVALID_CONTEXT)
         self._destroyed.add(handle)
 
     @export("cuCtxSynchronize")
@@ -209,15 +208,15 @@ class Cuda(Library):
         context = self._current()
         source = self.caller.read_text(image)
         if not self.caller.can_load(_JIT_COMPILER):
-            raise StatusError(Status.JIT_COMPILER_NOT_FOUND)
+            raise StatusError(CuResult.JIT_COMPILER_NOT_FOUND)
         try:
             module = ptx.parse(source)
         except ptx.PtxError:
-            raise StatusError(Status.INVALID_PTX) from None
+            raise StatusError(CuResult.INVALID_PTX) from None
         if module.version > _NEWEST_PTX:
-            raise StatusError(Status.UNSUPPORTED_PTX_VERSION)
+            raise StatusError(CuResult.UNSUPPORTED_PTX_VERSION)
         if module.target > model_of(context.gpu).capability:
-            raise StatusError(Status.INVALID_PTX)
+            raise StatusError(CuResult.INVALID_PTX)
         self.caller.pack("Q", result, handle := next(self._handles))
         context.modules[handle] = module
 
@@ -225,9 +224,9 @@ class Cuda(Library):
     def function(self, result: Word, module: Word, name: Word) -> None:
         context = self._current()
         if module not in context.modules:
-            raise StatusError(Status.INVALID_HANDLE)
+            raise StatusError(CuResult.INVALID_HANDLE)
         if (kernel := context.modules[module].kernels.get(self.caller.read_text(name))) is None:
-            raise StatusError(Status.NOT_FOUND)
+            raise StatusError(CuResult.NOT_FOUND)
         self.caller.pack("Q", result, handle := next(self._handles))
         context.kernels[handle] = kernel
 
@@ -235,15 +234,15 @@ class Cuda(Library):
     def allocate(self, result: Word, size: Word) -> None:
         memory = self._current().memory
         if not size:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
         if (address := memory.allocate(size)) is None:
-            raise StatusError(Status.OUT_OF_MEMORY)
+            raise StatusError(CuResult.OUT_OF_MEMORY)
         self.caller.pack("Q", result, address)
 
     @export("cuMemFree_v2")
     def free(self, address: Word) -> None:
         if not self._current().memory.free(address):
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
 
     @export("cuMemcpyHtoD_v2")
     def copy_in(self, target: Word, source: Word, size: Word) -> None:
@@ -270,10 +269,10 @@ class Cuda(Library):
     ) -> None:
         context = self._current()
         if (kernel := context.kernels.get(function)) is None or stream:
-            raise StatusError(Status.INVALID_HANDLE)
+            raise StatusError(CuResult.INVALID_HANDLE)
         copies = math.prod((grid_y, grid_z, block_y, block_z))  # of each thread along x
         if extra or not grid_x * block_x * copies or block_x * block_y * block_z > _MAX_BLOCK:
-            raise StatusError(Status.INVALID_VALUE)
+            raise StatusError(CuResult.INVALID_VALUE)
         pointers = self.caller.unpack(f"{len(kernel.parameters)}Q", parameters)
         arguments = [
             int.from_bytes(self.caller.read(pointer, bits // 8), "little")
@@ -286,9 +285,9 @@ class Cuda(Library):
         try:
             ptx.run(kernel, arguments, context.memory, grid_x, block_x, copies)
         except IllegalAddressError:
-            context.error = Status.ILLEGAL_ADDRESS
+            context.error = CuResult.ILLEGAL_ADDRESS
         except TimeoutError:
-            context.error = Status.LAUNCH_TIMEOUT
+            context.error = CuResult.LAUNCH_TIMEOUT
 
     def _admit(self, gpu: Gpu, handle: int) -> int | None:
         """Apply the compute mode to a new context, and return its memory limit if it has one."""
@@ -311,9 +310,11 @@ class Cuda(Library):
         wanted = self.caller.getenv("CUDA_VISIBLE_DEVICES")
         first = (wanted or "").partition(",")[0].strip()
         if first.startswith("MIG-"):
-            matches = mig.named(mig.usable_devices(self.machine, self.caller, gpus), first)
+            matches = mig_access.named(
+                mig_access.usable_devices(self.machine, self.caller, gpus), first
+            )
             return matches[0] if len(matches) == 1 else None
-        usable = mig.usable_devices(self.machine, self.caller, _select(gpus, wanted))
+        usable = mig_access.usable_devices(self.machine, self.caller, _select(gpus, wanted))
         return usable[0] if usable else None
 
     def _memory_of(self, gpu: Gpu) -> int:
@@ -321,7 +322,7 @@ class Cuda(Library):
 
     def _require_init(self) -> None:
         if not self._gpus:
-            raise StatusError(Status.NOT_INITIALIZED)
+            raise StatusError(CuResult.NOT_INITIALIZED)
 
     def _require_working(self, gpu: Gpu) -> None:
         for fault, status in _DISABLING.items():
@@ -330,22 +331,22 @@ class Cuda(Library):
 
     def _touch(self, gpu: Gpu) -> None:
         if self._server and not self._server.alive():
-            raise StatusError(Status.MPS_RPC_FAILURE)
+            raise StatusError(CuResult.MPS_RPC_FAILURE)
         self.machine.block_while(Fault.HANG, gpu, self.caller.alive)
         if self.machine.has(Fault.OFF_BUS, gpu):
-            raise StatusError(Status.UNKNOWN)
+            raise StatusError(CuResult.UNKNOWN)
 
     def _gpu(self, device: int) -> Gpu:
         self._require_init()
         if device >= len(self._gpus):
-            raise StatusError(Status.INVALID_DEVICE)
+            raise StatusError(CuResult.INVALID_DEVICE)
         self._touch(self._gpus[device])
         return self._gpus[device]
 
     def _current(self) -> _Context:
         self._require_init()
         if not self._contexts:
-            raise StatusError(Status.INVALID_CONTEXT)
+            raise StatusError(CuResult.INVALID_CONTEXT)
         context = next(reversed(self._contexts.values()))
         self._touch(context.gpu)
         self._require_working(context.gpu)
@@ -357,7 +358,7 @@ class Cuda(Library):
         try:
             return self._current().memory.span(address, size)
         except IllegalAddressError:
-            raise StatusError(Status.INVALID_VALUE) from None
+            raise StatusError(CuResult.INVALID_VALUE) from None
 
 
 def visible_gpus(machine: Machine, caller: Caller) -> list[Gpu]:

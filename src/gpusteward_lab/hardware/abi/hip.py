@@ -1,8 +1,8 @@
 """libamdhip64.so.6: enough of HIP to fill memory. Codes are those of hip_runtime_api.h."""
 
+from gpusteward_lab.hardware.abi.compute_runtime import ComputeRuntime
 from gpusteward_lab.hardware.abi.library import Library, StatusError, Word, export
-from gpusteward_lab.hardware.abi.runtime import Runtime
-from gpusteward_lab.hardware.boot import Gpu
+from gpusteward_lab.hardware.state import Gpu
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _NO_DEVICE, _LAUNCH_FAILURE = 1, 2, 100, 719
 _STREAM = 0x7C00_0000_1000
@@ -14,7 +14,7 @@ class CodeObjectManager(Library):
     soname = "libamd_comgr.so.2"
 
 
-class Hip(Runtime):
+class Hip(ComputeRuntime):
     soname = "libamdhip64.so.6"
     drivers = ("amdgpu",)
     null_argument = bad_address = _INVALID_VALUE

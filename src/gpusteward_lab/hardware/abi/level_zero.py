@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from gpusteward_lab.hardware.abi.compute_runtime import ComputeRuntime
 from gpusteward_lab.hardware.abi.library import Library, StatusError, Word, export
-from gpusteward_lab.hardware.abi.runtime import Runtime
-from gpusteward_lab.hardware.boot import Gpu
+from gpusteward_lab.hardware.state import Gpu
 
 _DEVICE_LOST, _OUT_OF_DEVICE_MEMORY = 0x7000_0001, 0x7000_0003
 _UNINITIALIZED, _UNSUPPORTED_FEATURE, _INVALID_ARGUMENT = 0x7800_0001, 0x7800_0003, 0x7800_0004
@@ -23,7 +23,7 @@ class IntelGpuDriver(Library):
     soname = "libze_intel_gpu.so.1"
 
 
-class LevelZero(Runtime):
+class LevelZero(ComputeRuntime):
     soname = "libze_loader.so.1"
     drivers = ("i915", "xe")
     null_argument = _NULL_POINTER

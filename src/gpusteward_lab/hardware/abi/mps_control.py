@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpusteward_lab.hardware import mps
+from gpusteward_lab.hardware.abi import mps
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.cuda import Cuda, visible_gpus
 from gpusteward_lab.hardware.abi.library import Library, Word, export

@@ -6,23 +6,29 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpusteward_lab.hardware import mps, nvidia_driver
+from gpusteward_lab.hardware.abi import mps
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.library import Library, StatusError, Word, export
-from gpusteward_lab.hardware.abi.nvidia import (
+from gpusteward_lab.hardware.abi.nvidia_access import (
     model_of,
     open_control,
     open_gpu,
     parse_bus_id,
     reachable_gpus,
 )
-from gpusteward_lab.hardware.board import NVSWITCH_DRIVER, domain, split_address
-from gpusteward_lab.hardware.boot import CUDA_VERSION, Boot, Gpu, OpenFile
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import vgpu
-from gpusteward_lab.hardware.load import Load, allocations, load, totals
+from gpusteward_lab.hardware.kernel.telemetry import (
+    Sensors,
+    allocations,
+    read_counters,
+    read_sensors,
+)
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import MIB, NvidiaModel, VgpuSupport, VgpuType
+from gpusteward_lab.hardware.pci_topology import NVSWITCH_DRIVER, domain, split_address
+from gpusteward_lab.hardware.state import CUDA_VERSION, BootState, Gpu, OpenFile
+from gpusteward_lab.hardware.userspace import nvidia_driver
 
 FIRST_HANDLE = 0x7E00_0000_1000  # wider than an int, so that a truncated handle is refused
 _INIT_FLAG_NO_ATTACH = 2
@@ -40,7 +46,7 @@ _NOT_VIRTUALIZED, _HOST_VGPU = 0, 3
 _VGPU_CLASSES = {"A": "NVS", "B": "NVS", "C": "Compute", "Q": "Quadro"}
 
 
-class Status(IntEnum):
+class NvmlReturn(IntEnum):
     SUCCESS = 0
     UNINITIALIZED = 1
     INVALID_ARGUMENT = 2
@@ -57,11 +63,11 @@ class Status(IntEnum):
 
 
 _MESSAGES: dict[int, str] = {
-    **{status: status.name.replace("_", " ").title() for status in Status},
-    Status.NO_PERMISSION: "Insufficient Permissions",
-    Status.GPU_IS_LOST: "GPU is lost",
-    Status.IN_USE: "In use by another client",
-    Status.LIB_RM_VERSION_MISMATCH: "Driver/library version mismatch",
+    **{status: status.name.replace("_", " ").title() for status in NvmlReturn},
+    NvmlReturn.NO_PERMISSION: "Insufficient Permissions",
+    NvmlReturn.GPU_IS_LOST: "GPU is lost",
+    NvmlReturn.IN_USE: "In use by another client",
+    NvmlReturn.LIB_RM_VERSION_MISMATCH: "Driver/library version mismatch",
 }
 
 
@@ -73,8 +79,8 @@ class _LinkEnd(NamedTuple):
 
 class Nvml(Library):
     soname = "libnvidia-ml.so.1"
-    null_argument = Status.INVALID_ARGUMENT
-    no_driver = Status.DRIVER_NOT_LOADED
+    null_argument = NvmlReturn.INVALID_ARGUMENT
+    no_driver = NvmlReturn.DRIVER_NOT_LOADED
 
     def __init__(self, machine: Machine, caller: Caller) -> None:
         super().__init__(machine, caller)
@@ -93,11 +99,11 @@ class Nvml(Library):
             if None not in self._files:
                 self._files[None] = open_control(self.machine, self.caller)
         except PermissionError:
-            raise StatusError(Status.NO_PERMISSION) from None
+            raise StatusError(NvmlReturn.NO_PERMISSION) from None
         except OSError:
-            raise StatusError(Status.DRIVER_NOT_LOADED) from None
+            raise StatusError(NvmlReturn.DRIVER_NOT_LOADED) from None
         if self.machine.has(Fault.VERSION_MISMATCH):
-            raise StatusError(Status.LIB_RM_VERSION_MISMATCH)
+            raise StatusError(NvmlReturn.LIB_RM_VERSION_MISMATCH)
         gpus = reachable_gpus(self.machine, self.caller, lost_too=True)
         if not flags & _INIT_FLAG_NO_ATTACH:
             for gpu in gpus:
@@ -142,10 +148,10 @@ class Nvml(Library):
     def handle_by_bus_id(self, text: Word, result: Word) -> None:
         self._require_init()
         if (address := parse_bus_id(self.caller.read_text(text))) is None:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         addresses = [gpu.address for gpu in self._gpus]
         if address not in addresses:
-            raise StatusError(Status.NOT_FOUND)
+            raise StatusError(NvmlReturn.NOT_FOUND)
         self.handle_by_index(addresses.index(address), result)
 
     @export("nvmlDeviceGetName")
@@ -173,8 +179,8 @@ class Nvml(Library):
     def memory(self, handle: Word, result: Word) -> None:
         gpu = self._gpu(handle)
         if model_of(gpu).unified_memory:
-            raise StatusError(Status.NOT_SUPPORTED)
-        self._write_memory(result, load(self.machine.boot, gpu), gpu.model.memory_mib * MIB)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
+        self._write_memory(result, read_sensors(self.machine.boot, gpu), gpu.model.memory_mib * MIB)
 
     @export("nvmlDeviceGetComputeRunningProcesses_v3")
     def processes(self, handle: Word, count: Word, result: Word) -> None:
@@ -182,37 +188,39 @@ class Nvml(Library):
         [room] = self.caller.unpack("I", count)
         self.caller.pack("I", count, len(users))
         if room < len(users):
-            raise StatusError(Status.INSUFFICIENT_SIZE)
+            raise StatusError(NvmlReturn.INSUFFICIENT_SIZE)
         for place, (task, size) in enumerate(users.items()):  # and no MIG instance's ids
             self.caller.pack("I4xQii", result + 24 * place, task.pid, size, -1, -1)
 
     @export("nvmlDeviceGetUtilizationRates")
     def utilization(self, handle: Word, result: Word) -> None:
         if (gpu := self._gpu(handle)).mig:
-            raise StatusError(Status.NOT_SUPPORTED)
-        percent = load(self.machine.boot, gpu).percent
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
+        percent = read_sensors(self.machine.boot, gpu).percent
         self.caller.pack("II", result, percent, percent // 2)
 
     @export("nvmlDeviceGetTemperature")
     def temperature(self, handle: Word, sensor: int, result: Word) -> None:
         if sensor:
-            raise StatusError(Status.INVALID_ARGUMENT)
-        self.caller.pack("I", result, load(self.machine.boot, self._gpu(handle)).degrees)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
+        self.caller.pack("I", result, read_sensors(self.machine.boot, self._gpu(handle)).degrees)
 
     @export("nvmlDeviceGetPowerUsage")
     def power(self, handle: Word, result: Word) -> None:
-        self.caller.pack("I", result, load(self.machine.boot, self._gpu(handle)).watts * 1000)
+        self.caller.pack(
+            "I", result, read_sensors(self.machine.boot, self._gpu(handle)).watts * 1000
+        )
 
     @export("nvmlDeviceGetTotalEnergyConsumption")
     def energy(self, handle: Word, result: Word) -> None:
         gpu = self._gpu(handle)
         with self.machine.lock:
-            joules, _ = totals(self.machine.boot, gpu)
+            joules, _ = read_counters(self.machine.boot, gpu)
         self.caller.pack("Q", result, int(joules * 1000))
 
     @export("nvmlDeviceGetClockInfo")
     def clock(self, handle: Word, kind: int, result: Word) -> None:
-        now = load(self.machine.boot, self._gpu(handle))
+        now = read_sensors(self.machine.boot, self._gpu(handle))
         self.caller.pack("I", result, _MEMORY_MEGAHERTZ if kind == _MEMORY_CLOCK else now.megahertz)
 
     @export("nvmlDeviceGetCudaComputeCapability")
@@ -224,18 +232,18 @@ class Nvml(Library):
     @export("nvmlDeviceGetGpuFabricInfo")
     def fabric(self, handle: Word, result: Word) -> None:
         if not model_of(gpu := self._gpu(handle)).fabric:
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         down = self.machine.has(
             Fault.FABRIC_DOWN, gpu
         ) or self.machine.clock() < self._registered_at.get(gpu.minor, 0)
         cluster, state = (b"", _FABRIC_IN_PROGRESS) if down else (_CLUSTER_UUID, _FABRIC_COMPLETED)
-        self.caller.pack("16sIIB", result, cluster, Status.SUCCESS, 0, state)
+        self.caller.pack("16sIIB", result, cluster, NvmlReturn.SUCCESS, 0, state)
 
     @export("nvmlDeviceGetTotalEccErrors")
     def ecc_errors(self, handle: Word, kind: int, counter: int, result: Word) -> None:
         gpu = self._with_ecc(handle)
         if kind > 1 or counter > 1:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         self.caller.pack("Q", result, kind == _UNCORRECTED and self.machine.has(Fault.ECC, gpu))
 
     @export("nvmlDeviceGetRemappedRows")
@@ -243,7 +251,7 @@ class Nvml(Library):
         self, handle: Word, corrected: Word, uncorrected: Word, pending: Word, failed: Word
     ) -> None:
         if model_of(gpu := self._with_ecc(handle)).capability[0] < _REMAPS_FROM:
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         self.caller.pack("I", corrected, 0)
         for result in (uncorrected, pending):
             self.caller.pack("I", result, self.machine.has(Fault.ECC, gpu))
@@ -252,7 +260,7 @@ class Nvml(Library):
     @export("nvmlDeviceGetRetiredPagesPendingStatus")
     def retirement_pending(self, handle: Word, result: Word) -> None:
         if model_of(gpu := self._with_ecc(handle)).capability[0] >= _REMAPS_FROM:
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         self.caller.pack("I", result, self.machine.has(Fault.ECC, gpu))
 
     @export("nvmlDeviceGetFieldValues")
@@ -265,7 +273,9 @@ class Nvml(Library):
         for place in range(values, values + count * size, size):
             field, scope = self.caller.unpack("II", place)
             known = recent and field == _RECOVERY_ACTION
-            status, value = (Status.SUCCESS, needs_reset) if known else (Status.NOT_SUPPORTED, 0)
+            status, value = (
+                (NvmlReturn.SUCCESS, needs_reset) if known else (NvmlReturn.NOT_SUPPORTED, 0)
+            )
             self.caller.pack(_FIELD, place, field, scope, 0, 0, _UNSIGNED_INT, status, value)
 
     @export("nvmlDeviceGetNvLinkState")
@@ -323,30 +333,30 @@ class Nvml(Library):
     @export("nvmlVgpuTypeGetMaxInstances")
     def vgpu_max_instances(self, handle: Word, type_id: int, result: Word) -> None:
         if (kind := self._vgpu_type(type_id)) not in self._vgpu_types(handle):
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         self.caller.pack("I", result, kind.most)
 
     def _require_init(self) -> None:
         if not self._users:
-            raise StatusError(Status.UNINITIALIZED)
+            raise StatusError(NvmlReturn.UNINITIALIZED)
 
     def _gpu(self, handle: int) -> Gpu:
         self._require_init()
         if not 0 <= handle - FIRST_HANDLE < len(self._gpus):
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         gpu = self._gpus[handle - FIRST_HANDLE]
         self.machine.block_while(Fault.HANG, gpu, self.caller.alive)
         if self.machine.has(Fault.OFF_BUS, gpu):
-            raise StatusError(Status.GPU_IS_LOST)
+            raise StatusError(NvmlReturn.GPU_IS_LOST)
         self._attach(gpu)
-        return self.machine.boot.cards[gpu.address]  # as it is now
+        return self.machine.boot.gpu_functions[gpu.address]  # as it is now
 
     def _with_ecc(self, handle: int) -> Gpu:
         """A GeForce has ECC off, unless a fault shows that somebody has turned it on."""
         gpu = self._gpu(handle)
         struck = self.machine.has(Fault.ECC, gpu) or self.machine.has(Fault.REMAP_FAILED, gpu)
         if ("GeForce" in gpu.model.product or model_of(gpu).unified_memory) and not struck:
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return gpu
 
     def _attach(self, gpu: Gpu) -> None:
@@ -358,12 +368,12 @@ class Nvml(Library):
             try:
                 self._files[gpu.minor] = open_gpu(self.machine, self.caller, gpu)
             except OSError:
-                raise StatusError(Status.GPU_IS_LOST) from None
+                raise StatusError(NvmlReturn.GPU_IS_LOST) from None
 
     def _vgpu_support(self, handle: int) -> VgpuSupport:
         offered = model_of(self._gpu(handle)).vgpu
         if not offered or self.machine.boot.flavour != "vgpu":
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return offered
 
     def _vgpu_types(self, handle: int) -> Sequence[VgpuType]:
@@ -376,9 +386,9 @@ class Nvml(Library):
             for kind in model_of(gpu).vgpu_types:
                 if kind.id == type_id:
                     return kind
-        raise StatusError(Status.INVALID_ARGUMENT)
+        raise StatusError(NvmlReturn.INVALID_ARGUMENT)
 
-    def _write_memory(self, result: int, now: Load, total: int) -> None:
+    def _write_memory(self, result: int, now: Sensors, total: int) -> None:
         used = now.memory_used(total)
         self.caller.pack("3Q", result, total, total - used, used)
 
@@ -386,7 +396,7 @@ class Nvml(Library):
         [room] = self.caller.unpack("I", count)
         self.caller.pack("I", count, len(ids))
         if room < len(ids):
-            raise StatusError(Status.INSUFFICIENT_SIZE)
+            raise StatusError(NvmlReturn.INSUFFICIENT_SIZE)
         self.caller.pack(f"{len(ids)}I", result, *ids)
 
     def _write_sized_text(self, buffer: int, size: int, text: str) -> None:
@@ -397,18 +407,18 @@ class Nvml(Library):
     def _link(self, handle: int, link: int) -> _LinkEnd | None:
         gpu = self._gpu(handle)
         if link >= (links := model_of(gpu).nvlinks):
-            raise StatusError(Status.INVALID_ARGUMENT if links else Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT if links else NvmlReturn.NOT_SUPPORTED)
         ends = _link_ends(self.machine.boot, gpu)
         return ends[link] if link < len(ends) else None
 
     def _active_link(self, handle: int, link: int) -> _LinkEnd:
         if (end := self._link(handle, link)) is None:
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return end
 
     def _write_text(self, buffer: int, size: int, text: str) -> None:
         if len(text) >= size:
-            raise StatusError(Status.INSUFFICIENT_SIZE)
+            raise StatusError(NvmlReturn.INSUFFICIENT_SIZE)
         self.caller.write(buffer, text.encode() + b"\0")
 
     def _write_pci_info(self, result: int, address: str, device_id: int) -> None:
@@ -418,12 +428,12 @@ class Nvml(Library):
         self.caller.pack("16s5I32s", result, legacy, *where, ids, ids, legacy.zfill(16))
 
 
-def _link_ends(boot: Boot, gpu: Gpu) -> list[_LinkEnd]:
+def _link_ends(boot: BootState, gpu: Gpu) -> list[_LinkEnd]:
     """Spread a GPU's links over its board's switches, or else evenly over its peers."""
     model = model_of(gpu)
     switches = [
         _LinkEnd(_LINK_TO_SWITCH, function.address, function.device_id)
-        for function in boot.board.driven_by(NVSWITCH_DRIVER)
+        for function in boot.topology.driven_by(NVSWITCH_DRIVER)
         if model.nvswitch and function.device_id == model.nvswitch.device_id
     ]
     if model.nvswitch and not model.nvswitch.count:  # NVML gives all ones for their address.

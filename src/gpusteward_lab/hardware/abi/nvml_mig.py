@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from gpusteward_lab.hardware.abi.library import StatusError, Word, export
-from gpusteward_lab.hardware.abi.mig import capable, set_mode, usable_devices
-from gpusteward_lab.hardware.abi.nvml import FIRST_HANDLE, Nvml, Status
-from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, GpuInstance
+from gpusteward_lab.hardware.abi.mig_access import capable, set_mode, usable_devices
+from gpusteward_lab.hardware.abi.nvml import FIRST_HANDLE, Nvml, NvmlReturn
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import caps, mig
 from gpusteward_lab.hardware.kernel.mig import MigDevice
-from gpusteward_lab.hardware.load import load
-from gpusteward_lab.hardware.mig_profiles import ComputeProfile, MigSupport, Profile
+from gpusteward_lab.hardware.kernel.telemetry import read_sensors
+from gpusteward_lab.hardware.mig_profiles import ComputeProfile, GpuInstanceProfile, MigSupport
 from gpusteward_lab.hardware.models import MIB
+from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu, GpuInstance
 
 # A handle is one of these plus a serial, so it ends with its instance even if the id comes back.
 _INSTANCE, _COMPUTE, _DEVICE = (FIRST_HANDLE + (kind << 32) for kind in (1, 2, 3))
@@ -22,12 +22,12 @@ _PROFILE_CONSTANTS, _COMPUTE_CONSTANTS = 10, 8  # how many this driver's header 
 _PROFILE_V2, _COMPUTE_PROFILE_V2 = 0x0200_0098, 0x0200_0088
 _NO_PROFILE = 0xFFFF_FFFF
 _STATUSES = {
-    0: Status.SUCCESS,
-    errno.EBUSY: Status.IN_USE,
-    errno.EINVAL: Status.INVALID_ARGUMENT,
-    errno.ENOSPC: Status.INSUFFICIENT_RESOURCES,
-    errno.EPERM: Status.NO_PERMISSION,
-    errno.ERESTART: Status.RESET_REQUIRED,
+    0: NvmlReturn.SUCCESS,
+    errno.EBUSY: NvmlReturn.IN_USE,
+    errno.EINVAL: NvmlReturn.INVALID_ARGUMENT,
+    errno.ENOSPC: NvmlReturn.INSUFFICIENT_RESOURCES,
+    errno.EPERM: NvmlReturn.NO_PERMISSION,
+    errno.ERESTART: NvmlReturn.RESET_REQUIRED,
 }
 
 
@@ -42,7 +42,7 @@ class NvmlWithMig(Nvml):
     def set_mig_mode(self, handle: Word, mode: int, activation: Word) -> None:
         gpu, _ = self._mig_gpu(handle)
         if mode > 1 or not activation:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         admin = self.caller.is_admin()
         with self._change("nvmlDeviceSetMigMode", gpu, mode):
             why = set_mode(self.machine, gpu.address, self.caller.task, on=bool(mode), admin=admin)
@@ -93,7 +93,7 @@ class NvmlWithMig(Nvml):
     def destroy_instance(self, handle: Word) -> None:
         gpu, instance = self._instance(handle)
         with self._change("nvmlGpuInstanceDestroy", gpu, f"gi{instance.id}") as boot:
-            self._fail_if(Fault.MIG_DESTROY_BUSY, gpu, Status.IN_USE)
+            self._fail_if(Fault.MIG_DESTROY_BUSY, gpu, NvmlReturn.IN_USE)
             mig.destroy_instance(boot, *self._find_instance(handle))
 
     @export("nvmlDeviceGetGpuInstances")
@@ -155,7 +155,7 @@ class NvmlWithMig(Nvml):
         self._subscribe(_INSTANCE + instance.serial)
         what = f"gi{instance.id} ci{compute.id}"
         with self._change("nvmlComputeInstanceDestroy", gpu, what) as boot:
-            self._fail_if(Fault.MIG_DESTROY_BUSY, gpu, Status.IN_USE)
+            self._fail_if(Fault.MIG_DESTROY_BUSY, gpu, NvmlReturn.IN_USE)
             mig.destroy_compute(boot, self._find_device(handle, _COMPUTE))
 
     @export("nvmlGpuInstanceGetComputeInstances")
@@ -188,7 +188,7 @@ class NvmlWithMig(Nvml):
     def device_by_index(self, handle: Word, index: int, result: Word) -> None:
         gpu, offered = self._mig_gpu(handle)
         if index >= offered.whole.slices:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         self._write_found(result, [_DEVICE + d.compute.serial for d in self._visible(gpu)[index:]])
 
     @export("nvmlDeviceGetHandleByUUID")
@@ -243,10 +243,10 @@ class NvmlWithMig(Nvml):
         if isinstance(device := self._either(handle), MigDevice):
             boot = self.machine.boot  # Compute instances share their GPU instance's memory.
             users = boot.allocations(DeviceNumber(boot.majors.caps, device.minors[0]))
-            now = load(boot, device.gpu)._replace(allocated=sum(users.values()))
+            now = read_sensors(boot, device.gpu)._replace(allocated=sum(users.values()))
             self._write_memory(result, now, device.instance.profile.memory_mib * MIB)
         elif device.mig and not capable(self.machine, self.caller, caps.MONITOR):
-            raise StatusError(Status.NO_PERMISSION)  # The total is over everyone's instances.
+            raise StatusError(NvmlReturn.NO_PERMISSION)  # The total is over everyone's instances.
         else:
             super().memory(handle, result)
 
@@ -259,7 +259,7 @@ class NvmlWithMig(Nvml):
         self, handle: int, profile_id: int, place: Sequence[int] | None, result: int
     ) -> None:
         gpu, offered = self._mig_gpu(handle, enabled=True)
-        profile = _profile(offered, profile_id, Status.INVALID_ARGUMENT)
+        profile = _profile(offered, profile_id, NvmlReturn.INVALID_ARGUMENT)
         start = _start(place, profile.size, result)
         with self._change("nvmlDeviceCreateGpuInstance", gpu, _at(profile.name, start)) as boot:
             made = mig.create_instance(boot, gpu.address, profile, start)
@@ -273,13 +273,13 @@ class NvmlWithMig(Nvml):
         start = _start(place, profile.slices, result)
         what = f"gi{instance.id} {_at(profile.name, start)}"
         with self._change("nvmlGpuInstanceCreateComputeInstance", gpu, what) as boot:
-            self._fail_if(Fault.MIG_CREATE_FAILS, gpu, Status.INSUFFICIENT_RESOURCES)
+            self._fail_if(Fault.MIG_CREATE_FAILS, gpu, NvmlReturn.INSUFFICIENT_RESOURCES)
             _, instance = self._find_instance(handle)
             made = mig.create_compute(boot, gpu.address, instance, profile, start)
         self.caller.pack("Q", result, _COMPUTE + made.serial)
 
     @contextmanager
-    def _change(self, function: str, gpu: Gpu, what: object) -> Iterator[Boot]:
+    def _change(self, function: str, gpu: Gpu, what: object) -> Iterator[BootState]:
         """Holds the machine's lock, so the body must not wait for the caller."""
         self.machine.record(function, f"{gpu.address} {what}")
         self._require(caps.CONFIG)
@@ -293,26 +293,26 @@ class NvmlWithMig(Nvml):
                     raise
                 raise StatusError(_STATUSES[error.errno]) from None
 
-    def _fail_if(self, fault: Fault, gpu: Gpu, status: Status) -> None:
+    def _fail_if(self, fault: Fault, gpu: Gpu, status: NvmlReturn) -> None:
         if self.machine.strikes(fault, gpu):
             raise StatusError(status)
 
     def _require(self, *one_of: int) -> None:
         if not any(capable(self.machine, self.caller, minor) for minor in one_of):
-            raise StatusError(Status.NO_PERMISSION)
+            raise StatusError(NvmlReturn.NO_PERMISSION)
 
     def _require_version(self, struct_at: int, version: int) -> None:
         if self.caller.unpack("I", struct_at) != (version,):
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
 
     def _mig_gpu(self, handle: int, *, enabled: bool = False) -> tuple[Gpu, MigSupport]:
         gpu = self._gpu(handle)
         if not (offered := mig.support(gpu)) or (enabled and not gpu.mig):
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return gpu, offered
 
     def _present(self) -> list[Gpu]:
-        return [self.machine.boot.cards[gpu.address] for gpu in self._gpus]
+        return [self.machine.boot.gpu_functions[gpu.address] for gpu in self._gpus]
 
     def _handle_of(self, gpu: Gpu) -> int:
         return FIRST_HANDLE + [each.address for each in self._gpus].index(gpu.address)
@@ -327,14 +327,14 @@ class NvmlWithMig(Nvml):
             for instance in gpu.instances:
                 if handle == _INSTANCE + instance.serial:
                     return gpu, instance
-        raise StatusError(Status.INVALID_ARGUMENT)
+        raise StatusError(NvmlReturn.INVALID_ARGUMENT)
 
     def _find_device(self, handle: int, kind: int) -> MigDevice:
         for gpu in self._present():
             for device in mig.devices(gpu):
                 if handle == kind + device.compute.serial:
                     return device
-        raise StatusError(Status.INVALID_ARGUMENT)
+        raise StatusError(NvmlReturn.INVALID_ARGUMENT)
 
     def _instance(self, handle: int) -> tuple[Gpu, GpuInstance]:
         self._require_init()
@@ -361,25 +361,25 @@ class NvmlWithMig(Nvml):
 
     def _only_device(self, handle: int) -> MigDevice:
         if not isinstance(device := self._either(handle), MigDevice):
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return device
 
     def _compute_fields(self, handle: int, constant: int, engines: int) -> tuple[int | bytes, ...]:
         gpu, instance = self._subscribe(handle)
         if engines or constant >= _COMPUTE_CONSTANTS:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         profile = _compute_profile(gpu, instance, constant)
         own = (profile.id, profile.slices, len(profile.starts), profile.multiprocessors)
         return (*own, *_engines(instance.profile), f"MIG {profile.name}".encode())
 
     def _write_found(self, result: int, handles: Sequence[int]) -> None:
         if not handles:
-            raise StatusError(Status.NOT_FOUND)
+            raise StatusError(NvmlReturn.NOT_FOUND)
         self.caller.pack("Q", result, handles[0])
 
     def _write_handles(self, result: int, count: int, handles: Sequence[int]) -> None:
         if not result:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         self.caller.pack("I", count, len(handles))
         self.caller.pack(f"{len(handles)}Q", result, *handles)
 
@@ -389,19 +389,21 @@ class NvmlWithMig(Nvml):
             self.caller.write(result, b"".join(struct.pack("<II", at, size) for at in starts))
 
 
-def _profile(offered: MigSupport, number: int, otherwise: Status = Status.NOT_SUPPORTED) -> Profile:
+def _profile(
+    offered: MigSupport, number: int, otherwise: NvmlReturn = NvmlReturn.NOT_SUPPORTED
+) -> GpuInstanceProfile:
     for profile in offered.profiles:
         if profile.id == number:
             return profile
     raise StatusError(otherwise)
 
 
-def _profile_for(offered: MigSupport, constant: int) -> Profile:
+def _profile_for(offered: MigSupport, constant: int) -> GpuInstanceProfile:
     for profile in offered.profiles:
         if profile.constant == constant:
             return profile
     known = constant < _PROFILE_CONSTANTS
-    raise StatusError(Status.NOT_SUPPORTED if known else Status.INVALID_ARGUMENT)
+    raise StatusError(NvmlReturn.NOT_SUPPORTED if known else NvmlReturn.INVALID_ARGUMENT)
 
 
 def _compute_profile(gpu: Gpu, instance: GpuInstance, number: int) -> ComputeProfile:
@@ -410,23 +412,23 @@ def _compute_profile(gpu: Gpu, instance: GpuInstance, number: int) -> ComputePro
     for profile in offered.compute_profiles(instance.profile):
         if profile.id == number:
             return profile
-    raise StatusError(Status.NOT_SUPPORTED)
+    raise StatusError(NvmlReturn.NOT_SUPPORTED)
 
 
-def _profile_fields(offered: MigSupport, profile: Profile) -> tuple[int, ...]:
+def _profile_fields(offered: MigSupport, profile: GpuInstanceProfile) -> tuple[int, ...]:
     peer_to_peer = 0
     counts = (profile.slices, offered.capacity(profile), profile.multiprocessors)
     return (profile.id, peer_to_peer, *counts, *_engines(profile), profile.memory_mib)
 
 
-def _engines(profile: Profile) -> tuple[int, ...]:
+def _engines(profile: GpuInstanceProfile) -> tuple[int, ...]:
     return profile.copy_engines, *profile.media_engines
 
 
 def _start(place: Sequence[int] | None, size: int, result: int) -> int | None:
     """Check the arguments of a creation before anything is made."""
     if not result or (place and place[1] != size):
-        raise StatusError(Status.INVALID_ARGUMENT)
+        raise StatusError(NvmlReturn.INVALID_ARGUMENT)
     return place[0] if place else None
 
 

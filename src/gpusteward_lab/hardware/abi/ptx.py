@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusteward_lab.hardware.abi.memory import DeviceMemory
+from gpusteward_lab.hardware.abi.device_memory import DeviceMemory
 
 _MAX_INSTRUCTIONS = 5_000_000  # in one launch: the watchdog that ends an endless kernel
 _WIDTHS = {f"{kind}{bits}": bits for kind in "usb" for bits in (32, 64)} | {"f32": 32, "pred": 1}

@@ -12,19 +12,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gpusteward_lab.hardware import shims
-from gpusteward_lab.hardware.boot import DRIVER_ROOT, choose_majors
+from gpusteward_lab.hardware import kmsg, shims
 from gpusteward_lab.hardware.control_server import serve_control
 from gpusteward_lab.hardware.daemon import fuse, programs
 from gpusteward_lab.hardware.daemon.mirror import KERNEL_FOLDERS, Mirror
 from gpusteward_lab.hardware.daemon.wire import serve_process
-from gpusteward_lab.hardware.driver_container import CONTROL_FILE
 from gpusteward_lab.hardware.faults import FaultError
-from gpusteward_lab.hardware.kernel import log
+from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.sockets import serving
 from gpusteward_lab.hardware.spec import SpecError
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.state import DRIVER_ROOT, choose_majors
+from gpusteward_lab.hardware.userspace.driver_container import CONTROL_FILE
 
 _IN_CONTAINERS = Path("/run/gpusim")  # where every container finds the kernel folder
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -89,9 +88,9 @@ def _mount_host(machine: Machine, root: Path, compiled: Path, running: ExitStack
     for name in KERNEL_FOLDERS:
         (root / name).mkdir()
         fuse.mount(machine, f"/{name}", root / name)
-    log_file = root / log.PATH.lstrip("/")
+    log_file = root / kmsg.PATH.lstrip("/")
     log_file.touch()
-    fuse.mount(machine, log.PATH, log_file)
+    fuse.mount(machine, kmsg.PATH, log_file)
     if machine.spec.driver_container:
         control_file = root / CONTROL_FILE.lstrip("/")
         control_file.touch()

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import mfusepy
 
-from gpusteward_lab.hardware.kernel import log
+from gpusteward_lab.hardware import kmsg
+from gpusteward_lab.hardware.file_tree import CharDevice, File, FileTree, Link, mode_of, os_error
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import CharDevice, File, Link, Tree, mode_of, os_error
 
 _ATTRIBUTE_SIZE = 4096  # what sysfs reports for a file, whatever it holds
 _MOUNT_TIMEOUT = 30
@@ -27,7 +27,7 @@ def mount(machine: Machine, folder: str, at: Path) -> None:
     def serve() -> None:
         try:
             mfusepy.FUSE(
-                (_LogOperations if folder == log.PATH else _Operations)(machine, folder, mounted),
+                (_LogOperations if folder == kmsg.PATH else _Operations)(machine, folder, mounted),
                 str(at),
                 fsname="gpusim",
                 foreground=True,
@@ -51,7 +51,7 @@ def mount(machine: Machine, folder: str, at: Path) -> None:
 
 # The kernel asks again for every part of every path. A tree never changes, so remember answers.
 @functools.lru_cache(maxsize=8192)
-def _status(tree: Tree, path: str) -> dict[str, int]:
+def _status(tree: FileTree, path: str) -> dict[str, int]:
     real_path, node = tree.lookup(path, follow=False)
     size = _ATTRIBUTE_SIZE if isinstance(node, File) else 0
     return {
@@ -113,11 +113,14 @@ class _LogOperations(_Operations):
     def __init__(self, machine: Machine, folder: str, mounted: Future[None]) -> None:
         super().__init__(machine, folder, mounted)
         self._handles = itertools.count(1)
-        self._open: dict[int, tuple[log.Cursor, int]] = {}
+        self._open: dict[int, tuple[kmsg.KernelLogReader, int]] = {}
 
     def open(self, path: str, flags: int) -> int:
         with self._machine.lock:
-            self._open[handle := next(self._handles)] = log.Cursor(self._machine.boot.log), flags
+            self._open[handle := next(self._handles)] = (
+                kmsg.KernelLogReader(self._machine.boot.log),
+                flags,
+            )
         return handle
 
     def release(self, path: str, handle: int) -> None:

@@ -7,9 +7,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gpusteward_lab.hardware.file_tree import (
+    CharDevice,
+    File,
+    FileTree,
+    Folder,
+    Inode,
+    Link,
+    mode_of,
+)
 from gpusteward_lab.hardware.kernel import dev
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.tree import CharDevice, File, Folder, Link, Node, Tree, mode_of
 
 KERNEL_FOLDERS = ("sys", "proc")  # served through FUSE instead
 
@@ -20,7 +28,7 @@ class Mirror:
     def __init__(self, root: Path, shims: Path) -> None:
         self._root = root
         self._shims = shims
-        self._made: dict[Path, Node] = {}
+        self._made: dict[Path, Inode] = {}
         self._serials: dict[str, int] = {}  # Another serial means another file, however alike.
         self._inodes: dict[Path, int] = {}
         self._adopting = False
@@ -60,7 +68,7 @@ class Mirror:
         finally:
             self._adopting = False
 
-    def update(self, tree: Tree) -> None:
+    def update(self, tree: FileTree) -> None:
         wanted = {
             self._root / path.lstrip("/"): node
             for name in tree.names("/")
@@ -80,7 +88,7 @@ class Mirror:
     def _on_host(self, path: Path) -> str:
         return str(path).removeprefix(str(self._root))
 
-    def _create(self, path: Path, node: Node) -> None:
+    def _create(self, path: Path, node: Inode) -> None:
         if isinstance(node, Folder):
             path.mkdir(0o755, exist_ok=True)
             return
@@ -125,7 +133,7 @@ def _scan(folder: Path) -> Iterator[tuple[Path, CharDevice | Link | Folder, int]
                 yield from _scan(path)
 
 
-def _remove(path: Path, node: Node) -> None:
+def _remove(path: Path, node: Inode) -> None:
     if isinstance(node, Folder):
         with suppress(OSError):  # It holds someone else's files.
             path.rmdir()

@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from gpusteward_lab.hardware.boot import Task
+from gpusteward_lab.hardware.state import Task
 
 _CREDENTIALS = struct.Struct("3i")
 _CAP_SYS_ADMIN = 21

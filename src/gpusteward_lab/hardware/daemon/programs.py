@@ -7,10 +7,10 @@ import os
 import socket
 from pathlib import Path
 
-from gpusteward_lab.hardware import programs
-from gpusteward_lab.hardware.boot import DRIVER_ROOT
 from gpusteward_lab.hardware.machine import Machine
+from gpusteward_lab.hardware.programs.dispatch import run_program
 from gpusteward_lab.hardware.sockets import connected
+from gpusteward_lab.hardware.state import DRIVER_ROOT
 
 SOCKET = ".lab-programs"
 
@@ -23,7 +23,7 @@ def serve_program(machine: Machine, root: str, connection: socket.socket) -> Non
             return
         received += more
     argv = [os.fsdecode(word) for word in received.split(b"\0")[1:-1]]
-    status, output = programs.execute(machine, argv, root, lambda: connected(connection))
+    status, output = run_program(machine, argv, root, lambda: connected(connection))
     if connected(connection):
         connection.sendall(bytes([status]) + os.fsencode(output))
 

@@ -12,14 +12,15 @@ import time
 from contextlib import suppress
 from enum import IntEnum
 
-from gpusteward_lab.hardware.abi import LIBRARIES, devices
+from gpusteward_lab.hardware.abi import syscalls
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.mps_control import MpsControl
-from gpusteward_lab.hardware.boot import DeviceNumber, OpenFile
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.daemon import peers
+from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.sockets import connected
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.state import DeviceNumber, OpenFile
 
 _FRAME = struct.Struct("<QqQQ")  # operation, value, count, size of the payload that follows
 _REGISTERS = struct.Struct("<12Q")
@@ -83,9 +84,11 @@ def _system_call(
 
     try:
         if name == "ioctl":
-            return devices.ioctl(machine, caller, _number(device), request, argument)
+            return syscalls.ioctl(machine, caller, _number(device), request, argument)
         path = posixpath.join("/", caller.read_text(argument))
-        devices.open_file(machine, file := OpenFile(caller.task, path, _number(device), still_open))
+        syscalls.open_file(
+            machine, file := OpenFile(caller.task, path, _number(device), still_open)
+        )
         opened.append(file)
     except OSError as error:
         if error.errno is None:

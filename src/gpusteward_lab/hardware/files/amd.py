@@ -6,21 +6,21 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpusteward_lab.hardware.board import domain, split_address
-from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, digest
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
-from gpusteward_lab.hardware.kernel import amdgpu, isolation, kfd, ras
-from gpusteward_lab.hardware.models import MIB, AmdModel
-from gpusteward_lab.hardware.tree import (
+from gpusteward_lab.hardware.file_tree import (
     CharDevice,
     File,
+    FileTree,
     Folder,
-    Node,
-    Tree,
+    Inode,
     attribute,
-    setting,
-    trigger,
+    rw_attribute,
+    wo_attribute,
 )
+from gpusteward_lab.hardware.kernel import amdgpu, amdgpu_isolation, kfd, ras
+from gpusteward_lab.hardware.models import MIB, AmdModel
+from gpusteward_lab.hardware.pci_topology import domain, split_address
+from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu, digest
 
 _KFD = "/sys/devices/virtual/kfd/kfd"
 _CPU_LINK, _PCIE, _XGMI = 1, 2, 11
@@ -48,10 +48,12 @@ class _KfdNode:
     gpu: int | None = None
 
 
-def add(tree: Tree, boot: Boot, faults: ActiveFaults, lock: AbstractContextManager[object]) -> None:
+def add(
+    tree: FileTree, boot: BootState, faults: ActiveFaults, lock: AbstractContextManager[object]
+) -> None:
     nodes = [
         _KfdNode(n, _SYSTEM_MEMORY, {"cpu_cores_count": _CORES, "cpu_core_id_base": n * _CORES})
-        for n in range(boot.board.sockets)
+        for n in range(boot.topology.sockets)
     ]
     for gpu in sorted(boot.driven_by("amdgpu"), key=lambda gpu: boot.kfd_serials[gpu.address]):
         assert isinstance(gpu.model, AmdModel)
@@ -87,17 +89,17 @@ def _attributes(gpu: Gpu, model: AmdModel) -> dict[str, object]:
     return {"mem_info_vram_total": model.memory_mib * MIB, **({} if model.integrated else identity)}
 
 
-def _add_isolation(tree: Tree, boot: Boot, gpu: Gpu) -> None:
+def _add_isolation(tree: FileTree, boot: BootState, gpu: Gpu) -> None:
     """Linux 6.12 has `run_cleaner_shader` even where that does nothing."""
-    folder, modes = f"/sys/bus/pci/devices/{gpu.address}", isolation.modes(boot, gpu)
-    store = partial(isolation.set_modes, boot, gpu.address)
-    tree.add(f"{folder}/enforce_isolation", setting(" ".join(map(str, modes)), store))
-    if isolation.has_cleaner_shader(gpu) or boot.spec.firmware_nps:
-        run = trigger(partial(isolation.run_cleaner_shader, boot, gpu.address))
+    folder, modes = f"/sys/bus/pci/devices/{gpu.address}", amdgpu_isolation.modes(boot, gpu)
+    store = partial(amdgpu_isolation.set_modes, boot, gpu.address)
+    tree.add(f"{folder}/enforce_isolation", rw_attribute(" ".join(map(str, modes)), store))
+    if amdgpu_isolation.has_cleaner_shader(gpu) or boot.spec.firmware_nps:
+        run = wo_attribute(partial(amdgpu_isolation.run_cleaner_shader, boot, gpu.address))
         tree.add(f"{folder}/run_cleaner_shader", replace(run, selector=True))
 
 
-def _add_processes(tree: Tree, boot: Boot, nodes: Sequence[_KfdNode]) -> None:
+def _add_processes(tree: FileTree, boot: BootState, nodes: Sequence[_KfdNode]) -> None:
     """A process that computes on a partition has memory and a queue there."""
     for number, node in enumerate(nodes):
         render = DeviceNumber(boot.majors.drm, node.properties.get("drm_render_minor", -1))
@@ -107,7 +109,9 @@ def _add_processes(tree: Tree, boot: Boot, nodes: Sequence[_KfdNode]) -> None:
             tree.add(f"{folder}/queues/{number}/gpuid", attribute(gpu_id))
 
 
-def _add_ras(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
+def _add_ras(
+    tree: FileTree, boot: BootState, gpu: Gpu, lock: AbstractContextManager[object]
+) -> None:
     """A reset, or the end of a process, changes these files within one tree."""
 
     def counts() -> str:
@@ -131,7 +135,9 @@ def _add_ras(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[obje
     tree.add(f"{folder}/gpu_vram_bad_pages", File(show=bad_pages))
 
 
-def _add_recovery(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
+def _add_recovery(
+    tree: FileTree, boot: BootState, gpu: Gpu, lock: AbstractContextManager[object]
+) -> None:
     def recover() -> str:
         with lock:
             return f"{ras.recover(boot, gpu)}\n"
@@ -140,12 +146,14 @@ def _add_recovery(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager
         tree.add(f"/sys/kernel/debug/dri/{device.card}/amdgpu_gpu_recover", File(show=recover))
 
 
-def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> dict[str, Node]:
+def _mode_files(
+    boot: BootState, gpu: Gpu, model: AmdModel, faults: ActiveFaults
+) -> dict[str, Inode]:
     lingering = gpu.index in faults[Fault.KFD_LINGERS]
     switch = partial(amdgpu.set_compute, boot, gpu.address, lingering=lingering)
     if boot.spec.firmware_nps:  # Linux 6.12 lists compute modes by the number of dies alone
         return {
-            "current_compute_partition": setting(gpu.partition, switch),
+            "current_compute_partition": rw_attribute(gpu.partition, switch),
             "available_compute_partition": attribute(", ".join(model.compute_modes)),
             "current_memory_partition": attribute(gpu.memory_mode),
         }
@@ -154,8 +162,8 @@ def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> 
         partial(amdgpu.select_config, boot, gpu.address),
         boot.xcp_configs[gpu.address],
     )
-    config: dict[str, Node] = {
-        "xcp_config": replace(setting(selected, select), selector=True),
+    config: dict[str, Inode] = {
+        "xcp_config": replace(rw_attribute(selected, select), selector=True),
         "supported_xcp_configs": attribute(", ".join(model.compute_modes)),
         "supported_nps_configs": attribute(", ".join(amdgpu.memory_modes(model, selected))),
     }
@@ -165,20 +173,20 @@ def _mode_files(boot: Boot, gpu: Gpu, model: AmdModel, faults: ActiveFaults) -> 
     return {
         "power_dpm_force_performance_level": level,
         "compute_partition_config": Folder(config.copy),
-        "current_compute_partition": setting("SPX" if resetting else gpu.partition, switch),
+        "current_compute_partition": rw_attribute("SPX" if resetting else gpu.partition, switch),
         "available_compute_partition": attribute(", ".join(amdgpu.compute_modes(gpu))),
-        "current_memory_partition": setting(gpu.memory_mode, request),
+        "current_memory_partition": rw_attribute(gpu.memory_mode, request),
         "available_memory_partition": attribute(", ".join(model.memory_modes)),
     }
 
 
-def _hive_id(gpu: Gpu, boot: Boot) -> int:
+def _hive_id(gpu: Gpu, boot: BootState) -> int:
     """A GPU on its own has no hive, which reads 0."""
     hive = amdgpu.hive(boot, gpu)
     return hive[0].unique_id ^ hive[1].unique_id if len(hive) > 1 else 0
 
 
-def _kfd_unique_id(boot: Boot, gpu: Gpu, partition: int) -> int:
+def _kfd_unique_id(boot: BootState, gpu: Gpu, partition: int) -> int:
     """Since Linux 6.12, a partition has come to go by the serial number of its first die."""
     if gpu.partition in (None, "SPX") or boot.spec.firmware_nps:
         return 0 if gpu.model.integrated else gpu.unique_id
@@ -192,7 +200,7 @@ def kfd_memory(model: AmdModel) -> int:
     return _SYSTEM_MEMORY // 2 if model.integrated else model.memory_mib * MIB
 
 
-def _partitions(boot: Boot, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
+def _partitions(boot: BootState, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
     renders = [device.render for device in gpu.drm if device.active and device.render]
     bus, device, _ = split_address(gpu.address)
     common = {
@@ -223,7 +231,7 @@ def _partitions(boot: Boot, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
     ]
 
 
-def _node_files(number: int, nodes: Sequence[_KfdNode]) -> dict[str, Node]:
+def _node_files(number: int, nodes: Sequence[_KfdNode]) -> dict[str, Inode]:
     node = nodes[number]
     links: dict[str, list[dict[str, int]]] = {"io_links": [], "p2p_links": []}
     for other_number, other in enumerate(nodes):

@@ -2,12 +2,12 @@
 
 import functools
 
-from gpusteward_lab.hardware.boot import Boot
+from gpusteward_lab.hardware.file_tree import File, FileTree, attribute
 from gpusteward_lab.hardware.kernel import caps
-from gpusteward_lab.hardware.tree import File, Tree, attribute
+from gpusteward_lab.hardware.state import BootState
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     tree.add("/proc/driver/nvidia-caps/mig-minors", _minors())
     for gpu in boot.driven_by("nvidia"):
         tree.folder(f"{caps.FOLDER}/gpu{gpu.minor}/mig")

@@ -1,17 +1,17 @@
 """The last word on /dev: udev's links, the kernel's log, and what programs have changed."""
 
-from gpusteward_lab.hardware.boot import Boot
-from gpusteward_lab.hardware.kernel import log
-from gpusteward_lab.hardware.tree import CharDevice, File, Folder, Tree
+from gpusteward_lab.hardware import kmsg
+from gpusteward_lab.hardware.file_tree import CharDevice, File, FileTree, Folder
+from gpusteward_lab.hardware.state import BootState
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     # udev hears only of the kernel's nodes, and NVIDIA's are not among them.
     for path, node in list(tree.walk("/dev")):
         if isinstance(node, CharDevice):
             tree.add_link(f"/dev/char/{node.major}:{node.minor}", path)
     # As a device node, it would lead a full node to the log of the machine that runs the lab.
-    tree.add(log.PATH, File(permissions=0o644, store=boot.log.write))
+    tree.add(kmsg.PATH, File(permissions=0o644, store=boot.log.write))
     for path, (made, serial) in boot.dev.items():
         try:
             there = tree.lookup(path, follow=False)[1]

@@ -2,18 +2,18 @@
 
 import re
 
-from gpusteward_lab.hardware.boot import Boot, DrmDevice
+from gpusteward_lab.hardware.file_tree import CharDevice, FileTree, attribute
 from gpusteward_lab.hardware.models import MIB, I915Model, XeModel
-from gpusteward_lab.hardware.tree import CharDevice, Tree, attribute
+from gpusteward_lab.hardware.state import BootState, DrmDevice
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     major = boot.majors.drm
     tree.add("/sys/class/drm/version", attribute("drm 1.1.0 20060810"))
     if console := boot.console:
         _add_device(tree, console.path, f"pci-{console.address}", DrmDevice(0, None), major)
         _add_connector(tree, console.path, "card0", "VGA-1")
-    for gpu in boot.cards.values():
+    for gpu in boot.gpu_functions.values():
         if not gpu.drm:
             continue
         path = boot.functions[gpu.address].path
@@ -39,7 +39,7 @@ def add(tree: Tree, boot: Boot) -> None:
                 tree.folder(f"{path}/drm/{card}/{'iov' if gpu.model.integrated else 'prelim_iov'}")
 
 
-def _add_console(tree: Tree, parent: str, card: str, kernel: str) -> None:
+def _add_console(tree: FileTree, parent: str, card: str, kernel: str) -> None:
     """The driver takes over the firmware's framebuffer, and lights the monitor."""
     tree.folder(f"{parent}/graphics/fb0")
     connector = {"status": "connected", "enabled": "enabled"}
@@ -48,7 +48,7 @@ def _add_console(tree: Tree, parent: str, card: str, kernel: str) -> None:
         tree.add(f"{parent}/drm/{card}/boot_display", attribute(1))
 
 
-def _add_device(tree: Tree, parent: str, udev_path: str, device: DrmDevice, major: int) -> None:
+def _add_device(tree: FileTree, parent: str, udev_path: str, device: DrmDevice, major: int) -> None:
     for prefix, role, minor, permissions in (
         ("card", "card", device.card, 0o660),
         ("renderD", "render", device.render, 0o666),
@@ -65,7 +65,7 @@ def _add_device(tree: Tree, parent: str, udev_path: str, device: DrmDevice, majo
         tree.add_link(f"/dev/dri/by-path/{udev_path}-{role}", f"/dev/dri/{name}")
 
 
-def _add_connector(tree: Tree, parent: str, card: str, port: str) -> None:
+def _add_connector(tree: FileTree, parent: str, card: str, port: str) -> None:
     folder = f"{parent}/drm/{card}/{card}-{port}"
     tree.add_attributes(folder, {"status": "disconnected", "enabled": "disabled"})
     tree.add_link(f"{folder}/device", f"{parent}/drm/{card}")

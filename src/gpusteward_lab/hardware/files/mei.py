@@ -1,11 +1,11 @@
 """The interfaces to the firmware of Intel's discrete cards, in sysfs and in /dev."""
 
-from gpusteward_lab.hardware.board import split_address
-from gpusteward_lab.hardware.boot import Boot
-from gpusteward_lab.hardware.tree import CharDevice, Tree, attribute
+from gpusteward_lab.hardware.file_tree import CharDevice, FileTree, attribute
+from gpusteward_lab.hardware.pci_topology import split_address
+from gpusteward_lab.hardware.state import BootState
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     major = boot.majors.mei
     for minor, (address, interface) in boot.mei.items():
         bus, device, function = split_address(address)

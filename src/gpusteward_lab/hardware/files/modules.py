@@ -3,13 +3,13 @@
 from contextlib import AbstractContextManager
 from functools import partial
 
-from gpusteward_lab.hardware.boot import Boot, digest
+from gpusteward_lab.hardware.file_tree import File, FileTree, attribute
 from gpusteward_lab.hardware.kernel import modules
-from gpusteward_lab.hardware.kernel.catalogue import MODULES
-from gpusteward_lab.hardware.tree import File, Tree, attribute
+from gpusteward_lab.hardware.kernel.module_table import MODULES
+from gpusteward_lab.hardware.state import BootState, digest
 
 
-def add(tree: Tree, boot: Boot, lock: AbstractContextManager[object]) -> None:
+def add(tree: FileTree, boot: BootState, lock: AbstractContextManager[object]) -> None:
     def use_count(name: str) -> str:
         with lock:
             return f"{modules.use_count(boot, name)}\n"
@@ -48,6 +48,6 @@ def source_version(name: str, version: str | None) -> str:
     return digest(name, version).hex()[:23].upper()
 
 
-def _line(boot: Boot, name: str) -> str:
+def _line(boot: BootState, name: str) -> str:
     holders = "".join(f"{holder}," for holder in modules.dependants(boot, name)) or "-"
     return f"{name} 65536 {modules.use_count(boot, name)} {holders} Live 0x0000000000000000\n"

@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from gpusteward_lab.hardware import driver_container, layouts
-from gpusteward_lab.hardware.boot import DRIVER_ROOT, Boot, Flavour, Gpu
+from gpusteward_lab.hardware import driver_layouts
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
+from gpusteward_lab.hardware.file_tree import File, FileTree, Link, attribute, rw_attribute
 from gpusteward_lab.hardware.files import capabilities, ld_cache
 from gpusteward_lab.hardware.files.system import add_root, program
 from gpusteward_lab.hardware.kernel import vgpu
-from gpusteward_lab.hardware.tree import File, Link, Tree, attribute, setting
+from gpusteward_lab.hardware.state import DRIVER_ROOT, BootState, Flavour, Gpu
+from gpusteward_lab.hardware.userspace import driver_container
 
 _UPGRADED = "590.44.01"  # the libraries that an update has put beside the loaded module
 _LIBRARIES = {
@@ -26,13 +27,13 @@ _VERSION_FILE = (
 )
 
 
-def add(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
+def add(tree: FileTree, boot: BootState, faults: ActiveFaults) -> None:
     if boot.flavour:
         _add_proc(tree, boot, faults)
         capabilities.add(tree, boot)
     if boot.spec.driver_container:
         tree.folder(DRIVER_ROOT)
-        control = setting(boot.container_log, partial(driver_container.command, boot))
+        control = rw_attribute(boot.container_log, partial(driver_container.command, boot))
         tree.add(driver_container.CONTROL_FILE, control)
     if flavour := boot.installed(boot.nvidia_root):
         _add_installation(tree, boot, flavour, faults)
@@ -41,7 +42,7 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
         tree.add(f"{boot.nvidia_root}/run/nvidia-persistenced/socket", File(permissions=0o777))
 
 
-def _add_proc(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
+def _add_proc(tree: FileTree, boot: BootState, faults: ActiveFaults) -> None:
     tree.add("/proc/driver/nvidia/version", attribute(_VERSION_FILE.format(boot.nvidia_version)))
     tree.add("/proc/driver/nvidia/params", attribute(_PARAMETERS))
     tree.folder("/proc/driver/nvidia/gpus")
@@ -51,10 +52,14 @@ def _add_proc(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
         tree.add(f"{folder}/information", attribute(text))
         if boot.flavour == "vgpu":
             store = partial(vgpu.set_unbind_lock, boot, gpu.address)
-            tree.add(f"{folder}/unbindLock", setting(int(gpu.address in boot.unbind_locks), store))
+            tree.add(
+                f"{folder}/unbindLock", rw_attribute(int(gpu.address in boot.unbind_locks), store)
+            )
 
 
-def _add_installation(tree: Tree, boot: Boot, flavour: Flavour, faults: ActiveFaults) -> None:
+def _add_installation(
+    tree: FileTree, boot: BootState, flavour: Flavour, faults: ActiveFaults
+) -> None:
     root = boot.nvidia_root
     add_root(tree, root)
     layout = boot.spec.layout
@@ -88,7 +93,7 @@ def _add_installation(tree: Tree, boot: Boot, flavour: Flavour, faults: ActiveFa
         tree.add("/usr/bin/nvidia-cdi-hook", program("nvidia-cdi-hook", commands))
 
 
-def _add_linker_cache(tree: Tree, layout: layouts.Layout) -> None:
+def _add_linker_cache(tree: FileTree, layout: driver_layouts.DriverLayout) -> None:
     tree.add("/etc/ld.so.conf.d/nvidia.conf", attribute(layout.libraries))
     sonames = (name for name in tree.names(layout.libraries) if name.endswith(".so.1"))
     cache = ld_cache.content([f"{layout.libraries}/{soname}" for soname in sonames])

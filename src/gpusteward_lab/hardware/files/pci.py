@@ -4,21 +4,21 @@ import errno
 import struct
 from functools import partial
 
-from gpusteward_lab.hardware.board import PCI_BRIDGE, Function
-from gpusteward_lab.hardware.boot import Boot
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
+from gpusteward_lab.hardware.file_tree import File, FileTree, attribute, rw_attribute, wo_attribute
 from gpusteward_lab.hardware.kernel import pci, reset
-from gpusteward_lab.hardware.kernel.catalogue import MODULE_OF
+from gpusteward_lab.hardware.kernel.module_table import MODULE_OF
 from gpusteward_lab.hardware.models import VGA, Sriov
-from gpusteward_lab.hardware.tree import File, Tree, attribute, setting, trigger
+from gpusteward_lab.hardware.pci_topology import PCI_BRIDGE, PciFunction
+from gpusteward_lab.hardware.state import BootState
 
 _CONFIG_SIZE = 4096
 _DRIVERS = "/sys/bus/pci/drivers"
 
 
-def add(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
-    tree.add("/sys/bus/pci/drivers_probe", trigger(partial(pci.probe, boot)))
-    tree.add("/sys/bus/pci/rescan", trigger(partial(pci.rescan, boot)))
+def add(tree: FileTree, boot: BootState, faults: ActiveFaults) -> None:
+    tree.add("/sys/bus/pci/drivers_probe", wo_attribute(partial(pci.probe, boot)))
+    tree.add("/sys/bus/pci/rescan", wo_attribute(partial(pci.rescan, boot)))
     for driver in pci.drivers(boot):
         _add_driver(tree, boot, driver)
     for function in boot.functions.values():
@@ -30,7 +30,7 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
         if gpu.address not in boot.functions:
             continue
         folder = boot.functions[gpu.address].path
-        tree.add(f"{folder}/reset", trigger(partial(reset.store, boot, gpu.address)))
+        tree.add(f"{folder}/reset", wo_attribute(partial(reset.store, boot, gpu.address)))
         if gpu.index in faults[Fault.OFF_BUS]:
             # The other attributes were cached at boot; only this one asks the device.
             tree.add(f"{folder}/config", File(b"\xff" * _CONFIG_SIZE, 0o644))
@@ -40,7 +40,7 @@ def add(tree: Tree, boot: Boot, faults: ActiveFaults) -> None:
             tree.add(f"{folder}/device", File(error=errno.EIO))
 
 
-def _add_function(tree: Tree, function: Function) -> None:
+def _add_function(tree: FileTree, function: PciFunction) -> None:
     path = function.path
     tree.add_attributes(
         path,
@@ -63,21 +63,23 @@ def _add_function(tree: Tree, function: Function) -> None:
     tree.add_link(f"/sys/bus/pci/devices/{function.address}", path)
 
 
-def _add_driver(tree: Tree, boot: Boot, driver: str) -> None:
+def _add_driver(tree: FileTree, boot: BootState, driver: str) -> None:
     folder = f"{_DRIVERS}/{driver}"
-    tree.add(f"{folder}/bind", trigger(partial(pci.bind, boot, driver)))
-    tree.add(f"{folder}/unbind", trigger(partial(pci.unbind, boot, driver)))
+    tree.add(f"{folder}/bind", wo_attribute(partial(pci.bind, boot, driver)))
+    tree.add(f"{folder}/unbind", wo_attribute(partial(pci.unbind, boot, driver)))
     if module := MODULE_OF.get(driver):
         tree.add_link(f"{folder}/module", f"/sys/module/{module}")
         tree.add_link(f"/sys/module/{module}/drivers/pci:{driver}", folder)
 
 
-def _add_binding(tree: Tree, boot: Boot, function: Function) -> None:
+def _add_binding(tree: FileTree, boot: BootState, function: PciFunction) -> None:
     path, address = function.path, function.address
     override = boot.overrides.get(address, "(null)")
-    tree.add(f"{path}/driver_override", setting(override, partial(pci.set_override, boot, address)))
+    tree.add(
+        f"{path}/driver_override", rw_attribute(override, partial(pci.set_override, boot, address))
+    )
     if not function.physical:
-        tree.add(f"{path}/remove", trigger(partial(pci.remove, boot, address)))
+        tree.add(f"{path}/remove", wo_attribute(partial(pci.remove, boot, address)))
     # The links go as soon as an unbind begins, however long it then waits.
     if (driver := boot.drivers.get(address)) and address not in boot.leaving:
         tree.add_link(f"{path}/driver", f"{_DRIVERS}/{driver}")
@@ -85,7 +87,7 @@ def _add_binding(tree: Tree, boot: Boot, function: Function) -> None:
         tree.serials[f"{path}/driver"] = boot.bindings[address]
 
 
-def _add_sriov(tree: Tree, boot: Boot, function: Function, sriov: Sriov) -> None:
+def _add_sriov(tree: FileTree, boot: BootState, function: PciFunction, sriov: Sriov) -> None:
     path, address = function.path, function.address
     vfs = [boot.functions[vf] for vf in boot.vfs(address)]
     values = {
@@ -95,8 +97,8 @@ def _add_sriov(tree: Tree, boot: Boot, function: Function, sriov: Sriov) -> None
         "sriov_vf_device": f"{sriov.device_id or function.device_id:x}",
     }
     tree.add_attributes(path, values)
-    tree.add(f"{path}/sriov_numvfs", setting(len(vfs), partial(pci.set_vfs, boot, address)))
-    autoprobe = setting(
+    tree.add(f"{path}/sriov_numvfs", rw_attribute(len(vfs), partial(pci.set_vfs, boot, address)))
+    autoprobe = rw_attribute(
         int(address not in boot.no_autoprobe), partial(pci.set_autoprobe, boot, address)
     )
     tree.add(f"{path}/sriov_drivers_autoprobe", autoprobe)
@@ -105,7 +107,7 @@ def _add_sriov(tree: Tree, boot: Boot, function: Function, sriov: Sriov) -> None
         tree.add_link(f"{vf.path}/physfn", path)
 
 
-def _config_space(function: Function) -> bytes:
+def _config_space(function: PciFunction) -> bytes:
     memory_and_bus_master = 0x0006
     header_type = int(function.pci_class == PCI_BRIDGE)
     if function.model and function.model.audio_id is not None:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from gpusteward_lab.hardware.boot import OpenFile
-from gpusteward_lab.hardware.tree import CharDevice, Folder, Link, Node, Tree, attribute
+from gpusteward_lab.hardware.file_tree import CharDevice, FileTree, Folder, Inode, Link, attribute
+from gpusteward_lab.hardware.state import OpenFile
 
 _NAME_LENGTH = 15
 _FIRST_DESCRIPTOR = 3
 PID_NAMESPACE, INITIAL_PID_NAMESPACE = "/proc/1/ns/pid", Link(f"pid:[{0xEFFFFFFC}]")
 
 
-def added(tree: Tree, files: Sequence[OpenFile]) -> Tree:
+def added(tree: FileTree, files: Sequence[OpenFile]) -> FileTree:
     """Where pods have a PID namespace to themselves, /proc leaves out the host's services."""
     sandboxed = False
     with suppress(OSError):  # a test may have damaged /proc
@@ -25,8 +25,8 @@ def added(tree: Tree, files: Sequence[OpenFile]) -> Tree:
     return tree.extended("proc", {pid: Folder(partial(_files, own)) for pid, own in by_pid.items()})
 
 
-def _files(files: Sequence[OpenFile]) -> dict[str, Node]:
-    task, tree = files[0].task, Tree(epoch="")
+def _files(files: Sequence[OpenFile]) -> dict[str, Inode]:
+    task, tree = files[0].task, FileTree(epoch="")
     tree.add("/comm", attribute(task.name[:_NAME_LENGTH]))
     tree.add("/cgroup", attribute(f"0::{task.cgroup}"))
     tree.add("/environ", attribute("".join(f"{variable}\0" for variable in task.environment)))

@@ -1,13 +1,13 @@
 """ROCm and Level Zero, with amd-smi and xpu-smi, on a host that has asked for them."""
 
-from gpusteward_lab.hardware.boot import Boot
+from gpusteward_lab.hardware.file_tree import FileTree, Link
 from gpusteward_lab.hardware.files.system import program
-from gpusteward_lab.hardware.tree import Link, Tree
+from gpusteward_lab.hardware.state import BootState
 
 _ROCM = "rocm-6.3.0"
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     drivers = {model.driver for model in boot.spec.models} if boot.spec.runtime else set()
     if "amdgpu" in drivers:
         tree.add("/opt/rocm", Link(_ROCM))
@@ -19,7 +19,7 @@ def add(tree: Tree, boot: Boot) -> None:
         _add_libraries(tree, folder, "libze_loader.so.1.20", "libze_intel_gpu.so.1.6")
 
 
-def _add_libraries(tree: Tree, folder: str, *files: str) -> None:
+def _add_libraries(tree: FileTree, folder: str, *files: str) -> None:
     for file in files:
         soname = file.rpartition(".")[0]
         tree.add(f"{folder}/{file}", program(soname))

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from gpusteward_lab.hardware.boot import Boot, Gpu
-from gpusteward_lab.hardware.load import load, totals
+from gpusteward_lab.hardware.file_tree import File, FileTree
+from gpusteward_lab.hardware.kernel.telemetry import read_counters, read_sensors
 from gpusteward_lab.hardware.models import MIB, AmdModel
-from gpusteward_lab.hardware.tree import File, Tree
+from gpusteward_lab.hardware.state import BootState, Gpu
 
 
-def add(tree: Tree, boot: Boot, lock: AbstractContextManager[object]) -> None:
+def add(tree: FileTree, boot: BootState, lock: AbstractContextManager[object]) -> None:
     for gpu in boot.driven_by("amdgpu"):
         _add_amd(tree, boot, gpu)
     for gpu in (*boot.driven_by("i915"), *boot.driven_by("xe")):
         _add_intel(tree, boot, gpu, lock)
 
 
-def _add_amd(tree: Tree, boot: Boot, gpu: Gpu) -> None:
+def _add_amd(tree: FileTree, boot: BootState, gpu: Gpu) -> None:
     assert isinstance(gpu.model, AmdModel)
-    path, now = boot.functions[gpu.address].path, load(boot, gpu)
+    path, now = boot.functions[gpu.address].path, read_sensors(boot, gpu)
     tree.add_attributes(
         path,
         {
@@ -38,15 +38,21 @@ def _add_amd(tree: Tree, boot: Boot, gpu: Gpu) -> None:
     tree.add_attributes(f"{path}/hwmon/hwmon{gpu.index + 1}", files)
 
 
-def _add_intel(tree: Tree, boot: Boot, gpu: Gpu, lock: AbstractContextManager[object]) -> None:
+def _add_intel(
+    tree: FileTree, boot: BootState, gpu: Gpu, lock: AbstractContextManager[object]
+) -> None:
     def running(total: Callable[[float, float], float], gt: int = 0) -> File:
         def show() -> str:
             with lock:
-                return f"{int(total(*totals(boot, gpu, gt)))}\n"
+                return f"{int(total(*read_counters(boot, gpu, gt)))}\n"
 
         return File(show=show)
 
-    path, now, size = boot.functions[gpu.address].path, load(boot, gpu), gpu.model.memory_mib * MIB
+    path, now, size = (
+        boot.functions[gpu.address].path,
+        read_sensors(boot, gpu),
+        gpu.model.memory_mib * MIB,
+    )
     idle = [running(lambda _, idle: idle * 1000, gt) for gt in range(1 + gpu.model.media_gt)]
     degrees = now.degrees * 1000
     if gpu.driver == "xe":

@@ -2,12 +2,12 @@
 
 import posixpath
 
-from gpusteward_lab.hardware import layouts
-from gpusteward_lab.hardware.boot import DRIVER_ROOT, Boot
+from gpusteward_lab.hardware import driver_layouts
+from gpusteward_lab.hardware.file_tree import File, FileTree, Folder, Link, attribute
 from gpusteward_lab.hardware.files.processes import INITIAL_PID_NAMESPACE, PID_NAMESPACE
-from gpusteward_lab.hardware.load import host_memory_used
-from gpusteward_lab.hardware.spec import NodeSpec
-from gpusteward_lab.hardware.tree import File, Folder, Link, Tree, attribute
+from gpusteward_lab.hardware.kernel.telemetry import host_memory_used
+from gpusteward_lab.hardware.spec import MachineSpec
+from gpusteward_lab.hardware.state import DRIVER_ROOT, BootState
 
 # In process a compiled file is only the start of an ELF header: 64 bits, little-endian, x86-64.
 _ELF = b"\x7fELF\x02\x01\x01".ljust(16, b"\0") + b"\x03\x00\x3e\x00"
@@ -20,7 +20,7 @@ _OS_NAMES = {
 }
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     for path, target in boot.spec.layout.links.items():
         tree.folder(posixpath.normpath(posixpath.join(posixpath.dirname(path), target)))
         tree.add(path, Link(target))
@@ -48,7 +48,7 @@ def add(tree: Tree, boot: Boot) -> None:
     dmi = "/sys/devices/virtual/dmi/id"
     tree.add_attributes(dmi, {"sys_vendor": "gpusteward", "product_name": "Lab Server"})
     tree.add_link("/sys/class/dmi/id", dmi)
-    online = "0-1" if boot.board.sockets > 1 else "0"
+    online = "0-1" if boot.topology.sockets > 1 else "0"
     tree.add_attributes("/sys/devices/system/node", {"online": online})
 
 
@@ -56,21 +56,21 @@ def program(artifact: str = "host-program", strings: bytes = b"") -> File:
     return File(_ELF + strings, 0o755, artifact=artifact)
 
 
-def add_root(tree: Tree, root: str) -> None:
+def add_root(tree: FileTree, root: str) -> None:
     """Add what the host and a driver container both have: a merged /usr, a loader and kmod."""
     for name in ("lib", "lib64", "bin", "sbin"):
         tree.add(f"{root}/{name}", Link(f"usr/{name}"))
-    tree.add(f"{root}/usr{layouts.LOADER}", File(_ELF, 0o755))
+    tree.add(f"{root}/usr{driver_layouts.LOADER}", File(_ELF, 0o755))
     for name in ("modinfo", "modprobe", "rmmod"):
         tree.add(f"{root}/usr/sbin/{name}", program())
 
 
-def _os_release(spec: NodeSpec) -> str:
+def _os_release(spec: MachineSpec) -> str:
     name, version = _OS_NAMES.get(spec.os_id, spec.os_id.title()), spec.os_version
     return f'PRETTY_NAME="{name} {version}"\nNAME="{name}"\nID={spec.os_id}\nVERSION_ID="{version}"'
 
 
-def _mounts(boot: Boot) -> str:
+def _mounts(boot: BootState) -> str:
     mounts = [("/", "ext4"), ("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs")]
     mounts.append(("/run", "tmpfs"))
     if boot.container:
@@ -85,7 +85,7 @@ def _mounts(boot: Boot) -> str:
     )
 
 
-def _device_majors(boot: Boot) -> str:
+def _device_majors(boot: BootState) -> str:
     majors = boot.majors
     characters = [(1, "mem"), (5, "/dev/tty"), (136, "pts"), (majors.drm, "drm")]
     characters += [(majors.misc, "misc"), (majors.mei, "mei")]

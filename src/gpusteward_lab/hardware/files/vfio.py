@@ -1,15 +1,15 @@
 """IOMMU groups, and VFIO's and iommufd's devices."""
 
-from gpusteward_lab.hardware.boot import IOMMUFD_MINOR, VFIO_MINOR, Boot
+from gpusteward_lab.hardware.file_tree import CharDevice, FileTree, attribute
 from gpusteward_lab.hardware.files.vgpu import folder_of
 from gpusteward_lab.hardware.kernel import vfio
-from gpusteward_lab.hardware.tree import CharDevice, Tree, attribute
+from gpusteward_lab.hardware.state import IOMMUFD_MINOR, VFIO_MINOR, BootState
 
 _GROUPS = "/sys/kernel/iommu_groups"
 _VIRTUAL = "/sys/devices/virtual"
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     tree.folder(_GROUPS)
     tree.folder("/sys/class/iommu")
     if boot.spec.iommu:
@@ -40,7 +40,7 @@ def add(tree: Tree, boot: Boot) -> None:
             _add_node(tree, "vfio-dev", folder, f"/dev/vfio/devices/vfio{number}", node)
 
 
-def _add_node(tree: Tree, kind: str, folder: str, path: str, node: CharDevice) -> None:
+def _add_node(tree: FileTree, kind: str, folder: str, path: str, node: CharDevice) -> None:
     numbers = f"{node.major}:{node.minor}"
     tree.add(f"{folder}/dev", attribute(numbers))
     tree.add_link(f"/sys/class/{kind}/{folder.rpartition('/')[2]}", folder)

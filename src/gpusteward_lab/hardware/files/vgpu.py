@@ -3,13 +3,21 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from gpusteward_lab.hardware.boot import Boot
+from gpusteward_lab.hardware.file_tree import (
+    FileTree,
+    Folder,
+    Inode,
+    Link,
+    attribute,
+    rw_attribute,
+    wo_attribute,
+)
 from gpusteward_lab.hardware.kernel import vgpu
 from gpusteward_lab.hardware.models import VgpuType
-from gpusteward_lab.hardware.tree import Folder, Link, Node, Tree, attribute, setting, trigger
+from gpusteward_lab.hardware.state import BootState
 
 
-def add(tree: Tree, boot: Boot) -> None:
+def add(tree: FileTree, boot: BootState) -> None:
     if "mdev" in boot.modules:
         tree.folder("/sys/bus/mdev/devices")
     for address, function in boot.functions.items():
@@ -25,7 +33,7 @@ def add(tree: Tree, boot: Boot) -> None:
         tree.add_link(f"/sys/class/mdev_bus/{address}", function.path)
         for name, kind in made.items():
             folder = folder_of(boot, name)
-            tree.add(f"{folder}/remove", trigger(partial(vgpu.remove_mdev, boot, name)))
+            tree.add(f"{folder}/remove", wo_attribute(partial(vgpu.remove_mdev, boot, name)))
             tree.add(f"{folder}/mdev_type", Link(f"../mdev_supported_types/nvidia-{kind.id}"))
             tree.add_link(f"{folder}/subsystem", "/sys/bus/mdev")
             tree.add_link(f"/sys/bus/mdev/devices/{name}", folder)
@@ -34,31 +42,31 @@ def add(tree: Tree, boot: Boot) -> None:
             tree.serials[folder] = boot.bindings[name]
 
 
-def folder_of(boot: Boot, name: str) -> str:
+def folder_of(boot: BootState, name: str) -> str:
     """Return the sysfs folder of a PCI function or a mediated device."""
     if name in boot.functions:
         return boot.functions[name].path
     return f"{boot.functions[boot.vgpus[name].parent].path}/{name}"
 
 
-def _add_type_files(tree: Tree, boot: Boot, vf: str, room: Mapping[VgpuType, int]) -> None:
+def _add_type_files(tree: FileTree, boot: BootState, vf: str, room: Mapping[VgpuType, int]) -> None:
     folder = f"{boot.functions[vf].path}/nvidia"
     rows = [f"{kind.id:<6}: {kind.name}" for kind, count in room.items() if count]
     tree.add(f"{folder}/creatable_vgpu_types", attribute("\n".join(["ID    : vGPU Name", *rows])))
     current = boot.vgpus[vf].type.id if vf in boot.vgpus else 0
-    tree.add(f"{folder}/current_vgpu_type", setting(current, partial(vgpu.set_type, boot, vf)))
+    tree.add(f"{folder}/current_vgpu_type", rw_attribute(current, partial(vgpu.set_type, boot, vf)))
 
 
 def _mdev_types(
-    boot: Boot, parent: str, room: Mapping[VgpuType, int], made: Mapping[str, VgpuType]
-) -> dict[str, Node]:
-    def files(kind: VgpuType, names: Sequence[str]) -> dict[str, Node]:
+    boot: BootState, parent: str, room: Mapping[VgpuType, int], made: Mapping[str, VgpuType]
+) -> dict[str, Inode]:
+    def files(kind: VgpuType, names: Sequence[str]) -> dict[str, Inode]:
         return {
             "name": attribute(kind.name),
             "description": attribute(_description(kind)),
             "device_api": attribute("vfio-pci"),
             "available_instances": attribute(room[kind]),
-            "create": trigger(partial(vgpu.create_mdev, boot, parent, kind)),
+            "create": wo_attribute(partial(vgpu.create_mdev, boot, parent, kind)),
             "devices": Folder(lambda: {name: Link(f"../../../{name}") for name in names}),
         }
 

@@ -5,18 +5,18 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu
 from gpusteward_lab.hardware.faults import Fault
+from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.models import AmdModel
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu
 
 _LINGERING_TRIES = 3
 _GFX950 = 90500
 
 
-def probe(boot: Boot, address: str) -> None:
+def probe(boot: BootState, address: str) -> None:
     """Take up a memory mode that was asked of an earlier load, and choose a compute mode for it."""
-    gpu = boot.cards[address]
+    gpu = boot.gpu_functions[address]
     _join_topology(boot, address)
     boot.isolation.pop(address, None)
     if not (isinstance(gpu.model, AmdModel) and gpu.partition):
@@ -25,7 +25,7 @@ def probe(boot: Boot, address: str) -> None:
     if address in boot.nps_requests and boot.nps_requests[address][1] != boot.modules["amdgpu"]:
         memory, _ = boot.nps_requests.pop(address)
     compute = {"NPS1": "SPX", "NPS2": "DPX"}.get(memory, "CPX")
-    boot.cards[address] = replace(gpu, partition=compute, memory_mode=memory)
+    boot.gpu_functions[address] = replace(gpu, partition=compute, memory_mode=memory)
     boot.xcp_configs[address] = compute
 
 
@@ -44,14 +44,14 @@ def compute_modes(gpu: Gpu) -> list[str]:
     return [mode for mode in model.compute_modes if gpu.memory_mode in memory_modes(model, mode)]
 
 
-def select_config(boot: Boot, address: str, written: str) -> None:
+def select_config(boot: BootState, address: str, written: str) -> None:
     """Choose the compute mode that `compute_partition_config` describes. Nothing is switched."""
-    model = boot.cards[address].model
+    model = boot.gpu_functions[address].model
     assert isinstance(model, AmdModel)
     boot.xcp_configs[address] = _named(written, model.compute_modes)
 
 
-def hive(boot: Boot, gpu: Gpu) -> list[Gpu]:
+def hive(boot: BootState, gpu: Gpu) -> list[Gpu]:
     """Neighbours of one model share a hive."""
     assert isinstance(gpu.model, AmdModel)
     alike = [other for other in boot.gpus if other.model == gpu.model]
@@ -59,9 +59,9 @@ def hive(boot: Boot, gpu: Gpu) -> list[Gpu]:
     return alike[first : first + gpu.model.hive_size]
 
 
-def set_compute(boot: Boot, address: str, written: str, *, lingering: bool = False) -> None:
+def set_compute(boot: BootState, address: str, written: str, *, lingering: bool = False) -> None:
     """With `lingering`, KFD is still tearing a process down for the first few tries."""
-    gpu = boot.cards[address]
+    gpu = boot.gpu_functions[address]
     assert isinstance(gpu.model, AmdModel)
     mode = _named(written, compute_modes(gpu))
     if mode == gpu.partition:
@@ -73,13 +73,13 @@ def set_compute(boot: Boot, address: str, written: str, *, lingering: bool = Fal
         raise os_error(errno.EBUSY)
     count = gpu.model.compute_modes[mode]
     drm = tuple(replace(device, active=n < count) for n, device in enumerate(gpu.drm))
-    boot.cards[address] = replace(gpu, partition=mode, drm=drm)
+    boot.gpu_functions[address] = replace(gpu, partition=mode, drm=drm)
     _join_topology(boot, address)
 
 
-def request_memory(boot: Boot, address: str, written: str) -> None:
+def request_memory(boot: BootState, address: str, written: str) -> None:
     """Writing the present mode is skipped, so it does not take an earlier request back."""
-    gpu = boot.cards[address]
+    gpu = boot.gpu_functions[address]
     assert isinstance(gpu.model, AmdModel)
     mode = _named(written, gpu.model.memory_modes)
     if mode != gpu.memory_mode:
@@ -96,19 +96,19 @@ def _named(written: str, modes: Iterable[str]) -> str:
     raise os_error(errno.EINVAL)
 
 
-def _join_topology(boot: Boot, address: str) -> None:
+def _join_topology(boot: BootState, address: str) -> None:
     """KFD adds a GPU's new nodes at the end, which renumbers those of the other GPUs."""
     boot.kfd_serials[address] = next(boot.serials)
 
 
-def _kfd_is_locked(boot: Boot, gpu: Gpu) -> bool:
+def _kfd_is_locked(boot: BootState, gpu: Gpu) -> bool:
     """During the reset of its own hive, a GPU is switched without asking KFD."""
     resetting = boot.faults[Fault.RESETTING]
     own = any(member.index in resetting for member in hive(boot, gpu))
     return not own and bool(resetting or boot.has(Fault.KFD_LOCKED))
 
 
-def _has_process(boot: Boot, gpu: Gpu) -> bool:
+def _has_process(boot: BootState, gpu: Gpu) -> bool:
     """KFD ties a process to each GPU that its cgroup allows: for a pod, those that it uses."""
     kfd = DeviceNumber(boot.majors.kfd, 0)
     own = {DeviceNumber(boot.majors.drm, device.render or 0) for device in gpu.drm}

@@ -1,6 +1,6 @@
 """NVIDIA's capabilities: rights that a process has if it can open their device nodes."""
 
-from gpusteward_lab.hardware.boot import Boot, ComputeInstance, Gpu, GpuInstance
+from gpusteward_lab.hardware.state import BootState, ComputeInstance, Gpu, GpuInstance
 
 FOLDER = "/proc/driver/nvidia/capabilities"
 CONFIG, MONITOR = 1, 2
@@ -19,7 +19,7 @@ def minor_of(gpu: Gpu, instance: GpuInstance, compute: ComputeInstance | None = 
     return _minor(gpu.minor, instance.id) + (1 + compute.id if compute else 0)
 
 
-def present(boot: Boot) -> dict[str, int]:
+def present(boot: BootState) -> dict[str, int]:
     """Return the minor of each capability that exists now, by its file in /proc."""
     found = {f"{FOLDER}/mig/config": CONFIG, f"{FOLDER}/mig/monitor": MONITOR}
     for gpu in boot.driven_by("nvidia"):

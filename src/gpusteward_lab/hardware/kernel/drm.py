@@ -4,18 +4,18 @@ import itertools
 
 import msgspec
 
-from gpusteward_lab.hardware.boot import Boot, DrmDevice
 from gpusteward_lab.hardware.models import AmdModel
+from gpusteward_lab.hardware.state import BootState, DrmDevice
 
 _PARTITION_SLOTS = 7
 _PARTITION_DEVICES = 64  # in all. AMD's DKMS driver frees them only when the module is unloaded.
 
 
-def register(boot: Boot, address: str) -> None:
-    gpu = boot.cards[address]
-    existing = [device for card in boot.cards.values() for device in card.drm]
+def register(boot: BootState, address: str) -> None:
+    gpu = boot.gpu_functions[address]
+    existing = [device for card in boot.gpu_functions.values() for device in card.drm]
     taken = {minor for device in existing for minor in (device.card, device.render)}
-    if boot.board.driven_by("ast"):
+    if boot.topology.driven_by("ast"):
         taken.add(0)
 
     def take(first: int) -> int:
@@ -30,8 +30,8 @@ def register(boot: Boot, address: str) -> None:
         for partition, slot in enumerate(slots, 1):
             active = partition < gpu.model.compute_modes[gpu.partition]
             devices.append(DrmDevice(take(0), take(128), slot, active))
-    boot.cards[address] = msgspec.structs.replace(gpu, drm=tuple(devices))
+    boot.gpu_functions[address] = msgspec.structs.replace(gpu, drm=tuple(devices))
 
 
-def unregister(boot: Boot, address: str) -> None:
-    boot.cards[address] = msgspec.structs.replace(boot.cards[address], drm=())
+def unregister(boot: BootState, address: str) -> None:
+    boot.gpu_functions[address] = msgspec.structs.replace(boot.gpu_functions[address], drm=())

@@ -7,8 +7,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpusteward_lab.hardware.boot import (
-    Boot,
+from gpusteward_lab.hardware.faults import Fault
+from gpusteward_lab.hardware.file_tree import os_error
+from gpusteward_lab.hardware.kernel import caps
+from gpusteward_lab.hardware.kernel.inforom import Inforom
+from gpusteward_lab.hardware.mig_profiles import (
+    ComputeProfile,
+    GpuInstanceProfile,
+    MigSupport,
+    Placement,
+    unoccupied,
+)
+from gpusteward_lab.hardware.models import NvidiaModel
+from gpusteward_lab.hardware.state import (
+    BootState,
     ComputeInstance,
     DeviceNumber,
     Gpu,
@@ -17,18 +29,6 @@ from gpusteward_lab.hardware.boot import (
     digest,
     lowest_free,
 )
-from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.inforom import Inforom
-from gpusteward_lab.hardware.kernel import caps
-from gpusteward_lab.hardware.mig_profiles import (
-    ComputeProfile,
-    MigSupport,
-    Placed,
-    Profile,
-    unoccupied,
-)
-from gpusteward_lab.hardware.models import NvidiaModel
-from gpusteward_lab.hardware.tree import os_error
 
 
 class MigDevice(NamedTuple):
@@ -61,26 +61,26 @@ def devices(gpu: Gpu) -> list[MigDevice]:
     return [MigDevice(gpu, each, compute) for each in gpu.instances for compute in each.computes]
 
 
-def placed(gpu: Gpu) -> list[Placed]:
-    return [Placed(each.profile, each.start) for each in gpu.instances]
+def placed(gpu: Gpu) -> list[Placement]:
+    return [Placement(each.profile, each.start) for each in gpu.instances]
 
 
-def power_on(boot: Boot, inforom: Inforom) -> None:
+def power_on(boot: BootState, inforom: Inforom) -> None:
     for gpu in boot.gpus:
         on = inforom.mig_modes.get(gpu.uuid, gpu.mig)
         _update(boot, gpu.address, mig=on, mig_pending=on)
 
 
-def unbound(boot: Boot, address: str) -> None:
+def unbound(boot: BootState, address: str) -> None:
     """Forget what only the driver knew."""
-    if (gpu := boot.cards.get(address)) and (offered := support(gpu)):
+    if (gpu := boot.gpu_functions.get(address)) and (offered := support(gpu)):
         _update(boot, address, instances=())
         if not offered.needs_reset:
             _update(boot, address, mig=False, mig_pending=False)
 
 
-def request_mode(boot: Boot, inforom: Inforom, address: str, *, on: bool) -> None:
-    gpu = boot.cards[address]
+def request_mode(boot: BootState, inforom: Inforom, address: str, *, on: bool) -> None:
+    gpu = boot.gpu_functions[address]
     if gpu.instances and not on:
         raise os_error(errno.EBUSY)
     _update(boot, address, mig_pending=on)
@@ -88,9 +88,9 @@ def request_mode(boot: Boot, inforom: Inforom, address: str, *, on: bool) -> Non
         inforom.store_mig_mode(gpu.uuid, on=on)
 
 
-def has_clients(boot: Boot, address: str, *, but: Sequence[Task | None] = ()) -> bool:
+def has_clients(boot: BootState, address: str, *, but: Sequence[Task | None] = ()) -> bool:
     """Fabric Manager does not count, since it takes part in a reset."""
-    gpu = boot.cards[address]
+    gpu = boot.gpu_functions[address]
     node = (boot.majors.nvidia, gpu.minor)
     users = {file.task for file in boot.open_files if file.number == node}.difference(but)
     return (
@@ -100,16 +100,16 @@ def has_clients(boot: Boot, address: str, *, but: Sequence[Task | None] = ()) ->
     )
 
 
-def reset(boot: Boot, address: str) -> None:
+def reset(boot: BootState, address: str) -> None:
     """End all instances, and let the pending mode take effect."""
-    _update(boot, address, mig=boot.cards[address].mig_pending, instances=())
+    _update(boot, address, mig=boot.gpu_functions[address].mig_pending, instances=())
 
 
 def create_instance(
-    boot: Boot, address: str, profile: Profile, start: int | None = None
+    boot: BootState, address: str, profile: GpuInstanceProfile, start: int | None = None
 ) -> GpuInstance:
     """Left to itself the driver takes the last free place, whatever may be wanted next."""
-    gpu = boot.cards[address]
+    gpu = boot.gpu_functions[address]
     offered = support(gpu)
     assert offered
     start = _choose(offered.starts(profile), offered.free_starts(profile, placed(gpu))[::-1], start)
@@ -118,7 +118,7 @@ def create_instance(
     return made
 
 
-def destroy_instance(boot: Boot, gpu: Gpu, instance: GpuInstance) -> None:
+def destroy_instance(boot: BootState, gpu: Gpu, instance: GpuInstance) -> None:
     backs = any((v.gpu, v.instance) == (gpu.address, instance.id) for v in boot.vgpus.values())
     if instance.computes or backs or _is_open(boot, caps.minor_of(gpu, instance)):
         raise os_error(errno.EBUSY)
@@ -131,7 +131,7 @@ def free_compute_starts(instance: GpuInstance, profile: ComputeProfile) -> list[
 
 
 def create_compute(
-    boot: Boot,
+    boot: BootState,
     address: str,
     instance: GpuInstance,
     profile: ComputeProfile,
@@ -144,14 +144,14 @@ def create_compute(
     return made
 
 
-def destroy_compute(boot: Boot, device: MigDevice) -> None:
+def destroy_compute(boot: BootState, device: MigDevice) -> None:
     gpu, instance, compute = device
     if _is_open(boot, caps.minor_of(*device)):
         raise os_error(errno.EBUSY)
     _set_computes(boot, gpu.address, instance, tuple(c for c in instance.computes if c != compute))
 
 
-def lay_out(boot: Boot) -> None:
+def lay_out(boot: BootState) -> None:
     """Make the node's instances on each GPU in MIG mode, each with one compute instance."""
     spec = boot.spec
     for gpu in boot.driven_by("nvidia"):
@@ -170,19 +170,19 @@ def _choose(possible: Sequence[int], free: Sequence[int], wanted: int | None) ->
     return start
 
 
-def _is_open(boot: Boot, minor: int) -> bool:
+def _is_open(boot: BootState, minor: int) -> bool:
     return boot.is_open(DeviceNumber(boot.majors.caps, minor))
 
 
 def _set_computes(
-    boot: Boot, address: str, instance: GpuInstance, computes: tuple[ComputeInstance, ...]
+    boot: BootState, address: str, instance: GpuInstance, computes: tuple[ComputeInstance, ...]
 ) -> None:
     instances = [
         replace(each, computes=computes) if each.id == instance.id else each
-        for each in boot.cards[address].instances
+        for each in boot.gpu_functions[address].instances
     ]
     _update(boot, address, instances=tuple(instances))
 
 
-def _update(boot: Boot, address: str, **changes: object) -> None:
-    boot.cards[address] = replace(boot.cards[address], **changes)
+def _update(boot: BootState, address: str, **changes: object) -> None:
+    boot.gpu_functions[address] = replace(boot.gpu_functions[address], **changes)

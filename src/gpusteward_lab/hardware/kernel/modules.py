@@ -3,14 +3,14 @@
 import errno
 from fnmatch import fnmatchcase
 
-from gpusteward_lab.hardware.board import Function
-from gpusteward_lab.hardware.boot import MODESET_MINOR, VFIO_MINOR, Boot, DeviceNumber
+from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.kernel import dev, drm, pci, vgpu
-from gpusteward_lab.hardware.kernel.catalogue import MODULE_OF, MODULES
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.kernel.module_table import MODULE_OF, MODULES
+from gpusteward_lab.hardware.pci_topology import PciFunction
+from gpusteward_lab.hardware.state import MODESET_MINOR, VFIO_MINOR, BootState, DeviceNumber
 
 
-def available(boot: Boot, root: str = "") -> list[str]:
+def available(boot: BootState, root: str = "") -> list[str]:
     """Return the modules whose files are under a root. A driver container has only its own."""
     absent = {"iommufd": not boot.spec.iommufd, "gim": boot.spec.driver != "gim"}
     installed = boot.installed(root) if boot.spec.layout.in_module_tree else None
@@ -21,14 +21,14 @@ def available(boot: Boot, root: str = "") -> list[str]:
     ]
 
 
-def vfio_module(function: Function) -> str:
+def vfio_module(function: PciFunction) -> str:
     """Return the variant driver's module for a function that has one, or else vfio_pci."""
     aliases = {name: module.vfio_alias for name, module in MODULES.items() if module.vfio_alias}
     matching = [name for name in aliases if fnmatchcase(function.modalias, f"pci:{aliases[name]}")]
     return max(matching, key=lambda name: len(aliases[name]))
 
 
-def load(boot: Boot, name: str, root: str = "") -> None:
+def load(boot: BootState, name: str, root: str = "") -> None:
     """Load a module after those that it needs, as modprobe does."""
     if name in boot.modules:
         return
@@ -54,7 +54,7 @@ def load(boot: Boot, name: str, root: str = "") -> None:
         load(boot, "vfio_iommu_type1")  # a soft dependency
 
 
-def unload(boot: Boot, name: str) -> None:
+def unload(boot: BootState, name: str) -> None:
     if name not in boot.modules:
         raise os_error(errno.ENOENT)
     if use_count(boot, name):
@@ -74,16 +74,16 @@ def unload(boot: Boot, name: str) -> None:
     boot.modules.pop(name, None)
 
 
-def dependants(boot: Boot, name: str) -> list[str]:
+def dependants(boot: BootState, name: str) -> list[str]:
     return [other for other in boot.modules if name in MODULES[other].needs]
 
 
-def use_count(boot: Boot, name: str) -> int:
+def use_count(boot: BootState, name: str) -> int:
     pins = sum(name in _pinned_by(boot, file.number) for file in boot.open_files)
     return pins + len(dependants(boot, name))
 
 
-def _pinned_by(boot: Boot, number: DeviceNumber) -> list[str]:
+def _pinned_by(boot: BootState, number: DeviceNumber) -> list[str]:
     """Return the modules that an open device keeps loaded."""
     majors, (major, minor) = boot.majors, number
     if major == majors.nvidia:
@@ -97,7 +97,7 @@ def _pinned_by(boot: Boot, number: DeviceNumber) -> list[str]:
     if major == majors.drm:
         return [
             "nvidia_drm" if card.driver == "nvidia" else card.model.driver
-            for card in boot.cards.values()
+            for card in boot.gpu_functions.values()
             if any(minor in (device.card, device.render) for device in card.drm)
         ]
     if major in (majors.vfio_group, majors.vfio_device):

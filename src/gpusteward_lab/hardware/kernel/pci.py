@@ -5,10 +5,19 @@ from contextlib import suppress
 
 import msgspec
 
-from gpusteward_lab.hardware.board import PCI_BRIDGE, Function, iommu_groups, virtual_function
-from gpusteward_lab.hardware.boot import Boot, lowest_free
-from gpusteward_lab.hardware.kernel import amdgpu, dev, drm, kfd, mig, reset, text, vfio, vgpu
-from gpusteward_lab.hardware.kernel.catalogue import (
+from gpusteward_lab.hardware.file_tree import os_error
+from gpusteward_lab.hardware.kernel import (
+    amdgpu,
+    dev,
+    drm,
+    kfd,
+    mig,
+    reset,
+    sysfs_parse,
+    vfio,
+    vgpu,
+)
+from gpusteward_lab.hardware.kernel.module_table import (
     BUILT_IN_DRIVERS,
     HARMLESS_DRIVERS,
     MODULES,
@@ -16,7 +25,13 @@ from gpusteward_lab.hardware.kernel.catalogue import (
     VFIO_DRIVERS,
 )
 from gpusteward_lab.hardware.models import AmdModel
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.pci_topology import (
+    PCI_BRIDGE,
+    PciFunction,
+    iommu_groups,
+    virtual_function,
+)
+from gpusteward_lab.hardware.state import BootState, lowest_free
 
 _DRM_DRIVERS = ("amdgpu", "i915", "xe")
 # What each driver makes for a discrete card's firmware. VFs have none.
@@ -24,11 +39,11 @@ _MEI = {"i915": ("i915.mei-gsc", "i915.mei-gscfi"), "xe": ("xe.mei-gscfi",)}
 _STUBS = ("pci-stub", "pci-pf-stub")
 
 
-def drivers(boot: Boot) -> list[str]:
+def drivers(boot: BootState) -> list[str]:
     return [*BUILT_IN_DRIVERS, *(each for name in boot.modules for each in MODULES[name].drivers)]
 
 
-def set_override(boot: Boot, address: str, written: str) -> None:
+def set_override(boot: BootState, address: str, written: str) -> None:
     _lock(boot, address)
     if driver := written.partition("\n")[0]:
         boot.overrides[address] = driver
@@ -36,8 +51,8 @@ def set_override(boot: Boot, address: str, written: str) -> None:
         boot.overrides.pop(address, None)
 
 
-def bind(boot: Boot, driver: str, written: str) -> None:
-    function = _lock(boot, text.line(written))
+def bind(boot: BootState, driver: str, written: str) -> None:
+    function = _lock(boot, sysfs_parse.line(written))
     if not _matches(boot, driver, function):
         raise os_error(errno.ENODEV)
     if function.address in boot.drivers:
@@ -45,20 +60,20 @@ def bind(boot: Boot, driver: str, written: str) -> None:
     _attach(boot, driver, function)
 
 
-def unbind(boot: Boot, driver: str, written: str) -> None:
-    if boot.drivers.get(address := text.line(written)) != driver:
+def unbind(boot: BootState, driver: str, written: str) -> None:
+    if boot.drivers.get(address := sysfs_parse.line(written)) != driver:
         raise os_error(errno.ENODEV)
     detach(boot, address)
 
 
-def probe(boot: Boot, written: str) -> None:
+def probe(boot: BootState, written: str) -> None:
     """Offer a function to every driver. That none takes it is no error."""
-    function = _lock(boot, text.line(written))
+    function = _lock(boot, sysfs_parse.line(written))
     for driver in drivers(boot):
         _offer(boot, driver, function)
 
 
-def register_driver(boot: Boot, driver: str) -> None:
+def register_driver(boot: BootState, driver: str) -> None:
     """Offer a new driver every function that is free, GPUs in an order that the boot decides."""
     if driver == "amdgpu":
         kfd.load(boot)
@@ -67,7 +82,7 @@ def register_driver(boot: Boot, driver: str) -> None:
         _offer(boot, driver, function)
 
 
-def detach(boot: Boot, address: str) -> None:
+def detach(boot: BootState, address: str) -> None:
     """Unbind. NVIDIA's driver and VFIO wait for their users; DRM drivers pull the GPU from them."""
     boot.wait_while(lambda: address in boot.leaving)
     if (driver := boot.drivers.get(address)) is None:
@@ -84,7 +99,7 @@ def detach(boot: Boot, address: str) -> None:
         kfd.remove(boot, address)
     elif driver in ("i915", "xe", "gim"):
         disable_vfs(boot, address)
-    for device in boot.cards[address].drm if address in boot.cards else ():
+    for device in boot.gpu_functions[address].drm if address in boot.gpu_functions else ():
         dev.forget(boot, f"/dev/dri/card{device.card}", f"/dev/dri/renderD{device.render}")
     if driver not in _STUBS:
         reset.reinitialise(boot, address)
@@ -95,8 +110,8 @@ def detach(boot: Boot, address: str) -> None:
     del boot.drivers[address]
 
 
-def set_vfs(boot: Boot, address: str, written: str) -> None:
-    count, model = text.number(written), _lock(boot, address).model
+def set_vfs(boot: BootState, address: str, written: str) -> None:
+    count, model = sysfs_parse.number(written), _lock(boot, address).model
     assert model
     assert model.sriov
     if count > 0xFFFF:
@@ -118,17 +133,17 @@ def set_vfs(boot: Boot, address: str, written: str) -> None:
         enable_vfs(boot, address, count)
 
 
-def set_autoprobe(boot: Boot, address: str, written: str) -> None:
-    (boot.no_autoprobe.discard if text.boolean(written) else boot.no_autoprobe.add)(address)
+def set_autoprobe(boot: BootState, address: str, written: str) -> None:
+    (boot.no_autoprobe.discard if sysfs_parse.boolean(written) else boot.no_autoprobe.add)(address)
 
 
-def enable_vfs(boot: Boot, address: str, count: int) -> None:
-    gpu = boot.cards[address]
+def enable_vfs(boot: BootState, address: str, count: int) -> None:
+    gpu = boot.gpu_functions[address]
     model = msgspec.structs.replace(gpu.model, memory_mib=gpu.model.memory_mib // count)
     for number in range(count):
         vf = virtual_function(boot.functions[address], number)
         boot.functions[vf.address] = vf
-        boot.cards[vf.address] = msgspec.structs.replace(
+        boot.gpu_functions[vf.address] = msgspec.structs.replace(
             gpu, address=vf.address, model=model, driver=None, drm=(), minor=None, partition=None
         )
         if boot.spec.iommu:
@@ -136,26 +151,26 @@ def enable_vfs(boot: Boot, address: str, count: int) -> None:
         probe(boot, vf.address)
 
 
-def disable_vfs(boot: Boot, address: str) -> None:
+def disable_vfs(boot: BootState, address: str) -> None:
     for vf in boot.vfs(address):
         _delete(boot, vf)
-        boot.cards.pop(vf, None)
+        boot.gpu_functions.pop(vf, None)
 
 
-def remove(boot: Boot, address: str, written: str) -> None:
+def remove(boot: BootState, address: str, written: str) -> None:
     """Make the kernel forget a function and all that is below it, until the bus is rescanned."""
-    if text.number(written):
+    if sysfs_parse.number(written):
         below = [each for each, f in boot.functions.items() if f"/{address}/" in f"{f.path}/"]
         for each in reversed(below):
             disable_vfs(boot, each)
             _delete(boot, each)
 
 
-def rescan(boot: Boot, written: str) -> None:
-    if not text.number(written):
+def rescan(boot: BootState, written: str) -> None:
+    if not sysfs_parse.number(written):
         return
-    usual = iommu_groups(boot.board, boot.spec.group)
-    for function in boot.board.functions:
+    usual = iommu_groups(boot.topology, boot.spec.group)
+    for function in boot.topology.functions:
         if (address := function.address) in boot.functions:
             continue
         boot.functions[address] = function
@@ -167,7 +182,7 @@ def rescan(boot: Boot, written: str) -> None:
         probe(boot, address)
 
 
-def _delete(boot: Boot, address: str) -> None:
+def _delete(boot: BootState, address: str) -> None:
     detach(boot, address)
     boot.functions.pop(address, None)
     boot.overrides.pop(address, None)
@@ -175,7 +190,7 @@ def _delete(boot: Boot, address: str) -> None:
     boot.no_autoprobe.discard(address)
 
 
-def _lock(boot: Boot, address: str) -> Function:
+def _lock(boot: BootState, address: str) -> PciFunction:
     """An unbind that waits keeps the device's lock, so whatever needs that lock waits too."""
     boot.wait_while(lambda: address in boot.leaving)
     if address not in boot.functions:
@@ -183,25 +198,25 @@ def _lock(boot: Boot, address: str) -> Function:
     return boot.functions[address]
 
 
-def _matches(boot: Boot, driver: str, function: Function) -> bool:
+def _matches(boot: BootState, driver: str, function: PciFunction) -> bool:
     if override := boot.overrides.get(function.address):
         return override == driver
     return _knows(driver, function)
 
 
-def _knows(driver: str, function: Function) -> bool:
+def _knows(driver: str, function: PciFunction) -> bool:
     if driver == "gim":
         return isinstance(function.model, AmdModel) and not function.physical
     return driver == function.driver
 
 
-def _offer(boot: Boot, driver: str, function: Function) -> None:
+def _offer(boot: BootState, driver: str, function: PciFunction) -> None:
     if function.address not in boot.drivers and _matches(boot, driver, function):
         with suppress(OSError):
             _attach(boot, driver, function)
 
 
-def _attach(boot: Boot, driver: str, function: Function) -> None:
+def _attach(boot: BootState, driver: str, function: PciFunction) -> None:
     address = function.address
     _check_probe(boot, driver, function)
     boot.drivers[address] = driver
@@ -213,7 +228,7 @@ def _attach(boot: Boot, driver: str, function: Function) -> None:
         if driver == "amdgpu":
             amdgpu.probe(boot, address)
         drm.register(boot, address)
-        if not (function.physical or boot.cards[address].model.integrated):
+        if not (function.physical or boot.gpu_functions[address].model.integrated):
             for interface in _MEI.get(driver, ()):
                 boot.mei[lowest_free(boot.mei)] = address, interface
     elif driver == "gim":
@@ -224,7 +239,7 @@ def _attach(boot: Boot, driver: str, function: Function) -> None:
             drm.register(boot, address)
 
 
-def _check_probe(boot: Boot, driver: str, function: Function) -> None:
+def _check_probe(boot: BootState, driver: str, function: PciFunction) -> None:
     address, group = function.address, boot.groups.get(function.address)
     if driver not in HARMLESS_DRIVERS and vfio.group_in_use(boot, group):
         raise os_error(errno.EBUSY)
@@ -241,6 +256,8 @@ def _check_probe(boot: Boot, driver: str, function: Function) -> None:
         raise os_error(errno.EPERM)
 
 
-def _update_card(boot: Boot, address: str, **changes: object) -> None:
-    if address in boot.cards:
-        boot.cards[address] = msgspec.structs.replace(boot.cards[address], **changes)
+def _update_card(boot: BootState, address: str, **changes: object) -> None:
+    if address in boot.gpu_functions:
+        boot.gpu_functions[address] = msgspec.structs.replace(
+            boot.gpu_functions[address], **changes
+        )

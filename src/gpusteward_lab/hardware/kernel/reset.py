@@ -2,15 +2,15 @@
 
 import errno
 
-from gpusteward_lab.hardware.boot import Boot
 from gpusteward_lab.hardware.faults import ENDED_BY_RESET, Fault
-from gpusteward_lab.hardware.kernel import mig, text
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.file_tree import os_error
+from gpusteward_lab.hardware.kernel import mig, sysfs_parse
+from gpusteward_lab.hardware.state import BootState
 
 
-def reset(boot: Boot, address: str) -> None:
+def reset(boot: BootState, address: str) -> None:
     """Raises OSError if the GPU does not come back, as when no method of reset works."""
-    gpu = boot.cards[address]
+    gpu = boot.gpu_functions[address]
     if boot.has(Fault.OFF_BUS, gpu) or boot.has(Fault.RESET_FAILS, gpu):
         raise os_error(errno.ENOTTY)
     boot.resets[address] += 1
@@ -19,16 +19,16 @@ def reset(boot: Boot, address: str) -> None:
         mig.reset(boot, address)
 
 
-def reinitialise(boot: Boot, address: str) -> None:
+def reinitialise(boot: BootState, address: str) -> None:
     """The part that a driver also brings about by letting go of the GPU and starting it anew."""
-    gpu = boot.cards.get(address)
+    gpu = boot.gpu_functions.get(address)
     if gpu and gpu in boot.gpus and not boot.has(Fault.RESET_FAILS, gpu):
         for fault in ENDED_BY_RESET:
             boot.faults[fault] -= {gpu.index}
 
 
-def store(boot: Boot, address: str, written: str) -> None:
+def store(boot: BootState, address: str, written: str) -> None:
     """Take a write to the PCI attribute, which asks nobody whether the GPU is in use."""
-    if text.number(written) != 1:
+    if sysfs_parse.number(written) != 1:
         raise os_error(errno.EINVAL)
     reset(boot, address)

@@ -3,15 +3,15 @@
 import errno
 import re
 
-from gpusteward_lab.hardware.boot import Boot, DeviceNumber, Gpu, Vgpu, lowest_free
-from gpusteward_lab.hardware.kernel import text, vfio
+from gpusteward_lab.hardware.file_tree import os_error
+from gpusteward_lab.hardware.kernel import sysfs_parse, vfio
 from gpusteward_lab.hardware.models import NvidiaModel, VgpuSupport, VgpuType
-from gpusteward_lab.hardware.tree import os_error
+from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu, Vgpu, lowest_free
 
 _UUID = re.compile("([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}).?", re.DOTALL)
 
 
-def support(boot: Boot, address: str) -> VgpuSupport | None:
+def support(boot: BootState, address: str) -> VgpuSupport | None:
     """Return the types of a function on which vGPUs can be made now."""
     if "nvidia_vgpu_vfio" not in boot.modules or boot.drivers.get(address) != "nvidia":
         return None
@@ -22,16 +22,16 @@ def support(boot: Boot, address: str) -> VgpuSupport | None:
     return offered
 
 
-def on_gpu(boot: Boot, gpu: str) -> dict[str, Vgpu]:
+def on_gpu(boot: BootState, gpu: str) -> dict[str, Vgpu]:
     return {name: vgpu for name, vgpu in boot.vgpus.items() if vgpu.gpu == gpu}
 
 
-def room(boot: Boot, parent: str) -> dict[VgpuType, int]:
+def room(boot: BootState, parent: str) -> dict[VgpuType, int]:
     """Return how many more of each type fit. A GPU has one size at a time, and a VF one vGPU."""
     if not (offered := support(boot, parent)):
         return {}
     physical = boot.functions[parent].physical
-    gpu = boot.cards[physical or parent]
+    gpu = boot.gpu_functions[physical or parent]
     made = on_gpu(boot, gpu.address).values()
     most = offered.gib
     if physical:
@@ -50,19 +50,19 @@ def room(boot: Boot, parent: str) -> dict[VgpuType, int]:
     return {kind: min(most, left(kind)) for kind in gpu.model.vgpu_types}
 
 
-def _free_instances(boot: Boot, gpu: Gpu, kind: VgpuType) -> list[int]:
+def _free_instances(boot: BootState, gpu: Gpu, kind: VgpuType) -> list[int]:
     taken = {vgpu.instance for vgpu in on_gpu(boot, gpu.address).values()}
     return [i.id for i in gpu.instances if i.profile.id == kind.profile and i.id not in taken]
 
 
-def gpu_in_use(boot: Boot, address: str) -> bool:
-    minor = boot.cards[address].minor
+def gpu_in_use(boot: BootState, address: str) -> bool:
+    minor = boot.gpu_functions[address].minor
     return (minor is not None and boot.is_open(DeviceNumber(boot.majors.nvidia, minor))) or any(
         vfio.in_use(boot, name) for name in on_gpu(boot, address)
     )
 
 
-def create_mdev(boot: Boot, parent: str, kind: VgpuType, written: str) -> None:
+def create_mdev(boot: BootState, parent: str, kind: VgpuType, written: str) -> None:
     if not (match := _UUID.fullmatch(written.lower())):
         raise os_error(errno.EINVAL)
     if match[1] in boot.vgpus:
@@ -71,13 +71,13 @@ def create_mdev(boot: Boot, parent: str, kind: VgpuType, written: str) -> None:
     boot.groups[match[1]] = lowest_free(boot.groups.values())  # of its own, with no IOMMU behind
 
 
-def remove_mdev(boot: Boot, name: str, written: str) -> None:
-    if text.number(written):
+def remove_mdev(boot: BootState, name: str, written: str) -> None:
+    if sysfs_parse.number(written):
         destroy(boot, name)
 
 
-def set_type(boot: Boot, vf: str, written: str) -> None:
-    wanted = text.number(written)
+def set_type(boot: BootState, vf: str, written: str) -> None:
+    wanted = sysfs_parse.number(written)
     if vfio.in_use(boot, vf):
         raise os_error(errno.EPERM)
     if not wanted:
@@ -88,27 +88,27 @@ def set_type(boot: Boot, vf: str, written: str) -> None:
         raise os_error(errno.EINVAL)
 
 
-def set_unbind_lock(boot: Boot, address: str, written: str) -> None:
+def set_unbind_lock(boot: BootState, address: str, written: str) -> None:
     """The write succeeds either way; only reading back tells whether the GPU was idle."""
-    if text.line(written) not in ("0", "1"):
+    if sysfs_parse.line(written) not in ("0", "1"):
         raise os_error(errno.EINVAL)
-    if text.line(written) == "0":
+    if sysfs_parse.line(written) == "0":
         boot.unbind_locks.discard(address)
     elif not gpu_in_use(boot, address):
         boot.unbind_locks.add(address)
 
 
-def destroy(boot: Boot, name: str) -> None:
+def destroy(boot: BootState, name: str) -> None:
     """Remove a vGPU, once no VM has it."""
     vfio.unregister(boot, name)
     if (vgpu := boot.vgpus.pop(name, None)) and vgpu.parent != name:
         del boot.groups[name]
 
 
-def _create(boot: Boot, name: str, parent: str, kind: VgpuType) -> None:
+def _create(boot: BootState, name: str, parent: str, kind: VgpuType) -> None:
     if not room(boot, parent).get(kind):
         raise os_error(errno.EINVAL)
-    gpu = boot.cards[boot.functions[parent].physical or parent]
+    gpu = boot.gpu_functions[boot.functions[parent].physical or parent]
     instance = min(_free_instances(boot, gpu, kind), default=None)
     boot.vgpus[name] = Vgpu(kind, parent, gpu.address, instance)
     boot.bindings[name] = next(boot.serials)

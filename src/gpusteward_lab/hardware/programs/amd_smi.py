@@ -5,14 +5,14 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpusteward_lab.hardware.boot import Boot, DrmDevice, Gpu
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.files.amd import kfd_memory
 from gpusteward_lab.hardware.kernel import ras
-from gpusteward_lab.hardware.kernel.catalogue import MODULES
-from gpusteward_lab.hardware.load import load
+from gpusteward_lab.hardware.kernel.module_table import MODULES
+from gpusteward_lab.hardware.kernel.telemetry import read_sensors
 from gpusteward_lab.hardware.models import MIB, AmdModel
-from gpusteward_lab.hardware.programs.run import ExitError, Run
+from gpusteward_lab.hardware.programs.invocation import ExitError, Invocation
+from gpusteward_lab.hardware.state import BootState, DrmDevice, Gpu
 
 _NO_VALUE = "N/A"
 _OPTIONS = {
@@ -29,7 +29,7 @@ class _Partition(NamedTuple):
     drm: DrmDevice
 
 
-def amd_smi(run: Run) -> list[str]:
+def amd_smi(run: Invocation) -> list[str]:
     command = run.arguments[0] if run.arguments else ""
     options, operands = run.parse(f"--json {_OPTIONS.get(command, '')}")
     if command not in _OPTIONS or operands != [command] or "--json" not in options:
@@ -44,7 +44,7 @@ def amd_smi(run: Run) -> list[str]:
     return [json.dumps(rows if command == "list" else {"gpu_data": rows}, indent=4)]
 
 
-def _partitions(run: Run) -> Iterator[_Partition]:
+def _partitions(run: Invocation) -> Iterator[_Partition]:
     """It lists the KFD nodes whose render device the caller has."""
     nodes = {path for path, _ in run.machine.tree.walk("/dev")}
     for gpu in run.boot.driven_by("amdgpu"):
@@ -55,7 +55,7 @@ def _partitions(run: Run) -> Iterator[_Partition]:
                 yield _Partition(gpu, gpu.model, number, device)
 
 
-def _listed(boot: Boot, partition: _Partition) -> dict[str, object]:
+def _listed(boot: BootState, partition: _Partition) -> dict[str, object]:
     gpu, model, number, drm = partition
     serial = f"{0 if model.integrated else gpu.unique_id:016x}"
     spelt = f"{serial[:2]}{number:02x}{model.device_id:04x}0000100080{serial[2:]}"
@@ -69,7 +69,7 @@ def _listed(boot: Boot, partition: _Partition) -> dict[str, object]:
     }
 
 
-def _static(boot: Boot, partition: _Partition) -> dict[str, object]:
+def _static(boot: BootState, partition: _Partition) -> dict[str, object]:
     gpu, model, number, _ = partition
     major, rest = divmod(model.gfx_target, 10000)
     minor, step = divmod(rest, 100)
@@ -89,10 +89,10 @@ def _static(boot: Boot, partition: _Partition) -> dict[str, object]:
     }
 
 
-def _metric(boot: Boot, partition: _Partition) -> dict[str, object]:
+def _metric(boot: BootState, partition: _Partition) -> dict[str, object]:
     """Only a GPU's first partition has sensors. The memory's size is KFD's, on an APU too."""
     gpu, model, number, _ = partition
-    now, partitions = load(boot, gpu), sum(device.active for device in gpu.drm)
+    now, partitions = read_sensors(boot, gpu), sum(device.active for device in gpu.drm)
     total, used = kfd_memory(model) // partitions, now.memory_used(model.memory_mib * MIB)
 
     def measured(value: int, unit: str) -> object:

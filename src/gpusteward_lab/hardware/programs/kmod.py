@@ -3,15 +3,15 @@
 import re
 from contextlib import suppress
 
-from gpusteward_lab.hardware.boot import Boot
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.files.modules import source_version, version_of
 from gpusteward_lab.hardware.kernel import modules
-from gpusteward_lab.hardware.kernel.catalogue import MODULES
-from gpusteward_lab.hardware.programs.run import ExitError, Run
+from gpusteward_lab.hardware.kernel.module_table import MODULES
+from gpusteward_lab.hardware.programs.invocation import ExitError, Invocation
+from gpusteward_lab.hardware.state import BootState
 
 
-def modinfo(run: Run) -> list[str]:
+def modinfo(run: Invocation) -> list[str]:
     options, names = run.parse("", "-F|--field")
     if options.get("-F") not in ("version", "srcversion") or len(names) != 1:
         raise ExitError("modinfo: the lab simulates only one module's version or srcversion", 2)
@@ -23,7 +23,7 @@ def modinfo(run: Run) -> list[str]:
     return [source_version(name, version)]
 
 
-def modprobe(run: Run) -> list[str]:
+def modprobe(run: Invocation) -> list[str]:
     switches = "-r|--remove -a|--all -q|--quiet -D|--show-depends -b|--use-blacklist"
     options, names = run.parse(switches)
     if not names:
@@ -47,7 +47,7 @@ def modprobe(run: Run) -> list[str]:
     return []
 
 
-def rmmod(run: Run) -> None:
+def rmmod(run: Invocation) -> None:
     _, names = run.parse("")
     if not names:
         raise ExitError("rmmod: ERROR: missing module name.")
@@ -66,7 +66,7 @@ def rmmod(run: Run) -> None:
         raise ExitError("\n".join(complaints))
 
 
-def load(run: Run, name: str) -> None:
+def load(run: Invocation, name: str) -> None:
     if name not in run.boot.modules:
         run.record()
         try:
@@ -76,12 +76,12 @@ def load(run: Run, name: str) -> None:
             raise ExitError(f"modprobe: ERROR: {reason}") from None
 
 
-def _installed(run: Run, name: str) -> bool:
+def _installed(run: Invocation, name: str) -> bool:
     missing = name == "amdgpu" and run.machine.has(Fault.MODULE_MISSING)
     return name in modules.available(run.boot, run.root) and not missing
 
 
-def _blacklist(run: Run) -> set[str]:
+def _blacklist(run: Invocation) -> set[str]:
     tree, folder, names = run.machine.tree, f"{run.root}/etc/modprobe.d", []
     with suppress(OSError):
         for file in tree.names(folder):
@@ -91,7 +91,7 @@ def _blacklist(run: Run) -> set[str]:
     return {name.replace("-", "_") for name in names}
 
 
-def _unload_with_unused(boot: Boot, name: str) -> None:
+def _unload_with_unused(boot: BootState, name: str) -> None:
     with suppress(OSError):
         modules.unload(boot, name)
         for needed in MODULES[name].needs:

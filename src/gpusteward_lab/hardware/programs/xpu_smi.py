@@ -2,19 +2,19 @@
 
 import json
 
-from gpusteward_lab.hardware.boot import Boot, Gpu, digest
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.load import load
+from gpusteward_lab.hardware.kernel.telemetry import read_sensors
 from gpusteward_lab.hardware.models import MIB
-from gpusteward_lab.hardware.programs.run import ExitError, Run
+from gpusteward_lab.hardware.programs.invocation import ExitError, Invocation
+from gpusteward_lab.hardware.state import BootState, Gpu, digest
 
 
-def xpu_smi(run: Run) -> list[str]:
+def xpu_smi(run: Invocation) -> list[str]:
     options, operands = run.parse("-j|--json", "-d|--device")
     boot, nodes = run.boot, {path for path, _ in run.machine.tree.walk("/dev")}
     gpus = [
         gpu
-        for _, gpu in sorted(boot.cards.items())
+        for _, gpu in sorted(boot.gpu_functions.items())
         if gpu.driver in ("i915", "xe") and not boot.has(Fault.OFF_BUS, gpu)
         if f"/dev/dri/renderD{gpu.drm[0].render}" in nodes
     ]
@@ -34,7 +34,7 @@ def xpu_smi(run: Run) -> list[str]:
     return [json.dumps(answer, indent=4, sort_keys=True)]
 
 
-def _listed(boot: Boot, id: int, gpu: Gpu) -> dict[str, object]:
+def _listed(boot: BootState, id: int, gpu: Gpu) -> dict[str, object]:
     return {
         "device_function_type": "virtual" if boot.functions[gpu.address].physical else "physical",
         "device_id": id,
@@ -55,9 +55,9 @@ def _details(gpu: Gpu) -> dict[str, object]:
     }
 
 
-def _statistics(boot: Boot, gpu: Gpu) -> list[dict[str, object]]:
+def _statistics(boot: BootState, gpu: Gpu) -> list[dict[str, object]]:
     """A metric that the GPU does not have is left out."""
-    now, size = load(boot, gpu), gpu.model.memory_mib * MIB
+    now, size = read_sensors(boot, gpu), gpu.model.memory_mib * MIB
     values: dict[str, float] = {}
     if not (gpu.model.integrated or boot.functions[gpu.address].physical):
         values |= {"POWER": now.watts, "GPU_CORE_TEMPERATURE": now.degrees}

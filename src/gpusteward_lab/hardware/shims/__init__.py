@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpusteward_lab.hardware.abi import LIBRARIES
+from gpusteward_lab.hardware.abi.registry import LIBRARIES
 
 PRELOAD = "libgpusim.so"
 _SOURCES = Path(__file__).parent

@@ -1,0 +1,67 @@
+"""What NVML, CUDA and nvidia-smi share of MIG: who may use an instance, and changing the mode."""
+
+import errno
+from collections.abc import Sequence
+
+from gpusteward_lab.hardware.abi.caller import Caller
+from gpusteward_lab.hardware.abi.syscalls import open_file
+from gpusteward_lab.hardware.faults import Fault
+from gpusteward_lab.hardware.kernel import caps, mig
+from gpusteward_lab.hardware.kernel.mig import MigDevice
+from gpusteward_lab.hardware.machine import Machine
+from gpusteward_lab.hardware.state import DeviceNumber, Gpu, OpenFile, Task
+
+
+def capable(machine: Machine, caller: Caller, *minors: int) -> bool:
+    """Say whether the caller has all these capabilities."""
+    try:
+        return caller.is_admin() or all(
+            caller.open(caps.node_path(minor), read_only=True) == (machine.boot.majors.caps, minor)
+            for minor in minors
+        )
+    except OSError:
+        return False
+
+
+def usable_devices(machine: Machine, caller: Caller, gpus: Sequence[Gpu]) -> list[MigDevice]:
+    return [d for gpu in gpus for d in mig.devices(gpu) if capable(machine, caller, *d.minors)]
+
+
+def named(devices: Sequence[MigDevice], entry: str) -> list[MigDevice]:
+    """Match the start of a UUID, or the older spelling MIG-<GPU's UUID>/<GI>/<CI>."""
+    return [
+        each
+        for each in devices
+        if each.uuid.startswith(entry)
+        or entry == f"MIG-{each.gpu.uuid}/{each.instance.id}/{each.compute.id}"
+    ]
+
+
+def hold(machine: Machine, caller: Caller, device: MigDevice) -> bool:
+    """Keep an instance in use until the caller ends. Return False if it has gone."""
+    with machine.lock:
+        present = mig.devices(machine.boot.gpu_functions[device.gpu.address])
+        if all(each.compute != device.compute for each in present):
+            return False
+        for minor in device.minors:
+            number = DeviceNumber(machine.boot.majors.caps, minor)
+            open_file(machine, OpenFile(caller.task, caps.node_path(minor), number, caller.alive))
+        return True
+
+
+def set_mode(machine: Machine, address: str, task: Task | None, *, on: bool, admin: bool) -> int:
+    """Ask for a mode. Return 0, or as an errno why it stays pending. Raises OSError if refused."""
+    boot = machine.boot
+    mig.request_mode(boot, machine.inforom, address, on=on)
+    gpu = boot.gpu_functions[address]
+    if gpu.mig == on:
+        return 0
+    needs_reset = bool((offered := mig.support(gpu)) and offered.needs_reset)
+    if mig.has_clients(boot, address, but=[task] if needs_reset else [task, boot.nvidia_daemon]):
+        return errno.EBUSY
+    if needs_reset and not admin:
+        return errno.EPERM
+    if machine.has(Fault.MIG_RESET_IGNORED, gpu):
+        return errno.ERESTART
+    mig.reset(boot, address)
+    return 0

@@ -1,0 +1,27 @@
+"""The drivers and vendor libraries, at the level of registers and memory."""
+
+from gpusteward_lab.hardware.abi.cuda import Cuda
+from gpusteward_lab.hardware.abi.hip import CodeObjectManager, Hip
+from gpusteward_lab.hardware.abi.level_zero import IntelGpuDriver, LevelZero
+from gpusteward_lab.hardware.abi.library import Library
+from gpusteward_lab.hardware.abi.nvml_mig import NvmlWithMig
+
+
+class PtxJitCompiler(Library):
+    """Has no functions of its own: libcuda only needs to be able to load it."""
+
+    soname = "libnvidia-ptxjitcompiler.so.1"
+
+
+LIBRARIES: dict[str, type[Library]] = {
+    kind.soname: kind
+    for kind in (
+        NvmlWithMig,
+        Cuda,
+        PtxJitCompiler,
+        Hip,
+        CodeObjectManager,
+        LevelZero,
+        IntelGpuDriver,
+    )
+}

@@ -1,0 +1,24 @@
+"""Reads what was written to an attribute."""
+
+import errno
+import re
+
+from gpusteward_lab.hardware.file_tree import os_error
+
+
+def line(text: str) -> str:
+    return text.removesuffix("\n")
+
+
+def number(text: str) -> int:
+    """Parse as kstrtoul does when it is given no base."""
+    for pattern, base in (("0[xX][0-9a-fA-F]+", 16), ("0[0-7]*", 8), ("[1-9][0-9]*", 10)):
+        if re.fullmatch(rf"\+?{pattern}\n?", text):
+            return int(text, base)
+    raise os_error(errno.EINVAL)
+
+
+def boolean(text: str) -> bool:
+    if not (match := re.match("([yt1]|on)|[nf0]|of", text, re.IGNORECASE)):
+        raise os_error(errno.EINVAL)
+    return bool(match[1])

@@ -1,0 +1,38 @@
+"""NVIDIA's device nodes, which programs make. The kernel neither makes nor removes them."""
+
+from gpusteward_lab.hardware.file_tree import CharDevice, Link
+from gpusteward_lab.hardware.kernel import caps, dev, mig
+from gpusteward_lab.hardware.state import MODESET_MINOR, NVIDIACTL_MINOR, BootState
+
+UVM = ("nvidia-uvm", "nvidia-uvm-tools")
+
+
+def proper(boot: BootState, name: str) -> CharDevice:
+    """Return what a node should be, given its name below /dev."""
+    if name.startswith(caps.NODE_PREFIX):
+        number = int(name.removeprefix(caps.NODE_PREFIX))
+        return CharDevice(boot.majors.caps, number, caps.permissions(number))
+    if name in UVM:
+        return CharDevice(boot.majors.uvm, UVM.index(name))
+    minor = {"nvidiactl": NVIDIACTL_MINOR, "nvidia-modeset": MODESET_MINOR}.get(name)
+    return CharDevice(boot.majors.nvidia, minor or int(name.removeprefix("nvidia")))
+
+
+def make(boot: BootState, root: str, *names: str, linked: bool = False) -> None:
+    for name in names:
+        node = proper(boot, name)
+        dev.ensure(boot, f"{root}/dev/{name}", node)
+        if linked:
+            dev.ensure(boot, f"{root}/dev/char/{node.major}:{node.minor}", Link(f"../{name}"))
+
+
+def make_for_nvml(boot: BootState, root: str) -> None:
+    """Make what NVML does when it runs with privilege and lists the MIG devices.
+
+    A GPU instance with no compute instance is no device, so its node is not made.
+    """
+    names = ["nvidiactl", *(f"nvidia{gpu.minor}" for gpu in boot.driven_by("nvidia"))]
+    devices = [device for gpu in boot.driven_by("nvidia") for device in mig.devices(gpu)]
+    minors = (caps.CONFIG, caps.MONITOR, *(minor for device in devices for minor in device.minors))
+    names += [f"{caps.NODE_PREFIX}{minor}" for minor in minors]
+    make(boot, root, *names)
