@@ -1,7 +1,7 @@
 """What all kinds share: the base model, metadata and conditions."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,9 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 
 MAX_MESSAGE = 1024
+
+CEL_RULES = "x-kubernetes-validations"
+CEL_PREDICATES: dict[str, Callable[[Any], bool]] = {}  # by CEL expression; `rule` fills it
 
 
 class Model(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -31,8 +34,15 @@ def keyed_by(key: str) -> msgspec.Meta:
     return schema(**{"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]})
 
 
-def rule(expression: str, message: str) -> msgspec.Meta:
-    return schema(**{"x-kubernetes-validations": [{"rule": expression, "message": message}]})
+def rule(cel: str, message: str, predicate: Callable[[Any], bool] | None = None) -> msgspec.Meta:
+    """Declare a CEL rule, which the API server enforces.
+
+    `predicate` is the same rule in Python, on the value as JSON has it. With a predicate, the
+    commands also enforce the rule on the files that they are given.
+    """
+    if predicate:
+        CEL_PREDICATES[cel] = predicate
+    return schema(**{CEL_RULES: [{"rule": cel, "message": message}]})
 
 
 Time = Annotated[str, schema(format="date-time")]

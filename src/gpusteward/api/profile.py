@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import field
 
 from gpusteward.api import names
-from gpusteward.api.layout import Allocation, SriovReport, Strategy
+from gpusteward.api.layout import DRA, Allocation, SriovReport, Strategy
 from gpusteward.api.meta import Conditions, Metadata, Model, doc, rule, schema
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
@@ -106,65 +106,89 @@ class Rule(Model, frozen=True):
     ] = None
 
 
-_FOR_CONTAINERS = (
-    "has(self.mig) || has(self.partition) || has(self.replicas) || has(self.resourceName)"
-)
+_CONTAINER_FIELDS = ("mig", "partition", "replicas", "resourceName")
+_FOR_CONTAINERS = " || ".join(f"has(self.{name})" for name in _CONTAINER_FIELDS)
 _ON_DEMAND = "has(self.mig) && has(self.mig.onDemand) && self.mig.onDemand"
+
+_CheckedRule = Annotated[
+    Rule,
+    rule(
+        "!(has(self.exclude) && self.exclude && (has(self.mode) || has(self.vgpu)))",
+        "exclude cannot be combined with mode or vgpu",
+        lambda self: not (self.get("exclude") and self.keys() & {"mode", "vgpu"}),
+    ),
+    rule(
+        "!has(self.vgpu) || !has(self.mode) || self.mode == 'vm-vgpu'",
+        "vgpu needs mode vm-vgpu",
+        lambda self: "vgpu" not in self or self.get("mode", VGPU) == VGPU,
+    ),
+    rule(
+        f"!(has(self.exclude) && self.exclude && ({_FOR_CONTAINERS} || has(self.sriov)))",
+        "exclude cannot be combined with a layout or with sharing",
+        lambda self: not (self.get("exclude") and self.keys() & {*_CONTAINER_FIELDS, "sriov"}),
+    ),
+    rule(
+        f"!has(self.mode) || self.mode == 'container' || !({_FOR_CONTAINERS})",
+        "mig, partition, replicas and resourceName need mode container",
+        lambda self: (
+            self.get("mode", CONTAINER) == CONTAINER or not self.keys() & _CONTAINER_FIELDS
+        ),
+    ),
+    rule(
+        "[has(self.mig), has(self.partition), has(self.sriov)].filter(x, x).size() < 2",
+        "mig, partition and sriov are for different vendors: give each its own rule",
+        lambda self: len(self.keys() & {"mig", "partition", "sriov"}) < 2,
+    ),
+    rule(
+        "!has(self.mig) || !has(self.mig.devices) || size(self.mig.devices) == 0"
+        " || !has(self.mig.enabled) || self.mig.enabled",
+        "mig.devices needs mig.enabled",
+        lambda self: not self.get("mig", {}).get("devices") or self["mig"].get("enabled", True),
+    ),
+    rule(
+        "has(self.replicas) && self.replicas > 1 || !(has(self.sharing)"
+        " || has(self.failRequestsGreaterThanOne)"
+        " || has(self.distinctReplicas) && self.distinctReplicas)",
+        "sharing, failRequestsGreaterThanOne and distinctReplicas need replicas > 1",
+        lambda self: (
+            self.get("replicas", 1) > 1
+            or not (
+                self.keys() & {"sharing", "failRequestsGreaterThanOne"}
+                or self.get("distinctReplicas")
+            )
+        ),
+    ),
+    rule(
+        f"!({_ON_DEMAND}) || (!has(self.mig.enabled) || self.mig.enabled)"
+        " && (!has(self.mig.devices) || size(self.mig.devices) == 0)"
+        " && (!has(self.allocation) || self.allocation == 'dra')",
+        "mig.onDemand needs mig.enabled and allocation dra, and takes no mig.devices",
+        lambda self: (
+            not (mig := self.get("mig", {})).get("onDemand")
+            or (
+                mig.get("enabled", True)
+                and not mig.get("devices")
+                and self.get("allocation", DRA) == DRA
+            )
+        ),
+    ),
+    rule(
+        f"!(has(self.allocation) && self.allocation == 'dra' || {_ON_DEMAND})"
+        " || !(has(self.replicas) && self.replicas > 1 || has(self.resourceName))",
+        "replicas and resourceName need the device plugin; with dra, share a claim",
+        lambda self: (
+            not (self.get("allocation") == DRA or self.get("mig", {}).get("onDemand"))
+            or (self.get("replicas", 1) == 1 and "resourceName" not in self)
+        ),
+    ),
+]
 
 
 class ProfileSpec(Model, frozen=True):
     """The rules."""
 
     gpus: Annotated[
-        tuple[
-            Annotated[
-                Rule,
-                rule(
-                    "!(has(self.exclude) && self.exclude && (has(self.mode) || has(self.vgpu)))",
-                    "exclude cannot be combined with mode or vgpu",
-                ),
-                rule(
-                    "!has(self.vgpu) || !has(self.mode) || self.mode == 'vm-vgpu'",
-                    "vgpu needs mode vm-vgpu",
-                ),
-                rule(
-                    "!(has(self.exclude) && self.exclude"
-                    f" && ({_FOR_CONTAINERS} || has(self.sriov)))",
-                    "exclude cannot be combined with a layout or with sharing",
-                ),
-                rule(
-                    f"!has(self.mode) || self.mode == 'container' || !({_FOR_CONTAINERS})",
-                    "mig, partition, replicas and resourceName need mode container",
-                ),
-                rule(
-                    "[has(self.mig), has(self.partition), has(self.sriov)].filter(x, x).size() < 2",
-                    "mig, partition and sriov are for different vendors: give each its own rule",
-                ),
-                rule(
-                    "!has(self.mig) || !has(self.mig.devices) || size(self.mig.devices) == 0"
-                    " || !has(self.mig.enabled) || self.mig.enabled",
-                    "mig.devices needs mig.enabled",
-                ),
-                rule(
-                    "has(self.replicas) && self.replicas > 1 || !(has(self.sharing)"
-                    " || has(self.failRequestsGreaterThanOne)"
-                    " || has(self.distinctReplicas) && self.distinctReplicas)",
-                    "sharing, failRequestsGreaterThanOne and distinctReplicas need replicas > 1",
-                ),
-                rule(
-                    f"!({_ON_DEMAND}) || (!has(self.mig.enabled) || self.mig.enabled)"
-                    " && (!has(self.mig.devices) || size(self.mig.devices) == 0)"
-                    " && (!has(self.allocation) || self.allocation == 'dra')",
-                    "mig.onDemand needs mig.enabled and allocation dra, and takes no mig.devices",
-                ),
-                rule(
-                    f"!(has(self.allocation) && self.allocation == 'dra' || {_ON_DEMAND})"
-                    " || !(has(self.replicas) && self.replicas > 1 || has(self.resourceName))",
-                    "replicas and resourceName need the device plugin; with dra, share a claim",
-                ),
-            ],
-            ...,
-        ],
+        tuple[_CheckedRule, ...],
         doc("The first rule that selects a GPU wins. A GPU that none selects follows its node."),
         schema(maxItems=64),
     ] = ()

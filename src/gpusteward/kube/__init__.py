@@ -1,1 +1,1 @@
-"""A small Kubernetes runtime: requests, informers, a keyed queue and a Lease."""
+"""A small Kubernetes client: requests, informers, a keyed queue and a Lease."""

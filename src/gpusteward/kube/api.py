@@ -25,8 +25,8 @@ MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
 _APPLY = "application/apply-patch+yaml"
 
-_PAGE = 250
-_THROTTLED_TRIES = 5
+_PAGE_SIZE = 250
+_MAX_THROTTLED_ATTEMPTS = 5
 
 
 class ApiError(Exception):
@@ -63,29 +63,37 @@ class _ListMetadata(Model, frozen=True):
 
 
 class Page(Model, frozen=True):
+    """One page of a list, with its items undecoded."""
+
     metadata: _ListMetadata
     items: tuple[msgspec.Raw, ...] = ()
 
 
 class WatchEvent(Model, frozen=True):
+    """One event of a watch, with its object undecoded."""
+
     type: str
     object: msgspec.Raw
 
 
 class Api:
+    """A client of one API server. Every request that fails raises ApiError.
+
+    A controller sets `may_write` so that it writes only while it leads, and `on_response` to
+    count requests by method and status. The status is 0 if no response came.
+    """
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.may_write: Callable[[], bool] = lambda: True
-        self.on_response: Callable[[str, int], None] = lambda method, code: None  # 0: none came
+        self.on_response: Callable[[str, int], None] = lambda method, code: None
 
     @classmethod
-    def connect(cls, target: ConnectionFlags | Path | None = None) -> Self:
-        """Take kubectl's flags, or just a kubeconfig. Raises ApiError. No request is made yet."""
+    def connect(cls, flags: ConnectionFlags | Path | None = None) -> Self:
+        """Make a client from kubectl's flags, or from a kubeconfig. No request is made yet."""
         try:
             return cls(
-                Transport(
-                    target if isinstance(target, ConnectionFlags) else ConnectionFlags(target)
-                )
+                Transport(flags if isinstance(flags, ConnectionFlags) else ConnectionFlags(flags))
             )
         except AccessError as error:
             raise ApiError(0, str(error)) from error
@@ -100,6 +108,7 @@ class Api:
         return await self.send("GET", path, params=params)
 
     async def apply(self, path: str, body: Any, manager: str = FIELD_MANAGER) -> bytes:
+        """Apply an object on the server side, taking over any fields that conflict."""
         return await self.send(
             "PATCH", path, body, _APPLY, {"force": "true", "fieldManager": manager}
         )
@@ -115,17 +124,17 @@ class Api:
         retry_throttled: bool = True,
         accept: str = JSON,
     ) -> bytes:
-        """Make one request. If `retry_throttled`, try again while the server asks us to slow down."""
+        """Make a request and return the body. With `retry_throttled`, a 429 is retried."""
         query = dict(params or {})
         if method in ("POST", "PUT", "PATCH"):
             query.setdefault("fieldManager", FIELD_MANAGER)
         content = None if body is None else msgspec.json.encode(body)
         headers = {"Content-Type": content_type, "Accept": accept}
-        tries = 0
+        attempts = 0
         while True:
             if method != "GET" and not self.may_write():
                 raise ApiError(0, "the leader lease has run out")
-            with self._translating(method):
+            with self._as_api_error(method):
                 request = self.transport.request(
                     method, path, headers, params=query, content=content
                 )
@@ -134,17 +143,18 @@ class Api:
             self.on_response(method, response.status_code)
             if response.is_success:
                 return response.content
-            error = _refusal(response)
-            tries += 1
+            error = _api_error(response)
+            attempts += 1
             throttled = error.code == HTTPStatus.TOO_MANY_REQUESTS
-            if not (throttled and retry_throttled) or tries == _THROTTLED_TRIES:
+            if not (throttled and retry_throttled) or attempts == _MAX_THROTTLED_ATTEMPTS:
                 raise error
             await asyncio.sleep(error.retry_after)
 
     async def pages(
         self, path: str, params: Mapping[str, str] | None = None
     ) -> AsyncIterator[Page]:
-        query = {**(params or {}), "limit": str(_PAGE)}
+        """List a collection, page by page."""
+        query = {**(params or {}), "limit": str(_PAGE_SIZE)}
         while True:
             page = msgspec.json.decode(await self.get(path, query), type=Page)
             yield page
@@ -156,21 +166,22 @@ class Api:
     async def watch(
         self, path: str, params: Mapping[str, str], idle_timeout: float
     ) -> AsyncIterator[AsyncIterator[WatchEvent]]:
-        """Stream events. A connection that says nothing for `idle_timeout` seconds is given up."""
+        """Stream events. A connection that is silent for `idle_timeout` seconds fails."""
         query = {**params, "watch": "true", "allowWatchBookmarks": "true"}
         timeout = httpx2.Timeout(5, read=idle_timeout)
-        with self._translating("WATCH"):
+        with self._as_api_error("WATCH"):
             async with self.transport.request(
                 "GET", path, {}, params=query, timeout=timeout
             ) as response:
                 self.on_response("WATCH", response.status_code)
                 if not response.is_success:
                     await response.aread()
-                    raise _refusal(response)
-                yield _events(response)
+                    raise _api_error(response)
+                yield _watch_events(response)
 
     @contextlib.contextmanager
-    def _translating(self, method: str) -> Iterator[None]:
+    def _as_api_error(self, method: str) -> Iterator[None]:
+        """Turn a failure to authenticate or to connect into an ApiError."""
         try:
             yield
         except AccessError as error:
@@ -182,7 +193,7 @@ class Api:
             raise ApiError(0, f"no answer from {self.transport.server}: {cause}") from error
 
 
-async def _events(response: httpx2.Response) -> AsyncIterator[WatchEvent]:
+async def _watch_events(response: httpx2.Response) -> AsyncIterator[WatchEvent]:
     # Not aiter_lines: it also splits at Unicode line separators, which JSON strings may hold.
     pending = b""
     async for chunk in response.aiter_bytes():
@@ -195,17 +206,18 @@ async def _events(response: httpx2.Response) -> AsyncIterator[WatchEvent]:
             yield event
 
 
-def _refusal(response: httpx2.Response) -> ApiError:
+def _api_error(response: httpx2.Response) -> ApiError:
+    """Return the error that a failed response reports."""
     try:
         status = msgspec.json.decode(response.content, type=_Status)
         # Only the causes name the PodDisruptionBudget that refuses an eviction.
-        more = (
-            each.message for each in status.details.causes if each.message not in status.message
+        causes = (
+            cause.message for cause in status.details.causes if cause.message not in status.message
         )
-        message = " ".join([status.message, *more])
+        message = " ".join([status.message, *causes])
     except msgspec.DecodeError:
         message = response.text[:200]
-    wait = response.headers.get("Retry-After", "")
+    header = response.headers.get("Retry-After", "")
     throttled = response.status_code == HTTPStatus.TOO_MANY_REQUESTS
-    retry_after = min(int(wait), 60) if wait.isdecimal() else int(throttled)
+    retry_after = min(int(header), 60) if header.isdecimal() else int(throttled)
     return ApiError(response.status_code, message or response.reason_phrase, retry_after)

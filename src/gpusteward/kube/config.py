@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
 class AccessError(Exception):
@@ -27,7 +27,7 @@ class AccessError(Exception):
 
 
 class _Section(msgspec.Struct, frozen=True, rename="kebab", omit_defaults=True):
-    pass
+    """A part of a kubeconfig whose keys are in kebab case."""
 
 
 class _Extension(_Section, frozen=True):
@@ -36,6 +36,8 @@ class _Extension(_Section, frozen=True):
 
 
 class Cluster(_Section, frozen=True):
+    """A kubeconfig's cluster: where the API server is, and how to trust it."""
+
     server: str = ""
     tls_server_name: str = ""
     insecure_skip_tls_verify: bool = False
@@ -46,27 +48,31 @@ class Cluster(_Section, frozen=True):
     extensions: tuple[_Extension, ...] = ()
 
 
-class _Variable(Model, frozen=True):
+class _EnvVar(Model, frozen=True):
     name: str
     value: str = ""
 
 
 class Exec(Model, frozen=True):
+    """A credential plugin."""
+
     command: str = ""
     api_version: str = ""
     args: tuple[str, ...] = ()
-    env: tuple[_Variable, ...] = ()
+    env: tuple[_EnvVar, ...] = ()
     install_hint: str = ""
     provide_cluster_info: bool = False
     interactive_mode: Literal["Never", "IfAvailable", "Always", ""] = ""
 
 
-class _Provider(_Section, frozen=True):
+class _AuthProvider(_Section, frozen=True):
     name: str = ""
     config: dict[str, Any] = {}
 
 
 class User(_Section, frozen=True):
+    """A kubeconfig's user: the credentials, and whom to impersonate."""
+
     token: str = ""
     token_file: str = msgspec.field(default="", name="tokenFile")
     client_certificate: str = ""
@@ -76,7 +82,7 @@ class User(_Section, frozen=True):
     username: str = ""
     password: str = ""
     exec: Exec | None = None
-    auth_provider: _Provider | None = None
+    auth_provider: _AuthProvider | None = None
     as_user: str = msgspec.field(default="", name="as")
     as_uid: str = ""
     as_groups: tuple[str, ...] = ()
@@ -88,7 +94,7 @@ class _Context(_Section, frozen=True):
     user: str = ""
 
 
-class _Entry(_Section, frozen=True):
+class _NamedEntry(_Section, frozen=True):
     name: str = ""
     cluster: Cluster = Cluster()
     user: User = User()
@@ -97,13 +103,15 @@ class _Entry(_Section, frozen=True):
 
 class _File(_Section, frozen=True):
     current_context: str = ""
-    clusters: tuple[_Entry, ...] = ()
-    users: tuple[_Entry, ...] = ()
-    contexts: tuple[_Entry, ...] = ()
+    clusters: tuple[_NamedEntry, ...] = ()
+    users: tuple[_NamedEntry, ...] = ()
+    contexts: tuple[_NamedEntry, ...] = ()
 
 
 @dataclass
 class Kubeconfig:
+    """The merged kubeconfig files."""
+
     current_context: str = ""
     clusters: dict[str, Cluster] = field(default_factory=dict)
     users: dict[str, User] = field(default_factory=dict)
@@ -125,37 +133,40 @@ class ConnectionFlags:
 
 
 def load(explicit: Path | None) -> Kubeconfig:
-    """Merge the files. The first to give a name, or a current context, wins."""
+    """Merge the kubeconfig files. The first file to give a name, or a current context, wins."""
     merged = Kubeconfig()
-    for path in _paths(explicit):
+    for path in _kubeconfig_paths(explicit):
         if explicit or os.path.exists(path):
             file = _read(path)
             merged.current_context = merged.current_context or file.current_context
-            merged.clusters = {each.name: each.cluster for each in file.clusters} | merged.clusters
-            merged.users = {each.name: each.user for each in file.users} | merged.users
-            merged.contexts = {each.name: each.context for each in file.contexts} | merged.contexts
+            merged.clusters = {item.name: item.cluster for item in file.clusters} | merged.clusters
+            merged.users = {item.name: item.user for item in file.users} | merged.users
+            merged.contexts = {item.name: item.context for item in file.contexts} | merged.contexts
     return merged
 
 
-def resolve(target: ConnectionFlags) -> tuple[Cluster, User]:
-    """Raises AccessError."""
-    config = load(target.kubeconfig)
-    name = target.context or config.current_context
-    context = _named("context", name, config.contexts) if name else _Context()
+def resolve(flags: ConnectionFlags) -> tuple[Cluster, User]:
+    """Return the cluster and the user: from the flags, the kubeconfig, or else the pod's account.
+
+    Raises AccessError.
+    """
+    config = load(flags.kubeconfig)
+    name = flags.context or config.current_context
+    context = _lookup("context", name, config.contexts) if name else _Context()
     cluster, user = Cluster(), config.users.get(context.user, User())
-    if name := target.cluster_name or context.cluster:
-        cluster = _named("cluster", name, config.clusters)
-    if target.user_name:
-        user = _named("user", target.user_name, config.users)
-    if not (cluster.server or target.cluster.server):
-        if target.kubeconfig or not (inside := _in_pod()):
-            raise AccessError(_why_no_server(target, config, name))
-        cluster, user = inside
-    return _with_cluster_flags(cluster, target.cluster), _with_user_flags(user, target.user)
+    if name := flags.cluster_name or context.cluster:
+        cluster = _lookup("cluster", name, config.clusters)
+    if flags.user_name:
+        user = _lookup("user", flags.user_name, config.users)
+    if not (cluster.server or flags.cluster.server):
+        if flags.kubeconfig or not (in_cluster := _in_cluster()):
+            raise AccessError(_why_no_server(flags, config, name))
+        cluster, user = in_cluster
+    return _with_cluster_flags(cluster, flags.cluster), _with_user_flags(user, flags.user)
 
 
-def material(what: str, path: str, data: str) -> bytes:
-    """Return a certificate or a key, which may be given in place or as a file."""
+def read_file_or_data(what: str, path: str, data: str) -> bytes:
+    """Return a certificate, key or token that is given as base64 `data` or else as a file."""
     try:
         return base64.b64decode(data) if data or not path else Path(path).read_bytes()
     except OSError as error:
@@ -164,16 +175,17 @@ def material(what: str, path: str, data: str) -> bytes:
         raise AccessError(f"the kubeconfig's {what}-data is not base64: {error}") from error
 
 
-def authority_of(cluster: Cluster) -> bytes:
-    return material(
+def read_authority(cluster: Cluster) -> bytes:
+    """Return the cluster's certificate authority. Empty if it names none."""
+    return read_file_or_data(
         "certificate-authority", cluster.certificate_authority, cluster.certificate_authority_data
     )
 
 
-def _paths(explicit: Path | None) -> list[Path]:
-    listed = [each for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
+def _kubeconfig_paths(explicit: Path | None) -> list[Path]:
+    listed = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
     paths = [explicit] if explicit else listed or ["~/.kube/config"]
-    return [Path(os.path.expanduser(each)) for each in paths]
+    return [Path(os.path.expanduser(path)) for path in paths]
 
 
 def _read(path: Path) -> _File:
@@ -183,41 +195,49 @@ def _read(path: Path) -> _File:
             document = json.loads(content)  # first, since YAML allows no tabs
         except ValueError:
             document = next(filter(None, yaml.load_all(content, _LOADER)), {})
-        return msgspec.convert(_tidied(document, path.absolute().parent), _File)
+        return msgspec.convert(_normalized(document, path.absolute().parent), _File)
     except OSError as error:
-        why = error.strerror
+        cause = error.strerror
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may be a secret
-        why = f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
+        cause = f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
     except (yaml.YAMLError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        why = str(error).partition("\n")[0]
-    raise AccessError(f"cannot use the kubeconfig {path}: {why}; mend it, or give --kubeconfig")
+        cause = str(error).partition("\n")[0]
+    raise AccessError(f"cannot use the kubeconfig {path}: {cause}; mend it, or give --kubeconfig")
 
 
-def _tidied(value: Any, folder: Path, key: object = None) -> Any:
+def _normalized(value: Any, folder: Path, key: object = None) -> Any:
     """Leave out nulls, and make paths start from the folder of the file that has them."""
     if key == "extension":
         return value
     if isinstance(value, dict):
-        return {k: _tidied(v, folder, k) for k, v in value.items() if v is not None}
+        return {
+            name: _normalized(item, folder, name)
+            for name, item in value.items()
+            if item is not None
+        }
     if isinstance(value, list):
-        return [_tidied(each, folder) for each in value]
-    if isinstance(value, str) and value and (key in _PATHS or (key == "command" and "/" in value)):
+        return [_normalized(item, folder) for item in value]
+    if (
+        isinstance(value, str)
+        and value
+        and (key in _PATH_KEYS or (key == "command" and "/" in value))
+    ):
         return str(folder / value)
     return value
 
 
-def _named(kind: str, name: str, entries: Mapping[str, T]) -> T:
+def _lookup(kind: str, name: str, entries: Mapping[str, T]) -> T:
     if name in entries:
         return entries[name]
     close = difflib.get_close_matches(name, entries, 1)
-    some = ", ".join(sorted(entries)[:10]) + ", ..." * (len(entries) > 10)
-    hint = f"did you mean {close[0]}?" if close else f"give --{kind} one of: {some}"
+    names = ", ".join(sorted(entries)[:10]) + ", ..." * (len(entries) > 10)
+    hint = f"did you mean {close[0]}?" if close else f"give --{kind} one of: {names}"
     raise AccessError(
         f"the kubeconfig has no {kind} {name}; {hint if entries else 'check $KUBECONFIG'}"
     )
 
 
-def _why_no_server(target: ConnectionFlags, config: Kubeconfig, cluster: str) -> str:
+def _why_no_server(flags: ConnectionFlags, config: Kubeconfig, cluster: str) -> str:
     if cluster:
         return f"the kubeconfig's cluster {cluster} has no server; add one, or give --server"
     if config.contexts:
@@ -225,12 +245,13 @@ def _why_no_server(target: ConnectionFlags, config: Kubeconfig, cluster: str) ->
             "the kubeconfig selects no cluster; give --context, or run "
             f"`kubectl config use-context NAME`, with one of: {', '.join(sorted(config.contexts))}"
         )
-    places = " or ".join(map(str, _paths(target.kubeconfig)))
+    places = " or ".join(map(str, _kubeconfig_paths(flags.kubeconfig)))
     return f"found no kubeconfig with a context at {places}; set KUBECONFIG, or give --kubeconfig"
 
 
-def _in_pod() -> tuple[Cluster, User] | None:
-    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{each}") for each in ("HOST", "PORT"))
+def _in_cluster() -> tuple[Cluster, User] | None:
+    """Return the cluster and the service account of the pod that this runs in, if any."""
+    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
     if not (host and port and os.path.exists(token := _SERVICE_ACCOUNT / "token")):
         return None
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
@@ -248,7 +269,7 @@ def _with_cluster_flags(cluster: Cluster, flags: Cluster) -> Cluster:
             certificate_authority="",
             certificate_authority_data="",
         )
-    return replace(cluster, **_given(flags))
+    return replace(cluster, **_nonempty_fields(flags))
 
 
 def _with_user_flags(user: User, flags: User) -> User:
@@ -258,8 +279,8 @@ def _with_user_flags(user: User, flags: User) -> User:
         user = replace(user, client_certificate_data="")
     if flags.client_key:
         user = replace(user, client_key_data="")
-    return replace(user, **_given(flags))
+    return replace(user, **_nonempty_fields(flags))
 
 
-def _given(flags: _Section) -> dict[str, Any]:
+def _nonempty_fields(flags: _Section) -> dict[str, Any]:
     return {name: value for name, value in msgspec.structs.asdict(flags).items() if value}

@@ -1,4 +1,4 @@
-"""A user's present token or certificate: from the kubeconfig, a file or a credential plugin."""
+"""Gets a user's token or certificate from the kubeconfig, a file or a credential plugin."""
 
 import asyncio
 import base64
@@ -14,66 +14,77 @@ from typing import Any
 import msgspec
 
 from gpusteward.api.meta import Model
-from gpusteward.kube.config import AccessError, Cluster, Exec, User, authority_of, material
+from gpusteward.kube.config import (
+    AccessError,
+    Cluster,
+    Exec,
+    User,
+    read_authority,
+    read_file_or_data,
+)
 
 _GROUP = "client.authentication.k8s.io"
 _V1, _V1BETA1 = f"{_GROUP}/v1", f"{_GROUP}/v1beta1"
-_REREAD = 60  # the kubelet renews a pod's token long before it runs out
+_TOKEN_FILE_REREAD_INTERVAL = 60  # the kubelet renews a pod's token long before it runs out
 
 
 @dataclass(frozen=True, repr=False)
 class Credential:
+    """What authenticates a request: an Authorization header, a client certificate, or both."""
+
     authorization: str = ""
     pem: bytes = b""  # a client certificate, and its key
     expires: float = field(default=math.inf, compare=False)
 
 
-class _Status(Model, frozen=True):
+class _ExecStatus(Model, frozen=True):
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
     expiration_timestamp: datetime | None = None
 
 
-class _Answer(Model, frozen=True):
+class _ExecCredential(Model, frozen=True):
     api_version: str = ""
-    status: _Status | None = None
+    status: _ExecStatus | None = None
 
 
 class Credentials:
+    """Caches one user's credential, and renews it."""
+
     def __init__(self, cluster: Cluster, user: User, *, unattended: bool = False) -> None:
         self._cluster = cluster
         self._user = user
         self._unattended = unattended
-        self._present: Credential | None = None
+        self._current: Credential | None = None
         self._renewal = asyncio.Lock()  # a plugin may ask for a password, so one runs at a time
 
     async def get(self, rejected: Credential | None = None) -> Credential:
-        """Renew what has expired, or what the server has rejected. Raises AccessError."""
+        """Return the credential, renewed if it has expired or is `rejected`. Raises AccessError."""
         async with self._renewal:
-            present = self._present
-            if present is None or present is rejected or present.expires <= time.time():
-                present = _stored(self._user)
-                if self._user.exec and present == Credential():
-                    present = await self._run(self._user.exec)
-                self._present = present
-            return present
+            current = self._current
+            if current is None or current is rejected or current.expires <= time.time():
+                current = _static_credential(self._user)
+                if self._user.exec and current == Credential():
+                    current = await self._run_plugin(self._user.exec)
+                self._current = current
+            return current
 
-    async def _run(self, plugin: Exec) -> Credential:
-        who = f"the kubeconfig's credential plugin {plugin.command}"
+    async def _run_plugin(self, plugin: Exec) -> Credential:
+        subject = f"the kubeconfig's credential plugin {plugin.command}"
         if plugin.api_version not in (_V1, _V1BETA1):
             raise AccessError(
-                f"{who} has the apiVersion {plugin.api_version!r}; make it {_V1} or {_V1BETA1}"
+                f"{subject} has the apiVersion {plugin.api_version!r}; make it {_V1} or {_V1BETA1}"
             )
         at_terminal = os.isatty(0) and not self._unattended
         if plugin.interactive_mode == "Always" and not at_terminal:
-            raise AccessError(f"{who} needs a terminal on standard input; run this from one")
+            raise AccessError(f"{subject} needs a terminal on standard input; run this from one")
         interactive = at_terminal and plugin.interactive_mode != "Never"
         spec: dict[str, Any] = {"interactive": interactive}
         if plugin.provide_cluster_info:
             spec["cluster"] = _cluster_info(self._cluster)
         info = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
-        env = os.environ | {each.name: each.value for each in plugin.env}
+        env = os.environ | {variable.name: variable.value for variable in plugin.env}
         try:
             process = await asyncio.create_subprocess_exec(
                 plugin.command,
@@ -85,11 +96,11 @@ class Credentials:
             )
         except FileNotFoundError as error:
             hint = " ".join(plugin.install_hint.split()) or "Install it, or put it on your PATH."
-            raise AccessError(f"{who} was not found. {hint}") from error
+            raise AccessError(f"{subject} was not found. {hint}") from error
         except (OSError, ValueError) as error:
-            raise AccessError(f"cannot run {who}: {error}") from error
+            raise AccessError(f"cannot run {subject}: {error}") from error
         try:
-            printed, _ = await process.communicate()
+            stdout, _ = await process.communicate()
         except asyncio.CancelledError:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
@@ -98,17 +109,22 @@ class Credentials:
                     await process.wait()
             raise
         if process.returncode:
-            raise AccessError(f"{who} failed with exit code {process.returncode}; sign in again")
-        return _issued(printed, plugin.api_version, who)
+            raise AccessError(
+                f"{subject} failed with exit code {process.returncode}; sign in again"
+            )
+        return _parse_exec_credential(stdout, plugin.api_version, subject)
 
 
-def _stored(user: User) -> Credential:
-    pem = material("client-certificate", user.client_certificate, user.client_certificate_data)
+def _static_credential(user: User) -> Credential:
+    """Return the credential that needs no plugin. Empty if the user has none."""
+    pem = read_file_or_data(
+        "client-certificate", user.client_certificate, user.client_certificate_data
+    )
     if pem:
-        pem += b"\n" + material("client-key", user.client_key, user.client_key_data)
+        pem += b"\n" + read_file_or_data("client-key", user.client_key, user.client_key_data)
     if user.token_file and (not user.token or os.path.exists(user.token_file)):
-        token = material("tokenFile", user.token_file, "").decode("utf-8-sig", "replace")
-        return Credential(_bearer(token), pem, time.time() + _REREAD)
+        token = read_file_or_data("tokenFile", user.token_file, "").decode("utf-8-sig", "replace")
+        return Credential(_bearer(token), pem, time.time() + _TOKEN_FILE_REREAD_INTERVAL)
     if user.token:
         return Credential(_bearer(user.token), pem)
     if user.username:
@@ -131,37 +147,39 @@ def _bearer(token: str) -> str:
     return token and f"Bearer {token}"
 
 
-def _issued(printed: bytes, version: str, who: str) -> Credential:
+def _parse_exec_credential(stdout: bytes, version: str, subject: str) -> Credential:
     try:
         try:
-            answer = msgspec.json.decode(printed, type=_Answer)
+            exec_credential = msgspec.json.decode(stdout, type=_ExecCredential)
         except msgspec.DecodeError:
-            answer = msgspec.yaml.decode(printed, type=_Answer)
+            exec_credential = msgspec.yaml.decode(stdout, type=_ExecCredential)
     except msgspec.DecodeError:  # its text may quote a secret
-        raise AccessError(f"{who} printed no ExecCredential; run it by hand to see") from None
-    if answer.api_version != version:
+        raise AccessError(f"{subject} printed no ExecCredential; run it by hand to see") from None
+    if exec_credential.api_version != version:
         raise AccessError(
-            f"{who} answers in {answer.api_version or 'no apiVersion'}, "
+            f"{subject} answers in {exec_credential.api_version or 'no apiVersion'}, "
             f"but the kubeconfig asks for {version}; make them agree"
         )
-    status = answer.status or _Status()
-    pair = [each for each in (status.client_certificate_data, status.client_key_data) if each]
+    status = exec_credential.status or _ExecStatus()
+    pair = [pem for pem in (status.client_certificate_data, status.client_key_data) if pem]
     if len(pair) == 1 or not (pair or status.token):
-        raise AccessError(f"{who} gave neither a token nor a certificate with its key")
-    until = status.expiration_timestamp
+        raise AccessError(f"{subject} gave neither a token nor a certificate with its key")
+    expiry = status.expiration_timestamp
     return Credential(
-        _bearer(status.token), "\n".join(pair).encode(), until.timestamp() if until else math.inf
+        _bearer(status.token), "\n".join(pair).encode(), expiry.timestamp() if expiry else math.inf
     )
 
 
 def _cluster_info(cluster: Cluster) -> dict[str, Any]:
-    extensions = {each.name: each.extension for each in cluster.extensions}
+    """Return what a plugin with provideClusterInfo is told of the cluster."""
+    extensions = {item.name: item.extension for item in cluster.extensions}
     info = {
         "server": cluster.server,
         "tls-server-name": cluster.tls_server_name,
         "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
-        "certificate-authority-data": authority_of(cluster),
+        "certificate-authority-data": read_authority(cluster),
         "proxy-url": cluster.proxy_url,
         "disable-compression": cluster.disable_compression,
     }
-    return {k: v for k, v in info.items() if v} | {"config": extensions.get(f"{_GROUP}/exec")}
+    nonempty = {key: value for key, value in info.items() if value}
+    return nonempty | {"config": extensions.get(f"{_GROUP}/exec")}

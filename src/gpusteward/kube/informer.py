@@ -25,10 +25,11 @@ T = TypeVar("T")
 # The server sends a bookmark each minute, so a longer silence is a dead connection.
 WATCH_IDLE_TIMEOUT = 75.0
 # 504 answers a version from the future, which happens after etcd is restored from a backup.
-_START_OVER = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+_RELIST_CODES = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+_RECONNECT = RetryPolicy(0.1, 15)
 
 
-class _Identity(Model, frozen=True):
+class _ObjectMetadata(Model, frozen=True):
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
@@ -39,10 +40,10 @@ class _Identity(Model, frozen=True):
 
 
 class _Object(Model, frozen=True):
-    metadata: _Identity
+    metadata: _ObjectMetadata
 
 
-_identify = msgspec.json.Decoder(_Object).decode
+_decode_metadata = msgspec.json.Decoder(_Object).decode
 
 
 class Informer(Generic[T]):
@@ -73,8 +74,9 @@ class Informer(Generic[T]):
         self._failures = 0
 
     async def run(self) -> None:
+        """Keep the cache up to date until cancelled."""
         while True:
-            asked_to_wait = 0.0
+            retry_after = 0.0
             try:
                 if not self._version:
                     await self._list()
@@ -85,22 +87,22 @@ class Informer(Generic[T]):
             except ApiError as error:
                 fields = {"code": error.code}
                 log.warning("watch of %s interrupted: %s", self._path, error, extra=fields)
-                asked_to_wait = error.retry_after
-                if error.code in _START_OVER:
+                retry_after = error.retry_after
+                if error.code in _RELIST_CODES:
                     self._version = ""
                 else:
                     self.outage = error
             # Counted even after a clean end, in case a proxy closes every watch at once.
             self._failures += 1
-            pause = RetryPolicy(0.1, 15).delay(self._failures) * random.uniform(0.5, 1)
-            await asyncio.sleep(max(pause, asked_to_wait))
+            pause = _RECONNECT.delay(self._failures) * random.uniform(0.5, 1)
+            await asyncio.sleep(max(pause, retry_after))
 
     async def _list(self) -> None:
         fresh: dict[str, T] = {}
         async for page in self._api.pages(self._path, self._selectors):
             for raw in page.items:
-                key = _identify(raw).metadata.key
-                if (item := self._read(key, raw)) is not None:
+                key = _decode_metadata(raw).metadata.key
+                if (item := self._decode_or_keep(key, raw)) is not None:
                     fresh[key] = item
         stale, self.items = self.items, fresh
         self._version = page.metadata.resource_version
@@ -113,20 +115,21 @@ class Informer(Generic[T]):
         async with self._api.watch(self._path, params, self._silence) as events:
             self.outage = None
             async for event in events:
-                identity = _identify(event.object).metadata
-                self._version = identity.resource_version
+                metadata = _decode_metadata(event.object).metadata
+                self._version = metadata.resource_version
                 self._failures = 0
                 if event.type == "BOOKMARK":
                     continue
-                key, old = identity.key, self.items.get(identity.key)
-                new = None if event.type == "DELETED" else self._read(key, event.object)
+                key, old = metadata.key, self.items.get(metadata.key)
+                new = None if event.type == "DELETED" else self._decode_or_keep(key, event.object)
                 if new is None:
                     self.items.pop(key, None)
                 else:
                     self.items[key] = new
                 self._notify(key, old, new)
 
-    def _read(self, key: str, raw: msgspec.Raw) -> T | None:
+    def _decode_or_keep(self, key: str, raw: msgspec.Raw) -> T | None:
+        """Decode an object, or return its cached version if the new one is unreadable."""
         try:
             return self._decode(raw)
         except msgspec.ValidationError as error:

@@ -6,11 +6,14 @@ from gpusteward.api.meta import API_VERSION
 
 
 class Kind(NamedTuple):
+    """A kind of object, with what its URLs are made of."""
+
     api_version: str
     name: str
     plural: str
 
     def path(self, name: str = "", namespace: str = "", subresource: str = "") -> str:
+        """Return the URL path of an object, or with no name of the collection."""
         base = "apis" if "/" in self.api_version else "api"
         scope = namespace and f"namespaces/{namespace}"
         parts = (base, self.api_version, scope, self.plural, name, subresource)
@@ -18,6 +21,7 @@ class Kind(NamedTuple):
 
     @property
     def header(self) -> dict[str, str]:
+        """The fields that every object of this kind begins with."""
         return {"apiVersion": self.api_version, "kind": self.name}
 
 

@@ -1,4 +1,4 @@
-"""The way to one API server: TLS, the proxy, and who the requests are from."""
+"""The HTTP connection to one API server: TLS, the proxy, authentication and impersonation."""
 
 import contextlib
 import ipaddress
@@ -17,35 +17,39 @@ from gpusteward.kube.config import (
     Cluster,
     ConnectionFlags,
     User,
-    authority_of,
+    read_authority,
     resolve,
 )
 from gpusteward.kube.credentials import Credential, Credentials
 
 
 class Transport:
-    def __init__(self, target: ConnectionFlags) -> None:
-        """Raises AccessError. No request is made yet, and no plugin is run."""
-        self._cluster, user = resolve(target)
+    """Sends authenticated requests to one API server."""
+
+    def __init__(self, flags: ConnectionFlags) -> None:
+        """Read the kubeconfig, but make no request and run no plugin. Raises AccessError."""
+        self._cluster, user = resolve(flags)
         self.server = _server(self._cluster, user)
         self._headers = list(_headers(self._cluster, user))
         # As with kubectl, no secret travels in the clear.
-        secret = user if self.server.startswith("https:") else User()
-        self.credentials = Credentials(self._cluster, secret, unattended=target.unattended)
-        self._timeout = httpx2.Timeout(target.timeout, connect=min(target.timeout or 5, 5))
+        authenticated_user = user if self.server.startswith("https:") else User()
+        self.credentials = Credentials(
+            self._cluster, authenticated_user, unattended=flags.unattended
+        )
+        self._timeout = httpx2.Timeout(flags.timeout, connect=min(flags.timeout or 5, 5))
         # A connection keeps the certificate that it began with, so each has a client of its own.
         self._clients: dict[bytes, httpx2.AsyncClient] = {}
 
     @contextlib.asynccontextmanager
     async def request(
-        self, method: str, path: str, headers: Mapping[str, str], **details: Any
+        self, method: str, path: str, headers: Mapping[str, str], **options: Any
     ) -> AsyncIterator[httpx2.Response]:
         """Yield the response, unread. A rejected credential is renewed once."""
 
         async def send(credential: Credential) -> httpx2.Response:
             if (client := self._clients.get(credential.pem)) is None:
                 client = self._clients[credential.pem] = self._client(credential.pem)
-            request = client.build_request(method, path, headers=headers, **details)
+            request = client.build_request(method, path, headers=headers, **options)
             if credential.authorization:
                 request.headers["Authorization"] = credential.authorization
             if self._cluster.tls_server_name:
@@ -84,7 +88,10 @@ class Transport:
 
 
 def proxy_for(server: str) -> str | None:
-    """Read the environment as Go does, which exempts loopback and takes networks in $NO_PROXY."""
+    """Return the proxy that the environment names for a server, if any.
+
+    As in Go, loopback is exempt and $NO_PROXY may hold networks.
+    """
     url, proxies = urllib.parse.urlsplit(server), urllib.request.getproxies_environment()
     if url.hostname == "localhost" or url.scheme not in proxies:
         return None
@@ -100,6 +107,7 @@ def proxy_for(server: str) -> str | None:
 
 
 def _server(cluster: Cluster, user: User) -> str:
+    """Return the server's URL. A missing scheme is https only if there are TLS settings."""
     server = cluster.server
     if "://" not in server:
         secure = (
@@ -125,15 +133,16 @@ def _headers(cluster: Cluster, user: User) -> Iterator[tuple[bytes, bytes]]:
         ("Accept-Encoding", "identity" if cluster.disable_compression else "gzip"),
         ("Impersonate-User", user.as_user),
         ("Impersonate-Uid", user.as_uid),
-        *(("Impersonate-Group", each) for each in user.as_groups),
+        *(("Impersonate-Group", group) for group in user.as_groups),
     ]
     for key, values in user.as_user_extra.items():
-        headers += [(f"Impersonate-Extra-{urllib.parse.quote(key, '')}", each) for each in values]
+        header = f"Impersonate-Extra-{urllib.parse.quote(key, '')}"
+        headers += [(header, value) for value in values]
     return ((name.encode(), value.encode(errors="replace")) for name, value in headers if value)
 
 
 def _tls(cluster: Cluster, pem: bytes) -> ssl.SSLContext:
-    authority = authority_of(cluster)
+    authority = read_authority(cluster)
     if authority and cluster.insecure_skip_tls_verify:
         raise AccessError("give a certificate-authority or insecure-skip-tls-verify, not both")
     try:

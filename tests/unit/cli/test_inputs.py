@@ -3,11 +3,11 @@ import json
 import pytest
 import yaml
 
+from gpusteward.api.meta import CEL_PREDICATES, CEL_RULES
 from gpusteward.api.profile import ProfileSpec, Rule, Selector
 from gpusteward.api.schema import structural
 from gpusteward.cli import choices
 from gpusteward.cli.inputs import InputFiles, load
-from gpusteward.config import validate
 from gpusteward.config.errors import ConfigError
 from tests.rules import ACCEPTED_RULES, REFUSED_RULES
 from tests.support import CHECKOUT
@@ -117,9 +117,10 @@ def test_other_spellings_are_read_and_pointed_out():
 
 
 def test_every_cel_rule_of_a_profile_is_checked():
-    schema = json.dumps(structural(ProfileSpec, defaults=False))
-    assert schema.count('"rule":') == len(validate.RULES)
-    assert all(message in schema for message in validate.RULES)
+    schema = structural(ProfileSpec, defaults=False)
+    rules = schema["properties"]["gpus"]["items"][CEL_RULES]
+    assert json.dumps(schema).count('"rule":') == len(rules)
+    assert all(cel_rule["rule"] in CEL_PREDICATES for cel_rule in rules)
 
 
 @pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.yaml")), ids=lambda p: p.name)

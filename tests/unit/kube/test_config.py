@@ -54,7 +54,7 @@ def test_flags_win_over_the_files(files):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("spell", [yaml.safe_dump, lambda each: json.dumps(each, indent="\t")])
+@pytest.mark.parametrize("spell", [yaml.safe_dump, lambda value: json.dumps(value, indent="\t")])
 def test_a_kubeconfig_opens_however_it_was_saved(files, encoding, spell):
     clean = resolve(ConnectionFlags(files[3]))
     text = spell(yaml.safe_load(files[3].read_text()))
@@ -74,7 +74,7 @@ def test_a_mistake_is_named_and_no_secret_is_quoted(files):
 
 
 def plugin(tmp_path, status, **fields):
-    """It answers with the number of its run as the token."""
+    """Return credentials from a plugin whose token is the number of its run."""
     script = f"""
 import json, os, pathlib
 runs = pathlib.Path({str(tmp_path / "runs")!r})
@@ -92,8 +92,8 @@ async def test_a_plugin_runs_again_only_when_its_token_is_rejected_or_has_expire
     first = await lasting.get()
     assert (first.authorization, await lasting.get()) == ("Bearer 1", first)
     assert (await lasting.get(rejected=first)).authorization == "Bearer 2"
-    told = json.loads((tmp_path / "runs").read_text().splitlines()[0])["spec"]
-    assert (told["interactive"], told["cluster"]["server"]) == (False, "https://a.example")
+    info = json.loads((tmp_path / "runs").read_text().splitlines()[0])["spec"]
+    assert (info["interactive"], info["cluster"]["server"]) == (False, "https://a.example")
 
     brief = plugin(tmp_path, {"expirationTimestamp": "2020-01-01T00:00:00Z"})
     assert [(await brief.get()).authorization for _ in range(2)] == ["Bearer 3", "Bearer 4"]

@@ -1,3 +1,5 @@
+"""The work queue runs each key one at a time, and retries with back-off."""
+
 import asyncio
 import itertools
 
