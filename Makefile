@@ -23,11 +23,11 @@ demo: setup ## Run GPU pods on a real cluster with simulated GPUs, then remove i
 bench: setup ## Measure every figure of docs/performance.md. ARGS="--json --only=fleet"
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-soak: setup ## Strike a fleet with faults and outages at random. ARGS="--seed=1 --seeds=20"
-	@$(BIN)/python -m gpusteward_lab.chaos $(ARGS)
+soak: setup ## Inject faults and outages into a fleet at random. ARGS="--seed=1 --seeds=20"
+	@$(BIN)/python -m gpusteward_lab.soak chaos $(ARGS)
 
 soak-reboots: setup ## Reboot nodes and recreate driver pods at random. ARGS="--seed=1 --count=200"
-	@$(BIN)/python -m gpusteward_lab.soak $(ARGS)
+	@$(BIN)/python -m gpusteward_lab.soak reboots $(ARGS)
 
 # Unit tests share the cores. Those with a lab have the machine to themselves.
 test: setup ## Test every feature, end to end included

@@ -70,7 +70,7 @@ async def _follow(crowd: FakeFleet, changes: int, quiet: int) -> Costs:
     async with Api.connect(crowd.lab.kubeconfig) as api:
         progress(f"Registering {size} nodes")
         await for_each(crowd.names, partial(crowd.register, api))
-        log.news()
+        log.read_new()
         with local_controller(crowd.lab) as pid:
             first_sync = await _first_sync(log, size)
             spec = msgspec.json.decode(await api.get(GPU_NODE.path(crowd.names[0])))["spec"]
@@ -82,9 +82,9 @@ async def _follow(crowd: FakeFleet, changes: int, quiet: int) -> Costs:
         with local_controller(crowd.lab) as pid:
             await _idle(pid)
             await _prove_on_canary(api, crowd, crowd.names[-1])
-            log.news()
+            log.read_new()
             costs = [await _change(api, crowd, name, pid) for name in crowd.names[:changes]]
-            requests = len(_but_the_lease(log.news())) / changes
+            requests = len(_but_the_lease(log.read_new())) / changes
             writes = await _writes_during(log, quiet)
             peak = max(peak, mebibytes(pid, "status", "VmHWM"))
     return Costs(first_sync, spec, peak, 1000 * statistics.median(costs), requests, writes)
@@ -95,7 +95,7 @@ async def _first_sync(log: audit.AuditLog, size: int) -> float:
     writes: list[audit.ApiWrite] = []
 
     def done() -> bool:
-        writes.extend(log.news())
+        writes.extend(log.read_new())
         return (
             len({each.name for each in writes if each.resource == "nodes" and each.accepted})
             >= size
@@ -112,7 +112,7 @@ async def _writes_during(log: audit.AuditLog, renewals: int) -> int:
     writes: list[audit.ApiWrite] = []
 
     def done() -> bool:
-        writes.extend(log.news())
+        writes.extend(log.read_new())
         return len(writes) - len(_but_the_lease(writes)) >= renewals
 
     await _poll(done)

@@ -7,3 +7,7 @@ class LabError(Exception):
 
 class UsageError(LabError):
     """The request itself is wrong, and nothing was changed."""
+
+
+class InvariantError(LabError):
+    """A soak has seen the operator violate an invariant."""

@@ -1,4 +1,4 @@
-"""Copies of the product with something broken on purpose: for baselines, and to test the judges."""
+"""Copies of the product with a bug put in: baselines for benchmarks, and tests of the soak."""
 
 import shutil
 from collections.abc import Iterable
@@ -10,6 +10,8 @@ from gpusteward_lab.errors import LabError
 
 
 class Edit(NamedTuple):
+    """Replaces text that occurs exactly once in one of the product's files."""
+
     file: str
     old: str
     new: str

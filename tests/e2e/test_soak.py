@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpusteward_lab.soak.run import soak
+from gpusteward_lab.soak import reboots, runner
 
 
 @pytest.mark.release
 def test_a_full_node_comes_through_races_at_reboots_and_new_driver_pods(cluster):
-    outcome = soak(cluster.lab, seed=121, count=3, nodes=1, report=print)
-    assert {each.reboot for each in outcome.events if each.race} == {True, False}
-    assert {each.race for each in outcome.events} >= {"uvm-missing", "uvm-stale"}
-    assert outcome.lists > len(outcome.events)
+    result = runner.run(cluster.lab, reboots.schedule(seed=121, count=3, size=1), print)
+    assert {event.reboot for event in result.events if event.race} == {True, False}
+    assert {event.race for event in result.events} >= {"uvm-missing", "uvm-stale"}
+    assert result.lists > len(result.events)

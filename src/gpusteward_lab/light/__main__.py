@@ -87,7 +87,7 @@ async def _run(machine: Machine, options: argparse.Namespace) -> None:
         node = NodeReporter(api, options.name, host)
         claims = ClaimManager(folders.registry, node.wipe_slices)
         devices = DeviceManager(folders.plugins, folders.pod_resources, claims.resources)
-        devices.on_listing = host.note
+        devices.on_listing = host.record_list
         runtime = Runtime(machine, host, api, switches, state, folders)
         with serve_control(machine, options.control):
             await devices.start(known=await _register(node, options))

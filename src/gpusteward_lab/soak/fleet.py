@@ -1,7 +1,7 @@
-"""The nodes of a chaos run, and what they can be asked for. No I/O.
+"""The kinds of node in a soak, and the profiles and workloads that go with them. No I/O.
 
-Only a bad edit changes more than a node's first GPU. The second serves a bystander, under a
-resource name of its own or through a claim.
+In the chaos schedule a tenant pod has a node's first GPU, which steps change and break. Only a bad
+edit changes the second GPU, which a bystander pod has under its own resource name or by a claim.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -18,16 +18,18 @@ Object = dict[str, Any]
 
 TENANT, BYSTANDER = "gpusteward.io/tenant", "gpusteward.io/bystander"
 BUDGET = 3
-CONTROL = "control"  # the node of both controllers, which no step touches
-SLOTS = ("a", "b")  # each kind has a profile for each, and edits change what these ask for
-BAD = "bad"
-NOTHING = "nothing"  # a profile for any hardware, which leaves no device
+CONTROL = "control"  # the node of the controllers, which no step touches
+SLOTS = ("a", "b")  # Each kind has a profile for each slot. Edits change their layouts.
+BAD_SLOT = "bad"  # of the profile that the kind's hardware cannot have
+EXCLUDING_PROFILE = "nothing"  # a profile for any hardware, which leaves no device
 
 FOREIGN_LABELS = {"example.com/rack": "7", "nvidia.com/gpu.machine": "theirs"}
 FOREIGN_TAINT = "example.com/slow"
 
 
 class Layout(NamedTuple):
+    """A profile's rule for the first GPU, and what must result from it."""
+
     rule: Object
     devices: int  # that the first GPU offers
     parts: int = 1  # that its hardware has
@@ -41,9 +43,15 @@ class Layout(NamedTuple):
     def for_claims(self) -> bool:
         return self.on_demand or self.rule.get("allocation") == "dra"
 
+    @property
+    def allocatable(self) -> int:
+        return 0 if self.for_claims else self.devices
+
 
 @dataclass(frozen=True)
-class Kind:
+class NodeKind:
+    """A node's hardware, with the layouts and the faults that steps may give it."""
+
     name: str
     hardware: str
     layouts: Mapping[str, Layout]  # the slots begin with the first two
@@ -59,10 +67,18 @@ class Kind:
 
     @property
     def has_claims(self) -> bool:
-        return any(each.for_claims for each in self.layouts.values())
+        return any(layout.for_claims for layout in self.layouts.values())
 
     def profile(self, slot: str) -> str:
         return f"{self.name}-{slot}"
+
+    @property
+    def initial_labels(self) -> dict[str, str]:
+        return {names.PROFILE: self.profile(SLOTS[0])} if self.layouts else {}
+
+    @property
+    def initial_layouts(self) -> dict[str, Layout]:
+        return dict(zip(map(self.profile, SLOTS), self.layouts.values(), strict=False))
 
 
 def _shared(replicas: int) -> Layout:
@@ -86,9 +102,9 @@ def _claimed(layout: Layout) -> Layout:
 
 
 _NO_MIG = {"mig": {"devices": {"1g.10gb": 1}}}, "mig"
-# A GPU that serves VMs is never reset, so the kinds that can have no fault that needs it.
-KINDS = (
-    Kind(
+# A GPU that serves VMs is never reset, so kinds with a VM layout get no fault that needs it.
+CHAOS_KINDS = (
+    NodeKind(
         "mig",
         "h100:2",
         {"halves": _mig("3g.40gb", 2), "whole": Layout({"mig": {"enabled": False}}, 1)}
@@ -96,7 +112,7 @@ KINDS = (
         ("xid:48", "ecc", "node-closed", "uvm-missing", "off-bus"),
         ({"mig": {"devices": {"7g.80gb": 2}}}, "7g.80gb"),
     ),
-    Kind(
+    NodeKind(
         "demand",
         "a100:2",
         # Of the 25 instances that are on offer, only the tenant's may exist.
@@ -105,7 +121,7 @@ KINDS = (
         ("xid:48", "ecc", "uvm-missing", "off-bus", "mig-create-fails"),
         ({"mig": {"devices": {"7g.80gb": 2}}, "allocation": "dra"}, "7g.80gb"),
     ),
-    Kind(
+    NodeKind(
         "amd",
         "mi300x:2",
         {"spx": _amd("SPX", 1), "dpx": _amd("DPX", 2), "qpx": _amd("QPX", 4)},
@@ -113,7 +129,7 @@ KINDS = (
         ({"partition": {"compute": "SPX", "memory": "NPS4"}}, "nps4"),
         hive=True,
     ),
-    Kind(
+    NodeKind(
         "vm",
         "t4:2",
         {"shared": _shared(2), "vm": Layout({"mode": "vm-passthrough"}, 1, for_vms=True)}
@@ -121,21 +137,21 @@ KINDS = (
         ("uvm-missing", "uvm-stale", "module-unloaded", "off-bus"),
         _NO_MIG,
     ),
-    Kind(
+    NodeKind(
         "intel",
         "flex-170:2",
         {"whole": _vfs(0), "two": _vfs(2), "three": _vfs(3)},
         ("wedged", "off-bus"),
         ({"sriov": {"vfs": 200}}, "sriov"),
     ),
-    Kind(
+    NodeKind(
         "driver",
         "rtx-4090:2,driver=container",
         {"five": _shared(5), "three": _shared(3), "two": _shared(2)},
         ("xid:48", "uvm-missing", "uvm-stale", "driver-pod"),
         _NO_MIG,
     ),
-    Kind(
+    NodeKind(
         "claims",
         "mi300x:2",
         {"dpx": _claimed(_amd("DPX", 2)), "qpx": _claimed(_amd("QPX", 4)), "spx": _amd("SPX", 1)},
@@ -144,7 +160,7 @@ KINDS = (
         hive=True,
         sharers=2,
     ),
-    Kind(
+    NodeKind(
         "reload",
         "mi210:2",
         {"shared": _shared(2), "vm": Layout({"mode": "vm-passthrough"}, 1, for_vms=True)}
@@ -153,42 +169,55 @@ KINDS = (
         ({"partition": {"compute": "DPX"}}, "dpx"),
         reloads=True,
     ),
-    Kind("found", "t4:1", {}, ("xid:48", "uvm-missing")),  # never labelled
+    NodeKind("found", "t4:1", {}, ("xid:48", "uvm-missing")),  # never labelled
 )
-# These strike the second GPU too.
-WIDE_FAULTS = {"uvm-missing", "uvm-stale", "module-unloaded", "driver-pod"}
-# These are the host's trouble. Mending them takes no pod and no reset.
+REBOOT_KIND = NodeKind("soak", "rtx-4090:1,driver=container", {"five": _shared(5)}, ())
+# These faults affect the second GPU too.
+NODE_WIDE_FAULTS = {"uvm-missing", "uvm-stale", "module-unloaded", "driver-pod"}
+# These faults are the host's. Repairing them needs no eviction and no reset.
 HOST_FAULTS = {"uvm-missing", "uvm-stale", "module-unloaded", "node-closed"}
 
 
-def nodes(count: int, only: Collection[str] = ()) -> dict[str, Kind]:
-    """`only` names the kinds to take."""
-    wanted = (each for each in KINDS if each.name in only or not only)
-    kinds = cycle(each for each in wanted if pins.has_dra() or not each.has_claims)
+def chaos_nodes(count: int, only: Collection[str] = ()) -> dict[str, NodeKind]:
+    """Return so many nodes by name, taking each kind in turn, or `only` these kinds."""
+    wanted = (kind for kind in CHAOS_KINDS if kind.name in only or not only)
+    kinds = cycle(kind for kind in wanted if pins.has_dra() or not kind.has_claims)
     return {f"{kind.name}-{n + 1}": kind for n, kind in zip(range(count), kinds, strict=False)}
 
 
-def first_labels(kind: Kind) -> dict[str, str]:
-    return {names.PROFILE: kind.profile(SLOTS[0])} if kind.layouts else {}
+def kind_of(profile_name: str) -> NodeKind:
+    return next(kind for kind in CHAOS_KINDS if kind.name == profile_name.rpartition("-")[0])
 
 
-def first_layouts(kind: Kind) -> dict[str, Layout]:
-    """By profile."""
-    return dict(zip(map(kind.profile, SLOTS), kind.layouts.values(), strict=False))
+def gpu_of(resource: str) -> int:
+    """Return the index of the GPU that is offered under a resource name."""
+    return int(resource == BYSTANDER)
 
 
-def profile(name: str, rule: Object) -> Object:
-    [kind] = (each for each in KINDS if name.rpartition("-")[0] == each.name)
+def profile(name: str, *rules: Object) -> Object:
+    return {**GPU_PROFILE.header, "metadata": {"name": name}, "spec": {"gpus": list(rules)}}
+
+
+def chaos_profile(name: str, rule: Object) -> Object:
+    """Return a profile with this rule for the tenant's GPU, and the bystander's rule."""
     unnamed = "mode" in rule or Layout(rule, 0).for_claims
     first = rule if unnamed else rule | {"resourceName": TENANT}
-    second = {"allocation": "dra"} if kind.has_claims else {"resourceName": BYSTANDER}
-    rules = [first | {"select": {"index": [0]}}, second | {"select": {"index": [1]}}]
-    return {**GPU_PROFILE.header, "metadata": {"name": name}, "spec": {"gpus": rules}}
+    second = {"allocation": "dra"} if kind_of(name).has_claims else {"resourceName": BYSTANDER}
+    return profile(name, first | {"select": {"index": [0]}}, second | {"select": {"index": [1]}})
 
 
-def excluding_profile() -> Object:
-    spec = {"gpus": [{"exclude": True}]}
-    return {**GPU_PROFILE.header, "metadata": {"name": NOTHING}, "spec": spec}
+def chaos_manifests(nodes: Mapping[str, NodeKind]) -> list[Object]:
+    """Return the initial profiles, and each node's tenant, bystander and pod without a GPU."""
+    manifests = [DAEMON_SET.header | _workload("plain", {})]
+    manifests.append(profile(EXCLUDING_PROFILE, {"exclude": True}))
+    for kind in CHAOS_KINDS:
+        for name, layout in kind.initial_layouts.items():
+            manifests.append(chaos_profile(name, layout.rule))
+        if kind.impossible:
+            manifests.append(chaos_profile(kind.profile(BAD_SLOT), kind.impossible[0]))
+    for name, kind in nodes.items():
+        manifests += _deployments(name, kind)
+    return manifests
 
 
 def job(node: str) -> Object:
@@ -201,21 +230,22 @@ def job(node: str) -> Object:
     return header | {"spec": {"backoffLimit": 0, "template": {"spec": spec}}}
 
 
-def holders(node: str, kind: Kind) -> Iterator[Object]:
-    """Yield Deployments whose pods each keep one device. Where there are two tenants, one waits."""
+def _deployments(node: str, kind: NodeKind) -> Iterator[Object]:
+    """Yield Deployments whose pods each hold one device. Of a node's two tenants, one waits."""
     tenant, bystander = f"tenant-{node}", f"bystander-{node}"
     if kind.layouts:
-        yield _holder(node, tenant, {TENANT: 1})
+        yield _deployment(node, tenant, {TENANT: 1})
     if kind.has_claims:
         for name, test, count in ((f"{tenant}-claim", "!=", kind.sharers), (bystander, "==", 1)):
             make = workloads.claim if count > 1 else workloads.claim_template
             yield make(name, f'gpu.kind {test} "gpu"')
-            yield _holder(node, name, {}, count)
+            yield _deployment(node, name, {}, count)
     elif kind.layouts:
-        yield _holder(node, bystander, {BYSTANDER: 1})
+        yield _deployment(node, bystander, {BYSTANDER: 1})
 
 
-def _holder(node: str, name: str, limits: Mapping[str, int], count: int = 1) -> Object:
+def _deployment(node: str, name: str, limits: Mapping[str, int], count: int = 1) -> Object:
+    """Return a Deployment on one node. With no limits, its pods have the claim of its name."""
     workload = _workload(name, limits)
     workload["spec"]["replicas"] = count
     template = workload["spec"]["template"]
@@ -223,10 +253,6 @@ def _holder(node: str, name: str, limits: Mapping[str, int], count: int = 1) -> 
     if not limits:
         template["spec"] = workloads.claiming(template["spec"], name, shared=count > 1)
     return DEPLOYMENT.header | workload
-
-
-def plain_pods() -> Object:
-    return DAEMON_SET.header | _workload("plain", {})
 
 
 def _workload(name: str, limits: Mapping[str, int]) -> Object:
