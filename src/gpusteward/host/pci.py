@@ -1,6 +1,7 @@
 """PCI functions, as sysfs shows them."""
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from gpusteward.host.base import Host
@@ -73,6 +74,14 @@ def read_function(host: Host, address: str) -> Function:
         enabled_vfs=len(virtual_functions(host, address)),
         reachable=reachable,
     )
+
+
+def read_bound_functions(
+    host: Host, addresses: Iterable[str], drivers: Collection[str]
+) -> list[Function]:
+    """Read these functions, and return those that are reachable and bound to one of `drivers`."""
+    functions = (read_function(host, address) for address in addresses)
+    return [function for function in functions if function.reachable and function.driver in drivers]
 
 
 def is_unchanged(host: Host, function: Function) -> bool:

@@ -22,11 +22,11 @@ async def probe(node):
 
 
 async def mend(node):
-    await node.vendor.mend_nodes(node.context, node.functions())
+    await node.vendor.repairer.mend_nodes(node.context, node.functions())
 
 
 async def reset(node):
-    await node.vendor.reset(node.context, await node.gpu())
+    await node.vendor.repairer.reset(node.context, await node.gpu())
 
 
 def incidents(node):
@@ -158,7 +158,7 @@ async def test_a_vf_is_reset_without_its_siblings(rig):
     vf = pci.read_function(node.host, pci.virtual_functions(node.host, node.function().address)[0])
     [gpu] = (await node.vendor.discover(node.context, [vf])).gpus
     before = dict(node.machine.boot.bindings)
-    await node.vendor.reset(node.context, gpu)
+    await node.vendor.repairer.reset(node.context, gpu)
     rebound = {each for each, _ in node.machine.boot.bindings.items() - before.items()}
     assert (gpu.reset_with, rebound) == ((), {vf.address})
 
@@ -217,7 +217,9 @@ async def test_a_gpu_on_its_way_to_vfio_and_a_guests_vfs_are_left_alone(rig):
 
     node = rig("mi210,driver=gim")
     [vf] = pci.virtual_functions(node.host, node.function().address)
-    await node.vendor.mend_nodes(node.context, [node.function(), pci.read_function(node.host, vf)])
+    await node.vendor.repairer.mend_nodes(
+        node.context, [node.function(), pci.read_function(node.host, vf)]
+    )
     assert node.machine.journal == []
 
 

@@ -69,13 +69,15 @@ class Node(Rig):
             for gpu, wish in zip(gpus, wishes or [""] * len(gpus), strict=True)
             if wish is not None
         }
-        return self.vendor.plan_layouts(gpus, rules, purpose or DesiredConfig(profile="p"))
+        return self.vendor.partitioner.plan_layouts(
+            gpus, rules, purpose or DesiredConfig(profile="p")
+        )
 
     async def reach(self, *wishes, purpose=None):
         for _ in range(len(self.machine.gpus) + 3):
             if not (steps := (await self.plan(*wishes, purpose=purpose)).steps):
                 return self.modes()
-            await self.vendor.partition(self.context, steps[0])
+            await self.vendor.partitioner.partition(self.context, steps[0])
         pytest.fail(f"still to do: {steps}")
 
     async def killed(self, writes, *wishes):
@@ -176,7 +178,7 @@ async def test_an_unload_that_outlives_its_agent_is_waited_for():
     [step] = (await node.plan("")).steps
     looks, text = [], node.host.text
     node.host.text = lambda path: (path.endswith("initstate") and looks.append(path)) or text(path)
-    taking = asyncio.create_task(node.vendor.partition(node.context, step))
+    taking = asyncio.create_task(node.vendor.partitioner.partition(node.context, step))
     await until(lambda: len(looks) > 1)
     await node.host.execute(["rmmod", "amdgpu"], deadline=10)
     node.machine.restore(f"{MODULE}/initstate")
@@ -223,9 +225,12 @@ async def test_the_console_is_unbound_only_if_a_rule_singles_it_out():
     gpus = [replace(gpu, pci=PciStatus(console=True)) for gpu in await node.statuses()]
     rule = Rule(partition=partition("/NPS4"))
     with pytest.raises(RefusalError, match="has the console"):
-        node.vendor.plan_layouts(gpus, {gpus[0].address: rule}, DesiredConfig())
+        node.vendor.partitioner.plan_layouts(gpus, {gpus[0].address: rule}, DesiredConfig())
     rules = {gpus[0].address: replace(rule, select=Selector(index=(0,)))}
-    assert node.vendor.plan_layouts(gpus, rules, DesiredConfig()).steps[0].action == "ReloadDriver"
+    assert (
+        node.vendor.partitioner.plan_layouts(gpus, rules, DesiredConfig()).steps[0].action
+        == "ReloadDriver"
+    )
 
 
 @pytest.mark.parametrize(
@@ -243,7 +248,7 @@ async def test_a_driver_that_would_not_come_back_is_never_unloaded(spoil, words)
     with pytest.raises(RefusalError, match=words):
         await node.plan("/NPS4")
     with pytest.raises(HostError, match=words):
-        await node.vendor.partition(node.context, step)
+        await node.vendor.partitioner.partition(node.context, step)
     assert node.writes() == []
     assert await node.reach("CPX") == ["CPX/NPS1"]
 
@@ -260,9 +265,9 @@ async def test_a_memory_mode_whose_unload_failed_comes_later_only_if_it_is_still
     with monkeypatch.context() as patch:
         patch.setattr(amd_partition.modules, "unload", fail)
         with pytest.raises(HostError, match="cannot unload"):
-            await node.vendor.partition(node.context, step)
+            await node.vendor.partitioner.partition(node.context, step)
     repair = replace(step, partitions={})
-    await node.vendor.partition(node.context, step if still_wanted else repair)
+    await node.vendor.partitioner.partition(node.context, step if still_wanted else repair)
     assert node.modes() == ["CPX/NPS4" if still_wanted else "DPX/NPS1"] * 2
 
 
@@ -272,7 +277,7 @@ async def test_a_pair_that_the_kernel_turned_down_is_not_tried_again():
     await node.reach("/NPS2")
     node.machine.override(path, "DPX\n")
     step = (await node.plan("/NPS1")).steps[0]
-    await node.vendor.partition(node.context, step)
+    await node.vendor.partitioner.partition(node.context, step)
     node.machine.restore(path)
     with pytest.raises(RefusalError, match="NPS1; DPX with NPS2"):
         await node.plan("CPX/NPS2")

@@ -21,7 +21,7 @@ def offerings(gpus):
 
 async def presented(rig, chosen=slice(None), **extras):
     discovery = await rig.discover()
-    return rig.vendor.present(
+    return rig.vendor.labeler.present(
         discovery, offerings(discovery.gpus[chosen]), "single", Extras(**extras)
     )
 
@@ -102,7 +102,7 @@ async def test_with_only_a_lost_card_there_is_no_monitor_and_no_annotation(rig):
     discovery = await node.discover()
     lost = replace(discovery.gpus[0], devices=(Device("card1-0", "gpu.intel.com/i915"),))
     extras = Extras(monitoring="single", node_annotation=True)
-    shown = node.vendor.present(discovery, offerings([lost]), "single", extras)
+    shown = node.vendor.labeler.present(discovery, offerings([lost]), "single", extras)
     assert (shown.annotations, shown.monitor_devices) == ({}, ())
 
 

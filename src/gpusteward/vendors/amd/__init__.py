@@ -1,1 +1,1 @@
-"""AMD: the KFD topology to discover, DRM and KFD ioctls to prove."""
+"""AMD's GPUs, on the amdgpu kernel driver. KFD is the part of amdgpu that ROCm computes through."""

@@ -1,6 +1,7 @@
-"""amd-smi, for the cross-check. Its JSON has changed in most releases since ROCm 6.0.
+"""Runs and parses amd-smi, for `validate --cross-check`.
 
-It lists each partition as a GPU, with the partition's number as the PCI function.
+Its JSON has changed in most releases since ROCm 6.0. It lists each partition as a GPU, with the
+partition's number as the PCI function.
 """
 
 import re
@@ -15,10 +16,13 @@ from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu, pick
 from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, HostContext
 
-_FOLDERS = ("/opt/rocm/bin", "/usr/bin", "/usr/local/bin")
-_METRICS = ("--usage", "--power", "--temperature", "--ecc", "--mem-usage")
-_MISSPELT = {"gfx9010": "gfx90a", "gfx9012": "gfx90c"}  # by releases that print it in decimal
-_BY_PARTITION = ("UUID", tools.MEMORY_SIZE, tools.MEMORY_USED)
+_PROGRAM_FOLDERS = ("/opt/rocm/bin", "/usr/bin", "/usr/local/bin")
+_METRIC_OPTIONS = ("--usage", "--power", "--temperature", "--ecc", "--mem-usage")
+_MISSPELT_TARGETS = {
+    "gfx9010": "gfx90a",
+    "gfx9012": "gfx90c",
+}  # by releases that print it in decimal
+_PER_PARTITION_CHECKS = ("UUID", tools.MEMORY_SIZE, tools.MEMORY_USED)
 _AMBIGUOUS = "some releases of amd-smi give the first partition's, and some the whole GPU's"
 _UNIFIED = "this amd-smi counts the host's memory that an APU may use, and not the APU's own"
 _NO_VRAM = "amdgpu does not count the memory in use of a GPU that has no VRAM"
@@ -27,13 +31,15 @@ Row = dict[str, Any]
 
 
 class AmdSmi(Tool):
+    """The host's amd-smi."""
+
     name = "amd-smi"
 
     def __init__(self, context: HostContext) -> None:
-        super().__init__(context, tools.find_program(context, self.name, _FOLDERS))
+        super().__init__(context, tools.find_program(context, self.name, _PROGRAM_FOLDERS))
 
     def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
-        """The model is left out: the board's own name and libdrm's differ on most cards."""
+        # The model is left out: the board's own name and libdrm's differ on most cards.
         return {
             "UUID": gpu.uuid,
             "device id": gpu.function.device_hex,
@@ -44,49 +50,58 @@ class AmdSmi(Tool):
             **({"driver version": gpu.driver_version} if gpu.driver_version else {}),
         }
 
-    async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
-        listed = await self._ask("list", "-e")
+    async def list_gpus(self, discovered: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
+        listed = await self._run("list", "-e")
         if not listed:
             return []
-        static = await self._ask("static", "--asic", "--driver", "--partition")
-        metrics = await self._ask("metric", *_METRICS)
-        addresses = {gpu.function.address for gpu in ours}  # a VF is a function of its own
+        static = await self._run("static", "--asic", "--driver", "--partition")
+        metrics = await self._run("metric", *_METRIC_OPTIONS)
+        addresses = {gpu.function.address for gpu in discovered}  # a VF is a function of its own
         partitions: dict[str, dict[str, Row]] = {}
-        for id, row in listed.items():
+        for index, row in listed.items():
             address = pci.normal_address(str(pick(row, "bdf")))
             if address and address not in addresses:
                 address = f"{address[:-1]}0"
-            partitions.setdefault(address or f"index {id}", {})[id] = row
-        gpus = (_gpu(address, rows, static, metrics) for address, rows in partitions.items())
-        by_address = {gpu.function.address: gpu for gpu in ours}
+            partitions.setdefault(address or f"index {index}", {})[index] = row
+        gpus = (_tool_gpu(address, rows, static, metrics) for address, rows in partitions.items())
+        by_address = {gpu.function.address: gpu for gpu in discovered}
         return [self._with_memory_skips(gpu, by_address.get(gpu.address)) for gpu in gpus]
 
     async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
-        metrics = await self._ask("metric", *_METRICS)
+        metrics = await self._run("metric", *_METRIC_OPTIONS)
         return {gpu.address: _reading(metrics.get(gpu.ids[0], {})) for gpu in gpus}
 
     async def pod_view(
-        self, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, listed: ToolGpu
+        self, gpu: DiscoveredGpu, device: Device, edits: ContainerEdits, listed: ToolGpu
     ) -> tuple[str, str]:
-        """amd-smi reads sysfs, so in a pod's view it would still list every GPU."""
+        """Compare the render node that a pod is given with those that amd-smi names.
+
+        amd-smi reads sysfs, so run in a pod's view it would still list every GPU.
+        """
         if not listed.nodes:
             raise ToolError("this amd-smi does not name render nodes; `amd-smi list -e` would")
-        given = " ".join(node.source for node in access.nodes if node.key == "render")
+        given = " ".join(node.source for node in edits.nodes if node.key == "render")
         return given, given if given in listed.nodes else " ".join(listed.nodes)
 
-    def _with_memory_skips(self, listed: ToolGpu, ours: DiscoveredGpu | None) -> ToolGpu:
-        """Older releases give an APU the memory that firmware sets aside, and newer ones KFD's."""
-        if ours is None:
+    def _with_memory_skips(self, listed: ToolGpu, gpu: DiscoveredGpu | None) -> ToolGpu:
+        """Mark the memory checks that make no sense on an APU.
+
+        Older releases give an APU the memory that firmware sets aside, and newer ones KFD's.
+        """
+        if gpu is None:
             return listed
         skipped = {}
-        if ours.unified_memory_mib and listed.memory_mib == ours.unified_memory_mib:
+        if gpu.unified_memory_mib and listed.memory_mib == gpu.unified_memory_mib:
             skipped = dict.fromkeys((tools.MEMORY_SIZE, tools.MEMORY_USED), _UNIFIED)
-        elif not self.context.host.find(f"{ours.function.path}/mem_info_vram_used"):  # an MI300A
+        elif not self.context.host.find(f"{gpu.function.path}/mem_info_vram_used"):  # an MI300A
             skipped = {tools.MEMORY_USED: _NO_VRAM}
         return replace(listed, skipped={**skipped, **listed.skipped})
 
-    async def _ask(self, command: str, *options: str) -> dict[str, Row]:
-        """Return each GPU's row by its index. Old releases and those in VMs lack options."""
+    async def _run(self, command: str, *options: str) -> dict[str, Row]:
+        """Run a subcommand, and return each GPU's row by its index.
+
+        Old releases and those in VMs lack some options, so a failure is retried without any.
+        """
         try:
             answer = await self.ask_json(command, *options, "--json")
         except ToolError:
@@ -99,9 +114,10 @@ class AmdSmi(Tool):
         return {str(row["gpu"]): row for row in rows}
 
 
-def _gpu(
+def _tool_gpu(
     address: str, listed: dict[str, Row], static: dict[str, Row], metrics: dict[str, Row]
 ) -> ToolGpu:
+    """Join the rows of one GPU's partitions, from `list`, `static` and `metric`."""
     first = next(iter(listed))
     details = static.get(first)
     partition = pick(details, "partition")
@@ -110,7 +126,7 @@ def _gpu(
     target = str(pick(details, "asic", "target_graphics_version") or "")
     version = pick(details, "driver", "version") or pick(details, "driver", "driver_version")
     layout = (
-        partition_modes.layout(str(compute), str(memory or ""))
+        partition_modes.layout_name(str(compute), str(memory or ""))
         if compute in partition_modes.COMPUTE
         else ""
     )
@@ -122,20 +138,20 @@ def _gpu(
         properties={
             "UUID": _uuid(pick(listed[first], "hip_uuid")),
             "device id": tools.device_id(pick(details, "asic", "device_id")),
-            "architecture": _MISSPELT.get(target, target),
+            "architecture": _MISSPELT_TARGETS.get(target, target),
             "partition mode": layout,
             "partitions": str(len(listed)) if lists_partitions or not divided else "",
             "driver version": str(version or ""),
         },
         memory_mib=_value(metrics.get(first), "mem_usage", "total_vram"),
-        skipped=dict.fromkeys(_BY_PARTITION, _AMBIGUOUS) if divided else {},
+        skipped=dict.fromkeys(_PER_PARTITION_CHECKS, _AMBIGUOUS) if divided else {},
         ids=tuple(listed),
         nodes=tuple(f"/dev/dri/{name}" for name in renders) if all(renders) else (),
     )
 
 
 def _uuid(printed: Any) -> str:
-    """Releases differ in its case and its padding. Zero means that the GPU has none."""
+    """Spell a UUID as discovery does. Releases differ in case and padding; zero means none."""
     match = re.fullmatch(r"GPU-(?:0x)?([0-9a-f]{1,16})", str(printed), re.IGNORECASE)
     return f"GPU-{int(match[1], 16):016x}" if match and int(match[1], 16) else ""
 
@@ -155,7 +171,7 @@ def _reading(row: Row) -> Reading:
 
 
 def _value(row: Row | None, section: str, *names: str) -> float | None:
-    """Return the first of these that has a value. Since ROCm 6.1, a value comes with its unit."""
+    """Return the value of the first field that has one. Since ROCm 6.1, it comes with its unit."""
     for name in names:
         value = pick(row, section, name)
         amount = tools.number(pick(value, "value") if isinstance(value, dict) else value)

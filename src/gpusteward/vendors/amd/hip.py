@@ -1,4 +1,4 @@
-"""The task that proves a GPU with the host's ROCm. Calls and codes are hip_runtime_api.h's."""
+"""The task that runs a compute kernel with the host's HIP. Calls follow hip_runtime_api.h."""
 
 import ctypes
 import re
@@ -13,10 +13,10 @@ from gpusteward.vendors.common.compute import BUFFER_SIZE, ComputeRequest, unusa
 
 _OUT_OF_MEMORY = 2
 # The runtime has no usable code for this GPU, or is not allowed to run it.
-_NOT_THE_GPU = {98, 200, 209, 303, 304, 801}
+_RUNTIME_ERRORS = {98, 200, 209, 303, 304, 801}
 
 
-def installed(host: Host) -> dict[str, str]:
+def find_libraries(host: Host) -> dict[str, str]:
     """Return the libraries of one ROCm by SONAME, HIP's first; none if the host has no HIP."""
     releases = [name for name in host.names("/opt") if name.startswith("rocm-")]
     releases.sort(key=lambda name: [int(part) for part in re.findall(r"\d+", name)], reverse=True)
@@ -34,7 +34,7 @@ class _HipError(Exception):
 
 
 class _Hip:
-    """The only device in view, and a `compute.Buffer` on it."""
+    """The HIP runtime on the only device in view. It is a `compute.Buffer` on that device."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -47,7 +47,7 @@ class _Hip:
         return count.value
 
     def start(self) -> None:
-        """The first stream makes HIP build its kernels, which fails for a GPU that is too new."""
+        """Create a stream. HIP then builds its kernels, which fails for a GPU that is too new."""
         self._call("hipStreamCreate", byref(c_void_p()))
 
     def upload(self, content: bytes) -> None:
@@ -70,7 +70,10 @@ class _Hip:
 
 
 def probe(native: Native, request: ComputeRequest) -> CheckResult:
-    """ROCm takes the partitions whose render nodes it can open, so the view chooses the device."""
+    """Run the fill test on the one device of the task's view.
+
+    ROCm takes the partitions whose render nodes it can open, so the view chooses the device.
+    """
     try:
         hip = _Hip(native.load(request.soname))
         if (count := hip.count_devices()) != 1:
@@ -85,6 +88,6 @@ def probe(native: Native, request: ComputeRequest) -> CheckResult:
     except _HipError as error:
         if error.code == _OUT_OF_MEMORY:
             return busy(f"it is too busy for a kernel: {error}")
-        if error.code in _NOT_THE_GPU:
+        if error.code in _RUNTIME_ERRORS:
             return unusable(f"the host's HIP cannot use it: {error}")
         return fault("compute", "ComputeFailed", str(error))

@@ -1,4 +1,4 @@
-"""The tasks that talk to amdgpu and KFD. The layouts are those of amdgpu_drm.h and kfd_ioctl.h."""
+"""The tasks that query and probe amdgpu and KFD. Structures follow amdgpu_drm.h, kfd_ioctl.h."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from gpusteward.vendors.check_result import CheckResult, fault, proven, refused,
 
 KFD_NODE = "/dev/kfd"
 _KFD_LOCK_TIMEOUT = 5.0
-_LOCKED = (errno.EINVAL, errno.EAGAIN)  # the second on older kernels, such as Linux 6.1
+_LOCKED_ERRNOS = (errno.EINVAL, errno.EAGAIN)  # the second on older kernels, such as Linux 6.1
 _EHWPOISON = 133  # the errno module lacks it
 _FATAL_ERROR = (
     "after an uncorrectable error on any GPU, amdgpu lets no process open one "
@@ -54,56 +54,66 @@ _FIRMWARE_BLOCKS = {
 }
 
 
-class DriverFacts(msgspec.Struct):
+class ChipInfo(msgspec.Struct):
+    """What only the render node reports about a GPU."""
+
     family: int
     firmware: dict[str, tuple[int, int]]  # version and feature, by block
 
 
-class AmdRequest(msgspec.Struct):
+class ProbeRequest(msgspec.Struct):
+    """The device to probe. Snapshots store the fields' names."""
+
     render_node: str
-    device_id: int | None
+    device_id: int | None  # the PCI id that it should report
 
 
-def _ask(device: DeviceFile, query: int, words: int, subject: int = 0) -> list[int]:
+def _query_info(device: DeviceFile, query: int, words: int, subject: int = 0) -> list[int]:
+    """Make an AMDGPU_INFO query, and return the first 32-bit words of the answer."""
     answer = (c_uint32 * words)()
     size = ctypes.sizeof(answer)
     device.ioctl(AMDGPU_INFO, _Info(ctypes.addressof(answer), size, query, (subject, 0, 0, 0)))
     return list(answer)
 
 
-def describe(native: Native, request: str) -> DriverFacts | None:
+def query_chip(native: Native, request: str) -> ChipInfo | None:
+    """Return the family and firmware behind a render node; None if the node is not amdgpu's."""
     with native.open(request) as device:
         if ioctl.drm_driver(device) != "amdgpu":
             return None
-        facts = DriverFacts(family=_ask(device, _DEVICE_INFO, 5)[4], firmware={})
+        chip = ChipInfo(family=_query_info(device, _DEVICE_INFO, 5)[4], firmware={})
         for block, kind in _FIRMWARE_BLOCKS.items():
             with contextlib.suppress(OSError):
-                version, feature = _ask(device, _FIRMWARE_VERSION, 2, kind)
-                facts.firmware[block] = version, feature
-    return facts
+                version, feature = _query_info(device, _FIRMWARE_VERSION, 2, kind)
+                chip.firmware[block] = version, feature
+    return chip
 
 
 def _kfd_version(native: Native, path: str) -> _KfdVersion:
-    """KFD takes no new process while any GPU is being repartitioned or reset, so wait a little."""
-    version, give_up_at = _KfdVersion(), time.monotonic() + _KFD_LOCK_TIMEOUT
+    """Open /dev/kfd and return its version, retrying for a while if it is locked.
+
+    KFD takes no new process while any GPU is being repartitioned or reset.
+    """
+    version, deadline = _KfdVersion(), time.monotonic() + _KFD_LOCK_TIMEOUT
     while True:
         try:
             with native.open(path) as device:
                 device.ioctl(KFD_GET_VERSION, version)
                 return version
         except OSError as error:
-            if error.errno not in _LOCKED or time.monotonic() >= give_up_at:
+            if error.errno not in _LOCKED_ERRNOS or time.monotonic() >= deadline:
                 raise
         time.sleep(0.1)
 
 
-def probe(native: Native, request: AmdRequest) -> CheckResult:
+def probe(native: Native, request: ProbeRequest) -> CheckResult:
+    """Check that a render node is the expected GPU on amdgpu, and that /dev/kfd answers."""
     path = request.render_node
     try:
         with native.open(path) as device:
             if (name := ioctl.drm_driver(device)) != "amdgpu":
                 return fault("driver", "WrongDevice", f"{path} belongs to {name}, not amdgpu")
-            device_id = _ask(device, _DEVICE_INFO, 5)[0]
+            device_id = _query_info(device, _DEVICE_INFO, 5)[0]
         if request.device_id not in (None, device_id):
             message = f"{path} is device {device_id:04x}, not {request.device_id:04x}"
             return fault("driver", "WrongDevice", message)
@@ -115,19 +125,19 @@ def probe(native: Native, request: AmdRequest) -> CheckResult:
 
 
 def probe_kfd(native: Native, request: str) -> CheckResult:
-    """All GPUs share /dev/kfd, so nothing that is wrong with it is the fault of one of them."""
+    """Check that /dev/kfd answers. All GPUs share it, so a failure is the fault of none."""
     try:
         version = _kfd_version(native, request)
     except PermissionError as error:
         return refused(request, error)
     except OSError as error:
         message = f"{request} does not answer: {error.strerror}"
-        if error.errno not in _LOCKED:
+        if error.errno not in _LOCKED_ERRNOS:
             return unchecked("driver", reasons.NOT_READY, message)
         cause = "amdgpu locks it during any GPU's reset, and after an unbind until it is reloaded"
         return unchecked("driver", reasons.KFD_LOCKED, f"{message}; {cause}")
-    spelt = f"KFD {version.major}.{version.minor}"
+    kfd_version = f"KFD {version.major}.{version.minor}"
     if version.major != 1:
-        message = f"{spelt} is not the version 1 that ROCm needs"
+        message = f"{kfd_version} is not the version 1 that ROCm needs"
         return unchecked("driver", reasons.NOT_READY, message)
-    return proven("driver", f"amdgpu and {spelt} answer")
+    return proven("driver", f"amdgpu and {kfd_version} answer")

@@ -1,10 +1,12 @@
-"""Whether amdgpu can be reloaded, whether it has to be, and what is known of the last reload.
+"""Whether amdgpu can be reloaded, whether it has to be, and the record of the last reload.
 
 Removing a GPU from amdgpu suspends KFD for the whole module: the queues of every process stop, and
 up to Linux 6.18 at least /dev/kfd refuses to open from then on. Only a new load undoes that.
+`partition.py` does the reloading.
 """
 
 import msgspec
+from msgspec.structs import replace
 
 from gpusteward.api.meta import Model
 from gpusteward.api.partition import PartitionStatus
@@ -13,59 +15,73 @@ from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 
 MODULE = "amdgpu"
-FOLDER = f"/sys/module/{MODULE}"
+MODULE_FOLDER = f"/sys/module/{MODULE}"
 
-_RECORD = "/run/gpusteward/amdgpu-reload.json"  # a reboot loads the driver, and clears /run
-_DEADLINE = 30.0
+_RECORD_PATH = "/run/gpusteward/amdgpu-reload.json"  # a reboot loads the driver, and clears /run
+_QUERY_TIMEOUT = 30.0
 
 
-class Before(Model, frozen=True):
-    """A GPU as it was when the driver was unloaded."""
+class SavedGpu(Model, frozen=True):
+    """A GPU's partitions as they were when the driver was unloaded."""
 
     status: PartitionStatus
     dies: int = 0
 
 
-class Record(Model, frozen=True):
-    """It outlasts the reload, since it knows the compute modes of the memory modes before."""
+class ReloadRecord(Model, frozen=True):
+    """What a restarted agent needs to finish a reload. The fields' names are the stored keys.
+
+    The record is kept afterwards, since it has the valid compute modes of earlier memory modes.
+    """
 
     under_way: bool = False
-    gpus: dict[str, Before] = msgspec.field(default_factory=dict)  # by PCI address
+    gpus: dict[str, SavedGpu] = msgspec.field(default_factory=dict)  # by PCI address
     stale_load: int | None = None  # the load of the module that has to be replaced
     left_request: bool = False  # an unload failed after a memory mode had been requested
 
-
-def read(host: Host) -> Record:
-    return records.read(host, _RECORD, Record) or Record()
-
-
-def write(host: Host, record: Record) -> None:
-    records.write(host, _RECORD, msgspec.json.encode(record))
-
-
-def mark_stale(host: Host) -> None:
-    """Note that this load of the module has to be replaced. Raises HostError."""
-    write(host, msgspec.structs.replace(read(host), stale_load=module_load(host, MODULE)))
+    def status_during_reload(self, address: str) -> PartitionStatus | None:
+        """Return a GPU's last known partitions if its driver is being reloaded, or else None."""
+        if not (self.under_way and address in self.gpus):
+            return None
+        saved = self.gpus[address].status
+        return replace(saved, reloading=True, earlier=saved.compute)
 
 
-def is_stale(host: Host, record: Record) -> bool:
-    """A reload by anyone ends this, since the module's folder in sysfs is then a new one."""
+def read(host: Host) -> ReloadRecord:
+    """Return the record; an empty one if there has been no reload in this boot."""
+    return records.read(host, _RECORD_PATH, ReloadRecord) or ReloadRecord()
+
+
+def write(host: Host, record: ReloadRecord) -> None:
+    """Store the record. Raises HostError."""
+    records.write(host, _RECORD_PATH, msgspec.json.encode(record))
+
+
+def require_reload(host: Host) -> None:
+    """Record that this load of the module has to be replaced. Raises HostError."""
+    write(host, replace(read(host), stale_load=module_load(host, MODULE)))
+
+
+def needs_reload(host: Host, record: ReloadRecord) -> bool:
+    """Whether the load that has to be replaced is still there. A reload by anyone ends that."""
     return record.stale_load is not None and record.stale_load == module_load(host, MODULE)
 
 
-async def obstacle(host: Host) -> str:
+async def why_cannot_reload(host: Host) -> str:
     """Say why the loaded module would not come back as it is. Empty if it would."""
-    if host.find(f"{FOLDER}/refcnt") is None:
+    if host.find(f"{MODULE_FOLDER}/refcnt") is None:
         return f"{MODULE} is built into the kernel, or the kernel cannot unload modules"
     try:
-        actions = await host.execute(["modprobe", "--show-depends", MODULE], deadline=_DEADLINE)
-        on_disk = await host.execute(["modinfo", "-F", "srcversion", MODULE], deadline=_DEADLINE)
+        plan = await host.execute(["modprobe", "--show-depends", MODULE], deadline=_QUERY_TIMEOUT)
+        on_disk = await host.execute(
+            ["modinfo", "-F", "srcversion", MODULE], deadline=_QUERY_TIMEOUT
+        )
     except HostError as error:
         return f"the host could not load {MODULE} again: {error}"
-    commands = [line.split() for line in actions.splitlines() if line.startswith("install ")]
+    commands = [line.split() for line in plan.splitlines() if line.startswith("install ")]
     if any(words[1].rpartition("/")[2] in ("true", "false") for words in commands if words[1:]):
         return f"an install line in the host's modprobe.d keeps {MODULE} from loading"
-    if (loaded := host.text(f"{FOLDER}/srcversion") or "") != on_disk.strip():
+    if (loaded := host.text(f"{MODULE_FOLDER}/srcversion") or "") != on_disk.strip():
         return (
             f"the loaded {MODULE} (srcversion {loaded or 'none'}) is not the one on the host's "
             f"disk ({on_disk.strip() or 'none'}), which would take its place"

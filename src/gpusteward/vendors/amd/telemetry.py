@@ -1,6 +1,9 @@
-"""Reads amdgpu's sensors from sysfs, and names them as AMD's device metrics exporter does."""
+"""Reads amdgpu's sensors from sysfs, and names them as AMD's device metrics exporter does.
 
-from collections.abc import Iterator
+This module is AMD's `Telemetry`.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
@@ -10,12 +13,14 @@ from gpusteward.vendors.common.telemetry import (
     Measured,
     Reading,
     Series,
+    from_sysfs,
     hwmon,
     scaled,
     temperatures,
 )
+from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
-_MEANINGS = {
+_METRIC_HELP = {
     "gfx_activity": "How busy the graphics engine is, in percent.",
     "umc_activity": "How busy the memory is, in percent.",
     "used_vram": "Memory in use, in MiB.",
@@ -32,41 +37,47 @@ _MEANINGS = {
 }
 
 
-def read(host: Host, function: Function) -> Reading:
-    """No device is opened, so nothing here can stand in the way of a repartition."""
+async def sample(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
+    """Read each GPU's sensors. No device is opened, so this never holds up a repartition."""
+    return await from_sysfs(context.host, gpus, _read)
+
+
+def _read(host: Host, function: Function) -> Reading:
     folder, path = hwmon(host, function), function.path
     degrees = dict(temperatures(host, folder))
-    now, mean = (scaled(host, f"{folder}/power1_{each}", 1e6) for each in ("input", "average"))
-    busy = host.number(f"{path}/gpu_busy_percent")
+    power = scaled(host, f"{folder}/power1_input", 1e6)
+    mean_power = scaled(host, f"{folder}/power1_average", 1e6)
+    busy_percent = host.number(f"{path}/gpu_busy_percent")
     counts, bad_pages = (
-        health.counts(host, function.address),
+        health.error_counts(host, function.address),
         health.bad_pages(host, function.address),
     )
     errors = {kind: sum(by_block.values()) for kind, by_block in counts.items() if by_block}
-    own = {
-        "gfx_activity": busy,
+    values = {
+        "gfx_activity": busy_percent,
         "umc_activity": host.number(f"{path}/mem_busy_percent"),
         "edge_temperature": degrees.get("edge"),
         "junction_temperature": degrees.get("junction"),
         "memory_temperature": degrees.get("mem"),
-        "package_power": now,
-        "average_package_power": mean,
+        "package_power": power,
+        "average_package_power": mean_power,
     }
     return Reading(
-        utilization=None if busy is None else busy / 100,
+        utilization=None if busy_percent is None else busy_percent / 100,
         memory_used=host.number(f"{path}/mem_info_vram_used"),
         memory_total=host.number(f"{path}/mem_info_vram_total"),
         temperature=degrees.get("junction", degrees.get("edge")),
-        power=mean if now is None else now,
+        power=mean_power if power is None else power,
         corrected=errors.get("ce"),
         uncorrected=errors.get("ue"),
         deferred=errors.get("de"),
         bad_pages=None if bad_pages is None else len(bad_pages),
-        exporter_values={name: value for name, value in own.items() if value is not None},
+        exporter_values={name: value for name, value in values.items() if value is not None},
     )
 
 
 def compat_metrics(measured: Measured) -> Iterator[Series]:
+    """Yield a GPU's readings under the names and labels of AMD's exporter."""
     status, reading = measured.status, measured.reading
     labels = {
         "gpu_id": str(status.index),
@@ -84,5 +95,5 @@ def compat_metrics(measured: Measured) -> Iterator[Series]:
     if reading.memory_used is not None and reading.memory_total is not None:
         used, total = reading.memory_used // MIB, reading.memory_total // MIB
         values |= {"used_vram": used, "free_vram": total - used, "total_vram": total}
-    for name, meaning in _MEANINGS.items():
-        yield Series(f"gpu_{name}", meaning, labels, values.get(name))
+    for name, help_text in _METRIC_HELP.items():
+        yield Series(f"gpu_{name}", help_text, labels, values.get(name))

@@ -1,1 +1,1 @@
-"""Intel: DRM in sysfs to discover, the ioctls of i915 and xe to prove."""
+"""Intel's GPUs, on the i915 and xe kernel drivers."""

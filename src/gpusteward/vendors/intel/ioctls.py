@@ -1,4 +1,4 @@
-"""The tasks that talk to i915 and xe. The layouts are those of i915_drm.h and xe_drm.h."""
+"""The tasks that query and probe i915 and xe. Structures follow i915_drm.h and xe_drm.h."""
 
 import ctypes
 import errno
@@ -36,11 +36,11 @@ class _XeQuery(ctypes.Structure):
     )
 
 
-_BOTH = ioctl.READ | ioctl.WRITE
-I915_GETPARAM = ioctl.number(_BOTH, "d", ioctl.DRM_COMMAND_BASE + 0x06, _GetParam)
+_READ_WRITE = ioctl.READ | ioctl.WRITE
+I915_GETPARAM = ioctl.number(_READ_WRITE, "d", ioctl.DRM_COMMAND_BASE + 0x06, _GetParam)
 I915_THROTTLE = ord("d") << 8 | ioctl.DRM_COMMAND_BASE + 0x18  # it has no argument
-I915_QUERY = ioctl.number(_BOTH, "d", ioctl.DRM_COMMAND_BASE + 0x39, _I915Query)
-XE_DEVICE_QUERY = ioctl.number(_BOTH, "d", ioctl.DRM_COMMAND_BASE + 0x00, _XeQuery)
+I915_QUERY = ioctl.number(_READ_WRITE, "d", ioctl.DRM_COMMAND_BASE + 0x39, _I915Query)
+XE_DEVICE_QUERY = ioctl.number(_READ_WRITE, "d", ioctl.DRM_COMMAND_BASE + 0x00, _XeQuery)
 
 _I915_CHIPSET_ID = 4
 _XE_MEMORY_REGIONS, _XE_CONFIG = 1, 2
@@ -57,14 +57,16 @@ _NEVER_STARTED = unchecked(
 )
 
 
-class IntelRequest(msgspec.Struct):
+class ProbeRequest(msgspec.Struct):
+    """The render node to probe, and what should be behind it. Snapshots store the names."""
+
     node: str
     driver: str
     device_id: int | None
 
 
 def _xe_query(device: DeviceFile, query: int) -> bytes:
-    """Return the entries of an answer, which follow a count and its padding."""
+    """Make a query, and return the answer's entries, which follow a count and its padding."""
     request = _XeQuery(query=query)
     device.ioctl(XE_DEVICE_QUERY, request)  # with no size, the driver gives the one it needs
     answer = ctypes.create_string_buffer(request.size)
@@ -74,12 +76,13 @@ def _xe_query(device: DeviceFile, query: int) -> bytes:
 
 
 def _xe_vram(device: DeviceFile, *, used: bool = False) -> int:
+    """Return the bytes of VRAM, or with `used` of the VRAM in use."""
     regions = _REGION.iter_unpack(_xe_query(device, _XE_MEMORY_REGIONS))
     return sum(taken if used else size for kind, size, taken in regions if kind == _VRAM)
 
 
 def _i915_query(device: DeviceFile, query: int) -> bytes:
-    """Return the entries of an answer, which follow a count and its padding."""
+    """Make a query, and return the answer's entries, which follow a count and its padding."""
     item = _I915QueryItem(query=query)
     request = _I915Query(1, 0, ctypes.addressof(item))
     device.ioctl(I915_QUERY, request)  # with no size, the driver gives the one it needs
@@ -102,7 +105,10 @@ def _device_id(device: DeviceFile, driver: str) -> int:
 
 
 def _i915_is_wedged(device: DeviceFile) -> bool:
-    """i915 goes on answering queries. This call waits for a reset, and then for our jobs: none."""
+    """Whether i915 has given up on a GPU, for which it goes on answering queries.
+
+    The throttle call waits for a reset, and then for this process's jobs, of which there are none.
+    """
     try:
         device.ioctl(I915_THROTTLE, _GetParam())
     except OSError as error:
@@ -111,15 +117,15 @@ def _i915_is_wedged(device: DeviceFile) -> bool:
 
 
 def _i915_never_started(device: DeviceFile) -> bool:
-    """i915 also calls a GPU wedged that it could not start. Only such a one has no engines."""
+    """Whether a wedged GPU is one that i915 could not start. Only such a GPU has no engines."""
     try:
         return not _i915_query(device, _I915_ENGINES)
     except OSError:
         return False
 
 
-def memory(native: Native, request: str) -> int:
-    """Return the bytes of VRAM behind a node."""
+def vram_size(native: Native, request: str) -> int:
+    """Return the bytes of VRAM behind a render node."""
     with native.open(request) as device:
         if (driver := ioctl.drm_driver(device)) != "i915":
             return _xe_vram(device) if driver == "xe" else 0
@@ -127,12 +133,14 @@ def memory(native: Native, request: str) -> int:
         return sum(size for kind, size, _ in regions if kind == _VRAM)
 
 
-def xe_memory_used(native: Native, request: str) -> int:
+def xe_vram_used(native: Native, request: str) -> int:
+    """Return the bytes of VRAM in use behind a render node of xe."""
     with native.open(request) as device:
         return _xe_vram(device, used=True)
 
 
-def probe(native: Native, request: IntelRequest) -> CheckResult:
+def probe(native: Native, request: ProbeRequest) -> CheckResult:
+    """Check that a render node is the expected GPU on the expected driver, and is not wedged."""
     path = request.node
     wedged = fault("driver", reasons.WEDGED, f"{request.driver} has declared it wedged")
     try:

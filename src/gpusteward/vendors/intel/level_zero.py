@@ -1,4 +1,4 @@
-"""The task that proves a GPU with the host's Level Zero. Layouts and codes are ze_api.h's."""
+"""The task that runs a compute kernel with the host's Level Zero. Calls follow ze_api.h."""
 
 import ctypes
 from collections.abc import Sequence
@@ -15,21 +15,23 @@ LOADER = "libze_loader.so.1"
 
 _GPU_ONLY, _COMPUTE, _SYNCHRONOUS = 1, 1, 1
 _QUEUE_GROUP, _CONTEXT, _QUEUE, _DEVICE_MEMORY = 0x06, 0x0D, 0x0E, 0x15  # types of structures
-_LOST = {0x7000_0001, 0x7000_0006}  # DEVICE_LOST, DEVICE_REQUIRES_RESET
+_DEVICE_LOST = {0x7000_0001, 0x7000_0006}  # DEVICE_LOST, DEVICE_REQUIRES_RESET
 _OUT_OF_MEMORY = {0x7000_0002, 0x7000_0003}
-_UNKNOWN = 0x7FFF_FFFE  # what a submission that the kernel refuses gives
+_UNKNOWN_ERROR = 0x7FFF_FFFE  # what a submission that the kernel refuses gives
 
 
-def installed(host: Host) -> dict[str, str]:
+def find_libraries(host: Host) -> dict[str, str]:
     """Return the libraries by SONAME; none unless the host has the loader and a GPU driver."""
     # The loader opens the drivers by itself, and they open the rest.
     stems = ("ze_loader", r"ze_intel_gpu\w*", "igdgmm", "igc", "igdfcl")
-    found = compute.libraries(host, compute.LIBRARY_FOLDERS, *stems)
-    return found if LOADER in found and any("intel_gpu" in name for name in found) else {}
+    libraries = compute.libraries(host, compute.LIBRARY_FOLDERS, *stems)
+    return (
+        libraries if LOADER in libraries and any("intel_gpu" in name for name in libraries) else {}
+    )
 
 
-class _Description(ctypes.Structure):
-    """Those used here have only 32-bit fields after the common two, and at most five."""
+class _Descriptor(ctypes.Structure):
+    """Any of the descriptors used here: two common fields, and at most five of 32 bits."""
 
     _fields_ = (("type", c_uint32), ("next", c_void_p), ("fields", c_uint32 * 5))
 
@@ -51,6 +53,8 @@ class _ZeError(Exception):
 
 
 class _Ze:
+    """The loader. Calling this object calls one of its functions, and raises on an error."""
+
     def __init__(self, library: Any) -> None:
         self._library = library
 
@@ -67,12 +71,12 @@ class _Ze:
         count = self.count(function, *owner)
         handles = (c_void_p * count.value)()
         self(function, *owner, byref(count), handles)
-        return [c_void_p(each) for each in handles]
+        return [c_void_p(handle) for handle in handles]
 
-    def make(self, function: str, *arguments: object) -> c_void_p:
-        made = c_void_p()
-        self(function, *arguments, byref(made))
-        return made
+    def create(self, function: str, *arguments: object) -> c_void_p:
+        handle = c_void_p()
+        self(function, *arguments, byref(handle))
+        return handle
 
 
 class _Tile:
@@ -80,17 +84,17 @@ class _Tile:
 
     def __init__(self, ze: _Ze, driver: c_void_p, device: c_void_p, group: int) -> None:
         self._ze, self._device, self._memory = ze, device, c_void_p()
-        self._context = ze.make("zeContextCreate", driver, byref(_Description(_CONTEXT)))
-        queue = byref(_Description(_QUEUE, None, (group, 0, 0, _SYNCHRONOUS)))
-        self._list = ze.make("zeCommandListCreateImmediate", self._context, device, queue)
+        self._context = ze.create("zeContextCreate", driver, byref(_Descriptor(_CONTEXT)))
+        queue = byref(_Descriptor(_QUEUE, None, (group, 0, 0, _SYNCHRONOUS)))
+        self._list = ze.create("zeCommandListCreateImmediate", self._context, device, queue)
 
     def upload(self, content: bytes) -> None:
         kind, size, alignment = (
-            byref(_Description(_DEVICE_MEMORY)),
+            byref(_Descriptor(_DEVICE_MEMORY)),
             c_size_t(BUFFER_SIZE),
             c_size_t(64),
         )
-        self._memory = self._ze.make(
+        self._memory = self._ze.create(
             "zeMemAllocDevice", self._context, kind, size, alignment, self._device
         )
         self._run("Copy", self._memory, content, size)
@@ -109,7 +113,7 @@ class _Tile:
 
 
 def _compute_groups(ze: _Ze, device: c_void_p) -> list[int]:
-    """On any other group of queues, the copy engine would do the filling."""
+    """Return the ordinals of the compute queue groups. On others, the copy engine would fill."""
     function = "zeDeviceGetCommandQueueGroupProperties"
     count = ze.count(function, device)
     groups = (_QueueGroup * count.value)(*[_QueueGroup(_QUEUE_GROUP)] * count.value)
@@ -128,7 +132,7 @@ def _tiles(ze: _Ze) -> Sequence[_Tile]:
 
 
 def probe(native: Native, request: ComputeRequest) -> CheckResult:
-    """The view has one card, each of whose tiles may be a device."""
+    """Run the fill test on the one card of the task's view. Each of its tiles may be a device."""
     if not native.isolated:
         return unusable("the probe cannot hide the other GPUs from Level Zero")
     tiles: Sequence[_Tile] = ()
@@ -143,6 +147,6 @@ def probe(native: Native, request: ComputeRequest) -> CheckResult:
     except _ZeError as error:
         if error.code in _OUT_OF_MEMORY:
             return busy(f"it is too busy for a kernel: {error}")
-        if error.code in _LOST or (tiles and error.code == _UNKNOWN):
+        if error.code in _DEVICE_LOST or (tiles and error.code == _UNKNOWN_ERROR):
             return fault("compute", "ComputeFailed", str(error))
         return unusable(f"the host's Level Zero cannot use it: {error}")

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Product(NamedTuple):
+    """A model, as Intel's device plugin names it in its node annotation."""
+
     name: str = ""
     architecture: str = ""
     codename: str = ""
@@ -13,8 +15,9 @@ _PLAIN, _ARC = "Intel® Graphics", "Intel® Arc™ Graphics"
 _UHD, _IRIS = "Intel® UHD Graphics", "Intel® Iris® Xe Graphics"
 
 
-def _arc(kind: str = "Graphics", **ids: str) -> dict[str, str]:
-    return {f"Intel® Arc™ {model.replace('_', ' ')} {kind}": each for model, each in ids.items()}
+def _arc(kind: str = "Graphics", **models: str) -> dict[str, str]:
+    """Return the device ids of Arc models by their full names."""
+    return {f"Intel® Arc™ {model.replace('_', ' ')} {kind}": ids for model, ids in models.items()}
 
 
 # By architecture and codename, the ids of each name. Programs read these, so keep their spelling.
@@ -85,4 +88,22 @@ PRODUCTS = {
     for generation, names in _GENERATIONS.items()
     for name, ids in names.items()
     for device_id in ids.split()
+}
+
+# The names for a GPU's status and its model label, in ASCII.
+MODEL_NAMES = {
+    "56c0": "Intel Data Center GPU Flex 170",
+    "56c1": "Intel Data Center GPU Flex 140",
+    "0bda": "Intel Data Center GPU Max 1100",
+    "0bd5": "Intel Data Center GPU Max 1550",
+    "56a0": "Intel Arc A770 Graphics",
+    "e20b": "Intel Arc B580 Graphics",
+    "e212": "Intel Arc Pro B50 Graphics",
+    "e211": "Intel Arc Pro B60 Graphics",
+    "e223": "Intel Arc Pro B70 Graphics",
+    "b080": "Intel Arc B390 GPU",
+    "7d55": "Intel Arc Graphics (Meteor Lake)",
+    "64a0": "Intel Arc Graphics (Lunar Lake)",
+    "7d51": "Intel Graphics (Arrow Lake-H)",
+    "7d67": "Intel Graphics (Arrow Lake-S)",
 }

@@ -1,10 +1,15 @@
-"""Reads the sensors of i915 and xe. They count energy and idle time, and tell neither as a rate."""
+"""Reads the sensors of i915 and xe. This module is Intel's `Telemetry`.
+
+The drivers count energy and idle time, and report neither power nor utilization. `with_rates`
+derives those from two readings.
+"""
 
 from collections.abc import Iterable, Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.host.pci import Function
 from gpusteward.vendors.common.drm import query_render_nodes
+from gpusteward.vendors.common.free_memory import MemoryUse
 from gpusteward.vendors.common.telemetry import (
     MIB,
     Reading,
@@ -14,47 +19,55 @@ from gpusteward.vendors.common.telemetry import (
     temperatures,
 )
 from gpusteward.vendors.intel import ioctls
-from gpusteward.vendors.types import DiscoveredGpu
+from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 
-async def sample(host: Host, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
-    found = await from_sysfs(host, gpus, _read)
-    awake = {address for address, each in found.items() if each.utilization is None}  # or it is 0
-    on_xe = [
-        each for each in gpus if each.function.driver == "xe" and each.function.address in awake
-    ]
-    for gpu, used in zip(
-        on_xe, await query_render_nodes(host, ioctls.xe_memory_used, on_xe), strict=True
-    ):
+async def sample(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
+    """Read each GPU's sensors from sysfs, and ask xe for the memory in use of those awake."""
+    readings = await from_sysfs(context.host, gpus, _read)
+    # Only a GPU that sleeps has a utilization yet, which is 0.
+    awake = {address for address, reading in readings.items() if reading.utilization is None}
+    on_xe = [gpu for gpu in gpus if gpu.function.driver == "xe" and gpu.function.address in awake]
+    used_bytes = await query_render_nodes(context.host, ioctls.xe_vram_used, on_xe)
+    for gpu, used in zip(on_xe, used_bytes, strict=True):
         # The driver itself always uses some. Zero is how older kernels decline to say.
-        found[gpu.function.address].memory_used = used or None
+        readings[gpu.function.address].memory_used = used or None
     for gpu in gpus:
-        if reading := found.get(gpu.function.address):
+        if reading := readings.get(gpu.function.address):
             reading.memory_total = gpu.memory_mib * MIB or None
-    return found
+    return readings
+
+
+def i915_memory(host: Host, card_folder: str) -> MemoryUse | None:
+    """Return a card's used and free memory, which only Intel's own build of i915 shows."""
+    total, free = (host.number(f"{card_folder}/lmem_{kind}_bytes") for kind in ("total", "avail"))
+    return None if total is None or free is None else MemoryUse(total - free, free)
 
 
 def _read(host: Host, function: Function) -> Reading:
     path, folder = function.path, hwmon(host, function)
     degrees = dict(temperatures(host, folder))
-    joules = (scaled(host, f"{folder}/energy{channel}_input", 1e6) for channel in (1, 2))
+    # The first channel is the card's, and the second the package's.
+    energies = (scaled(host, f"{folder}/energy{channel}_input", 1e6) for channel in (1, 2))
     reading = Reading(
         temperature=degrees.get("pkg", degrees.get("")),
-        joules=next((each for each in joules if each is not None), None),  # card, else package
+        joules=next((joules for joules in energies if joules is not None), None),
     )
     if function.driver == "xe":
         tiles = (f"{path}/{name}" for name in host.names(path) if name.startswith("tile"))
         reading.idle_seconds = _idle_seconds(host, tiles, "gtidle/idle_residency_ms")
-    elif card := next((each for each in host.names(f"{path}/drm") if "card" in each), None):
+    elif card := next((name for name in host.names(f"{path}/drm") if "card" in name), None):
         reading.idle_seconds = _idle_seconds(host, [f"{path}/drm/{card}/gt"], "rc6_residency_ms")
-        # Only Intel's own build of i915 has these.
-        total, free = (host.number(f"{path}/drm/{card}/lmem_{e}_bytes") for e in ("total", "avail"))
-        reading.memory_used = None if total is None or free is None else total - free
+        memory = i915_memory(host, f"{path}/drm/{card}")
+        reading.memory_used = memory.used if memory else None
     return reading
 
 
 def _idle_seconds(host: Host, folders: Iterable[str], file: str) -> dict[str, float]:
-    """Read each GT. Since Meteor Lake the video engines have one of their own. A VF shows none."""
+    """Return the idle time of each GT, which is a group of engines.
+
+    Since Meteor Lake the video engines have a GT of their own. A VF shows none.
+    """
     return {
         name: seconds
         for folder in folders
