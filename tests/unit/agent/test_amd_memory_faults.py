@@ -59,7 +59,7 @@ async def test_a_sample_reads_each_counter_once():
     gpu = await node.gpu()
     counter = File(show=lambda: reads.append(1) or "ue: 2\nce: 3\n")
     node.machine.override(f"{node.function().path}/ras/gfx_err_count", counter)
-    [reading] = (await node.vendor.sample(node.context, [gpu])).values()
+    [reading] = (await node.vendor.telemetry.sample(node.context, [gpu])).values()
     assert (reading.uncorrected, reading.corrected, reading.deferred) == (2, 3, 1)
     assert (reading.bad_pages, len(reads)) == (1, 1)
 

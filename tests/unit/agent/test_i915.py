@@ -44,8 +44,8 @@ async def test_a_gpu_that_only_transcodes_is_busy(model):
     node = Rig(model)
     gpu = await node.gpu()
     node.machine.fault("video-busy")
-    [before] = (await node.vendor.sample(node.context, [gpu])).values()
-    [now] = (await node.vendor.sample(node.context, [gpu])).values()
+    [before] = (await node.vendor.telemetry.sample(node.context, [gpu])).values()
+    [now] = (await node.vendor.telemetry.sample(node.context, [gpu])).values()
     assert with_rates(now, before, 1.0).utilization == 1
 
 
@@ -53,5 +53,5 @@ async def test_a_vf_on_xe_tells_its_memory_in_use():
     node = Rig("arc-b60,vfs=2")
     vf = pci.read_function(node.host, pci.virtual_functions(node.host, node.function().address)[0])
     gpus = (await node.vendor.discover(node.context, [vf])).gpus
-    reading = (await node.vendor.sample(node.context, gpus))[vf.address]
+    reading = (await node.vendor.telemetry.sample(node.context, gpus))[vf.address]
     assert (reading.memory_used, reading.utilization) == (32 << 20, None)
