@@ -23,15 +23,17 @@ def folders(host: Host, root: str, soname: str) -> list[str]:
     return [os.fsdecode(os.path.dirname(path)) for _, path in _entries(cache, soname.encode())]
 
 
-def reduced(cache: bytes, soname: str) -> bytes:
-    """Return a cache that lists only one library, for a snapshot."""
-    name = soname.encode()
-    entries = _entries(cache, name)
+def reduced(cache: bytes, *sonames: str) -> bytes:
+    """Return a cache that lists only these libraries, for a snapshot."""
+    entries = [
+        (name, *entry) for name in map(str.encode, sonames) for entry in _entries(cache, name)
+    ]
     start = _HEADER.size + _ENTRY.size * len(entries)
-    table, strings = b"", name + b"\0"
-    for flags, path in entries:
-        table += _ENTRY.pack(flags, start, start + len(strings))
-        strings += path + b"\0"
+    table, strings = b"", b""
+    for name, flags, path in entries:
+        name_offset = start + len(strings)
+        table += _ENTRY.pack(flags, name_offset, name_offset + len(name) + 1)
+        strings += name + b"\0" + path + b"\0"
     return _HEADER.pack(_MAGIC, len(entries), len(strings)) + table + strings
 
 

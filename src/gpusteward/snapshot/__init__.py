@@ -1,1 +1,1 @@
-"""A host's GPU state in a file: saved from any `Host`, and read back as one."""
+"""Saves a host's GPU state in a file, and replays that file as a `Host`."""

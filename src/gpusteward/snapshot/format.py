@@ -1,4 +1,7 @@
-"""The stored form. A replay uses only what the machine answered, and no conclusion of ours."""
+"""The snapshot file: its types, and reading and writing it. Field names are the file's keys.
+
+A replay uses only what the machine answered, and no conclusion of ours.
+"""
 
 import errno
 import json
@@ -12,11 +15,13 @@ import msgspec
 from msgspec import Meta
 
 KIND, FORMAT = "GPUSnapshot", 1
-LARGEST = 32 << 20  # bytes
+MAX_BYTES = 32 << 20  # bytes
 
 HEX = "hex:"
-_TEXT = re.compile(rb"[\t\n -~]*")
-_NUMBERS = {name: number for number, name in errno.errorcode.items()}
+_PLAIN_TEXT = re.compile(rb"[\t\n -~]*")
+_ERRNO_BY_NAME = {name: number for number, name in errno.errorcode.items()}
+# How many levels under each of these keys get a line for each item.
+_EXPANDED_LEVELS = {"agent": 4, "crossCheck": 2, "processes": 2, "calls": 1}
 
 # Bytes, as themselves if they are plain ASCII and otherwise as "hex:" and their digits.
 Data = Annotated[str, Meta(pattern=r"\A(hex:[0-9a-f]*|(?!hex:)[\t\n -~]*)\Z")]
@@ -30,11 +35,11 @@ class SnapshotError(Exception):
 
 
 class _Stored(msgspec.Struct, omit_defaults=True, rename="camel"):
-    """Unknown fields are passed over, so that adding one needs no new format."""
+    """A part of the file. Unknown fields are skipped, so that adding one needs no new format."""
 
 
 class Entry(_Stored):
-    """What is at one path."""
+    """What is at one path: a file, a folder, a link or a device node."""
 
     type: Literal["file", "folder", "link", "char", "other", "unknown"] = "file"
     mode: Annotated[str, Meta(pattern=r"\A[0-7]{4}\Z")] = "0444"
@@ -57,7 +62,7 @@ class Call(_Stored):
 
 
 class Process(_Stored):
-    """A process that talked to a driver. Handles mean something only within it."""
+    """A task's child process, with its calls to a driver. Handles are valid only within it."""
 
     nodes: list[str]  # the devices that it could open
     about: Any = None  # what it was asked, to tell it from another with the same nodes
@@ -67,6 +72,8 @@ class Process(_Stored):
 
 
 class Program(_Stored):
+    """A command that was run on the host, and what it printed."""
+
     argv: list[str]
     root: str = "/"
     output: str = ""
@@ -74,6 +81,8 @@ class Program(_Stored):
 
 
 class Snapshot(_Stored, kw_only=True, omit_defaults=False):
+    """The whole file."""
+
     kind: str = KIND
     format: int = FORMAT
     taken_at: str = ""
@@ -91,21 +100,24 @@ class Snapshot(_Stored, kw_only=True, omit_defaults=False):
 
 
 def pack(data: bytes) -> str:
-    plain = _TEXT.fullmatch(data) and not data.startswith(HEX.encode())
+    """Encode bytes as `Data`."""
+    plain = _PLAIN_TEXT.fullmatch(data) and not data.startswith(HEX.encode())
     return data.decode() if plain else HEX + data.hex()
 
 
 def unpack(data: str) -> bytes:
+    """Decode `Data`."""
     return bytes.fromhex(data.removeprefix(HEX)) if data.startswith(HEX) else data.encode()
 
 
 def error_name(error: OSError) -> str:
-    """Numbers differ between architectures, and names do not."""
+    """Return an errno's name, such as EIO. Numbers differ between architectures."""
     return errno.errorcode.get(error.errno or 0, "EIO")
 
 
 def named_error(name: str, path: str | None = None) -> OSError:
-    number = _NUMBERS.get(name, errno.EIO)
+    """Return the error that `error_name` gave this name."""
+    number = _ERRNO_BY_NAME.get(name, errno.EIO)
     return OSError(number, os.strerror(number), path)
 
 
@@ -118,49 +130,46 @@ def dumps(snapshot: Snapshot) -> str:
         inner = indent + " "
         if isinstance(value, dict):
             rows = (
-                f"{json.dumps(key)}: {lay_out(each, _LEVELS.get(key, levels - 1), inner)}"
-                for key, each in value.items()
+                f"{json.dumps(key)}: {lay_out(item, _EXPANDED_LEVELS.get(key, levels - 1), inner)}"
+                for key, item in value.items()
             )
         else:
-            rows = (lay_out(each, levels - 1, inner) for each in value)
+            rows = (lay_out(item, levels - 1, inner) for item in value)
         opening, closing = "{}" if isinstance(value, dict) else "[]"
         return f"{opening}\n{inner}" + f",\n{inner}".join(rows) + f"\n{indent}{closing}"
 
     return lay_out(msgspec.to_builtins(snapshot), 2) + "\n"
 
 
-_LEVELS = {"agent": 4, "crossCheck": 2, "processes": 2, "calls": 1}
-
-
 def load(path: Path) -> Snapshot:
-    """Raises SnapshotError."""
+    """Read a snapshot from a file. Raises SnapshotError."""
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise SnapshotError(f"cannot read {path}: {error.strerror}") from None
     return loads(content, str(path))
 
 
 def loads(content: bytes, name: str) -> Snapshot:
-    """Raises SnapshotError."""
-    again = "take it again with `gpusteward snapshot`"
-    if len(content) > LARGEST:
-        raise SnapshotError(f"{name} is larger than any snapshot: over {LARGEST >> 20} MiB")
+    """Parse and check a snapshot. `name` stands for it in messages. Raises SnapshotError."""
+    advice = "take it again with `gpusteward snapshot`"
+    if len(content) > MAX_BYTES:
+        raise SnapshotError(f"{name} is larger than any snapshot: over {MAX_BYTES >> 20} MiB")
     if not content.strip():
-        raise SnapshotError(f"{name} is empty; {again}")
+        raise SnapshotError(f"{name} is empty; {advice}")
     try:
-        found = json.loads(content)  # which knows UTF-16, as PowerShell's > writes it
+        document = json.loads(content)  # which knows UTF-16, as PowerShell's > writes it
     except (ValueError, RecursionError) as error:
         if KIND.encode() in content.replace(b"\0", b""):
-            raise SnapshotError(f"{name} is cut short or damaged ({error}); {again}") from None
-        found = None
-    if not isinstance(found, dict) or found.get("kind") != KIND:
+            raise SnapshotError(f"{name} is cut short or damaged ({error}); {advice}") from None
+        document = None
+    if not isinstance(document, dict) or document.get("kind") != KIND:
         raise SnapshotError(
             f"{name} is not a snapshot, which is JSON as `gpusteward snapshot` writes it. "
             "Unpack it first if it is compressed"
         )
-    if type(version := found.get("format")) is int and version > FORMAT:
+    if type(version := document.get("format")) is int and version > FORMAT:
         raise SnapshotError(
             f"{name} has format {version}, and this version reads up to {FORMAT}: "
             "upgrade gpusteward to open it"
@@ -168,14 +177,15 @@ def loads(content: bytes, name: str) -> Snapshot:
     try:
         if version != FORMAT:
             raise ValueError("it names no known format")
-        snapshot = msgspec.convert(found, Snapshot, str_keys=True)
+        snapshot = msgspec.convert(document, Snapshot, str_keys=True)
         _check(snapshot)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise SnapshotError(f"{name} is damaged ({error}); {again}") from None
+        raise SnapshotError(f"{name} is damaged ({error}); {advice}") from None
     return snapshot
 
 
 def _check(snapshot: Snapshot) -> None:
+    """Raise ValueError unless the files form a tree, and all data can be decoded."""
     for path, entry in snapshot.files.items():
         if path != posixpath.normpath("/" + path.lstrip("/")):
             raise ValueError(f"{path!r} is not a plain absolute path")

@@ -1,14 +1,13 @@
-"""Notes what a task asks of libraries and devices, and answers the same questions later.
+"""Records a task's calls to libraries and devices, and replays their answers.
 
-Calls are taken at the C level: numbers and buffers in, a number and buffers out. Those stay valid
-whatever a later release makes of them, and in whichever order it asks.
+Calls are recorded at the C level: numbers and buffers in, a number and buffers out. Those stay
+valid whatever a later release makes of them, and in whichever order it asks.
 """
 
 import contextlib
 import ctypes
 import json
 import struct
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -17,83 +16,75 @@ from typing import Any, Self
 
 from gpusteward.host.native import DeviceFile, Native
 from gpusteward.snapshot.format import Call, error_name, named_error, pack, unpack
+from gpusteward.snapshot.rules import LIBRARIES, RULES
+from gpusteward.vendors.snapshot_rules import FunctionCall, RecordedLibrary
 
-_LARGEST_BUFFER, _MOST_CALLS = 1 << 20, 100_000
-_NOT_SUPPORTED, _INSUFFICIENT_SIZE = 3, 7  # NVML's codes
-# The ioctls whose argument points to more memory: where the pointer is, and where the 32-bit size.
-_POINTERS = {
-    0xC0406400: (24, 16),  # DRM_IOCTL_VERSION
-    0x40206445: (0, 8),  # DRM_IOCTL_AMDGPU_INFO
-    0xC0286440: (16, 12),  # DRM_IOCTL_XE_DEVICE_QUERY
-    0xC0106479: (16, 8),  # DRM_IOCTL_I915_QUERY, in its item
+_MAX_BUFFER_BYTES, _MAX_CALLS = 1 << 20, 100_000
+_IOCTL_POINTERS = {
+    request: pointer for rules in RULES for request, pointer in rules.ioctl_pointers.items()
 }
-# This argument only points to a list of items. The first, of 24 bytes, stands in its place.
-_I915_QUERY = 0xC0106479
 
 _thread = threading.local()
 
 
-class _Tape(ABC):
-    """A `Native`, while it is entered."""
+class _InterceptingNative(ABC):
+    """A `Native` that gets all of this thread's library calls, while it is entered."""
 
     def __enter__(self) -> Self:
-        _thread.tape = self
+        _thread.native = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        del _thread.tape
+        del _thread.native
 
     def load(self, soname: str) -> Any:
         self.dlopen(soname)
-        if binding := sys.modules.get("pynvml"):
-            vars(binding)["_nvmlGetFunctionPointer_cache"] = _Forgetful()
-        return _Library(soname)
+        _library(soname).on_load()
+        return _LibraryProxy(soname)
 
     @abstractmethod
     def dlopen(self, soname: str) -> None: ...
 
     @abstractmethod
     def dlsym(self, soname: str, name: str) -> None:
-        """Raises AttributeError."""
+        """Raise AttributeError if the library lacks this function."""
 
     @abstractmethod
     def call(self, function: "Function", args: Sequence[Any]) -> int | bytes: ...
 
 
-class _Forgetful(dict[str, Any]):
-    """pynvml keeps the functions of the first library for good, and one process may use several."""
-
-    def __contains__(self, _: object) -> bool:
-        return False
-
-
 @dataclass
 class Function:
+    """Stands for a ctypes function."""
+
     soname: str
     name: str
     restype: Any = ctypes.c_int
 
     def __call__(self, *args: Any) -> Any:
-        return _thread.tape.call(self, args)
+        return _thread.native.call(self, args)
 
 
-class _Library:
-    """Like a `ctypes.CDLL`. A binding holds it in a global, so it serves the caller's tape."""
+class _LibraryProxy:
+    """Stands for a `ctypes.CDLL`. A binding holds it in a global, so it goes by the thread."""
 
     def __init__(self, soname: str) -> None:
         self._soname = soname
 
     def __getattr__(self, name: str) -> Function:
-        _thread.tape.dlsym(self._soname, name)
+        _thread.native.dlsym(self._soname, name)
         return Function(self._soname, name)
 
 
-class Recorder(_Tape):
+class Recorder(_InterceptingNative):
+    """Passes each call on to the real library or device, and records it."""
+
     def __init__(self, native: Native) -> None:
         self.isolated = native.isolated
         self._native = native
         self._libraries: dict[str, Any] = {}
         self._calls: dict[str, Call] = {}
+        self._succeeded: list[FunctionCall] = []
 
     @property
     def calls(self) -> list[Call]:
@@ -103,49 +94,53 @@ class Recorder(_Tape):
         try:
             self._libraries[soname] = self._native.load(soname)
         except OSError as error:
-            self._note(Call("dlopen", [soname], error=str(error)))
+            self._record(Call("dlopen", [soname], error=str(error)))
             raise
-        self._note(Call("dlopen", [soname]))
+        self._record(Call("dlopen", [soname]))
 
     def dlsym(self, soname: str, name: str) -> None:
         if not hasattr(self._libraries[soname], name):
-            self._note(Call("dlsym", [name], error="undefined symbol"))
+            self._record(Call("dlsym", [name], error="undefined symbol"))
             raise AttributeError(name)
 
     def call(self, function: Function, args: Sequence[Any]) -> int | bytes:
+        if function.name == (library := _library(function.soname)).shutdown:
+            library.query_more(tuple(self._succeeded))
         real = getattr(self._libraries[function.soname], function.name)
         real.restype, before = function.restype, _values(args)
         result: int | bytes = real(*args) or 0
         stored = pack(result) if isinstance(result, bytes) else result
-        self._note(Call(function.name, before, stored, _changes(before, _values(args))))
+        self._record(Call(function.name, before, stored, _changes(before, _values(args))))
+        if result == 0:
+            self._succeeded.append((function.name, args))
         return result
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[DeviceFile]:
         with contextlib.ExitStack() as opened:
-            with self._noting(Call("open", [path])):
+            with self._recording(Call("open", [path])):
                 device = opened.enter_context(self._native.open(path))
             yield _RecordedDevice(self, path, device)
 
     def ioctl(self, path: str, device: DeviceFile, request: int, argument: ctypes.Structure) -> int:
         memory = _IoctlMemory(request, argument)
-        with self._noting(Call("ioctl", [path, request, *memory.values()])) as call:
+        with self._recording(Call("ioctl", [path, request, *memory.values()])) as call:
             call.result = result = device.ioctl(request, argument) or 0
             call.wrote = _changes(call.args, [path, request, *memory.values()])
         return result
 
     @contextlib.contextmanager
-    def _noting(self, call: Call) -> Iterator[Call]:
+    def _recording(self, call: Call) -> Iterator[Call]:
         try:
             yield call
         except OSError as error:
             call.errno = error_name(error)
             raise
         finally:
-            self._note(call)
+            self._record(call)
 
-    def _note(self, call: Call) -> None:
-        """Keep the last answer: a task that waits, as for the NVSwitch fabric, acts on that one."""
+    def _record(self, call: Call) -> None:
+        """Keep only the last answer to a repeated call: a task that polls acts on that one."""
         self._calls[_key(call.name, call.args)] = call
 
 
@@ -159,8 +154,8 @@ class _RecordedDevice:
         return self.recorder.ioctl(self.path, self.device, request, argument)
 
 
-class Player(_Tape):
-    """A question that was never put is answered as by a driver that lacks the feature."""
+class Player(_InterceptingNative):
+    """Answers calls from a recording. Any other call fails as if the driver lacked the feature."""
 
     isolated = True
 
@@ -178,12 +173,14 @@ class Player(_Tape):
             raise AttributeError(name)
 
     def call(self, function: Function, args: Sequence[Any]) -> int | bytes:
+        library = _library(function.soname)
         if not (call := self._find(function.name, _values(args))):
-            return b"not in the snapshot" if function.restype is ctypes.c_char_p else _NOT_SUPPORTED
-        for place, buffer in enumerate(map(_buffer, args)):
-            if buffer is not None and place in call.wrote:
-                _fill(buffer, call.wrote[place])
-                if call.result == _INSUFFICIENT_SIZE and len(buffer) == 4:
+            returns_text = function.restype is ctypes.c_char_p
+            return b"not in the snapshot" if returns_text else library.not_supported
+        for index, buffer in enumerate(map(_buffer, args)):
+            if buffer is not None and index in call.wrote:
+                _fill(buffer, call.wrote[index])
+                if call.result == library.insufficient_size and len(buffer) == 4:
                     _check_size(int.from_bytes(buffer, "little"))  # the caller will allocate it
         return unpack(call.result) if isinstance(call.result, str) else call.result
 
@@ -204,7 +201,7 @@ class Player(_Tape):
 
     def _find(self, name: str, args: Sequence[int | str]) -> Call | None:
         self._count += 1
-        if self._count > _MOST_CALLS:
+        if self._count > _MAX_CALLS:
             raise ValueError("the snapshot's answers lead to questions without end")
         return self._calls.get(_key(name, args))
 
@@ -222,36 +219,41 @@ class _IoctlMemory:
     """An ioctl's argument less its pointer, and the memory that it pointed to before the call."""
 
     def __init__(self, request: int, argument: ctypes.Structure) -> None:
-        self._argument, self._beyond = memoryview(argument).cast("B"), memoryview(bytearray())
-        self._pointer, self._size_at = slice(0, 0), None
-        if request == _I915_QUERY:
-            item = (ctypes.c_char * 24).from_address(struct.unpack_from("=8xQ", self._argument)[0])
-            self._argument = memoryview(item).cast("B")
-        if request in _POINTERS:
-            at, self._size_at = _POINTERS[request]
-            self._pointer = slice(at, at + 8)
+        self._argument, self._pointee = memoryview(argument).cast("B"), memoryview(bytearray())
+        self._pointer, self._size_offset = slice(0, 0), None
+        if layout := _IOCTL_POINTERS.get(request):
+            if layout.item_size:
+                (items,) = struct.unpack_from("=8xQ", self._argument)
+                first_item = (ctypes.c_char * layout.item_size).from_address(items)
+                self._argument = memoryview(first_item).cast("B")
+            self._pointer = slice(layout.pointer_offset, layout.pointer_offset + 8)
+            self._size_offset = layout.size_offset
             if address := int.from_bytes(self._argument[self._pointer], "little"):
-                beyond = (ctypes.c_char * self._size()).from_address(address)
-                self._beyond = memoryview(beyond).cast("B")
+                pointee = (ctypes.c_char * self._size()).from_address(address)
+                self._pointee = memoryview(pointee).cast("B")
 
     def values(self) -> list[str]:
         argument = bytearray(self._argument)
         argument[self._pointer] = bytes(len(argument[self._pointer]))
-        return [_trimmed(argument), _trimmed(self._beyond)]
+        return [_trimmed(argument), _trimmed(self._pointee)]
 
-    def fill(self, argument: str | None, beyond: str | None) -> None:
+    def fill(self, argument: str | None, pointee: str | None) -> None:
         if argument is not None:
             pointer = bytes(self._argument[self._pointer])
             _fill(self._argument, argument)
             self._argument[self._pointer] = pointer
             _check_size(self._size())  # the caller may allocate it
-        if beyond is not None:
-            _fill(self._beyond, beyond)
+        if pointee is not None:
+            _fill(self._pointee, pointee)
 
     def _size(self) -> int:
-        at = self._size_at
-        size = 0 if at is None else int(struct.unpack_from("=i", self._argument, at)[0])
-        return max(size, 0)  # i915 puts a negative errno there
+        offset = self._size_offset
+        size = 0 if offset is None else int(struct.unpack_from("=i", self._argument, offset)[0])
+        return max(size, 0)  # a driver may put a negative errno there
+
+
+def _library(soname: str) -> RecordedLibrary:
+    return LIBRARIES.get(soname) or RecordedLibrary(soname=soname)
 
 
 def _key(name: str, args: Sequence[int | str]) -> str:
@@ -272,6 +274,8 @@ def _buffer(argument: Any) -> memoryview | None:
 
 
 def _values(args: Sequence[Any]) -> list[int | str]:
+    """Return a call's arguments as they are stored: numbers, and the contents of buffers."""
+
     def value(argument: Any) -> int | str:
         if (buffer := _buffer(argument)) is not None:
             return _trimmed(buffer)
@@ -280,7 +284,7 @@ def _values(args: Sequence[Any]) -> list[int | str]:
         plain = getattr(argument, "value", argument)
         return pack(plain) if isinstance(plain, bytes) else int(plain or 0)
 
-    return [value(each) for each in args]
+    return [value(argument) for argument in args]
 
 
 def _trimmed(buffer: memoryview | bytearray) -> str:
@@ -288,8 +292,9 @@ def _trimmed(buffer: memoryview | bytearray) -> str:
 
 
 def _changes(before: Sequence[int | str], after: Sequence[int | str]) -> dict[int, str]:
+    """Return the arguments that a call has written to, by their indexes."""
     pairs = enumerate(zip(before, after, strict=True))
-    return {place: str(new) for place, (old, new) in pairs if new != old}
+    return {index: str(new) for index, (old, new) in pairs if new != old}
 
 
 def _fill(buffer: memoryview, data: str) -> None:
@@ -297,5 +302,5 @@ def _fill(buffer: memoryview, data: str) -> None:
 
 
 def _check_size(size: int) -> None:
-    if size > _LARGEST_BUFFER:
+    if size > _MAX_BUFFER_BYTES:
         raise ValueError(f"no driver's answer has a size of {size}")

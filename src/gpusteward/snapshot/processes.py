@@ -1,42 +1,45 @@
-"""The little that is saved of processes: the names of those on a GPU, and the nodes they hold."""
+"""Saves a little of /proc: who has a GPU open, and through which device nodes."""
 
 import contextlib
 import os
 import posixpath
-import re
 from collections.abc import Collection, Iterator
 
 from gpusteward.host import devices
 from gpusteward.host.base import Host
 from gpusteward.host.holders import Process, holders, mapped_files
 from gpusteward.snapshot.format import Entry, pack
+from gpusteward.snapshot.rules import RULES
 
-_OF_A_DRIVER = re.compile(r"nvidia-|nv-fabric")  # A driver container is judged by its daemons.
+_DAEMONS = tuple(prefix for rules in RULES for prefix in rules.daemons)
 
 
 def entries(host: Host, numbers: Collection[devices.Numbers]) -> dict[str, Entry]:
     """Return entries under /proc for the holders of these devices, and the drivers' daemons."""
-    found: dict[str, Entry] = {}
+    files: dict[str, Entry] = {}
     for pid in filter(str.isdecimal, host.names("/proc")):
-        if _OF_A_DRIVER.match(name := host.text(f"/proc/{pid}/comm") or ""):
-            found[f"/proc/{pid}/comm"] = _file(name)
+        if (name := host.text(f"/proc/{pid}/comm") or "").startswith(_DAEMONS):
+            files[f"/proc/{pid}/comm"] = _file_entry(name)
     for process in holders(host, numbers):
         folder = f"/proc/{process.pid}"
-        found |= {f"{folder}/{name}": entry for name, entry in _of(host, process, numbers)}
-    for path in list(found):
+        files |= {
+            f"{folder}/{name}": entry for name, entry in _process_entries(host, process, numbers)
+        }
+    for path in list(files):
         while (path := posixpath.dirname(path)) != "/":
-            found.setdefault(path, Entry("folder", "0555"))
-    return found
+            files.setdefault(path, Entry("folder", "0555"))
+    return files
 
 
-def _of(
+def _process_entries(
     host: Host, process: Process, numbers: Collection[devices.Numbers]
 ) -> Iterator[tuple[str, Entry]]:
+    """Yield the entries that show a process holding these devices, by relative path."""
     folder = f"/proc/{process.pid}"
-    yield "comm", _file(process.name)
+    yield "comm", _file_entry(process.name)
     uid = process.pod_uid.replace("-", "")  # A static pod's has no dashes, and masking needs them.
     uid = "-".join((uid[:8], uid[8:12], uid[12:16], uid[16:20], uid[20:])) if uid else ""
-    yield "cgroup", _file(f"0::/kubepods/pod{uid}" if uid else "0::/")
+    yield "cgroup", _file_entry(f"0::/kubepods/pod{uid}" if uid else "0::/")
 
     opened = {}
     for descriptor in host.names(f"{folder}/fd"):
@@ -44,28 +47,32 @@ def _of(
             opened[host.read_link(f"{folder}/fd/{descriptor}")] = descriptor
     mapped = mapped_files(host, process.pid)
     lines = []
-    for spelt in sorted(each for each in {*opened, *mapped} if "/dev/" in each):
-        path = spelt.removesuffix(" (deleted)")
-        if not (node := _node(host, (f"{folder}/root{path}", path))) or node.device not in numbers:
+    for listed_path in sorted(path for path in {*opened, *mapped} if "/dev/" in path):
+        path = listed_path.removesuffix(" (deleted)")
+        if (
+            not (node := _device_entry(host, (f"{folder}/root{path}", path)))
+            or node.device not in numbers
+        ):
             continue
         path = path[path.rindex("/dev/") :]  # What comes before may name a container.
         yield f"root{path}", node
-        if spelt in opened:
-            yield f"fd/{opened[spelt]}", Entry("link", "0700", target=path)
+        if listed_path in opened:
+            yield f"fd/{opened[listed_path]}", Entry("link", "0700", target=path)
         else:
             lines.append(f"0-0 rw-s 0 00:00 0 {path}")
     if lines:
-        yield "maps", _file("\n".join(lines))
+        yield "maps", _file_entry("\n".join(lines))
 
 
-def _node(host: Host, places: tuple[str, ...]) -> Entry | None:
-    for place in places:
+def _device_entry(host: Host, paths: tuple[str, ...]) -> Entry | None:
+    """Return the device node at the first of these paths that exists."""
+    for path in paths:
         with contextlib.suppress(OSError):
-            found = devices.node_stat(host, place)
-            numbers = devices.numbers_of(found)
-            return Entry("char", f"{found.mode & 0o777:04o}", device=numbers) if numbers else None
+            status = devices.node_stat(host, path)
+            numbers = devices.numbers_of(status)
+            return Entry("char", f"{status.mode & 0o777:04o}", device=numbers) if numbers else None
     return None
 
 
-def _file(text: str) -> Entry:
+def _file_entry(text: str) -> Entry:
     return Entry(content=pack(os.fsencode(text) + b"\n"))

@@ -1,4 +1,4 @@
-"""A host that notes all that is read from it, changes nothing, and never waits for ever."""
+"""A host that records all that is read from it, changes nothing, and never waits for ever."""
 
 import asyncio
 import errno
@@ -18,18 +18,18 @@ from gpusteward.snapshot.format import Entry, Process, Program, error_name, name
 from gpusteward.snapshot.tree_host import TYPES, TreeHost
 
 # Seconds for one file. Once a few have blocked, a hung driver is the likely cause of the next.
-PATIENCE, HASTE, _FEW = 5.0, 0.25, 3
+_READ_TIMEOUT, _HUNG_READ_TIMEOUT, _BLOCKED_READS_UNTIL_HUNG = 5.0, 0.25, 3
 READ_ONLY_COMMANDS = (["modprobe", "--show-depends"], ["modinfo", "-F"])
 # Elsewhere a listing tells what else the machine is used for, so only the names asked for are kept.
-_LISTED_WHOLE = ("/sys/", "/proc/driver/", "/dev/dri")
-_OF_A_PROCESS = re.compile(r"/proc/(\d+|self)(/(?!mountinfo$)|$)")
+_FULLY_LISTED = ("/sys/", "/proc/driver/", "/dev/dri")
+_PROCESS_PATH = re.compile(r"/proc/(\d+|self)(/(?!mountinfo$)|$)")
 _TYPE_NAMES: dict[int, Any] = {bits: name for name, bits in TYPES.items()}
 
 
 class RecordingHost(TreeHost):
-    """Each question reaches the machine once, so all that is read is of one piece.
+    """Wraps the live host. Each read or task reaches it once, so the recording is consistent.
 
-    What concerns processes is passed through and not noted: most have nothing to do with GPUs.
+    Reads of /proc/PID are passed on and not recorded: most processes have nothing to do with GPUs.
     """
 
     def __init__(self, live: Host) -> None:
@@ -38,30 +38,30 @@ class RecordingHost(TreeHost):
         self.contents: dict[str, bytes] = {}
         self.programs: list[Program] = []
         self.processes: list[Process] = []
-        self.blocked: list[str] = []
-        self._limits: dict[str, int] = {}
+        self.blocked: list[str] = []  # the paths whose reads timed out
+        self._limits: dict[str, int] = {}  # how much of each file was asked for
         self._runs: dict[bytes, asyncio.Task[bytes]] = {}
-        self._began = live.clock()
+        self._start_time = live.clock()
 
     def entry(self, path: str) -> Entry | None:
         if path not in self.entries:
-            self.entries.setdefault(path, self._look_at(path))
+            self.entries.setdefault(path, self._stat_entry(path))
         return self.entries[path]
 
     def lstat(self, path: str) -> Stat:
-        return self.live.lstat(path) if _OF_A_PROCESS.match(path) else super().lstat(path)
+        return self.live.lstat(path) if _PROCESS_PATH.match(path) else super().lstat(path)
 
     def read_link(self, path: str) -> str:
-        return self.live.read_link(path) if _OF_A_PROCESS.match(path) else super().read_link(path)
+        return self.live.read_link(path) if _PROCESS_PATH.match(path) else super().read_link(path)
 
     def read_bytes(self, path: str, limit: int = -1) -> bytes:
-        if _OF_A_PROCESS.match(path):
+        if _PROCESS_PATH.match(path):
             return self._read(path, limit)
         real_path, entry = self.walk(path)
         if entry.type != "file":
             raise named_error("EISDIR" if entry.type == "folder" else "EINVAL", path)
-        earlier = self._limits.get(real_path, 0)
-        if not entry.error and earlier >= 0 and not 0 <= limit <= earlier:
+        earlier_limit = self._limits.get(real_path, 0)
+        if not entry.error and earlier_limit >= 0 and not 0 <= limit <= earlier_limit:
             try:
                 self.contents[real_path] = self._read(real_path, limit)
                 self._limits[real_path] = limit
@@ -72,7 +72,7 @@ class RecordingHost(TreeHost):
         return self.contents[real_path][: None if limit < 0 else limit]
 
     def list_dir(self, path: str) -> list[str]:
-        if _OF_A_PROCESS.match(path):
+        if _PROCESS_PATH.match(path):
             return self.live.list_dir(path)
         real_path, entry = self.walk(path)
         try:
@@ -80,7 +80,7 @@ class RecordingHost(TreeHost):
         except OSError as error:
             entry.error = error_name(error) if entry.type == "folder" else entry.error
             raise
-        for name in names if real_path.startswith(_LISTED_WHOLE) else ():
+        for name in names if real_path.startswith(_FULLY_LISTED) else ():
             self.entry(f"{real_path}/{name}")
         return names
 
@@ -88,7 +88,7 @@ class RecordingHost(TreeHost):
         return self.live.kernel_log(after)
 
     def clock(self) -> float:
-        return self._began
+        return self._start_time
 
     async def execute(
         self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
@@ -108,50 +108,54 @@ class RecordingHost(TreeHost):
     async def run(
         self, task: Task[Request, Result], request: Request, view: View, deadline: float
     ) -> Result:
-        errand = task_recorder.Errand(
+        recorded_task = task_recorder.RecordedTask(
             f"{task.__module__}:{task.__qualname__}", msgspec.json.encode(request)
         )
-        if (key := msgspec.json.encode([errand, view])) not in self._runs:
-            self._runs[key] = asyncio.create_task(self._run(errand, view, deadline))
-        answer = await self._runs[key]
-        return cast(Result, msgspec.json.decode(answer, type=get_type_hints(task)["return"]))
+        if (key := msgspec.json.encode([recorded_task, view])) not in self._runs:
+            self._runs[key] = asyncio.create_task(self._run(recorded_task, view, deadline))
+        result = await self._runs[key]
+        return cast(Result, msgspec.json.decode(result, type=get_type_hints(task)["return"]))
 
-    async def _run(self, errand: task_recorder.Errand, view: View, deadline: float) -> bytes:
-        process = Process(sorted(view.nodes), msgspec.json.decode(errand.request))
+    async def _run(
+        self, recorded_task: task_recorder.RecordedTask, view: View, deadline: float
+    ) -> bytes:
+        process = Process(sorted(view.nodes), msgspec.json.decode(recorded_task.request))
         self.processes.append(process)
         try:
-            outcome = await self.live.run(task_recorder.run, errand, view, deadline)
+            recording = await self.live.run(task_recorder.run, recorded_task, view, deadline)
         except TaskError as error:
             process.end = "hung" if isinstance(error, TaskTimeoutError) else "crashed"
             process.message = str(error)
             raise
-        process.calls = outcome.calls
-        return outcome.result
+        process.calls = recording.calls
+        return recording.result
 
-    def _look_at(self, path: str) -> Entry | None:
+    def _stat_entry(self, path: str) -> Entry | None:
         try:
-            found = self.live.lstat(path)
+            status = self.live.lstat(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             return Entry("unknown", error=error_name(error))
-        kind = _TYPE_NAMES.get(stat.S_IFMT(found.mode), "other")
-        entry = Entry(kind, f"{stat.S_IMODE(found.mode):04o}")
+        kind = _TYPE_NAMES.get(stat.S_IFMT(status.mode), "other")
+        entry = Entry(kind, f"{stat.S_IMODE(status.mode):04o}")
         if kind == "char":
-            entry.device = os.major(found.device), os.minor(found.device)
+            entry.device = os.major(status.device), os.minor(status.device)
         elif kind == "link":
             try:
                 entry.target = self.live.read_link(path)
             except OSError as error:
                 entry.error = error_name(error)
         elif re.fullmatch("/sys/module/[^/]+", path):
-            entry.inode = found.inode
+            entry.inode = status.inode
         return entry
 
     def _read(self, path: str, limit: int) -> bytes:
+        """Read from the live host in a thread, which is abandoned if it blocks."""
         reading = detached(self.live.read_bytes, path, limit)
+        hung = len(self.blocked) >= _BLOCKED_READS_UNTIL_HUNG
         try:
-            return reading.result(PATIENCE if len(self.blocked) < _FEW else HASTE)
+            return reading.result(_HUNG_READ_TIMEOUT if hung else _READ_TIMEOUT)
         except TimeoutError:
             if reading.done():  # the kernel's own ETIMEDOUT, or an answer at the last moment
                 return reading.result()

@@ -1,24 +1,24 @@
-"""Decides what may leave the machine. Whatever is not named here stays behind."""
+"""Decides what may leave the machine. Whatever no rule names stays behind."""
 
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from gpusteward.host import ldcache
+from gpusteward.snapshot.rules import LIBRARIES, RULES
 
-_WHOLE = re.compile(
-    r"/sys/.*|/proc/(driver/.*|devices|sys/kernel/(osrelease|random/boot_id))"
-    r"|/run/(gpusteward/.*|nvidia/(validations/)?[^/]+|mellanox/drivers/[^/]+)"
-    r"|.*/(nvidia-vgpu-mgr\.pid|amdgpu\.ids)"
+_KEPT_FILE = re.compile("|".join(pattern for rules in RULES for pattern in rules.kept_files))
+_KEPT_ALIAS = "|".join(pattern for rules in RULES for pattern in rules.module_aliases).encode()
+_MAX_FILE_BYTES = 256 << 10
+_PCI_CONFIG_BYTES = (
+    256  # A device's serial number is a capability in the extended space after these.
 )
-_LONGEST = 256 << 10
-_CONFIG = 256  # A device's serial number is a capability in the extended space after these.
-_LOGGED = re.compile(
-    r"(NVRM|nvidia[-\w]*|nouveau|nova\w*|amdgpu|kfd|gim|i915|xe|vfio[-\w]*|\[drm[^ ]*)[ :]"
+_KEPT_LOG_LINE = re.compile(
+    "|".join(f"(?:{prefix})[ :]" for rules in RULES for prefix in rules.log_prefixes)
 )
-_MOST_LOGGED = 2000
+_MAX_LOG_LINES = 2000
 # Of the agent's state: the request holds commands, and a fingerprint is a hash of masked values.
-_DROPPED = ("request", "pods", "stranded", "claims")
+_DROPPED_KEYS = ("request", "pods", "stranded", "claims")
 
 
 def content(path: str, data: bytes, devices: Collection[str], driver_root: str) -> bytes | None:
@@ -29,16 +29,16 @@ def content(path: str, data: bytes, devices: Collection[str], driver_root: str) 
     if name == "os-release":  # An image's build may add anything.
         return _lines(data, rb"(PRETTY_NAME|NAME|ID|ID_LIKE|VERSION_ID)=.*")
     if name == "ld.so.cache":  # The rest tells what else the machine is used for.
-        return ldcache.reduced(data, "libnvidia-ml.so.1")
-    if name == "modules.alias":  # 195 is the major number of NVIDIA's nodes.
-        return _lines(data, rb"# .*|alias char-major-195-.*")
+        return ldcache.reduced(data, *LIBRARIES)
+    if name == "modules.alias":
+        return _lines(data, _KEPT_ALIAS)
     if path == "/proc/meminfo":  # A GPU with no memory of its own has this much.
         return _lines(data, rb"MemTotal:.*")
     if path == "/proc/1/mountinfo":
         return _mounts(data, driver_root)
     if name == "config":
-        data = data[:_CONFIG]
-    return data if _WHOLE.fullmatch(path) and len(data) <= _LONGEST else None
+        data = data[:_PCI_CONFIG_BYTES]
+    return data if _KEPT_FILE.fullmatch(path) and len(data) <= _MAX_FILE_BYTES else None
 
 
 def _lines(data: bytes, pattern: bytes) -> bytes:
@@ -46,6 +46,7 @@ def _lines(data: bytes, pattern: bytes) -> bytes:
 
 
 def _pci_names(data: bytes, devices: Collection[str]) -> bytes:
+    """Keep the lines of pci.ids that name these devices and their vendors."""
     kept, vendor = [], b""
     for line in data.splitlines(keepends=True):
         if re.match(rb"[0-9a-f]{4}  ", line):
@@ -71,20 +72,20 @@ def kernel_log(messages: Iterable[tuple[int, str]], gpus: Collection[str]) -> li
     return [
         (number, line)
         for number, line in messages
-        if _LOGGED.match(line) or line.partition(" ")[2].partition(": ")[0] in gpus
-    ][-_MOST_LOGGED:]
+        if _KEPT_LOG_LINE.match(line) or line.partition(" ")[2].partition(": ")[0] in gpus
+    ][-_MAX_LOG_LINES:]
 
 
 def agent_state(value: Any) -> Any:
     """Remove pods, claims, and the commands and output of the administrator's own checks."""
     if isinstance(value, dict):
         return {
-            key: "" if key == "fingerprint" else agent_state(each)
-            for key, each in value.items()
-            if key not in _DROPPED
+            key: "" if key == "fingerprint" else agent_state(item)
+            for key, item in value.items()
+            if key not in _DROPPED_KEYS
         }
     if isinstance(value, list):
-        return [agent_state(each) for each in value]
+        return [agent_state(item) for item in value]
     if isinstance(value, str):
         value = re.sub(r"(?s)\b(check [^\s:]+): .*", r"\1: (removed)", value)
         value = re.sub(r" \(held by [^)]*\)?", "", value)

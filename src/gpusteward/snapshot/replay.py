@@ -1,4 +1,4 @@
-"""The host in a snapshot. Nothing here reaches the machine that reads it."""
+"""A host that answers from a snapshot. Nothing here reaches the machine that reads it."""
 
 import platform
 import posixpath
@@ -16,17 +16,20 @@ from gpusteward.vendors.types import HostContext
 
 
 class ReplayHost(TreeHost):
-    """What the snapshot does not hold is absent: a file, a program, or a library's feature."""
+    """Replays a snapshot. A file, program or library feature that it does not hold is absent."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         # Libraries are looked for in the folder of the architecture that we run on.
-        theirs, ours = (f"{each}-linux-gnu" for each in (snapshot.architecture, platform.machine()))
+        saved_triplet = f"{snapshot.architecture}-linux-gnu"
+        our_triplet = f"{platform.machine()}-linux-gnu"
         self._files = snapshot.files
-        if snapshot.architecture and theirs != ours:
+        if snapshot.architecture and saved_triplet != our_triplet:
             self._files = {
-                path.replace(theirs, ours): replace(each, target=each.target.replace(theirs, ours))
-                for path, each in snapshot.files.items()
+                path.replace(saved_triplet, our_triplet): replace(
+                    entry, target=entry.target.replace(saved_triplet, our_triplet)
+                )
+                for path, entry in snapshot.files.items()
             }
         self._names: dict[str, list[str]] = {}
         for folder, name in map(posixpath.split, self._files.keys() - {"/"}):
@@ -72,13 +75,15 @@ class ReplayHost(TreeHost):
         """Answer as the saved process whose devices are most like those of the view."""
         nodes, about = set(view.nodes), msgspec.json.decode(msgspec.json.encode(request))
 
-        def likeness(process: Process) -> tuple[int, bool]:
+        def similarity(process: Process) -> tuple[int, bool]:
             return -len(nodes ^ set(process.nodes)), process.about == about
 
-        related = [each for each in self.snapshot.processes if nodes & set(each.nodes) or not nodes]
+        related = [
+            saved for saved in self.snapshot.processes if nodes & set(saved.nodes) or not nodes
+        ]
         if not related:
             raise TaskError("the snapshot has no answer from this device")
-        return play(max(related, key=likeness), task, request)
+        return play(max(related, key=similarity), task, request)
 
 
 def play(process: Process, task: Task[Request, Result], request: Request) -> Result:
@@ -93,4 +98,5 @@ def play(process: Process, task: Task[Request, Result], request: Request) -> Res
 
 
 def replay_context(snapshot: Snapshot) -> HostContext:
+    """Return the context in which discovery sees the saved host."""
     return HostContext(ReplayHost(snapshot), snapshot.driver_root)

@@ -1,4 +1,4 @@
-"""A host that cannot be changed, and whose files are a table of entries."""
+"""The bases of the recording and replaying hosts: read-only, with files in a table of entries."""
 
 import errno
 import os
@@ -16,6 +16,8 @@ TYPES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK, "ch
 
 
 class ReadOnlyHost(Host):
+    """A host on which every write fails with EROFS."""
+
     def write(self, path: str, text: str) -> None:
         _refuse(path)
 
@@ -40,7 +42,7 @@ def _refuse(path: str) -> NoReturn:
 
 
 class TreeHost(ReadOnlyHost):
-    """Links lead only to other entries, so no path can leave the table."""
+    """Resolves paths in a table of entries. Links lead only to other entries, never outside it."""
 
     @abstractmethod
     def entry(self, path: str) -> Entry | None:
@@ -59,24 +61,24 @@ class TreeHost(ReadOnlyHost):
 
     def walk(self, path: str, *, follow: bool = True) -> tuple[str, Entry]:
         """Return the path without links, and what is there. Raises OSError."""
-        here, rest, links = "/", path.split("/")[::-1], 0
-        while rest:
-            if (part := rest.pop()) in ("", ".", ".."):
-                here = posixpath.dirname(here) if part == ".." else here
+        resolved, remaining, links = "/", path.split("/")[::-1], 0
+        while remaining:
+            if (part := remaining.pop()) in ("", ".", ".."):
+                resolved = posixpath.dirname(resolved) if part == ".." else resolved
                 continue
-            entry = self._present(step := posixpath.join(here, part), path)
-            if entry.type == "link" and (rest or follow):
+            entry = self._existing(step := posixpath.join(resolved, part), path)
+            if entry.type == "link" and (remaining or follow):
                 if entry.error or (links := links + 1) > MAX_LINKS:
                     raise named_error(entry.error or "ELOOP", path)
-                here = "/" if entry.target.startswith("/") else here
-                rest += entry.target.split("/")[::-1]
-            elif rest and entry.type != "folder":
+                resolved = "/" if entry.target.startswith("/") else resolved
+                remaining += entry.target.split("/")[::-1]
+            elif remaining and entry.type != "folder":
                 raise named_error("ENOTDIR", path)
             else:
-                here = step
-        return here, self._present(here, path)
+                resolved = step
+        return resolved, self._existing(resolved, path)
 
-    def _present(self, real_path: str, path: str) -> Entry:
+    def _existing(self, real_path: str, path: str) -> Entry:
         entry = self.entry(real_path)
         if entry is None or entry.type == "unknown":
             raise named_error(entry.error if entry else "ENOENT", path)

@@ -31,26 +31,26 @@ MACHINES = [
 
 
 def run(*args, code=0):
-    result = CliRunner().invoke(build(), [str(each) for each in args], catch_exceptions=False)
+    result = CliRunner().invoke(build(), [str(arg) for arg in args], catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
 
 
 def without_ids(text):
     text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|GPU-[0-9a-f]{16}\b", "ID", text)
-    found = json.loads(re.sub(r'"(fingerprint|since|hive)": "[^"]*"', r'"\1": ""', text))
-    return {key: each for key, each in found.items() if key != "snapshot"}
+    answer = json.loads(re.sub(r'"(fingerprint|since|hive)": "[^"]*"', r'"\1": ""', text))
+    return {key: value for key, value in answer.items() if key != "snapshot"}
 
 
 @pytest.fixture
-def at(monkeypatch):
-    def sit(machine, **options):
+def use_machine(monkeypatch):
+    def use(machine, **options):
         if isinstance(machine, str):
             machine = Machine(f"n={machine}", **options)
         monkeypatch.setattr(host, "LocalHost", lambda _: SimulatedHost(machine))
         return machine
 
-    return sit
+    return use
 
 
 @pytest.fixture
@@ -59,8 +59,10 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize("hardware", MACHINES)
-def test_inspect_shows_the_same_of_the_machine_its_snapshot_and_its_copy(at, file, hardware):
-    machine = at(hardware)
+def test_inspect_shows_the_same_of_the_machine_its_snapshot_and_its_copy(
+    use_machine, file, hardware
+):
+    machine = use_machine(hardware)
     run("snapshot", file)
     assert (machine.journal, sum(machine.launches.values())) == ([], 0)
     live = without_ids(run("inspect", "-ojson").stdout)
@@ -69,7 +71,7 @@ def test_inspect_shows_the_same_of_the_machine_its_snapshot_and_its_copy(at, fil
     spec, differences = node_from_snapshot("copy", file)
     assert differences == []
     store_copy(spec, file.parent)
-    copy = at("none", state=file.parent)
+    copy = use_machine("none", state=file.parent)
     assert (copy.spec.kernel, copy.spec.os_id) == (machine.spec.kernel, machine.spec.os_id)
     copied = without_ids(run("inspect", "-ojson").stdout)
     for gpu in (*live["gpus"], *copied["gpus"]):
@@ -78,26 +80,26 @@ def test_inspect_shows_the_same_of_the_machine_its_snapshot_and_its_copy(at, fil
 
 
 @pytest.mark.parametrize("fault", ["off-bus", "uvm-missing", "version-mismatch", "ecc"])
-def test_a_fault_replays(at, file, fault):
-    at("h100:2").fault(fault, 1 if fault in ("off-bus", "ecc") else None)
+def test_a_fault_replays(use_machine, file, fault):
+    use_machine("h100:2").fault(fault, 1 if fault in ("off-bus", "ecc") else None)
     run("snapshot", file)
     replayed = without_ids(run("inspect", "--snapshot", file, "-ojson").stdout)
     assert replayed == without_ids(run("inspect", "-ojson").stdout)
     assert replayed["gpus"][1]["verdict"]["result"] != "Pass"
 
 
-def test_a_dry_run_plans_the_same_and_names_the_same_holder(at, file):
-    at("a100+t4+mi300x+flex-170").start_process("trainer", 0)
+def test_a_dry_run_plans_the_same_and_names_the_same_holder(use_machine, file):
+    use_machine("a100+t4+mi300x+flex-170").start_process("trainer", 0)
     run("snapshot", file)
-    rehearsal = ("apply", "--dry-run", "-f", CHECKOUT / "examples/divided.yaml", "-ojson")
-    live = json.loads(run(*rehearsal).stdout)
+    dry_run = ("apply", "--dry-run", "-f", CHECKOUT / "examples/divided.yaml", "-ojson")
+    live = json.loads(run(*dry_run).stdout)
     assert live["steps"]
     assert "trainer" in live["awaited"][0]
-    assert json.loads(run(*rehearsal, "--snapshot", file).stdout) == live
+    assert json.loads(run(*dry_run, "--snapshot", file).stdout) == live
     assert "--dry-run" in run("apply", "--mode=container", "--snapshot", file, code=2).stderr
 
 
-async def test_it_has_the_agents_verdicts_and_no_serial_number_or_secret(bench, at, file):
+async def test_it_has_the_agents_verdicts_and_no_serial_number_or_secret(bench, use_machine, file):
     node = await bench("h100+mi210")
     await node.finds("Proven", "Proven")
     node.machine.fault("compute-broken", 0)
@@ -107,7 +109,7 @@ async def test_it_has_the_agents_verdicts_and_no_serial_number_or_secret(bench, 
     node.amend(probe_interval="1s")
     await node.finds("WrongResult", "Proven")
     await node.stop()
-    at(node.machine)
+    use_machine(node.machine)
 
     await asyncio.to_thread(run, "snapshot", file, "--state-dir", node.options.state_dir)
     nvidia, amd = node.machine.gpus
@@ -117,7 +119,8 @@ async def test_it_has_the_agents_verdicts_and_no_serial_number_or_secret(bench, 
         assert secret.encode().hex() not in file.read_text()
     shown = (await asyncio.to_thread(run, "inspect", "--snapshot", file, "-ojson")).stdout
     verdicts = {
-        each["device"]: each["reason"] for each in json.loads(shown)["snapshot"]["verdicts"]
+        verdict["device"]: verdict["reason"]
+        for verdict in json.loads(shown)["snapshot"]["verdicts"]
     }
     assert [verdicts[gpu["devices"][0]["id"]] for gpu in json.loads(shown)["gpus"]] == [
         "WrongResult",
@@ -125,14 +128,14 @@ async def test_it_has_the_agents_verdicts_and_no_serial_number_or_secret(bench, 
     ]
 
 
-def test_a_copy_of_an_unknown_card_in_another_domain_has_its_name_and_address(at, file):
-    at("t4")
+def test_a_copy_of_an_unknown_card_in_another_domain_has_its_name_and_address(use_machine, file):
+    use_machine("t4")
     run("snapshot", file)
     text = file.read_text().replace("0000:17:", "0001:00:").replace("0x1eb8", "0x27b8")
     file.write_text(text.replace("Tesla T4", "NVIDIA L4"))
     spec, [difference] = node_from_snapshot("copy", file)
     assert "behaves like the t4" in difference
-    at(Machine(spec))
+    use_machine(Machine(spec))
     [gpu] = json.loads(run("validate", "-ojson").stdout)["gpus"]
     assert (gpu["address"], gpu["model"], gpu["deviceID"]) == ("0001:00:00.0", "NVIDIA L4", "27b8")
 
@@ -149,7 +152,7 @@ def test_format_1_opens_however_it_was_saved(file, encoding):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("corrupt", "words"),
     [
         (lambda text: "", "is empty"),
         (lambda text: text[:5000], "cut short"),
@@ -158,21 +161,21 @@ def test_format_1_opens_however_it_was_saved(file, encoding):
         (lambda text: text.replace('"/proc/devices"', '"/../../etc/passwd"'), "is damaged"),
     ],
 )
-def test_a_bad_file_is_refused_with_its_cause(file, spoil, words):
-    file.write_text(spoil(FROZEN.read_text()))
+def test_a_bad_file_is_refused_with_its_cause(file, corrupt, words):
+    file.write_text(corrupt(FROZEN.read_text()))
     assert words in run("inspect", "--snapshot", file, code=2).stderr
     assert words in run("lab", "up", f"--node=a=@{file}", code=2).stderr
 
 
-def test_no_file_is_overwritten(at, file):
-    at("t4")
+def test_no_file_is_overwritten(use_machine, file):
+    use_machine("t4")
     file.write_text("mine")
     assert "exists already" in run("snapshot", file, code=2).stderr
     assert file.read_text() == "mine"
 
 
-def test_a_snapshot_has_the_answer_to_i915s_query(at, file):
-    at("flex-170,i915=upstream")
+def test_a_snapshot_has_the_answer_to_i915s_query(use_machine, file):
+    use_machine("flex-170,i915=upstream")
     run("snapshot", file)
     [gpu] = json.loads(run("inspect", "--snapshot", file, "-ojson").stdout)["gpus"]
     assert gpu["memoryMiB"] == 14248

@@ -29,10 +29,10 @@ SETTINGS = [
 pytestmark = pytest.mark.parametrize("seed", damage.SEEDS)
 
 
-def damaged(chance, text, changes=1):
-    if chance.random() < 0.3:
-        return damage.text(chance, text)
-    return json.dumps(damage.document(chance, yaml.safe_load(text), changes))
+def damaged(rng, text, changes=1):
+    if rng.random() < 0.3:
+        return damage.text(rng, text)
+    return json.dumps(damage.document(rng, yaml.safe_load(text), changes))
 
 
 def converts_or_is_refused(file):
@@ -41,7 +41,7 @@ def converts_or_is_refused(file):
         inputs.load(done.stdout.encode(), inputs.InputFiles())
 
 
-def rehearse(monkeypatch, hardware, *args, codes=(0, 1, 2)):
+def dry_run(monkeypatch, hardware, *args, codes=(0, 1, 2)):
     machine = Machine(f"n={hardware}")
     monkeypatch.setattr(host, "LocalHost", lambda _: SimulatedHost(machine))
     damage.survived("apply", "--dry-run", *args, codes=codes)
@@ -50,28 +50,28 @@ def rehearse(monkeypatch, hardware, *args, codes=(0, 1, 2)):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_vendors_config(monkeypatch, tmp_path, name, seed):
-    chance, file = random.Random(seed), tmp_path / name
+    rng, file = random.Random(seed), tmp_path / name
     config_map = yaml.safe_load((CHECKOUT / "examples" / name).read_text())
-    key, text = chance.choice(list(config_map["data"].items()))
-    sections = [each for each in yaml.safe_load(text).values() if isinstance(each, dict)]
-    chosen = key if name.startswith("sharing") else chance.choice(list(sections[0]))
+    key, text = rng.choice(list(config_map["data"].items()))
+    sections = [value for value in yaml.safe_load(text).values() if isinstance(value, dict)]
+    chosen = key if name.startswith("sharing") else rng.choice(list(sections[0]))
     choice = ["--config", chosen, *(["--mode=vm-vgpu"] if name.startswith("vgpu") else [])]
-    rehearse(monkeypatch, CONFIGS[name], "-f", CHECKOUT / "examples" / name, *choice, codes=[0])
-    config_map["data"][key] = damaged(chance, text)
+    dry_run(monkeypatch, CONFIGS[name], "-f", CHECKOUT / "examples" / name, *choice, codes=[0])
+    config_map["data"][key] = damaged(rng, text)
     file.write_text(json.dumps(config_map))
     converts_or_is_refused(file)
-    rehearse(monkeypatch, CONFIGS[name], "-f", file, *choice)
+    dry_run(monkeypatch, CONFIGS[name], "-f", file, *choice)
 
 
 @pytest.mark.parametrize("name", PROFILES)
 def test_a_profile(monkeypatch, tmp_path, name, seed):
     file = tmp_path / name
     file.write_text(damaged(random.Random(seed), (CHECKOUT / "examples" / name).read_text()))
-    rehearse(monkeypatch, "a100:2+a10+t4+mi300x+flex-170", "-f", file)
+    dry_run(monkeypatch, "a100:2+a10+t4+mi300x+flex-170", "-f", file)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_vendors_settings(tmp_path, name, seed):
-    chance, file = random.Random(seed), tmp_path / name
-    file.write_text(damaged(chance, real_file(name).read_text(), chance.choice((1, 3, 9))))
+    rng, file = random.Random(seed), tmp_path / name
+    file.write_text(damaged(rng, real_file(name).read_text(), rng.choice((1, 3, 9))))
     converts_or_is_refused(file)
