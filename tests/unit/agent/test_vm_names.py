@@ -6,9 +6,9 @@ from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
-from gpusteward.config.kubevirt import vm_resource_kind
 from gpusteward.host.pci import Function
 from gpusteward.vendors.nvidia import products
+from gpusteward.vendors.vm_resources import vm_resource_kind
 
 GPU, BOARD = "nvidia.com/gpu", "nvidia.com/TU104GL_TESLA_T4"
 TO_VM = Rule(Selector(index=(0,)), mode=PASSTHROUGH)

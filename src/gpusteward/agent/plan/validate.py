@@ -11,8 +11,8 @@ from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.rules import first_rule
-from gpusteward.config.kubevirt import vm_resource_kind
 from gpusteward.host.vfio import is_vfio
+from gpusteward.vendors.vm_resources import vm_resource_kind
 
 NAME_TAKEN = "ResourceNameTaken"
 _INERT = ("", "pci-stub")  # drivers that do nothing with a device
