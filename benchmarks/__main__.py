@@ -24,16 +24,16 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=BENCHMARKS, help="default: all")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    found: list[figures.Figure] = []
+    measured: list[figures.Figure] = []
     try:
         for name in options.only or BENCHMARKS:
-            found += BENCHMARKS[name]()
+            measured += BENCHMARKS[name]()
     except LabError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
-        (figures.print_json if options.json else figures.print_table)(found)
+        (figures.print_json if options.json else figures.print_table)(measured)
 
 
 if __name__ == "__main__":

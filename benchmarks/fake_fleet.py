@@ -24,38 +24,42 @@ _NODE_BYTES = 12_000
 
 @dataclass(frozen=True)
 class FakeFleet:
+    """The names of the fake nodes, and the real Node, agent pod and status that they copy."""
+
     lab: Lab
     names: list[str]
     node: Object
     pod: Object
-    report: Object
+    status: Object
 
     async def register(self, api: Api, name: str) -> None:
+        """Create a Node, as its kubelet would."""
         node = copy.deepcopy(self.node)
         node["metadata"]["name"] = node["metadata"]["labels"]["kubernetes.io/hostname"] = name
         await api.send("POST", NODE.path(), node)
 
     async def start_agent(self, api: Api, name: str) -> None:
+        """Create a node's agent pod as running, and report the node's status."""
         metadata = {"name": f"agent-{name}", "labels": self.pod["metadata"]["labels"]}
         pod = {**POD.header, "metadata": metadata, "spec": self.pod["spec"] | {"nodeName": name}}
         await api.send("POST", POD.path(namespace=NAMESPACE), pod)
         path = POD.path(metadata["name"], NAMESPACE, "status")
         await api.send("PATCH", path, {"status": self.pod["status"]}, MERGE)
-        await self.answer(api, name)
+        await self.report_status(api, name)
 
-    async def answer(self, api: Api, name: str) -> None:
-        """Report that the latest request is met, with the `offering` that a rollout judges by."""
-        text = json.dumps(self.report)
-        for gpu in self.report["gpus"]:  # No two nodes have the same GPUs.
+    async def report_status(self, api: Api, name: str) -> None:
+        """Report that the latest spec is met, with the `offering` that a rollout reads."""
+        text = json.dumps(self.status)
+        for gpu in self.status["gpus"]:  # No two nodes have the same GPUs.
             text = text.replace(
                 gpu["uuid"], f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, name + gpu['uuid'])}"
             )
         while True:
-            found = msgspec.json.decode(await api.get(GPU_NODE.path(name)))
-            status = json.loads(text) | {"observedGeneration": found["metadata"]["generation"]}
+            gpu_node = msgspec.json.decode(await api.get(GPU_NODE.path(name)))
+            status = json.loads(text) | {"observedGeneration": gpu_node["metadata"]["generation"]}
             try:
                 path = GPU_NODE.path(name, subresource="status")
-                await api.send("PUT", path, found | {"status": status})
+                await api.send("PUT", path, gpu_node | {"status": status})
                 return
             except ApiError as error:
                 if not error.raced:
@@ -64,29 +68,33 @@ class FakeFleet:
 
 @contextlib.contextmanager
 def fake_fleet(size: int) -> Iterator[FakeFleet]:
-    """Yield a bare API server with the chart installed, and the makings of its fleet."""
+    """Yield a fleet that is not registered yet, on a bare API server with the chart installed."""
     with temporary_lab("real=h100:8", light=True) as lab:
 
-        def get(*words: str) -> Object:
-            return dict(json.loads(lab.kubectl("get", *words, "--output=json")))
+        def get(*arguments: str) -> Object:
+            return dict(json.loads(lab.kubectl("get", *arguments, "--output=json")))
 
         [pod] = get("pods", IN_NAMESPACE, f"--selector={names.COMPONENT}=agent")["items"]
-        node, report = _padded(get("node", "real")), get("gpunode", "real")["status"]
-        if not report.get("offering", {}).get("gpus"):
+        node, status = _busy_node(get("node", "real")), get("gpunode", "real")["status"]
+        if not status.get("offering", {}).get("gpus"):
             raise LabError("the real agent offers no GPU, so no copy of it could pass as a canary")
         stop_controller(lab)
         lab.stop_kubernetes_controllers()
         lab.remove_node("real")
         lab.kubectl("delete", "gpunode", "real")
-        yield FakeFleet(lab, [f"node-{n}" for n in range(size)], node, pod, report)
+        yield FakeFleet(lab, [f"node-{n}" for n in range(size)], node, pod, status)
 
 
-def _padded(real: Object) -> Object:
-    """Return a Node that we have not seen yet, with the labels and images of a busy one."""
-    labels = {key: v for key, v in real["metadata"]["labels"].items() if "kubernetes.io/" in key}
+def _busy_node(real: Object) -> Object:
+    """Return a Node without gpusteward's marks, and with the labels and images of a busy one."""
+    labels = {
+        key: value for key, value in real["metadata"]["labels"].items() if "kubernetes.io/" in key
+    }
     labels |= {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{n}": "true" for n in range(50)}
     status = real["status"] | {"images": []}
-    status["conditions"] = [e for e in status["conditions"] if not e["type"].startswith("GPU")]
+    status["conditions"] = [
+        condition for condition in status["conditions"] if not condition["type"].startswith("GPU")
+    ]
     node = {**NODE.header, "metadata": {"labels": labels}, "status": status}
     while len(json.dumps(node)) < _NODE_BYTES:
         name = f"registry.example.com/team/image-{len(status['images'])}"
@@ -96,10 +104,11 @@ def _padded(real: Object) -> Object:
 
 
 async def for_each(names: Iterable[str], work: Callable[[str], Awaitable[object]]) -> None:
-    left = iter(names)
+    """Call `work` for every name, a few names at a time."""
+    remaining = iter(names)
 
     async def worker() -> None:
-        for name in left:
+        for name in remaining:
             await work(name)
 
     await asyncio.gather(*(worker() for _ in range(WORKERS)))

@@ -8,6 +8,8 @@ from rich.table import Table
 
 
 class Figure(msgspec.Struct, frozen=True):
+    """One measurement, with its target and its baseline if it has them."""
+
     name: str
     value: float
     unit: str
@@ -24,14 +26,14 @@ def percentile(values: Sequence[float], share: float) -> float:
 
 
 def print_json(figures: Sequence[Figure]) -> None:
-    rows = [msgspec.structs.asdict(each) | {"met": each.met} for each in figures]
+    rows = [msgspec.structs.asdict(figure) | {"met": figure.met} for figure in figures]
     print(msgspec.json.format(msgspec.json.encode(rows).decode()))
 
 
 def print_table(figures: Sequence[Figure]) -> None:
     table = Table("Figure", "Measured", "At most", "Baseline", "", box=None)
-    for each in figures:
-        numbers = (each.value, each.at_most, each.baseline)
-        cells = ("" if n is None else f"{float(f'{n:.3g}'):g} {each.unit}" for n in numbers)
-        table.add_row(each.name, *cells, "missed" if each.met is False else "")
+    for figure in figures:
+        numbers = (figure.value, figure.at_most, figure.baseline)
+        cells = ("" if n is None else f"{float(f'{n:.3g}'):g} {figure.unit}" for n in numbers)
+        table.add_row(figure.name, *cells, "missed" if figure.met is False else "")
     Console(markup=False, highlight=False).print(table)

@@ -34,8 +34,9 @@ progress = partial(print, file=sys.stderr, flush=True)
 
 @contextlib.contextmanager
 def temporary_lab(*nodes: str, light: bool = False, values: Sequence[str] = ()) -> Iterator[Lab]:
+    """Yield a lab with these nodes. Without `light`, fail unless they can be full nodes."""
     with tempfile.TemporaryDirectory(prefix="gpusteward-") as home:
-        specs = [parse_node(each) for each in nodes]
+        specs = [parse_node(node) for node in nodes]
         values = ["policy.validation.interval=5m", *values]  # the product's default
         lab = Lab.up(Path(home), specs, light=light, helm_values=values, tied=True)
         try:
@@ -47,13 +48,14 @@ def temporary_lab(*nodes: str, light: bool = False, values: Sequence[str] = ()) 
 
 
 def put_profiles(lab: Lab, rules: Mapping[str, Object]) -> None:
+    """Apply a profile of one rule under each name."""
     for name, rule in rules.items():
         profile = {**GPU_PROFILE.header, "metadata": {"name": name}, "spec": {"gpus": [rule]}}
         lab.kubectl("apply", "--filename=-", input=json.dumps(profile))
 
 
 class ClusterView:
-    """Whole objects, as they are now."""
+    """Watches Nodes and GPUNodes, and waits for conditions on them."""
 
     def __init__(self, api: Api) -> None:
         self.api = api
@@ -66,29 +68,31 @@ class ClusterView:
         self.informers.append(informer)
         return informer
 
-    async def until(self, holds: Callable[[], object], patience: float = 120) -> None:
-        async with asyncio.timeout(patience):
-            while not holds():
+    async def until(self, condition: Callable[[], object], timeout: float = 120) -> None:
+        async with asyncio.timeout(timeout):
+            while not condition():
                 self._changed.clear()
                 await self._changed.wait()
 
-    async def mark(self, node: str, **metadata: Mapping[str, str]) -> None:
+    async def patch_metadata(self, node: str, **metadata: Mapping[str, str]) -> None:
         await self.api.send("PATCH", NODE.path(node), {"metadata": metadata}, MERGE)
 
     def offered(self, node: str) -> int:
+        """Count a Node's allocatable devices, of all extended resources."""
         counts = self.nodes.items[node]["status"]["allocatable"]
         return sum(int(count) for name, count in counts.items() if "/" in name)
 
 
 @contextlib.asynccontextmanager
-async def cluster_view(lab: Lab, *more: str) -> AsyncIterator[ClusterView]:
+async def cluster_view(lab: Lab, *extra_paths: str) -> AsyncIterator[ClusterView]:
+    """Yield a synced view, which also watches the collections at `extra_paths`."""
     async with Api.connect(lab.kubeconfig) as api, asyncio.TaskGroup() as group:
         view = ClusterView(api)
-        for path in more:
+        for path in extra_paths:
             view.follow(path)
-        watches = [group.create_task(each.run()) for each in view.informers]
-        for each in view.informers:
-            await each.synced.wait()
+        watches = [group.create_task(informer.run()) for informer in view.informers]
+        for informer in view.informers:
+            await informer.synced.wait()
         yield view
         for watch in watches:
             watch.cancel()
@@ -101,7 +105,7 @@ def stop_controller(lab: Lab) -> None:
 
 @contextlib.contextmanager
 def local_controller(lab: Lab, *mutations: str) -> Iterator[int]:
-    """Run the controller here, with its arguments and its account. Yield its pid."""
+    """Run the controller as a child, with its pod's arguments and account. Yield its pid."""
     deployment = json.loads(lab.kubectl("get", _CONTROLLER, IN_NAMESPACE, "--output=json"))
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     with tempfile.TemporaryDirectory() as name, open(lab.logs / "controller.log", "a") as log:
@@ -118,11 +122,12 @@ def local_controller(lab: Lab, *mutations: str) -> Iterator[int]:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process, and of those of its children that have ended."""
-    own = time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
-    return own + sum(map(int, linux.stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
+    """Return the CPU time of a process, and of those of its children that have ended."""
+    seconds = time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
+    return seconds + sum(map(int, linux.stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def mebibytes(pid: int, file: str, field: str) -> float:
+    """Sum a field of a file in /proc/PID, and convert it from KiB."""
     lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024

@@ -1,0 +1,1 @@
+"""The lab: real Kubernetes over simulated GPUs, for tests, soaks, benchmarks and the demo."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_NODES = ("nvidia=h100:2", "amd=mi300x:2", "intel=flex-170:1")
 
-_EXTRA = ("cryptography", "mfusepy", "rattler")
+_EXTRA_MODULES = ("cryptography", "mfusepy", "rattler")
 _PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 Node = Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")]
@@ -34,13 +34,14 @@ lab = typer.Typer(
 
 
 def register(app: typer.Typer) -> None:
+    """Add the commands to gpusteward's own, which finds this function by an entry point."""
     app.add_typer(lab, name="lab")
     app.command(cls=Command)(demo)
 
 
 def demo(light: Light = False) -> None:
     """Run GPU pods on a real cluster with simulated GPUs, then remove it."""
-    with _failing_plainly():
+    with _reporting_errors():
         from gpusteward_lab.demo import run
 
         raise typer.Exit(run(light))
@@ -69,11 +70,11 @@ def up(
     output: Annotated[Format, typer.Option("--output", "-o", help="The format.")] = Format.table,
 ) -> None:
     """Start a cluster, install gpusteward and wait until every node has settled."""
-    with _failing_plainly():
+    with _reporting_errors():
         from gpusteward_lab import summary
         from gpusteward_lab.lab import Lab, default_home
 
-        nodes = [_node(text) for text in node or DEFAULT_NODES]
+        nodes = [_parse_node(text) for text in node or DEFAULT_NODES]
         started = Lab.up(
             default_home(),
             nodes,
@@ -81,7 +82,7 @@ def up(
             helm_values=values or (),
             feature_gates=feature_gate or (),
             image=image,
-            report=_tell,
+            report=_report,
         )
         if output == Format.table:
             typer.echo(summary.render(summary.gather(started)))
@@ -92,8 +93,8 @@ def up(
 @lab.command(context_settings=_PASS_THROUGH, add_help_option=False)
 def kubectl(args: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Run kubectl against the lab."""
-    with _failing_plainly():
-        _become(*_attach().client("kubectl", args or []))
+    with _reporting_errors():
+        _exec(*_attach().client("kubectl", args or []))
 
 
 @lab.command("exec", context_settings=_PASS_THROUGH)
@@ -102,11 +103,11 @@ def exec_(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="Write it after --.")],
 ) -> None:
     """Run a command on a full node, where $HOST_ROOT is the simulated host."""
-    with _failing_plainly():
+    with _reporting_errors():
         argv = command[1:] if command[0] == "--" else command
         if not argv:
             raise UsageError("name a command to run: gpusteward lab exec NODE -- COMMAND...")
-        _become(*_attach().command(node, argv))
+        _exec(*_attach().command(node, argv))
 
 
 @lab.command()
@@ -119,19 +120,21 @@ def fault(
     clear: Annotated[bool, typer.Option("--clear", help="End the fault instead.")] = False,
 ) -> None:
     """Break a node's simulated hardware, or mend it."""
-    with _failing_plainly(), _hardware(node) as hardware:
+    with _reporting_errors(), _hardware(node) as hardware:
         hardware.fault(name, gpu, clear)
         where = node if gpu is None else f"GPU {gpu} of {node}"
-        _tell(f"{'Cleared' if clear else 'Set'} {name} on {where}")
+        _report(f"{'Cleared' if clear else 'Set'} {name} on {where}")
 
 
 @lab.command()
 def journal(node: Node, output: FormatOption = Format.table) -> None:
     """List every attempt to change a node's simulated hardware, in all its boots."""
-    with _failing_plainly(), _hardware(node) as hardware:
+    with _reporting_errors(), _hardware(node) as hardware:
         writes = hardware.journal()
     if output == Format.table:
-        console().print(table(("TARGET", "DATA"), ((w.path, repr(w.data)) for w in writes)))
+        console().print(
+            table(("TARGET", "DATA"), ((write.path, repr(write.data)) for write in writes))
+        )
     else:
         emit(writes, output)
 
@@ -139,31 +142,32 @@ def journal(node: Node, output: FormatOption = Format.table) -> None:
 @lab.command()
 def reboot(node: Node) -> None:
     """Cut a node's power, switch it on again and wait for its kubelet."""
-    with _failing_plainly():
+    with _reporting_errors():
         _attach().reboot(node)
-        _tell(f"Rebooted {node}")
+        _report(f"Rebooted {node}")
 
 
 @lab.command()
 def down() -> None:
     """End the lab and remove all that it made. Downloads stay in $GPUSTEWARD_CACHE."""
-    with _failing_plainly():
+    with _reporting_errors():
         from gpusteward_lab.lab import Lab, default_home
 
         home = default_home()
-        _tell(f"Removed the lab in {home}" if Lab.down_at(home) else f"There is no lab in {home}")
+        _report(f"Removed the lab in {home}" if Lab.down_at(home) else f"There is no lab in {home}")
 
 
-def _node(text: str) -> "MachineSpec":
+def _parse_node(text: str) -> "MachineSpec":
+    """Parse a --node value, and warn where a node differs from the snapshot that it copies."""
     from gpusteward_lab.hardware.spec import parse_node
     from gpusteward_lab.snapshot_node import node_from_snapshot
 
-    name, copied, file = text.partition("=@")
-    if not copied:
+    name, from_snapshot, file = text.partition("=@")
+    if not from_snapshot:
         return parse_node(text)
     spec, differences = node_from_snapshot(name, Path(file).expanduser())
-    for each in differences:
-        warn(f"{name}: {each}")
+    for difference in differences:
+        warn(f"{name}: {difference}")
     return spec
 
 
@@ -182,23 +186,25 @@ def _hardware(node: str) -> Iterator["Control"]:
         raise LabError(f"node {node} is not up: {error.strerror or error}") from error
 
 
-def _become(argv: list[str], env: dict[str, str]) -> NoReturn:
+def _exec(argv: list[str], env: dict[str, str]) -> NoReturn:
+    """Replace this process with a program."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
     os.execve(argv[0], argv, env)
 
 
-def _tell(message: str) -> None:
+def _report(message: str) -> None:
     typer.echo(message, err=True)
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    _tell(f"error: {message}")
+    _report(f"error: {message}")
     raise typer.Exit(status)
 
 
 @contextlib.contextmanager
-def _failing_plainly() -> Iterator[None]:
-    if not all(map(importlib.util.find_spec, _EXTRA)):
+def _reporting_errors() -> Iterator[None]:
+    """Turn the lab's exceptions into a message and an exit status."""
+    if not all(map(importlib.util.find_spec, _EXTRA_MODULES)):
         _fail("the lab needs its extra: run `pip install 'gpusteward[lab]'`, or `make setup`", 1)
     from gpusteward_lab.hardware.faults import FaultError
     from gpusteward_lab.hardware.spec import SpecError

@@ -1,4 +1,7 @@
-"""`gpusteward demo`: a short story on a lab of its own, which is gone when the story ends."""
+"""`gpusteward demo`: a tour of the main features on a temporary lab.
+
+The docstring of each function in `_STEPS` is printed as that step's heading.
+"""
 
 import asyncio
 import contextlib
@@ -41,7 +44,9 @@ spec: {sharedDevNum: 10, logLevel: 2}
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _Demo:
+    """The lab, and the console that a step prints to."""
+
     lab: Lab
     console: Console
 
@@ -57,127 +62,130 @@ class _Stage:
         self.console.print(render_nodes(self.summaries(), each_gpu=False))
 
 
-def _offer(stage: _Stage) -> None:
+def _show_gpus(demo: _Demo) -> None:
     """Every GPU has been found and proven, and only then offered"""
-    stage.show_status()
+    demo.show_status()
 
 
-def _run_pods(stage: _Stage) -> None:
+def _run_pods(demo: _Demo) -> None:
     """A pod asks for one GPU of each vendor"""
-    asked = {node.name: next(iter(node.allocatable)) for node in stage.summaries()}
-    for node, resource in asked.items():
-        _create_pod(stage.lab, f"on-{node}", VECTORADD, resource)
+    resources = {node.name: next(iter(node.allocatable)) for node in demo.summaries()}
+    for node, resource in resources.items():
+        _create_pod(demo.lab, f"on-{node}", VECTORADD, resource)
     rows, printed = [], []
-    for node, resource in asked.items():
-        ended = _await_success(stage.lab, f"on-{node}")
-        printed.append(text(f"on-{node}: {_output(stage.lab, ended).splitlines()[0]}", "dim"))
-        place = ended["spec"]["nodeName"]
-        rows.append((f"on-{node}", f"{resource}: 1", place, text("Succeeded", GOOD)))
-    stage.console.print(table(("POD", "ASKED FOR", "NODE", "RESULT"), rows), "", *printed, sep="\n")
+    for node, resource in resources.items():
+        ended = _await_success(demo.lab, f"on-{node}")
+        printed.append(text(f"on-{node}: {_output(demo.lab, ended).splitlines()[0]}", "dim"))
+        node_name = ended["spec"]["nodeName"]
+        rows.append((f"on-{node}", f"{resource}: 1", node_name, text("Succeeded", GOOD)))
+    demo.console.print(table(("POD", "ASKED FOR", "NODE", "RESULT"), rows), "", *printed, sep="\n")
 
 
-def _switch_to_vms(stage: _Stage) -> None:
+def _switch_to_vms(demo: _Demo) -> None:
     """One label turns the AMD node over to VMs, and a VM's pod is given a GPU"""
-    _switch(stage, "amd", PASSTHROUGH)
-    printed = _run_pod(stage.lab, "vm", VM, "amd.com/gpu_pf").strip()
-    stage.console.print("", text(f"vm: {printed}", "dim"), sep="\n")
+    _switch_mode(demo, "amd", PASSTHROUGH)
+    printed = _run_pod(demo.lab, "vm", VM, "amd.com/gpu_pf").strip()
+    demo.console.print("", text(f"vm: {printed}", "dim"), sep="\n")
 
 
-def _switch_back(stage: _Stage) -> None:
+def _switch_back(demo: _Demo) -> None:
     """The same label brings it back"""
-    _switch(stage, "amd", CONTAINER)
+    _switch_mode(demo, "amd", CONTAINER)
 
 
-def _partition(stage: _Stage) -> None:
+def _partition_amd(demo: _Demo) -> None:
     """AMD's own label halves every MI300X, and the counts and labels follow by themselves"""
     request = f"{names.PARTITION_CONFIG}=dpx-nps1"
-    _relabel(stage, "amd", request, {f"{names.PARTITION_CONFIG}-state": "success"})
+    _relabel(demo, "amd", request, {f"{names.PARTITION_CONFIG}-state": "success"})
 
 
-def _slice(stage: _Stage) -> None:
+def _apply_mig(demo: _Demo) -> None:
     """NVIDIA's own label cuts every H100 into MIG instances, and a pod computes on one"""
     request = f"{names.MIG_CONFIG}=all-balanced"
-    _relabel(stage, "nvidia", request, {f"{names.MIG_CONFIG}.state": "success"})
-    printed = _run_pod(stage.lab, "on-a-slice", VECTORADD, "nvidia.com/mig-2g.20gb").splitlines()[0]
-    stage.console.print("", text(f"on-a-slice: {printed}", "dim"), sep="\n")
+    _relabel(demo, "nvidia", request, {f"{names.MIG_CONFIG}.state": "success"})
+    printed = _run_pod(demo.lab, "on-a-slice", VECTORADD, "nvidia.com/mig-2g.20gb").splitlines()[0]
+    demo.console.print("", text(f"on-a-slice: {printed}", "dim"), sep="\n")
 
 
-def _switch(stage: _Stage, node: str, mode: str) -> None:
-    _relabel(stage, node, f"{names.MODE}={mode}", {names.APPLIED_MODE: mode})
+def _switch_mode(demo: _Demo, node: str, mode: str) -> None:
+    _relabel(demo, node, f"{names.MODE}={mode}", {names.APPLIED_MODE: mode})
 
 
-def _relabel(stage: _Stage, node: str, request: str, until: dict[str, str]) -> None:
-    words = ("label", "node", node, request, "--overwrite")
-    stage.console.print(text(f"$ kubectl {' '.join(words)}", "dim"))
-    stage.lab.kubectl(*words)
+def _relabel(demo: _Demo, node: str, request: str, until: dict[str, str]) -> None:
+    """Set a label, wait until the node has the labels in `until`, and show the status."""
+    arguments = ("label", "node", node, request, "--overwrite")
+    demo.console.print(text(f"$ kubectl {' '.join(arguments)}", "dim"))
+    demo.lab.kubectl(*arguments)
 
     def unfinished() -> str | None:
-        found = json.loads(stage.lab.kubectl("get", "node", node, "--output=json"))
-        reached = until.items() <= found["metadata"]["labels"].items()
+        manifest = json.loads(demo.lab.kubectl("get", "node", node, "--output=json"))
+        reached = until.items() <= manifest["metadata"]["labels"].items()
         return None if reached else f"node {node} has not reached {request}"
 
     wait(unfinished, 120)
-    stage.show_status()
+    demo.show_status()
 
 
-def _convert(stage: _Stage) -> None:
+def _convert(demo: _Demo) -> None:
     """The settings of Intel's own operator are converted, and ten pods can share its GPU"""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "plugin.yaml").write_text(_INTEL_PLUGIN)
-        stage.console.print(text("$ gpusteward convert plugin.yaml", "dim"))
+        demo.console.print(text("$ gpusteward convert plugin.yaml", "dim"))
         command = (sys.executable, "-m", "gpusteward", "convert", "plugin.yaml")
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-    stage.console.print(*map(text, (done.stdout + done.stderr).splitlines()), "", sep="\n")
+        converted = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    demo.console.print(*map(text, (converted.stdout + converted.stderr).splitlines()), "", sep="\n")
     # Helm owns the lab's policy, so the converted one is added to it.
-    stage.lab.kubectl("apply", "--server-side", "--filename=-", input=done.stdout)
+    demo.lab.kubectl("apply", "--server-side", "--filename=-", input=converted.stdout)
 
     def unfinished() -> str | None:
-        nodes = stage.summaries()
-        shared = any(10 in each.allocatable.values() for each in nodes)
-        return None if shared and not any(e.problems for e in nodes) else "the GPU is not shared"
+        nodes = demo.summaries()
+        shared = any(10 in node.allocatable.values() for node in nodes)
+        return (
+            None if shared and not any(node.problems for node in nodes) else "the GPU is not shared"
+        )
 
     wait(unfinished, 120)
-    stage.show_status()
+    demo.show_status()
 
 
-def _repair(stage: _Stage) -> None:
+def _repair(demo: _Demo) -> None:
     """A device node vanishes, which nvidia-smi would not notice. It is repaired with no person"""
-    stage.console.print(text("$ gpusteward lab fault nvidia uvm-missing", "dim"))
-    asyncio.run(_follow_repair(stage, "nvidia", "uvm-missing"))
-    printed = _run_pod(stage.lab, "afterwards", VECTORADD, "nvidia.com/gpu").splitlines()[-1]
-    stage.console.print("", text(f"afterwards: {printed}", "dim"), sep="\n")
+    demo.console.print(text("$ gpusteward lab fault nvidia uvm-missing", "dim"))
+    asyncio.run(_follow_repair(demo, "nvidia", "uvm-missing"))
+    printed = _run_pod(demo.lab, "afterwards", VECTORADD, "nvidia.com/gpu").splitlines()[-1]
+    demo.console.print("", text(f"afterwards: {printed}", "dim"), sep="\n")
 
 
-async def _follow_repair(stage: _Stage, node: str, fault: str) -> None:
-    """Set a fault, and show GPUReady and the first GPU's events. A poll would miss most of it."""
+async def _follow_repair(demo: _Demo, node: str, fault: str) -> None:
+    """Set a fault, and show GPUReady and the repair's events. Polling would miss most."""
     changed = asyncio.Event()
-    untold = {"GPUFault", "GPURepair", "GPURepaired"}
+    unseen = {"GPUFault", "GPURepair", "GPURepaired"}
 
     def show(line: str, style: str) -> None:
-        stage.console.print(text(line, style), soft_wrap=not stage.console.record)
+        demo.console.print(text(line, style), soft_wrap=not demo.console.record)
         changed.set()
 
     def on_node(name: str, old: Any, new: Any) -> None:
         if name == node and old and new:
-            was, now = (condition(each, names.GPU_READY) for each in (old, new))
-            if now["status"] != was["status"]:
-                style = GOOD if now["status"] == "True" else BAD
-                show(f"{names.GPU_READY}={now['status']}: {now['message']}", style)
+            before, after = (condition(version, names.GPU_READY) for version in (old, new))
+            if after["status"] != before["status"]:
+                style = GOOD if after["status"] == "True" else BAD
+                show(f"{names.GPU_READY}={after['status']}: {after['message']}", style)
 
     def on_event(_: str, old: Any, new: Any) -> None:
-        if new and new["involvedObject"]["name"] == node and new["reason"] in untold:
-            untold.remove(new["reason"])
+        if new and new["involvedObject"]["name"] == node and new["reason"] in unseen:
+            unseen.remove(new["reason"])
             show(f"event {new['reason']}: {new['message']}", "dim")
 
-    async with Api.connect(stage.lab.kubeconfig) as api:
+    async with Api.connect(demo.lab.kubeconfig) as api:
         nodes = Informer(api, "/api/v1/nodes", msgspec.json.decode, on_node)
         events = Informer(api, "/api/v1/events", msgspec.json.decode, on_event)
         watches = asyncio.gather(nodes.run(), events.run())
         try:
             async with asyncio.timeout(120):
                 await nodes.synced.wait()
-                stage.lab.hardware(node).fault(fault)
-                while untold or condition(nodes.items[node], names.GPU_READY)["status"] != "True":
+                demo.lab.hardware(node).fault(fault)
+                while unseen or condition(nodes.items[node], names.GPU_READY)["status"] != "True":
                     changed.clear()
                     await changed.wait()
         except TimeoutError:
@@ -187,42 +195,42 @@ async def _follow_repair(stage: _Stage, node: str, fault: str) -> None:
             await asyncio.gather(watches, return_exceptions=True)
 
 
-def _break_a_gpu(stage: _Stage) -> None:
+def _break_a_gpu(demo: _Demo) -> None:
     """One H100 falls off the bus. It is withdrawn, and the other three serve on"""
-    stage.lab.hardware("nvidia").fault("off-bus", 3)
+    demo.lab.hardware("nvidia").fault("off-bus", 3)
 
     def unsettled() -> str | None:
-        [node] = (each for each in stage.summaries() if each.name == "nvidia")
+        [node] = (summary for summary in demo.summaries() if summary.name == "nvidia")
         if (node.usable, node.allocatable.get("nvidia.com/mig-3g.40gb")) != (3, 3):
             return "the lost GPU is still allocatable"
         # The GPU is withdrawn at once, and only then is the driver asked about the others.
         return None if node.state == "success" else f"the node is {node.state}"
 
     wait(unsettled, 60)
-    stage.show_status()
+    demo.show_status()
 
 
-_SCENES: tuple[Callable[[_Stage], None], ...] = (
-    _offer,
+_STEPS: tuple[Callable[[_Demo], None], ...] = (
+    _show_gpus,
     _run_pods,
     _repair,
     _switch_to_vms,
     _switch_back,
-    _partition,
-    _slice,
+    _partition_amd,
+    _apply_mig,
     _convert,
     _break_a_gpu,
 )
 
 
 def run(light: bool, recorders: Mapping[str, Console] | None = None) -> int:
-    """`recorders` has, by their names, the scenes that are to be printed elsewhere."""
+    """Run every step. `recorders` has the consoles of steps to print elsewhere, by step name."""
     console, started = output.console(), time.monotonic()
-    with _own_lab(light, console) as lab:
-        for number, scene in enumerate(_SCENES, 1):
-            stage = _Stage(lab, (recorders or {}).get(scene.__name__.lstrip("_"), console))
-            stage.console.print("", text(f"{number}. {scene.__doc__}.", "bold"), "", sep="\n")
-            scene(stage)
+    with _temporary_lab(light, console) as lab:
+        for number, step in enumerate(_STEPS, 1):
+            demo = _Demo(lab, (recorders or {}).get(step.__name__.lstrip("_"), console))
+            demo.console.print("", text(f"{number}. {step.__doc__}.", "bold"), "", sep="\n")
+            step(demo)
     kind = "light nodes (a stand-in kubelet)" if lab.light else "real kubelets"
     took = f"{time.monotonic() - started:.0f} s"
     console.print(text(f"Done in {took}, with {kind} and simulated GPUs.", GOOD))
@@ -231,11 +239,11 @@ def run(light: bool, recorders: Mapping[str, Console] | None = None) -> int:
 
 
 @contextlib.contextmanager
-def _own_lab(light: bool, console: Console) -> Iterator[Lab]:
-    """A lab that is up already is left alone. If this one fails to start, its logs stay."""
+def _temporary_lab(light: bool, console: Console) -> Iterator[Lab]:
+    """Yield a lab in a new folder, beside any that is up. If it fails to start, its logs stay."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     home = Path(tempfile.mkdtemp(prefix="gpusteward-demo-"))
-    nodes = [parse_node(each) for each in _NODES]
+    nodes = [parse_node(spec) for spec in _NODES]
     try:
         lab = Lab.up(
             home, nodes, light=light, tied=True, report=lambda line: console.print(text(line))
@@ -251,7 +259,7 @@ def _own_lab(light: bool, console: Console) -> Iterator[Lab]:
 
 
 def _run_pod(lab: Lab, name: str, image: str, resource: str) -> str:
-    """Return what it printed."""
+    """Run a pod with one device to its end, and return what it printed."""
     _create_pod(lab, name, image, resource)
     return _output(lab, _await_success(lab, name))
 
@@ -261,18 +269,19 @@ def _create_pod(lab: Lab, name: str, image: str, resource: str) -> None:
 
 
 def _await_success(lab: Lab, name: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    """Wait until a pod has succeeded, and return the pod."""
+    manifest: dict[str, Any] = {}
 
     def unfinished() -> str | None:
-        found.update(json.loads(lab.kubectl("get", "pod", name, "--output=json")))
-        phase = found["status"]["phase"]
+        manifest.update(json.loads(lab.kubectl("get", "pod", name, "--output=json")))
+        phase = manifest["status"]["phase"]
         if phase == "Failed":
-            cause = found["status"].get("message") or _output(lab, found)
+            cause = manifest["status"].get("message") or _output(lab, manifest)
             raise LabError(f"pod {name} failed: {cause}")
         return None if phase == "Succeeded" else f"pod {name} is {phase}"
 
     wait(unfinished, 120)
-    return found
+    return manifest
 
 
 def _output(lab: Lab, ended: dict[str, Any]) -> str:

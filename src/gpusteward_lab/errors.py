@@ -1,4 +1,4 @@
-"""How the lab fails."""
+"""The lab's exceptions."""
 
 
 class LabError(Exception):

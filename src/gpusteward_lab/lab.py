@@ -32,23 +32,23 @@ from gpusteward_lab.workloads import REPOSITORY
 __all__ = ["Lab", "LabError", "UsageError", "default_home", "why_not_full"]
 
 
-def _say_nothing(_: str) -> None:
-    """The report of a caller who wants none."""
+def _no_report(_: str) -> None:
+    """Discard a progress message."""
 
 
 class Lab:
-    """Made by `up` or `attach`. Every method raises LabError when it fails."""
+    """A running lab. `up` and `attach` return one, and every method raises LabError if it fails."""
 
     def __init__(self, home: Home, record: LabRecord, cache: Cache) -> None:
         self._home, self._record, self._cache = home, record, cache
-        self._tie: int | None = None
+        self._owner_pipe: int | None = None
         self.why_light = record.why_light
         self.light = record.why_light is not None
         self.host_root = "/" if self.light else HOST_ROOT
         self.kubeconfig = home.kubeconfig
         self.logs = home.logs
         self.audit_log = control_plane.audit_log(home)
-        self._kind: NodeBackend = (
+        self._backend: NodeBackend = (
             LightNodes(home, self.why_light) if self.why_light else FullNodes(home, record, cache)
         )
 
@@ -63,10 +63,10 @@ class Lab:
         feature_gates: Sequence[str] = (),
         image: Path | None = None,
         install: bool = True,
-        report: Report = _say_nothing,
+        report: Report = _no_report,
         tied: bool = False,
     ) -> Self:
-        """Start a lab and wait until its nodes have settled. A tied one ends with this process.
+        """Start a lab and wait until its nodes have settled. A tied lab ends with this process.
 
         `image` is an archive with the operator's image, to run in place of the lab's own.
         If this fails, only the logs remain. If it is interrupted, nothing does.
@@ -75,43 +75,44 @@ class Lab:
             raise LabError(reason)
         _check_distinct([spec.name for spec in nodes])
         gates = control_plane.feature_gates(feature_gates)
-        place, cache = Home(home.resolve()), Cache(default_root(), report)
+        lab_home, cache = Home(home.resolve()), Cache(default_root(), report)
         tag = user_image.TAG if image else "dev"
-        lock, lab = lifetime.claim(place), None
+        lock, lab = lifetime.claim(lab_home), None
         try:
             try:
                 why_light = "light nodes were asked for" if light else why_not_full()
                 if image:
                     user_image.check(image, why_light)
-                report(_describe(why_light))
+                report(_describe_nodes(why_light))
                 etcd = startup.fetch_etcd(cache, light=why_light is not None)
-                lab = cls(place, startup.new_record(place, cache, why_light, gates), cache)
+                lab = cls(lab_home, startup.new_record(lab_home, cache, why_light, gates), cache)
                 values = lab._helm_arguments(nodes, helm_values, tag) if install else []
-                lab._tie, ports = startup.start_supervisor(place, lab._record, lock)
+                lab._owner_pipe, ports = startup.start_supervisor(lab_home, lab._record, lock)
             finally:
                 os.close(lock)
             if image:
-                shutil.copyfile(image, place.given_image)  # nodes read it at every boot
+                shutil.copyfile(image, lab_home.user_image)  # nodes read it at every boot
             report("Starting the control plane")
-            startup.start_control_plane(place, lab._record, etcd, ports)
+            startup.start_control_plane(lab_home, lab._record, etcd, ports)
             lab._populate(nodes, values, report)
         except BaseException as error:
-            lifetime.end(place, keep_logs=isinstance(error, LabError))
+            lifetime.end(lab_home, keep_logs=isinstance(error, LabError))
             if lab:
-                lab._untie()
+                lab._close_owner_pipe()
             raise
         if not tied:
-            os.write(lab._tie, b"!")
-            lab._untie()
+            os.write(lab._owner_pipe, b"!")
+            lab._close_owner_pipe()
         return lab
 
     @classmethod
     def attach(cls, home: Path) -> Self:
-        place = Home(home.resolve())
-        record = place.record()
-        if record is None or not lifetime.is_running(place):
+        """Return the lab that is running in this home."""
+        lab_home = Home(home.resolve())
+        record = lab_home.record()
+        if record is None or not lifetime.is_running(lab_home):
             raise LabError(f"no lab is running in {home}: start one with `gpusteward lab up`")
-        return cls(place, record, Cache(Path(record.cache), _say_nothing))
+        return cls(lab_home, record, Cache(Path(record.cache), _no_report))
 
     @staticmethod
     def down_at(home: Path) -> bool:
@@ -119,8 +120,9 @@ class Lab:
         return lifetime.end(Home(home.resolve()))
 
     def down(self) -> None:
+        """End the lab, and remove all that it made."""
         lifetime.end(self._home)
-        self._untie()
+        self._close_owner_pipe()
 
     @property
     def nodes(self) -> dict[str, str]:
@@ -128,7 +130,7 @@ class Lab:
         return {name: node.hardware for name, node in self._home.nodes().items()}
 
     def client(self, program: str, args: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """The command line and environment that run kubectl or helm against this lab."""
+        """Return the command line and environment that run kubectl or helm against this lab."""
         return [f"{self._record.programs}/{program}", *args], clients.environment(self._home)
 
     def kubectl(self, *args: str, input: str | None = None) -> str:
@@ -149,27 +151,29 @@ class Lab:
         return run(argv, env=env)
 
     def command(self, node: str, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """The command line and environment that run `argv` on a full node."""
-        return self._kind.command(self._home.node(node), argv)
+        """Return the command line and environment that run `argv` on a full node."""
+        return self._backend.command(self._home.node(node), argv)
 
     def exec(self, node: str, argv: Sequence[str]) -> subprocess.CompletedProcess[str]:
+        """Run a command on a full node, and return its status and output."""
         wrapped, env = self.command(node, argv)
         return subprocess.run(wrapped, env=env, input="", capture_output=True, text=True)
 
     def hardware(self, node: str) -> Control:
+        """Return the client of a node's simulated hardware."""
         return Control(self._home.hardware_socket(self._home.node(node)))
 
     def state(self, node: str) -> Path:
-        """The folder of what a node's simulated hardware keeps from boot to boot."""
+        """Return the folder of what a node keeps from boot to boot."""
         return self._home.node_state(self._home.node(node))
 
     def files(self, node: str) -> Path | None:
-        """The root of a full node's own files, while it is up."""
+        """Return the root of a full node's own files, or None while the node is down."""
         pid = manager_pid(self._home.node_socket(self._home.node(node)))
         return Path(f"/proc/{pid}/root") if pid else None
 
     def kubelet_folder(self, node: str) -> Path | None:
-        """Where a node has `device-plugins` and `pod-resources`, while it is up."""
+        """Return where a node has `device-plugins` and `pod-resources`, if it is up."""
         if self.light:
             return self.state(node)
         root = self.files(node)
@@ -183,7 +187,7 @@ class Lab:
         taints: Sequence[str] = (),
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        """Return once the Node is registered. The faults are there at every boot."""
+        """Start a node, and wait until its Node is registered. It has the faults at every boot."""
         _check_distinct([*self.nodes, spec.name])
         registration.check(taints, labels or {})
         for fault in faults:
@@ -192,10 +196,10 @@ class Lab:
             self._write_images()
         if spec.driver_container:
             self._enable_drivers()
-        watcher = ClusterWaiter(self._home)
+        waiter = ClusterWaiter(self._home)
         try:
-            self._switch_on(spec, faults, taints, labels)
-            watcher.until(lambda: None if watcher.node(spec.name) else f"{spec.name} is not a Node")
+            self._power_on(spec, faults, taints, labels)
+            waiter.until(lambda: None if waiter.node(spec.name) else f"{spec.name} is not a Node")
         except BaseException:
             if spec.name in self.nodes:
                 self.remove_node(spec.name)
@@ -205,7 +209,7 @@ class Lab:
         """Cut the node's power, and delete its pods and its Node."""
         node = self._home.node(name)
         send(self._home.socket, Stop(node.service))
-        self._kind.erase(node)
+        self._backend.erase(node)
         shutil.rmtree(self._home.node_folder(node.number))
         self.kubectl("delete", "node", name, "--ignore-not-found")
         # Kubernetes would take a minute to collect them, and a new node may take the name.
@@ -214,24 +218,24 @@ class Lab:
 
     def reboot(self, node: str) -> None:
         """Cut the power and switch on again. Returns once the Node is ready in its new boot."""
-        record, watcher = self._home.node(node), ClusterWaiter(self._home)
+        record, waiter = self._home.node(node), ClusterWaiter(self._home)
         send(self._home.socket, Stop(record.service))
-        last_boot = boot_id(watcher.node(node))
-        send(self._home.socket, Start(self._kind.service(record)))
+        last_boot = boot_id(waiter.node(node))
+        send(self._home.socket, Start(self._backend.service(record)))
         old = ("", last_boot)
-        watcher.until(lambda: f"{node} is not back" if boot_id(watcher.node(node)) in old else None)
-        watcher.until_ready([node])
+        waiter.until(lambda: f"{node} is not back" if boot_id(waiter.node(node)) in old else None)
+        waiter.until_ready([node])
 
     def power_cycle(self, node: str) -> None:
         """Reboot, without waiting for the node to come back."""
         send(self._home.socket, Restart(self._home.node(node).service))
 
     def stop_api_server(self) -> None:
-        """All else keeps running, and etcd keeps the objects."""
+        """Stop the API server. All else keeps running, and etcd keeps the objects."""
         send(self._home.socket, Stop(control_plane.API_SERVER))
 
     def start_api_server(self) -> None:
-        """Return once it answers. One that is running is restarted."""
+        """Start or restart the API server, and wait until it is ready."""
         send(self._home.socket, Restart(control_plane.API_SERVER))
         ClusterWaiter(self._home).until_answers("/readyz", "the API server is not ready")
 
@@ -239,12 +243,12 @@ class Lab:
         send(self._home.socket, Restart(control_plane.ETCD))
 
     def stop_kubernetes_controllers(self) -> None:
-        """Leave only the API server, for Nodes and pods that have no kubelet."""
+        """Stop the scheduler and the controller manager, for Nodes that have no kubelet."""
         for name in control_plane.CONTROLLERS:
             send(self._home.socket, Stop(name))
 
     def process_of(self, pod: str) -> int | None:
-        """Return the first process in a pod's container. A light node's agent has none."""
+        """Return the pid of a pod's first process. A light node's agent has no process."""
         supervisor = manager_pid(self._home.socket)
         for pid in linux.process_tree(supervisor) if supervisor else ():
             with contextlib.suppress(OSError):
@@ -254,10 +258,13 @@ class Lab:
 
     def restart_kubelet(self, node: str) -> None:
         """Restart only the kubelet. Containers keep running. Does not wait for it to come back."""
-        self._kind.restart_kubelet(self._home.node(node))
+        self._backend.restart_kubelet(self._home.node(node))
 
     def wait_settled(self, nodes: Sequence[str] | None = None) -> None:
-        names = list(self.nodes) if nodes is None else [self._home.node(n).name for n in nodes]
+        """Wait until these nodes, or all, have reached success or failure in their present boot."""
+        names = (
+            list(self.nodes) if nodes is None else [self._home.node(node).name for node in nodes]
+        )
         ClusterWaiter(self._home).until_settled(names)
 
     def reload_operator(self) -> None:
@@ -273,75 +280,79 @@ class Lab:
     def _helm_arguments(
         self, nodes: Sequence[MachineSpec], values: Sequence[str], tag: str
     ) -> list[str]:
-        """The chart and its values, tried offline so that a mistake costs no cluster."""
-        ours = [
+        """Return the chart and its values. They are tried offline, so a mistake fails early."""
+        defaults = [
             f"image.repository={REPOSITORY},image.image=gpusteward,image.version={tag}",
             *([] if self.light else [f"policy.hostPaths.rootFS={HOST_ROOT}"]),
             "policy.validation.interval=20s",
             *operands.chart_values(drivers=any(node.driver_container for node in nodes)),
         ]
         chart = [NAMESPACE, str(checkout.find("charts/gpusteward")), f"--namespace={NAMESPACE}"]
-        arguments = [*chart, *(f"--set={value}" for value in (*ours, *values))]
+        arguments = [*chart, *(f"--set={value}" for value in (*defaults, *values))]
         if values:
             try:
                 self.helm("template", *arguments, f"--kube-version={pins.kubernetes()}")
             except LabError as error:
-                complaint = str(error).partition("\n")[2].removeprefix("Error: ")
-                raise UsageError(f"the chart refuses a --set: {complaint}") from error
+                reason = str(error).partition("\n")[2].removeprefix("Error: ")
+                raise UsageError(f"the chart refuses a --set: {reason}") from error
         return arguments
 
     def _enable_drivers(self) -> None:
-        """Enable the driver operands, but for one that the user's --set has decided on."""
+        """Enable the driver operands, except any that the user's --set has disabled."""
         namespace = f"--namespace={NAMESPACE}"
         if not self.helm("list", "--short", namespace).strip():
             return
         values = json.loads(self.helm("get", "values", NAMESPACE, namespace, "--output=json"))
-        chosen = values["policy"].get("operands", {})
-        wanted = [name for name in operands.DRIVERS if chosen.get(name, {}).get("enabled", True)]
+        overrides = values["policy"].get("operands", {})
+        wanted = [name for name in operands.DRIVERS if overrides.get(name, {}).get("enabled", True)]
         patch = {"spec": {"operands": {name: {"enabled": True} for name in wanted}}}
         self.kubectl("patch", "gpupolicy/default", "--type=merge", "--patch", json.dumps(patch))
 
     def _populate(self, nodes: Sequence[MachineSpec], chart: Sequence[str], report: Report) -> None:
+        """Start the first nodes, install the chart if there is one, and wait for both."""
         if nodes:
             self._write_images()
-            report(f"Starting nodes: {', '.join(f'{n.name} ({n.hardware})' for n in nodes)}")
+            report(
+                f"Starting nodes: {', '.join(f'{node.name} ({node.hardware})' for node in nodes)}"
+            )
         for spec in nodes:
-            self._switch_on(spec)
+            self._power_on(spec)
         if chart:
             report("Installing gpusteward with Helm")
             self.helm("upgrade", "--install", *chart, "--create-namespace")
-        watcher = ClusterWaiter(self._home, report)
+        waiter = ClusterWaiter(self._home, report)
         account = "/api/v1/namespaces/default/serviceaccounts/default"
-        watcher.until_answers(account, "the default service account does not exist")
-        watcher.until_ready(list(self.nodes))
+        waiter.until_answers(account, "the default service account does not exist")
+        waiter.until_ready(list(self.nodes))
         if chart and nodes:
             report("Waiting for the GPUs to be found and proven")
-            watcher.until_settled(list(self.nodes))
+            waiter.until_settled(list(self.nodes))
 
     def _write_images(self) -> None:
+        """Build the archives of images that full nodes import at boot."""
         if not self.light:
             catalog.write_archives(self._cache, self._home.images, self._home.driver_images)
 
-    def _switch_on(
+    def _power_on(
         self,
         spec: MachineSpec,
         faults: Sequence[str] = (),
         taints: Sequence[str] = (),
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        number = self._home.claim_node_number(self._kind.numbers())
+        number = self._home.claim_node_number(self._backend.numbers())
         node = NodeRecord(
             spec.name, spec.hardware, number, [*faults], [*taints], dict(labels or {})
         )
         self._home.save_node(node)
-        self._kind.assemble(node)
+        self._backend.prepare(node)
         store_copy(spec, self._home.node_state(node))
-        send(self._home.socket, Start(self._kind.service(node)))
+        send(self._home.socket, Start(self._backend.service(node)))
 
-    def _untie(self) -> None:
-        if self._tie is not None:
-            os.close(self._tie)
-            self._tie = None
+    def _close_owner_pipe(self) -> None:
+        if self._owner_pipe is not None:
+            os.close(self._owner_pipe)
+            self._owner_pipe = None
 
 
 def _check_distinct(names: Sequence[str]) -> None:
@@ -349,7 +360,7 @@ def _check_distinct(names: Sequence[str]) -> None:
         raise UsageError(f"two nodes cannot both be named {repeated[0]!r}")
 
 
-def _describe(why_light: str | None) -> str:
+def _describe_nodes(why_light: str | None) -> str:
     if why_light:
         return f"Using light nodes, each with a stand-in kubelet, because {why_light}"
     return "Using full nodes, each with a real kubelet and containerd"

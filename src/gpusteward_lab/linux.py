@@ -1,4 +1,4 @@
-"""The system calls that Python 3.11 lacks. With these the lab needs no util-linux."""
+"""Wrappers of the system calls that Python 3.11 lacks, so that the lab needs no util-linux."""
 
 import contextlib
 import ctypes
@@ -33,6 +33,7 @@ def _check(result: int, action: str) -> None:
 
 
 def unshare(flags: int) -> None:
+    """Move into new namespaces. A new mount namespace is made private."""
     _check(_libc.unshare(flags), "make namespaces")
     if flags & NEW_MOUNT:
         # The copy still shares mount events with the original until told otherwise.
@@ -56,6 +57,7 @@ def bind(source: str | Path, target: str | Path) -> None:
 
 
 def detach(target: str | Path) -> None:
+    """Unmount lazily, even while the mount is in use."""
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
 
@@ -68,20 +70,21 @@ def signal_when_parent_dies(number: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of every descendant that loses its own, so that none can slip away."""
+    """Become the parent of every descendant that loses its own, so that all can be killed."""
     _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)), "adopt orphans")
 
 
 def children() -> list[int]:
+    """Return the pids of this process's children."""
     return [pid for pid, parent in _parents().items() if parent == os.getpid()]
 
 
 def process_tree(pid: int) -> list[int]:
-    """Return a process and all below it, each after its parent."""
-    parents, found = _parents(), [pid]
-    for elder in found:
-        found += (child for child, parent in parents.items() if parent == elder)
-    return found
+    """Return a process and all its descendants, each after its parent."""
+    parents, pids = _parents(), [pid]
+    for ancestor in pids:
+        pids += (child for child, parent in parents.items() if parent == ancestor)
+    return pids
 
 
 def stat(pid: int) -> list[bytes]:
@@ -90,8 +93,9 @@ def stat(pid: int) -> list[bytes]:
 
 
 def _parents() -> dict[int, int]:
-    found = {}
+    """Return the parent of every process, by pid."""
+    parents = {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with contextlib.suppress(OSError, IndexError):
-            found[pid] = int(stat(pid)[1])
-    return found
+            parents[pid] = int(stat(pid)[1])
+    return parents

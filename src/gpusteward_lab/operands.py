@@ -24,12 +24,15 @@ _VERSION = "dev"
 
 
 class DriverBuild(NamedTuple):
+    """What one tag of a stand-in driver image loads."""
+
     flavour: Flavour
     version: str  # empty: the simulator's own
     fast_path: bool  # it keeps loaded modules of its own DRIVER_CONFIG_DIGEST
 
 
 def image(operand: str, tag: str = _VERSION) -> str:
+    """Return the reference of an operand's stand-in image."""
     return f"{REPOSITORY}/{operand}:{tag}"
 
 
@@ -50,13 +53,15 @@ DRIVER_IMAGES = {
 
 
 def is_missing(reference: str) -> bool:
-    """Whether this names a driver's stand-in by a tag or digest that it does not have."""
+    """Return whether a reference names a stand-in driver by a tag or digest that it lacks."""
     name = reference.partition("@")[0].partition(":")[0]
-    return name in (f"{REPOSITORY}/{each}" for each in DRIVERS) and reference not in DRIVER_IMAGES
+    return (
+        name in (f"{REPOSITORY}/{driver}" for driver in DRIVERS) and reference not in DRIVER_IMAGES
+    )
 
 
 def chart_values(*, drivers: bool) -> list[str]:
-    """Give every operand its stand-in, so that enabling one takes nothing more."""
+    """Return values that give every operand its stand-in, and enable the drivers if asked."""
     return [
         *(
             f"policy.operands.{name}.{key}={value}"

@@ -23,43 +23,45 @@ _INTEGRATED = "0000:00:02.0"
 
 
 def node_from_snapshot(name: str, file: Path) -> tuple[MachineSpec, list[str]]:
-    """Return the node, and how it differs from the original. Raises SpecError."""
+    """Return a node like the snapshot's machine, and how it differs. Raises SpecError."""
     try:
         context = replay_context(load(file))
     except SnapshotError as error:
         raise SpecError(str(error)) from error
-    everything = asyncio.run(discover(context)).cards
-    cards = sorted((e for e in everything if not e.gpu.function.virtual), key=lambda e: e.address)
+    functions = asyncio.run(discover(context)).cards
+    cards = sorted(
+        (card for card in functions if not card.gpu.function.virtual), key=lambda card: card.address
+    )
     if len(cards) > MAX_GPUS:
         raise SpecError(f"{file} has {len(cards)} GPUs, and a node holds up to {MAX_GPUS}")
-    models = [_nearest(card) for card in cards]
-    terms = (
-        f"{model}:{len(list(same))}" for model, same in itertools.groupby(e.name for e in models)
-    )
+    models = [_nearest_model(card) for card in cards]
+    runs = itertools.groupby(model.name for model in models)
+    terms = (f"{model}:{len(list(same))}" for model, same in runs)
     plain = parse_node(f"{name}={'+'.join(terms) or 'none'}")
     places = [_place(card, model) for card, model in zip(cards, models, strict=True)]
-    versions = (each.gpu.driver_version for each in cards if each.vendor.name == "nvidia")
+    versions = (card.gpu.driver_version for card in cards if card.vendor.name == "nvidia")
     spec = dataclasses.replace(
         plain,
-        models=tuple(map(_renamed, cards, models)),
+        models=tuple(map(_adapted_model, cards, models)),
         places=tuple(places),
         driver=_host_driver(cards),
         nvidia_version=next(filter(re.compile(r"[0-9.]{3,20}").fullmatch, versions), ""),
-        iommu=not cards or any(each.wiring.iommu_group is not None for each in cards),
-        vfio=frozenset(n for n, each in enumerate(cards) if is_vfio(each.gpu.function.driver)),
-        **_system(context.host),  # type: ignore[arg-type]
+        iommu=not cards or any(card.wiring.iommu_group is not None for card in cards),
+        vfio=frozenset(n for n, card in enumerate(cards) if is_vfio(card.gpu.function.driver)),
+        **_os_fields(context.host),  # type: ignore[arg-type]
     )
     differences = [
-        f"{card.title} {each}"
+        f"{card.title} {difference}"
         for card, model, place in zip(cards, models, places, strict=True)
-        for each in _differences(card, model, place)
+        for difference in _differences(card, model, place)
     ]
     if any(card.driver_root != "/" for card in cards):
         differences.append("NVIDIA's driver is on the host, and not in a container")
     return spec, differences
 
 
-def _nearest(card: Gpu) -> Model:
+def _nearest_model(card: Gpu) -> Model:
+    """Return the simulator's model that is most like a GPU."""
     gpu, function = card.gpu, card.gpu.function
 
     def distance(model: Model) -> tuple[int, ...]:
@@ -72,12 +74,15 @@ def _nearest(card: Gpu) -> Model:
             abs(model.memory_mib - gpu.memory_mib),
         )
 
-    own = (each for each in catalogue().values() if each.vendor_id == card.vendor.pci_id)
-    return min(own, key=distance)
+    models = (model for model in catalogue().values() if model.vendor_id == card.vendor.pci_id)
+    return min(models, key=distance)
 
 
-def _renamed(card: Gpu, model: Model) -> Model:
-    """The names of MIG profiles depend on the memory, so a card that has them keeps the model's."""
+def _adapted_model(card: Gpu, model: Model) -> Model:
+    """Give a model the GPU's product name, device ID and memory.
+
+    A model with MIG keeps its own memory, since the names of its profiles depend on that.
+    """
     gpu, fixed = card.gpu, isinstance(model, NvidiaModel) and model.mig
     return replace(
         model,
@@ -88,6 +93,7 @@ def _renamed(card: Gpu, model: Model) -> Model:
 
 
 def _place(card: Gpu, model: Model) -> Place:
+    """Return a GPU's PCI position, with as much of its layout as the model can have."""
     gpu, function = card.gpu, card.gpu.function
     whole_route = function.route[-1:] == (card.address,) and function.route[0].startswith("pci")
     place = Place(
@@ -97,8 +103,8 @@ def _place(card: Gpu, model: Model) -> Place:
     )
     if isinstance(model, NvidiaModel) and model.mig and gpu.mig and gpu.mig.enabled:
         # A compute instance's name ends in that of its GPU instance.
-        found = {each.start: each.profile.split("c.")[-1] for each in gpu.slices}
-        instances = tuple((name, start) for start, name in sorted(found.items()))
+        profiles = {instance.start: instance.profile.split("c.")[-1] for instance in gpu.slices}
+        instances = tuple((name, start) for start, name in sorted(profiles.items()))
         return place._replace(mig=True, instances=instances if model.mig.fits(instances) else ())
     modes = gpu.partition
     if isinstance(model, AmdModel) and modes and modes.compute in model.compute_modes:
@@ -109,6 +115,7 @@ def _place(card: Gpu, model: Model) -> Place:
 
 
 def _differences(card: Gpu, model: Model, place: Place) -> Iterator[str]:
+    """Yield what the simulated GPU cannot reproduce."""
     gpu = card.gpu
     if model.device_id != gpu.function.device_id:
         yield f"is no model that the lab knows; it behaves like the {model.name}"
@@ -122,18 +129,20 @@ def _differences(card: Gpu, model: Model, place: Place) -> Iterator[str]:
 
 
 def _host_driver(cards: Sequence[Gpu]) -> str:
+    """Return the virtualization driver that the machine has on its host, if any."""
     if any(card.gpu.driver_mode == VGPU for card in cards):
         return "vgpu"
     return "gim" if any(card.gpu.function.driver == "gim" for card in cards) else ""
 
 
-def _system(host: Host) -> dict[str, str]:
+def _os_fields(host: Host) -> dict[str, str]:
+    """Return the spec's fields for the distribution and the kernel, where they are readable."""
     release = host.text(host.locate("/etc/os-release") or "/etc/os-release") or ""
-    found = {
+    matches = {
         "os_id": re.search(r'(?m)^ID="?([a-z]+)"?$', release),
         "os_version": re.search(r'(?m)^VERSION_ID="?([0-9.]+)"?$', release),
         "kernel": re.fullmatch(
             r"([0-9][-+.\w]{0,63})", host.text("/proc/sys/kernel/osrelease") or ""
         ),
     }
-    return {name: match[1] for name, match in found.items() if match}
+    return {name: match[1] for name, match in matches.items() if match}

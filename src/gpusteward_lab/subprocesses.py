@@ -15,16 +15,16 @@ def run(
     cwd: Path | None = None,
     input: str | None = None,
 ) -> str:
-    """Run a program to its end and return its output, or raise with what it complained about."""
-    words = [str(word) for word in argv]
+    """Run a program to its end and return its output. Raise LabError with its error output."""
+    arguments = [str(argument) for argument in argv]
     try:
-        done = subprocess.run(
-            words, env=env, cwd=cwd, input=input or "", capture_output=True, text=True
+        process = subprocess.run(
+            arguments, env=env, cwd=cwd, input=input or "", capture_output=True, text=True
         )
     except OSError as error:
-        raise LabError(f"cannot run {words[0]}: {error.strerror}") from error
-    if done.returncode:
-        command = shlex.join([Path(words[0]).name, *words[1:]])
-        complaint = done.stderr.strip() or done.stdout.strip()
-        raise LabError(f"`{command}` ended with status {done.returncode}:\n{complaint}")
-    return done.stdout
+        raise LabError(f"cannot run {arguments[0]}: {error.strerror}") from error
+    if process.returncode:
+        command = shlex.join([Path(arguments[0]).name, *arguments[1:]])
+        output = process.stderr.strip() or process.stdout.strip()
+        raise LabError(f"`{command}` ended with status {process.returncode}:\n{output}")
+    return process.stdout

@@ -1,4 +1,4 @@
-"""What `lab up` says when it is done."""
+"""The summary that `lab up` prints when it is done."""
 
 import json
 import shlex
@@ -11,6 +11,8 @@ from gpusteward_lab.lab import Lab
 
 
 class NodeSummary(msgspec.Struct):
+    """One node's state and what it offers."""
+
     name: str
     hardware: str
     state: str
@@ -19,6 +21,8 @@ class NodeSummary(msgspec.Struct):
 
 
 class Summary(msgspec.Struct, rename="camel"):
+    """The running lab, as `lab up -o json` prints it."""
+
     kind: Literal["full", "light"]
     why_light: str | None
     kubeconfig: str
@@ -27,14 +31,15 @@ class Summary(msgspec.Struct, rename="camel"):
 
 
 def gather(lab: Lab) -> Summary:
-    listed = json.loads(lab.kubectl("get", "nodes", "--output=json"))["items"]
-    found = {node["metadata"]["name"]: node for node in listed}
-    reports = json.loads(lab.kubectl("get", "gpunodes", "--output=json"))["items"]
-    statuses = {each["metadata"]["name"]: each.get("status", {}) for each in reports}
+    """Read the summary from the lab's Nodes and GPUNodes."""
+    items = json.loads(lab.kubectl("get", "nodes", "--output=json"))["items"]
+    by_name = {node["metadata"]["name"]: node for node in items}
+    gpu_nodes = json.loads(lab.kubectl("get", "gpunodes", "--output=json"))["items"]
+    statuses = {gpu_node["metadata"]["name"]: gpu_node.get("status", {}) for gpu_node in gpu_nodes}
     nodes = []
     for name, hardware in lab.nodes.items():
-        state = found[name]["metadata"]["labels"].get(names.STATE, "no GPU")
-        allocatable = found[name]["status"].get("allocatable", {})
+        state = by_name[name]["metadata"]["labels"].get(names.STATE, "no GPU")
+        allocatable = by_name[name]["status"].get("allocatable", {})
         gpus = {key: int(count) for key, count in allocatable.items() if names.is_gpu_resource(key)}
         claimable = statuses.get(name, {}).get("claimable", 0)
         nodes.append(NodeSummary(name, hardware, state, gpus, claimable))
@@ -43,6 +48,7 @@ def gather(lab: Lab) -> Summary:
 
 
 def render(summary: Summary) -> str:
+    """Format the summary as a table, with the commands to use next."""
     rows = [("NODE", "HARDWARE", "STATE", "ALLOCATABLE")]
     for node in summary.nodes:
         counts = node.allocatable | ({"for claims": node.claimable} if node.claimable else {})

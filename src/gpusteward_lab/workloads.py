@@ -1,4 +1,4 @@
-"""Pods that run on the lab's images."""
+"""Manifests of pods and claims that use the lab's images."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def pod(name: str, image: str, limits: Mapping[str, int], **container: Any) -> d
 def claim_template(
     name: str, selector: str = "", device_class: str = "gpu.gpusteward.io", count: int = 1
 ) -> dict[str, Any]:
-    """`selector` is CEL, in which `gpu` stands for the device's attributes."""
+    """Return a ResourceClaimTemplate. `selector` is CEL, with the device's attributes in `gpu`."""
     expression = f'cel.bind(gpu, device.attributes["gpusteward.io"], {selector or "true"})'
     exactly = {
         "deviceClassName": device_class,
@@ -32,6 +32,7 @@ def claim_template(
 
 
 def claim(name: str, selector: str = "") -> dict[str, Any]:
+    """Return a ResourceClaim for one device. `selector` is as for `claim_template`."""
     template = claim_template(name, selector)
     return template | {"kind": "ResourceClaim", "spec": template["spec"]["spec"]}
 

@@ -1,1 +1,1 @@
-"""A Kubernetes cluster on one machine: control plane, nodes, and what holds them."""
+"""A Kubernetes cluster on one machine: its control plane, its nodes and their supervisor."""

@@ -15,11 +15,13 @@ from gpusteward_lab.cluster.polling import wait
 
 ROOT = Path("/sys/fs/cgroup")
 
-_NEEDED = ("cpu", "memory", "pids")
+_KUBELET_CONTROLLERS = ("cpu", "memory", "pids")
 
 
 @dataclass(frozen=True)
 class Hierarchy:
+    """One mounted cgroup hierarchy."""
+
     mount: Path
     controllers: str  # as mount options; empty for cgroup v2
     base: Path  # where the lab's cgroup goes
@@ -27,23 +29,25 @@ class Hierarchy:
 
 def parse(mounts: str, memberships: str) -> list[Hierarchy]:
     """Read the hierarchies from the text of /proc/self/mounts and /proc/self/cgroup."""
-    own = dict(line.split(":", 2)[1:] for line in memberships.splitlines())
-    found: dict[str, Hierarchy] = {}
+    paths = dict(line.split(":", 2)[1:] for line in memberships.splitlines())
+    by_mount: dict[str, Hierarchy] = {}
     for line in mounts.splitlines():
-        _, place, kind, options, *_ = line.split()
-        mount = Path(place)
+        _, mount_point, kind, options, *_ = line.split()
+        mount = Path(mount_point)
         if ROOT not in (mount, mount.parent):
             continue
         if kind == "cgroup2":
             # A v2 cgroup with processes cannot have children that use controllers.
-            found[place] = Hierarchy(mount, "", mount)
-        for controllers, path in own.items():
+            by_mount[mount_point] = Hierarchy(mount, "", mount)
+        for controllers, path in paths.items():
             if kind == "cgroup" and set(controllers.split(",")) <= set(options.split(",")):
                 # Below the caller's own, so that its limits hold for the lab too. A container
                 # may be shown that very cgroup as the root.
                 below = mount / path.lstrip("/")
-                found[place] = Hierarchy(mount, controllers, below if below.is_dir() else mount)
-    return list(found.values())
+                by_mount[mount_point] = Hierarchy(
+                    mount, controllers, below if below.is_dir() else mount
+                )
+    return list(by_mount.values())
 
 
 def hierarchies() -> list[Hierarchy]:
@@ -55,20 +59,23 @@ def _is_v2() -> bool:
 
 
 def controllers_to_borrow() -> list[str]:
-    """The controllers that a kubelet needs and that the v2 root does not hand down yet."""
-    enabled = (ROOT / "cgroup.subtree_control").read_text().split() if _is_v2() else _NEEDED
-    return [name for name in _NEEDED if name not in enabled]
+    """Return the controllers that a kubelet needs and that the v2 root does not delegate yet."""
+    enabled = (
+        (ROOT / "cgroup.subtree_control").read_text().split() if _is_v2() else _KUBELET_CONTROLLERS
+    )
+    return [name for name in _KUBELET_CONTROLLERS if name not in enabled]
 
 
 def why_unusable() -> str | None:
-    found = hierarchies()
-    if not found or not all(os.access(hierarchy.base, os.W_OK) for hierarchy in found):
+    """Return why full nodes cannot use this machine's cgroups, or None if they can."""
+    mounted = hierarchies()
+    if not mounted or not all(os.access(hierarchy.base, os.W_OK) for hierarchy in mounted):
         return f"{ROOT} is not writable"
     if _is_v2():
         offered = (ROOT / "cgroup.controllers").read_text().split()
     else:
-        offered = [name for hierarchy in found for name in hierarchy.controllers.split(",")]
-    if missing := [name for name in _NEEDED if name not in offered]:
+        offered = [name for hierarchy in mounted for name in hierarchy.controllers.split(",")]
+    if missing := [name for name in _KUBELET_CONTROLLERS if name not in offered]:
         return f"the kernel offers no {missing[0]} cgroup controller"
     is_a_container_root = (ROOT / "cgroup.type").exists()
     if is_a_container_root and controllers_to_borrow() and (ROOT / "cgroup.procs").read_text():
@@ -76,7 +83,7 @@ def why_unusable() -> str | None:
     return None
 
 
-def _switch(cgroup: Path, sign: str, controllers: Sequence[str]) -> None:
+def _set_subtree_control(cgroup: Path, sign: str, controllers: Sequence[str]) -> None:
     for name in controllers:
         (cgroup / "cgroup.subtree_control").write_text(sign + name)
 
@@ -91,12 +98,14 @@ def _make(cgroup: Path) -> None:
 
 
 def _delegate(cgroup: Path) -> None:
+    """Enable all of a v2 cgroup's controllers for its children."""
     if _is_v2():
-        _switch(cgroup, "+", (cgroup / "cgroup.controllers").read_text().split())
+        _set_subtree_control(cgroup, "+", (cgroup / "cgroup.controllers").read_text().split())
 
 
 def create(cgroups: Sequence[Path], borrowed: Sequence[str] = ()) -> None:
-    _switch(ROOT, "+", borrowed)
+    """Create these cgroups, after enabling the borrowed controllers at the root."""
+    _set_subtree_control(ROOT, "+", borrowed)
     for cgroup in cgroups:
         _make(cgroup)
         _delegate(cgroup)
@@ -112,14 +121,14 @@ def remove(cgroups: Sequence[Path], borrowed: Sequence[str] = ()) -> None:
                     os.rmdir(folder)
         return next((f"cgroup {path} is still in use" for path in cgroups if path.exists()), None)
 
-    wait(remaining, 30, every=0.05)
+    wait(remaining, 30, interval=0.05)
     with contextlib.suppress(OSError):  # refused if another lab has come to use them
-        _switch(ROOT, "-", borrowed)
+        _set_subtree_control(ROOT, "-", borrowed)
 
 
-def become_root_of(cgroups: Sequence[Path]) -> None:
+def enter_as_root(cgroups: Sequence[Path]) -> None:
     """Move into new cgroups and mount them as the only ones. Needs a private mount namespace."""
-    found = hierarchies()
+    mounted = hierarchies()
     aliases = {entry: entry.readlink() for entry in ROOT.iterdir() if entry.is_symlink()}
     for cgroup in cgroups:
         _make(cgroup)
@@ -127,11 +136,11 @@ def become_root_of(cgroups: Sequence[Path]) -> None:
     linux.unshare(linux.NEW_CGROUP)
     # The kubelet reads the mount table, so the machine's mounts must go, not just be covered.
     linux.detach(ROOT)
-    if all(hierarchy.mount != ROOT for hierarchy in found):
+    if all(hierarchy.mount != ROOT for hierarchy in mounted):
         linux.mount_tmpfs(ROOT)
         for alias, target in aliases.items():
             alias.symlink_to(target)
-    for hierarchy in found:
+    for hierarchy in mounted:
         hierarchy.mount.mkdir(exist_ok=True)
         kind = "cgroup" if hierarchy.controllers else "cgroup2"
         linux.mount(kind, hierarchy.mount, kind, options=hierarchy.controllers)

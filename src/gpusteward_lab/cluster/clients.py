@@ -11,7 +11,7 @@ from gpusteward_lab.cluster.home import Home
 
 
 def environment(home: Home) -> dict[str, str]:
-    """For kubectl and helm."""
+    """Return the environment for kubectl and helm."""
     private = home.cluster / "clients"
     inherited = {
         name: value
@@ -29,7 +29,7 @@ def environment(home: Home) -> dict[str, str]:
 
 
 class ApiReader:
-    """For polling, where starting kubectl each time would take a core from the lab."""
+    """A blocking client for polling, where starting kubectl each time would take a whole core."""
 
     def __init__(self, home: Home) -> None:
         config = json.loads(home.kubeconfig.read_text())
@@ -50,14 +50,17 @@ class ApiReader:
             connection.close()
 
     def answers(self, path: str) -> bool:
+        """Return whether a GET of this path succeeds."""
         return self._read(path) is not None
 
     def get(self, path: str) -> dict[str, Any] | None:
-        """The object or the list at a path, or None if it cannot be read now."""
+        """Return the object or the list at a path, or None if it cannot be read now."""
         body = self._read(path)
         return json.loads(body) if body else None
 
     def by_name(self, path: str) -> dict[str, Any] | None:
-        """The objects of a collection, or None if it cannot be listed now."""
-        found = self.get(path)
-        return {item["metadata"]["name"]: item for item in found["items"]} if found else None
+        """Return the objects of a collection, or None if it cannot be listed now."""
+        collection = self.get(path)
+        return (
+            {item["metadata"]["name"]: item for item in collection["items"]} if collection else None
+        )

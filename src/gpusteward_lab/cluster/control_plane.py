@@ -1,4 +1,4 @@
-"""etcd, the API server, the controller manager and the scheduler, as services."""
+"""Builds the command lines and credentials of the control plane's four programs."""
 
 import contextlib
 import json
@@ -49,6 +49,8 @@ _ADMISSION = {
 
 @dataclass(frozen=True)
 class Ports:
+    """The ports that the API server and etcd listen on."""
+
     api: int
     etcd: int
     etcd_peer: int
@@ -59,8 +61,8 @@ PRIVATE_PORTS = Ports(network.API_PORT, 2379, 2380)
 
 
 def free_ports() -> Ports:
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
         return Ports(*(bound.getsockname()[1] for bound in sockets))
 
 
@@ -77,6 +79,7 @@ def audit_log(home: Home) -> Path:
 
 
 def create_credentials(home: Home, public_port: int) -> None:
+    """Create the certificate authority, and an administrator with a kubeconfig."""
     ca = authority(home)
     pki.create_authority(ca)
     admin = pki.issue(ca, administrator(home).stem, "admin", "system:masters")
@@ -85,7 +88,7 @@ def create_credentials(home: Home, public_port: int) -> None:
 
 def etcd(home: Home, program: Path, ports: Ports) -> Service:
     ca = authority(home)
-    own = pki.issue(ca, home.pki / "etcd", "etcd", hosts=["127.0.0.1"])
+    identity = pki.issue(ca, home.pki / "etcd", "etcd", hosts=["127.0.0.1"])
     flags: dict[str, object] = {
         "data-dir": home.memory / "etcd",
         "unsafe-no-fsync": "true",
@@ -100,26 +103,26 @@ def etcd(home: Home, program: Path, ports: Ports) -> Service:
     }
     # Other users of the machine can reach a light lab's ports.
     for side in ("", "peer-"):
-        flags[f"{side}cert-file"] = own.certificate
-        flags[f"{side}key-file"] = own.key
+        flags[f"{side}cert-file"] = identity.certificate
+        flags[f"{side}key-file"] = identity.key
         flags[f"{side}trusted-ca-file"] = ca.certificate
         flags[f"{side}client-cert-auth"] = "true"
     return _service(home, program, flags, {"ETCD_UNSUPPORTED_ARCH": "arm64"})
 
 
-def feature_gates(chosen: Sequence[str]) -> str:
-    """Return the flag's value. Of two settings for one gate, the later counts."""
-    for each in chosen:
-        if not re.fullmatch(r"\w+=(true|false)", each):
-            raise UsageError(f"a feature gate is NAME=true or NAME=false, and not {each!r}")
-    ours = ["DRAPartitionableDevices=true"] if pins.has_dra() else []
-    return ",".join((*ours, *chosen))
+def feature_gates(gates: Sequence[str]) -> str:
+    """Return the value of --feature-gates. Of two settings for one gate, the later counts."""
+    for gate in gates:
+        if not re.fullmatch(r"\w+=(true|false)", gate):
+            raise UsageError(f"a feature gate is NAME=true or NAME=false, and not {gate!r}")
+    defaults = ["DRAPartitionableDevices=true"] if pins.has_dra() else []
+    return ",".join((*defaults, *gates))
 
 
 def api_server(home: Home, programs: Path, ports: Ports, gates: str, *, light: bool) -> Service:
     ca = authority(home)
     hosts = ["127.0.0.1", "localhost", network.API_ADDRESS, "kubernetes.default.svc"]
-    own = pki.issue(ca, home.pki / "kube-apiserver", "kube-apiserver", "system:masters", hosts)
+    identity = pki.issue(ca, home.pki / "kube-apiserver", "kube-apiserver", "system:masters", hosts)
     tokens = pki.issue(ca, home.pki / "service-accounts", "service-accounts")
     policy = home.cluster / "audit-policy.json"
     policy.write_text(json.dumps(_AUDIT_POLICY))
@@ -131,16 +134,16 @@ def api_server(home: Home, programs: Path, ports: Ports, gates: str, *, light: b
         "endpoint-reconciler-type": "none" if light else "lease",
         "secure-port": ports.api,
         "service-cluster-ip-range": network.SERVICE_RANGE,
-        "tls-cert-file": own.certificate,
-        "tls-private-key-file": own.key,
+        "tls-cert-file": identity.certificate,
+        "tls-private-key-file": identity.key,
         "client-ca-file": ca.certificate,
         "etcd-servers": _loopback(ports.etcd),
         "etcd-cafile": ca.certificate,
-        "etcd-certfile": own.certificate,
-        "etcd-keyfile": own.key,
+        "etcd-certfile": identity.certificate,
+        "etcd-keyfile": identity.key,
         "kubelet-certificate-authority": ca.certificate,
-        "kubelet-client-certificate": own.certificate,
-        "kubelet-client-key": own.key,
+        "kubelet-client-certificate": identity.certificate,
+        "kubelet-client-key": identity.key,
         "kubelet-preferred-address-types": "InternalIP",
         "service-account-issuer": "https://kubernetes.default.svc",
         "service-account-key-file": tokens.certificate,
@@ -159,8 +162,9 @@ def api_server(home: Home, programs: Path, ports: Ports, gates: str, *, light: b
 
 
 def controllers(home: Home, programs: Path, ports: Ports, gates: str) -> list[Service]:
+    """Return the controller manager and the scheduler."""
     ca = authority(home)
-    own_flags: dict[str, dict[str, object]] = {
+    flags_by_name: dict[str, dict[str, object]] = {
         _MANAGER: {
             "use-service-account-credentials": "true",
             "root-ca-file": ca.certificate,
@@ -170,13 +174,13 @@ def controllers(home: Home, programs: Path, ports: Ports, gates: str) -> list[Se
         },
         _SCHEDULER: {"feature-gates": gates},
     }
-    found = []
-    for name, flags in own_flags.items():
+    services = []
+    for name, flags in flags_by_name.items():
         user = pki.issue(ca, home.pki / name, f"system:{name}")
         config = pki.write_kubeconfig(home.pki / f"{name}.conf", _loopback(ports.api), ca, user)
         shared = {"kubeconfig": config, "leader-elect": "false", "secure-port": 0}
-        found.append(_service(home, programs / name, shared | flags))
-    return found
+        services.append(_service(home, programs / name, shared | flags))
+    return services
 
 
 def _loopback(port: int) -> str:

@@ -22,7 +22,7 @@ _KUBECONFIG = Path("cluster/kubeconfig")
 
 
 class LabRecord(msgspec.Struct, frozen=True):
-    """What was decided when the lab was started, written before any of it is made."""
+    """What was decided when the lab was started. It is written before anything else is made."""
 
     why_light: str | None
     cache: str
@@ -34,6 +34,8 @@ class LabRecord(msgspec.Struct, frozen=True):
 
 
 class NodeRecord(msgspec.Struct, frozen=True):
+    """What a node was added with."""
+
     name: str
     hardware: str
     number: int  # names its folder and, on a full lab, its subnets
@@ -47,13 +49,15 @@ class NodeRecord(msgspec.Struct, frozen=True):
 
 
 def default_home() -> Path:
-    if chosen := os.environ.get("GPUSTEWARD_LAB"):
-        return Path(chosen).absolute()
+    if configured := os.environ.get("GPUSTEWARD_LAB"):
+        return Path(configured).absolute()
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gpusteward/lab"
 
 
 @dataclass(frozen=True)
 class Home:
+    """The paths in a lab's folder, and the operations that create and remove them."""
+
     path: Path
 
     @property
@@ -74,7 +78,7 @@ class Home:
 
     @property
     def memory(self) -> Path:
-        """A tmpfs inside a full lab's namespaces: what would be on the machines' disks."""
+        """A tmpfs inside a full lab's namespaces, for what would be on the machines' disks."""
         return self.cluster / "memory"
 
     @property
@@ -82,7 +86,7 @@ class Home:
         return self.cluster / "images.tar"
 
     @property
-    def given_image(self) -> Path:
+    def user_image(self) -> Path:
         """A user's own build of the operator, if the lab was given one."""
         return self.cluster / "given-image.tar"
 
@@ -107,7 +111,7 @@ class Home:
         return self.node_folder(node.number) / "hardware.sock"
 
     def hardware_arguments(self, node: NodeRecord) -> list[str]:
-        """What both kinds of node tell the program that simulates their hardware."""
+        """Return the arguments of the program that simulates a node's hardware."""
         return [
             f"--name={node.name}",
             f"--spec={node.hardware}",
@@ -120,17 +124,19 @@ class Home:
         return self.logs / "nodes" / name
 
     def _short(self) -> Path:
+        """Return a path to the `cluster` folder that is short enough for sockets."""
         record = self.record()
         return Path(record.shortcut) if record and record.shortcut else self.cluster
 
     def record(self) -> LabRecord | None:
+        """Return the lab's record, or None if the home has no lab."""
         try:
             return msgspec.json.decode((self.cluster / "lab.json").read_bytes(), type=LabRecord)
         except (OSError, msgspec.DecodeError):
             return None
 
     def lock(self) -> int | None:
-        """Return a descriptor that holds the home, or None while a lab's process holds it."""
+        """Return a descriptor that locks the home, or None while another process has the lock."""
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -140,6 +146,7 @@ class Home:
         return descriptor
 
     def check_vacant(self) -> None:
+        """Raise UsageError if somebody else's files have the names of the lab's two entries."""
         for entry in (self.cluster, self.kubeconfig):
             if os.path.lexists(entry):
                 raise UsageError(
@@ -148,6 +155,7 @@ class Home:
                 )
 
     def shortcut_for(self, lab_name: str) -> str | None:
+        """Return where to put a short link to the `cluster` folder, if its path is too long."""
         if len(os.fsencode(self.cluster)) <= _LONGEST_DIRECT_PATH:
             return None
         return f"/tmp/{lab_name}"  # not $TMPDIR, which can be just as long
@@ -194,6 +202,7 @@ class Home:
         return nodes[name]
 
     def claim_node_number(self, numbers: Iterable[int]) -> int:
+        """Reserve the first free number, by creating its folder."""
         for number in numbers:
             with contextlib.suppress(FileExistsError):
                 self.node_folder(number).mkdir()

@@ -1,4 +1,4 @@
-"""Starting and ending a lab's supervisor, seen from outside."""
+"""Starts and ends a lab's supervisor, from outside it."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from gpusteward_lab.errors import LabError, UsageError
 
 
 def claim(home: Home) -> int:
-    """Take the home for a new lab, clearing what a dead one left. Returns the lock."""
+    """Lock the home for a new lab, and clear what a dead lab left. Return the lock."""
     try:
         home.path.mkdir(parents=True, exist_ok=True)
         lock = home.lock()
@@ -40,39 +40,42 @@ def claim(home: Home) -> int:
 
 
 def start(home: Home, lock: int, listener: socket.socket | None) -> int:
-    """Start the supervisor, and return the tie: the lab ends if that is closed unwritten."""
+    """Start the supervisor, and return the pipe to its standard input.
+
+    The lab ends if that pipe is closed with nothing written to it.
+    """
     listeners = [listener.fileno()] if listener else []
     program = [sys.executable, "-Pm", "gpusteward_lab.cluster.supervisor"]
-    their_end, tie = os.pipe()
+    read_end, owner_pipe = os.pipe()
     try:
         with _log(home).open("ab") as log:
             subprocess.run(
                 [*program, str(home.path), *map(str, listeners)],
                 cwd=home.cluster,
                 env=service_manager.python_env(),
-                stdin=their_end,
+                stdin=read_end,
                 stdout=log,
                 stderr=log,
                 pass_fds=[lock, *listeners],
                 start_new_session=True,  # a Ctrl-C is the caller's to handle
             )
     except BaseException:
-        os.close(tie)
+        os.close(owner_pipe)
         raise
     finally:
-        os.close(their_end)
-    return tie
+        os.close(read_end)
+    return owner_pipe
 
 
 def wait_started(home: Home) -> None:
     def awaited() -> str | None:
         if is_running(home):
             return None
-        if not _is_held(home):
+        if not _is_locked(home):
             raise LabError(f"the lab's supervisor ended:{tail(_log(home))}")
         return "the lab's supervisor does not answer"
 
-    wait(awaited, 30, every=0.02)
+    wait(awaited, 30, interval=0.02)
 
 
 def is_running(home: Home) -> bool:
@@ -80,7 +83,7 @@ def is_running(home: Home) -> bool:
 
 
 def end(home: Home, *, keep_logs: bool = False) -> bool:
-    """End the lab in whatever state it is. Returns whether there was anything to end."""
+    """End the lab in whatever state it is. Return whether there was anything to end."""
     if not home.path.is_dir():
         return False
     if home.cluster.exists() and not os.access(home.cluster, os.R_OK):
@@ -88,23 +91,25 @@ def end(home: Home, *, keep_logs: bool = False) -> bool:
     if not home.record():
         # Either the last moment of a lab that is ending by itself, or the downloads of a new one.
         preparing = f"a lab is still being prepared in {home.path}: interrupt its `lab up`"
-        wait(lambda: preparing if _is_held(home) and not home.record() else None, 2)
+        wait(lambda: preparing if _is_locked(home) and not home.record() else None, 2)
         if not home.record():
             return False
     try:
-        _end(home, signal.SIGTERM, keep_logs)
+        _signal_until_ended(home, signal.SIGTERM, keep_logs)
     except DeadlineError:
-        _end(home, signal.SIGKILL, keep_logs)
+        _signal_until_ended(home, signal.SIGKILL, keep_logs)
     return True
 
 
-def _is_held(home: Home) -> bool:
+def _is_locked(home: Home) -> bool:
     if (lock := home.lock()) is not None:
         os.close(lock)
     return lock is None
 
 
-def _end(home: Home, number: int, keep_logs: bool) -> None:
+def _signal_until_ended(home: Home, number: int, keep_logs: bool) -> None:
+    """Signal the supervisor until the home's lock is free, and then remove the lab's files."""
+
     def awaited() -> str | None:
         if (lock := home.lock()) is not None:
             try:
@@ -117,7 +122,7 @@ def _end(home: Home, number: int, keep_logs: bool) -> None:
                 os.kill(pid, number)
         return f"the lab in {home.path} has not ended"
 
-    wait(awaited, 20, every=0.25)
+    wait(awaited, 20, interval=0.25)
 
 
 def _log(home: Home) -> Path:

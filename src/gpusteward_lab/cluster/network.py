@@ -34,6 +34,8 @@ _IFF_UP = 1
 
 @dataclass(frozen=True)
 class Subnets:
+    """The veth link and the addresses of one full node."""
+
     link: str
     gateway: str
     node: str
@@ -50,7 +52,7 @@ def subnets(number: int) -> Subnets:
 
 
 def become_router() -> None:
-    """Set up the current network namespace, which must be a new one."""
+    """Set up the current network namespace, which must be a new one, as the router."""
     _bring_up("lo", f"{API_ADDRESS}/32")
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
 
@@ -80,11 +82,11 @@ def connect_node(number: int) -> None:
             linux.setns(node.fileno())
 
 
-def lose_api_server(*, lost: bool) -> None:
-    """In a node's network namespace: drop what it and its pods send to the API server, or stop."""
+def block_api_server(*, blocked: bool) -> None:
+    """Drop what this node and its pods send to the API server, or stop dropping it."""
     route = _route(f"{API_ADDRESS}/32", _BLACKHOLE)
     with contextlib.suppress(FileExistsError, ProcessLookupError):  # It is so already.
-        _request(_NEWROUTE if lost else _DELROUTE, route, _CREATE if lost else 0)
+        _request(_NEWROUTE if blocked else _DELROUTE, route, _CREATE if blocked else 0)
 
 
 def _bring_up(name: str, address: str | None = None) -> None:
@@ -120,6 +122,7 @@ def _attribute(kind: int, value: bytes) -> bytes:
 
 
 def _request(kind: int, body: bytes, flags: int = 0) -> None:
+    """Send a netlink request, and raise OSError if the kernel refuses it."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(struct.pack("IHH8x", 16 + len(body), kind, _REQUEST | _ACK | flags) + body)
         (error,) = struct.unpack_from("i", kernel.recv(8192), 16)

@@ -1,4 +1,4 @@
-"""The two kinds of node, behind the few things that differ between them."""
+"""What differs between full nodes and light nodes, behind one protocol."""
 
 import itertools
 import os
@@ -18,19 +18,21 @@ from gpusteward_lab.tools.cache import Cache
 
 
 class NodeBackend(Protocol):
-    def numbers(self) -> Iterable[int]:
-        """The numbers that a node may have."""
+    """Runs one kind of node."""
 
-    def assemble(self, node: NodeRecord) -> None:
+    def numbers(self) -> Iterable[int]:
+        """Return the numbers that a node may have."""
+
+    def prepare(self, node: NodeRecord) -> None:
         """Prepare what the node keeps from boot to boot."""
 
     def service(self, node: NodeRecord) -> service_manager.Service:
-        """What runs while the node is on."""
+        """Return the process that runs while the node is on."""
 
     def restart_kubelet(self, node: NodeRecord) -> None: ...
 
     def command(self, node: NodeRecord, argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """The command line and environment that run `argv` on the node."""
+        """Return the command line and environment that run `argv` on the node."""
 
     def erase(self, node: NodeRecord) -> None:
         """Free what a node that is off holds outside its folder."""
@@ -38,6 +40,8 @@ class NodeBackend(Protocol):
 
 @dataclass
 class FullNodes:
+    """Nodes with a real kubelet and containerd."""
+
     home: Home
     record: LabRecord
     cache: Cache
@@ -45,7 +49,7 @@ class FullNodes:
     def numbers(self) -> Iterable[int]:
         return network.NODE_NUMBERS
 
-    def assemble(self, node: NodeRecord) -> None:
+    def prepare(self, node: NodeRecord) -> None:
         provision.provision(self.home, self.record, node, self.cache)
 
     def service(self, node: NodeRecord) -> service_manager.Service:
@@ -73,13 +77,15 @@ class FullNodes:
 
 @dataclass
 class LightNodes:
+    """Nodes that are one process with a stand-in kubelet. `why` says why they are used."""
+
     home: Home
     why: str
 
     def numbers(self) -> Iterable[int]:
         return itertools.count(1)
 
-    def assemble(self, node: NodeRecord) -> None:
+    def prepare(self, node: NodeRecord) -> None:
         """A light node makes its own state."""
 
     def service(self, node: NodeRecord) -> service_manager.Service:

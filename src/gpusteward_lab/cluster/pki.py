@@ -44,13 +44,14 @@ class Identity:
 
 
 def create_authority(authority: Identity) -> None:
+    """Write a self-signed certificate authority."""
     key = _new_key(authority)
-    draft = (
-        _draft(_AUTHORITY, key)
+    builder = (
+        _builder(_AUTHORITY, key)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(_SIGNS_CERTIFICATES, critical=True)
     )
-    _sign(draft, key, authority)
+    _sign(builder, key, authority)
 
 
 def issue(
@@ -67,12 +68,12 @@ def issue(
         subject.append(x509.NameAttribute(NameOID.ORGANIZATION_NAME, group))
     uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH])
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
-    draft = _draft(x509.Name(subject), _new_key(identity))
-    draft = draft.add_extension(uses, critical=False).add_extension(issuer, critical=False)
+    builder = _builder(x509.Name(subject), _new_key(identity))
+    builder = builder.add_extension(uses, critical=False).add_extension(issuer, critical=False)
     if hosts:
         names = x509.SubjectAlternativeName(map(_host, hosts))
-        draft = draft.add_extension(names, critical=False)
-    _sign(draft, signer, identity)
+        builder = builder.add_extension(names, critical=False)
+    _sign(builder, signer, identity)
     return identity
 
 
@@ -119,7 +120,7 @@ def _new_key(identity: Identity) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def _draft(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+def _builder(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
     return x509.CertificateBuilder(
         issuer_name=_AUTHORITY,
@@ -131,6 +132,6 @@ def _draft(subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.Certific
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
 
 
-def _sign(draft: x509.CertificateBuilder, key: ec.EllipticCurvePrivateKey, to: Identity) -> None:
-    certificate = draft.sign(key, hashes.SHA256())
+def _sign(builder: x509.CertificateBuilder, key: ec.EllipticCurvePrivateKey, to: Identity) -> None:
+    certificate = builder.sign(key, hashes.SHA256())
     to.certificate.write_bytes(certificate.public_bytes(serialization.Encoding.PEM))

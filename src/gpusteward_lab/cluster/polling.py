@@ -1,4 +1,4 @@
-"""Waits that have a name and a deadline."""
+"""Polls with a timeout, and says what was awaited if it expires."""
 
 import time
 from collections.abc import Callable
@@ -11,17 +11,17 @@ class DeadlineError(LabError):
     """Something awaited did not happen in time."""
 
 
-def wait(awaited: Callable[[], str | None], seconds: float, every: float = 0.1) -> None:
-    """Ask `awaited` what is still missing until it says nothing, or raise with its last answer."""
-    deadline = time.monotonic() + seconds
+def wait(awaited: Callable[[], str | None], timeout: float, interval: float = 0.1) -> None:
+    """Call `awaited` until it returns None. After the timeout, raise what it returns."""
+    deadline = time.monotonic() + timeout
     while missing := awaited():
         if time.monotonic() > deadline:
-            raise DeadlineError(f"after {seconds:.0f} s, {missing}")
-        time.sleep(every)
+            raise DeadlineError(f"after {timeout:.0f} s, {missing}")
+        time.sleep(interval)
 
 
 def tail(log: Path, lines: int = 8) -> str:
-    """The end of a log, indented to sit below an error message."""
+    """Return the end of a log, indented to sit below an error message."""
     try:
         last = log.read_text(errors="replace").splitlines()[-lines:]
     except OSError:

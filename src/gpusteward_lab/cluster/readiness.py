@@ -1,4 +1,4 @@
-"""What a node is still waiting for, read from the objects that the API server has."""
+"""Says what a node is still waiting for, from its objects in the API server. No I/O."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ def boot_id(node: Object | None) -> str:
 
 
 def awaits_kubelet(node: Object | None) -> str | None:
+    """Return what a Node lacks before it can take pods, or None."""
     if node is None:
         return "its kubelet to register"
     ready = condition(node, "Ready")
@@ -25,11 +26,14 @@ def awaits_kubelet(node: Object | None) -> str | None:
 
 
 def awaits_operator(node: Object, gpu_node: Object | None, agent: Object | None) -> str | None:
-    """Labels outlive a reboot for a moment, so they count only if they are about this boot."""
+    """Return what a node lacks before gpusteward has settled it, or None.
+
+    Labels outlive a reboot for a moment, so they count only if they are about this boot.
+    """
     labels = node["metadata"].get("labels", {})
     if labels.get(names.PRESENT) == "false":
-        found_empty_in = node["metadata"].get("annotations", {}).get(names.ABSENT_IN_BOOT)
-        if found_empty_in not in (None, boot_id(node)):
+        absent_in_boot = node["metadata"].get("annotations", {}).get(names.ABSENT_IN_BOOT)
+        if absent_in_boot not in (None, boot_id(node)):
             return "the controller to notice the reboot"
         return "its agent pod to go" if agent else None
     status = (gpu_node or {}).get("status", {})
@@ -46,22 +50,31 @@ def awaits_operator(node: Object, gpu_node: Object | None, agent: Object | None)
 
 
 def _awaits_counts(node: Object, status: Object) -> str | None:
-    """If the controller rebooted too, the label may be the last boot's and the counts lag."""
-    shown = node["status"].get("allocatable", {})
+    """Return a count of the GPUNode's that the Node does not show yet, or None.
+
+    If the controller rebooted too, the label may be the last boot's and the counts lag.
+    """
+    allocatable = node["status"].get("allocatable", {})
     for resource in status.get("resources", []):
-        if int(shown.get(resource["name"], 0)) != resource["allocatable"]:
+        if int(allocatable.get(resource["name"], 0)) != resource["allocatable"]:
             return f"its Node to show {resource['allocatable']} of {resource['name']}"
     return None
 
 
 def describe_pod(pod: Object) -> str:
+    """Say why a pod's container waits, or else which phase the pod is in."""
     status = pod.get("status", {})
-    waiting = [c["state"].get("waiting", {}) for c in status.get("containerStatuses", [])]
-    reason = next((w["reason"] for w in waiting if "reason" in w), status.get("phase", "Pending"))
+    waiting = [
+        container["state"].get("waiting", {}) for container in status.get("containerStatuses", [])
+    ]
+    reason = next(
+        (state["reason"] for state in waiting if "reason" in state), status.get("phase", "Pending")
+    )
     return f"pod {pod['metadata']['name']} is {reason}"
 
 
 def condition(holder: Object, kind: str) -> Object:
+    """Return an object's condition of this type, or an empty mapping."""
     conditions = holder.get("status", {}).get("conditions", [])
     return next((condition for condition in conditions if condition["type"] == kind), {})
 

@@ -1,4 +1,4 @@
-"""The taints and labels that a node joins with. A kubelet given bad ones only retries forever."""
+"""Validates the taints and labels that a node joins with. A kubelet would retry forever."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +9,7 @@ _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 
 
 def parse_taint(text: str) -> dict[str, str]:
+    """Parse KEY[=VALUE]:EFFECT into a Node's taint. Raises UsageError."""
     pair, _, effect = text.rpartition(":")
     key, _, value = pair.partition("=")
     if effect not in _EFFECTS or not is_valid_label(key, value):
@@ -19,6 +20,7 @@ def parse_taint(text: str) -> dict[str, str]:
 
 
 def check(taints: Sequence[str], labels: Mapping[str, str]) -> None:
+    """Raise UsageError at the first invalid taint or label."""
     for taint in taints:
         parse_taint(taint)
     for key, value in labels.items():

@@ -5,24 +5,30 @@ import contextlib
 
 
 class Relay:
+    """Forwards connections to a port, and can delay or cut them."""
+
     def __init__(self, port: int) -> None:
         self._port = port
         self._writers: set[asyncio.StreamWriter] = set()
-        self._passable = asyncio.Event()
-        self._passable.set()
+        self._unblocked = asyncio.Event()
+        self._unblocked.set()
 
     async def forward(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection."""
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
-            await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
+            upstream_reader, upstream_writer = await asyncio.open_connection(
+                "127.0.0.1", self._port
+            )
+            await asyncio.gather(
+                self._copy(reader, upstream_writer), self._copy(upstream_reader, writer)
+            )
 
     def block(self) -> None:
         """Hold everything back. TCP sends it again, so it is late and not lost."""
-        self._passable.clear()
+        self._unblocked.clear()
 
     def unblock(self) -> None:
-        self._passable.set()
+        self._unblocked.set()
 
     def cut(self) -> None:
         """End every connection, as a load balancer that restarts does."""
@@ -33,7 +39,7 @@ class Relay:
         self._writers.add(writer)
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while data := await reader.read(2**16):
-                await self._passable.wait()
+                await self._unblocked.wait()
                 writer.write(data)
                 await writer.drain()
         self._writers.remove(writer)

@@ -1,4 +1,4 @@
-"""A small process manager, steered over a unix socket. The lab runs one, and so does each node."""
+"""A small process manager with a unix socket for requests. The lab and each full node run one."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,13 @@ from gpusteward_lab import linux
 from gpusteward_lab.cluster.polling import tail
 from gpusteward_lab.errors import LabError
 
-_GRACE_SECONDS = 15
+_STOP_TIMEOUT = 15
 REBOOT = 133  # the status with which a node ends, to be switched on again
 
 
 class Service(msgspec.Struct, frozen=True):
+    """A process to run, in systemd's sense of the word."""
+
     name: str
     argv: list[str]
     log: str
@@ -32,20 +34,26 @@ class Service(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, tag=True):
+    """Starts a service."""
+
     service: Service
 
 
 class Stop(msgspec.Struct, tag=True):
+    """Stops a service, and waits until it has ended."""
+
     name: str
 
 
 class Restart(msgspec.Struct, tag=True):
-    """Also starts a service that has been stopped."""
+    """Restarts a service, or starts one that has been stopped."""
 
     name: str
 
 
 class Signal(msgspec.Struct, tag=True):
+    """Sends a signal to a service."""
+
     name: str
     number: int
 
@@ -59,6 +67,8 @@ Request = Start | Stop | Restart | Signal | CheckAlive
 
 @dataclass
 class _Running:
+    """A service that has been started, and its process."""
+
     service: Service
     process: subprocess.Popen[bytes]
     ended: asyncio.Event
@@ -70,12 +80,15 @@ class _Running:
 
 
 class ServiceManager:
-    """Made inside the event loop. Nothing else in the process may wait for children."""
+    """Starts, stops and reaps services.
+
+    Create it inside the event loop. Nothing else in the process may wait for children.
+    """
 
     def __init__(self) -> None:
         self._running: dict[str, _Running] = {}
         self._known: dict[str, Service] = {}
-        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)  # or two restarts start two
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)  # against concurrent restarts
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(self, service: Service) -> None:
@@ -91,8 +104,8 @@ class ServiceManager:
         self._running[service.name] = _Running(service, process, asyncio.Event())
         self._known[service.name] = service
 
-    async def finish(self, service: Service) -> None:
-        """Run a program that is meant to end."""
+    async def run_to_end(self, service: Service) -> None:
+        """Run a program that is meant to end. Raise LabError if it fails."""
         self.start(service)
         running = self._running[service.name]
         running.may_end = True
@@ -106,7 +119,7 @@ class ServiceManager:
             running.may_end = True
             self._signal(name, running.service.stop_signal)
             try:
-                async with asyncio.timeout(_GRACE_SECONDS):
+                async with asyncio.timeout(_STOP_TIMEOUT):
                     await running.ended.wait()
             except TimeoutError:
                 self._signal(name, signal.SIGKILL)
@@ -117,12 +130,13 @@ class ServiceManager:
         await asyncio.gather(*map(self.stop, list(self._running)))
 
     def check(self) -> None:
+        """Raise LabError if a service has ended without being told to."""
         for running in self._running.values():
             if running.ended.is_set() and not running.may_end:
                 raise LabError(running.describe_end())
 
     async def serve(self, path: Path) -> asyncio.Server:
-        return await asyncio.start_unix_server(self._answer, path, limit=2**20)
+        return await asyncio.start_unix_server(self._serve_request, path, limit=2**20)
 
     def _signal(self, name: str, number: int) -> None:
         running = self._running[name]
@@ -135,15 +149,17 @@ class ServiceManager:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 for running in self._running.values():
                     if running.process.pid == child[0] and not running.ended.is_set():
-                        self._note_end(running, os.waitstatus_to_exitcode(child[1]))
+                        self._on_exit(running, os.waitstatus_to_exitcode(child[1]))
 
-    def _note_end(self, running: _Running, status: int) -> None:
+    def _on_exit(self, running: _Running, status: int) -> None:
         running.process.returncode = status
         running.ended.set()
         if status == running.service.restart_status and not running.may_end:
             self.start(running.service)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_request(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         with contextlib.closing(writer):
             if line := await reader.readline():
                 try:
@@ -158,12 +174,12 @@ class ServiceManager:
             case Start(service):
                 self.start(service)
             case Stop(name):
-                async with self._turns[name]:
+                async with self._locks[name]:
                     await self.stop(name)
             case CheckAlive():
                 self.check()
             case Restart(name) if name in self._known:
-                async with self._turns[name]:
+                async with self._locks[name]:
                     await self.stop(name)
                     self.start(self._known[name])
             case Signal(name, number) if name in self._running:
@@ -176,11 +192,11 @@ def send(path: Path, request: Request) -> None:
     """Have the manager behind this socket carry out a request, and wait until it has."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(4 * _GRACE_SECONDS)
+            connection.settimeout(4 * _STOP_TIMEOUT)
             connection.connect(str(path))
             connection.sendall(msgspec.json.encode(request) + b"\n")
-            with connection.makefile("rb") as answer:
-                error = msgspec.json.decode(answer.read(), type=str | None)
+            with connection.makefile("rb") as response:
+                error = msgspec.json.decode(response.read(), type=str | None)
     except (OSError, msgspec.DecodeError) as cause:
         raise LabError(f"the lab is not running: nothing answers at {path}") from cause
     if error:
@@ -188,7 +204,7 @@ def send(path: Path, request: Request) -> None:
 
 
 def manager_pid(path: Path) -> int | None:
-    """Ask the kernel who serves this socket. Unlike a pid file, the answer is never stale."""
+    """Return the pid that serves this socket, if any. Unlike a pid file, it is never stale."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(1)
         try:
@@ -200,6 +216,6 @@ def manager_pid(path: Path) -> int | None:
 
 
 def python_env() -> dict[str, str]:
-    """What the lab's Python processes inherit: none of the user's kubeconfigs or proxies."""
+    """Return what the lab's Python processes inherit: none of the user's kubeconfigs or proxies."""
     kept = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "TZ")
     return {name: os.environ[name] for name in kept if name in os.environ}

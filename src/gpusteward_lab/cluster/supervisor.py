@@ -2,10 +2,10 @@
 
 The *supervisor* runs the services. On a full lab it is also the first process of the lab's PID
 namespace, so nothing can outlive it, and it forwards the API port into the lab's network. Its
-parent, the *keeper*, stays outside and cleans up after it. If either is killed, the other ends the
+parent, the *monitor*, stays outside and cleans up after it. If either is killed, the other ends the
 lab. Both inherit the home's lock, so the lock is free only when the lab is gone.
 
-Standard input is the tie to whoever started the lab. If it closes, the lab ends, unless a byte
+Standard input is a pipe from whoever started the lab. If it closes, the lab ends, unless a byte
 came through first to say that the lab may stay.
 """
 
@@ -23,7 +23,7 @@ from gpusteward_lab.cluster.home import Home
 from gpusteward_lab.cluster.relay import Relay
 from gpusteward_lab.cluster.service_manager import ServiceManager
 
-_ABANDONED = 3
+_ABANDONED = 3  # the supervisor's exit status after that pipe has closed
 
 
 def release(home: Home, *, keep_logs: bool) -> None:
@@ -34,22 +34,23 @@ def release(home: Home, *, keep_logs: bool) -> None:
 
 
 async def _supervise(home: Home, listener: socket.socket | None) -> int:
+    """Serve requests until the lab is to end, stop all services, and return the exit status."""
     loop = asyncio.get_running_loop()
-    endings: asyncio.Queue[int] = asyncio.Queue()
+    exit_statuses: asyncio.Queue[int] = asyncio.Queue()
 
-    def read_tie() -> None:
+    def read_owner_pipe() -> None:
         loop.remove_reader(sys.stdin)
         if not os.read(sys.stdin.fileno(), 1):
-            endings.put_nowait(_ABANDONED)
+            exit_statuses.put_nowait(_ABANDONED)
 
-    loop.add_reader(sys.stdin, read_tie)
-    loop.add_signal_handler(signal.SIGTERM, endings.put_nowait, 0)
+    loop.add_reader(sys.stdin, read_owner_pipe)
+    loop.add_signal_handler(signal.SIGTERM, exit_statuses.put_nowait, 0)
     linux.signal_when_parent_dies(signal.SIGTERM)
     manager = ServiceManager()
     forward = Relay(network.API_PORT).forward
     servers = [await asyncio.start_server(forward, sock=listener)] if listener else []
     servers.append(await manager.serve(home.socket))
-    status = await endings.get()
+    status = await exit_statuses.get()
     for server in servers:
         server.close()
     await manager.stop_all()
@@ -57,6 +58,7 @@ async def _supervise(home: Home, listener: socket.socket | None) -> int:
 
 
 def _run_supervisor(home: Home, listener: socket.socket | None) -> int:
+    """Be the supervisor. With a listener the lab is a full one, and gets its own network."""
     if listener:
         # The listener stays in the machine's network, where it was made.
         linux.unshare(linux.NEW_NET | linux.NEW_MOUNT)
@@ -78,7 +80,8 @@ def _kill_descendants() -> None:
             os.waitpid(pid, 0)
 
 
-def _keep(home: Home, listener: socket.socket | None) -> None:
+def _monitor(home: Home, listener: socket.socket | None) -> None:
+    """Fork the supervisor, wait for it to end, and clean up after it."""
     record = home.record()
     assert record
     cgroups.create([Path(path) for path in record.cgroups], record.borrowed_controllers)
@@ -104,7 +107,7 @@ def _keep(home: Home, listener: socket.socket | None) -> None:
 def main(home: str, listener: str | None = None) -> None:
     # The fork leaves the caller with no child to collect.
     if not os.fork():
-        _keep(Home(Path(home)), socket.socket(fileno=int(listener)) if listener else None)
+        _monitor(Home(Path(home)), socket.socket(fileno=int(listener)) if listener else None)
 
 
 if __name__ == "__main__":

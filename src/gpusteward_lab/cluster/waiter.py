@@ -1,4 +1,4 @@
-"""Waits on a running cluster. Each ends early if one of the lab's processes dies."""
+"""Waits for a lab's API server and nodes."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,79 +15,90 @@ from gpusteward_lab.cluster.home import Home
 from gpusteward_lab.cluster.polling import DeadlineError, wait
 from gpusteward_lab.tools.cache import Report
 
-_PATIENCE = 180
-_PATIENCE_PER_NODE = 5
-_LONG_SILENCE = 20
+_TIMEOUT = 180
+_TIMEOUT_PER_NODE = 5
+_PROGRESS_INTERVAL = 20
 
 
 class ClusterWaiter:
+    """Polls the cluster. A wait ends early if one of the lab's processes dies."""
+
     def __init__(self, home: Home, report: Report | None = None) -> None:
         self._report = report
         self._home = home
         self._api = ApiReader(home)
 
-    def until(self, awaited: Callable[[], str | None], every: float = 0.1) -> None:
-        spoke_at = time.monotonic()
+    def until(self, awaited: Callable[[], str | None], interval: float = 0.1) -> None:
+        """Call `awaited` until it returns None, and report its answer now and then."""
+        reported_at = time.monotonic()
 
         def while_alive() -> str | None:
-            nonlocal spoke_at
+            nonlocal reported_at
             service_manager.send(self._home.socket, service_manager.CheckAlive())
             missing = awaited()
-            if missing and self._report and time.monotonic() - spoke_at > _LONG_SILENCE:
-                spoke_at = time.monotonic()
+            if missing and self._report and time.monotonic() - reported_at > _PROGRESS_INTERVAL:
+                reported_at = time.monotonic()
                 self._report(f"Still waiting: {missing}")
             return missing
 
         try:
-            wait(while_alive, _PATIENCE + _PATIENCE_PER_NODE * len(self._home.nodes()), every)
+            wait(while_alive, _TIMEOUT + _TIMEOUT_PER_NODE * len(self._home.nodes()), interval)
         except DeadlineError as error:
             raise DeadlineError(f"{error}\nThe logs are in {self._home.logs}") from None
 
     def until_answers(self, path: str, missing: str) -> None:
+        """Wait until a GET of this path succeeds."""
         self.until(lambda: None if self._api.answers(path) else missing)
 
     def node(self, name: str) -> dict[str, Any] | None:
         return self._nodes().get(name)
 
     def until_ready(self, nodes: Sequence[str]) -> None:
-        def awaited() -> str | None:
-            found = self._nodes()
-            return _list({name: readiness.awaits_kubelet(found.get(name)) for name in nodes})
+        """Wait until these Nodes can take pods."""
 
-        self.until(awaited, every=0.25)
+        def awaited() -> str | None:
+            by_name = self._nodes()
+            return _describe_waits(
+                {name: readiness.awaits_kubelet(by_name.get(name)) for name in nodes}
+            )
+
+        self.until(awaited, interval=0.25)
 
     def until_settled(self, nodes: Sequence[str]) -> None:
-        self.until(lambda: self._unsettled(nodes), every=0.25)
+        """Wait until gpusteward has settled those of these nodes that its policy selects."""
+        self.until(lambda: self._unsettled(nodes), interval=0.25)
 
     def _nodes(self) -> dict[str, Any]:
         return self._api.by_name("/api/v1/nodes") or {}
 
     def _unsettled(self, nodes: Sequence[str]) -> str | None:
         gpu_nodes = self._api.by_name("/apis/gpusteward.io/v1alpha1/gpunodes")
-        found = self._nodes()
+        by_name = self._nodes()
         pods = self._api.by_name(f"/api/v1/namespaces/{NAMESPACE}/pods")
         if gpu_nodes is None or pods is None:
             return "the API server does not list GPUNodes: is the operator installed?"
         policies = self._api.by_name("/apis/gpusteward.io/v1alpha1/gpupolicies") or {}
         policy = msgspec.convert(policies.get("default", {}).get("spec", {}), PolicySpec)
-        agents = {pod["spec"].get("nodeName"): pod for pod in _component(pods, "agent")}
-        waits = _list(
+        agents = {pod["spec"].get("nodeName"): pod for pod in _pods_of(pods, "agent")}
+        waits = _describe_waits(
             {
-                name: readiness.awaits_kubelet(found.get(name))
-                or readiness.awaits_operator(found[name], gpu_nodes.get(name), agents.get(name))
+                name: readiness.awaits_kubelet(by_name.get(name))
+                or readiness.awaits_operator(by_name[name], gpu_nodes.get(name), agents.get(name))
                 for name in nodes
-                if name not in found or policy.selects(found[name]["metadata"]["labels"])
+                if name not in by_name or policy.selects(by_name[name]["metadata"]["labels"])
             }
         )
-        controllers = map(readiness.describe_pod, _component(pods, "controller"))
+        controllers = map(readiness.describe_pod, _pods_of(pods, "controller"))
         return waits and "; ".join([waits, *controllers])
 
 
-def _component(pods: dict[str, Any], name: str) -> list[Any]:
+def _pods_of(pods: dict[str, Any], component: str) -> list[Any]:
     return [
-        p for p in pods.values() if p["metadata"].get("labels", {}).get(names.COMPONENT) == name
+        pod
+        for pod in pods.values()
+        if pod["metadata"].get("labels", {}).get(names.COMPONENT) == component
     ]
 
 
-def _list(waits: dict[str, str | None]) -> str | None:
+def _describe_waits(waits: dict[str, str | None]) -> str | None:
     return "; ".join(f"node {name} awaits {what}" for name, what in waits.items() if what) or None

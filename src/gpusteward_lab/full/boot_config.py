@@ -1,4 +1,4 @@
-"""What a full node is told when it is switched on, and the paths that are the same on all."""
+"""A full node's boot configuration, and the paths that are the same on all full nodes."""
 
 import msgspec
 
@@ -15,12 +15,14 @@ RUNTIME_CONFIG = "/etc/containerd/config.toml"
 
 
 class BootConfig(msgspec.Struct, frozen=True):
+    """What `provision` has prepared for a node, and `boot` reads at each of its boots."""
+
     name: str
     number: int
     cgroups: list[str]
     etc: str  # laid over the machine's /etc
     disk: str  # becomes /var/lib
-    needed: list[str]  # folders of the machine that must stay in sight
+    needed: list[str]  # folders of the machine that must stay visible
     socket: str
     hardware_socket: str
     hardware: Service

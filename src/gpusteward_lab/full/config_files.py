@@ -15,7 +15,7 @@ CNI_DIR = "/etc/containerd/net.d"
 
 
 def containerd_2(runtime: Path) -> str:
-    """CDI is left as it comes, which is on, so that the lab shows what a stock node does."""
+    """Return containerd 2's configuration. CDI is left on by default, as on a stock node."""
     cri = 'plugins."io.containerd.cri.v1.runtime"'
     return f"""\
 version = 3
@@ -50,6 +50,7 @@ base_runtime_spec = "{BASE_SPEC}"
 
 
 def containerd_1(runtime: Path) -> str:
+    """Return containerd 1.7's configuration, with CDI enabled."""
     cri = 'plugins."io.containerd.grpc.v1.cri"'
     return f"""\
 version = 2
@@ -83,7 +84,7 @@ def base_spec(default: dict[str, Any]) -> dict[str, Any]:
     """Change containerd's default spec so that every container sees the simulated kernel."""
     # Those two are the defaults of `ctr`, which a pod does not get.
     process = default["process"] | {"rlimits": [], "noNewPrivileges": False}
-    shown = {
+    binds = {
         KERNEL_DIR: KERNEL_DIR,
         "/etc/ld.so.preload": f"{KERNEL_DIR}/ld.so.preload",
         "/sys/module": f"{HOST_ROOT}/sys/module",  # where a driver pod's probe looks
@@ -92,12 +93,13 @@ def base_spec(default: dict[str, Any]) -> dict[str, Any]:
     }
     mounts = [mount for mount in default["mounts"] if mount["destination"] != "/run"] + [
         {"destination": inside, "source": source, "type": "bind", "options": ["bind", "ro"]}
-        for inside, source in shown.items()
+        for inside, source in binds.items()
     ]
     return default | {"process": process, "mounts": mounts}
 
 
 def cni(number: int) -> dict[str, Any]:
+    """Return the pod network of the node with this number."""
     addresses = {
         "type": "host-local",
         "subnet": network.subnets(number).pods,
@@ -107,13 +109,14 @@ def cni(number: int) -> dict[str, Any]:
     return {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": addresses}]}
 
 
-def kubelet(authority: pki.Identity, own: pki.Identity, taints: list[str]) -> dict[str, Any]:
+def kubelet(authority: pki.Identity, identity: pki.Identity, taints: list[str]) -> dict[str, Any]:
+    """Return the kubelet's configuration."""
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "authentication": {"x509": {"clientCAFile": str(authority.certificate)}},
-        "tlsCertFile": str(own.certificate),
-        "tlsPrivateKeyFile": str(own.key),
+        "tlsCertFile": str(identity.certificate),
+        "tlsPrivateKeyFile": str(identity.key),
         "containerRuntimeEndpoint": f"unix://{RUNTIME_SOCKET}",
         "registerWithTaints": [parse_taint(taint) for taint in taints],
         "cgroupDriver": "cgroupfs",

@@ -12,6 +12,7 @@ _NAMESPACES = ("cgroup", "ipc", "uts", "net", "pid", "mnt")
 
 
 def _execute(argv: list[str]) -> int:
+    """Replace this process with the command, or return a shell's status for failing to."""
     linux.signal_when_parent_dies(signal.SIGKILL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:

@@ -1,4 +1,4 @@
-"""What a full node sees of the machine's files. All of this happens in its own mount namespace."""
+"""Mounts a full node's files. All of this happens in the node's own mount namespace."""
 
 import os
 import stat
@@ -39,20 +39,21 @@ _DEVICES = {
 _REPLACED = ("/run", "/var/lib", "/var/log", "/dev")
 
 
-def prepare(plan: BootConfig) -> None:
+def prepare(config: BootConfig) -> None:
+    """Give the node its own /proc, /run, /var, /dev and /etc."""
     linux.mount("proc", "/proc", "proc")
-    with _kept_in_sight(plan.needed):
-        Path(plan.disk).mkdir(exist_ok=True)
-        linux.bind(plan.disk, "/var/lib")
+    with _preserving(config.needed):
+        Path(config.disk).mkdir(exist_ok=True)
+        linux.bind(config.disk, "/var/lib")
         linux.mount_tmpfs("/var/log")
         linux.mount_tmpfs("/run")
         _replace_devices()
     # An overlay with no upper folder is read-only. The link avoids having to escape the path.
     Path("/run/node").mkdir()
-    Path("/run/node/etc").symlink_to(plan.etc)
+    Path("/run/node/etc").symlink_to(config.etc)
     linux.mount("overlay", "/etc", "overlay", linux.MS_RDONLY, "lowerdir=/run/node/etc:/etc")
     for name, value in _KUBELET_SYSCTLS.items():
-        _pretend_sysctl(name, f"{value}\n")
+        _mask_sysctl(name, f"{value}\n")
     for folder in (HOST_ROOT, KERNEL_DIR, RUNTIME_DIR, "/run/cdi"):
         Path(folder).mkdir()
     for name in SHOWN_FOLDERS:
@@ -64,18 +65,19 @@ def prepare(plan: BootConfig) -> None:
 def join_hardware() -> None:
     """Make the node and its simulated host look like one machine."""
     boot_id = "kernel/random/boot_id"
-    _pretend_sysctl(boot_id, Path(HOST_ROOT, "proc/sys", boot_id).read_text())
+    _mask_sysctl(boot_id, Path(HOST_ROOT, "proc/sys", boot_id).read_text())
     linux.bind(HOST_ROOT + OS_RELEASE, OS_RELEASE)  # where the kubelet finds its osImage
     # Pods mount this folder, so it must not go when the simulated network driver empties it.
     if (network := Path(HOST_ROOT + network_driver.READY_FILE).parent).exists():
         (network / ".lab-keep").touch()
     for folder in (RUNTIME_DIR, "/var/log/pods"):
-        for place in (folder, HOST_ROOT + folder):
-            os.makedirs(place, exist_ok=True)
+        for path in (folder, HOST_ROOT + folder):
+            os.makedirs(path, exist_ok=True)
         linux.bind(folder, HOST_ROOT + folder)
 
 
-def _pretend_sysctl(name: str, text: str) -> None:
+def _mask_sysctl(name: str, text: str) -> None:
+    """Mount a file over a sysctl, so that the node neither reads nor writes the machine's."""
     real, copy = Path("/proc/sys", name), Path("/run/node", name.replace("/", "."))
     if real.exists():
         copy.write_text(text)
@@ -83,7 +85,7 @@ def _pretend_sysctl(name: str, text: str) -> None:
 
 
 def _replace_devices() -> None:
-    """A privileged pod gets all of /dev, which must not mean the machine's disks and GPUs."""
+    """Mount a minimal /dev. A privileged pod gets all of /dev, which must not be the machine's."""
     linux.mount_tmpfs("/dev")
     for name, numbers in _DEVICES.items():
         os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(*numbers))
@@ -98,12 +100,12 @@ def _replace_devices() -> None:
 
 
 @contextmanager
-def _kept_in_sight(folders: list[str]) -> Iterator[None]:
-    """Bring back the folders that the block covers, such as a home under /run."""
+def _preserving(folders: list[str]) -> Iterator[None]:
+    """Bind back these folders if the block mounts over them, such as a home under /run."""
     covered = {
         path: os.open(path, os.O_PATH)
         for path in sorted({Path(folder).resolve() for folder in folders})
-        if any(path.is_relative_to(place) for place in _REPLACED)
+        if any(path.is_relative_to(replaced) for replaced in _REPLACED)
     }
     yield
     for path, descriptor in covered.items():

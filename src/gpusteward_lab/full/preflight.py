@@ -1,4 +1,4 @@
-"""Whether this machine can run full nodes. As a program: try what a node does, and undo it."""
+"""Checks whether this machine can run full nodes. As a program, it tries the kernel's features."""
 
 import os
 import platform
@@ -42,13 +42,14 @@ def _why_no_programs() -> str | None:
 
 def _why_kernel_refuses() -> str | None:
     argv = [sys.executable, "-Pm", "gpusteward_lab.full.preflight"]
-    trial = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if trial.returncode:
-        return f"the kernel refuses what a full node needs ({trial.stderr.strip()})"
+    process = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if process.returncode:
+        return f"the kernel refuses what a full node needs ({process.stderr.strip()})"
     return None
 
 
-def _rehearse() -> None:
+def _try_kernel_features() -> None:
+    """Use the namespaces, networks and mounts that a node needs. They end with this process."""
     linux.unshare(linux.NEW_NET | linux.NEW_MOUNT | linux.NEW_CGROUP | linux.NEW_PID)
     network.become_router()
     network.connect_node(1)
@@ -64,6 +65,6 @@ def _rehearse() -> None:
 
 if __name__ == "__main__":
     try:
-        _rehearse()
+        _try_kernel_features()
     except OSError as error:
         sys.exit(f"{error.strerror}: {error.filename}" if error.filename else error.strerror)

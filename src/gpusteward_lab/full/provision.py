@@ -1,4 +1,4 @@
-"""Everything that is prepared for a full node before it is first switched on."""
+"""Prepares a full node before its first boot: its tools, its /etc and its boot configuration."""
 
 import json
 import os
@@ -27,6 +27,8 @@ _GO_CRASHED = 2
 
 @dataclass(frozen=True)
 class NodeTools:
+    """The downloaded and compiled programs that a full node runs."""
+
     runtime: Path
     containerd: Containerd
     simulator: Path
@@ -45,20 +47,25 @@ class NodeTools:
 
 
 def disk(home: Home, node: NodeRecord) -> Path:
+    """Return the folder that becomes the node's /var/lib."""
     return home.memory / f"node{node.number}"
 
 
 def read_boot_config(home: Home, node: NodeRecord) -> boot_config.BootConfig:
-    return msgspec.json.decode(_plan_file(home, node).read_bytes(), type=boot_config.BootConfig)
+    return msgspec.json.decode(
+        _boot_config_file(home, node).read_bytes(), type=boot_config.BootConfig
+    )
 
 
 def service(home: Home, node: NodeRecord) -> Service:
-    argv = [sys.executable, "-Pm", "gpusteward_lab.full.boot", str(_plan_file(home, node))]
+    """Return the process that is the node while it is on."""
+    argv = [sys.executable, "-Pm", "gpusteward_lab.full.boot", str(_boot_config_file(home, node))]
     log = home.node_logs(node.name) / "node.log"
     return Service(node.service, argv, str(log), python_env(), signal.SIGTERM, REBOOT)
 
 
 def provision(home: Home, lab: LabRecord, node: NodeRecord, cache: Cache) -> None:
+    """Write the node's /etc, its kubelet's credentials and its boot configuration."""
     spec = parse_node(f"{node.name}={node.hardware}")
     tools = NodeTools.fetch(cache, spec)
     folder = home.node_folder(node.number)
@@ -86,19 +93,19 @@ def provision(home: Home, lab: LabRecord, node: NodeRecord, cache: Cache) -> Non
     load = (tools.containerd.programs / "ctr", "--namespace=k8s.io", "images", "import", "--local")
     drivers = program("driver-images", *load, home.driver_images)
     imports = [program("images", *load, home.images)]
-    if home.given_image.exists():
+    if home.user_image.exists():
         named = f"--index-name={user_image.NAME}"  # whatever the archive calls it
-        imports.append(program("given-image", *load, named, home.given_image))
-    moved = [f"--root-dir={spec.kubelet_root}"] if spec.kubelet_root else []
+        imports.append(program("given-image", *load, named, home.user_image))
+    root_flag = [f"--root-dir={spec.kubelet_root}"] if spec.kubelet_root else []
     kubelet = program(
         "kubelet",
         Path(lab.programs) / "kubelet",
         *_kubelet_flags(home, node),
-        *moved,
+        *root_flag,
         f"--feature-gates={lab.feature_gates}",
     )
     needed = [home.cluster, lab.cache, sys.prefix, sys.base_prefix]
-    assembled = boot_config.BootConfig(
+    config = boot_config.BootConfig(
         name=node.name,
         number=node.number,
         cgroups=[f"{cgroup}/node{node.number}" for cgroup in lab.cgroups],
@@ -113,11 +120,11 @@ def provision(home: Home, lab: LabRecord, node: NodeRecord, cache: Cache) -> Non
         driver_import=drivers if spec.driver_container else None,
         kubelet=msgspec.structs.replace(kubelet, restart_status=_GO_CRASHED),
     )
-    _plan_file(home, node).write_bytes(msgspec.json.encode(assembled))
+    _boot_config_file(home, node).write_bytes(msgspec.json.encode(config))
 
 
-def _plan_file(home: Home, node: NodeRecord) -> Path:
-    return home.node_folder(node.number) / "plan.json"
+def _boot_config_file(home: Home, node: NodeRecord) -> Path:
+    return home.node_folder(node.number) / "boot.json"
 
 
 def _write_etc(etc: Path, node: NodeRecord, tools: NodeTools) -> None:
@@ -142,15 +149,18 @@ def _write_etc(etc: Path, node: NodeRecord, tools: NodeTools) -> None:
 
 
 def _kubelet_flags(home: Home, node: NodeRecord) -> list[str]:
+    """Write the kubelet's credentials and configuration, and return the flags that name them."""
     folder = home.node_folder(node.number)
     address = network.subnets(node.number).node
     ca = control_plane.authority(home)
-    own = pki.issue(ca, folder / "kubelet", f"system:node:{node.name}", "system:nodes", [address])
+    identity = pki.issue(
+        ca, folder / "kubelet", f"system:node:{node.name}", "system:nodes", [address]
+    )
     kubeconfig = pki.write_kubeconfig(
-        folder / "kubelet.conf", f"https://{network.API_ADDRESS}", ca, own
+        folder / "kubelet.conf", f"https://{network.API_ADDRESS}", ca, identity
     )
     (folder / "kubelet.json").write_text(
-        json.dumps(config_files.kubelet(ca, own, node.taints), indent=2)
+        json.dumps(config_files.kubelet(ca, identity, node.taints), indent=2)
     )
     return [
         f"--config={folder}/kubelet.json",

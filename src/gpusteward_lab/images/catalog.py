@@ -1,4 +1,4 @@
-"""The images that every full node has. Layers are ordered by how often they change."""
+"""Builds the images that every full node has. Layers are ordered by how often they change."""
 
 import hashlib
 import importlib.metadata
@@ -41,7 +41,7 @@ sys.exit(main())
 
 
 def write_archives(cache: Cache, path: Path, for_drivers: Path) -> None:
-    """The drivers' many tags have an archive of their own, which no node has to wait for."""
+    """Write the images to `path`, and the drivers' many tags apart, so that no boot waits."""
     shell, glibc, python = python_layers(cache)
     vectoradd = simulator.compiled(cache) / "vectoradd"
     program = _layer(cache, "vectoradd", vectoradd, lambda root: _copy(vectoradd, root / "usr/bin"))
@@ -74,7 +74,7 @@ def write_archives(cache: Cache, path: Path, for_drivers: Path) -> None:
 
 
 def python_layers(cache: Cache) -> list[Path]:
-    """A shell, the C library, and Python without pip."""
+    """Return the layers of a shell, the C library, and Python without pip."""
     busybox = debian.programs(cache, "busybox-static") / "busybox"
     sysroot, prefix = simulator.sysroot(cache), conda.environment(cache, "python")
     return [
@@ -85,6 +85,7 @@ def python_layers(cache: Cache) -> list[Path]:
 
 
 def _programs_layer(cache: Cache) -> Path:
+    """Return the layer with the programs of all stand-in images."""
     gcc, hook = simulator.gcc(cache), simulator.compiled(cache) / "nvidia-cdi-hook"
 
     def fill(root: Path) -> None:
@@ -101,27 +102,29 @@ def _programs_layer(cache: Cache) -> Path:
     return _layer(cache, "stand-ins", (gcc, hook, _tree_hash(_PROGRAMS)), fill)
 
 
-def _stand_ins(plain: list[Path], python: list[Path]) -> list[oci.Image]:
-    """They differ in little but their entry points, since a node unpacks each layer at boot."""
+def _stand_ins(shell_layers: list[Path], python: list[Path]) -> list[oci.Image]:
+    """Return the stand-ins. They share layers, since a node unpacks each layer at boot."""
     exporter = ["python3", "/opt/exporter.py"]
     entries = {
-        operands.TOOLKIT: (plain, ["nvidia-toolkit"]),
+        operands.TOOLKIT: (shell_layers, ["nvidia-toolkit"]),
         operands.DCGM_EXPORTER: (python, [*exporter, "nvidia"]),
         operands.AMD_EXPORTER: (python, [*exporter, "amd"]),
         operands.VGPU_DEVICE_MANAGER: (python, ["python3", "/opt/vgpu_device_manager.py"]),
     }
     return [
-        oci.Image(workloads.VM, plain, ["vm"]),
+        oci.Image(workloads.VM, shell_layers, ["vm"]),
         *(oci.Image(operands.image(name), *entry) for name, entry in entries.items()),
     ]
 
 
 def _layer(cache: Cache, name: str, inputs: object, fill: Callable[[Path], object]) -> Path:
-    recipe = Path(__file__).read_bytes(), Path(oci.__file__).read_bytes()
-    return oci.layer(cache, name, digest(recipe, inputs), fill)
+    """Return a cached layer, built anew when its inputs or the code that builds it change."""
+    builders = Path(__file__).read_bytes(), Path(oci.__file__).read_bytes()
+    return oci.layer(cache, name, digest(builders, inputs), fill)
 
 
 def _operator_layers(cache: Cache) -> list[Path]:
+    """Return the layers of gpusteward's dependencies and of its source."""
     prefix = conda.environment(cache, "python")
     requirements = checkout.find("requirements/runtime.txt")
     source = Path(gpusteward.__file__).parent
@@ -179,7 +182,7 @@ def _add_python(root: Path, prefix: Path) -> None:
 
 
 def pip_command(prefix: Path, verb: str) -> list[str]:
-    """It takes only pinned wheels that suit the image's C library, which may be the older one."""
+    """Return a pip command that takes only pinned wheels that suit the image's C library."""
     pip = next((prefix / _STDLIB).glob("ensurepip/_bundled/pip-*.whl")) / "pip"
     minors = range(17, int(pins.GLIBC.split(".")[1]) + 1)
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in minors)]

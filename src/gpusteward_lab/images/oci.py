@@ -16,6 +16,8 @@ _MEDIA = "application/vnd.oci.image"
 
 @dataclass(frozen=True)
 class Image:
+    """An image's name, layers and configuration."""
+
     name: str
     layers: Sequence[Path]  # tar files, each named after its hash
     entrypoint: Sequence[str] = ()
@@ -42,7 +44,7 @@ def layer(cache: Cache, name: str, key: str, fill: Callable[[Path], object]) -> 
 
 
 def _normalise(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Owned by root and readable by all, whoever built it and with whatever umask."""
+    """Make an entry root's and readable by all, whoever built it and with whatever umask."""
     entry.uid = entry.gid = entry.mtime = 0
     entry.uname = entry.gname = ""
     if entry.name == "tmp":
@@ -53,6 +55,7 @@ def _normalise(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def write_archive(images: Sequence[Image], architecture: str, path: Path) -> None:
+    """Write images as one tar file in the OCI image layout."""
     documents: dict[str, bytes] = {}
 
     def store(kind: str, document: object) -> dict[str, object]:
@@ -72,13 +75,18 @@ def write_archive(images: Sequence[Image], architecture: str, path: Path) -> Non
                 "User": image.user,
                 "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", *image.env],
             },
-            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{f.stem}" for f in image.layers]},
+            "rootfs": {
+                "type": "layers",
+                "diff_ids": [f"sha256:{tar.stem}" for tar in image.layers],
+            },
         }
         manifest = {
             "schemaVersion": 2,
             "mediaType": f"{_MEDIA}.manifest.v1+json",
             "config": store("config", config),
-            "layers": [_descriptor("layer.v1.tar", f.stem, f.stat().st_size) for f in image.layers],
+            "layers": [
+                _descriptor("layer.v1.tar", tar.stem, tar.stat().st_size) for tar in image.layers
+            ],
         }
         named = {"annotations": {"io.containerd.image.name": image.name}}
         manifests.append(store("manifest", manifest) | named)

@@ -73,22 +73,25 @@ def main(argv: Sequence[str]) -> None:
 
 
 async def _run(machine: Machine, options: argparse.Namespace) -> None:
+    """Run the node's kubelet until the process is told to end."""
     restart = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, restart.set)
     state = options.state.resolve()
     state.mkdir(parents=True, exist_ok=True)
     # The agent runs in this process, so it too can use a name that fits a socket address.
-    short = Path(f"/proc/self/fd/{os.open(state, os.O_PATH)}")
-    folders = Folders(short / "device-plugins", short / "pod-resources", short / "registry")
+    short_path = Path(f"/proc/self/fd/{os.open(state, os.O_PATH)}")
+    folders = Folders(
+        short_path / "device-plugins", short_path / "pod-resources", short_path / "registry"
+    )
     host = RecordingHost(machine, state)
-    switches = FaultServer(state, options.kubeconfig)
+    faults = FaultServer(state, options.kubeconfig)
 
-    async with switches.serving(), Api.connect(switches.kubeconfig) as api:
+    async with faults.serving(), Api.connect(faults.kubeconfig) as api:
         node = NodeReporter(api, options.name, host)
         claims = ClaimManager(folders.registry, node.wipe_slices)
         devices = DeviceManager(folders.plugins, folders.pod_resources, claims.resources)
         devices.on_listing = host.record_list
-        runtime = Runtime(machine, host, api, switches, state, folders)
+        runtime = Runtime(machine, host, api, faults, state, folders)
         with serve_control(machine, options.control):
             await devices.start(known=await _register(node, options))
             try:
@@ -105,6 +108,7 @@ async def _run(machine: Machine, options: argparse.Namespace) -> None:
 
 
 async def _register(node: NodeReporter, options: argparse.Namespace) -> list[str]:
+    """Register the Node, retrying while the API server is away."""
     failures = itertools.count(1)
     while True:
         try:

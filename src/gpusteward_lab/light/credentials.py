@@ -14,6 +14,7 @@ _TOKEN_SECONDS = 365 * 24 * 3600
 
 
 async def write_kubeconfig(api: Api, admin_kubeconfig: Path, pod: Pod, path: Path) -> None:
+    """Write a kubeconfig with a token of the pod's service account."""
     metadata = pod.metadata
     # Bound to the pod, the token names its node too, which admission policies may check.
     bound_to = {"apiVersion": "v1", "kind": "Pod", "name": metadata.name, "uid": metadata.uid}
@@ -23,9 +24,9 @@ async def write_kubeconfig(api: Api, admin_kubeconfig: Path, pod: Pod, path: Pat
         "spec": {"expirationSeconds": _TOKEN_SECONDS, "boundObjectRef": bound_to},
     }
     accounts = f"/api/v1/namespaces/{metadata.namespace}/serviceaccounts"
-    answer = await api.send("POST", f"{accounts}/{pod.spec.service_account_name}/token", request)
+    response = await api.send("POST", f"{accounts}/{pod.spec.service_account_name}/token", request)
     context = {"cluster": "lab", "user": "pod", "namespace": metadata.namespace}
-    token = msgspec.json.decode(answer)["status"]["token"]
+    token = msgspec.json.decode(response)["status"]["token"]
     config = {
         "apiVersion": "v1",
         "kind": "Config",

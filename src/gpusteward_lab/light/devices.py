@@ -32,7 +32,7 @@ class Listing(NamedTuple):
 
 @dataclass
 class Allocation:
-    """What one container was given."""
+    """The devices of one container, and the plugins' merged answers to Allocate."""
 
     ids: dict[str, list[str]] = field(default_factory=dict)  # by resource
     answer: ContainerAllocateResponse = field(default_factory=ContainerAllocateResponse)
@@ -40,7 +40,10 @@ class Allocation:
 
 
 class DeviceManager:
-    """Pods are named `namespace/name`, or just `name` in the default namespace."""
+    """Registers device plugins, follows their lists and allocates their devices to pods.
+
+    Pods are named `namespace/name`, or just `name` in the default namespace.
+    """
 
     def __init__(self, plugin_dir: Path, pod_resources_dir: Path, claimed: Claimed = dict) -> None:
         self.devices: dict[str, dict[str, Device]] = {}  # by resource, then by id
@@ -69,7 +72,7 @@ class DeviceManager:
         await self.stop()
 
     async def start(self, known: Iterable[str] = ()) -> None:
-        """Resources seen before, or `known` from an earlier boot, have no devices at first."""
+        """Start serving. Resources seen before, or `known` from an earlier boot, start empty."""
         self.devices = {resource: {} for resource in (*self.devices, *known)}
         self._stopped_at = dict.fromkeys(self.devices, asyncio.get_running_loop().time())
         self._plugin_dir.mkdir(parents=True, exist_ok=True)
@@ -82,7 +85,7 @@ class DeviceManager:
         self._changed.set()
 
     async def stop(self) -> None:
-        """Like a kubelet that ends: its sockets stay behind, and pods keep their devices."""
+        """Stop serving as a kubelet does: the sockets stay behind, and pods keep their devices."""
         while self._listeners:
             self._listeners.pop().stop()
         for watch in self._watches:
@@ -96,7 +99,12 @@ class DeviceManager:
         await self.start()
 
     def healthy(self, resource: str) -> list[str]:
-        return sorted(id_ for id_, one in self.devices.get(resource, {}).items() if one.healthy)
+        """Return the IDs of a resource's healthy devices."""
+        return sorted(
+            device_id
+            for device_id, device in self.devices.get(resource, {}).items()
+            if device.healthy
+        )
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """Return each resource's capacity and allocatable, as they would go to the Node."""
@@ -121,30 +129,33 @@ class DeviceManager:
     ) -> Allocation:
         """Allocate one container's devices. A refusal frees those of the whole pod."""
         async with self._admitting:
-            grants = self._pods.setdefault(_key(pod), {})
+            allocations = self._pods.setdefault(_key(pod), {})
             self.uids.setdefault(_key(pod), str(uuid.uuid4()))
-            grant = Allocation(init=init)
+            allocation = Allocation(init=init)
             try:
                 for resource, count in limits.items():
                     if resource in self.devices and count:
-                        grant.ids[resource] = await self._choose(resource, count, grants.values())
-                        answer = await self._plugin(resource).allocate(grant.ids[resource])
-                        grant.answer.MergeFrom(answer)
+                        allocation.ids[resource] = await self._choose_devices(
+                            resource, count, allocations.values()
+                        )
+                        response = await self._plugin(resource).allocate(allocation.ids[resource])
+                        allocation.answer.MergeFrom(response)
             except PluginError as error:
                 self.release(pod)
                 message = f"Allocate failed due to {error}, which is unexpected"
                 raise AdmissionError(message) from error
-            grants[container] = grant
-            if grant.ids:
+            allocations[container] = allocation
+            if allocation.ids:
                 self._write_checkpoint()
-            return grant
+            return allocation
 
     async def pre_start(self, pod: str, container: str = "main") -> None:
-        """Ask the plugins before each start of a container. Raises PluginError."""
+        """Call PreStartContainer, as before each start of a container. Raises PluginError."""
         for resource, ids in self._pods[_key(pod)][container].ids.items():
             await self._plugin(resource).pre_start(ids)
 
     def release(self, pod: str) -> None:
+        """Free a pod's devices."""
         self._pods.pop(_key(pod), None)
         self.uids.pop(_key(pod), None)
 
@@ -157,36 +168,43 @@ class DeviceManager:
                 "ResourceName": resource,
                 "DeviceIDs": {"-1": ids},
             }
-            for pod, grants in self._pods.items()
-            for container, grant in grants.items()
-            for resource, ids in grant.ids.items()
+            for pod, allocations in self._pods.items()
+            for container, allocation in allocations.items()
+            for resource, ids in allocation.ids.items()
         ]
         content = json.dumps({"Data": {"PodDeviceEntries": entries or None}})
         (self._plugin_dir / _CHECKPOINT).write_text(content)
 
-    async def _choose(self, resource: str, count: int, siblings: Iterable[Allocation]) -> list[str]:
+    async def _choose_devices(
+        self, resource: str, count: int, siblings: Iterable[Allocation]
+    ) -> list[str]:
+        """Choose a container's devices: its init containers' first, then the plugin's choice."""
         if not (healthy := self.healthy(resource)):
             raise PluginError(
                 f"no healthy devices present; cannot allocate unhealthy devices {resource}"
             )
         # Init containers have ended by the time the next one starts, so theirs are used again.
         reusable: set[str] = set()
-        for grant in siblings:
-            ids = grant.ids.get(resource, ())
-            reusable = reusable.union(ids) if grant.init else reusable.difference(ids)
+        for allocation in siblings:
+            ids = allocation.ids.get(resource, ())
+            reusable = reusable.union(ids) if allocation.init else reusable.difference(ids)
         kept = sorted(reusable)[:count]
         if (needed := count - len(kept)) == 0:
             return kept
-        grants = [grant for pod in self._pods.values() for grant in pod.values()]
-        used = {id_ for grant in grants for id_ in grant.ids.get(resource, ())}
-        free = [id_ for id_ in healthy if id_ not in used]
+        allocations = [allocation for pod in self._pods.values() for allocation in pod.values()]
+        used = {
+            device_id
+            for allocation in allocations
+            for device_id in allocation.ids.get(resource, ())
+        }
+        free = [device_id for device_id in healthy if device_id not in used]
         if len(free) < needed:
             raise PluginError(
                 f"requested number of devices unavailable for {resource}. "
                 f"Requested: {needed}, Available: {len(free)}"
             )
         preferred = await self._plugin(resource).prefer(kept + free, kept, count)
-        return kept + sorted(free, key=lambda id_: id_ not in preferred)[:needed]
+        return kept + sorted(free, key=lambda device_id: device_id not in preferred)[:needed]
 
     def _plugin(self, resource: str) -> Plugin:
         if resource not in self._plugins:
@@ -199,6 +217,7 @@ class DeviceManager:
         self._listeners.append(listener)
 
     async def _connect(self, resource: str, endpoint: str) -> None:
+        """Connect to a plugin that registers, and start following its lists."""
         endpoints = self._endpoints.setdefault(resource, {})
         if self.keeps_endpoints and endpoint in endpoints:
             raise PluginError(f"device plugin already connected: {endpoint}")
@@ -215,6 +234,8 @@ class DeviceManager:
         watch.add_done_callback(lambda _: plugin.close())
 
     async def _watch(self, resource: str, endpoint: str, plugin: Plugin) -> None:
+        """Follow a plugin's lists, and mark its devices unhealthy when the stream ends."""
+
         def on_list(devices: dict[str, Device]) -> None:
             self.devices[resource] = devices
             self.history.append(Listing(resource, devices))
@@ -233,7 +254,9 @@ class DeviceManager:
             current.close()
             self._stopped_at[resource] = asyncio.get_running_loop().time()
             last = self.devices.get(resource, {})
-            self.devices[resource] = {id_: one._replace(healthy=False) for id_, one in last.items()}
+            self.devices[resource] = {
+                device_id: device._replace(healthy=False) for device_id, device in last.items()
+            }
             self._changed.set()
 
     def _allocatable(self) -> dict[str, list[str]]:
@@ -241,8 +264,12 @@ class DeviceManager:
 
     def _held(self) -> dict[str, dict[str, dict[str, list[str]]]]:
         return {
-            pod: {container: grant.ids for container, grant in grants.items() if not grant.init}
-            for pod, grants in self._pods.items()
+            pod: {
+                container: allocation.ids
+                for container, allocation in allocations.items()
+                if not allocation.init
+            }
+            for pod, allocations in self._pods.items()
         }
 
 

@@ -27,7 +27,7 @@ def with_cdi(answer: ContainerAllocateResponse, folder: Path) -> ContainerAlloca
     for path in folder.glob("*.json") if answer.cdi_devices else ():
         with contextlib.suppress(FileNotFoundError):
             specs.append(json.loads(path.read_bytes()))
-    known = {
+    edits_by_name = {
         f"{spec['kind']}={device['name']}": (
             spec.get("containerEdits", {}),
             device["containerEdits"],
@@ -35,13 +35,15 @@ def with_cdi(answer: ContainerAllocateResponse, folder: Path) -> ContainerAlloca
         for spec in specs
         for device in spec["devices"]
     }
-    if unknown := [each.name for each in answer.cdi_devices if each.name not in known]:
+    if unknown := [
+        device.name for device in answer.cdi_devices if device.name not in edits_by_name
+    ]:
         raise CreateError(f"unresolvable CDI devices {', '.join(unknown)}")
     edited = ContainerAllocateResponse(
         envs=answer.envs, devices=answer.devices, mounts=answer.mounts
     )
-    for edits in (edits for each in answer.cdi_devices for edits in known[each.name]):
-        edited.envs.update(dict(each.split("=", 1) for each in edits.get("env", ())))
+    for edits in (edits for device in answer.cdi_devices for edits in edits_by_name[device.name]):
+        edited.envs.update(dict(entry.split("=", 1) for entry in edits.get("env", ())))
         for node in edits.get("deviceNodes", ()):
             edited.devices.add(container_path=node["path"], host_path=node["hostPath"])
         for mount in edits.get("mounts", ()):
@@ -62,7 +64,10 @@ def mounted_files(answer: ContainerAllocateResponse, real: Path) -> dict[str, Pa
 def container_view(
     machine: Machine, answer: ContainerAllocateResponse, env: dict[str, str], real: Path
 ) -> View:
-    """Paths below `real` are real files, such as the agent's links; all others are simulated."""
+    """Return the device nodes, libraries, variables and folders that a container has.
+
+    Paths below `real` are real files, such as the agent's links. All others are simulated.
+    """
     nodes, libraries = _nvidia_runtime(machine, answer.envs.get("NVIDIA_VISIBLE_DEVICES", "void"))
     for device in answer.devices:
         nodes[device.container_path] = _host_path(machine, device.host_path, real)
@@ -79,14 +84,15 @@ def container_view(
     return View(nodes, libraries, {**answer.envs, **env}, folders)
 
 
-def _host_path(machine: Machine, given: str, real: Path) -> str:
-    path = given
+def _host_path(machine: Machine, host_path: str, real: Path) -> str:
+    """Resolve a path of the answer to a file of the simulated host. Raises CreateError."""
+    path = host_path
     try:
         if Path(path).is_relative_to(real):
             path = os.readlink(path)
         return machine.tree.lookup(path)[0]
     except OSError as error:
-        raise CreateError(f"cannot give the container {given}: {error}") from error
+        raise CreateError(f"cannot give the container {host_path}: {error}") from error
 
 
 def _nvidia_runtime(machine: Machine, visible: str) -> tuple[dict[str, str], dict[str, str]]:
@@ -97,7 +103,8 @@ def _nvidia_runtime(machine: Machine, visible: str) -> tuple[dict[str, str], dic
     names = ["nvidiactl", "nvidia-uvm"]
     for entry in visible.split(","):
         chosen = [gpu for gpu in gpus if entry in ("all", gpu.uuid, str(gpu.nvml_index))]
-        for device in (each for gpu in gpus for each in mig.devices(gpu) if each.uuid == entry):
+        mig_devices = (device for gpu in gpus for device in mig.devices(gpu))
+        for device in (device for device in mig_devices if device.uuid == entry):
             chosen.append(device.gpu)
             names += [f"{caps.NODE_PREFIX}{minor}" for minor in device.minors]
         if not chosen and entry != "none":

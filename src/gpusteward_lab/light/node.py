@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 Counts = Mapping[str, tuple[int, int]]  # capacity and allocatable, by resource
 
-_TICK = 10  # the kubelet's period, for status and lease alike
+_HEARTBEAT_INTERVAL = 10  # the kubelet's period, for status and lease alike
 _LEASE_SECONDS = 40
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
@@ -50,19 +50,21 @@ def status_changes(current: Json, info: Json, counts: Counts, now: str) -> Json:
         }
         for field, values in wanted.items()
     }
-    held = {each["type"]: each["status"] for each in current.get("conditions", ())}
+    conditions = {
+        condition["type"]: condition["status"] for condition in current.get("conditions", ())
+    }
     times = {"lastHeartbeatTime": now, "lastTransitionTime": now}
     changes["conditions"] = [
         {"type": kind, "status": status, "reason": reason, "message": "light node", **times}
         for kind, (status, reason) in _CONDITIONS.items()
-        if held.get(kind) != status
+        if conditions.get(kind) != status
     ]
     if not current.get("addresses"):
         changes["addresses"] = [{"type": "InternalIP", "address": LOOPBACK}]
     return {field: change for field, change in changes.items() if change}
 
 
-def _describe(host: Host) -> Json:
+def _node_info(host: Host) -> Json:
     """Return what a kubelet reads off its machine for nodeInfo."""
     pretty = re.search(r'^PRETTY_NAME="(.*)"$', host.text("/etc/os-release") or "", re.MULTILINE)
     return {
@@ -73,13 +75,15 @@ def _describe(host: Host) -> Json:
 
 
 class NodeReporter:
+    """Registers the Node, and keeps its status and its Lease current."""
+
     def __init__(self, api: Api, name: str, host: Host) -> None:
         self._api = api
         self._name = name
         self._path = f"/api/v1/nodes/{name}"
         self._uid = ""
         self._info = {
-            **_describe(host),
+            **_node_info(host),
             "operatingSystem": "linux",
             "architecture": _ARCHITECTURE,
             "containerRuntimeVersion": "containerd://2.0.0-light",  # like which it reads CDI specs
@@ -89,7 +93,7 @@ class NodeReporter:
         """Create the Node unless it exists. Return the device resources of its earlier boots."""
         version = msgspec.json.decode(await self._api.get("/version"))
         self._info["kubeletVersion"] = version["gitVersion"]
-        usual = {
+        well_known = {
             "kubernetes.io/hostname": self._name,
             "kubernetes.io/os": "linux",
             "kubernetes.io/arch": _ARCHITECTURE,
@@ -97,7 +101,7 @@ class NodeReporter:
         body = {
             "apiVersion": "v1",
             "kind": "Node",
-            "metadata": {"name": self._name, "labels": {**usual, **labels}},
+            "metadata": {"name": self._name, "labels": {**well_known, **labels}},
             "spec": {"taints": taints},
             "status": status_changes({}, self._info, {}, timestamp()),
         }
@@ -111,7 +115,7 @@ class NodeReporter:
         return list(filter(is_extended_resource, node["status"].get("capacity", {})))
 
     async def wipe_slices(self) -> None:
-        """Raises PluginError. A cluster without DRA has none."""
+        """Delete the node's ResourceSlices, if the cluster has DRA. Raises PluginError."""
         try:
             selector = {"fieldSelector": f"spec.nodeName={self._name}"}
             await self._api.send("DELETE", RESOURCE_SLICE.path(), params=selector)
@@ -120,15 +124,17 @@ class NodeReporter:
                 raise PluginError(f"cannot delete ResourceSlices: {error}") from error
 
     async def run(self, counts: Callable[[], Counts]) -> None:
-        await asyncio.gather(_each_tick(lambda: self._report(counts)), _each_tick(self._renew))
+        await asyncio.gather(
+            _repeat(lambda: self._update_status(counts)), _repeat(self._renew_lease)
+        )
 
-    async def _report(self, counts: Callable[[], Counts]) -> None:
+    async def _update_status(self, counts: Callable[[], Counts]) -> None:
         node = msgspec.json.decode(await self._api.get(self._path))
         self._uid = node["metadata"]["uid"]  # it may have been deleted, and made anew
         if changes := status_changes(node["status"], self._info, counts(), timestamp()):
             await self._api.send("PATCH", f"{self._path}/status", {"status": changes}, STRATEGIC)
 
-    async def _renew(self) -> None:
+    async def _renew_lease(self) -> None:
         owner = {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": self._uid}
         lease = {
             "apiVersion": "coordination.k8s.io/v1",
@@ -148,10 +154,10 @@ class NodeReporter:
             await self._api.send("POST", _LEASES, lease)
 
 
-async def _each_tick(action: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(action: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await action()
         except ApiError as error:
             log.warning("heartbeat: %s", error)
-        await asyncio.sleep(_TICK)
+        await asyncio.sleep(_HEARTBEAT_INTERVAL)

@@ -1,4 +1,4 @@
-"""What can be done to a light node besides its hardware: to its network, disk and agent."""
+"""Faults of a light node's network, disk and agent. Those of its GPUs are the simulator's."""
 
 import asyncio
 import contextlib
@@ -19,21 +19,23 @@ from gpusteward_lab.light.pod_spec import LOOPBACK
 
 NodeFault = Literal["kill-agent", "cut", "partition", "rejoin", "full", "read-only", "writable"]
 
-_SOCKET = "switches.sock"
+_SOCKET = "faults.sock"
 _DISK_ERRORS = {"full": errno.ENOSPC, "read-only": errno.EROFS, "writable": 0}
 
 
-def inject(state: Path, switch: NodeFault) -> None:
-    """Raises OSError if the node with this state folder is not running."""
+def inject(state: Path, fault: NodeFault) -> None:
+    """Inject a fault into the node with this state folder. Raises OSError if it is not running."""
     with socket.socket(socket.AF_UNIX) as connection, short_address(state / _SOCKET) as address:
         connection.settimeout(30)
         connection.connect(address)
-        connection.sendall(f"{switch}\n".encode())
+        connection.sendall(f"{fault}\n".encode())
         if not connection.recv(1):
             raise ConnectionResetError("the node has gone down")
 
 
 class FaultServer:
+    """Carries out the faults that `inject` sends, inside the node's process."""
+
     def __init__(self, state: Path, admin_kubeconfig: Path) -> None:
         self.kubeconfig = state / "kubeconfig"  # an administrator's, by way of the node's network
         self.agent: asyncio.Task[None] | None = None
@@ -45,16 +47,19 @@ class FaultServer:
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
+        """Serve the fault socket, and the relay through which the node reaches the API server."""
         uplink = await asyncio.start_server(self._uplink.forward, LOOPBACK, 0)
         self._cluster["server"] = f"https://{LOOPBACK}:{uplink.sockets[0].getsockname()[1]}"
         self.kubeconfig.touch(0o600)
         self.kubeconfig.write_text(json.dumps(self._config))
         with short_address(self._state / _SOCKET) as address:
-            switches = await asyncio.start_unix_server(self._answer, address)
-            with contextlib.closing(uplink), contextlib.closing(switches):
+            server = await asyncio.start_unix_server(self._serve_request, address)
+            with contextlib.closing(uplink), contextlib.closing(server):
                 yield
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_request(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         with contextlib.closing(writer):
             match (await reader.readline()).decode().strip():
                 case "kill-agent" if self.agent:
@@ -65,14 +70,14 @@ class FaultServer:
                     self._uplink.block()
                 case "rejoin":
                     self._uplink.unblock()
-                case word if word in _DISK_ERRORS:
+                case fault if fault in _DISK_ERRORS:
                     if self._disk_error is None:  # A hook slows the process, and stays for good.
                         sys.addaudithook(self._refuse_writes)
-                    self._disk_error = _DISK_ERRORS[word]
+                    self._disk_error = _DISK_ERRORS[fault]
             writer.write(b"!")
 
     def _refuse_writes(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Stands in for a mount, which needs root."""
+        """Fail the agent's writes to its state folder, in place of a mount, which needs root."""
         if not self._disk_error:
             return
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):

@@ -1,4 +1,4 @@
-"""The gate and the vendors' containers in process. They mirror images/programs."""
+"""Plays the gate and the vendors' containers in process, as images/programs does on full nodes."""
 
 import asyncio
 import logging
@@ -20,22 +20,26 @@ from gpusteward_lab.light.program import Exit, SetReady, idle
 
 log = logging.getLogger(__name__)
 
-_POLL = 0.2
+_POLL_INTERVAL = 0.2
 _MELLANOX = 0x15B3
 
 
 async def gate(machine: Machine, vendors: Sequence[str], set_ready: SetReady) -> Exit:
+    """Wait until a driver of one of these vendors, or of any, is ready."""
     host = SimulatedHost(machine)
     while not any(not vendors or name in vendors for name in host.names(names.DRIVER_READY_FOLDER)):
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(_POLL_INTERVAL)
     return 0, ""
 
 
-async def network_gate(machine: Machine, place: str, set_ready: SetReady) -> Exit:
+async def network_gate(machine: Machine, driver_location: str, set_ready: SetReady) -> Exit:
+    """Wait until the network driver is ready, if the node has a Mellanox card."""
     host = SimulatedHost(machine)
-    vendors = [host.number(f"{pci.DEVICES}/{each}/vendor", 16) for each in host.names(pci.DEVICES)]
-    while _MELLANOX in vendors and not _network_is_ready(host, on_host=place == "host"):
-        await asyncio.sleep(_POLL)
+    vendors = [
+        host.number(f"{pci.DEVICES}/{address}/vendor", 16) for address in host.names(pci.DEVICES)
+    ]
+    while _MELLANOX in vendors and not _network_is_ready(host, on_host=driver_location == "host"):
+        await asyncio.sleep(_POLL_INTERVAL)
     return 0, ""
 
 
@@ -53,13 +57,14 @@ async def driver(
     pod: str = "",
     rdma: bool = False,
 ) -> Exit:
+    """Keep NVIDIA's driver loaded for as long as the container runs."""
     try:
         machine.start_driver(flavour, version=version, digest=digest, pod=pod, rdma=rdma)
     except OSError as error:
         return 1, f"cannot start {flavour}: {error.strerror}"
     try:
         while flavour == "compute" and not _a_gpu_answers(machine):  # its startup probe
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL_INTERVAL)
         return await idle(set_ready)
     finally:
         try:
@@ -74,21 +79,21 @@ def _a_gpu_answers(machine: Machine) -> bool:
 
 
 async def peermem(machine: Machine, set_ready: SetReady, *, host_mofed: bool) -> Exit:
-    """The driver's sidecar, which its liveness probe ends if the module goes."""
+    """Load nvidia-peermem as the driver's sidecar does, and end if the module goes."""
     host = SimulatedHost(machine)
     while True:
         try:
             machine.reload_peermem(host_mofed=host_mofed)
             break
         except BlockingIOError:
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL_INTERVAL)
         except OSError as error:
             return 1, str(error.strerror)
     await set_ready(True)
     while host.find("/sys/module/nvidia_peermem") or not _network_is_ready(
         host, on_host=host_mofed
     ):
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(_POLL_INTERVAL)
     return 1, "nvidia-peermem is not loaded"
 
 
@@ -111,6 +116,7 @@ async def manage_vgpus(
     config: str,
     set_ready: SetReady,
 ) -> Exit:
+    """Run the stand-in for NVIDIA's vGPU device manager."""
     try:
         vgpu_device_manager.check(env)
         await set_ready(True)

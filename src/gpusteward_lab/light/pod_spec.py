@@ -15,12 +15,16 @@ _SUFFIXES = {"k": 10**3, "M": 10**6, "Ki": 1 << 10, "Mi": 1 << 20}
 
 
 class EnvVar(Model, frozen=True):
+    """A container's environment variable."""
+
     name: str
     value: str = ""
     value_from: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
 
 
 class Container(Model, frozen=True):
+    """A container of a pod's spec."""
+
     name: str
     image: str
     command: tuple[str, ...] = ()
@@ -32,17 +36,19 @@ class Container(Model, frozen=True):
     @property
     def device_limits(self) -> dict[str, int]:
         limits = self.resources.get("limits", {})
-        return {name: _count(limits[name]) for name in limits if is_extended_resource(name)}
+        return {name: _parse_count(limits[name]) for name in limits if is_extended_resource(name)}
 
     @property
     def claims(self) -> list[tuple[str, str]]:
-        """Return the pod's name for each, and the request that is wanted of it, if only one is."""
+        """The pod's name for each claim, and the one request that is wanted of it, if any."""
         return [
-            (each["name"], each.get("request", "")) for each in self.resources.get("claims", ())
+            (claim["name"], claim.get("request", "")) for claim in self.resources.get("claims", ())
         ]
 
 
 class PodMetadata(Model, frozen=True):
+    """A pod's metadata."""
+
     name: str
     namespace: str
     uid: str
@@ -57,6 +63,8 @@ class _PodClaim(Model, frozen=True):
 
 
 class PodSpec(Model, frozen=True):
+    """A pod's spec."""
+
     containers: tuple[Container, ...]
     node_name: str
     init_containers: tuple[Container, ...] = ()
@@ -66,7 +74,7 @@ class PodSpec(Model, frozen=True):
     resource_claims: tuple[_PodClaim, ...] = ()
 
 
-class _Restarts(Model, frozen=True):
+class _ContainerStatus(Model, frozen=True):
     name: str
     restart_count: int = 0
     state: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -85,13 +93,17 @@ class _ExtendedResourceClaim(Model, frozen=True):
 
 
 class PodStatus(Model, frozen=True):
+    """A pod's status."""
+
     phase: str = "Pending"
-    container_statuses: tuple[_Restarts, ...] = ()
+    container_statuses: tuple[_ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[_PodClaim, ...] = ()  # those that were made from templates
     extended_resource_claim_status: _ExtendedResourceClaim = _ExtendedResourceClaim()
 
 
 class Pod(Model, frozen=True):
+    """A pod that is bound to this node."""
+
     metadata: PodMetadata
     spec: PodSpec
     status: PodStatus = msgspec.field(default_factory=PodStatus)
@@ -106,16 +118,18 @@ class Pod(Model, frozen=True):
 
     @property
     def claims(self) -> dict[str, str]:
-        """Return the name of each ResourceClaim, by the pod's own name for it."""
+        """The name of each ResourceClaim, by the pod's own name for it."""
         extended = _PodClaim("", self.status.extended_resource_claim_status.resource_claim_name)
-        every = (*self.spec.resource_claims, *self.status.resource_claim_statuses, extended)
-        return {each.name: each.resource_claim_name for each in every if each.resource_claim_name}
+        claims = (*self.spec.resource_claims, *self.status.resource_claim_statuses, extended)
+        return {
+            claim.name: claim.resource_claim_name for claim in claims if claim.resource_claim_name
+        }
 
     def claims_of(self, container: Container) -> list[tuple[str, str]]:
-        """Add its extended resources to a container's claims. The pod has no name for those."""
+        """Return a container's claims, with those for extended resources under an empty name."""
         mappings = self.status.extended_resource_claim_status.request_mappings
-        own = (mapping for mapping in mappings if mapping.container_name == container.name)
-        return [*container.claims, *(("", mapping.request_name) for mapping in own)]
+        matching = (mapping for mapping in mappings if mapping.container_name == container.name)
+        return [*container.claims, *(("", mapping.request_name) for mapping in matching)]
 
     @property
     def finished(self) -> bool:
@@ -146,8 +160,11 @@ def environment(pod: Pod, container: Container) -> dict[str, str]:
 
 
 def config_map_at(pod: Pod, container: Container, folder: str) -> str | None:
-    mounted = {each["name"] for each in container.volume_mounts if each["mountPath"] == folder}
-    sources = (each.get("configMap", {}) for each in pod.spec.volumes if each["name"] in mounted)
+    """Return the name of the ConfigMap that a container has mounted at a folder, if any."""
+    mounted = {mount["name"] for mount in container.volume_mounts if mount["mountPath"] == folder}
+    sources = (
+        volume.get("configMap", {}) for volume in pod.spec.volumes if volume["name"] in mounted
+    )
     return next((source.get("name") for source in sources), None)
 
 
@@ -156,7 +173,7 @@ def expand(text: str, env: Mapping[str, str]) -> str:
     return _REFERENCE.sub(lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
 
 
-def _count(quantity: str) -> int:
-    """The API server writes round numbers with a suffix: 1000 comes back as 1k."""
+def _parse_count(quantity: str) -> int:
+    """Parse a count. The API server writes round numbers with a suffix: 1000 comes back as 1k."""
     digits = quantity.rstrip("kKMi")
     return int(digits) * _SUFFIXES.get(quantity.removeprefix(digits), 1)

@@ -10,6 +10,8 @@ from gpusteward_lab.light.pod_spec import LOOPBACK, Container, Pod
 
 @dataclass(eq=False)
 class ContainerState:
+    """The state of one container, as its pod's status shows it."""
+
     container: Container
     starts: int = 0
     ready: bool = False
@@ -56,7 +58,7 @@ def earlier_starts(pod: Pod, container: Container) -> int:
 
 
 def phase_of(states: Sequence[ContainerState], inits: Sequence[ContainerState] = ()) -> str:
-    """A container that will be restarted is waiting, so `terminated` is final."""
+    """Return a pod's phase. A container that will be restarted waits, so `terminated` is final."""
     if any(state.exit_code for state in inits):
         return "Failed"
     codes = [state.exit_code for state in states]
@@ -71,7 +73,7 @@ def pod_status(
     started: str,
     ready_since: str,
 ) -> dict[str, Any]:
-    """Return the body of a strategic merge patch."""
+    """Return a pod's status, as the body of a strategic merge patch."""
     ready = str(all(state.ready for state in states))
     conditions = [
         ("Initialized", str(all(state.ready for state in inits)), started),

@@ -23,13 +23,14 @@ from gpusteward_lab.light.runtime import CreateError, PullError, Runtime
 log = logging.getLogger(__name__)
 
 _TERMINATED = 143  # the exit code after SIGTERM
-_RESYNC = 1  # A kubelet shows a failed pull until it next looks at the pod.
+_RESYNC_PERIOD = 1  # A kubelet shows a failed pull until it next looks at the pod.
 
 
 async def run_pods(
     api: Api, node: str, devices: DeviceManager, claims: ClaimManager, runtime: Runtime
 ) -> None:
-    workers: dict[str, _Worker] = {}  # by UID
+    """Watch the node's pods, and run a worker for each."""
+    workers: dict[str, _PodWorker] = {}  # by UID
     tasks: dict[str, asyncio.Task[None]] = {}  # the latest for each name, while it runs
 
     def on_change(key: str, old: Pod | None, new: Pod | None) -> None:
@@ -38,12 +39,12 @@ async def run_pods(
         if new is None:
             return
         if new.metadata.uid not in workers:
-            workers[new.metadata.uid] = worker = _Worker(new, api, devices, claims, runtime)
+            workers[new.metadata.uid] = worker = _PodWorker(new, api, devices, claims, runtime)
             tasks[key] = group.create_task(work(key, worker, after=tasks.get(key)))
         if new.metadata.deletion_timestamp:
             workers[new.metadata.uid].delete()
 
-    async def work(key: str, worker: _Worker, after: asyncio.Task[None] | None) -> None:
+    async def work(key: str, worker: _PodWorker, after: asyncio.Task[None] | None) -> None:
         if after:
             await after  # An earlier pod of the same name must let go of its devices first.
         await worker.run()
@@ -56,7 +57,9 @@ async def run_pods(
         await informer.run()
 
 
-class _Worker:
+class _PodWorker:
+    """Takes one pod through admission, its containers' runs and deletion."""
+
     def __init__(
         self, pod: Pod, api: Api, devices: DeviceManager, claims: ClaimManager, runtime: Runtime
     ) -> None:
@@ -70,46 +73,50 @@ class _Worker:
         self._finished = pod.finished
         self._started = self._ready_since = timestamp()
         self._ready = False
-        self._inits = [ContainerState(each) for each in pod.spec.init_containers]
+        self._inits = [ContainerState(container) for container in pod.spec.init_containers]
         self._states = [ContainerState(c, earlier_starts(pod, c)) for c in pod.spec.containers]
 
     def delete(self) -> None:
         self._deleted.set()
 
     async def run(self) -> None:
+        """Run the pod until it is deleted, and then free its claims and remove its object."""
         async with asyncio.TaskGroup() as group:
-            life = group.create_task(self._live())
+            containers_task = group.create_task(self._run_containers())
             await self._deleted.wait()
-            life.cancel()
-        await self._insist(self._unprepare)
+            containers_task.cancel()
+        await self._retry(self._unprepare)
         if not self._finished:
             for state in (*self._inits, *self._states):
                 if state.exit_code is None:
                     state.end(_TERMINATED, "")
-            await self._report()
+            await self._update_status()
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.pod.metadata.uid}}
         await self._send("DELETE", self.pod.path, options, JSON)
 
-    async def _live(self) -> None:
+    async def _run_containers(self) -> None:
+        """Admit the pod, prepare its claims, and run its init containers and then the others."""
         if self._finished or self._deleted.is_set():
             return
         try:
-            grants = {state: await self._admit(state) for state in (*self._inits, *self._states)}
-            await self._insist(self._prepare)
-            for state, grant in grants.items():
+            allocations = {
+                state: await self._admit(state) for state in (*self._inits, *self._states)
+            }
+            await self._retry(self._prepare)
+            for state, allocation in allocations.items():
                 for name in self._claims.cdi_devices(self.pod.key, state.container.name):
-                    grant.answer.cdi_devices.add(name=name)
+                    allocation.answer.cdi_devices.add(name=name)
             for state in self._inits:
-                await self._keep_running(state, grants[state])
+                await self._keep_running(state, allocations[state])
                 if state.exit_code:
                     break
             else:
                 async with asyncio.TaskGroup() as group:
                     for state in self._states:
-                        group.create_task(self._keep_running(state, grants[state]))
+                        group.create_task(self._keep_running(state, allocations[state]))
             self._finished = True
         except AdmissionError as error:
-            await self._report(
+            await self._update_status(
                 phase="Failed",
                 reason="UnexpectedAdmissionError",
                 message=f"Pod was rejected: {error}",
@@ -128,20 +135,22 @@ class _Worker:
 
     async def _prepare(self) -> None:
         pod, claims = self.pod, {}
-        for own_name, name in pod.claims.items():
+        for alias, name in pod.claims.items():
             raw = await self._api.get(RESOURCE_CLAIM.path(name, pod.metadata.namespace))
             uid = msgspec.json.decode(raw)["metadata"]["uid"]
-            claims[own_name] = Claim(namespace=pod.metadata.namespace, name=name, uid=uid)
+            claims[alias] = Claim(namespace=pod.metadata.namespace, name=name, uid=uid)
         if claims:
             containers = (*pod.spec.init_containers, *pod.spec.containers)
-            wants = {container.name: pod.claims_of(container) for container in containers}
-            await self._claims.prepare(pod.key, claims, wants)
+            container_claims = {
+                container.name: pod.claims_of(container) for container in containers
+            }
+            await self._claims.prepare(pod.key, claims, container_claims)
 
     async def _unprepare(self) -> None:
         await self._claims.unprepare(self.pod.key)
 
-    async def _insist(self, call: Callable[[], Awaitable[None]]) -> None:
-        """A pod neither starts nor ends until its claims' plugin has answered."""
+    async def _retry(self, call: Callable[[], Awaitable[None]]) -> None:
+        """Repeat a call until it works. A pod cannot start or end without its claims' plugin."""
         for failures in itertools.count(1):
             try:
                 await call()
@@ -151,21 +160,23 @@ class _Worker:
             else:
                 return
 
-    async def _keep_running(self, state: ContainerState, grant: Allocation) -> None:
+    async def _keep_running(self, state: ContainerState, allocation: Allocation) -> None:
+        """Start a container, and restart it with back-off as the pod's restart policy says."""
+
         async def set_ready(ready: bool) -> None:
             state.ready = ready
-            await self._report()
+            await self._update_status()
 
         policy = self.pod.spec.restart_policy
         for failures in itertools.count(1):
             try:
                 self._runtime.pull(state.container)
                 await self._devices.pre_start(self.pod.key, state.container.name)
-                program = await self._runtime.create(self.pod, state.container, grant)
+                program = await self._runtime.create(self.pod, state.container, allocation)
             except PullError as error:
                 state.wait("ErrImagePull", str(error))
-                await self._report()
-                await asyncio.sleep(_RESYNC)
+                await self._update_status()
+                await asyncio.sleep(_RESYNC_PERIOD)
                 state.wait("ImagePullBackOff", f'Back-off pulling image "{state.container.image}"')
             except PluginError as error:
                 message = f"device plugin PreStartContainer rpc failed with err: {error}"
@@ -174,22 +185,22 @@ class _Worker:
                 state.wait("CreateContainerError", str(error))
             else:
                 state.run()
-                await self._report()
+                await self._update_status()
                 code, output = await program(set_ready)
                 state.end(code, output)
-                state.ready = grant.init and not code
-                if policy == "Never" or (not code and (grant.init or policy == "OnFailure")):
+                state.ready = allocation.init and not code
+                if policy == "Never" or (not code and (allocation.init or policy == "OnFailure")):
                     break
                 message = f"back-off restarting failed container={state.container.name}"
                 state.wait("CrashLoopBackOff", message)
-            await self._report()
+            await self._update_status()
             await asyncio.sleep(RetryPolicy(1, 30).delay(failures))
         if phase_of(self._states, self._inits) in ("Succeeded", "Failed"):
-            await self._insist(self._unprepare)
+            await self._retry(self._unprepare)
             self._devices.release(self.pod.key)  # before the scheduler hears that they are free
-        await self._report()
+        await self._update_status()
 
-    async def _report(self, **details: str | None) -> None:
+    async def _update_status(self, **details: str | None) -> None:
         async with self._reporting:
             if (ready := all(state.ready for state in self._states)) != self._ready:
                 self._ready, self._ready_since = ready, timestamp()
@@ -199,7 +210,7 @@ class _Worker:
             await self._send("PATCH", f"{self.pod.path}/status", body, STRATEGIC)
 
     async def _send(self, method: str, path: str, body: object, content_type: str) -> None:
-        """Keep trying while the API server is away. A refusal is final."""
+        """Send a request, retrying while the API server is away. A refusal is final."""
         for failures in itertools.count(1):
             try:
                 await self._api.send(method, path, body, content_type)

@@ -1,4 +1,4 @@
-"""What runs in a light node's container."""
+"""The type of a program in a light node's container, and the two trivial programs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,9 +9,11 @@ Program = Callable[[SetReady], Awaitable[Exit]]  # Cancelling it is the containe
 
 
 async def idle(set_ready: SetReady) -> Exit:
+    """Become ready, and run until stopped."""
     await set_ready(True)
     return await asyncio.Future[Exit]()
 
 
 async def succeed(set_ready: SetReady) -> Exit:
+    """End at once, with success."""
     return 0, ""

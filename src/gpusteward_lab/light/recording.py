@@ -43,17 +43,13 @@ class RecordingHost(SimulatedHost):
         """Append a list that the kubelet got, marking its unproven and its unusable devices."""
         if listing.resource != _RESOURCE or not self.machine.spec.driver_container:
             return
-        healthy = tuple(
-            device_id for device_id, device in listing.devices.items() if device.healthy
-        )
+        healthy = tuple(id for id, device in listing.devices.items() if device.healthy)
         with self.machine.lock:
             gpus = self.machine.gpus
             proven = {gpu.uuid for gpu in gpus if gpu.index in self._proven}
             usable = {gpu.uuid for gpu in gpus if self.machine.usable(gpu.index)}
             unproven, unusable = (
-                tuple(
-                    device_id for device_id in healthy if device_id.partition("::")[0] not in uuids
-                )
+                tuple(id for id in healthy if id.partition("::")[0] not in uuids)
                 for uuids in (proven, usable)
             )
             entry = timeline.DeviceList(time.monotonic(), self._epoch, healthy, unproven, unusable)

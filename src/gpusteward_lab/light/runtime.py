@@ -69,29 +69,33 @@ class Folders(NamedTuple):
 
 @dataclass(frozen=True)
 class Runtime:
+    """Turns containers into programs."""
+
     machine: Machine
     host: SimulatedHost  # the agent's
     api: Api
-    switches: FaultServer
+    faults: FaultServer
     state: Path
     folders: Folders
 
     def pull(self, container: Container) -> None:
+        """Raise PullError if the registry would not have the container's image."""
         if is_missing(name := container.image):
             raise PullError(f'failed to pull and unpack image "{name}": {name}: not found')
 
-    async def create(self, pod: Pod, container: Container, grant: Allocation) -> Program:
+    async def create(self, pod: Pod, container: Container, allocation: Allocation) -> Program:
+        """Return the program for a container's image and arguments. Raises CreateError."""
         env = {"HOSTNAME": pod.metadata.name} | environment(pod, container)
         args = [expand(argument, env) for argument in container.args]
-        answer = with_cdi(grant.answer, self.state / "cdi")
+        answer = with_cdi(allocation.answer, self.state / "cdi")
         view = container_view(self.machine, answer, env, self.state)
         command = args[:1] if container.image.startswith(_OPERATOR_IMAGE) else []
         if container.command == ("true",):
             return succeed
         if command in (["agent"], ["controller"], ["hook"]):
             return partial(self._operator, args, env, await self._kubeconfig(pod))
-        if command == ["gate"] and (place := _option(args, "--network")):
-            return partial(operands.network_gate, self.machine, place)
+        if command == ["gate"] and (driver_location := _flag_value(args, "--network")):
+            return partial(operands.network_gate, self.machine, driver_location)
         if command == ["gate"]:
             return partial(operands.gate, self.machine, args[1:])
         if container.image.startswith(_OPERATOR_IMAGE) and container.command[1:2] == ("supervise",):
@@ -106,7 +110,7 @@ class Runtime:
             config = await self._mounted_file(pod, container, env.get("CONFIG_FILE", ""))
             kubeconfig = await self._kubeconfig(pod)
             return partial(operands.manage_vgpus, self.machine, kubeconfig, env, config)
-        return succeed if grant.init else idle
+        return succeed if allocation.init else idle
 
     def _driver(
         self, pod: Pod, build: DriverBuild, args: Sequence[str], env: dict[str, str]
@@ -125,14 +129,16 @@ class Runtime:
         )
 
     async def _kubeconfig(self, pod: Pod) -> Path:
+        """Write a kubeconfig for the pod's service account, and return its path."""
         kubeconfig = self.state / f"{pod.metadata.uid}.kubeconfig"
         try:
-            await write_kubeconfig(self.api, self.switches.kubeconfig, pod, kubeconfig)
+            await write_kubeconfig(self.api, self.faults.kubeconfig, pod, kubeconfig)
         except ApiError as error:
             raise CreateError(f"no service account token: {error}") from error
         return kubeconfig
 
     async def _mounted_file(self, pod: Pod, container: Container, path: str) -> str:
+        """Return the text of a file that a container has from a ConfigMap."""
         folder, key = os.path.split(path)
         if not (name := config_map_at(pod, container, folder)):
             raise CreateError(f"no ConfigMap is mounted at {folder!r}")
@@ -151,15 +157,17 @@ class Runtime:
     async def _operator(
         self, args: Sequence[str], env: dict[str, str], kubeconfig: Path, set_ready: SetReady
     ) -> Exit:
+        """Run gpusteward: the agent in this process, and any other command as a child."""
         port = _free_port()
         args = [*args, f"--kubeconfig={kubeconfig}", f"--health-address={LOOPBACK}:{port}"]
-        main = self._agent(args[1:]) if args[0] == "agent" else _child(args, env)
+        main = self._agent(args[1:]) if args[0] == "agent" else _run_child(args, env)
         try:
-            return await _probed(main, port, set_ready)
+            return await _with_readiness_probe(main, port, set_ready)
         finally:
             kubeconfig.unlink(missing_ok=True)
 
     async def _agent(self, args: Sequence[str]) -> Exit:
+        """Run the agent over the simulated host, with its folders in the node's state."""
         overrides = {
             "node": self.machine.spec.name,
             "root-on-node": "/",
@@ -174,10 +182,10 @@ class Runtime:
         try:
             options = agent_options.parse([*args, *(f"--{k}={v}" for k, v in overrides.items())])
             logging.getLogger("gpusteward").setLevel(options.log_level.upper())
-            self.switches.agent = asyncio.create_task(agent.serve(options, self.host))
-            await self.switches.agent
+            self.faults.agent = asyncio.create_task(agent.serve(options, self.host))
+            await self.faults.agent
         except asyncio.CancelledError:
-            if (own := asyncio.current_task()) and own.cancelling():
+            if (task := asyncio.current_task()) and task.cancelling():
                 raise
             return 128 + signal.SIGKILL, ""
         except (Exception, SystemExit) as error:  # Its crash is the container's, not the node's.
@@ -186,11 +194,12 @@ class Runtime:
         return 0, ""
 
 
-def _option(args: Sequence[str], name: str) -> str:
-    return next((each.partition("=")[2] for each in args if each.startswith(f"{name}=")), "")
+def _flag_value(args: Sequence[str], name: str) -> str:
+    return next((arg.partition("=")[2] for arg in args if arg.startswith(f"{name}=")), "")
 
 
-async def _child(args: Sequence[str], env: dict[str, str]) -> Exit:
+async def _run_child(args: Sequence[str], env: dict[str, str]) -> Exit:
+    """Run gpusteward as a child process, and stop the child when cancelled."""
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "gpusteward", *args),
@@ -212,11 +221,15 @@ async def _child(args: Sequence[str], env: dict[str, str]) -> Exit:
     return (code if code >= 0 else 128 - code), ""
 
 
-async def _probed(main: Coroutine[None, None, Exit], port: int, set_ready: SetReady) -> Exit:
+async def _with_readiness_probe(
+    main: Coroutine[None, None, Exit], port: int, set_ready: SetReady
+) -> Exit:
+    """Run a program, and keep its container's readiness equal to that of its /readyz."""
+
     async def probe() -> NoReturn:
         ready = False
         while True:
-            if await _answers(port) != ready:
+            if await _is_ready(port) != ready:
                 await set_ready(ready := not ready)
             await asyncio.sleep(2 if ready else 0.2)
 
@@ -227,7 +240,7 @@ async def _probed(main: Coroutine[None, None, Exit], port: int, set_ready: SetRe
     return result
 
 
-async def _answers(port: int) -> bool:
+async def _is_ready(port: int) -> bool:
     try:
         async with asyncio.timeout(5):
             reader, writer = await asyncio.open_connection(LOOPBACK, port)

@@ -1,4 +1,4 @@
-"""The two gRPC services that a kubelet offers to device plugins and their like."""
+"""The kubelet's gRPC services for device plugins and monitors: registration and pod resources."""
 
 import asyncio
 import re
@@ -25,10 +25,13 @@ _RESOURCE_NAME = re.compile(r"[a-z0-9.-]+/[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 
 
 def is_extended_resource(name: str) -> bool:
+    """Return whether a device plugin may register a resource of this name."""
     return bool(_RESOURCE_NAME.fullmatch(name)) and "kubernetes.io/" not in name
 
 
 class Registration(RegistrationBase):
+    """The service at which device plugins register."""
+
     def __init__(self, connect: Callable[[str, str], Awaitable[None]]) -> None:
         self._connect = connect
 
@@ -57,6 +60,7 @@ class RateLimit:
         self._counted_at = asyncio.get_running_loop().time()
 
     def admit(self) -> None:
+        """Take a token, or raise the kubelet's error for a call that is rate limited."""
         now = asyncio.get_running_loop().time()
         self._tokens = min(self.BURST, self._tokens + (now - self._counted_at) * self.RATE)
         self._counted_at = now
@@ -66,6 +70,8 @@ class RateLimit:
 
 
 class PodResources(PodResourcesListerBase):
+    """The service that lists the allocatable devices, and which pod has which."""
+
     def __init__(
         self,
         held: Callable[[], Mapping[str, Mapping[str, DeviceIds]]],
@@ -83,17 +89,17 @@ class PodResources(PodResourcesListerBase):
     ) -> None:
         await stream.recv_message()
         self._limit.admit()
-        answer = pb.ListPodResourcesResponse()
+        response = pb.ListPodResourcesResponse()
         claimed = self._claimed()
         for pod, containers in self._held().items():
             namespace, name = pod.split("/")
-            entry = answer.pod_resources.add(name=name, namespace=namespace)
+            entry = response.pod_resources.add(name=name, namespace=namespace)
             for container, ids in containers.items():
                 claims = claimed.get(pod, {}).get(container, ())
                 entry.containers.add(
                     name=container, devices=_entries(ids), dynamic_resources=claims
                 )
-        await stream.send_message(answer)
+        await stream.send_message(response)
 
     async def GetAllocatableResources(
         self, stream: Stream[pb.AllocatableResourcesRequest, pb.AllocatableResourcesResponse]
@@ -105,11 +111,11 @@ class PodResources(PodResourcesListerBase):
 
 
 def _entries(ids: DeviceIds) -> list[pb.ContainerDevices]:
-    """The kubelet gives each device an entry of its own, though the type allows a list."""
+    """Give each device an entry of its own, as the kubelet does though the type allows a list."""
     return [
-        pb.ContainerDevices(resource_name=resource, device_ids=[each])
+        pb.ContainerDevices(resource_name=resource, device_ids=[device_id])
         for resource in ids
-        for each in ids[resource]
+        for device_id in ids[resource]
     ]
 
 

@@ -11,7 +11,7 @@ from gpusteward_lab.hardware.shims import VECTORADD_PTX
 _COUNT, _BLOCK = 500, 128
 
 
-class _FailedError(Exception):
+class _TestFailedError(Exception):
     pass
 
 
@@ -31,13 +31,15 @@ def vectoradd(native: Native, view: View) -> tuple[int, str]:
             if path.startswith("/dev/dri/renderD"):
                 lines += _test_render_node(native, path)
         if not lines:
-            raise _FailedError("no GPU is visible")
-    except (_FailedError, OSError) as error:
+            raise _TestFailedError("no GPU is visible")
+    except (_TestFailedError, OSError) as error:
         return 1, "\n".join([*lines, f"Test FAILED: {error}\n"])
     return 0, "\n".join([*lines, "Test PASSED\n"])
 
 
 class _Cuda:
+    """Calls functions of libcuda by name, and raises if one fails."""
+
     def __init__(self, library: Any) -> None:
         self._library = library
 
@@ -45,7 +47,9 @@ class _Cuda:
         if status := self._function(symbol)(*arguments):
             name = c_char_p()
             self._function("cuGetErrorName")(status, byref(name))
-            raise _FailedError(f"{symbol}: {(name.value or b'unknown error').decode()} ({status})")
+            raise _TestFailedError(
+                f"{symbol}: {(name.value or b'unknown error').decode()} ({status})"
+            )
 
     def _function(self, symbol: str) -> Any:
         # A copy, since the agent shares the library and may have declared argument types on it.
@@ -53,6 +57,7 @@ class _Cuda:
 
 
 def _test_nvidia(cu: _Cuda, lines: list[str], reserve: str | None) -> None:
+    """Add vectors on every CUDA device, and describe each device in `lines`."""
     count, device = c_int(), c_int()
     name, identity = ctypes.create_string_buffer(96), ctypes.create_string_buffer(16)
     cu("cuInit", 0)
@@ -100,35 +105,37 @@ def _add_vectors(cu: _Cuda, device: c_int, reserve: str | None) -> None:
     cu("cuMemcpyDtoH_v2", vectors[2], buffers[2], size)
     for n, value in enumerate(vectors[2]):
         if value != n * 1.5:
-            raise _FailedError(f"element {n} is {value:g}, not {n * 1.5:g}")
+            raise _TestFailedError(f"element {n} is {value:g}, not {n * 1.5:g}")
     cu("cuCtxDestroy_v2", context)
 
 
 def _test_render_node(native: Native, path: str) -> list[str]:
-    name, answer = ctypes.create_string_buffer(32), (c_uint32 * 16)()
-    _ask(native, path, 0xC0406400, 0, 0, len(name) - 1, addressof(name))
+    """Query a render node for its driver and device ID, and return the line of output."""
+    name, result = ctypes.create_string_buffer(32), (c_uint32 * 16)()
+    _ioctl(native, path, 0xC0406400, 0, 0, len(name) - 1, addressof(name))
     match driver := name.value.decode():
         case "amdgpu":
-            _ask(native, path, 0x40206445, addressof(answer), 0x16 << 32 | ctypes.sizeof(answer))
-            _ask(native, "/dev/kfd", 0x80084B01)
-            device_id = answer[0]
+            _ioctl(native, path, 0x40206445, addressof(result), 0x16 << 32 | ctypes.sizeof(result))
+            _ioctl(native, "/dev/kfd", 0x80084B01)
+            device_id = result[0]
         case "i915":
-            _ask(native, path, 0xC0106446, 4, addressof(answer))
-            device_id = answer[0]
+            _ioctl(native, path, 0xC0106446, 4, addressof(result))
+            device_id = result[0]
         case "xe":
-            sized_query = _ask(native, path, 0xC0286440, 0, 2)[1]
-            _ask(native, path, 0xC0286440, 0, sized_query, addressof(answer))
-            device_id = answer[2] & 0xFFFF
+            sized_query = _ioctl(native, path, 0xC0286440, 0, 2)[1]
+            _ioctl(native, path, 0xC0286440, 0, sized_query, addressof(result))
+            device_id = result[2] & 0xFFFF
         case _:
             return []
     return [f"{path}: {driver} device {device_id:04x} answers its ioctls; no kernel was run"]
 
 
-def _ask(native: Native, path: str, request: int, *words: int) -> list[int]:
+def _ioctl(native: Native, path: str, request: int, *words: int) -> list[int]:
+    """Send an ioctl whose argument is these words, and return the words afterwards."""
     argument = _Words(words)
     with native.open(path) as node:
         try:
             node.ioctl(request, argument)
         except OSError as error:
-            raise _FailedError(f"{path}: ioctl {request:#x}: {error.strerror}") from error
+            raise _TestFailedError(f"{path}: ioctl {request:#x}: {error.strerror}") from error
     return list(argument.words)

@@ -21,10 +21,10 @@ _ADDRESS_ATTRIBUTES = {"mdevUUID": "mdev", "resource.kubernetes.io/pciBusID": "p
 _GET_API_VERSION, _GROUP_GET_STATUS = 0x3B64, 0x3B67
 _VIABLE = 1
 
-_Given = tuple[str, str, str]  # a variable or an argument, a bus, and devices joined by commas
+_Assignment = tuple[str, str, str]  # a variable or an argument, a bus, and devices joined by commas
 
 
-class _FailedError(Exception):
+class _VmFailedError(Exception):
     pass
 
 
@@ -39,70 +39,73 @@ async def vm(
     set_ready: SetReady,
     files: Mapping[str, Path] | None = None,
 ) -> Exit:
+    """Open the devices that the container was given, and with `hold` keep them until stopped."""
     process = Process(machine, view, "vm", "/kubepods/vm")
-    with ExitStack() as held:
-        held.callback(process.kill)
+    with ExitStack() as stack:
+        stack.callback(process.kill)
         try:
-            claimed = [_claimed(arg, files or {}) for arg in args if arg != "hold"]
-            given = [*claimed, *_in_variables(view)]
-            groups = _groups(SimulatedHost(machine), given)
-            nodes = _take(process, view, groups, held)
-        except (_FailedError, OSError) as error:
+            claimed = [_from_claim(arg, files or {}) for arg in args if arg != "hold"]
+            assignments = [*claimed, *_from_variables(view)]
+            groups = _groups(SimulatedHost(machine), assignments)
+            nodes = _open_vfio(process, view, groups, stack)
+        except (_VmFailedError, OSError) as error:
             return 1, f"VM FAILED: {error}\n"
         if "hold" in args:
             await idle(set_ready)
-    sources = " ".join(f"{source}={devices}" for source, _, devices in given)
+    sources = " ".join(f"{source}={devices}" for source, _, devices in assignments)
     return 0, f"VM started with {sources} through {' '.join(nodes)}\n"
 
 
-def _in_variables(view: View) -> Iterator[_Given]:
+def _from_variables(view: View) -> Iterator[_Assignment]:
+    """Yield the devices that a device plugin has named in variables."""
     for name, value in view.env.items():
         yield from ((name, bus, value) for key, bus in _BUSES.items() if name.startswith(key))
 
 
-def _claimed(argument: str, files: Mapping[str, Path]) -> _Given:
-    """Read a request's metadata file by the rules of KubeVirt 1.9."""
+def _from_claim(argument: str, files: Mapping[str, Path]) -> _Assignment:
+    """Return a claim's device, from its metadata file, by the rules of KubeVirt 1.9."""
     kind, _, reference = argument.partition("=")
     if kind not in _CLAIM_FOLDERS or "/" not in reference:
-        raise _FailedError("an argument is hold, claim=NAME/REQUEST or template=NAME/REQUEST")
+        raise _VmFailedError("an argument is hold, claim=NAME/REQUEST or template=NAME/REQUEST")
     pattern = f"{_METADATA}/{_CLAIM_FOLDERS[kind]}/{reference}/*-metadata.json"
     paths = [path for path in files if PurePosixPath(path).match(pattern)]
     if len(paths) != 1:
-        raise _FailedError(f"{len(paths)} files match {pattern}")
+        raise _VmFailedError(f"{len(paths)} files match {pattern}")
     metadata = json.loads(files[paths[0]].read_bytes())
     if metadata.get("apiVersion") != _METADATA_VERSION:
-        raise _FailedError(f"{paths[0]} is not of {_METADATA_VERSION}")
+        raise _VmFailedError(f"{paths[0]} is not of {_METADATA_VERSION}")
     name = reference.partition("/")[2]
     requests = {request["name"]: request["devices"] for request in metadata["requests"]}
     devices = requests.get(name, [])
     if len(devices) != 1:
-        raise _FailedError(f"{paths[0]} has {len(devices)} devices for its request")
+        raise _VmFailedError(f"{paths[0]} has {len(devices)} devices for its request")
     for attribute, bus in _ADDRESS_ATTRIBUTES.items():
         if address := devices[0]["attributes"].get(attribute, {}).get("string"):
             return argument, bus, address
-    raise _FailedError(f"{paths[0]} has no mdevUUID or pciBusID")
+    raise _VmFailedError(f"{paths[0]} has no mdevUUID or pciBusID")
 
 
-def _groups(host: SimulatedHost, given: Sequence[_Given]) -> list[str]:
+def _groups(host: SimulatedHost, assignments: Sequence[_Assignment]) -> list[str]:
+    """Return the VFIO nodes of the devices' IOMMU groups."""
     groups = []
-    for _, bus, devices in given:
+    for _, bus, devices in assignments:
         for device in filter(None, devices.split(",")):
             if not (group := host.link_name(f"/sys/bus/{bus}/devices/{device}/iommu_group")):
-                raise _FailedError(f"{device} has no IOMMU group")
+                raise _VmFailedError(f"{device} has no IOMMU group")
             groups.append(f"/dev/vfio/{group}")
     if not groups:
-        raise _FailedError("no PCI_RESOURCE_* or MDEV_PCI_RESOURCE_* variable names a device")
+        raise _VmFailedError("no PCI_RESOURCE_* or MDEV_PCI_RESOURCE_* variable names a device")
     return list(dict.fromkeys(groups))
 
 
-def _take(native: Native, view: View, groups: list[str], held: ExitStack) -> list[str]:
+def _open_vfio(native: Native, view: View, groups: list[str], stack: ExitStack) -> list[str]:
     """Open the nodes as QEMU would, and return their paths."""
-    held.enter_context(native.open("/dev/vfio/vfio")).ioctl(_GET_API_VERSION, _GroupStatus())
+    stack.enter_context(native.open("/dev/vfio/vfio")).ioctl(_GET_API_VERSION, _GroupStatus())
     for path in groups:
         status = _GroupStatus(ctypes.sizeof(_GroupStatus))
-        held.enter_context(native.open(path)).ioctl(_GROUP_GET_STATUS, status)
+        stack.enter_context(native.open(path)).ioctl(_GROUP_GET_STATUS, status)
         if not status.flags & _VIABLE:
-            raise _FailedError(f"{path}: the group is not viable")
+            raise _VmFailedError(f"{path}: the group is not viable")
     iommufd = sorted(p for p in view.nodes if p.startswith(("/dev/iommu", "/dev/vfio/devices/")))
     for path in iommufd:
         with native.open(path):

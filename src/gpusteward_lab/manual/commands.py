@@ -1,4 +1,4 @@
-"""The reference of the commands, from their own help."""
+"""Generates the reference of the commands from their own help."""
 
 import re
 from collections.abc import Iterator
@@ -13,36 +13,46 @@ _SHARED = "## Connection options"
 
 
 def commands() -> str:
+    """Return the page of all commands."""
     root = typer.main.get_command(app.build())
     intro = "`kubectl gpu` is the same program. [Commands](../commands.md) is the guide."
     status = root.commands["status"]  # type: ignore[attr-defined]
-    shared = _table(status, [each for each in status.params if _connects(each)])
+    shared = _table(
+        status, [parameter for parameter in status.params if _is_connection_option(parameter)]
+    )
     return page("Command reference", [intro, *_blocks(root, "gpusteward"), _SHARED, shared])
 
 
-def _blocks(command: Any, words: str) -> Iterator[str]:
-    shown = [each for each in command.params if not (each.hidden or _connects(each))]
-    arguments = [_argument(each) for each in shown if each.param_type_name == "argument"]
-    yield f"## {words}"
+def _blocks(command: Any, path: str) -> Iterator[str]:
+    """Yield the Markdown of a command, and then of its subcommands."""
+    parameters = [
+        parameter
+        for parameter in command.params
+        if not (parameter.hidden or _is_connection_option(parameter))
+    ]
+    arguments = [
+        _argument(parameter) for parameter in parameters if parameter.param_type_name == "argument"
+    ]
+    yield f"## {path}"
     if arguments:
-        yield f"`{' '.join([words, *arguments])}`"
+        yield f"`{' '.join([path, *arguments])}`"
     yield from map(prose, (command.help or "").split("\n\n"))
-    if shown:
-        yield _table(command, shown)
-    if any(map(_connects, command.params)):
+    if parameters:
+        yield _table(command, parameters)
+    if any(map(_is_connection_option, command.params)):
         yield "It also takes the [connection options](#connection-options)."
-    for name, inner in getattr(command, "commands", {}).items():
-        if not inner.hidden:
-            yield from _blocks(inner, f"{words} {name}")
+    for name, subcommand in getattr(command, "commands", {}).items():
+        if not subcommand.hidden:
+            yield from _blocks(subcommand, f"{path} {name}")
 
 
-def _connects(parameter: Any) -> bool:
+def _is_connection_option(parameter: Any) -> bool:
     return bool(parameter.rich_help_panel == target.HEADING)
 
 
 def _table(command: Any, parameters: list[Any]) -> str:
     context = typer.Context(command)
-    return table(("Argument", "Meaning"), (_row(each, context) for each in parameters))
+    return table(("Argument", "Meaning"), (_row(parameter, context) for parameter in parameters))
 
 
 def _argument(parameter: Any) -> str:

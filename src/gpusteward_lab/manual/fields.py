@@ -1,4 +1,4 @@
-"""The references of the kinds and of the chart's values, from the schemas that enforce them."""
+"""Generates the references of the kinds and of the chart's values from their schemas."""
 
 import json
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ from gpusteward.api.schema import Schema
 from gpusteward_lab import checkout
 from gpusteward_lab.manual.markdown import page, prose, table
 
-_HEADS = ("Field", "Type", "Default", "Meaning")
-_SAID_ONCE = 3  # an object of so many fields is spelled out only where it first appears
+_HEADINGS = ("Field", "Type", "Default", "Meaning")
+_REPEAT_THRESHOLD = 3  # An object of so many fields is listed only where it first appears.
 
 
 def kinds() -> str:
+    """Return the page of the custom resources."""
     blocks = [
         f"All kinds are `{GROUP}/{VERSION}` and cluster-scoped. "
         "`kubectl explain` gives the same descriptions."
@@ -28,35 +29,42 @@ def kinds() -> str:
         seen: dict[str, str] = {}
         for part in ("spec", "status"):
             rows = _rows(root["properties"][part], f"{part}.", seen)
-            blocks.append(table(_HEADS, rows))
+            blocks.append(table(_HEADINGS, rows))
     return page("API reference", blocks)
 
 
 def values() -> str:
+    """Return the page of the chart's values."""
     root = schema.structural(Values, defaults=False)
     fields = root["properties"]
     fields["policy"] = {"type": "object", "description": fields["policy"]["description"]}
     del fields["global"]
     defaults = yaml.safe_load(checkout.find("charts/gpusteward/values.yaml").read_text())
     intro = "An unknown value is an error. The fields of `policy` are [GPUPolicy's](api.md)."
-    return page("Chart values", [intro, table(_HEADS, _rows(_with(root, defaults), "", {}))])
+    return page(
+        "Chart values", [intro, table(_HEADINGS, _rows(_with_defaults(root, defaults), "", {}))]
+    )
 
 
-def _with(node: Schema, default: Any) -> Schema:
-    """Put the defaults into a schema. What has one is not required of a user."""
+def _with_defaults(node: Schema, default: Any) -> Schema:
+    """Put the defaults into a schema. No field is then required of a user."""
     if "properties" not in node:
         return node | {"default": default}
-    given = default or {}
-    fields = {name: _with(each, given.get(name)) for name, each in node["properties"].items()}
+    defaults = default or {}
+    fields = {
+        name: _with_defaults(field, defaults.get(name))
+        for name, field in node["properties"].items()
+    }
     return node | {"properties": fields, "required": ()}
 
 
 def _rows(node: Schema, prefix: str, seen: dict[str, str]) -> Iterator[tuple[str, ...]]:
+    """Yield a row for each field, depth first. `seen` has the path of each object listed so far."""
     for name, field in node.get("properties", {}).items():
         inner, path = _innermost(field, prefix + name)
         meaning = prose(field.get("description") or inner.get("description", ""))
         first = path
-        if len(inner.get("properties", ())) >= _SAID_ONCE:
+        if len(inner.get("properties", ())) >= _REPEAT_THRESHOLD:
             first = seen.setdefault(json.dumps(inner["properties"], sort_keys=True), path)
         if first != path:
             meaning += f" Its fields are those of `{first}`."
@@ -67,6 +75,7 @@ def _rows(node: Schema, prefix: str, seen: dict[str, str]) -> Iterator[tuple[str
 
 
 def _innermost(node: Schema, path: str) -> tuple[Schema, str]:
+    """Return the schema inside any lists and maps, and its path."""
     if "items" in node:
         return _innermost(node["items"], f"{path}[]")
     if isinstance(node.get("additionalProperties"), dict):
@@ -76,7 +85,7 @@ def _innermost(node: Schema, path: str) -> tuple[Schema, str]:
 
 def _type(node: Schema) -> str:
     if "enum" in node:
-        return ", ".join(f"`{each or json.dumps(each)}`" for each in node["enum"])
+        return ", ".join(f"`{value or json.dumps(value)}`" for value in node["enum"])
     if "items" in node:
         return f"list of {_type(node['items'])}"
     if isinstance(node.get("additionalProperties"), dict):

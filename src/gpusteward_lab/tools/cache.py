@@ -23,17 +23,20 @@ _STAMP = ".complete"
 
 
 def default_root() -> Path:
-    if chosen := os.environ.get("GPUSTEWARD_CACHE"):
-        return Path(chosen).resolve()
+    if configured := os.environ.get("GPUSTEWARD_CACHE"):
+        return Path(configured).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "gpusteward"
 
 
 def digest(*inputs: object) -> str:
+    """Return a short key for a cached folder's inputs."""
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Cache:
+    """The folder that holds all cached folders, and where to report progress."""
+
     root: Path
     report: Report
 

@@ -21,14 +21,14 @@ def environment(cache: Cache, name: str) -> Path:
         else:
             note = f"newest matching builds, since none are pinned for {subdir}"
         cache.report(f"Fetching {name} from conda-forge ({note})")
-        done = subprocess.run(
+        process = subprocess.run(
             [sys.executable, "-Pm", "gpusteward_lab.tools.conda_install", name, prefix],
             env=os.environ | {"RATTLER_CACHE_DIR": str(cache.root / "conda-index")},
             stdout=subprocess.PIPE,
             text=True,
         )
-        if done.returncode:
-            raise LabError(f"cannot fetch {name} from conda-forge: {done.stdout.strip()}")
+        if process.returncode:
+            raise LabError(f"cannot fetch {name} from conda-forge: {process.stdout.strip()}")
 
     # The path is part of the key because installing writes it into the files.
     key = digest(pinned or pins.environments(subdir)[name], str(cache.root))

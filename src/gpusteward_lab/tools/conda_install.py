@@ -1,4 +1,4 @@
-"""Everything that calls py-rattler. As a program: install environment NAME into PREFIX.
+"""Solves and installs conda environments with py-rattler. As a program: install NAME in PREFIX.
 
 It gets a process of its own because its threads outlive a Ctrl-C, and because its callers may
 already be inside an event loop.
@@ -20,6 +20,7 @@ CHANNEL = "conda-forge"
 
 
 async def solve(subdir: str, environment: str) -> list[CondaPackage]:
+    """Return the packages of an environment, for the oldest machine that the lab supports."""
     oldest_machine = {"__glibc": pins.GLIBC, "__linux": "4.18", "__unix": "0"}
     records = await rattler.solve(
         [CHANNEL],
@@ -63,6 +64,7 @@ def _record(package: CondaPackage) -> rattler.RepoDataRecord:
 
 
 async def install(environment: str, prefix: Path) -> None:
+    """Install an environment's pinned packages, or the newest if none are pinned."""
     subdir = pins.architecture().conda
     pinned = pins.load().conda.get(subdir, {}).get(environment)
     await rattler.install(

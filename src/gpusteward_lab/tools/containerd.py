@@ -12,6 +12,8 @@ from gpusteward_lab.tools.cache import Cache
 
 @dataclass(frozen=True)
 class Containerd:
+    """One release of containerd, unpacked."""
+
     programs: Path
     major: int  # as the program reports it, since apt may have fetched another than the pinned one
 
@@ -30,6 +32,7 @@ def newest(cache: Cache) -> Containerd:
 
 
 def version_1(cache: Cache) -> Containerd:
+    """Return containerd 1.7. Raise LabError if the machine can fetch only a newer one."""
     containerd = _fetch(cache, "containerd")
     if containerd.major != 1:
         raise LabError(

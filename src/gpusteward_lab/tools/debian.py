@@ -43,9 +43,9 @@ def sources(text: str) -> Iterator[tuple[str, str]]:
 
 
 def mirror(apt: Path = Path("/etc/apt")) -> str | None:
-    """The Debian mirror that this machine uses, if it uses one."""
-    if chosen := os.environ.get(MIRROR_VARIABLE):
-        return chosen.rstrip("/")
+    """Return the Debian mirror that this machine uses, if it uses one."""
+    if configured := os.environ.get(MIRROR_VARIABLE):
+        return configured.rstrip("/")
     lists = [apt / "sources.list", *sorted(apt.glob("sources.list.d/*"))]
     listed = [
         source
@@ -69,6 +69,7 @@ def is_cached(cache: Cache, name: str) -> bool:
 
 
 def is_available(cache: Cache, name: str) -> bool:
+    """Return whether a package is cached, or the machine has a way to fetch it."""
     return is_cached(cache, name) or bool(mirror() or shutil.which("apt-get"))
 
 
@@ -122,9 +123,9 @@ def _root(
         packages = [_download(address, package, pin) for package, pin in pinned.items()]
         if not all(packages):  # all or none, since they must fit each other
             cache.report("Fetching the current ones with apt, since a pinned one is not there")
-            with private_apt(address, folder) as (apt, at):
-                run([*apt, "download", *current(apt)], cwd=at)
-                packages = [file.read_bytes() for file in at.glob("*.deb")]
+            with private_apt(address, folder) as (apt, private):
+                run([*apt, "download", *current(apt)], cwd=private)
+                packages = [file.read_bytes() for file in private.glob("*.deb")]
         for package in filter(None, packages):
             with _contents(package) as files:
                 files.extractall(folder, filter="tar")
@@ -136,8 +137,8 @@ def _root(
 def guest_closure(apt: list[str]) -> list[str]:
     """Name the packages that installing `pins.GUEST_PACKAGES` on an empty machine would bring."""
     empty = ("-oDir::State::status=/dev/null", "--no-install-recommends")
-    plan = run([*apt, *empty, "--simulate", "install", *pins.GUEST_PACKAGES])
-    return sorted(re.findall(r"(?m)^Inst (\S+)", plan))
+    simulation = run([*apt, *empty, "--simulate", "install", *pins.GUEST_PACKAGES])
+    return sorted(re.findall(r"(?m)^Inst (\S+)", simulation))
 
 
 def unpack(package: bytes, folder: Path) -> None:
@@ -152,7 +153,7 @@ def unpack(package: bytes, folder: Path) -> None:
 
 
 def _contents(package: bytes) -> tarfile.TarFile:
-    """A .deb is an `ar` archive around a tar file."""
+    """Open the files of a .deb, which is an `ar` archive around a tar file."""
     archive = io.BytesIO(package.removeprefix(b"!<arch>\n"))
     while header := archive.read(60):
         size = int(header[48:58])
@@ -184,13 +185,14 @@ def _download(address: str, name: str, pin: pins.DebianPackage) -> bytes | None:
 
 
 def _unpack_current(address: str | None, name: str, folder: Path) -> None:
+    """Fetch a package's current version with apt, and move its programs into `folder`."""
     suite, package = pins.DEBIAN_PACKAGES[name]
     with private_apt(address, folder, suite) as (apt, private):
         run([*apt, "download", package], cwd=private)
         # Ubuntu compresses with zstd, which only dpkg can be counted on to read.
         run(["dpkg-deb", "--extract", next(private.glob("*.deb")), private / "files"])
-        for place in _PROGRAM_FOLDERS:
-            for program in (private / "files" / place).glob("*"):
+        for program_folder in _PROGRAM_FOLDERS:
+            for program in (private / "files" / program_folder).glob("*"):
                 if program.is_file() and not program.is_symlink():
                     program.rename(folder / program.name)
 

@@ -42,6 +42,7 @@ def _index(mirror: str, suite: str, architecture: str) -> dict[str, pins.DebianP
 def debian_pins(
     mirror: str, architecture: str, names: Collection[str]
 ) -> dict[str, pins.DebianPackage]:
+    """Return the current pins of these packages in the pinned suite."""
     index = _index(mirror, pins.DEBIAN_SUITE, architecture)
     return {name: pin for name, pin in index.items() if name in names}
 
@@ -63,18 +64,18 @@ def _renew_debian(renewed: pins.Pins) -> None:
 
 
 def main() -> None:
-    own = pins.architecture().conda
+    this_subdir = pins.architecture().conda
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subdirs", nargs="*", default=[own])
-    parser.add_argument("--only", action="append", choices=list(pins.environments(own)))
-    given, renewed = parser.parse_args(), pins.load()
-    if not given.only:
+    parser.add_argument("subdirs", nargs="*", default=[this_subdir])
+    parser.add_argument("--only", action="append", choices=list(pins.environments(this_subdir)))
+    options, renewed = parser.parse_args(), pins.load()
+    if not options.only:
         _renew_debian(renewed)
-    for subdir in given.subdirs:
-        kept = renewed.conda.get(subdir, {}) if given.only else {}
+    for subdir in options.subdirs:
+        kept = renewed.conda.get(subdir, {}) if options.only else {}
         renewed.conda[subdir] = kept | {
             name: asyncio.run(conda_install.solve(subdir, name))
-            for name in given.only or pins.environments(subdir)
+            for name in options.only or pins.environments(subdir)
         }
     text = msgspec.json.format(msgspec.json.encode(renewed), indent=1).decode()
     one_package_a_line = re.sub(r"\{[^{}]*\}", lambda match: " ".join(match[0].split()), text)

@@ -67,6 +67,8 @@ DEBIAN_COMPONENTS = ("main", "non-free")
 
 
 class Architecture(msgspec.Struct, frozen=True):
+    """A CPU architecture, as the kernel, conda and Debian name it."""
+
     machine: str
     conda: str
     debian: str  # OCI images spell it the same way
@@ -89,15 +91,17 @@ def kubernetes() -> str:
 
 
 def has_dra() -> bool:
+    """Return whether the Kubernetes that new labs run has Dynamic Resource Allocation."""
     return kubernetes() != OLDEST_KUBERNETES
 
 
 def kubernetes_environment() -> str:
+    """Return the name of the conda environment with that Kubernetes."""
     return _KUBERNETES_ENVIRONMENTS[kubernetes()]
 
 
 def environments(subdir: str) -> dict[str, list[str]]:
-    """The conda-forge environments, each with the packages that it is solved for."""
+    """Return the conda-forge environments, each with the packages that it is solved for."""
     return {
         **{
             name: [
@@ -122,6 +126,8 @@ def environments(subdir: str) -> dict[str, list[str]]:
 
 
 class CondaPackage(msgspec.Struct, frozen=True):
+    """One pinned file of conda-forge."""
+
     name: str
     version: str
     build: str
@@ -132,6 +138,8 @@ class CondaPackage(msgspec.Struct, frozen=True):
 
 
 class DebianPackage(msgspec.Struct, frozen=True):
+    """One pinned file of Debian."""
+
     version: str
     path: str  # below the mirror's root
     size: int
@@ -139,6 +147,8 @@ class DebianPackage(msgspec.Struct, frozen=True):
 
 
 class Pins(msgspec.Struct):
+    """The contents of `pins.json`."""
+
     conda: dict[str, dict[str, list[CondaPackage]]] = {}  # by subdir, then by environment
     debian: dict[str, dict[str, DebianPackage]] = {}  # by architecture, then by name
     guest: dict[str, DebianPackage] = {}  # by name
@@ -151,6 +161,7 @@ def load() -> Pins:
 
 
 def why_unsupported() -> str | None:
+    """Return why no lab can run on this machine, or None."""
     if platform.system() == "Linux" and platform.machine() in ARCHITECTURES:
         return None
     return (

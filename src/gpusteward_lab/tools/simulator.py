@@ -1,4 +1,4 @@
-"""The compiled half of the simulated hardware."""
+"""Compiles the simulated hardware's libraries and programs."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ def _target() -> str:
 
 
 def sysroot(cache: Cache) -> Path:
-    """The C library that the simulator is linked against, and that the images therefore carry."""
+    """Return the C library that the simulator is linked against, and that the images carry."""
     return conda.environment(cache, "compiler") / _target() / "sysroot"
 
 

@@ -43,15 +43,15 @@ CASES = {
 
 
 @pytest.mark.parametrize(("node", "gpu_node", "agent", "awaited"), CASES.values(), ids=list(CASES))
-def test_settling(node, gpu_node, agent, awaited):
+def test_what_a_node_awaits(node, gpu_node, agent, awaited):
     answer = readiness.awaits_operator(node, gpu_node, agent)
     assert answer is None if awaited is None else awaited in answer
 
 
 def test_cgroup_v2_is_one_hierarchy_used_from_its_root():
     mounts = "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate 0 0\nnone /run/other cgroup2 rw 0 0"
-    found = cgroups.parse(mounts, "0::/user.slice/session-1.scope")
-    assert found == [cgroups.Hierarchy(cgroups.ROOT, "", cgroups.ROOT)]
+    hierarchies = cgroups.parse(mounts, "0::/user.slice/session-1.scope")
+    assert hierarchies == [cgroups.Hierarchy(cgroups.ROOT, "", cgroups.ROOT)]
 
 
 def test_cgroup_v1_hierarchies_keep_their_controllers_together():
@@ -60,8 +60,12 @@ tmpfs /sys/fs/cgroup tmpfs ro 0 0
 cgroup /sys/fs/cgroup/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0
 cgroup /sys/fs/cgroup/systemd cgroup rw,xattr,name=systemd 0 0
 cgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0"""
-    found = cgroups.parse(mounts, "2:cpu,cpuacct:/\n1:name=systemd:/\n0::/")
-    assert [hierarchy.controllers for hierarchy in found] == ["cpu,cpuacct", "name=systemd", ""]
+    hierarchies = cgroups.parse(mounts, "2:cpu,cpuacct:/\n1:name=systemd:/\n0::/")
+    assert [hierarchy.controllers for hierarchy in hierarchies] == [
+        "cpu,cpuacct",
+        "name=systemd",
+        "",
+    ]
 
 
 @pytest.mark.parametrize("text", ["key", "key:Sometimes", ":NoSchedule", "a b=c:NoExecute"])

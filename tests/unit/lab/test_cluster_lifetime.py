@@ -33,7 +33,7 @@ class Running:
         lock = lifetime.claim(self.home)
         shortcut = self.home.shortcut_for(f"gpusteward-test-{os.getpid()}")
         self.home.create(LabRecord("a test", "", "", [], [], shortcut))
-        self.tie = os.fdopen(lifetime.start(self.home, lock, None), "wb", buffering=0)
+        self.owner_pipe = os.fdopen(lifetime.start(self.home, lock, None), "wb", buffering=0)
         os.close(lock)
         lifetime.wait_started(self.home)
 
@@ -41,7 +41,7 @@ class Running:
         log = self.home.logs / "service.log"
         service = service_manager.Service("service", [sys.executable, "-c", code], str(log))
         service_manager.send(self.home.socket, service_manager.Start(service))
-        wait(lambda: None if "\n" in log.read_text() else "nothing is logged", 30, every=0.01)
+        wait(lambda: None if "\n" in log.read_text() else "nothing is logged", 30, interval=0.01)
         return log.read_text().strip()
 
 
@@ -50,11 +50,11 @@ def lab(tmp_path):
     running = Running(tmp_path / ("deep" * 30))
     yield running
     lifetime.end(running.home)
-    running.tie.close()
+    running.owner_pipe.close()
 
 
 def wait_gone(path):
-    wait(lambda: f"{path} remains" if os.path.lexists(path) else None, 30, every=0.01)
+    wait(lambda: f"{path} remains" if os.path.lexists(path) else None, 30, interval=0.01)
 
 
 def parent_of(pid):
@@ -71,7 +71,7 @@ def test_down_leaves_other_files_and_nothing_else(lab):
     assert not lifetime.end(lab.home)
 
 
-@pytest.mark.parametrize("victim", [int, parent_of], ids=["supervisor", "keeper"])
+@pytest.mark.parametrize("victim", [int, parent_of], ids=["supervisor", "monitor"])
 def test_nothing_outlives_a_killed(lab, victim):
     daemon = lab.start(DAEMON)
     os.kill(victim(service_manager.manager_pid(lab.home.socket)), signal.SIGKILL)
@@ -79,27 +79,23 @@ def test_nothing_outlives_a_killed(lab, victim):
 
 
 def test_a_tied_lab_ends_with_its_caller(lab):
-    lab.tie.close()
+    lab.owner_pipe.close()
     wait_gone(lab.home.cluster)
 
 
 def test_an_untied_lab_stays_and_refuses_a_second(lab):
-    lab.tie.write(b"!")
-    lab.tie.close()
+    lab.owner_pipe.write(b"!")
+    lab.owner_pipe.close()
     lab.start(DAEMON)
     with pytest.raises(LabError, match="already running"):
         lifetime.claim(lab.home)
 
 
-def test_a_service_that_dies_is_reported_with_its_last_words(lab):
+def test_a_service_that_dies_is_reported_with_the_end_of_its_log(lab):
     lab.start("raise SystemExit('no such flag')")
+    check = service_manager.CheckAlive()
     with pytest.raises(LabError, match=r"(?s)service ended with status 1.*no such flag"):
-        wait(
-            lambda: (
-                service_manager.send(lab.home.socket, service_manager.CheckAlive()) or "no failure"
-            ),
-            30,
-        )
+        wait(lambda: service_manager.send(lab.home.socket, check) or "no failure", 30)
 
 
 def test_restarts_that_come_at_once_leave_one_process(lab):

@@ -29,7 +29,7 @@ class LastFirstPlugin(deviceplugin_grpc.DevicePluginBase):
 
     async def ListAndWatch(self, stream):
         while (health := await self.lists.get()) is not None:
-            devices = [pb.Device(id=id_, health=state) for id_, state in health.items()]
+            devices = [pb.Device(id=device_id, health=state) for device_id, state in health.items()]
             await stream.send_message(pb.ListAndWatchResponse(devices=devices))
 
     async def GetPreferredAllocation(self, stream):
@@ -80,9 +80,9 @@ async def plugin(folder, manager):
 
 
 async def test_allocates_the_preferred_healthy_device(manager, plugin):
-    grant = await manager.admit("train", {GPU: 1, "other.example/thing": 1})
-    assert grant.ids == {GPU: ["b"]}
-    assert grant.answer.envs == {"IDS": "b"}
+    allocation = await manager.admit("train", {GPU: 1, "other.example/thing": 1})
+    assert allocation.ids == {GPU: ["b"]}
+    assert allocation.answer.envs == {"IDS": "b"}
     assert manager.counts() == {GPU: (3, 2)}
 
 

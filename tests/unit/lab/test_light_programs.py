@@ -27,7 +27,7 @@ async def stop(task):
         await task
 
 
-def given_first_gpu(machine):
+def view_of_first_gpu(machine):
     address = machine.gpus[0].address
     group = SimulatedHost(machine).link_name(f"/sys/bus/pci/devices/{address}/iommu_group")
     nodes = {path: path for path in ("/dev/vfio/vfio", f"/dev/vfio/{group}")}
@@ -36,13 +36,13 @@ def given_first_gpu(machine):
 
 async def test_a_vm_refuses_a_group_that_is_not_viable():
     machine = Machine("a=t4:2,group=pairs,vfio=0")
-    code, output = await vm(machine, given_first_gpu(machine), [], None)
+    code, output = await vm(machine, view_of_first_gpu(machine), [], None)
     assert (code, "not viable" in output) == (1, True)
 
 
 async def test_a_vm_holds_its_group_until_it_is_stopped():
     machine = Machine("a=t4,vfio=0")
-    view = given_first_gpu(machine)
+    view = view_of_first_gpu(machine)
     first = await start(lambda set_ready: vm(machine, view, ["hold"], set_ready))
     assert "busy" in (await vm(machine, view, [], None))[1]
     await stop(first)

@@ -16,10 +16,10 @@ _POD_RESOURCES = "/var/lib/kubelet/pod-resources/kubelet.sock"
 
 
 def _nvidia() -> tuple[int, int]:
-    """Return the port, and the number of GPUs."""
-    _need_files(_variable("DCGM_EXPORTER_COLLECTORS"))
+    """Open the GPUs as dcgm-exporter does. Return the port, and the number of GPUs."""
+    _require_files(_variable("DCGM_EXPORTER_COLLECTORS"))
     if os.environ.get("DCGM_EXPORTER_KUBERNETES") == "true":
-        _need_files(_POD_RESOURCES)
+        _require_files(_POD_RESOURCES)
     # NVML creates the nodes that a privileged container lacks.
     for folder in (_HOST_DEVICES, Path("/driver-root/dev")):
         for node in folder.glob("nvidia*"):
@@ -34,11 +34,12 @@ def _nvidia() -> tuple[int, int]:
 
 
 def _amd() -> tuple[int, int]:
+    """Open the GPUs as AMD's exporter does. Return the port, and the number of GPUs."""
     _variable("DS_NODE_NAME")
-    _need_files(_POD_RESOURCES, "/var/lib/amd-metrics-exporter")
+    _require_files(_POD_RESOURCES, "/var/lib/amd-metrics-exporter")
     os.open(_HOST_DEVICES / "kfd", os.O_RDWR)
     renders = Path("/run/gpusim/sys/bus/pci/drivers/amdgpu").glob("*:*/drm/renderD*")
-    held = [os.open(_HOST_DEVICES / "dri" / each.name, os.O_RDWR) for each in renders]
+    held = [os.open(_HOST_DEVICES / "dri" / render.name, os.O_RDWR) for render in renders]
     return int(os.environ.get("METRICS_EXPORTER_PORT", "5000")), len(held)
 
 
@@ -46,7 +47,7 @@ def _variable(name: str) -> str:
     return os.environ.get(name) or sys.exit(f"{name} is not set")
 
 
-def _need_files(*paths: str) -> None:
+def _require_files(*paths: str) -> None:
     for path in paths:
         if not os.path.exists(path):
             sys.exit(f"{path} is missing")

@@ -30,11 +30,13 @@ _PCI, _PARENTS, _MDEVS = "/sys/bus/pci/devices", "/sys/class/mdev_bus", "/sys/bu
 
 
 def check(env: Mapping[str, str]) -> None:
+    """Raise ValueError if a variable that the real program needs is not set."""
     if missing := [name for name in _VARIABLES if not env.get(name)]:
         raise ValueError(f"not set: {', '.join(missing)}")
 
 
 async def serve(host: Host, api: Api, env: Mapping[str, str], config: str) -> NoReturn:
+    """Apply the configuration that the node's label names, whenever the label changes."""
     node = f"/api/v1/nodes/{env['NODE_NAME']}"
 
     async def report(state: str) -> None:
@@ -57,12 +59,16 @@ async def serve(host: Host, api: Api, env: Mapping[str, str], config: str) -> No
 
 
 async def apply(host: Host, entries: list[dict[str, Any]]) -> None:
+    """Give each GPU the vGPUs of the entries that select it."""
     for index, gpu in enumerate(_gpus(host)):
         device_id = f"{host.text(f'{_PCI}/{gpu}/device')}10de"
         for entry in entries:
             filters = entry.get("device-filter") or device_id
-            known = [each.lower() for each in ([filters] if isinstance(filters, str) else filters)]
-            if device_id in known and (entry["devices"] == "all" or index in entry["devices"]):
+            device_ids = [
+                device_filter.lower()
+                for device_filter in ([filters] if isinstance(filters, str) else filters)
+            ]
+            if device_id in device_ids and (entry["devices"] == "all" or index in entry["devices"]):
                 await _lay_out(host, gpu, Counter(entry["vgpu-devices"]))
 
 
@@ -77,7 +83,12 @@ def _gpus(host: Host) -> list[str]:
 
 
 async def _lay_out(host: Host, gpu: str, wanted: Counter[str]) -> None:
-    parents = [p for p in host.names(_PARENTS) if gpu in (p, host.link_name(f"{_PCI}/{p}/physfn"))]
+    """Replace a GPU's vGPUs by the wanted ones, unless it has exactly those."""
+    parents = [
+        parent
+        for parent in host.names(_PARENTS)
+        if gpu in (parent, host.link_name(f"{_PCI}/{parent}/physfn"))
+    ]
     mdevs = [
         f"{_MDEVS}/{name}"
         for name in host.names(_MDEVS)
@@ -88,13 +99,15 @@ async def _lay_out(host: Host, gpu: str, wanted: Counter[str]) -> None:
     for mdev in mdevs:
         await host.set(f"{mdev}/remove", "1")
     folders = [f"{_PARENTS}/{parent}/mdev_supported_types" for parent in parents]
-    types = [f"{folder}/{each}" for folder in folders for each in host.names(folder)]
+    types = [f"{folder}/{name}" for folder in folders for name in host.names(folder)]
     for name in wanted.elements():
-        fitting = (each for each in types if _type_name(host, each) == name)
-        place = next((each for each in fitting if host.number(f"{each}/available_instances")), None)
-        if place is None:
+        fitting = (folder for folder in types if _type_name(host, folder) == name)
+        free_type = next(
+            (folder for folder in fitting if host.number(f"{folder}/available_instances")), None
+        )
+        if free_type is None:
             raise HostError(f"{gpu} has no room for a {name}")
-        await host.set(f"{place}/create", str(uuid.uuid4()))
+        await host.set(f"{free_type}/create", str(uuid.uuid4()))
 
 
 def _type_name(host: Host, folder: str) -> str:
