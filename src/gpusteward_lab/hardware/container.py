@@ -1,4 +1,4 @@
-"""Leaves a machine only the files that a container on it would see. For tests in process.
+"""Hides from a simulated machine all that a container on it would not see. For tests in process.
 
 What each runtime gives follows libnvidia-container, NVIDIA's CDI specs and gVisor's nvproxy.
 """
@@ -26,7 +26,10 @@ def enter(
     gpus: Collection[int],
     mig_device: int | None = None,
 ) -> SimulatedHost:
-    """Keep the GPUs with these indices, and of one in MIG mode only one device."""
+    """Return the host as a container sees it that is given the GPUs with these indices.
+
+    Of a GPU in MIG mode, it gets only `mig_device`. This changes the machine's own files.
+    """
     machine.override("/dev/ptmx", Link("pts/ptmx"))
     for path in ("/dev/kmsg", "/dev/char", "/dev/dri/by-path", "/usr/bin/nvidia-modprobe"):
         machine.override(path, None)
@@ -54,7 +57,10 @@ def enter(
 
 
 def _hide_kfd_nodes(host: SimulatedHost) -> None:
-    """KFD refuses to describe a node whose render device the caller's cgroup does not allow."""
+    """Deny the properties of each KFD node whose render device the container lacks.
+
+    KFD refuses to describe a node whose render device the caller's cgroup does not allow.
+    """
     for name in host.names(_KFD_NODES):
         path = f"{_KFD_NODES}/{name}/properties"
         render = re.search(r"drm_render_minor ([1-9]\d*)", host.text(path) or "")

@@ -1,9 +1,6 @@
-"""The client of a node's control socket, through which its hardware is broken and examined."""
+"""The client of a node's control socket, which injects faults and reads the ground truth."""
 
-import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,15 +9,18 @@ import msgspec
 from gpusteward_lab.hardware.faults import FaultError, parse_fault
 from gpusteward_lab.hardware.ground_truth import GroundTruth
 from gpusteward_lab.hardware.journal import Write
+from gpusteward_lab.hardware.sockets import short_address
 from gpusteward_lab.hardware.state import Gpu
 
-__all__ = ["Control", "FaultError", "Gpu", "Write", "parse_fault"]
+__all__ = ["Control", "FaultError", "Gpu", "Write", "parse_fault", "short_address"]
 
 _TIMEOUT = 30
 T = TypeVar("T")
 
 
 class ControlRequest(msgspec.Struct):
+    """One request, sent as a line of JSON. Each verb uses only some of the fields."""
+
     verb: Literal[
         "fault",
         "journal",
@@ -30,7 +30,7 @@ class ControlRequest(msgspec.Struct):
         "start-process",
         "end-process",
         "usable",
-        "census",
+        "ground-truth",
         "log",
         "reboot-requested",
     ]
@@ -44,72 +44,64 @@ class ControlRequest(msgspec.Struct):
 
 
 class ControlReply(msgspec.Struct):
+    """The result of a request, or the message of its refusal."""
+
     result: Any = None
     refusal: str | None = None
 
 
-@contextmanager
-def short_address(path: Path) -> Iterator[str]:
-    """Yield a name for `path` that fits the 108 bytes of a socket address, however deep it is."""
-    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
-
-
 class Control:
-    """Every method raises OSError if the node is not running."""
+    """Calls the like methods of a node's `Machine`. Raises OSError if the node is not running."""
 
     def __init__(self, sock: Path) -> None:
         self._path = sock
 
     def fault(self, name: str, gpu: int | None = None, clear: bool = False) -> None:
         """Set or clear a fault, which shows everywhere by the time this returns."""
-        self._ask(ControlRequest("fault", name, gpu, clear), type(None))
+        self._request(ControlRequest("fault", name, gpu, clear), type(None))
 
     def journal(self) -> list[Write]:
-        return self._ask(ControlRequest("journal"), list[Write])
+        return self._request(ControlRequest("journal"), list[Write])
 
     def modules(self) -> dict[str, int]:
         """Return the loaded modules, each with a number that is new at every load."""
-        return self._ask(ControlRequest("modules"), dict[str, int])
+        return self._request(ControlRequest("modules"), dict[str, int])
 
     def launches(self) -> dict[int, int]:
         """Return how many kernels were launched on each GPU since the boot, by its index."""
-        return self._ask(ControlRequest("launches"), dict[int, int])
+        return self._request(ControlRequest("launches"), dict[int, int])
 
     def gpus(self) -> list[Gpu]:
-        return self._ask(ControlRequest("gpus"), list[Gpu])
+        return self._request(ControlRequest("gpus"), list[Gpu])
 
     def usable(self, index: int) -> bool:
-        """Say whether a workload that is given this GPU's nodes would work now."""
-        return self._ask(ControlRequest("usable", gpu=index), bool)
+        """Return whether a workload that is given this GPU's nodes would work now."""
+        return self._request(ControlRequest("usable", gpu=index), bool)
 
     def ground_truth(self) -> GroundTruth:
-        return self._ask(ControlRequest("census"), GroundTruth)
+        return self._request(ControlRequest("ground-truth"), GroundTruth)
 
     def log(self, line: str) -> None:
         """Add a message of the kernel's own to /dev/kmsg."""
-        self._ask(ControlRequest("log", line=line), type(None))
+        self._request(ControlRequest("log", line=line), type(None))
 
     def reboot_requested(self) -> bool:
-        """Say whether a program of the node has asked for a reboot since the last one."""
-        return self._ask(ControlRequest("reboot-requested"), bool)
+        """Return whether a program of the node has asked for a reboot since the last one."""
+        return self._request(ControlRequest("reboot-requested"), bool)
 
     def start_process(self, name: str, *held: int | str) -> int:
         """Start a process that keeps GPUs (by index) or device nodes open, and return its pid."""
-        return self._ask(ControlRequest("start-process", name=name, held=held), int)
+        return self._request(ControlRequest("start-process", name=name, held=held), int)
 
     def end_process(self, pid: int) -> None:
-        self._ask(ControlRequest("end-process", pid=pid), type(None))
+        self._request(ControlRequest("end-process", pid=pid), type(None))
 
-    def _ask(self, command: ControlRequest, result: type[T]) -> T:
+    def _request(self, request: ControlRequest, result: type[T]) -> T:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_TIMEOUT)
             with short_address(self._path) as address:
                 connection.connect(address)
-            connection.sendall(msgspec.json.encode(command) + b"\n")
+            connection.sendall(msgspec.json.encode(request) + b"\n")
             with connection.makefile("rb") as stream:
                 line = stream.readline()
         if not line:

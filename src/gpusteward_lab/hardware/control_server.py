@@ -1,4 +1,4 @@
-"""The node's end of the control socket."""
+"""The server of a node's control socket."""
 
 import socket
 from contextlib import AbstractContextManager
@@ -13,6 +13,8 @@ from gpusteward_lab.hardware.sockets import serving
 
 
 def serve_control(machine: Machine, path: Path) -> AbstractContextManager[None]:
+    """Answer `Control`'s requests on a socket for as long as the context lasts."""
+
     def handle(connection: socket.socket) -> None:
         with connection.makefile("rb") as stream:
             line = stream.readline()
@@ -27,10 +29,10 @@ def serve_control(machine: Machine, path: Path) -> AbstractContextManager[None]:
     return serving(path, handle, mode=0o600)
 
 
-def _perform(machine: Machine, command: ControlRequest) -> object:
-    match command.verb:
+def _perform(machine: Machine, request: ControlRequest) -> object:
+    match request.verb:
         case "fault":
-            machine.fault(command.fault, command.gpu, command.clear)
+            machine.fault(request.fault, request.gpu, request.clear)
             return None
         case "journal":
             return machine.journal
@@ -41,16 +43,16 @@ def _perform(machine: Machine, command: ControlRequest) -> object:
         case "gpus":
             return machine.gpus
         case "usable":
-            return machine.usable(command.gpu or 0)
-        case "census":
+            return machine.usable(request.gpu or 0)
+        case "ground-truth":
             return machine.ground_truth()
         case "log":
-            machine.log(command.line)
+            machine.log(request.line)
             return None
         case "reboot-requested":
             return machine.boot.reboot_requests > 0
         case "start-process":
-            return machine.start_process(command.name, *command.held)
+            return machine.start_process(request.name, *request.held)
         case "end-process":
-            machine.end_process(command.pid)
+            machine.end_process(request.pid)
             return None

@@ -1,4 +1,4 @@
-"""Where the systems of the clouds keep NVIDIA's driver, after their own installers."""
+"""Where each cloud's host OS keeps NVIDIA's driver, following its own installer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ _SYSROOT = "x86_64-bottlerocket-linux-gnu/sys-root"
 
 @dataclass(frozen=True)
 class DriverLayout:
+    """The folders of NVIDIA's driver on one host OS. The defaults are Debian's."""
+
     os: str = ""  # as the option `os` is written
     libraries: str = MULTIARCH
     programs: str = "/usr/bin"

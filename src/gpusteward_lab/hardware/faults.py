@@ -1,4 +1,4 @@
-"""The ways in which simulated hardware can be broken, and which GPUs each applies to."""
+"""The faults that can be injected into simulated hardware, and which GPUs each applies to."""
 
 import re
 from collections.abc import Mapping, Sequence, Set
@@ -13,6 +13,8 @@ class FaultError(ValueError):
 
 
 class Fault(StrEnum):
+    """A fault, by the name that users type. The lab's manual describes each."""
+
     COMPUTE_BROKEN = "compute-broken"
     OFF_BUS = "off-bus"
     UVM_MISSING = "uvm-missing"
@@ -55,17 +57,17 @@ class Fault(StrEnum):
     NETWORK_DRIVER_LATE = "network-driver-late"
 
 
-_RACES = {Fault.UVM_MISSING, Fault.UVM_STALE}
-NEXT = "next"  # as in uvm-stale:next, which strikes when the driver next starts, in any boot
+_STARTUP_RACES = {Fault.UVM_MISSING, Fault.UVM_STALE}
+NEXT = "next"  # as in uvm-stale:next, which happens when the driver next starts, in any boot
 # These damage the machine's state once. Nothing remembers them, so no GPU "has" one.
-ONE_SHOT_FAULTS = _RACES | {Fault.NODE_CLOSED, Fault.MODULE_UNLOADED}
+ONE_SHOT_FAULTS = _STARTUP_RACES | {Fault.NODE_CLOSED, Fault.MODULE_UNLOADED}
 ENDED_BY_RESET = (Fault.XID, Fault.ECC, Fault.WEDGED)
 OFF_BUS_XID = 79
 # These end one application at most, and the GPU goes on.
-HARMLESS_XIDS = {8, 11, 13, 25, 31, 32, 39, 40, 41, 43, 45, 63, 68, 69, 78, 92, 94, 109}
+APPLICATION_XIDS = {8, 11, 13, 25, 31, 32, 39, 40, 41, 43, 45, 63, 68, 69, 78, 92, 94, 109}
 
 # These break NVIDIA's driver as a whole.
-_NVIDIA_WIDE = _RACES | {
+_NVIDIA_WIDE = _STARTUP_RACES | {
     Fault.VERSION_MISMATCH,
     Fault.LIBRARY_MISSING,
     Fault.DRIVER_STALLED,
@@ -73,8 +75,8 @@ _NVIDIA_WIDE = _RACES | {
 }
 _NVIDIA_ONLY = _NVIDIA_WIDE | {Fault.COMPUTE_STALLED, Fault.XID, Fault.REMAP_FAILED}
 _NVIDIA_ONLY |= {Fault.MODE_REFUSED, Fault.KERNEL_CLIENT}
-# The drivers that a fault can strike, and how to say so.
-_BY_DRIVER = {
+# The drivers whose GPUs can have a fault, and how an error message names those GPUs.
+_DRIVER_SPECIFIC = {
     Fault.ECC: (("nvidia", "amdgpu"), "an NVIDIA or AMD GPU"),
     Fault.MODULE_MISSING: (("amdgpu",), "an AMD GPU"),
     Fault.KFD_LOCKED: (("amdgpu",), "an AMD GPU"),
@@ -88,9 +90,9 @@ _BY_DRIVER = {
     Fault.WEDGED: (("i915", "xe"), "an Intel GPU"),
     Fault.GPU_RESET: (("amdgpu", "i915", "xe"), "an AMD or Intel GPU"),
 }
-_AMD_PARTITIONS = {Fault.PARTITION_MISSING, Fault.KFD_LINGERS}
+_PARTITION_FAULTS = {Fault.PARTITION_MISSING, Fault.KFD_LINGERS}
 _DRIVER_WIDE = _NVIDIA_WIDE | {Fault.MODULE_MISSING, Fault.KFD_LOCKED, Fault.REBOOT_FAILS}
-_MIG = {Fault.MIG_RESET_IGNORED, Fault.MIG_CREATE_FAILS, Fault.MIG_DESTROY_BUSY}
+_MIG_FAULTS = {Fault.MIG_RESET_IGNORED, Fault.MIG_CREATE_FAILS, Fault.MIG_DESTROY_BUSY}
 # These end by themselves, after making so many calls fail.
 TRANSIENT_FAILURES = {Fault.MIG_CREATE_FAILS: 1, Fault.MIG_DESTROY_BUSY: 2}
 
@@ -99,29 +101,31 @@ ActiveFaults = Mapping[Fault, Set[int]]  # every fault, with the indices of the 
 
 
 class FaultSpec(NamedTuple):
+    """A fault as it was asked for, and the index of its GPU; None stands for every GPU."""
+
     name: str  # with its argument, if it has one
     gpu: int | None = None
 
 
 def parse_fault(text: str) -> FaultSpec:
-    """Read `NAME[@GPU]`."""
+    """Parse `NAME[@GPU]`. Raises FaultError."""
     name, at, gpu = text.partition("@")
     if at and not re.fullmatch("[0-9]{1,3}", gpu):
         raise FaultError(f"bad GPU index {gpu!r} in {text!r}; write NAME[@GPU], such as hang@0")
-    split_name(name)
+    split_argument(name)
     return FaultSpec(name, int(gpu) if at else None)
 
 
-def split_name(text: str) -> tuple[Fault, str]:
+def split_argument(text: str) -> tuple[Fault, str]:
     """Return the fault and its argument, as in `xid:79` and `uvm-missing:next`."""
     name, colon, argument = text.partition(":")
     fault = _fault_named(name)
     if colon and not (
         re.fullmatch("[1-9][0-9]{0,2}", argument)
         if fault is Fault.XID
-        else fault in _RACES and argument == NEXT
+        else fault in _STARTUP_RACES and argument == NEXT
     ):
-        valid = ", ".join(["xid:NUMBER", *(f"{race}:{NEXT}" for race in sorted(_RACES))])
+        valid = ", ".join(["xid:NUMBER", *(f"{race}:{NEXT}" for race in sorted(_STARTUP_RACES))])
         raise FaultError(f"bad argument in {text!r}; valid faults with one: {valid}")
     return fault, argument
 
@@ -133,37 +137,40 @@ def _fault_named(name: str) -> Fault:
         raise FaultError(f"unknown fault {name!r}; valid faults: {', '.join(Fault)}") from None
 
 
-def affected(fault: Fault, gpu: int | None, models: Sequence[Model]) -> list[int]:
-    """Return the indices of the GPUs that a fault strikes, given their models in PCI order."""
+def affected_gpus(fault: Fault, gpu: int | None, models: Sequence[Model]) -> list[int]:
+    """Return the indices of the GPUs that get a fault, given their models in PCI order.
+
+    Raises FaultError if `gpu`, or with none given every GPU, cannot have the fault.
+    """
     if not models:
         raise FaultError(f"{fault} needs a GPU, and this node has none")
-    able = [index for index, model in enumerate(models) if _applies(fault, model)]
-    if not able:
-        valid = ", ".join(other for other in Fault if any(_applies(other, m) for m in models))
-        needs = "an AMD GPU with partitions" if fault in _AMD_PARTITIONS else "an NVIDIA GPU"
-        if fault in _MIG:
+    capable = [index for index, model in enumerate(models) if _can_have(fault, model)]
+    if not capable:
+        valid = ", ".join(other for other in Fault if any(_can_have(other, m) for m in models))
+        needs = "an AMD GPU with partitions" if fault in _PARTITION_FAULTS else "an NVIDIA GPU"
+        if fault in _MIG_FAULTS:
             needs = f"an {'Ampere' if fault is Fault.MIG_RESET_IGNORED else 'NVIDIA'} GPU with MIG"
         elif fault is Fault.FABRIC_DOWN:
             needs = "an NVIDIA GPU for NVSwitch boards"
-        elif fault in _BY_DRIVER:
-            needs = _BY_DRIVER[fault][1]
+        elif fault in _DRIVER_SPECIFIC:
+            needs = _DRIVER_SPECIFIC[fault][1]
         raise FaultError(f"{fault} needs {needs}; valid faults for this node: {valid}")
     if gpu is not None and fault in _DRIVER_WIDE:
         raise FaultError(f"{fault} strikes the whole driver, so it takes no GPU index")
-    if gpu is not None and gpu not in able:
-        valid = ", ".join(map(str, able))
+    if gpu is not None and gpu not in capable:
+        valid = ", ".join(map(str, capable))
         raise FaultError(f"{fault} cannot apply to GPU {gpu}; valid GPUs: {valid}")
-    return able if gpu is None else [gpu]
+    return capable if gpu is None else [gpu]
 
 
-def _applies(fault: Fault, model: Model) -> bool:
-    if fault in _BY_DRIVER:
-        return model.driver in _BY_DRIVER[fault][0]
+def _can_have(fault: Fault, model: Model) -> bool:
+    if fault in _DRIVER_SPECIFIC:
+        return model.driver in _DRIVER_SPECIFIC[fault][0]
     if fault is Fault.FABRIC_DOWN:
         return isinstance(model, NvidiaModel) and model.nvswitch is not None
-    if fault in _AMD_PARTITIONS:
+    if fault in _PARTITION_FAULTS:
         return isinstance(model, AmdModel) and bool(model.compute_modes)
-    if fault in _MIG:
+    if fault in _MIG_FAULTS:
         mig = model.mig if isinstance(model, NvidiaModel) else None
         return mig is not None and (mig.needs_reset or fault is not Fault.MIG_RESET_IGNORED)
     return fault not in _NVIDIA_ONLY or isinstance(model, NvidiaModel)

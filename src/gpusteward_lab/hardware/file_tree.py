@@ -1,4 +1,4 @@
-"""A file tree in memory, whose lookups fail as the kernel's do."""
+"""An in-memory file tree whose lookups fail with the kernel's errors."""
 
 import copy
 import errno
@@ -12,16 +12,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 _MAX_LINKS = 40
-_NO_NAMES = frozenset({"", ".", ".."})  # parts of a path that name no entry
+_SPECIAL_NAMES = frozenset({"", ".", ".."})  # parts of a path that name no entry
 _CACHE_SIZE = 16384  # of the nodes that one build of a tree leaves for the next
 
 
 def os_error(number: int, path: str | None = None) -> OSError:
+    """Return the OSError for an errno, with the usual message."""
     return OSError(number, os.strerror(number), path)
 
 
 @dataclass(frozen=True)
 class File:
+    """A regular file, or an attribute in sysfs or /proc."""
+
     content: bytes = b""
     permissions: int = 0o444
     error: int | None = None  # what reading it fails with
@@ -35,11 +38,15 @@ class File:
 
 @dataclass(frozen=True)
 class Link:
+    """A symbolic link."""
+
     target: str
 
 
 @dataclass(frozen=True)
 class CharDevice:
+    """A character device node."""
+
     major: int
     minor: int
     permissions: int = 0o666
@@ -63,7 +70,7 @@ Inode = File | Link | CharDevice | Folder
 
 
 def attribute(value: object) -> File:
-    """Return a file that holds one line, as sysfs attributes do."""
+    """Return a read-only attribute that holds one line."""
     return _text_file(f"{value}\n")
 
 
@@ -81,15 +88,17 @@ def _relative_link(path: str, target: str) -> Link:
 
 
 def rw_attribute(value: object, store: Callable[[str], None]) -> File:
+    """Return an attribute that shows `value`, and passes what is written to `store`."""
     return File(f"{value}\n".encode(), 0o644, store=store)
 
 
 def wo_attribute(store: Callable[[str], None]) -> File:
-    """Return an attribute that can only be written."""
+    """Return a write-only attribute, which passes what is written to `store`."""
     return File(permissions=0o200, error=errno.EACCES, store=store)
 
 
 def mode_of(node: Inode) -> int:
+    """Return a node's `st_mode`."""
     match node:
         case File():
             return stat.S_IFREG | node.permissions
@@ -102,8 +111,10 @@ def mode_of(node: Inode) -> int:
 
 
 class FileTree:
+    """A root folder and all below it. Errors are the OSErrors of the like system calls."""
+
     def __init__(self, epoch: str) -> None:
-        """Trees of the same `epoch` give a path the same inode number."""
+        """Make an empty tree. Trees of the same `epoch` give a path the same inode number."""
         self._root = Folder()
         self._epoch = zlib.crc32(epoch.encode())
         # As the kernel's dentry cache: folders by the path asked for, each with its real path.
@@ -111,7 +122,7 @@ class FileTree:
         self.serials: dict[str, int] = {}  # by path; another serial gives another inode number
 
     def extended(self, top: str, entries: Mapping[str, Inode]) -> "FileTree":
-        """Return a tree with more in one top folder, which shares all the rest with this one."""
+        """Return a tree that has more entries in one top folder, and shares all the rest."""
         tree = copy.copy(self)
         folder = Folder(lambda: {**entries, **self.folder(f"/{top}").entries})
         tree._root = Folder(lambda: {**self._root.entries, top: folder})
@@ -151,16 +162,16 @@ class FileTree:
             error.filename = path
             raise
         node = folder.entries.get(name)
-        if name in _NO_NAMES or (follow and isinstance(node, Link)):
+        if name in _SPECIAL_NAMES or (follow and isinstance(node, Link)):
             return self._resolve(path)
         if node is None:
             raise os_error(errno.ENOENT, path)
         return f"{real_parent}/{name}", node
 
     def _make_folder(self, path: str) -> tuple[str, Folder]:
-        """Like `_find_folder`, but create what is missing."""
+        """Resolve a folder and cache it, creating what is missing."""
         parent, _, name = path.rpartition("/")
-        if name in _NO_NAMES:
+        if name in _SPECIAL_NAMES:
             return self._find_folder(path)
         real_parent, above = self._dentries.get(parent) or self._make_folder(parent)
         folder = above.entries.get(name)
@@ -190,7 +201,7 @@ class FileTree:
             name, here = rest.pop(), nodes[-1]
             if not isinstance(here, Folder):
                 raise os_error(errno.ENOTDIR, path)
-            if name in _NO_NAMES:
+            if name in _SPECIAL_NAMES:
                 if name == ".." and names:
                     del names[-1], nodes[-1]
             elif (node := here.entries.get(name)) is None:
@@ -207,6 +218,7 @@ class FileTree:
         return "/" + "/".join(names), nodes[-1]
 
     def inode(self, real_path: str) -> int:
+        """Return the inode number of a path that has no links in it."""
         return 2 + zlib.crc32(
             os.fsencode(f"{real_path} {self.serials.get(real_path)}"), self._epoch
         )
@@ -226,6 +238,7 @@ class FileTree:
         return node.target
 
     def names(self, path: str) -> list[str]:
+        """Return the names in a folder."""
         node = self.lookup(path)[1]
         if not isinstance(node, Folder):
             raise os_error(errno.ENOTDIR, path)

@@ -1,4 +1,4 @@
-"""The product's `Host`, over a simulated machine in the same process."""
+"""The product's `Host`, implemented over a simulated machine in the same process."""
 
 import asyncio
 import functools
@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpusteward.host import kmsg
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, ProgramFailedError, Stat
+from gpusteward.host.kmsg import parse as parse_record
 from gpusteward.host.native import (
     Native,
     ProgramResult,
@@ -23,7 +23,7 @@ from gpusteward.host.native import (
     TaskTimeoutError,
     View,
 )
-from gpusteward_lab.hardware import kmsg as log
+from gpusteward_lab.hardware import kmsg
 from gpusteward_lab.hardware.file_tree import CharDevice, Link, mode_of
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.process import Process
@@ -35,6 +35,8 @@ _PATH = "/usr/sbin:/usr/bin"
 
 
 class SimulatedHost(Host):
+    """A `Host` whose tasks and programs run in threads, as processes of the machine."""
+
     isolates = True  # whether its tasks may have a mount namespace
 
     def __init__(self, machine: Machine) -> None:
@@ -105,10 +107,10 @@ class SimulatedHost(Host):
 
     def kernel_log(self, after: int) -> list[tuple[int, str]]:
         with self.machine.lock:
-            self.machine.tree.read(log.PATH)  # which fails if a test has taken it away
+            self.machine.tree.read(kmsg.PATH)  # which fails if a test has taken it away
             ring = self.machine.boot.log
             records = [ring.record(n) for n in range(max(after + 1, ring.first), ring.next)]
-        return [message for record in records if (message := kmsg.parse(record))]
+        return [message for record in records if (message := parse_record(record))]
 
     async def execute(
         self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
@@ -175,7 +177,7 @@ async def run_process(
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """Use a thread that nothing joins, since simulated hardware may hold it for ever."""
+    """Run `work` in a thread that nothing joins, since simulated hardware may block it for ever."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

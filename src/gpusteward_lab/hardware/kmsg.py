@@ -14,27 +14,30 @@ _USER = 1  # the facility
 
 
 class KernelLog:
+    """The ring buffer. Records are numbered from 0, and the oldest are overwritten."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._records: deque[bytes] = deque(maxlen=CAPACITY)
-        self._began = clock()
+        self._booted_at = clock()
         self.next = 0  # the sequence number of the record to come
 
     @property
     def first(self) -> int:
+        """The sequence number of the oldest record that is left."""
         return self.next - len(self._records)
 
     def print(self, message: str, priority: int = WARNING, device: str = "") -> None:
-        """`device` is the PCI address of the function that a driver speaks of."""
+        """Add a record. `device` is the PCI address of the function that it concerns."""
         text = re.sub(rb"[^ -~]|\\", lambda match: b"\\x%02x" % match[0][0], message.encode())
-        microseconds = int((self._clock() - self._began) * 1e6)
+        microseconds = int((self._clock() - self._booted_at) * 1e6)
         context = f" SUBSYSTEM=pci\n DEVICE=+pci:{device}\n" if device else ""
         head = f"{priority},{self.next},{microseconds},-;"
         self._records.append(head.encode() + text + f"\n{context}".encode())
         self.next += 1
 
     def write(self, written: str) -> None:
-        """Take a program's line. It may choose any facility but the kernel's."""
+        """Add a line that a program wrote to /dev/kmsg, under any facility but the kernel's."""
         prefix = re.match(r"<(\d+)>", written)
         facility, level = divmod(int(prefix[1]) if prefix else WARNING, 8)
         message = written[prefix.end() if prefix else 0 :].removesuffix("\n")
@@ -45,13 +48,14 @@ class KernelLog:
 
 
 class KernelLogReader:
-    """One open file's place in the log."""
+    """One open file of /dev/kmsg, with its own position in the log."""
 
     def __init__(self, log: KernelLog) -> None:
         self._log = log
         self._next = log.first
 
-    def read(self, room: int) -> bytes:
+    def read(self, size: int) -> bytes:
+        """Return the next record, or raise OSError as read(2) does on /dev/kmsg."""
         log = self._log
         if self._next < log.first:
             self._next = log.first
@@ -60,6 +64,6 @@ class KernelLogReader:
             raise os_error(errno.EAGAIN)
         record = log.record(self._next)
         self._next += 1
-        if len(record) > room:
+        if len(record) > size:
             raise os_error(errno.EINVAL)
         return record

@@ -1,4 +1,4 @@
-"""The product's `Launcher`, over a simulated machine in the same process."""
+"""The product's `Launcher`, implemented over a simulated machine in the same process."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,8 @@ from gpusteward_lab.hardware.process import Process
 
 
 class SimulatedLauncher:
+    """A `Launcher` for the one program that needs it: the MPS control daemon."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
@@ -29,7 +31,7 @@ class SimulatedLauncher:
 
     def discard(self, path: str) -> None:
         with self._machine.changing() as boot:
-            for file in [each for each in boot.files if each.startswith(f"{path}/")]:
+            for file in [name for name in boot.files if name.startswith(f"{path}/")]:
                 del boot.files[file]
 
     async def _run(self, command: Command, view: View, text: str) -> str:

@@ -12,10 +12,12 @@ from gpusteward_lab.hardware.mig_profiles import MigSupport
 
 MIB = 1 << 20
 VGA = 0x030000  # a PCI class
-_MOST_VGPUS = 32
+_MAX_VGPUS = 32
 
 
 class Sriov(msgspec.Struct, frozen=True):
+    """A GPU's SR-IOV capability."""
+
     total: int
     offset: int  # from the GPU's routing id to its first VF's
     device_id: int | None = None  # where the VFs' is not the GPU's
@@ -48,14 +50,17 @@ class NvSwitch(msgspec.Struct, frozen=True):
 
 
 class VgpuType(NamedTuple):
+    """An NVIDIA vGPU type, such as GRID T4-8Q."""
+
     id: int
     name: str
     gib: int
-    most: int  # on one GPU
+    max_instances: int  # on one GPU
     profile: int | None = None  # the id of the MIG profile that backs it
 
     @property
     def series(self) -> str:
+        """The letter that ends the type's name: A, B, C or Q."""
         return self.name.removesuffix("ME")[-1]
 
 
@@ -70,7 +75,7 @@ class VgpuSupport(msgspec.Struct, frozen=True):
 
     def types(self) -> list[VgpuType]:
         return [
-            VgpuType(number, f"{self.board}-{name}", size, min(self.gib // size, _MOST_VGPUS))
+            VgpuType(number, f"{self.board}-{name}", size, min(self.gib // size, _MAX_VGPUS))
             for first, names in self.ids.items()
             for number, name in enumerate(names.split(), int(first))
             for size in [int(name[:-1])]
@@ -78,6 +83,8 @@ class VgpuSupport(msgspec.Struct, frozen=True):
 
 
 class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia", dict=True):
+    """A GPU that NVIDIA's driver takes."""
+
     vendor_id: ClassVar[int] = 0x10DE
 
     capability: tuple[int, int]
@@ -90,7 +97,7 @@ class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia", dict=True):
 
     @functools.cached_property
     def vgpu_types(self) -> Sequence[VgpuType]:
-        """The time-sliced types, then those that MIG backs."""
+        """The time-sliced vGPU types, then the MIG-backed types."""
         if not self.vgpu or not self.mig:
             return self.vgpu.types() if self.vgpu else []
         backed = []
@@ -99,12 +106,14 @@ class NvidiaModel(_Model, frozen=True, kw_only=True, tag="nvidia", dict=True):
             series = self.vgpu.backed_series + ("ME" if suffix == "+me" else "")
             name = f"{self.vgpu.board}-{profile.slices}-{size}{series}"
             if profile.vgpu_id:
-                most = self.mig.capacity(profile)
-                backed.append(VgpuType(profile.vgpu_id, name, int(size), most, profile.id))
+                capacity = self.mig.capacity(profile)
+                backed.append(VgpuType(profile.vgpu_id, name, int(size), capacity, profile.id))
         return self.vgpu.types() + backed
 
 
 class AmdModel(_Model, frozen=True, kw_only=True, tag="amdgpu"):
+    """A GPU that amdgpu takes."""
+
     vendor_id: ClassVar[int] = 0x1002
 
     compute_units: int
@@ -119,10 +128,14 @@ class AmdModel(_Model, frozen=True, kw_only=True, tag="amdgpu"):
 
 
 class I915Model(_Model, frozen=True, kw_only=True, tag="i915"):
+    """An Intel GPU that i915 takes."""
+
     vendor_id: ClassVar[int] = 0x8086
 
 
 class XeModel(_Model, frozen=True, kw_only=True, tag="xe"):
+    """An Intel GPU that xe takes."""
+
     vendor_id: ClassVar[int] = 0x8086
 
 
@@ -131,12 +144,13 @@ Model = NvidiaModel | AmdModel | I915Model | XeModel
 
 @functools.cache
 def catalogue() -> dict[str, Model]:
-    tables = _read("models.toml")
-    for name, mig in _read("mig.toml").items():
+    """Return every model, by the name that a node's description gives it."""
+    tables = _read_toml("models.toml")
+    for name, mig in _read_toml("mig.toml").items():
         tables[name]["mig"] = mig
     named = {name: {"name": name, **table} for name, table in tables.items()}
     return msgspec.convert(named, dict[str, Model])
 
 
-def _read(name: str) -> dict[str, Any]:
+def _read_toml(name: str) -> dict[str, Any]:
     return tomllib.loads(resources.files(__package__).joinpath(name).read_text())

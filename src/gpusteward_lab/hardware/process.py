@@ -1,4 +1,4 @@
-"""A thread that plays a process on the simulated host, with the libraries behind ctypes."""
+"""Runs a thread as a process of the simulated host, with the libraries behind ctypes."""
 
 import ctypes
 import errno
@@ -15,16 +15,17 @@ from gpusteward_lab.hardware.abi import syscalls
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.library import Library
 from gpusteward_lab.hardware.abi.registry import LIBRARIES
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.file_tree import CharDevice, File, os_error
 from gpusteward_lab.hardware.machine import Machine
-from gpusteward_lab.hardware.state import DeviceNumber, OpenFile, Task
+from gpusteward_lab.hardware.state import OpenFile, Task
 
 T = TypeVar("T")
-_thread = threading.local()
+_thread_local = threading.local()
 
 
 class Process:
-    """A `Native` that reaches only what its view names."""
+    """A simulated process. It implements `Native`, and reaches only what its view names."""
 
     isolated = True
 
@@ -40,17 +41,17 @@ class Process:
 
     def run(self, main: Callable[[Native], T]) -> T:
         """Run `main` on this thread, whose library calls count as this process's meanwhile."""
-        _thread.process = self
+        _thread_local.process = self
         try:
             return main(self)
         finally:
-            del _thread.process
+            del _thread_local.process
             self.kill()
             if self._crash:
                 raise self._crash
 
     def kill(self) -> None:
-        """A thread cannot be ended, so make every call of its fail, blocked ones included."""
+        """Make every call of the process fail, blocked calls included. A thread cannot be ended."""
         self._caller.killed = True
         self._machine.reap()
 
@@ -73,6 +74,7 @@ class Process:
             self._machine.close(lambda other: other is file)
 
     def call(self, soname: str, symbol: str, registers: tuple[int, ...]) -> int:
+        """Call a library function for this process."""
         try:
             if not self._caller.alive():
                 raise ProcessLookupError("the process was killed")
@@ -93,6 +95,8 @@ class _OpenDevice:
 
 
 class _LocalCaller(Caller):
+    """A caller that shares this Python process's memory."""
+
     def __init__(self, machine: Machine, view: View, task: Task) -> None:
         self.task = task
         self.killed = False
@@ -154,7 +158,7 @@ class _LocalCaller(Caller):
 
 
 class _SharedObject:
-    """Like a `ctypes.CDLL`. There is one for each library, because pynvml keeps its functions."""
+    """Stands for a `ctypes.CDLL`. Each library has only one, since pynvml keeps its functions."""
 
     def __init__(self, library: type[Library]) -> None:
         self._callbacks = []
@@ -172,7 +176,8 @@ class _SharedObject:
 
 
 def _dispatch(soname: str, symbol: str, *registers: int) -> int:
-    process: Process | None = getattr(_thread, "process", None)
+    """Pass a call from C to the simulated process that the current thread runs."""
+    process: Process | None = getattr(_thread_local, "process", None)
     return process.call(soname, symbol, registers) if process else LIBRARIES[soname].failure(symbol)
 
 

@@ -1,5 +1,6 @@
-"""Serving a unix socket from threads."""
+"""Serves a Unix socket from threads, and addresses one at any depth."""
 
+import os
 import select
 import socket
 import socketserver
@@ -8,16 +9,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpusteward_lab.hardware.control import short_address
-
 
 class _Server(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True  # A thread may be held by a simulated hang.
     request_queue_size = 128
 
 
+@contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """Yield a name for `path` that fits the 108 bytes of a socket address, however deep it is."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
 def connected(connection: socket.socket) -> bool:
-    """Say whether the other end is still there."""
+    """Return whether the other end is still there."""
     poller = select.poll()
     try:
         poller.register(connection, select.POLLRDHUP)

@@ -1,4 +1,4 @@
-"""How a node's hardware is written on the command line."""
+"""Parses the description of a node's hardware, such as `a=h100:8,mig=on`."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ SYNTAX = "NAME=MODEL[:COUNT][+MODEL[:COUNT]]...[,OPTION=VALUE]..."
 MAX_GPUS = 16
 KERNEL_RELEASE = "6.12.0-lab"
 _NO_GPU = "none"
-_COPY = "copy.json"
+_COPY_FILE = "copy.json"
 _OPTIONS = {
     "driver": "container|vgpu|gim",
     "partition": "dpx|qpx|cpx",
@@ -55,7 +55,7 @@ class SpecError(ValueError):
 
 
 class Place(NamedTuple):
-    """Where one GPU of a copied machine sits, and what every boot makes of it."""
+    """The PCI location and the layout at boot of one GPU that was copied from a real machine."""
 
     route: tuple[str, ...]  # its root complex, the bridges, and its own address
     numa_node: int
@@ -69,6 +69,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class MachineSpec:
+    """A machine's hardware, and how its host is set up at every boot."""
+
     name: str
     hardware: str  # as it was written
     models: tuple[Model, ...]  # one for each GPU
@@ -111,18 +113,21 @@ class MachineSpec:
 
 
 def store_copy(spec: MachineSpec, state: Path) -> None:
+    """Save the spec of a copied machine in its state folder. Any other spec needs no saving."""
     if spec.places:
         state.mkdir(parents=True, exist_ok=True)
-        (state / _COPY).write_bytes(msgspec.json.encode(spec))
+        (state / _COPY_FILE).write_bytes(msgspec.json.encode(spec))
 
 
 def stored_copy(state: Path | None) -> MachineSpec | None:
-    if state and (state / _COPY).exists():
-        return msgspec.json.decode((state / _COPY).read_bytes(), type=MachineSpec)
+    """Return the spec that `store_copy` saved, if any."""
+    if state and (state / _COPY_FILE).exists():
+        return msgspec.json.decode((state / _COPY_FILE).read_bytes(), type=MachineSpec)
     return None
 
 
 def parse_node(text: str) -> MachineSpec:
+    """Parse a description that follows SYNTAX. Raises SpecError, which says what is valid."""
     name, equals, hardware = text.partition("=")
     if not equals:
         raise SpecError(f"{text!r} does not describe a node; write {SYNTAX}")
@@ -144,7 +149,7 @@ def parse_node(text: str) -> MachineSpec:
         firmware_nps=options.get("nps", "").upper(),
         upstream_i915="i915" in options,
         mig="mig" in options,
-        mig_layout=_parse_layout(options, models),
+        mig_layout=_parse_mig_layout(options, models),
         persistenced="persistenced" not in options,
         iommu="iommu" not in options,
         iommufd="iommufd" not in options,
@@ -195,15 +200,20 @@ def _parse_options(settings: list[str], models: tuple[Model, ...]) -> dict[str, 
             raise SpecError(f"unknown option {setting!r}; valid options: {valid}")
         if key in options:
             raise SpecError(f"option {key!r} is given twice")
-        if key not in _NEED_NO_GPU and not any(_applies(key, value, model) for model in models):
-            able = [name for name, model in catalogue().items() if _applies(key, value, model)]
-            raise SpecError(f"{setting} needs one of these models: {', '.join(able)}")
+        if key not in _NEED_NO_GPU and not any(
+            _option_applies(key, value, model) for model in models
+        ):
+            capable = [
+                name for name, model in catalogue().items() if _option_applies(key, value, model)
+            ]
+            raise SpecError(f"{setting} needs one of these models: {', '.join(capable)}")
         options[key] = value
     _check_combination(options, models)
     return options
 
 
-def _applies(key: str, value: str, model: Model) -> bool:
+def _option_applies(key: str, value: str, model: Model) -> bool:
+    """Return whether an option has any effect on a GPU of this model."""
     match key, value:
         case "partition", _:
             return isinstance(model, AmdModel) and value.upper() in model.compute_modes
@@ -241,13 +251,13 @@ def _check_combination(options: dict[str, str], models: tuple[Model, ...]) -> No
         return
     if "i915" in options:
         raise SpecError("the kernel's own i915 makes no VFs, so vfs cannot go with i915=upstream")
-    able = [model for model in models if enables_vfs(model, options.get("driver", ""))]
-    if not able:
+    capable = [model for model in models if enables_vfs(model, options.get("driver", ""))]
+    if not capable:
         raise SpecError(
             "vfs needs an Intel card, AMD with driver=gim, or with driver=vgpu an NVIDIA card "
             "whose vGPUs use VFs"
         )
-    for model in able:
+    for model in capable:
         assert model.sriov
         # NVIDIA's sriov-manage enables all of a card's VFs or none.
         least = model.sriov.total if isinstance(model, NvidiaModel) else 1
@@ -257,13 +267,14 @@ def _check_combination(options: dict[str, str], models: tuple[Model, ...]) -> No
 
 
 def enables_vfs(model: Model, driver: str) -> bool:
-    """Say whether a GPU can have VFs on a node with this `driver` option."""
+    """Return whether a GPU can have VFs on a node with this `driver` option."""
     if isinstance(model, NvidiaModel):
         return driver == "vgpu" and model.vgpu is not None and model.vgpu.interface != "mdev"
     return model.sriov is not None and (driver == "gim" or not isinstance(model, AmdModel))
 
 
-def _parse_layout(options: dict[str, str], models: tuple[Model, ...]) -> tuple[str, ...]:
+def _parse_mig_layout(options: dict[str, str], models: tuple[Model, ...]) -> tuple[str, ...]:
+    """Return the profile of each instance that the option `mig` asks for."""
     if (text := options.get("mig", "on")) == "on":
         return ()
     if options.get("driver") == "container":
@@ -272,7 +283,7 @@ def _parse_layout(options: dict[str, str], models: tuple[Model, ...]) -> tuple[s
     names = [name.replace("gb.", "gb+") for name, _, count in terms for _ in range(int(count or 1))]
     for model in models:
         if isinstance(model, NvidiaModel) and model.mig and not model.mig.arrange(names):
-            valid = ", ".join(each.name.replace("+", ".") for each in model.mig.profiles)
+            valid = ", ".join(profile.name.replace("+", ".") for profile in model.mig.profiles)
             raise SpecError(f"mig={text} does not fit on {model.name}, whose profiles are {valid}")
     return tuple(names)
 

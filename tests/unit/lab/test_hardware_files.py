@@ -8,12 +8,12 @@ import pytest
 
 from gpusteward_lab.hardware.control import Control, FaultError, Write
 from gpusteward_lab.hardware.control_server import serve_control
+from gpusteward_lab.hardware.device_numbers import choose_majors
 from gpusteward_lab.hardware.faults import Fault
-from gpusteward_lab.hardware.file_tree import Link
+from gpusteward_lab.hardware.file_tree import File, FileTree, Folder, Link
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import catalogue
-from gpusteward_lab.hardware.state import choose_majors
 
 PCI = "/sys/bus/pci/devices"
 KFD = "/sys/class/kfd/kfd/topology/nodes"
@@ -173,3 +173,13 @@ def test_a_machine_reads_all_time_from_its_clock():
     host.machine.log("later")
     assert (host.clock(), host.number(energy)) == (5002, 120_000_000)
     assert b",2000000,-;later" in host.machine.boot.log.record(0)
+
+
+def test_a_lookup_sees_a_folder_that_was_replaced_after_an_earlier_lookup():
+    tree = FileTree(epoch="")
+    tree.add("/a/b/file", File(b"old"))
+    tree.add("/link", Link("a/b"))
+    assert tree.read("/link/file") == b"old"
+    tree.add("/a", Folder())
+    with pytest.raises(FileNotFoundError, match="/link/file"):
+        tree.read("/link/file")

@@ -19,7 +19,7 @@ def open_kfd(native: Native, request: str) -> int:
         return error.errno
 
 
-async def refusal(host):
+async def open_errno(host):
     return await host.run(open_kfd, "", View({"/dev/kfd": "/dev/kfd"}), 10)
 
 
@@ -38,18 +38,18 @@ async def test_an_unbind_locks_kfd_for_every_gpu_until_the_module_is_reloaded(op
     machine = Machine(f"n=mi210:2{option}")
     host = SimulatedHost(machine)
     rebind(host, machine.gpus[0].address)
-    assert (await refusal(host), machine.usable(0), machine.usable(1)) == (code, False, False)
+    assert (await open_errno(host), machine.usable(0), machine.usable(1)) == (code, False, False)
     await reload(host)
-    assert (await refusal(host), machine.usable(0), machine.usable(1)) == (0, True, True)
+    assert (await open_errno(host), machine.usable(0), machine.usable(1)) == (0, True, True)
 
 
 async def test_a_reset_locks_kfd_while_it_lasts_and_no_work_on_another_gpu_survives_it():
     machine = Machine("n=mi210+mi300x")
     host, before = SimulatedHost(machine), machine.ground_truth().gpus[1].setup
     machine.fault("resetting", 0)
-    assert (await refusal(host), machine.usable(1)) == (errno.EINVAL, False)
+    assert (await open_errno(host), machine.usable(1)) == (errno.EINVAL, False)
     machine.fault("resetting", 0, clear=True)
-    assert (await refusal(host), machine.usable(1)) == (0, True)
+    assert (await open_errno(host), machine.usable(1)) == (0, True)
     assert machine.ground_truth().gpus[1].setup != before
 
 

@@ -87,13 +87,13 @@ def place(gpu, profile, start, size):
 
 
 def devices(gpu):
-    found = []
+    handles = []
     for index in range(nv.nvmlDeviceGetMaxMigDeviceCount(gpu)):
         try:
-            found.append(nv.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index))
+            handles.append(nv.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index))
         except nv.NVMLError_NotFound:
             continue
-    return found
+    return handles
 
 
 def uuids(gpu):
@@ -107,17 +107,17 @@ def destroy(gpu, number):
 
 
 def count_instances(gpu, profile):
-    found, count = (nv.c_nvmlGpuInstance_t * 7)(), ctypes.c_uint()
-    nv.nvmlDeviceGetGpuInstances(gpu, profile, found, ctypes.byref(count))
+    handles, count = (nv.c_nvmlGpuInstance_t * 7)(), ctypes.c_uint()
+    nv.nvmlDeviceGetGpuInstances(gpu, profile, handles, ctypes.byref(count))
     return count.value
 
 
 def placements(gpu, profile):
     count = ctypes.c_uint()
     nv.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, profile, None, ctypes.byref(count))
-    found = (nv.c_nvmlGpuInstancePlacement_t * count.value)()
-    nv.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, profile, found, ctypes.byref(count))
-    return [each.start for each in found], found[0].size
+    places = (nv.c_nvmlGpuInstancePlacement_t * count.value)()
+    nv.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, profile, places, ctypes.byref(count))
+    return [placement.start for placement in places], places[0].size
 
 
 async def test_ampere_needs_a_reset_that_persistence_mode_blocks():
@@ -197,11 +197,11 @@ def test_with_the_mode_off_only_the_older_profile_query_and_placements_answer():
 
 def test_an_instance_needs_a_free_place_and_its_engines():
     def fill(gpu):
-        made = [nv.nvmlDeviceCreateGpuInstance(gpu, each) for each in (ONE_MEDIA, TWO, THREE)]
-        assert [nv.nvmlGpuInstanceGetInfo(each).id for each in made] == [13, 5, 1]
-        nv.nvmlGpuInstanceDestroy(made[1])
+        instances = [nv.nvmlDeviceCreateGpuInstance(gpu, p) for p in (ONE_MEDIA, TWO, THREE)]
+        assert [nv.nvmlGpuInstanceGetInfo(gi).id for gi in instances] == [13, 5, 1]
+        nv.nvmlGpuInstanceDestroy(instances[1])
         left = partial(nv.nvmlDeviceGetGpuInstanceRemainingCapacity, gpu)
-        assert [left(each) for each in (ONE, ONE_MEDIA, ONE_DOUBLE, FOUR)] == [2, 0, 1, 0]
+        assert [left(profile) for profile in (ONE, ONE_MEDIA, ONE_DOUBLE, FOUR)] == [2, 0, 1, 0]
         with pytest.raises(nv.NVMLError_InsufficientResources):
             place(gpu, TWO, 2, 2)
         for start, size in ((5, 2), (4, 1)):
@@ -209,7 +209,7 @@ def test_an_instance_needs_a_free_place_and_its_engines():
                 place(gpu, TWO, start, size)
         assert nv.nvmlGpuInstanceGetInfo(place(gpu, TWO, 4, 2)).id == 5
         with pytest.raises(nv.NVMLError_InvalidArgument):  # Its id is back, but not its handle.
-            nv.nvmlGpuInstanceGetInfo(made[1])
+            nv.nvmlGpuInstanceGetInfo(instances[1])
 
     nvml(Machine("a=a100,mig=on"), fill)
 
@@ -219,8 +219,8 @@ def test_compute_instances_share_their_gpu_instance():
         instance = nv.nvmlDeviceCreateGpuInstance(gpu, THREE)
         for constant in (1, 0):
             profile = nv.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, constant, 0)
-            made = nv.nvmlGpuInstanceCreateComputeInstance(instance, profile.id)
-        info = nv.nvmlComputeInstanceGetInfo(made)
+            compute = nv.nvmlGpuInstanceCreateComputeInstance(instance, profile.id)
+        info = nv.nvmlComputeInstanceGetInfo(compute)
         assert (profile.name, info.id, info.placement.start) == ("MIG 1c.3g.40gb", 1, 2)
         with pytest.raises(nv.NVMLError_InsufficientResources):
             nv.nvmlGpuInstanceCreateComputeInstance(instance, profile.id)
@@ -228,7 +228,10 @@ def test_compute_instances_share_their_gpu_instance():
             nv.nvmlGpuInstanceDestroy(instance)
         first = devices(gpu)[0]
         parent = nv.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(first)
-        assert [bool(nv.nvmlDeviceIsMigDeviceHandle(each)) for each in (first, parent)] == [1, 0]
+        assert [bool(nv.nvmlDeviceIsMigDeviceHandle(handle)) for handle in (first, parent)] == [
+            1,
+            0,
+        ]
         assert nv.nvmlDeviceGetName(first) == "NVIDIA A100-SXM4-80GB MIG 2c.3g.40gb"
         sizes = nv.nvmlDeviceGetAttributes(first)
         assert (sizes.multiprocessorCount, sizes.computeInstanceSliceCount) == (28, 2)
@@ -327,7 +330,7 @@ def test_the_mode_stays_on_while_there_are_instances():
         nvml(Machine("a=h100,mig=1g.10gb"), lambda gpu: nv.nvmlDeviceSetMigMode(gpu, 0))
 
 
-def test_passing_faults_end_by_themselves():
+def test_transient_faults_end_by_themselves():
     machine = Machine("a=h100,mig=on", faults=["mig-create-fails", "mig-destroy-busy"])
 
     def work(gpu):
@@ -347,7 +350,7 @@ def test_passing_faults_end_by_themselves():
 
 def test_a_boot_layout_is_placed_whatever_its_order_and_survives_the_control_socket():
     [gpu] = Machine("a=a100,mig=3g.40gb+1g.10gb.me+1g.10gb:3").gpus
-    assert [(each.profile.name, each.start) for each in gpu.instances][:2] == [
+    assert [(gi.profile.name, gi.start) for gi in gpu.instances][:2] == [
         ("3g.40gb", 4),
         ("1g.10gb+me", 0),
     ]
@@ -382,8 +385,8 @@ def test_a_mig_backed_vgpu_takes_a_free_instance_of_its_profile(hardware, name):
     assert supported[name.replace("3-40C", "1-10CME")] == ONE_MEDIA
     assert nvml(machine, creatable) == {}
     nvml(machine, lambda gpu: place(gpu, THREE, 0, 4))
-    [(found, kind)] = nvml(machine, creatable).items()
-    assert found == name
+    [(creatable_name, kind)] = nvml(machine, creatable).items()
+    assert creatable_name == name
     vf = f"/sys/bus/pci/devices/{machine.boot.vfs(machine.gpus[0].address)[0]}"
     if "A100" in name:
         uuid = b"00000000-0000-0000-0000-000000000001"

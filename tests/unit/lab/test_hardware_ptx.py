@@ -1,4 +1,4 @@
-"""The PTX interpreter computes what a GPU would, and rejects what it cannot."""
+"""The simulator's PTX compiler computes what a GPU would, and rejects what it cannot."""
 
 import pytest
 
@@ -68,3 +68,8 @@ def test_rejects(body):
 def test_an_overrun_is_an_illegal_address():
     with pytest.raises(IllegalAddressError):
         result_of("st.global.u32 [%out+4], %r0;")
+
+
+def test_the_watchdog_ends_an_endless_kernel():
+    with pytest.raises(TimeoutError):
+        result_of("$again: " + "mov.u32 %r0, 1;" * 50 + "bra $again;")

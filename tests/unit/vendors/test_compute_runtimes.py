@@ -82,7 +82,7 @@ async def test_a_loader_without_a_gpu_driver_is_no_runtime(rig):
 
 @pytest.mark.parametrize("model", ["mi210", "arc-b60"])
 async def test_an_error_is_a_fault_and_a_full_gpu_is_busy(rig, monkeypatch, model):
-    for code, reason in (("lost", "ComputeFailed"), ("out_of_memory", "Busy")):
+    for code, reason in (("device_lost", "ComputeFailed"), ("out_of_memory", "Busy")):
 
         def refuse(self, *_, code=code):
             raise StatusError(getattr(self, code))

@@ -141,7 +141,7 @@ async def test_an_old_driver_that_lists_no_profiles_is_planned_for_all_the_same(
 
     def only_in_mig_mode(offered, constant):
         if not node.machine.gpus[0].mig:
-            raise StatusError(nvml_mig.Status.NOT_SUPPORTED)
+            raise StatusError(nvml_mig.NvmlReturn.NOT_SUPPORTED)
         return lookup(offered, constant)
 
     monkeypatch.setattr(nvml_mig, "_profile_for", only_in_mig_mode)

@@ -5,13 +5,19 @@ import struct
 from abc import ABC, abstractmethod
 from typing import Any
 
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.file_tree import os_error
-from gpusteward_lab.hardware.state import DeviceNumber, Task
+from gpusteward_lab.hardware.state import Task
 
 _FIRST_MAPPED_ADDRESS = 4096
 
 
 class Caller(ABC):
+    """A calling process: its memory, its environment and its view of the files.
+
+    `peek` and `poke` take any address. The methods built on them raise EFAULT for a null pointer.
+    """
+
     task: Task
     uid = 0
 
@@ -34,7 +40,7 @@ class Caller(ABC):
 
     @abstractmethod
     def is_admin(self) -> bool:
-        """Say whether it has CAP_SYS_ADMIN."""
+        """Return whether the caller has CAP_SYS_ADMIN."""
 
     @abstractmethod
     def getenv(self, name: str) -> str | None: ...
@@ -43,11 +49,12 @@ class Caller(ABC):
     def can_load(self, soname: str) -> bool: ...
 
     @abstractmethod
-    def sees(self, path: str) -> bool: ...
+    def sees(self, path: str) -> bool:
+        """Return whether a file exists in the caller's mount namespace."""
 
     @abstractmethod
     def touch(self, path: str) -> bool:
-        """Create an empty file as the caller, and say whether that worked."""
+        """Create an empty file as the caller, and return whether that worked."""
 
     @abstractmethod
     def alive(self) -> bool: ...
@@ -63,9 +70,11 @@ class Caller(ABC):
             self.poke(_mapped(address), data)
 
     def unpack(self, layout: str, address: int) -> tuple[Any, ...]:
+        """Read little-endian values of this `struct` format from the caller's memory."""
         return struct.unpack(f"<{layout}", self.read(address, struct.calcsize(f"<{layout}")))
 
     def pack(self, layout: str, address: int, *values: object) -> None:
+        """Write little-endian values of this `struct` format to the caller's memory."""
         self.write(address, struct.pack(f"<{layout}", *values))
 
 

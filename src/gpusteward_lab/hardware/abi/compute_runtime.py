@@ -15,11 +15,13 @@ _CAPACITY = 1 << 30
 
 
 class ComputeRuntime(Library):
+    """The base of the HIP and Level Zero libraries."""
+
     drivers: ClassVar[tuple[str, ...]]
     # Return codes.
     out_of_memory: ClassVar[int]
     bad_address: ClassVar[int]
-    lost: ClassVar[int]
+    device_lost: ClassVar[int]
 
     def __init__(self, machine: Machine, caller: Caller) -> None:
         super().__init__(machine, caller)
@@ -35,7 +37,7 @@ class ComputeRuntime(Library):
         return syscalls.device_behind(self.machine, number)
 
     def discover(self) -> None:
-        """Pass over each render node that the process may not open, as in a container."""
+        """Find the GPUs whose render nodes the process can open, which in a container are few."""
         with self.machine.lock:
             cards = [
                 gpu
@@ -43,7 +45,7 @@ class ComputeRuntime(Library):
                 if gpu.driver in self.drivers
             ]
         self.gpus = []
-        for device in (each for card in cards for each in card.drm):
+        for device in (drm for card in cards for drm in card.drm):
             with suppress(OSError):
                 if gpu := self.open(f"/dev/dri/renderD{device.render}"):
                     self.gpus.append(gpu)
@@ -65,7 +67,7 @@ class ComputeRuntime(Library):
         self.caller.write(target, bytes(self._span(gpu, source, size)))
 
     def fill(self, gpu: Gpu, target: int, pattern: bytes, size: int) -> None:
-        """Unlike a copy, this is a kernel."""
+        """Fill memory with a pattern. Unlike a copy, this launches a kernel."""
         span = self._span(gpu, target, size)
         self.machine.count_launch(gpu)
         if self.machine.has(Fault.COMPUTE_BROKEN, gpu):
@@ -75,7 +77,7 @@ class ComputeRuntime(Library):
     def _span(self, gpu: Gpu, address: int, size: int) -> memoryview:
         self.machine.block_while(Fault.HANG, gpu, self.caller.alive)
         if any(self.machine.has(fault, gpu) for fault in (Fault.OFF_BUS, Fault.ECC, Fault.WEDGED)):
-            raise StatusError(self.lost)
+            raise StatusError(self.device_lost)
         try:
             return self._memory.span(address, size)
         except IllegalAddressError:

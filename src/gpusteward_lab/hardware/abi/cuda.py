@@ -23,7 +23,7 @@ from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel.mig import MigDevice
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import MIB
-from gpusteward_lab.hardware.state import CUDA_VERSION, Gpu
+from gpusteward_lab.hardware.state import CUDA_VERSION, Gpu, MpsServer
 
 _JIT_COMPILER = "libnvidia-ptxjitcompiler.so.1"
 _NEWEST_PTX = (8, 4)  # what this CUDA version knows
@@ -32,6 +32,8 @@ _COMPUTE_MODE, _MPS_ENABLED = 20, 133
 
 
 class CuResult(IntEnum):
+    """The CUresult codes that the simulator returns."""
+
     SUCCESS = 0
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
@@ -58,7 +60,7 @@ class CuResult(IntEnum):
 
 _NAMES = {int(s): f"CUDA_ERROR_{s.name}" if s else "CUDA_SUCCESS" for s in CuResult}
 # CUDA starts and lists a GPU that has one of these, but does no work on it.
-_DISABLING = {
+_DISABLING_FAULTS = {
     Fault.ECC: CuResult.ECC_UNCORRECTABLE,
     Fault.REMAP_FAILED: CuResult.ECC_UNCORRECTABLE,
     Fault.XID: CuResult.UNKNOWN,
@@ -71,10 +73,12 @@ class _Context:
     memory: DeviceMemory
     modules: dict[int, ptx.Module] = field(default_factory=dict)
     kernels: dict[int, ptx.Kernel] = field(default_factory=dict)
-    error: CuResult | None = None  # A kernel's failure spoils its context for good.
+    error: CuResult | None = None  # A kernel's failure is sticky: every later call gives it.
 
 
 class Cuda(Library):
+    """The CUDA driver API, as one process sees it."""
+
     soname = "libcuda.so.1"
     null_argument = CuResult.INVALID_VALUE
     no_driver = CuResult.NO_DEVICE
@@ -85,7 +89,7 @@ class Cuda(Library):
         self._instance: MigDevice | None = None  # which stands in for the only GPU
         self._contexts: dict[int, _Context] = {}  # the last is current
         self._destroyed: set[int] = set()
-        self._server: mps.Server | None = None  # if this process is an MPS client
+        self._server: MpsServer | None = None  # if this process is an MPS client
         self._handles = itertools.count(0x7D00_0000_1000, 0x100)
 
     @export("cuInit")
@@ -109,14 +113,15 @@ class Cuda(Library):
             raise StatusError(CuResult.SYSTEM_NOT_READY)
         try:
             self._server = self._server or mps.connect(self.machine, self.caller)
-        except mps.RefusedError as refusal:
-            raise StatusError(refusal.code) from None
+        except mps.ContextError as error:
+            raise StatusError(error.code) from None
         if self._server:
-            gpus = [gpu for gpu in gpus if gpu.uuid in {e.uuid for e in self._server.daemon.gpus}]
+            served = {gpu.uuid for gpu in self._server.daemon.gpus}
+            gpus = [gpu for gpu in gpus if gpu.uuid in served]
         for gpu in gpus:
             with suppress(OSError):  # The next line reports a GPU that was lost meanwhile.
                 open_gpu(self.machine, self.caller, gpu)  # and never closed, as with real CUDA
-            self._touch(gpu)
+            self._access(gpu)
         held = self._instance and mig_access.hold(self.machine, self.caller, self._instance)
         self._gpus = [gpu for gpu in gpus if held or not gpu.mig]
         if not self._gpus:
@@ -166,7 +171,7 @@ class Cuda(Library):
 
     @export("cuDeviceGetUuid_v2")
     def instance_uuid(self, result: Word, device: int) -> None:
-        """Only this version tells an instance from its GPU."""
+        """Give a MIG instance's own UUID. The first version gives that of its GPU."""
         gpu = self._gpu(device)
         self.caller.write(result, uuid.UUID((self._instance or gpu).uuid.partition("-")[2]).bytes)
 
@@ -189,7 +194,7 @@ class Cuda(Library):
         if self.machine.has(Fault.BUSY, gpu):
             raise StatusError(CuResult.OUT_OF_MEMORY)
         self.caller.pack("Q", result, handle := next(self._handles))
-        size = self._admit(gpu, handle) or self._memory_of(gpu)
+        size = self._apply_compute_mode(gpu, handle) or self._memory_of(gpu)
         self._contexts[handle] = _Context(gpu, DeviceMemory(size))
 
     @export("cuCtxDestroy_v2")
@@ -201,11 +206,11 @@ class Cuda(Library):
 
     @export("cuCtxSynchronize")
     def synchronize(self) -> None:
-        self._current()
+        self._current_context()
 
     @export("cuModuleLoadData")
     def load_module(self, result: Word, image: Word) -> None:
-        context = self._current()
+        context = self._current_context()
         source = self.caller.read_text(image)
         if not self.caller.can_load(_JIT_COMPILER):
             raise StatusError(CuResult.JIT_COMPILER_NOT_FOUND)
@@ -222,7 +227,7 @@ class Cuda(Library):
 
     @export("cuModuleGetFunction")
     def function(self, result: Word, module: Word, name: Word) -> None:
-        context = self._current()
+        context = self._current_context()
         if module not in context.modules:
             raise StatusError(CuResult.INVALID_HANDLE)
         if (kernel := context.modules[module].kernels.get(self.caller.read_text(name))) is None:
@@ -232,7 +237,7 @@ class Cuda(Library):
 
     @export("cuMemAlloc_v2")
     def allocate(self, result: Word, size: Word) -> None:
-        memory = self._current().memory
+        memory = self._current_context().memory
         if not size:
             raise StatusError(CuResult.INVALID_VALUE)
         if (address := memory.allocate(size)) is None:
@@ -241,7 +246,7 @@ class Cuda(Library):
 
     @export("cuMemFree_v2")
     def free(self, address: Word) -> None:
-        if not self._current().memory.free(address):
+        if not self._current_context().memory.free(address):
             raise StatusError(CuResult.INVALID_VALUE)
 
     @export("cuMemcpyHtoD_v2")
@@ -267,7 +272,7 @@ class Cuda(Library):
         parameters: Word,
         extra: Word,
     ) -> None:
-        context = self._current()
+        context = self._current_context()
         if (kernel := context.kernels.get(function)) is None or stream:
             raise StatusError(CuResult.INVALID_HANDLE)
         copies = math.prod((grid_y, grid_z, block_y, block_z))  # of each thread along x
@@ -280,7 +285,7 @@ class Cuda(Library):
         ]
         self.machine.count_launch(context.gpu)
         self.machine.block_while(Fault.COMPUTE_STALLED, context.gpu, self.caller.alive)
-        context.memory.corrupting = self.machine.has(Fault.COMPUTE_BROKEN, context.gpu)
+        context.memory.corrupts_stores = self.machine.has(Fault.COMPUTE_BROKEN, context.gpu)
         # Launches are asynchronous, so it is the next call that reports a kernel's failure.
         try:
             ptx.run(kernel, arguments, context.memory, grid_x, block_x, copies)
@@ -289,7 +294,7 @@ class Cuda(Library):
         except TimeoutError:
             context.error = CuResult.LAUNCH_TIMEOUT
 
-    def _admit(self, gpu: Gpu, handle: int) -> int | None:
+    def _apply_compute_mode(self, gpu: Gpu, handle: int) -> int | None:
         """Apply the compute mode to a new context, and return its memory limit if it has one."""
         if self._server:
             return self._server.memory.get(gpu.uuid)
@@ -299,11 +304,12 @@ class Cuda(Library):
 
         try:
             mps.claim_context(self.machine, gpu, self, alive)
-        except mps.RefusedError as refusal:
-            raise StatusError(refusal.code) from None
+        except mps.ContextError as error:
+            raise StatusError(error.code) from None
         return None
 
     def _first_instance(self) -> MigDevice | None:
+        """Return the MIG device that the process gets, if it can use any."""
         if not any(gpu.instances for gpu in self.machine.gpus):
             return None
         gpus = reachable_gpus(self.machine, self.caller)
@@ -314,7 +320,7 @@ class Cuda(Library):
                 mig_access.usable_devices(self.machine, self.caller, gpus), first
             )
             return matches[0] if len(matches) == 1 else None
-        usable = mig_access.usable_devices(self.machine, self.caller, _select(gpus, wanted))
+        usable = mig_access.usable_devices(self.machine, self.caller, _filter_visible(gpus, wanted))
         return usable[0] if usable else None
 
     def _memory_of(self, gpu: Gpu) -> int:
@@ -325,11 +331,12 @@ class Cuda(Library):
             raise StatusError(CuResult.NOT_INITIALIZED)
 
     def _require_working(self, gpu: Gpu) -> None:
-        for fault, status in _DISABLING.items():
+        for fault, status in _DISABLING_FAULTS.items():
             if self.machine.has(fault, gpu):
                 raise StatusError(status)
 
-    def _touch(self, gpu: Gpu) -> None:
+    def _access(self, gpu: Gpu) -> None:
+        """Block while a GPU hangs, and fail if the GPU or the MPS server is gone."""
         if self._server and not self._server.alive():
             raise StatusError(CuResult.MPS_RPC_FAILURE)
         self.machine.block_while(Fault.HANG, gpu, self.caller.alive)
@@ -340,15 +347,15 @@ class Cuda(Library):
         self._require_init()
         if device >= len(self._gpus):
             raise StatusError(CuResult.INVALID_DEVICE)
-        self._touch(self._gpus[device])
+        self._access(self._gpus[device])
         return self._gpus[device]
 
-    def _current(self) -> _Context:
+    def _current_context(self) -> _Context:
         self._require_init()
         if not self._contexts:
             raise StatusError(CuResult.INVALID_CONTEXT)
         context = next(reversed(self._contexts.values()))
-        self._touch(context.gpu)
+        self._access(context.gpu)
         self._require_working(context.gpu)
         if context.error:
             raise StatusError(context.error)
@@ -356,16 +363,17 @@ class Cuda(Library):
 
     def _span(self, address: int, size: int) -> memoryview:
         try:
-            return self._current().memory.span(address, size)
+            return self._current_context().memory.span(address, size)
         except IllegalAddressError:
             raise StatusError(CuResult.INVALID_VALUE) from None
 
 
 def visible_gpus(machine: Machine, caller: Caller) -> list[Gpu]:
-    return _select(reachable_gpus(machine, caller), caller.getenv("CUDA_VISIBLE_DEVICES"))
+    """Return the GPUs that the caller can open and that CUDA_VISIBLE_DEVICES allows."""
+    return _filter_visible(reachable_gpus(machine, caller), caller.getenv("CUDA_VISIBLE_DEVICES"))
 
 
-def _select(gpus: list[Gpu], wanted: str | None) -> list[Gpu]:
+def _filter_visible(gpus: list[Gpu], wanted: str | None) -> list[Gpu]:
     """Apply CUDA_VISIBLE_DEVICES: indices or UUID prefixes, up to the first that names no GPU."""
     if wanted is None:
         return gpus

@@ -18,19 +18,21 @@ _DRIVER, _CONTEXT, _DEVICE, _LIST = (0x7B00_0000_0000 + (n << 16) for n in range
 
 
 class IntelGpuDriver(Library):
-    """Has no functions of its own: the loader only needs to be able to load it."""
+    """Intel's Level Zero driver. It exports nothing: the loader only needs to load it."""
 
     soname = "libze_intel_gpu.so.1"
 
 
 class LevelZero(ComputeRuntime):
+    """Level Zero, as one process sees it."""
+
     soname = "libze_loader.so.1"
     drivers = ("i915", "xe")
     null_argument = _NULL_POINTER
     no_driver = _UNINITIALIZED
     out_of_memory = _OUT_OF_DEVICE_MEMORY
     bad_address = _INVALID_ARGUMENT
-    lost = _DEVICE_LOST
+    device_lost = _DEVICE_LOST
 
     @export("zeInit")
     def init(self, flags: int) -> None:
@@ -41,32 +43,32 @@ class LevelZero(ComputeRuntime):
     @export("zeDriverGet")
     def get_drivers(self, count: Word, result: Word) -> None:
         self._require_init()
-        self._list([_DRIVER], count, result)
+        self._write_handles([_DRIVER], count, result)
 
     @export("zeDeviceGet")
     def get_devices(self, driver: Word, count: Word, result: Word) -> None:
-        self._expect(driver, _DRIVER)
-        self._list([_DEVICE + number for number in range(len(self.gpus))], count, result)
+        self._require_handle(driver, _DRIVER)
+        self._write_handles([_DEVICE + number for number in range(len(self.gpus))], count, result)
 
     @export("zeDeviceGetCommandQueueGroupProperties")
     def get_groups(self, device: Word, count: Word, result: Word) -> None:
         self._gpu(device, _DEVICE)
-        for ordinal in range(self._room(len(_GROUP_FLAGS), count)):
+        for ordinal in range(self._exchange_count(len(_GROUP_FLAGS), count)):
             at = result + ordinal * _GROUP_SIZE + 16
             self.caller.pack("I4xQI", at, _GROUP_FLAGS[ordinal], 128, 1)
 
     @export("zeContextCreate")
-    def create_context(self, driver: Word, description: Word, result: Word) -> None:
-        self._expect(driver, _DRIVER)
-        self._described(description, _CONTEXT_DESC)
+    def create_context(self, driver: Word, descriptor: Word, result: Word) -> None:
+        self._require_handle(driver, _DRIVER)
+        self._require_descriptor(descriptor, _CONTEXT_DESC)
         self.caller.pack("Q", result, _CONTEXT)
 
     @export("zeCommandListCreateImmediate")
-    def create_list(self, context: Word, device: Word, description: Word, result: Word) -> None:
-        self._expect(context, _CONTEXT)
+    def create_list(self, context: Word, device: Word, descriptor: Word, result: Word) -> None:
+        self._require_handle(context, _CONTEXT)
         self._gpu(device, _DEVICE)
-        self._described(description, _QUEUE_DESC)
-        ordinal, _, _, mode = self.caller.unpack("4I", description + 16)
+        self._require_descriptor(descriptor, _QUEUE_DESC)
+        ordinal, _, _, mode = self.caller.unpack("4I", descriptor + 16)
         if ordinal or mode != _SYNCHRONOUS:  # the lab has no copy engine, and no events
             raise StatusError(_UNSUPPORTED_FEATURE)
         self.caller.pack("Q", result, device - _DEVICE + _LIST)
@@ -75,9 +77,9 @@ class LevelZero(ComputeRuntime):
     def allocate_on(
         self, context: Word, kind: Word, size: Word, alignment: Word, device: Word, result: Word
     ) -> None:
-        self._expect(context, _CONTEXT)
+        self._require_handle(context, _CONTEXT)
         self._gpu(device, _DEVICE)
-        self._described(kind, _DEVICE_MEM_ALLOC_DESC)
+        self._require_descriptor(kind, _DEVICE_MEM_ALLOC_DESC)
         self.allocate(size, result)
 
     @export("zeCommandListAppendMemoryCopy")
@@ -97,7 +99,7 @@ class LevelZero(ComputeRuntime):
         if not self.gpus:
             raise StatusError(_UNINITIALIZED)
 
-    def _expect(self, handle: int, wanted: int) -> None:
+    def _require_handle(self, handle: int, wanted: int) -> None:
         self._require_init()
         if handle != wanted:
             raise StatusError(_NULL_HANDLE)
@@ -107,16 +109,19 @@ class LevelZero(ComputeRuntime):
             raise StatusError(_NULL_HANDLE)
         return self.gpus[handle - first]
 
-    def _described(self, description: int, kind: int) -> None:
-        if self.caller.unpack("I4xQ", description) != (kind, 0):
+    def _require_descriptor(self, descriptor: int, kind: int) -> None:
+        if self.caller.unpack("I4xQ", descriptor) != (kind, 0):
             raise StatusError(_INVALID_ARGUMENT)
 
-    def _room(self, available: int, count: int) -> int:
-        """Return how many entries to write. A count of 0 asks only how many there are."""
+    def _exchange_count(self, available: int, count: int) -> int:
+        """Update the caller's count, and return how many entries to write.
+
+        A count of 0 asks only how many there are.
+        """
         room = min(int(self.caller.unpack("I", count)[0]), available)
         self.caller.pack("I", count, room or available)
         return room
 
-    def _list(self, handles: Sequence[int], count: int, result: int) -> None:
-        room = self._room(len(handles), count)
+    def _write_handles(self, handles: Sequence[int], count: int, result: int) -> None:
+        room = self._exchange_count(len(handles), count)
         self.caller.pack(f"{room}Q", result, *handles[:room])

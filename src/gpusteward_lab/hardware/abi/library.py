@@ -1,4 +1,4 @@
-"""How a Python class becomes a C library: one instance for each process that loads it."""
+"""Makes a Python class into a C library, with one instance for each process that loads it."""
 
 import errno
 import inspect
@@ -22,6 +22,8 @@ class StatusError(Exception):
 
 
 class Export(NamedTuple):
+    """A method that C can call."""
+
     method: Callable[..., int | None]
     masks: tuple[int, ...]  # one for each argument
 
@@ -37,6 +39,8 @@ def export(*symbols: str) -> Callable[[Method], Method]:
 
 
 class Library:
+    """The base of the simulated libraries. Methods marked with `export` are their C functions."""
+
     soname: ClassVar[str]
     null_argument: ClassVar[int]  # the return code for a null pointer
     no_driver: ClassVar[int]  # the return code when there is no simulator to talk to
@@ -62,6 +66,7 @@ class Library:
         return 0 if returns_pointer else cls.no_driver
 
     def call(self, symbol: str, registers: Sequence[int]) -> int:
+        """Call a function with the argument registers of a C caller, and return its result."""
         method, masks = self.exports[symbol]
         try:
             return method(self, *(r & m for r, m in zip(registers, masks, strict=False))) or 0

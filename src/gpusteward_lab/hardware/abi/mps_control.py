@@ -1,4 +1,4 @@
-"""nvidia-cuda-mps-control. On a full node, shims/nvidia-cuda-mps-control.c calls it."""
+"""The program nvidia-cuda-mps-control. On a full node, its shim in shims/ calls this module."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from gpusteward_lab.hardware.machine import Machine
 
 
 def run(machine: Machine, caller: Caller, flags: Sequence[str], text: str) -> tuple[int, str]:
-    """Return the exit status and the output. The daemon returns only when it ends."""
+    """Run the program, and return its exit status and output. The daemon blocks until it ends."""
     try:
         if not flags:
             answers = [mps.command(machine, caller, line) for line in text.splitlines()]
@@ -26,12 +26,14 @@ def run(machine: Machine, caller: Caller, flags: Sequence[str], text: str) -> tu
 
 
 class MpsControl(Library):
+    """The program as a library with one function, which is how its shim reaches it."""
+
     soname = mps.CONTROL
     null_argument = no_driver = 1
 
     @export("main")
     def main(self, flags: Word, text: Word, output: Word, size: int) -> int:
-        given = self.caller.read_text(flags).split(), self.caller.read_text(text)
-        status, said = run(self.machine, self.caller, *given)
-        self.caller.write(output, said.encode()[: size - 1] + b"\0")
+        arguments = self.caller.read_text(flags).split(), self.caller.read_text(text)
+        status, printed = run(self.machine, self.caller, *arguments)
+        self.caller.write(output, printed.encode()[: size - 1] + b"\0")
         return status

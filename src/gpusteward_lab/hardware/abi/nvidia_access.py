@@ -1,14 +1,15 @@
-"""What NVML and CUDA share: finding out which of the driver's devices a process can reach."""
+"""Opens NVIDIA's device nodes for a process, to learn what it can reach. For NVML and CUDA."""
 
 import errno
 import re
 
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.syscalls import device_behind, open_file
+from gpusteward_lab.hardware.device_numbers import NVIDIACTL_MINOR, DeviceNumber
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import NvidiaModel
-from gpusteward_lab.hardware.state import NVIDIACTL_MINOR, DeviceNumber, Gpu, OpenFile
+from gpusteward_lab.hardware.state import Gpu, OpenFile
 
 _BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.([0-7]))?", re.I)
 
@@ -31,7 +32,7 @@ def open_gpu(machine: Machine, caller: Caller, gpu: Gpu) -> OpenFile:
     return _open(machine, caller, f"/dev/nvidia{gpu.minor}", machine.boot.majors.nvidia, gpu.minor)
 
 
-def reachable_gpus(machine: Machine, caller: Caller, *, lost_too: bool = False) -> list[Gpu]:
+def reachable_gpus(machine: Machine, caller: Caller, *, include_lost: bool = False) -> list[Gpu]:
     """Return the GPUs whose nodes the caller can open, in PCI order."""
     gpus = []
     for gpu in machine.gpus:
@@ -39,16 +40,18 @@ def reachable_gpus(machine: Machine, caller: Caller, *, lost_too: bool = False) 
             continue
         try:
             path = f"/dev/nvidia{gpu.minor}"
-            device_behind(machine, _check(caller, path, machine.boot.majors.nvidia, gpu.minor))
+            device_behind(
+                machine, _require_numbers(caller, path, machine.boot.majors.nvidia, gpu.minor)
+            )
         except OSError as error:
-            if not (lost_too and error.errno == errno.EIO):
+            if not (include_lost and error.errno == errno.EIO):
                 continue
         gpus.append(gpu)
     return gpus
 
 
 def parse_bus_id(text: str) -> str | None:
-    """Return a PCI address as sysfs spells it."""
+    """Return a PCI bus id as sysfs spells it, or None if it is not valid."""
     if not (match := _BUS_ID.fullmatch(text)):
         return None
     domain, bus, device, function = (int(part or "0", 16) for part in match.groups())
@@ -56,12 +59,12 @@ def parse_bus_id(text: str) -> str | None:
 
 
 def _open(machine: Machine, caller: Caller, path: str, major: int, minor: int) -> OpenFile:
-    file = OpenFile(caller.task, path, _check(caller, path, major, minor), caller.alive)
+    file = OpenFile(caller.task, path, _require_numbers(caller, path, major, minor), caller.alive)
     open_file(machine, file)
     return file
 
 
-def _check(caller: Caller, path: str, major: int, minor: int) -> DeviceNumber:
+def _require_numbers(caller: Caller, path: str, major: int, minor: int) -> DeviceNumber:
     if (number := caller.open(path)) != DeviceNumber(major, minor):
         raise os_error(errno.ENXIO, path)
     return number

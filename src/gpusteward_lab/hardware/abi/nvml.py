@@ -34,7 +34,7 @@ FIRST_HANDLE = 0x7E00_0000_1000  # wider than an int, so that a truncated handle
 _INIT_FLAG_NO_ATTACH = 2
 _LINK_TO_GPU, _LINK_TO_SWITCH = 0, 2
 _FABRIC_IN_PROGRESS, _FABRIC_COMPLETED = 2, 3
-_FABRIC_REGISTRATION_SECONDS = 0.3
+_FABRIC_REGISTRATION_PERIOD = 0.3
 _UNCORRECTED = 1
 _MEMORY_CLOCK, _MEMORY_MEGAHERTZ = 2, 1593
 _REMAPS_FROM = 8  # Ampere's compute capability. Older GPUs retire pages.
@@ -47,6 +47,8 @@ _VGPU_CLASSES = {"A": "NVS", "B": "NVS", "C": "Compute", "Q": "Quadro"}
 
 
 class NvmlReturn(IntEnum):
+    """The nvmlReturn_t codes that the simulator returns."""
+
     SUCCESS = 0
     UNINITIALIZED = 1
     INVALID_ARGUMENT = 2
@@ -72,19 +74,23 @@ _MESSAGES: dict[int, str] = {
 
 
 class _LinkEnd(NamedTuple):
+    """The remote end of an NVLink."""
+
     kind: int
     address: str
     device_id: int
 
 
 class Nvml(Library):
+    """NVML without its MIG functions, as one process sees it."""
+
     soname = "libnvidia-ml.so.1"
     null_argument = NvmlReturn.INVALID_ARGUMENT
     no_driver = NvmlReturn.DRIVER_NOT_LOADED
 
     def __init__(self, machine: Machine, caller: Caller) -> None:
         super().__init__(machine, caller)
-        self._users = 0
+        self._init_count = 0
         self._registered_at: dict[int | None, float] = {}  # with the fabric, by the GPU's minor
         self._gpus: list[Gpu] = []
         self._files: dict[int | None, OpenFile] = {}  # by the GPU's minor; None is nvidiactl
@@ -104,20 +110,20 @@ class Nvml(Library):
             raise StatusError(NvmlReturn.DRIVER_NOT_LOADED) from None
         if self.machine.has(Fault.VERSION_MISMATCH):
             raise StatusError(NvmlReturn.LIB_RM_VERSION_MISMATCH)
-        gpus = reachable_gpus(self.machine, self.caller, lost_too=True)
+        gpus = reachable_gpus(self.machine, self.caller, include_lost=True)
         if not flags & _INIT_FLAG_NO_ATTACH:
             for gpu in gpus:
                 with suppress(StatusError):
                     self._attach(gpu)
                 self.machine.block_while(Fault.HANG, gpu, self.caller.alive)
         self._gpus = sorted(gpus, key=lambda gpu: gpu.nvml_index or 0)
-        self._users += 1
+        self._init_count += 1
 
     @export("nvmlShutdown")
     def shutdown(self) -> None:
         self._require_init()
-        self._users -= 1
-        if not self._users:
+        self._init_count -= 1
+        if not self._init_count:
             self.machine.close(lambda file: file in self._files.values())
             self._files.clear()
 
@@ -185,9 +191,9 @@ class Nvml(Library):
     @export("nvmlDeviceGetComputeRunningProcesses_v3")
     def processes(self, handle: Word, count: Word, result: Word) -> None:
         users = allocations(self.machine.boot, self._gpu(handle))
-        [room] = self.caller.unpack("I", count)
+        [capacity] = self.caller.unpack("I", count)
         self.caller.pack("I", count, len(users))
-        if room < len(users):
+        if capacity < len(users):
             raise StatusError(NvmlReturn.INSUFFICIENT_SIZE)
         for place, (task, size) in enumerate(users.items()):  # and no MIG instance's ids
             self.caller.pack("I4xQii", result + 24 * place, task.pid, size, -1, -1)
@@ -220,8 +226,10 @@ class Nvml(Library):
 
     @export("nvmlDeviceGetClockInfo")
     def clock(self, handle: Word, kind: int, result: Word) -> None:
-        now = read_sensors(self.machine.boot, self._gpu(handle))
-        self.caller.pack("I", result, _MEMORY_MEGAHERTZ if kind == _MEMORY_CLOCK else now.megahertz)
+        sensors = read_sensors(self.machine.boot, self._gpu(handle))
+        self.caller.pack(
+            "I", result, _MEMORY_MEGAHERTZ if kind == _MEMORY_CLOCK else sensors.megahertz
+        )
 
     @export("nvmlDeviceGetCudaComputeCapability")
     def capability(self, handle: Word, major: Word, minor: Word) -> None:
@@ -233,15 +241,14 @@ class Nvml(Library):
     def fabric(self, handle: Word, result: Word) -> None:
         if not model_of(gpu := self._gpu(handle)).fabric:
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
-        down = self.machine.has(
-            Fault.FABRIC_DOWN, gpu
-        ) or self.machine.clock() < self._registered_at.get(gpu.minor, 0)
+        registering = self.machine.clock() < self._registered_at.get(gpu.minor, 0)
+        down = registering or self.machine.has(Fault.FABRIC_DOWN, gpu)
         cluster, state = (b"", _FABRIC_IN_PROGRESS) if down else (_CLUSTER_UUID, _FABRIC_COMPLETED)
         self.caller.pack("16sIIB", result, cluster, NvmlReturn.SUCCESS, 0, state)
 
     @export("nvmlDeviceGetTotalEccErrors")
     def ecc_errors(self, handle: Word, kind: int, counter: int, result: Word) -> None:
-        gpu = self._with_ecc(handle)
+        gpu = self._gpu_with_ecc(handle)
         if kind > 1 or counter > 1:
             raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         self.caller.pack("Q", result, kind == _UNCORRECTED and self.machine.has(Fault.ECC, gpu))
@@ -250,7 +257,7 @@ class Nvml(Library):
     def remapped_rows(
         self, handle: Word, corrected: Word, uncorrected: Word, pending: Word, failed: Word
     ) -> None:
-        if model_of(gpu := self._with_ecc(handle)).capability[0] < _REMAPS_FROM:
+        if model_of(gpu := self._gpu_with_ecc(handle)).capability[0] < _REMAPS_FROM:
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
         self.caller.pack("I", corrected, 0)
         for result in (uncorrected, pending):
@@ -259,13 +266,13 @@ class Nvml(Library):
 
     @export("nvmlDeviceGetRetiredPagesPendingStatus")
     def retirement_pending(self, handle: Word, result: Word) -> None:
-        if model_of(gpu := self._with_ecc(handle)).capability[0] >= _REMAPS_FROM:
+        if model_of(gpu := self._gpu_with_ecc(handle)).capability[0] >= _REMAPS_FROM:
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
         self.caller.pack("I", result, self.machine.has(Fault.ECC, gpu))
 
     @export("nvmlDeviceGetFieldValues")
     def field_values(self, handle: Word, count: int, values: Word) -> None:
-        """The call succeeds, and each field has a status of its own."""
+        """Fill in each field with a status of its own. The call itself succeeds."""
         gpu, size = self._gpu(handle), struct.calcsize(f"<{_FIELD}")
         branch = self.machine.boot.nvidia_version.partition(".")[0]
         recent = branch.isdecimal() and int(branch) >= _RECOVERY_ACTION_FROM
@@ -314,8 +321,10 @@ class Nvml(Library):
         self._vgpu_support(handle)
         address, boot = self._gpu(handle).address, self.machine.boot
         with self.machine.lock:
-            rooms = [vgpu.room(boot, parent) for parent in (address, *boot.vfs(address))]
-        ids = {kind.id for room in rooms for kind, left in room.items() if left}
+            available = [
+                vgpu.available_instances(boot, parent) for parent in (address, *boot.vfs(address))
+            ]
+        ids = {kind.id for counts in available for kind, left in counts.items() if left}
         self._write_ids(count, result, sorted(ids))
 
     @export("nvmlVgpuTypeGetName")
@@ -334,13 +343,14 @@ class Nvml(Library):
     def vgpu_max_instances(self, handle: Word, type_id: int, result: Word) -> None:
         if (kind := self._vgpu_type(type_id)) not in self._vgpu_types(handle):
             raise StatusError(NvmlReturn.INVALID_ARGUMENT)
-        self.caller.pack("I", result, kind.most)
+        self.caller.pack("I", result, kind.max_instances)
 
     def _require_init(self) -> None:
-        if not self._users:
+        if not self._init_count:
             raise StatusError(NvmlReturn.UNINITIALIZED)
 
     def _gpu(self, handle: int) -> Gpu:
+        """Return a handle's GPU in its present state. Blocks while the GPU hangs."""
         self._require_init()
         if not 0 <= handle - FIRST_HANDLE < len(self._gpus):
             raise StatusError(NvmlReturn.INVALID_ARGUMENT)
@@ -351,30 +361,36 @@ class Nvml(Library):
         self._attach(gpu)
         return self.machine.boot.gpu_functions[gpu.address]  # as it is now
 
-    def _with_ecc(self, handle: int) -> Gpu:
-        """A GeForce has ECC off, unless a fault shows that somebody has turned it on."""
+    def _gpu_with_ecc(self, handle: int) -> Gpu:
+        """Return a handle's GPU, if it has ECC.
+
+        A GeForce has ECC off, unless a fault shows that somebody has turned it on.
+        """
         gpu = self._gpu(handle)
-        struck = self.machine.has(Fault.ECC, gpu) or self.machine.has(Fault.REMAP_FAILED, gpu)
-        if ("GeForce" in gpu.model.product or model_of(gpu).unified_memory) and not struck:
+        has_ecc_fault = self.machine.has(Fault.ECC, gpu) or self.machine.has(
+            Fault.REMAP_FAILED, gpu
+        )
+        if ("GeForce" in gpu.model.product or model_of(gpu).unified_memory) and not has_ecc_fault:
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return gpu
 
     def _attach(self, gpu: Gpu) -> None:
+        """Open a GPU's device node, which stays open until NVML is shut down."""
         if gpu.minor not in self._files:
             # The first open starts a GPU, and each start registers it with the fabric anew.
             number = (self.machine.boot.majors.nvidia, gpu.minor)
             if all(file.number != number for file in self.machine.boot.open_files):
-                self._registered_at[gpu.minor] = self.machine.clock() + _FABRIC_REGISTRATION_SECONDS
+                self._registered_at[gpu.minor] = self.machine.clock() + _FABRIC_REGISTRATION_PERIOD
             try:
                 self._files[gpu.minor] = open_gpu(self.machine, self.caller, gpu)
             except OSError:
                 raise StatusError(NvmlReturn.GPU_IS_LOST) from None
 
     def _vgpu_support(self, handle: int) -> VgpuSupport:
-        offered = model_of(self._gpu(handle)).vgpu
-        if not offered or self.machine.boot.flavour != "vgpu":
+        support = model_of(self._gpu(handle)).vgpu
+        if not support or self.machine.boot.flavour != "vgpu":
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
-        return offered
+        return support
 
     def _vgpu_types(self, handle: int) -> Sequence[VgpuType]:
         self._vgpu_support(handle)
@@ -388,21 +404,21 @@ class Nvml(Library):
                     return kind
         raise StatusError(NvmlReturn.INVALID_ARGUMENT)
 
-    def _write_memory(self, result: int, now: Sensors, total: int) -> None:
-        used = now.memory_used(total)
+    def _write_memory(self, result: int, sensors: Sensors, total: int) -> None:
+        used = sensors.memory_used(total)
         self.caller.pack("3Q", result, total, total - used, used)
 
     def _write_ids(self, count: int, result: int, ids: Sequence[int]) -> None:
-        [room] = self.caller.unpack("I", count)
+        [capacity] = self.caller.unpack("I", count)
         self.caller.pack("I", count, len(ids))
-        if room < len(ids):
+        if capacity < len(ids):
             raise StatusError(NvmlReturn.INSUFFICIENT_SIZE)
         self.caller.pack(f"{len(ids)}I", result, *ids)
 
     def _write_sized_text(self, buffer: int, size: int, text: str) -> None:
-        [room] = self.caller.unpack("I", size)
+        [capacity] = self.caller.unpack("I", size)
         self.caller.pack("I", size, len(text) + 1)
-        self._write_text(buffer, room, text)
+        self._write_text(buffer, capacity, text)
 
     def _link(self, handle: int, link: int) -> _LinkEnd | None:
         gpu = self._gpu(handle)

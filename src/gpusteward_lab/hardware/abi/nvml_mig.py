@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from gpusteward_lab.hardware.abi.library import StatusError, Word, export
 from gpusteward_lab.hardware.abi.mig_access import capable, set_mode, usable_devices
 from gpusteward_lab.hardware.abi.nvml import FIRST_HANDLE, Nvml, NvmlReturn
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.kernel import caps, mig
 from gpusteward_lab.hardware.kernel.mig import MigDevice
 from gpusteward_lab.hardware.kernel.telemetry import read_sensors
 from gpusteward_lab.hardware.mig_profiles import ComputeProfile, GpuInstanceProfile, MigSupport
 from gpusteward_lab.hardware.models import MIB
-from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu, GpuInstance
+from gpusteward_lab.hardware.state import BootState, Gpu, GpuInstance
 
 # A handle is one of these plus a serial, so it ends with its instance even if the id comes back.
 _INSTANCE, _COMPUTE, _DEVICE = (FIRST_HANDLE + (kind << 32) for kind in (1, 2, 3))
@@ -32,6 +33,8 @@ _STATUSES = {
 
 
 class NvmlWithMig(Nvml):
+    """All of NVML, as one process sees it."""
+
     @export("nvmlDeviceGetMigMode")
     def mig_mode(self, handle: Word, current: Word, pending: Word) -> None:
         gpu, _ = self._mig_gpu(handle)
@@ -45,23 +48,25 @@ class NvmlWithMig(Nvml):
             raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         admin = self.caller.is_admin()
         with self._change("nvmlDeviceSetMigMode", gpu, mode):
-            why = set_mode(self.machine, gpu.address, self.caller.task, on=bool(mode), admin=admin)
-        self.caller.pack("I", activation, _STATUSES[why])
+            pending_errno = set_mode(
+                self.machine, gpu.address, self.caller.task, on=bool(mode), admin=admin
+            )
+        self.caller.pack("I", activation, _STATUSES[pending_errno])
 
     # GPU instances
 
     @export("nvmlDeviceGetGpuInstanceProfileInfo")
     def profile_info(self, handle: Word, constant: int, result: Word) -> None:
-        _, offered = self._mig_gpu(handle)
-        profile = _profile_for(offered, constant)
-        self.caller.pack("10IQ", result, *_profile_fields(offered, profile))
+        _, support = self._mig_gpu(handle)
+        profile = _profile_for(support, constant)
+        self.caller.pack("10IQ", result, *_profile_fields(support, profile))
 
     @export("nvmlDeviceGetGpuInstanceProfileInfoV")
     def profile_info_versioned(self, handle: Word, constant: int, result: Word) -> None:
-        _, offered = self._mig_gpu(handle, enabled=True)
+        _, support = self._mig_gpu(handle, enabled=True)
         self._require_version(result, _PROFILE_V2)
-        profile = _profile_for(offered, constant)
-        fields = (*_profile_fields(offered, profile), f"MIG {profile.name}".encode())
+        profile = _profile_for(support, constant)
+        fields = (*_profile_fields(support, profile), f"MIG {profile.name}".encode())
         self.caller.pack("11I4xQ96s", result, _PROFILE_V2, *fields)
 
     @export(
@@ -69,16 +74,16 @@ class NvmlWithMig(Nvml):
         "nvmlDeviceGetGpuInstancePossiblePlacements_v2",
     )
     def placements(self, handle: Word, profile_id: int, result: Word, count: Word) -> None:
-        _, offered = self._mig_gpu(handle)
+        _, support = self._mig_gpu(handle)
         self._require(caps.CONFIG, caps.MONITOR)
-        profile = _profile(offered, profile_id)
-        self._write_placements(result, count, offered.starts(profile), profile.size)
+        profile = _profile(support, profile_id)
+        self._write_placements(result, count, support.starts(profile), profile.size)
 
     @export("nvmlDeviceGetGpuInstanceRemainingCapacity")
     def capacity(self, handle: Word, profile_id: int, result: Word) -> None:
-        gpu, offered = self._mig_gpu(handle, enabled=True)
+        gpu, support = self._mig_gpu(handle, enabled=True)
         self._require(caps.CONFIG)
-        left = offered.capacity(_profile(offered, profile_id), mig.placed(gpu))
+        left = support.capacity(_profile(support, profile_id), mig.placements(gpu))
         self.caller.pack("I", result, left)
 
     @export("nvmlDeviceCreateGpuInstance")
@@ -98,17 +103,17 @@ class NvmlWithMig(Nvml):
 
     @export("nvmlDeviceGetGpuInstances")
     def instances(self, handle: Word, profile_id: int, result: Word, count: Word) -> None:
-        gpu, offered = self._mig_gpu(handle, enabled=True)
+        gpu, support = self._mig_gpu(handle, enabled=True)
         self._require(caps.CONFIG)  # The kernel driver does not take the monitor's for this.
-        profile = _profile(offered, profile_id)
-        handles = [_INSTANCE + each.serial for each in gpu.instances if each.profile == profile]
+        profile = _profile(support, profile_id)
+        handles = [_INSTANCE + gi.serial for gi in gpu.instances if gi.profile == profile]
         self._write_handles(result, count, handles)
 
     @export("nvmlDeviceGetGpuInstanceById")
     def instance_by_id(self, handle: Word, number: int, result: Word) -> None:
         gpu, _ = self._mig_gpu(handle, enabled=True)
         self._require(caps.CONFIG, caps.MONITOR)
-        self._write_found(result, [_INSTANCE + i.serial for i in gpu.instances if i.id == number])
+        self._write_first(result, [_INSTANCE + i.serial for i in gpu.instances if i.id == number])
 
     @export("nvmlGpuInstanceGetInfo")
     def instance_info(self, handle: Word, result: Word) -> None:
@@ -153,8 +158,8 @@ class NvmlWithMig(Nvml):
     def destroy_compute(self, handle: Word) -> None:
         gpu, instance, compute = self._device(handle, _COMPUTE)
         self._subscribe(_INSTANCE + instance.serial)
-        what = f"gi{instance.id} ci{compute.id}"
-        with self._change("nvmlComputeInstanceDestroy", gpu, what) as boot:
+        detail = f"gi{instance.id} ci{compute.id}"
+        with self._change("nvmlComputeInstanceDestroy", gpu, detail) as boot:
             self._fail_if(Fault.MIG_DESTROY_BUSY, gpu, NvmlReturn.IN_USE)
             mig.destroy_compute(boot, self._find_device(handle, _COMPUTE))
 
@@ -162,13 +167,13 @@ class NvmlWithMig(Nvml):
     def computes(self, handle: Word, profile_id: int, result: Word, count: Word) -> None:
         gpu, instance = self._subscribe(handle)
         profile = _compute_profile(gpu, instance, profile_id)
-        handles = [_COMPUTE + each.serial for each in instance.computes if each.profile == profile]
+        handles = [_COMPUTE + ci.serial for ci in instance.computes if ci.profile == profile]
         self._write_handles(result, count, handles)
 
     @export("nvmlGpuInstanceGetComputeInstanceById")
     def compute_by_id(self, handle: Word, number: int, result: Word) -> None:
         computes = self._subscribe(handle)[1].computes
-        self._write_found(result, [_COMPUTE + c.serial for c in computes if c.id == number])
+        self._write_first(result, [_COMPUTE + c.serial for c in computes if c.id == number])
 
     @export("nvmlComputeInstanceGetInfo_v2")
     def compute_info(self, handle: Word, result: Word) -> None:
@@ -179,42 +184,44 @@ class NvmlWithMig(Nvml):
     # MIG devices
 
     @export("nvmlDeviceGetMaxMigDeviceCount")
-    def most_devices(self, handle: Word, result: Word) -> None:
+    def max_devices(self, handle: Word, result: Word) -> None:
         gpu = self._gpu(handle)
-        offered = mig.support(gpu)
-        self.caller.pack("I", result, offered.whole.slices if offered and gpu.mig else 0)
+        support = mig.support(gpu)
+        self.caller.pack("I", result, support.whole.slices if support and gpu.mig else 0)
 
     @export("nvmlDeviceGetMigDeviceHandleByIndex")
     def device_by_index(self, handle: Word, index: int, result: Word) -> None:
-        gpu, offered = self._mig_gpu(handle)
-        if index >= offered.whole.slices:
+        gpu, support = self._mig_gpu(handle)
+        if index >= support.whole.slices:
             raise StatusError(NvmlReturn.INVALID_ARGUMENT)
-        self._write_found(result, [_DEVICE + d.compute.serial for d in self._visible(gpu)[index:]])
+        self._write_first(
+            result, [_DEVICE + d.compute.serial for d in self._visible_devices(gpu)[index:]]
+        )
 
     @export("nvmlDeviceGetHandleByUUID")
     def handle_by_uuid(self, text: Word, result: Word) -> None:
         self._require_init()
         wanted = self.caller.read_text(text)
-        gpus = self._present()
-        found = [self._handle_of(gpu) for gpu in gpus if gpu.uuid == wanted] or [
+        gpus = self._current_gpus()
+        handles = [self._handle_of(gpu) for gpu in gpus if gpu.uuid == wanted] or [
             _DEVICE + device.compute.serial
             for gpu in gpus
-            for device in self._visible(gpu)
+            for device in self._visible_devices(gpu)
             if device.uuid == wanted
         ]
-        self._write_found(result, found)
+        self._write_first(result, handles)
 
     @export("nvmlDeviceIsMigDeviceHandle")
     def is_device(self, handle: Word, result: Word) -> None:
-        self.caller.pack("I", result, isinstance(self._either(handle), MigDevice))
+        self.caller.pack("I", result, isinstance(self._gpu_or_device(handle), MigDevice))
 
     @export("nvmlDeviceGetGpuInstanceId")
     def instance_id(self, handle: Word, result: Word) -> None:
-        self.caller.pack("I", result, self._only_device(handle).instance.id)
+        self.caller.pack("I", result, self._mig_device(handle).instance.id)
 
     @export("nvmlDeviceGetComputeInstanceId")
     def compute_id(self, handle: Word, result: Word) -> None:
-        self.caller.pack("I", result, self._only_device(handle).compute.id)
+        self.caller.pack("I", result, self._mig_device(handle).compute.id)
 
     @export("nvmlDeviceGetDeviceHandleFromMigDeviceHandle")
     def parent(self, handle: Word, result: Word) -> None:
@@ -222,29 +229,29 @@ class NvmlWithMig(Nvml):
 
     @export("nvmlDeviceGetAttributes_v2")
     def attributes(self, handle: Word, result: Word) -> None:
-        _, instance, compute = self._only_device(handle)
-        shared, own = instance.profile, compute.profile
-        sizes = (shared.slices, own.slices, shared.memory_mib)
-        self.caller.pack("8IQ", result, own.multiprocessors, *_engines(shared), *sizes)
+        _, instance, compute = self._mig_device(handle)
+        shared, exclusive = instance.profile, compute.profile
+        sizes = (shared.slices, exclusive.slices, shared.memory_mib)
+        self.caller.pack("8IQ", result, exclusive.multiprocessors, *_engines(shared), *sizes)
 
     @export("nvmlDeviceGetName")
     def name(self, handle: Word, buffer: Word, size: int) -> None:
-        if isinstance(device := self._either(handle), MigDevice):
+        if isinstance(device := self._gpu_or_device(handle), MigDevice):
             self._write_text(buffer, size, device.name)
         else:
             super().name(handle, buffer, size)
 
     @export("nvmlDeviceGetUUID")
     def uuid(self, handle: Word, buffer: Word, size: int) -> None:
-        self._write_text(buffer, size, self._either(handle).uuid)
+        self._write_text(buffer, size, self._gpu_or_device(handle).uuid)
 
     @export("nvmlDeviceGetMemoryInfo")
     def memory(self, handle: Word, result: Word) -> None:
-        if isinstance(device := self._either(handle), MigDevice):
+        if isinstance(device := self._gpu_or_device(handle), MigDevice):
             boot = self.machine.boot  # Compute instances share their GPU instance's memory.
             users = boot.allocations(DeviceNumber(boot.majors.caps, device.minors[0]))
-            now = read_sensors(boot, device.gpu)._replace(allocated=sum(users.values()))
-            self._write_memory(result, now, device.instance.profile.memory_mib * MIB)
+            sensors = read_sensors(boot, device.gpu)._replace(allocated=sum(users.values()))
+            self._write_memory(result, sensors, device.instance.profile.memory_mib * MIB)
         elif device.mig and not capable(self.machine, self.caller, caps.MONITOR):
             raise StatusError(NvmlReturn.NO_PERMISSION)  # The total is over everyone's instances.
         else:
@@ -258,12 +265,14 @@ class NvmlWithMig(Nvml):
     def _create_instance(
         self, handle: int, profile_id: int, place: Sequence[int] | None, result: int
     ) -> None:
-        gpu, offered = self._mig_gpu(handle, enabled=True)
-        profile = _profile(offered, profile_id, NvmlReturn.INVALID_ARGUMENT)
+        gpu, support = self._mig_gpu(handle, enabled=True)
+        profile = _profile(support, profile_id, NvmlReturn.INVALID_ARGUMENT)
         start = _start(place, profile.size, result)
-        with self._change("nvmlDeviceCreateGpuInstance", gpu, _at(profile.name, start)) as boot:
-            made = mig.create_instance(boot, gpu.address, profile, start)
-        self.caller.pack("Q", result, _INSTANCE + made.serial)
+        with self._change(
+            "nvmlDeviceCreateGpuInstance", gpu, _describe_placement(profile.name, start)
+        ) as boot:
+            instance = mig.create_instance(boot, gpu.address, profile, start)
+        self.caller.pack("Q", result, _INSTANCE + instance.serial)
 
     def _create_compute(
         self, handle: int, profile_id: int, place: Sequence[int] | None, result: int
@@ -271,17 +280,20 @@ class NvmlWithMig(Nvml):
         gpu, instance = self._subscribe(handle)
         profile = _compute_profile(gpu, instance, profile_id)
         start = _start(place, profile.slices, result)
-        what = f"gi{instance.id} {_at(profile.name, start)}"
-        with self._change("nvmlGpuInstanceCreateComputeInstance", gpu, what) as boot:
+        detail = f"gi{instance.id} {_describe_placement(profile.name, start)}"
+        with self._change("nvmlGpuInstanceCreateComputeInstance", gpu, detail) as boot:
             self._fail_if(Fault.MIG_CREATE_FAILS, gpu, NvmlReturn.INSUFFICIENT_RESOURCES)
             _, instance = self._find_instance(handle)
-            made = mig.create_compute(boot, gpu.address, instance, profile, start)
-        self.caller.pack("Q", result, _COMPUTE + made.serial)
+            compute = mig.create_compute(boot, gpu.address, instance, profile, start)
+        self.caller.pack("Q", result, _COMPUTE + compute.serial)
 
     @contextmanager
-    def _change(self, function: str, gpu: Gpu, what: object) -> Iterator[BootState]:
-        """Holds the machine's lock, so the body must not wait for the caller."""
-        self.machine.record(function, f"{gpu.address} {what}")
+    def _change(self, function: str, gpu: Gpu, detail: object) -> Iterator[BootState]:
+        """Journal a change, check the caller's right to it, and turn its OSError into a status.
+
+        This holds the machine's lock, so the body must not wait for the caller.
+        """
+        self.machine.record(function, f"{gpu.address} {detail}")
         self._require(caps.CONFIG)
         with self.machine.changing() as boot:
             if not self.caller.alive():
@@ -294,10 +306,11 @@ class NvmlWithMig(Nvml):
                 raise StatusError(_STATUSES[error.errno]) from None
 
     def _fail_if(self, fault: Fault, gpu: Gpu, status: NvmlReturn) -> None:
-        if self.machine.strikes(fault, gpu):
+        if self.machine.consume_transient_fault(fault, gpu):
             raise StatusError(status)
 
     def _require(self, *one_of: int) -> None:
+        """Fail unless the caller has at least one of the capabilities with these minors."""
         if not any(capable(self.machine, self.caller, minor) for minor in one_of):
             raise StatusError(NvmlReturn.NO_PERMISSION)
 
@@ -307,30 +320,30 @@ class NvmlWithMig(Nvml):
 
     def _mig_gpu(self, handle: int, *, enabled: bool = False) -> tuple[Gpu, MigSupport]:
         gpu = self._gpu(handle)
-        if not (offered := mig.support(gpu)) or (enabled and not gpu.mig):
+        if not (support := mig.support(gpu)) or (enabled and not gpu.mig):
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
-        return gpu, offered
+        return gpu, support
 
-    def _present(self) -> list[Gpu]:
+    def _current_gpus(self) -> list[Gpu]:
         return [self.machine.boot.gpu_functions[gpu.address] for gpu in self._gpus]
 
     def _handle_of(self, gpu: Gpu) -> int:
-        return FIRST_HANDLE + [each.address for each in self._gpus].index(gpu.address)
+        return FIRST_HANDLE + [known.address for known in self._gpus].index(gpu.address)
 
-    def _visible(self, gpu: Gpu) -> list[MigDevice]:
+    def _visible_devices(self, gpu: Gpu) -> list[MigDevice]:
         if capable(self.machine, self.caller, caps.MONITOR):
             return mig.devices(gpu)
         return usable_devices(self.machine, self.caller, [gpu])
 
     def _find_instance(self, handle: int) -> tuple[Gpu, GpuInstance]:
-        for gpu in self._present():
+        for gpu in self._current_gpus():
             for instance in gpu.instances:
                 if handle == _INSTANCE + instance.serial:
                     return gpu, instance
         raise StatusError(NvmlReturn.INVALID_ARGUMENT)
 
     def _find_device(self, handle: int, kind: int) -> MigDevice:
-        for gpu in self._present():
+        for gpu in self._current_gpus():
             for device in mig.devices(gpu):
                 if handle == kind + device.compute.serial:
                     return device
@@ -342,9 +355,10 @@ class NvmlWithMig(Nvml):
         return self._gpu(self._handle_of(gpu)), instance
 
     def _subscribe(self, handle: int) -> tuple[Gpu, GpuInstance]:
-        """Every command on compute instances goes through a subscription to their GPU instance.
+        """Return a handle's GPU instance, if the caller may subscribe to it.
 
-        The kernel grants one only for that instance's own capability: mig/config is not enough.
+        Every command on compute instances goes through such a subscription. The kernel grants one
+        only for that instance's own capability: mig/config is not enough.
         """
         gpu, instance = self._instance(handle)
         self._require(caps.minor_of(gpu, instance))
@@ -356,11 +370,11 @@ class NvmlWithMig(Nvml):
         self._gpu(self._handle_of(device.gpu))  # An instance hangs or is lost with its GPU.
         return device
 
-    def _either(self, handle: int) -> Gpu | MigDevice:
+    def _gpu_or_device(self, handle: int) -> Gpu | MigDevice:
         return self._device(handle, _DEVICE) if handle >= _DEVICE else self._gpu(handle)
 
-    def _only_device(self, handle: int) -> MigDevice:
-        if not isinstance(device := self._either(handle), MigDevice):
+    def _mig_device(self, handle: int) -> MigDevice:
+        if not isinstance(device := self._gpu_or_device(handle), MigDevice):
             raise StatusError(NvmlReturn.NOT_SUPPORTED)
         return device
 
@@ -369,10 +383,10 @@ class NvmlWithMig(Nvml):
         if engines or constant >= _COMPUTE_CONSTANTS:
             raise StatusError(NvmlReturn.INVALID_ARGUMENT)
         profile = _compute_profile(gpu, instance, constant)
-        own = (profile.id, profile.slices, len(profile.starts), profile.multiprocessors)
-        return (*own, *_engines(instance.profile), f"MIG {profile.name}".encode())
+        fields = (profile.id, profile.slices, len(profile.starts), profile.multiprocessors)
+        return (*fields, *_engines(instance.profile), f"MIG {profile.name}".encode())
 
-    def _write_found(self, result: int, handles: Sequence[int]) -> None:
+    def _write_first(self, result: int, handles: Sequence[int]) -> None:
         if not handles:
             raise StatusError(NvmlReturn.NOT_FOUND)
         self.caller.pack("Q", result, handles[0])
@@ -390,16 +404,18 @@ class NvmlWithMig(Nvml):
 
 
 def _profile(
-    offered: MigSupport, number: int, otherwise: NvmlReturn = NvmlReturn.NOT_SUPPORTED
+    support: MigSupport, number: int, otherwise: NvmlReturn = NvmlReturn.NOT_SUPPORTED
 ) -> GpuInstanceProfile:
-    for profile in offered.profiles:
+    """Return the profile with this id."""
+    for profile in support.profiles:
         if profile.id == number:
             return profile
     raise StatusError(otherwise)
 
 
-def _profile_for(offered: MigSupport, constant: int) -> GpuInstanceProfile:
-    for profile in offered.profiles:
+def _profile_for(support: MigSupport, constant: int) -> GpuInstanceProfile:
+    """Return the profile for an NVML_GPU_INSTANCE_PROFILE_* constant."""
+    for profile in support.profiles:
         if profile.constant == constant:
             return profile
     known = constant < _PROFILE_CONSTANTS
@@ -407,17 +423,17 @@ def _profile_for(offered: MigSupport, constant: int) -> GpuInstanceProfile:
 
 
 def _compute_profile(gpu: Gpu, instance: GpuInstance, number: int) -> ComputeProfile:
-    offered = mig.support(gpu)
-    assert offered
-    for profile in offered.compute_profiles(instance.profile):
+    support = mig.support(gpu)
+    assert support
+    for profile in support.compute_profiles(instance.profile):
         if profile.id == number:
             return profile
     raise StatusError(NvmlReturn.NOT_SUPPORTED)
 
 
-def _profile_fields(offered: MigSupport, profile: GpuInstanceProfile) -> tuple[int, ...]:
+def _profile_fields(support: MigSupport, profile: GpuInstanceProfile) -> tuple[int, ...]:
     peer_to_peer = 0
-    counts = (profile.slices, offered.capacity(profile), profile.multiprocessors)
+    counts = (profile.slices, support.capacity(profile), profile.multiprocessors)
     return (profile.id, peer_to_peer, *counts, *_engines(profile), profile.memory_mib)
 
 
@@ -426,11 +442,11 @@ def _engines(profile: GpuInstanceProfile) -> tuple[int, ...]:
 
 
 def _start(place: Sequence[int] | None, size: int, result: int) -> int | None:
-    """Check the arguments of a creation before anything is made."""
+    """Check the arguments of a creation, and return the start that they ask for."""
     if not result or (place and place[1] != size):
         raise StatusError(NvmlReturn.INVALID_ARGUMENT)
     return place[0] if place else None
 
 
-def _at(name: str, start: int | None) -> str:
+def _describe_placement(name: str, start: int | None) -> str:
     return name if start is None else f"{name} at {start}"

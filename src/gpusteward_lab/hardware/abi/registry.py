@@ -1,4 +1,4 @@
-"""The drivers and vendor libraries, at the level of registers and memory."""
+"""The simulated libraries, by SONAME."""
 
 from gpusteward_lab.hardware.abi.cuda import Cuda
 from gpusteward_lab.hardware.abi.hip import CodeObjectManager, Hip
@@ -8,7 +8,7 @@ from gpusteward_lab.hardware.abi.nvml_mig import NvmlWithMig
 
 
 class PtxJitCompiler(Library):
-    """Has no functions of its own: libcuda only needs to be able to load it."""
+    """NVIDIA's PTX compiler. It exports nothing: libcuda only needs to be able to load it."""
 
     soname = "libnvidia-ptxjitcompiler.so.1"
 

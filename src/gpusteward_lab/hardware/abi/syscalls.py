@@ -5,22 +5,20 @@ import struct
 from collections.abc import Callable
 
 from gpusteward_lab.hardware.abi.caller import Caller
+from gpusteward_lab.hardware.device_numbers import (
+    IOMMUFD_MINOR,
+    MODESET_MINOR,
+    NVIDIACTL_MINOR,
+    VFIO_MINOR,
+    DeviceNumber,
+)
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.kernel import caps, kfd, vfio
 from gpusteward_lab.hardware.kernel.telemetry import Sensors, read_sensors
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import MIB, AmdModel
-from gpusteward_lab.hardware.state import (
-    IOMMUFD_MINOR,
-    MODESET_MINOR,
-    NVIDIACTL_MINOR,
-    VFIO_MINOR,
-    BootState,
-    DeviceNumber,
-    Gpu,
-    OpenFile,
-)
+from gpusteward_lab.hardware.state import BootState, Gpu, OpenFile
 
 _DRM_IOCTL_VERSION = 0xC0406400
 _AMDKFD_IOC_GET_VERSION = 0x80084B01
@@ -62,114 +60,119 @@ def open_file(machine: Machine, file: OpenFile) -> None:
 def device_behind(machine: Machine, number: DeviceNumber) -> Gpu | None:
     """Return the GPU behind a device, or None for one that has none. Raises OSError."""
     with machine.lock:
-        gpu = _find(machine.boot, number)
+        gpu = _find_gpu(machine.boot, number)
     if gpu and machine.has(Fault.OFF_BUS, gpu):
         raise os_error(errno.ENODEV if number.major == machine.boot.majors.drm else errno.EIO)
     return gpu
 
 
-def ioctl(machine: Machine, caller: Caller, number: DeviceNumber, request: int, at: int) -> int:
-    """Answer an ioctl whose argument lies at address `at`. Raises OSError."""
+def ioctl(
+    machine: Machine, caller: Caller, number: DeviceNumber, request: int, argument: int
+) -> int:
+    """Answer an ioctl whose argument lies at address `argument`. Raises OSError."""
     majors = machine.boot.majors
     gpu = device_behind(machine, number)
     if number.major in (majors.misc, majors.vfio_group, majors.vfio_device):
-        return _vfio(machine, caller, number, request, at)
+        return _vfio_ioctl(machine, caller, number, request, argument)
     if gpu:
         machine.block_while(Fault.HANG, gpu, caller.alive)
     if number.major == majors.kfd and request == _AMDKFD_IOC_GET_VERSION:
-        caller.pack("II", at, *_KFD_VERSION)
+        caller.pack("II", argument, *_KFD_VERSION)
     elif number.major != majors.drm or request >> 8 & 0xFF != ord("d"):
         raise os_error(errno.ENOTTY)
     elif gpu and gpu.model.driver == "xe" and machine.has(Fault.WEDGED, gpu):
         raise os_error(errno.ECANCELED)
     elif request == _DRM_IOCTL_VERSION:
-        _drm_version(caller, gpu.model.driver if gpu else "ast", at)
+        _drm_version(caller, gpu.model.driver if gpu else "ast", argument)
     elif gpu and (gpu.model.driver, request) == ("i915", _I915_GEM_THROTTLE):
         if machine.has(Fault.WEDGED, gpu) or machine.has(Fault.FIRMWARE_MISSING, gpu):
             raise os_error(errno.EIO)
     elif gpu and (gpu.model.driver, request) == ("i915", _I915_QUERY):
-        _i915_query(caller, gpu, at, started=not machine.has(Fault.FIRMWARE_MISSING, gpu))
+        _i915_query(caller, gpu, argument, started=not machine.has(Fault.FIRMWARE_MISSING, gpu))
     elif gpu and (answer := _DRIVER_IOCTLS.get((gpu.model.driver, request))):
         # Where the host can run a kernel, that is where this fault shows.
         if machine.has(Fault.COMPUTE_BROKEN, gpu) and not machine.spec.runtime:
             raise os_error(errno.EIO)
-        answer(caller, gpu, at, read_sensors(machine.boot, gpu))
+        answer(caller, gpu, argument, read_sensors(machine.boot, gpu))
     else:
         raise os_error(errno.EINVAL)
     return 0
 
 
-def _find(boot: BootState, number: DeviceNumber) -> Gpu | None:
+def _find_gpu(boot: BootState, number: DeviceNumber) -> Gpu | None:
+    """Return the GPU behind a device, or None. Raises OSError if there is no such device."""
     majors, (major, minor) = boot.majors, number
-    cards = [gpu for gpu in boot.gpu_functions.values() if gpu.address not in boot.leaving]
+    gpus = [gpu for gpu in boot.gpu_functions.values() if gpu.address not in boot.unbinding]
     if major == majors.drm:
-        for gpu in cards:
+        for gpu in gpus:
             for device in gpu.drm:
                 if minor in (device.card, device.render):
                     if not device.active:
                         raise os_error(errno.ENOENT)
                     return gpu
-        found = minor == 0 and boot.console is not None
+        exists = minor == 0 and boot.console is not None
     elif major == majors.kfd and "amdgpu" in boot.modules:
-        found = minor == 0
+        exists = minor == 0
     elif major == majors.uvm and "nvidia_uvm" in boot.modules:
-        found = minor in (0, 1)
+        exists = minor in (0, 1)
     elif major == majors.nvidia and "nvidia" in boot.modules:
-        for gpu in cards:
+        for gpu in gpus:
             if gpu.minor == minor:
                 return gpu
         modeset = minor == MODESET_MINOR and "nvidia_modeset" in boot.modules
-        found = minor == NVIDIACTL_MINOR or modeset
+        exists = minor == NVIDIACTL_MINOR or modeset
     elif major == majors.mei:
-        found = minor in boot.mei
+        exists = minor in boot.mei
     elif major == majors.caps and "nvidia" in boot.modules:
-        found = minor < caps.MINORS
+        exists = minor < caps.MINORS
     elif major == majors.misc:
-        found = {VFIO_MINOR: "vfio", IOMMUFD_MINOR: "iommufd"}.get(minor) in boot.modules
+        exists = {VFIO_MINOR: "vfio", IOMMUFD_MINOR: "iommufd"}.get(minor) in boot.modules
     elif major in (majors.vfio_group, majors.vfio_device):
         minors = vfio.groups(boot) if major == majors.vfio_group else boot.vfio_devices.values()
-        found = minor in minors
+        exists = minor in minors
     else:
         raise os_error(errno.ENXIO)
-    if not found:
+    if not exists:
         raise os_error(errno.ENODEV)
     return None
 
 
-def _vfio(machine: Machine, caller: Caller, number: DeviceNumber, request: int, at: int) -> int:
+def _vfio_ioctl(
+    machine: Machine, caller: Caller, number: DeviceNumber, request: int, argument: int
+) -> int:
     majors = machine.boot.majors
     if number == (majors.misc, VFIO_MINOR):
         if request == _VFIO_GET_API_VERSION:
             return 0
         if request == _VFIO_CHECK_EXTENSION:
-            return int(at in _VFIO_TYPE1_IOMMUS)
+            return int(argument in _VFIO_TYPE1_IOMMUS)
     elif number.major == majors.vfio_group and request == _VFIO_GROUP_GET_STATUS:
-        if caller.unpack("I", at)[0] >= 8:
+        if caller.unpack("I", argument)[0] >= 8:
             with machine.lock:
                 viable = vfio.viable(machine.boot, number.minor)
-            caller.pack("I", at + 4, int(viable))
+            caller.pack("I", argument + 4, int(viable))
             return 0
     elif number.major != majors.vfio_device:  # which refuses all until it is bound to an iommufd
         raise os_error(errno.ENOTTY)
     raise os_error(errno.EINVAL)
 
 
-def _drm_version(caller: Caller, driver: str, at: int) -> None:
+def _drm_version(caller: Caller, driver: str, argument: int) -> None:
     *numbers, name, description = _DRM_VERSIONS[driver]
-    caller.pack("3i", at, *numbers)
+    caller.pack("3i", argument, *numbers)
     for offset, text in ((16, name), (32, "0"), (48, description)):
-        room, buffer = caller.unpack("QQ", at + offset)
+        capacity, buffer = caller.unpack("QQ", argument + offset)
         # The length is the true one, however little fitted, and no terminator is written.
-        caller.pack("Q", at + offset, len(text))
+        caller.pack("Q", argument + offset, len(text))
         if buffer:
-            caller.write(buffer, str(text).encode()[:room])
+            caller.write(buffer, str(text).encode()[:capacity])
 
 
-def _amdgpu_info(caller: Caller, gpu: Gpu, at: int, now: Sensors) -> None:
+def _amdgpu_info(caller: Caller, gpu: Gpu, argument: int, sensors: Sensors) -> None:
     model = gpu.model
     assert isinstance(model, AmdModel)
-    result, room, query, firmware_type, instance = caller.unpack("QIIII", at)
-    if not result or not room:
+    result, capacity, query, firmware_type, instance = caller.unpack("QIIII", argument)
+    if not result or not capacity:
         raise os_error(errno.EINVAL)
     if query == _AMDGPU_INFO_DEV_INFO:
         head = struct.pack("<5I", model.device_id, 0, 0, model.revision, model.family)
@@ -179,20 +182,23 @@ def _amdgpu_info(caller: Caller, gpu: Gpu, at: int, now: Sensors) -> None:
         answer = struct.pack("<II", model.firmware[_AMDGPU_FIRMWARE[firmware_type]], 0)
     else:
         raise os_error(errno.EINVAL)
-    caller.write(result, answer[:room])
+    caller.write(result, answer[:capacity])
 
 
-def _i915_getparam(caller: Caller, gpu: Gpu, at: int, now: Sensors) -> None:
-    parameter, result = caller.unpack("i4xQ", at)
+def _i915_getparam(caller: Caller, gpu: Gpu, argument: int, sensors: Sensors) -> None:
+    parameter, result = caller.unpack("i4xQ", argument)
     values = {_I915_PARAM_CHIPSET_ID: gpu.model.device_id, _I915_PARAM_REVISION: gpu.model.revision}
     if parameter not in values:
         raise os_error(errno.EINVAL)
     caller.pack("i", result, values[parameter])
 
 
-def _i915_query(caller: Caller, gpu: Gpu, at: int, *, started: bool) -> None:
-    """Each item has its own result, in its length. A GPU that did not start has no engines."""
-    count, flags, items = caller.unpack("IIQ", at)
+def _i915_query(caller: Caller, gpu: Gpu, argument: int, *, started: bool) -> None:
+    """Answer DRM_IOCTL_I915_QUERY.
+
+    Each item has its own result, in its length. A GPU that did not start has no engines.
+    """
+    count, flags, items = caller.unpack("IIQ", argument)
     if flags:
         raise os_error(errno.EINVAL)
     vram = gpu.model.memory_mib * MIB
@@ -205,25 +211,25 @@ def _i915_query(caller: Caller, gpu: Gpu, at: int, *, started: bool) -> None:
         ],
     }
     for item in range(items, items + 24 * count, 24):
-        query, room, item_flags, result = caller.unpack("QiIQ", item)
+        query, capacity, item_flags, result = caller.unpack("QiIQ", item)
         answer = struct.pack("<I12x", len(entries.get(query, ()))) + b"".join(
             entries.get(query, ())
         )
         length = len(answer)
-        if query not in entries or item_flags or (room and room < length):
+        if query not in entries or item_flags or (capacity and capacity < length):
             length = -errno.EINVAL
-        elif room:
+        elif capacity:
             caller.write(result, answer)
         caller.pack("i", item + 8, length)
 
 
-def _xe_device_query(caller: Caller, gpu: Gpu, at: int, now: Sensors) -> None:
-    extensions, query, size, result, *reserved = caller.unpack("QIIQ2Q", at)
+def _xe_device_query(caller: Caller, gpu: Gpu, argument: int, sensors: Sensors) -> None:
+    extensions, query, size, result, *reserved = caller.unpack("QIIQ2Q", argument)
     if extensions or any(reserved):
         raise os_error(errno.EINVAL)
     vram = gpu.model.memory_mib * MIB
     if query == _XE_QUERY_MEM_REGIONS:
-        used = max(now.memory_used(vram), _XE_OWN_MEMORY)
+        used = max(sensors.memory_used(vram), _XE_OWN_MEMORY)
         # Each region: class, instance, page size, total, used and visible to the CPU.
         regions = [(0, 0, 4096, 64 << 30, 0, 0), (1, 1, 65536, vram, used, vram)]
         answer = struct.pack("<I4x", len(regions))
@@ -235,7 +241,7 @@ def _xe_device_query(caller: Caller, gpu: Gpu, at: int, now: Sensors) -> None:
     else:
         raise os_error(errno.EINVAL)
     if size == 0:
-        caller.pack("I", at + 12, len(answer))
+        caller.pack("I", argument + 12, len(answer))
     elif size == len(answer):
         caller.write(result, answer)
     else:

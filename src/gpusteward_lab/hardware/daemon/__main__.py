@@ -17,12 +17,13 @@ from gpusteward_lab.hardware.control_server import serve_control
 from gpusteward_lab.hardware.daemon import fuse, programs
 from gpusteward_lab.hardware.daemon.mirror import KERNEL_FOLDERS, Mirror
 from gpusteward_lab.hardware.daemon.wire import serve_process
+from gpusteward_lab.hardware.device_numbers import choose_majors
 from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.sockets import serving
 from gpusteward_lab.hardware.spec import SpecError
-from gpusteward_lab.hardware.state import DRIVER_ROOT, choose_majors
+from gpusteward_lab.hardware.state import DRIVER_ROOT
 from gpusteward_lab.hardware.userspace.driver_container import CONTROL_FILE
 
 _IN_CONTAINERS = Path("/run/gpusim")  # where every container finds the kernel folder
@@ -60,31 +61,33 @@ def main(argv: Sequence[str]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     os.umask(0o022)
     options.control.unlink(missing_ok=True)
-    with ExitStack() as running:
-        _mount_host(machine, options.root, options.shims, running)
-        _serve_programs(machine, options.root, running)
+    with ExitStack() as stack:
+        _mount_host(machine, options.root, options.shims, stack)
+        _serve_programs(machine, options.root, stack)
         _install_preload(options.shims, options.kernel_dir)
         handle = functools.partial(serve_process, machine)
-        running.enter_context(serving(options.kernel_dir / "kernel.sock", handle, mode=0o666))
-        running.enter_context(serve_control(machine, options.control))
+        stack.enter_context(serving(options.kernel_dir / "kernel.sock", handle, mode=0o666))
+        stack.enter_context(serve_control(machine, options.control))
         signal.sigwait(_STOP_SIGNALS)
 
 
 def _real_majors() -> set[int]:
+    """Return the character majors that the real kernel's drivers have taken."""
     characters = Path("/proc/devices").read_text().partition("Block devices:")[0]
     return {int(major) for major in re.findall(r"^ *(\d+) ", characters, re.M)}
 
 
-def _mount_host(machine: Machine, root: Path, compiled: Path, running: ExitStack) -> None:
+def _mount_host(machine: Machine, root: Path, compiled: Path, stack: ExitStack) -> None:
+    """Make the simulated host's files appear at `root`, until `stack` is closed."""
     root.mkdir(parents=True, exist_ok=True)
     # A tmpfs of its own, because the folder's file system may not allow device nodes.
     if _libc.mount(b"tmpfs", bytes(root), b"tmpfs", ctypes.c_ulong(0), b"mode=755"):
         raise os_error(ctypes.get_errno(), str(root))
-    running.callback(_libc.umount2, bytes(root), _MNT_DETACH)
+    stack.callback(_libc.umount2, bytes(root), _MNT_DETACH)
     mirror = Mirror(root, compiled)
     mirror.update(machine.tree)
     machine.watchers.append(mirror.update)
-    machine.sensors.append(functools.partial(mirror.adopt, machine))
+    machine.sync_hooks.append(functools.partial(mirror.adopt, machine))
     for name in KERNEL_FOLDERS:
         (root / name).mkdir()
         fuse.mount(machine, f"/{name}", root / name)
@@ -97,11 +100,11 @@ def _mount_host(machine: Machine, root: Path, compiled: Path, running: ExitStack
         fuse.mount(machine, CONTROL_FILE, control_file)
 
 
-def _serve_programs(machine: Machine, root: Path, running: ExitStack) -> None:
+def _serve_programs(machine: Machine, root: Path, stack: ExitStack) -> None:
     for_driver = root / f"{programs.SOCKET}-driver"
     for path, confined in ((root / programs.SOCKET, "/"), (for_driver, DRIVER_ROOT)):
         handle = functools.partial(programs.serve_program, machine, confined)
-        running.enter_context(serving(path, handle, mode=0o600))
+        stack.enter_context(serving(path, handle, mode=0o600))
     machine.watchers.append(lambda _: programs.follow_driver_root(machine, root, for_driver))
 
 

@@ -1,4 +1,4 @@
-"""The model's /sys, /proc and /dev/kmsg as FUSE file systems."""
+"""Serves a machine's /sys, /proc and /dev/kmsg as FUSE file systems."""
 
 import errno
 import functools
@@ -51,7 +51,7 @@ def mount(machine: Machine, folder: str, at: Path) -> None:
 
 # The kernel asks again for every part of every path. A tree never changes, so remember answers.
 @functools.lru_cache(maxsize=8192)
-def _status(tree: FileTree, path: str) -> dict[str, int]:
+def _stat(tree: FileTree, path: str) -> dict[str, int]:
     real_path, node = tree.lookup(path, follow=False)
     size = _ATTRIBUTE_SIZE if isinstance(node, File) else 0
     return {
@@ -77,7 +77,7 @@ class _Operations:
         self._mounted.set_result(None)
 
     def getattr(self, path: str, handle: int | None = None) -> dict[str, int]:
-        return _status(self._machine.tree, self._on_host(path))
+        return _stat(self._machine.tree, self._on_host(path))
 
     def readlink(self, path: str) -> str:
         return self._machine.tree.read_link(self._on_host(path))
@@ -85,7 +85,7 @@ class _Operations:
     def readdir(self, path: str, handle: int) -> list[tuple[str, dict[str, int], int]]:
         tree, folder = self._machine.tree, self._on_host(path)
         names = [".", "..", *tree.names(folder)]
-        return [(name, _status(tree, posixpath.join(folder, name)), 0) for name in names]
+        return [(name, _stat(tree, posixpath.join(folder, name)), 0) for name in names]
 
     def read(self, path: str, size: int, offset: int, handle: int) -> bytes:
         return self._machine.tree.read(self._on_host(path))[offset : offset + size]
@@ -108,7 +108,7 @@ class _Operations:
 
 
 class _LogOperations(_Operations):
-    """Each open file has its own place in the log, and offsets mean nothing."""
+    """The calls for /dev/kmsg. Each open file has its own position, and offsets mean nothing."""
 
     def __init__(self, machine: Machine, folder: str, mounted: Future[None]) -> None:
         super().__init__(machine, folder, mounted)

@@ -1,4 +1,4 @@
-"""Keeps real files in step with the model, where FUSE will not do: device nodes and libraries."""
+"""Keeps real files in step with a machine, where FUSE will not do: device nodes and libraries."""
 
 import os
 import shutil
@@ -23,30 +23,35 @@ KERNEL_FOLDERS = ("sys", "proc")  # served through FUSE instead
 
 
 class Mirror:
-    """Touches only what changed in the model, so whatever others put under the root stays."""
+    """Writes a machine's files under a real folder.
+
+    It touches only what changed in the machine, so whatever others put there stays.
+    """
 
     def __init__(self, root: Path, shims: Path) -> None:
         self._root = root
         self._shims = shims
-        self._made: dict[Path, Inode] = {}
+        self._created: dict[Path, Inode] = {}
         self._serials: dict[str, int] = {}  # Another serial means another file, however alike.
         self._inodes: dict[Path, int] = {}
         self._adopting = False
 
     def adopt(self, machine: Machine) -> None:
-        """Tell the model what real processes have done to each /dev, where the calls are real."""
+        """Tell the machine what real processes have changed in each /dev."""
         if self._adopting:
             return
         tops = [self._root / folder.lstrip("/") for folder in dev.FOLDERS]
-        found = {path: (node, inode) for top in tops for path, node, inode in _scan(top)}
+        on_disk = {path: (node, inode) for top in tops for path, node, inode in _scan(top)}
         changes: dict[Path, CharDevice | Link | Folder | None] = {
             path: None
-            for path, node in reversed(self._made.items())
-            if path not in found and not isinstance(node, File) and dev.holds(self._on_host(path))
+            for path, node in reversed(self._created.items())
+            if path not in on_disk
+            and not isinstance(node, File)
+            and dev.contains(self._on_host(path))
         }
-        for path, (node, _) in found.items():
-            made = self._made.get(path)
-            if not (isinstance(made, Folder) if isinstance(node, Folder) else node == made):
+        for path, (node, _) in on_disk.items():
+            created = self._created.get(path)
+            if not (isinstance(created, Folder) if isinstance(node, Folder) else node == created):
                 changes[path] = node
         if not changes:
             return
@@ -58,9 +63,9 @@ class Mirror:
                     dev.put(boot, name, change)
                     self._serials[name] = boot.dev[name].serial
                     if change is None:
-                        del self._made[path]
+                        del self._created[path]
                         continue
-                    self._made[path], inode = found[path]
+                    self._created[path], inode = on_disk[path]
                     # After a chmod, it is still the same file.
                     if isinstance(change, CharDevice) and inode != self._inodes.get(path):
                         machine.record("mknod", f"{name} c {change.major} {change.minor}")
@@ -69,6 +74,7 @@ class Mirror:
             self._adopting = False
 
     def update(self, tree: FileTree) -> None:
+        """Create, replace and remove real files so that they match the tree."""
         wanted = {
             self._root / path.lstrip("/"): node
             for name in tree.names("/")
@@ -76,14 +82,14 @@ class Mirror:
             for path, node in tree.walk(f"/{name}")
             if not (isinstance(node, File) and node.store)  # It needs FUSE too.
         }
-        for path, node in reversed(self._made.items()):
+        for path, node in reversed(self._created.items()):
             if path not in wanted:
                 _remove(path, node)
         for path, node in wanted.items():
             name = self._on_host(path)
-            if node != self._made.get(path) or tree.serials.get(name) != self._serials.get(name):
+            if node != self._created.get(path) or tree.serials.get(name) != self._serials.get(name):
                 self._create(path, node)
-        self._made, self._serials = wanted, dict(tree.serials)
+        self._created, self._serials = wanted, dict(tree.serials)
 
     def _on_host(self, path: Path) -> str:
         return str(path).removeprefix(str(self._root))
@@ -123,7 +129,7 @@ def _scan(folder: Path) -> Iterator[tuple[Path, CharDevice | Link | Folder, int]
             continue
         path = Path(entry.path)
         with suppress(OSError):  # It went meanwhile.
-            mode, device, inode = (found := path.lstat()).st_mode, found.st_rdev, found.st_ino
+            mode, device, inode = (status := path.lstat()).st_mode, status.st_rdev, status.st_ino
             if stat.S_ISLNK(mode):
                 yield path, Link(os.readlink(path)), inode
             elif stat.S_ISCHR(mode):

@@ -1,4 +1,4 @@
-"""What the real /proc says about a process that calls the simulator."""
+"""Reads from the real /proc about the process at the other end of a connection."""
 
 import os
 import socket
@@ -29,6 +29,7 @@ def uid_of(connection: socket.socket) -> int:
 
 
 def is_admin(pid: int) -> bool:
+    """Return whether a process has CAP_SYS_ADMIN."""
     try:
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
     except OSError:
@@ -37,6 +38,7 @@ def is_admin(pid: int) -> bool:
 
 
 def has_open(pid: int, device: int) -> bool:
+    """Return whether a process has a descriptor for the device with this `st_rdev`."""
     with suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(OSError):

@@ -16,7 +16,11 @@ SOCKET = ".lab-programs"
 
 
 def serve_program(machine: Machine, root: str, connection: socket.socket) -> None:
-    """Read a count and that many arguments, each ending in NUL; answer a status byte and output."""
+    """Run the program that a connection asks for.
+
+    The request is a count and that many arguments, each ending in NUL. The answer is a status byte
+    and the output.
+    """
     received = b""
     while b"\0" not in received or received.count(0) <= int(received.partition(b"\0")[0]):
         if not (more := connection.recv(4096)):
@@ -31,7 +35,7 @@ def serve_program(machine: Machine, root: str, connection: socket.socket) -> Non
 def follow_driver_root(machine: Machine, host: Path, listening: Path) -> None:
     """Show a socket in the driver's root for as long as that is mounted."""
     link = host / DRIVER_ROOT.lstrip("/") / SOCKET
-    if not machine.boot.container:
+    if not machine.boot.container_flavour:
         link.unlink(missing_ok=True)
     elif not link.exists():
         link.hardlink_to(listening)

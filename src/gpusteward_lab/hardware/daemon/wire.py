@@ -17,15 +17,16 @@ from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.mps_control import MpsControl
 from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.daemon import peers
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.sockets import connected
-from gpusteward_lab.hardware.state import DeviceNumber, OpenFile
+from gpusteward_lab.hardware.state import OpenFile
 
 _FRAME = struct.Struct("<QqQQ")  # operation, value, count, size of the payload that follows
 _REGISTERS = struct.Struct("<12Q")
 _MAX_PAYLOAD = 1 << 28
-_CLOSE_INTERVAL = 0.05
+_CLOSE_POLL_INTERVAL = 0.05
 
 
 class _Op(IntEnum):
@@ -66,7 +67,7 @@ def serve_process(machine: Machine, connection: socket.socket) -> None:
     connection.close()
     # The preload does not see `close`, so watch the process's real descriptors.
     while any(file.alive() for file in opened):
-        time.sleep(_CLOSE_INTERVAL)
+        time.sleep(_CLOSE_POLL_INTERVAL)
     machine.reap()
 
 
@@ -79,6 +80,8 @@ def _system_call(
     request: int,
     argument: int,
 ) -> int:
+    """Answer an `open` or an `ioctl` from the preload with its result, or a negative errno."""
+
     def still_open() -> bool:
         return caller.alive() or peers.has_open(caller.task.pid, device)
 
@@ -102,6 +105,8 @@ def _number(device: int) -> DeviceNumber:
 
 
 class _RemoteCaller(Caller):
+    """A caller in another process, whose memory and files are reached through its shim."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.task = peers.task_of(connection)
         self.uid = peers.uid_of(connection)
@@ -121,11 +126,11 @@ class _RemoteCaller(Caller):
 
     def constant(self, text: str) -> int:
         if text not in self._constants:
-            self._constants[text] = self._ask(_Op.CONSTANT, text)
+            self._constants[text] = self._request(_Op.CONSTANT, text)
         return self._constants[text]
 
     def open(self, path: str, *, read_only: bool = False) -> DeviceNumber:
-        if (result := self._ask(_Op.OPEN, path, os.O_RDONLY if read_only else os.O_RDWR)) < 0:
+        if (result := self._request(_Op.OPEN, path, os.O_RDONLY if read_only else os.O_RDWR)) < 0:
             raise os_error(-result, path)
         return _number(result)
 
@@ -133,17 +138,17 @@ class _RemoteCaller(Caller):
         return peers.is_admin(self.task.pid)
 
     def getenv(self, name: str) -> str | None:
-        address = self._ask(_Op.GETENV, name)
+        address = self._request(_Op.GETENV, name)
         return self.read_text(address) if address else None
 
     def can_load(self, soname: str) -> bool:
-        return bool(self._ask(_Op.LOAD, soname))
+        return bool(self._request(_Op.LOAD, soname))
 
     def sees(self, path: str) -> bool:
-        return bool(self._ask(_Op.SEES, path))
+        return bool(self._request(_Op.SEES, path))
 
     def touch(self, path: str) -> bool:
-        return bool(self._ask(_Op.TOUCH, path))
+        return bool(self._request(_Op.TOUCH, path))
 
     def alive(self) -> bool:
         return connected(self._connection)
@@ -155,16 +160,16 @@ class _RemoteCaller(Caller):
             raise _GoneError from error
 
     def receive(self, expected: _Op) -> tuple[int, bytes]:
-        op, value, _, size = _FRAME.unpack(self._exactly(_FRAME.size))
+        op, value, _, size = _FRAME.unpack(self._read_exactly(_FRAME.size))
         if op != expected or size > _MAX_PAYLOAD:
             raise _GoneError
-        return value, self._exactly(size)
+        return value, self._read_exactly(size)
 
-    def _ask(self, op: _Op, text: str, value: int = 0) -> int:
+    def _request(self, op: _Op, text: str, value: int = 0) -> int:
         self.send(op, value, text.encode())
         return self.receive(_Op.ANSWER)[0]
 
-    def _exactly(self, size: int) -> bytes:
+    def _read_exactly(self, size: int) -> bytes:
         try:
             data = self._connection.recv(size, socket.MSG_WAITALL) if size else b""
         except OSError as error:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
 from gpusteward_lab.hardware.file_tree import (
     CharDevice,
@@ -20,14 +21,14 @@ from gpusteward_lab.hardware.file_tree import (
 from gpusteward_lab.hardware.kernel import amdgpu, amdgpu_isolation, kfd, ras
 from gpusteward_lab.hardware.models import MIB, AmdModel
 from gpusteward_lab.hardware.pci_topology import domain, split_address
-from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu, digest
+from gpusteward_lab.hardware.state import BootState, Gpu, digest
 
 _KFD = "/sys/devices/virtual/kfd/kfd"
 _CPU_LINK, _PCIE, _XGMI = 1, 2, 11
-_CORES = 64  # a socket
-_SYSTEM_MEMORY = 512 << 30  # a socket
+_CORES_PER_SOCKET = 64
+_MEMORY_PER_SOCKET = 512 << 30
 _SIMDS_PER_CU = 4
-_MOST_NODES = 256
+_MAX_NODES = 256
 _FIRST_GPU_ID = 1000
 _FIRST_BAD_PAGE = 0x4_2000
 # Every node has these, in this order; a GPU's node has more.
@@ -40,7 +41,7 @@ _PROPERTIES = """cpu_cores_count simd_count mem_banks_count caches_count io_link
 
 @dataclass(frozen=True)
 class _KfdNode:
-    """A socket, a GPU or a partition of one."""
+    """A node of KFD's topology: a socket, a GPU or a partition of a GPU."""
 
     socket: int
     memory: int
@@ -52,7 +53,11 @@ def add(
     tree: FileTree, boot: BootState, faults: ActiveFaults, lock: AbstractContextManager[object]
 ) -> None:
     nodes = [
-        _KfdNode(n, _SYSTEM_MEMORY, {"cpu_cores_count": _CORES, "cpu_core_id_base": n * _CORES})
+        _KfdNode(
+            n,
+            _MEMORY_PER_SOCKET,
+            {"cpu_cores_count": _CORES_PER_SOCKET, "cpu_core_id_base": n * _CORES_PER_SOCKET},
+        )
         for n in range(boot.topology.sockets)
     ]
     for gpu in sorted(boot.driven_by("amdgpu"), key=lambda gpu: boot.kfd_serials[gpu.address]):
@@ -73,9 +78,9 @@ def add(
             continue
         # With DRM minors one short, it is the last slot that goes without.
         slots = len(gpu.drm) - (gpu.index in faults[Fault.PARTITION_MISSING])
-        nodes += _partitions(boot, gpu, gpu.model)[:slots]
+        nodes += _kfd_nodes(boot, gpu, gpu.model)[:slots]
     tree.add(f"{_KFD}/dev", attribute(f"{boot.majors.kfd}:0"))
-    generation = len(nodes) + _MOST_NODES * max(boot.kfd_serials.values(), default=0)
+    generation = len(nodes) + _MAX_NODES * max(boot.kfd_serials.values(), default=0)
     tree.add(f"{_KFD}/topology/generation_id", attribute(generation))
     for number in range(len(nodes)):
         tree.add(f"{_KFD}/topology/nodes/{number}", Folder(partial(_node_files, number, nodes)))
@@ -90,7 +95,7 @@ def _attributes(gpu: Gpu, model: AmdModel) -> dict[str, object]:
 
 
 def _add_isolation(tree: FileTree, boot: BootState, gpu: Gpu) -> None:
-    """Linux 6.12 has `run_cleaner_shader` even where that does nothing."""
+    """Add the isolation attributes. Linux 6.12 has `run_cleaner_shader` even if it does nothing."""
     folder, modes = f"/sys/bus/pci/devices/{gpu.address}", amdgpu_isolation.modes(boot, gpu)
     store = partial(amdgpu_isolation.set_modes, boot, gpu.address)
     tree.add(f"{folder}/enforce_isolation", rw_attribute(" ".join(map(str, modes)), store))
@@ -100,7 +105,7 @@ def _add_isolation(tree: FileTree, boot: BootState, gpu: Gpu) -> None:
 
 
 def _add_processes(tree: FileTree, boot: BootState, nodes: Sequence[_KfdNode]) -> None:
-    """A process that computes on a partition has memory and a queue there."""
+    """Add KFD's folder for each process that computes, with its memory and its queue."""
     for number, node in enumerate(nodes):
         render = DeviceNumber(boot.majors.drm, node.properties.get("drm_render_minor", -1))
         for task, size in boot.allocations(render).items():
@@ -112,7 +117,10 @@ def _add_processes(tree: FileTree, boot: BootState, nodes: Sequence[_KfdNode]) -
 def _add_ras(
     tree: FileTree, boot: BootState, gpu: Gpu, lock: AbstractContextManager[object]
 ) -> None:
-    """A reset, or the end of a process, changes these files within one tree."""
+    """Add the RAS counters, which are computed at each read.
+
+    A reset, or the end of a process, changes them without a new tree.
+    """
 
     def counts() -> str:
         with lock:
@@ -138,6 +146,8 @@ def _add_ras(
 def _add_recovery(
     tree: FileTree, boot: BootState, gpu: Gpu, lock: AbstractContextManager[object]
 ) -> None:
+    """Add the debugfs file that resets a GPU when it is read."""
+
     def recover() -> str:
         with lock:
             return f"{ras.recover(boot, gpu)}\n"
@@ -149,6 +159,7 @@ def _add_recovery(
 def _mode_files(
     boot: BootState, gpu: Gpu, model: AmdModel, faults: ActiveFaults
 ) -> dict[str, Inode]:
+    """Return the attributes of the compute and memory partition modes."""
     lingering = gpu.index in faults[Fault.KFD_LINGERS]
     switch = partial(amdgpu.set_compute, boot, gpu.address, lingering=lingering)
     if boot.spec.firmware_nps:  # Linux 6.12 lists compute modes by the number of dies alone
@@ -181,13 +192,16 @@ def _mode_files(
 
 
 def _hive_id(gpu: Gpu, boot: BootState) -> int:
-    """A GPU on its own has no hive, which reads 0."""
+    """Return the id of a GPU's xGMI hive, or 0 for a GPU on its own."""
     hive = amdgpu.hive(boot, gpu)
     return hive[0].unique_id ^ hive[1].unique_id if len(hive) > 1 else 0
 
 
 def _kfd_unique_id(boot: BootState, gpu: Gpu, partition: int) -> int:
-    """Since Linux 6.12, a partition has come to go by the serial number of its first die."""
+    """Return a KFD node's `unique_id`.
+
+    Since Linux 6.12, a partition has come to go by the serial number of its first die.
+    """
     if gpu.partition in (None, "SPX") or boot.spec.firmware_nps:
         return 0 if gpu.model.integrated else gpu.unique_id
     assert isinstance(gpu.model, AmdModel)
@@ -196,11 +210,14 @@ def _kfd_unique_id(boot: BootState, gpu: Gpu, partition: int) -> int:
 
 
 def kfd_memory(model: AmdModel) -> int:
-    """An APU computes in the host's memory, of which TTM allows half by default."""
-    return _SYSTEM_MEMORY // 2 if model.integrated else model.memory_mib * MIB
+    """Return the bytes that KFD reports for a whole GPU.
+
+    An APU computes in the host's memory, of which TTM allows half by default.
+    """
+    return _MEMORY_PER_SOCKET // 2 if model.integrated else model.memory_mib * MIB
 
 
-def _partitions(boot: BootState, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
+def _kfd_nodes(boot: BootState, gpu: Gpu, model: AmdModel) -> list[_KfdNode]:
     renders = [device.render for device in gpu.drm if device.active and device.render]
     bus, device, _ = split_address(gpu.address)
     common = {
@@ -244,13 +261,13 @@ def _node_files(number: int, nodes: Sequence[_KfdNode]) -> dict[str, Inode]:
     is_gpu = node.gpu is not None
     bank = {"heap_type": int(is_gpu), "size_in_bytes": node.memory}
     return {
-        "properties": _table(
+        "properties": _properties_file(
             {**dict.fromkeys(_PROPERTIES.split(), 0), **node.properties, **counts}
         ),
         "gpu_id": attribute(_FIRST_GPU_ID + number if is_gpu else 0),
         "name": attribute("ip discovery" if is_gpu else ""),
-        "mem_banks": _numbered([bank]),
-        **{name: _numbered(tables) for name, tables in links.items()},
+        "mem_banks": _numbered_folders([bank]),
+        **{name: _numbered_folders(tables) for name, tables in links.items()},
     }
 
 
@@ -268,12 +285,12 @@ def _link(a: _KfdNode, b: _KfdNode) -> tuple[str, int, int]:
     return "p2p_links", _PCIE, 40 + crossing
 
 
-def _table(values: Mapping[str, int]) -> File:
+def _properties_file(values: Mapping[str, int]) -> File:
     return attribute("\n".join(f"{name} {value}" for name, value in values.items()))
 
 
-def _numbered(tables: Sequence[Mapping[str, int]]) -> Folder:
+def _numbered_folders(tables: Sequence[Mapping[str, int]]) -> Folder:
     def entry(table: Mapping[str, int]) -> Folder:
-        return Folder(lambda: {"properties": _table(table)})
+        return Folder(lambda: {"properties": _properties_file(table)})
 
     return Folder(lambda: {str(number): entry(table) for number, table in enumerate(tables)})

@@ -1,4 +1,4 @@
-"""The files that a host shows, as a function of its boot and its faults."""
+"""Builds the whole file tree from a boot's state."""
 
 from contextlib import AbstractContextManager
 
@@ -24,7 +24,10 @@ from gpusteward_lab.hardware.state import DRIVER_ROOT, BootState
 def build_tree(
     boot: BootState, faults: ActiveFaults, lock: AbstractContextManager[object]
 ) -> FileTree:
-    """`lock` guards the boot, for the few files that look at it only when they are read."""
+    """Return the files that the host shows in this state.
+
+    `lock` guards the state, for the few files that look at it only when they are read.
+    """
     tree = FileTree(epoch=boot.id)
     system.add(tree, boot)
     modules.add(tree, boot, lock)
@@ -41,7 +44,7 @@ def build_tree(
     dev.add(tree, boot)
     for path, content in boot.files.items():
         tree.add(path, File(content, 0o644))
-    if boot.container:  # Each container brings files of its own.
+    if boot.container_flavour:  # Each container brings files of its own.
         for path, _ in tree.walk(DRIVER_ROOT):
             tree.serials.setdefault(path, boot.container_mount)
     return tree

@@ -1,4 +1,4 @@
-"""The last word on /dev: udev's links, the kernel's log, and what programs have changed."""
+"""Completes /dev with udev's links, the kernel's log, and what programs have changed."""
 
 from gpusteward_lab.hardware import kmsg
 from gpusteward_lab.hardware.file_tree import CharDevice, File, FileTree, Folder
@@ -12,16 +12,16 @@ def add(tree: FileTree, boot: BootState) -> None:
             tree.add_link(f"/dev/char/{node.major}:{node.minor}", path)
     # As a device node, it would lead a full node to the log of the machine that runs the lab.
     tree.add(kmsg.PATH, File(permissions=0o644, store=boot.log.write))
-    for path, (made, serial) in boot.dev.items():
+    for path, (changed, serial) in boot.dev.items():
         try:
-            there = tree.lookup(path, follow=False)[1]
+            existing = tree.lookup(path, follow=False)[1]
         except OSError:
-            there = None
-        if isinstance(made, Folder):
-            if not isinstance(there, Folder):  # or it would hide the kernel's nodes in it
+            existing = None
+        if isinstance(changed, Folder):
+            if not isinstance(existing, Folder):  # or it would hide the kernel's nodes in it
                 tree.add(path, Folder())
-        elif made:
-            tree.add(path, made)
-        elif there:
+        elif changed:
+            tree.add(path, changed)
+        elif existing:
             tree.remove(path)
         tree.serials[path] = serial

@@ -17,9 +17,9 @@ def add(tree: FileTree, boot: BootState) -> None:
         if not gpu.drm:
             continue
         path = boot.functions[gpu.address].path
-        own, *slots = gpu.drm
-        card = f"card{own.card}"
-        _add_device(tree, path, f"pci-{gpu.address}", own, major)
+        primary, *slots = gpu.drm
+        card = f"card{primary.card}"
+        _add_device(tree, path, f"pci-{gpu.address}", primary, major)
         for slot in slots:
             name = f"amdgpu_xcp_{slot.slot}"
             _add_device(tree, f"/sys/devices/platform/{name}", f"platform-{name}", slot, major)
@@ -40,7 +40,7 @@ def add(tree: FileTree, boot: BootState) -> None:
 
 
 def _add_console(tree: FileTree, parent: str, card: str, kernel: str) -> None:
-    """The driver takes over the firmware's framebuffer, and lights the monitor."""
+    """Add the signs of a console: the driver has the firmware's framebuffer, and a lit monitor."""
     tree.folder(f"{parent}/graphics/fb0")
     connector = {"status": "connected", "enabled": "enabled"}
     tree.add_attributes(f"{parent}/drm/{card}/{card}-DP-1", connector)

@@ -11,7 +11,10 @@ _LIBC6_X86_64, _LITTLE_ENDIAN = 0x0303, 2
 
 
 def content(paths: Sequence[str]) -> bytes:
-    """A library's name is the end of its path, so the two share a string."""
+    """Return a cache that lists these libraries.
+
+    A library's name is the end of its path, so the two share a string.
+    """
     table, strings = b"", b""
     for path in sorted(paths, key=posixpath.basename, reverse=True):
         start = _HEADER_SIZE + _ENTRY_SIZE * len(paths) + len(strings)

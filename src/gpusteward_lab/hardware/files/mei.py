@@ -1,4 +1,4 @@
-"""The interfaces to the firmware of Intel's discrete cards, in sysfs and in /dev."""
+"""The MEI interfaces to the firmware of Intel's discrete cards, in sysfs and in /dev."""
 
 from gpusteward_lab.hardware.file_tree import CharDevice, FileTree, attribute
 from gpusteward_lab.hardware.pci_topology import split_address

@@ -10,22 +10,22 @@ from gpusteward_lab.hardware.state import BootState, digest
 
 
 def add(tree: FileTree, boot: BootState, lock: AbstractContextManager[object]) -> None:
-    def use_count(name: str) -> str:
+    def refcount(name: str) -> str:
         with lock:
-            return f"{modules.use_count(boot, name)}\n"
+            return f"{modules.refcount(boot, name)}\n"
 
     def listing() -> str:
         with lock:
-            return "".join(_line(boot, name) for name in reversed(boot.modules))
+            return "".join(_proc_modules_line(boot, name) for name in reversed(boot.modules))
 
     for name, serial in boot.modules.items():
         folder, version = f"/sys/module/{name}", version_of(name, boot.nvidia_version)
         values = {"initstate": "live", "srcversion": source_version(name, version)}
         tree.add_attributes(folder, values | ({"version": version} if version else {}))
         tree.serials[folder] = serial
-        tree.add(f"{folder}/refcnt", File(show=partial(use_count, name)))
+        tree.add(f"{folder}/refcnt", File(show=partial(refcount, name)))
         tree.folder(f"{folder}/holders")
-        for holder in modules.dependants(boot, name):
+        for holder in modules.holders(boot, name):
             tree.add_link(f"{folder}/holders/{holder}", f"/sys/module/{holder}")
     tree.add("/proc/modules", File(show=listing))
 
@@ -41,6 +41,7 @@ def add(tree: FileTree, boot: BootState, lock: AbstractContextManager[object]) -
 
 
 def version_of(name: str, nvidia: str) -> str | None:
+    """Return a module's version. NVIDIA's modules have the driver's version, `nvidia`."""
     return nvidia if MODULES[name].flavours else MODULES[name].version
 
 
@@ -48,6 +49,6 @@ def source_version(name: str, version: str | None) -> str:
     return digest(name, version).hex()[:23].upper()
 
 
-def _line(boot: BootState, name: str) -> str:
-    holders = "".join(f"{holder}," for holder in modules.dependants(boot, name)) or "-"
-    return f"{name} 65536 {modules.use_count(boot, name)} {holders} Live 0x0000000000000000\n"
+def _proc_modules_line(boot: BootState, name: str) -> str:
+    holders = "".join(f"{holder}," for holder in modules.holders(boot, name)) or "-"
+    return f"{name} 65536 {modules.refcount(boot, name)} {holders} Live 0x0000000000000000\n"

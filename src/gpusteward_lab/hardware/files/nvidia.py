@@ -1,17 +1,17 @@
 """What NVIDIA's driver puts on a host: files in /proc, device nodes, libraries and programs."""
 
-from functools import partial
+from functools import cache, partial
 
 from gpusteward_lab.hardware import driver_layouts
 from gpusteward_lab.hardware.faults import ActiveFaults, Fault
 from gpusteward_lab.hardware.file_tree import File, FileTree, Link, attribute, rw_attribute
-from gpusteward_lab.hardware.files import capabilities, ld_cache
+from gpusteward_lab.hardware.files import ld_cache
 from gpusteward_lab.hardware.files.system import add_root, program
-from gpusteward_lab.hardware.kernel import vgpu
+from gpusteward_lab.hardware.kernel import caps, vgpu
 from gpusteward_lab.hardware.state import DRIVER_ROOT, BootState, Flavour, Gpu
 from gpusteward_lab.hardware.userspace import driver_container
 
-_UPGRADED = "590.44.01"  # the libraries that an update has put beside the loaded module
+_UPGRADED_VERSION = "590.44.01"  # the libraries that an update has put beside the loaded module
 _LIBRARIES = {
     "compute": ("libcuda", "libnvidia-ml", "libnvidia-ptxjitcompiler"),
     "vgpu": ("libnvidia-ml",),
@@ -30,7 +30,7 @@ _VERSION_FILE = (
 def add(tree: FileTree, boot: BootState, faults: ActiveFaults) -> None:
     if boot.flavour:
         _add_proc(tree, boot, faults)
-        capabilities.add(tree, boot)
+        _add_capabilities(tree, boot)
     if boot.spec.driver_container:
         tree.folder(DRIVER_ROOT)
         control = rw_attribute(boot.container_log, partial(driver_container.command, boot))
@@ -57,14 +57,30 @@ def _add_proc(tree: FileTree, boot: BootState, faults: ActiveFaults) -> None:
             )
 
 
+def _add_capabilities(tree: FileTree, boot: BootState) -> None:
+    """Add the files in /proc that give the device numbers of NVIDIA's capabilities."""
+    tree.add("/proc/driver/nvidia-caps/mig-minors", _mig_minors())
+    for gpu in boot.driven_by("nvidia"):
+        tree.folder(f"{caps.FOLDER}/gpu{gpu.minor}/mig")
+    for path, minor in caps.present(boot).items():
+        fields = {"Minor": minor, "Mode": caps.permissions(minor), "Modify": 1}
+        tree.add(path, attribute("\n".join(f"DeviceFile{k}: {v}" for k, v in fields.items())))
+
+
+@cache
+def _mig_minors() -> File:
+    return attribute("\n".join(f"{name} {minor}" for name, minor in caps.possible().items()))
+
+
 def _add_installation(
     tree: FileTree, boot: BootState, flavour: Flavour, faults: ActiveFaults
 ) -> None:
+    """Add the driver's libraries and programs."""
     root = boot.nvidia_root
     add_root(tree, root)
     layout = boot.spec.layout
     folder, programs = root + layout.libraries, root + layout.programs
-    version = _UPGRADED if faults[Fault.VERSION_MISMATCH] else boot.library_version
+    version = _UPGRADED_VERSION if faults[Fault.VERSION_MISMATCH] else boot.library_version
     for library in _LIBRARIES[flavour]:
         if library == "libcuda" and faults[Fault.LIBRARY_MISSING]:
             continue
@@ -96,8 +112,8 @@ def _add_installation(
 def _add_linker_cache(tree: FileTree, layout: driver_layouts.DriverLayout) -> None:
     tree.add("/etc/ld.so.conf.d/nvidia.conf", attribute(layout.libraries))
     sonames = (name for name in tree.names(layout.libraries) if name.endswith(".so.1"))
-    cache = ld_cache.content([f"{layout.libraries}/{soname}" for soname in sonames])
-    tree.add(ld_cache.PATH, File(cache))
+    content = ld_cache.content([f"{layout.libraries}/{soname}" for soname in sonames])
+    tree.add(ld_cache.PATH, File(content))
 
 
 def _information(gpu: Gpu, *, lost: bool) -> str:

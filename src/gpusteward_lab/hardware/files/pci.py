@@ -24,7 +24,7 @@ def add(tree: FileTree, boot: BootState, faults: ActiveFaults) -> None:
     for function in boot.functions.values():
         _add_function(tree, function)
         _add_binding(tree, boot, function)
-        if function.model and function.model.sriov and not function.physical:
+        if function.model and function.model.sriov and not function.physfn:
             _add_sriov(tree, boot, function, function.model.sriov)
     for gpu in boot.gpus:
         if gpu.address not in boot.functions:
@@ -74,14 +74,14 @@ def _add_driver(tree: FileTree, boot: BootState, driver: str) -> None:
 
 def _add_binding(tree: FileTree, boot: BootState, function: PciFunction) -> None:
     path, address = function.path, function.address
-    override = boot.overrides.get(address, "(null)")
+    override = boot.driver_overrides.get(address, "(null)")
     tree.add(
         f"{path}/driver_override", rw_attribute(override, partial(pci.set_override, boot, address))
     )
-    if not function.physical:
+    if not function.physfn:
         tree.add(f"{path}/remove", wo_attribute(partial(pci.remove, boot, address)))
     # The links go as soon as an unbind begins, however long it then waits.
-    if (driver := boot.drivers.get(address)) and address not in boot.leaving:
+    if (driver := boot.drivers.get(address)) and address not in boot.unbinding:
         tree.add_link(f"{path}/driver", f"{_DRIVERS}/{driver}")
         tree.add_link(f"{_DRIVERS}/{driver}/{address}", path)
         tree.serials[f"{path}/driver"] = boot.bindings[address]
@@ -115,8 +115,8 @@ def _config_space(function: PciFunction) -> bytes:
     header = struct.pack(
         "<HHHxxIxxB",
         # A VF leaves its ids to its GPU.
-        0xFFFF if function.physical else function.vendor_id,
-        0xFFFF if function.physical else function.device_id,
+        0xFFFF if function.physfn else function.vendor_id,
+        0xFFFF if function.physfn else function.device_id,
         memory_and_bus_master,
         function.pci_class << 8 | function.revision,
         header_type,

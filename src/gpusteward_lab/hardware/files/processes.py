@@ -13,8 +13,11 @@ _FIRST_DESCRIPTOR = 3
 PID_NAMESPACE, INITIAL_PID_NAMESPACE = "/proc/1/ns/pid", Link(f"pid:[{0xEFFFFFFC}]")
 
 
-def added(tree: FileTree, files: Sequence[OpenFile]) -> FileTree:
-    """Where pods have a PID namespace to themselves, /proc leaves out the host's services."""
+def with_processes(tree: FileTree, files: Sequence[OpenFile]) -> FileTree:
+    """Return the tree with a folder in /proc for each process that has one of these files.
+
+    Where pods have a PID namespace to themselves, /proc leaves out the host's services.
+    """
     sandboxed = False
     with suppress(OSError):  # a test may have damaged /proc
         sandboxed = tree.lookup(PID_NAMESPACE, follow=False)[1] != INITIAL_PID_NAMESPACE
@@ -22,10 +25,12 @@ def added(tree: FileTree, files: Sequence[OpenFile]) -> FileTree:
     for file in files:
         if not (sandboxed and file.task.cgroup.startswith("/system.slice/")):
             by_pid.setdefault(str(file.task.pid), []).append(file)
-    return tree.extended("proc", {pid: Folder(partial(_files, own)) for pid, own in by_pid.items()})
+    return tree.extended(
+        "proc", {pid: Folder(partial(_process_files, opened)) for pid, opened in by_pid.items()}
+    )
 
 
-def _files(files: Sequence[OpenFile]) -> dict[str, Inode]:
+def _process_files(files: Sequence[OpenFile]) -> dict[str, Inode]:
     task, tree = files[0].task, FileTree(epoch="")
     tree.add("/comm", attribute(task.name[:_NAME_LENGTH]))
     tree.add("/cgroup", attribute(f"0::{task.cgroup}"))

@@ -1,4 +1,4 @@
-"""ROCm and Level Zero, with amd-smi and xpu-smi, on a host that has asked for them."""
+"""The files of ROCm and Level Zero, with amd-smi and xpu-smi, on a host with `runtime=yes`."""
 
 from gpusteward_lab.hardware.file_tree import FileTree, Link
 from gpusteward_lab.hardware.files.system import program

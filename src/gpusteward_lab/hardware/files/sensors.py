@@ -18,21 +18,21 @@ def add(tree: FileTree, boot: BootState, lock: AbstractContextManager[object]) -
 
 def _add_amd(tree: FileTree, boot: BootState, gpu: Gpu) -> None:
     assert isinstance(gpu.model, AmdModel)
-    path, now = boot.functions[gpu.address].path, read_sensors(boot, gpu)
+    path, sensors = boot.functions[gpu.address].path, read_sensors(boot, gpu)
     tree.add_attributes(
         path,
         {
-            "gpu_busy_percent": now.percent,
-            **({} if gpu.model.integrated else {"mem_busy_percent": now.percent // 2}),
-            "mem_info_vram_used": now.memory_used(gpu.model.memory_mib * MIB),
+            "gpu_busy_percent": sensors.percent,
+            **({} if gpu.model.integrated else {"mem_busy_percent": sensors.percent // 2}),
+            "mem_info_vram_used": sensors.memory_used(gpu.model.memory_mib * MIB),
         },
     )
     # The MI300 series has no sensor at the edge, and no mean of its power. An APU has no other.
-    recent = gpu.model.dies > 1
-    channels = {2: ("junction", now.degrees), 3: ("mem", now.degrees - 4)}
+    mi300 = gpu.model.dies > 1
+    channels = {2: ("junction", sensors.degrees), 3: ("mem", sensors.degrees - 4)}
     channels = {} if gpu.model.integrated else channels
-    channels |= {} if recent else {1: ("edge", now.degrees - 8)}
-    files = {"name": "amdgpu", f"power1_{'input' if recent else 'average'}": now.watts * 10**6}
+    channels |= {} if mi300 else {1: ("edge", sensors.degrees - 8)}
+    files = {"name": "amdgpu", f"power1_{'input' if mi300 else 'average'}": sensors.watts * 10**6}
     for number, (label, degrees) in channels.items():
         files |= {f"temp{number}_label": label, f"temp{number}_input": degrees * 1000}
     tree.add_attributes(f"{path}/hwmon/hwmon{gpu.index + 1}", files)
@@ -41,20 +41,20 @@ def _add_amd(tree: FileTree, boot: BootState, gpu: Gpu) -> None:
 def _add_intel(
     tree: FileTree, boot: BootState, gpu: Gpu, lock: AbstractContextManager[object]
 ) -> None:
-    def running(total: Callable[[float, float], float], gt: int = 0) -> File:
+    def counter(total: Callable[[float, float], float], gt: int = 0) -> File:
         def show() -> str:
             with lock:
                 return f"{int(total(*read_counters(boot, gpu, gt)))}\n"
 
         return File(show=show)
 
-    path, now, size = (
+    path, sensors, size = (
         boot.functions[gpu.address].path,
         read_sensors(boot, gpu),
         gpu.model.memory_mib * MIB,
     )
-    idle = [running(lambda _, idle: idle * 1000, gt) for gt in range(1 + gpu.model.media_gt)]
-    degrees = now.degrees * 1000
+    idle = [counter(lambda _, idle: idle * 1000, gt) for gt in range(1 + gpu.model.media_gt)]
+    degrees = sensors.degrees * 1000
     if gpu.driver == "xe":
         for gt, file in enumerate(idle):
             tree.add(f"{path}/tile0/gt{gt}/gtidle/idle_residency_ms", file)
@@ -65,8 +65,8 @@ def _add_intel(
         for gt, file in enumerate(idle):
             tree.add(f"{card}/gt/gt{gt}/rc6_residency_ms", file)
         if size and not boot.spec.upstream_i915:
-            tree.add_attributes(card, {"lmem_avail_bytes": size - now.memory_used(size)})
+            tree.add_attributes(card, {"lmem_avail_bytes": size - sensors.memory_used(size)})
     if not gpu.model.integrated:
         folder = f"{path}/hwmon/hwmon{gpu.index + 1}"
         tree.add_attributes(folder, {"name": gpu.driver, **files})
-        tree.add(f"{folder}/energy1_input", running(lambda joules, _: joules * 1e6))
+        tree.add(f"{folder}/energy1_input", counter(lambda joules, _: joules * 1e6))

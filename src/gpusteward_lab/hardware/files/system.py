@@ -1,4 +1,4 @@
-"""Files about the machine as a whole."""
+"""The files of the host as a whole: its OS release, mounts, device majors and the like."""
 
 import posixpath
 
@@ -53,6 +53,7 @@ def add(tree: FileTree, boot: BootState) -> None:
 
 
 def program(artifact: str = "host-program", strings: bytes = b"") -> File:
+    """Return a program or a library. On a full node, the compiled shim `artifact` replaces it."""
     return File(_ELF + strings, 0o755, artifact=artifact)
 
 
@@ -73,10 +74,10 @@ def _os_release(spec: MachineSpec) -> str:
 def _mounts(boot: BootState) -> str:
     mounts = [("/", "ext4"), ("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs")]
     mounts.append(("/run", "tmpfs"))
-    if boot.container:
+    if boot.container_flavour:
         mounts += [(DRIVER_ROOT, "overlay"), (f"{DRIVER_ROOT}/dev", "tmpfs")]
     ids = {path: number for number, (path, _) in enumerate(mounts, 20)}
-    if boot.container:
+    if boot.container_flavour:
         ids |= {path: ids[path] + 2 * boot.container_mount for path, _ in mounts[-2:]}
     above = {DRIVER_ROOT: "/run", f"{DRIVER_ROOT}/dev": DRIVER_ROOT}
     return "\n".join(

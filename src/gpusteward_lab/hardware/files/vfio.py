@@ -1,9 +1,10 @@
-"""IOMMU groups, and VFIO's and iommufd's devices."""
+"""IOMMU groups and the devices of VFIO and iommufd, in sysfs and in /dev."""
 
+from gpusteward_lab.hardware.device_numbers import IOMMUFD_MINOR, VFIO_MINOR
 from gpusteward_lab.hardware.file_tree import CharDevice, FileTree, attribute
 from gpusteward_lab.hardware.files.vgpu import folder_of
 from gpusteward_lab.hardware.kernel import vfio
-from gpusteward_lab.hardware.state import IOMMUFD_MINOR, VFIO_MINOR, BootState
+from gpusteward_lab.hardware.state import BootState
 
 _GROUPS = "/sys/kernel/iommu_groups"
 _VIRTUAL = "/sys/devices/virtual"
@@ -15,7 +16,7 @@ def add(tree: FileTree, boot: BootState) -> None:
     if boot.spec.iommu:
         tree.folder(f"{_VIRTUAL}/iommu/dmar0")
         tree.add_link("/sys/class/iommu/dmar0", f"{_VIRTUAL}/iommu/dmar0")
-    for name, group in boot.groups.items():
+    for name, group in boot.iommu_groups.items():
         folder = folder_of(boot, name)
         tree.add_link(f"{folder}/iommu_group", f"{_GROUPS}/{group}")
         tree.add_link(f"{_GROUPS}/{group}/devices/{name}", folder)

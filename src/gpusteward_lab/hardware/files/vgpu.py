@@ -1,4 +1,4 @@
-"""The two ways in which sysfs shows NVIDIA's vGPUs."""
+"""NVIDIA's vGPUs in sysfs: as mediated devices, or as a type on each VF."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -21,17 +21,17 @@ def add(tree: FileTree, boot: BootState) -> None:
     if "mdev" in boot.modules:
         tree.folder("/sys/bus/mdev/devices")
     for address, function in boot.functions.items():
-        if not (offered := vgpu.support(boot, address)):
+        if not (support := vgpu.support(boot, address)):
             continue
-        room = vgpu.room(boot, address)
-        if offered.interface == "vfs":
-            _add_type_files(tree, boot, address, room)
+        available = vgpu.available_instances(boot, address)
+        if support.interface == "vfs":
+            _add_type_files(tree, boot, address, available)
             continue
-        made = {name: each.type for name, each in boot.vgpus.items() if each.parent == address}
-        types = Folder(partial(_mdev_types, boot, address, room, made))
+        mdevs = {name: mdev.type for name, mdev in boot.vgpus.items() if mdev.parent == address}
+        types = Folder(partial(_mdev_types, boot, address, available, mdevs))
         tree.add(f"{function.path}/mdev_supported_types", types)
         tree.add_link(f"/sys/class/mdev_bus/{address}", function.path)
-        for name, kind in made.items():
+        for name, kind in mdevs.items():
             folder = folder_of(boot, name)
             tree.add(f"{folder}/remove", wo_attribute(partial(vgpu.remove_mdev, boot, name)))
             tree.add(f"{folder}/mdev_type", Link(f"../mdev_supported_types/nvidia-{kind.id}"))
@@ -49,30 +49,32 @@ def folder_of(boot: BootState, name: str) -> str:
     return f"{boot.functions[boot.vgpus[name].parent].path}/{name}"
 
 
-def _add_type_files(tree: FileTree, boot: BootState, vf: str, room: Mapping[VgpuType, int]) -> None:
+def _add_type_files(
+    tree: FileTree, boot: BootState, vf: str, available: Mapping[VgpuType, int]
+) -> None:
     folder = f"{boot.functions[vf].path}/nvidia"
-    rows = [f"{kind.id:<6}: {kind.name}" for kind, count in room.items() if count]
+    rows = [f"{kind.id:<6}: {kind.name}" for kind, count in available.items() if count]
     tree.add(f"{folder}/creatable_vgpu_types", attribute("\n".join(["ID    : vGPU Name", *rows])))
     current = boot.vgpus[vf].type.id if vf in boot.vgpus else 0
     tree.add(f"{folder}/current_vgpu_type", rw_attribute(current, partial(vgpu.set_type, boot, vf)))
 
 
 def _mdev_types(
-    boot: BootState, parent: str, room: Mapping[VgpuType, int], made: Mapping[str, VgpuType]
+    boot: BootState, parent: str, available: Mapping[VgpuType, int], mdevs: Mapping[str, VgpuType]
 ) -> dict[str, Inode]:
     def files(kind: VgpuType, names: Sequence[str]) -> dict[str, Inode]:
         return {
             "name": attribute(kind.name),
             "description": attribute(_description(kind)),
             "device_api": attribute("vfio-pci"),
-            "available_instances": attribute(room[kind]),
+            "available_instances": attribute(available[kind]),
             "create": wo_attribute(partial(vgpu.create_mdev, boot, parent, kind)),
             "devices": Folder(lambda: {name: Link(f"../../../{name}") for name in names}),
         }
 
     return {
-        f"nvidia-{kind.id}": Folder(partial(files, kind, [n for n in made if made[n] == kind]))
-        for kind in room
+        f"nvidia-{kind.id}": Folder(partial(files, kind, [n for n in mdevs if mdevs[n] == kind]))
+        for kind in available
     }
 
 
@@ -85,5 +87,5 @@ def _description(kind: VgpuType) -> str:
     }[kind.series]
     return (
         f"num_heads={heads}, frl_config={limit}, framebuffer={kind.gib * 1024}M, "
-        f"max_resolution={resolution}, max_instance={kind.most}"
+        f"max_resolution={resolution}, max_instance={kind.max_instances}"
     )

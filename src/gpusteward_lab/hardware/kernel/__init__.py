@@ -1,4 +1,4 @@
-"""What Linux 6.12 and the vendors' modules do to a `Boot`. A refusal is an OSError.
+"""What Linux 6.12 and the vendors' kernel modules do to a `BootState`.
 
-Callers hold the machine's lock, which only `Boot.wait_while` gives up.
+A refusal is an OSError. Callers hold the machine's lock, which only `wait_while` releases.
 """

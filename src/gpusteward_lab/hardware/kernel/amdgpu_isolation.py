@@ -19,13 +19,16 @@ def has_cleaner_shader(gpu: Gpu) -> bool:
 
 
 def modes(boot: BootState, gpu: Gpu) -> list[int]:
-    """Return those of its present partitions. A repartition hides the others, and keeps them."""
-    return boot.isolation.get(gpu.address, [0] * _MAX_XCP)[: _partitions(gpu)]
+    """Return `enforce_isolation` for each present partition.
+
+    A repartition hides the values of the other partitions, and keeps them.
+    """
+    return boot.isolation.get(gpu.address, [0] * _MAX_XCP)[: _partition_count(gpu)]
 
 
 def set_modes(boot: BootState, address: str, written: str) -> None:
-    """It takes one value for each partition, and ignores any after those."""
-    count = _partitions(boot.gpu_functions[address])
+    """Take a write to `enforce_isolation`: a value for each partition. Any more are ignored."""
+    count = _partition_count(boot.gpu_functions[address])
     values = sysfs_parse.line(written).split(" ")[:count]
     if len(values) != count or not set(values) <= set("0123"):
         raise os_error(errno.EINVAL)
@@ -33,14 +36,15 @@ def set_modes(boot: BootState, address: str, written: str) -> None:
 
 
 def run_cleaner_shader(boot: BootState, address: str, written: str) -> None:
+    """Take a write to `run_cleaner_shader`: the number of a partition."""
     gpu = boot.gpu_functions[address]
     if kfd.is_resetting(boot, gpu):
         raise os_error(errno.EPERM)
-    if (partition := sysfs_parse.number(written)) >= _partitions(gpu):
+    if (partition := sysfs_parse.number(written)) >= _partition_count(gpu):
         raise os_error(errno.EINVAL)
     if has_cleaner_shader(gpu):
         boot.cleaner_shader_runs[address, partition] += 1
 
 
-def _partitions(gpu: Gpu) -> int:
+def _partition_count(gpu: Gpu) -> int:
     return sum(device.active for device in gpu.drm) if gpu.partition else 1

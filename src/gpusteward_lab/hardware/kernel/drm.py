@@ -1,4 +1,4 @@
-"""Hands out DRM minors as Linux 6.12 does: 64 of each kind, then one pool from 192."""
+"""Allocates DRM minors as Linux 6.12 does: 64 of each kind, then one pool from 192."""
 
 import itertools
 
@@ -12,6 +12,7 @@ _PARTITION_DEVICES = 64  # in all. AMD's DKMS driver frees them only when the mo
 
 
 def register(boot: BootState, address: str) -> None:
+    """Give a GPU its DRM device and, if it can be partitioned, one for each partition slot."""
     gpu = boot.gpu_functions[address]
     existing = [device for card in boot.gpu_functions.values() for device in card.drm]
     taken = {minor for device in existing for minor in (device.card, device.render)}

@@ -1,10 +1,10 @@
-"""What the drivers write to the kernel's log when a GPU is in trouble."""
+"""The messages that the drivers write to the kernel's log for each fault."""
 
 from gpusteward_lab.hardware.faults import OFF_BUS_XID
 from gpusteward_lab.hardware.kmsg import ERROR, INFO
 from gpusteward_lab.hardware.state import BootState, Gpu
 
-_XIDS = {
+_XID_DETAILS = {
     13: "Graphics Exception: ESR 0x404600=0x80000002",
     31: "Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS GPCCLIENT_T1_0 faulted @ 0x0_0",
     48: "An uncorrectable double bit error (DBE) has been detected on GPU in the framebuffer at "
@@ -18,7 +18,7 @@ _XIDS = {
 
 def xid(boot: BootState, gpu: Gpu, code: int) -> None:
     slot = f"PCI:{gpu.address.rpartition('.')[0]}"
-    detail = _XIDS.get(code, "Ch 00000008")
+    detail = _XID_DETAILS.get(code, "Ch 00000008")
     boot.log.print(f"NVRM: GPU at {slot}: {gpu.uuid}")
     boot.log.print(f"NVRM: Xid ({slot}): {code}, pid='<unknown>', name=<unknown>, {detail}")
     if code == OFF_BUS_XID:
@@ -29,20 +29,25 @@ def ecc(boot: BootState, gpu: Gpu) -> None:
     if gpu.model.driver == "nvidia":
         xid(boot, gpu, 48)
     else:
-        _say(boot, gpu, INFO, "amdgpu: 1 uncorrectable hardware errors detected in umc block")
+        _dev_printk(
+            boot, gpu, INFO, "amdgpu: 1 uncorrectable hardware errors detected in umc block"
+        )
 
 
 def bad_page(boot: BootState, gpu: Gpu) -> None:
     message = "socket: 0, die: 1, 1 new deferred hardware errors detected in umc block"
-    _say(boot, gpu, INFO, f"amdgpu: {{1}}{message}")
+    _dev_printk(boot, gpu, INFO, f"amdgpu: {{1}}{message}")
 
 
 def bad_page_limit(boot: BootState, gpu: Gpu, *, at_start: bool) -> None:
-    """By default, Linux 7.2 carries on, and at its next start only warns of 90 percent."""
+    """Log that a GPU has too many bad pages.
+
+    By default, Linux 7.2 carries on, and at its next start only warns of 90 percent.
+    """
     if at_start:
-        _say(boot, gpu, ERROR, "amdgpu: RAS records:144 exceeds 90% of threshold:128")
+        _dev_printk(boot, gpu, ERROR, "amdgpu: RAS records:144 exceeds 90% of threshold:128")
     else:
-        _say(boot, gpu, ERROR, "amdgpu: Saved bad pages 144 reaches threshold value 128")
+        _dev_printk(boot, gpu, ERROR, "amdgpu: Saved bad pages 144 reaches threshold value 128")
 
 
 def firmware_missing(boot: BootState, gpu: Gpu) -> None:
@@ -51,22 +56,22 @@ def firmware_missing(boot: BootState, gpu: Gpu) -> None:
         "GuC initialization failed -ENOENT",
         "Failed to initialize GPU, declaring it wedged!",
     ):
-        _say(boot, gpu, ERROR, f"[drm] *ERROR* GT0: {message}")
+        _dev_printk(boot, gpu, ERROR, f"[drm] *ERROR* GT0: {message}")
 
 
 def wedged(boot: BootState, gpu: Gpu) -> None:
     if gpu.model.driver == "i915":
-        _say(boot, gpu, ERROR, "[drm] *ERROR* GT0: Failed to reset chip")
+        _dev_printk(boot, gpu, ERROR, "[drm] *ERROR* GT0: Failed to reset chip")
         return
     message = (
         f"[drm] *ERROR* CRITICAL: Xe has declared device {gpu.address} as wedged.\n"
         "IOCTLs and executions are blocked. Only a rebind may clear the failure"
     )
-    _say(boot, gpu, ERROR, message)
+    _dev_printk(boot, gpu, ERROR, message)
 
 
 def recovered(boot: BootState, gpu: Gpu) -> None:
-    """The driver has reset a GPU that hung, and it works again."""
+    """Log that the driver has reset a GPU that hung, and that the GPU works again."""
     count = boot.recoveries[gpu.index] = boot.recoveries.get(gpu.index, 0) + 1
     lines = {
         "amdgpu": ("amdgpu: GPU reset begin!", f"amdgpu: GPU reset({count}) succeeded!"),
@@ -77,14 +82,15 @@ def recovered(boot: BootState, gpu: Gpu) -> None:
         "xe": ("[drm] GT0: reset queued", "[drm] GT0: reset started", "[drm] GT0: reset done"),
     }
     for line in lines[gpu.model.driver]:
-        _say(boot, gpu, INFO, line)
+        _dev_printk(boot, gpu, INFO, line)
 
 
 def amdgpu_reset(boot: BootState, gpu: Gpu, *, ended: bool) -> None:
+    """Log the beginning or the end of one of amdgpu's resets."""
     count = boot.recoveries[gpu.index] = boot.recoveries.get(gpu.index, 0) + (not ended)
     message = f"GPU reset({count}) succeeded!" if ended else "GPU reset begin!"
-    _say(boot, gpu, INFO, f"amdgpu: {message}")
+    _dev_printk(boot, gpu, INFO, f"amdgpu: {message}")
 
 
-def _say(boot: BootState, gpu: Gpu, priority: int, message: str) -> None:
+def _dev_printk(boot: BootState, gpu: Gpu, priority: int, message: str) -> None:
     boot.log.print(f"{gpu.model.driver} {gpu.address}: {message}", priority, gpu.address)

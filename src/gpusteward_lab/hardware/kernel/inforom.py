@@ -1,4 +1,4 @@
-"""The memory on NVIDIA's boards in which a setting outlasts a reboot."""
+"""The InfoROM of NVIDIA's boards, in which a setting outlasts a reboot."""
 
 from pathlib import Path
 
@@ -6,6 +6,8 @@ import msgspec
 
 
 class Inforom:
+    """The InfoROMs of all a machine's GPUs, kept also in `file` if one is given."""
+
     def __init__(self, file: Path | None = None) -> None:
         self._file = file
         saved = file.read_bytes() if file and file.exists() else b"{}"

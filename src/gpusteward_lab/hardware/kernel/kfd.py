@@ -7,22 +7,23 @@ error raises is the whole module's too.
 
 import errno
 
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.kernel import amdgpu
-from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu
+from gpusteward_lab.hardware.state import BootState, Gpu
 
 _EHWPOISON = 133
 
 
 def load(boot: BootState) -> None:
-    """Start afresh, as a new load of the module does."""
+    """Reset KFD's state, as a new load of amdgpu does."""
     boot.faults[Fault.KFD_LOCKED] = frozenset()
     boot.xcp_devices = 0
 
 
 def remove(boot: BootState, address: str) -> None:
-    """Take a GPU off amdgpu. One that KFD has not accepted leaves it as it is."""
+    """Lock KFD because a GPU is unbound from amdgpu, unless KFD never accepted that GPU."""
     if not boot.has(Fault.NO_KFD, boot.gpu_functions[address]):
         stop_processes(boot)
         amd = (gpu.index for gpu in boot.gpus if gpu.model.driver == "amdgpu")
@@ -30,6 +31,7 @@ def remove(boot: BootState, address: str) -> None:
 
 
 def stop_processes(boot: BootState) -> None:
+    """Stop the queues of every KFD process. The simulator only counts such stops."""
     boot.kfd_stops += 1
 
 
@@ -38,15 +40,17 @@ def is_locked(boot: BootState) -> bool:
 
 
 def is_resetting(boot: BootState, gpu: Gpu) -> bool:
+    """Return whether a GPU's hive is being reset."""
     return any(boot.has(Fault.RESETTING, member) for member in amdgpu.hive(boot, gpu))
 
 
 def has_fatal_error(boot: BootState) -> bool:
-    """An uncorrectable error for which amdgpu resets a GPU counts until that reset has worked."""
+    """Return whether amdgpu is resetting a GPU for an uncorrectable error."""
     return bool(boot.faults[Fault.ECC] & boot.faults[Fault.RESETTING])
 
 
 def check_open(boot: BootState, number: DeviceNumber, gpu: Gpu | None) -> None:
+    """Raise OSError if KFD's lock or a fatal error prevents opening this device."""
     if number.major == boot.majors.kfd and is_locked(boot):
         raise os_error(errno.EAGAIN if boot.spec.old_kfd else errno.EINVAL)
     if gpu and gpu.driver == "amdgpu" and has_fatal_error(boot):

@@ -1,4 +1,4 @@
-"""MIG in NVIDIA's kernel driver: the mode, and the instances. GPUs are named by address."""
+"""MIG in NVIDIA's kernel driver: the mode and the instances. GPUs are named by PCI address."""
 
 import errno
 import uuid
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.kernel import caps
@@ -22,7 +23,6 @@ from gpusteward_lab.hardware.models import NvidiaModel
 from gpusteward_lab.hardware.state import (
     BootState,
     ComputeInstance,
-    DeviceNumber,
     Gpu,
     GpuInstance,
     Task,
@@ -49,50 +49,56 @@ class MigDevice(NamedTuple):
 
     @property
     def minors(self) -> tuple[int, int]:
-        """Those of the two capabilities that its user needs."""
+        """The minors of the two capabilities that a process needs to use this device."""
         return caps.minor_of(self.gpu, self.instance), caps.minor_of(*self)
 
 
 def support(gpu: Gpu) -> MigSupport | None:
+    """Return a GPU's MIG profiles, or None if it has no MIG."""
     return gpu.model.mig if isinstance(gpu.model, NvidiaModel) else None
 
 
 def devices(gpu: Gpu) -> list[MigDevice]:
-    return [MigDevice(gpu, each, compute) for each in gpu.instances for compute in each.computes]
+    return [MigDevice(gpu, gi, ci) for gi in gpu.instances for ci in gi.computes]
 
 
-def placed(gpu: Gpu) -> list[Placement]:
-    return [Placement(each.profile, each.start) for each in gpu.instances]
+def placements(gpu: Gpu) -> list[Placement]:
+    return [Placement(instance.profile, instance.start) for instance in gpu.instances]
 
 
 def power_on(boot: BootState, inforom: Inforom) -> None:
+    """Set each GPU's MIG mode as its InfoROM has it."""
     for gpu in boot.gpus:
         on = inforom.mig_modes.get(gpu.uuid, gpu.mig)
         _update(boot, gpu.address, mig=on, mig_pending=on)
 
 
-def unbound(boot: BootState, address: str) -> None:
-    """Forget what only the driver knew."""
-    if (gpu := boot.gpu_functions.get(address)) and (offered := support(gpu)):
+def unbind(boot: BootState, address: str) -> None:
+    """Drop a GPU's instances as its driver goes, and the mode unless the InfoROM keeps it."""
+    if (gpu := boot.gpu_functions.get(address)) and (mig_support := support(gpu)):
         _update(boot, address, instances=())
-        if not offered.needs_reset:
+        if not mig_support.needs_reset:
             _update(boot, address, mig=False, mig_pending=False)
 
 
 def request_mode(boot: BootState, inforom: Inforom, address: str, *, on: bool) -> None:
+    """Set a GPU's pending MIG mode."""
     gpu = boot.gpu_functions[address]
     if gpu.instances and not on:
         raise os_error(errno.EBUSY)
     _update(boot, address, mig_pending=on)
-    if (offered := support(gpu)) and offered.needs_reset:
+    if (mig_support := support(gpu)) and mig_support.needs_reset:
         inforom.store_mig_mode(gpu.uuid, on=on)
 
 
-def has_clients(boot: BootState, address: str, *, but: Sequence[Task | None] = ()) -> bool:
-    """Fabric Manager does not count, since it takes part in a reset."""
+def has_clients(boot: BootState, address: str, *, ignoring: Sequence[Task | None] = ()) -> bool:
+    """Return whether a process, a module or a vGPU uses the GPU, which prevents a reset.
+
+    Fabric Manager does not count, since it takes part in a reset.
+    """
     gpu = boot.gpu_functions[address]
     node = (boot.majors.nvidia, gpu.minor)
-    users = {file.task for file in boot.open_files if file.number == node}.difference(but)
+    users = {file.task for file in boot.open_files if file.number == node}.difference(ignoring)
     return (
         boot.has(Fault.KERNEL_CLIENT, gpu)
         or any(vgpu.gpu == address for vgpu in boot.vgpus.values())
@@ -108,14 +114,21 @@ def reset(boot: BootState, address: str) -> None:
 def create_instance(
     boot: BootState, address: str, profile: GpuInstanceProfile, start: int | None = None
 ) -> GpuInstance:
-    """Left to itself the driver takes the last free place, whatever may be wanted next."""
+    """Create a GPU instance.
+
+    Without `start`, the driver takes the last free place, whatever may be wanted next.
+    """
     gpu = boot.gpu_functions[address]
-    offered = support(gpu)
-    assert offered
-    start = _choose(offered.starts(profile), offered.free_starts(profile, placed(gpu))[::-1], start)
-    made = GpuInstance(offered.instance_id(profile, start), profile, start, next(boot.serials))
-    _update(boot, address, instances=(*gpu.instances, made))
-    return made
+    mig_support = support(gpu)
+    assert mig_support
+    start = _choose_start(
+        mig_support.starts(profile), mig_support.free_starts(profile, placements(gpu))[::-1], start
+    )
+    instance = GpuInstance(
+        mig_support.instance_id(profile, start), profile, start, next(boot.serials)
+    )
+    _update(boot, address, instances=(*gpu.instances, instance))
+    return instance
 
 
 def destroy_instance(boot: BootState, gpu: Gpu, instance: GpuInstance) -> None:
@@ -126,7 +139,7 @@ def destroy_instance(boot: BootState, gpu: Gpu, instance: GpuInstance) -> None:
 
 
 def free_compute_starts(instance: GpuInstance, profile: ComputeProfile) -> list[int]:
-    spans = [(each.start, each.profile.slices) for each in instance.computes]
+    spans = [(compute.start, compute.profile.slices) for compute in instance.computes]
     return unoccupied(profile.starts, profile.slices, spans)
 
 
@@ -137,11 +150,11 @@ def create_compute(
     profile: ComputeProfile,
     start: int | None = None,
 ) -> ComputeInstance:
-    start = _choose(profile.starts, free_compute_starts(instance, profile), start)
-    number = lowest_free(each.id for each in instance.computes)
-    made = ComputeInstance(number, profile, start, next(boot.serials))
-    _set_computes(boot, address, instance, (*instance.computes, made))
-    return made
+    start = _choose_start(profile.starts, free_compute_starts(instance, profile), start)
+    number = lowest_free(other.id for other in instance.computes)
+    compute = ComputeInstance(number, profile, start, next(boot.serials))
+    _set_computes(boot, address, instance, (*instance.computes, compute))
+    return compute
 
 
 def destroy_compute(boot: BootState, device: MigDevice) -> None:
@@ -151,21 +164,24 @@ def destroy_compute(boot: BootState, device: MigDevice) -> None:
     _set_computes(boot, gpu.address, instance, tuple(c for c in instance.computes if c != compute))
 
 
-def lay_out(boot: BootState) -> None:
-    """Make the node's instances on each GPU in MIG mode, each with one compute instance."""
+def create_boot_layout(boot: BootState) -> None:
+    """Create the spec's instances on each GPU in MIG mode, each with one compute instance."""
     spec = boot.spec
     for gpu in boot.driven_by("nvidia"):
-        if gpu.mig and (offered := support(gpu)):
-            copied = spec.places and offered.fits(spec.places[gpu.index].instances)
-            for profile, start in copied or offered.arrange(spec.mig_layout) or ():
+        if gpu.mig and (mig_support := support(gpu)):
+            copied = spec.places and mig_support.fits(spec.places[gpu.index].instances)
+            for profile, start in copied or mig_support.arrange(spec.mig_layout) or ():
                 instance = create_instance(boot, gpu.address, profile, start)
-                create_compute(boot, gpu.address, instance, offered.compute_profiles(profile)[-1])
+                create_compute(
+                    boot, gpu.address, instance, mig_support.compute_profiles(profile)[-1]
+                )
 
 
-def _choose(possible: Sequence[int], free: Sequence[int], wanted: int | None) -> int:
+def _choose_start(possible: Sequence[int], free: Sequence[int], wanted: int | None) -> int:
+    """Return the wanted start, or else the first that is free. Raises OSError."""
     if wanted is not None and wanted not in possible:
         raise os_error(errno.EINVAL)
-    if (start := next((each for each in free if wanted in (None, each)), None)) is None:
+    if (start := next((place for place in free if wanted in (None, place)), None)) is None:
         raise os_error(errno.ENOSPC)
     return start
 
@@ -178,8 +194,8 @@ def _set_computes(
     boot: BootState, address: str, instance: GpuInstance, computes: tuple[ComputeInstance, ...]
 ) -> None:
     instances = [
-        replace(each, computes=computes) if each.id == instance.id else each
-        for each in boot.gpu_functions[address].instances
+        replace(other, computes=computes) if other.id == instance.id else other
+        for other in boot.gpu_functions[address].instances
     ]
     _update(boot, address, instances=tuple(instances))
 

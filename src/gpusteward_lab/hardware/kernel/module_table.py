@@ -1,4 +1,4 @@
-"""The kernel's modules and PCI drivers, as data."""
+"""The kernel modules and PCI drivers that the simulated host has."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ from gpusteward_lab.hardware.state import Flavour
 
 
 class KernelModule(NamedTuple):
+    """A module: the modules that it needs, and the PCI drivers that it registers."""
+
     needs: tuple[str, ...] = ()
     drivers: tuple[str, ...] = ()
     version: str | None = None  # The mainline kernel's have none, and NVIDIA's have the driver's.
@@ -48,6 +50,6 @@ BUILT_IN_DRIVERS = ("pcieport",)
 MODULE_OF = {driver: name for name, module in MODULES.items() for driver in module.drivers}
 VFIO_DRIVERS = {driver for driver, name in MODULE_OF.items() if MODULES[name].vfio_alias}
 # These do no DMA for the host, so a VM may have the IOMMU group of their devices.
-HARMLESS_DRIVERS = {*VFIO_DRIVERS, "pci-stub", "pcieport"}
+NO_DMA_DRIVERS = {*VFIO_DRIVERS, "pci-stub", "pcieport"}
 # These take writes to sriov_numvfs. NVIDIA's and AMD's drivers do not.
 SRIOV_DRIVERS = {"i915", "xe", "pci-pf-stub"}

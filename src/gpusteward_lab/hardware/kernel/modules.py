@@ -1,13 +1,14 @@
-"""Loading and unloading modules."""
+"""Loads and unloads kernel modules."""
 
 import errno
 from fnmatch import fnmatchcase
 
+from gpusteward_lab.hardware.device_numbers import MODESET_MINOR, VFIO_MINOR, DeviceNumber
 from gpusteward_lab.hardware.file_tree import os_error
 from gpusteward_lab.hardware.kernel import dev, drm, pci, vgpu
 from gpusteward_lab.hardware.kernel.module_table import MODULE_OF, MODULES
 from gpusteward_lab.hardware.pci_topology import PciFunction
-from gpusteward_lab.hardware.state import MODESET_MINOR, VFIO_MINOR, BootState, DeviceNumber
+from gpusteward_lab.hardware.state import BootState
 
 
 def available(boot: BootState, root: str = "") -> list[str]:
@@ -48,39 +49,42 @@ def load(boot: BootState, name: str, root: str = "") -> None:
         unload(boot, name)
         raise os_error(errno.ENODEV)
     if name == "nvidia_drm":
-        for gpu in boot.reorder(boot.driven_by("nvidia"), "probe"):
+        for gpu in boot.shuffled(boot.driven_by("nvidia"), "probe"):
             drm.register(boot, gpu.address)
     if name == "vfio":
         load(boot, "vfio_iommu_type1")  # a soft dependency
 
 
 def unload(boot: BootState, name: str) -> None:
+    """Unload a module that is not in use, and unbind its drivers' devices."""
     if name not in boot.modules:
         raise os_error(errno.ENOENT)
-    if use_count(boot, name):
+    if refcount(boot, name):
         raise os_error(errno.EBUSY)
     for address in [a for a, driver in boot.drivers.items() if MODULE_OF.get(driver) == name]:
         pci.detach(boot, address)
     if name == "nvidia_vgpu_vfio":
-        for each in list(boot.vgpus):
-            vgpu.destroy(boot, each)
+        for vgpu_name in list(boot.vgpus):
+            vgpu.destroy(boot, vgpu_name)
     if name == "nvidia_drm":
         for gpu in boot.driven_by("nvidia"):
             drm.unregister(boot, gpu.address)
     if name == "nvidia":
         boot.flavour = None
     if name == "amdgpu":
-        dev.forget(boot, "/dev/kfd")
+        dev.discard_changes(boot, "/dev/kfd")
     boot.modules.pop(name, None)
 
 
-def dependants(boot: BootState, name: str) -> list[str]:
+def holders(boot: BootState, name: str) -> list[str]:
+    """Return the loaded modules that depend on a module."""
     return [other for other in boot.modules if name in MODULES[other].needs]
 
 
-def use_count(boot: BootState, name: str) -> int:
+def refcount(boot: BootState, name: str) -> int:
+    """Return how many open files and other modules keep a module loaded."""
     pins = sum(name in _pinned_by(boot, file.number) for file in boot.open_files)
-    return pins + len(dependants(boot, name))
+    return pins + len(holders(boot, name))
 
 
 def _pinned_by(boot: BootState, number: DeviceNumber) -> list[str]:
@@ -101,7 +105,7 @@ def _pinned_by(boot: BootState, number: DeviceNumber) -> list[str]:
             if any(minor in (device.card, device.render) for device in card.drm)
         ]
     if major in (majors.vfio_group, majors.vfio_device):
-        minors = boot.groups if major == majors.vfio_group else boot.vfio_devices
+        minors = boot.iommu_groups if major == majors.vfio_group else boot.vfio_devices
         return [
             "nvidia_vgpu_vfio" if name in boot.vgpus else MODULE_OF[boot.drivers[name]]
             for name in boot.vfio_devices

@@ -9,7 +9,7 @@ from gpusteward_lab.hardware.state import BootState
 
 
 def reset(boot: BootState, address: str) -> None:
-    """Raises OSError if the GPU does not come back, as when no method of reset works."""
+    """Reset a GPU. Raises OSError if it does not come back, as when no method of reset works."""
     gpu = boot.gpu_functions[address]
     if boot.has(Fault.OFF_BUS, gpu) or boot.has(Fault.RESET_FAILS, gpu):
         raise os_error(errno.ENOTTY)
@@ -20,7 +20,7 @@ def reset(boot: BootState, address: str) -> None:
 
 
 def reinitialise(boot: BootState, address: str) -> None:
-    """The part that a driver also brings about by letting go of the GPU and starting it anew."""
+    """End the faults that a reset ends. Unbinding a GPU and starting it anew does so too."""
     gpu = boot.gpu_functions.get(address)
     if gpu and gpu in boot.gpus and not boot.has(Fault.RESET_FAILS, gpu):
         for fault in ENDED_BY_RESET:
@@ -28,7 +28,7 @@ def reinitialise(boot: BootState, address: str) -> None:
 
 
 def store(boot: BootState, address: str, written: str) -> None:
-    """Take a write to the PCI attribute, which asks nobody whether the GPU is in use."""
+    """Take a write to the PCI attribute `reset`, which never checks whether the GPU is in use."""
     if sysfs_parse.number(written) != 1:
         raise os_error(errno.EINVAL)
     reset(boot, address)

@@ -1,4 +1,4 @@
-"""Reads what was written to an attribute."""
+"""Parses what is written to a sysfs attribute, as the kernel's helpers do."""
 
 import errno
 import re
@@ -11,7 +11,7 @@ def line(text: str) -> str:
 
 
 def number(text: str) -> int:
-    """Parse as kstrtoul does when it is given no base."""
+    """Parse a number as kstrtoul does when it is given no base."""
     for pattern, base in (("0[xX][0-9a-fA-F]+", 16), ("0[0-7]*", 8), ("[1-9][0-9]*", 10)):
         if re.fullmatch(rf"\+?{pattern}\n?", text):
             return int(text, base)
@@ -19,6 +19,7 @@ def number(text: str) -> int:
 
 
 def boolean(text: str) -> bool:
+    """Parse a boolean as kstrtobool does."""
     if not (match := re.match("([yt1]|on)|[nf0]|of", text, re.IGNORECASE)):
         raise os_error(errno.EINVAL)
     return bool(match[1])

@@ -1,15 +1,18 @@
-"""What a GPU's sensors show. It idles, unless the fault `busy` stands for somebody's work."""
+"""What a GPU's sensors show. A GPU idles, unless the fault `busy` stands for a workload."""
 
 from typing import NamedTuple
 
+from gpusteward_lab.hardware.device_numbers import DeviceNumber
 from gpusteward_lab.hardware.faults import Fault
 from gpusteward_lab.hardware.models import MIB, NvidiaModel
-from gpusteward_lab.hardware.state import BootState, DeviceNumber, Gpu, Task
+from gpusteward_lab.hardware.state import BootState, Gpu, Task
 
 _LEFT_FREE = 16 * MIB
 
 
 class Sensors(NamedTuple):
+    """One reading of a GPU's sensors."""
+
     percent: int
     degrees: int
     watts: int
@@ -48,11 +51,14 @@ def host_memory_used(boot: BootState) -> int:
 
 
 def read_counters(boot: BootState, gpu: Gpu, gt: int = 0) -> tuple[float, float]:
-    """Return its joules, and a GT's idle seconds. The time since the last look counts as now."""
-    now, state, meter = boot.clock(), read_sensors(boot, gpu), f"{gpu.address} gt{gt}"
+    """Return a GPU's energy in joules, and the idle time of one of its GTs in seconds.
+
+    The present load is taken to have lasted since the previous reading.
+    """
+    now, sensors, key = boot.clock(), read_sensors(boot, gpu), f"{gpu.address} gt{gt}"
     video = boot.has(Fault.VIDEO_BUSY, gpu) and gt == int(gpu.model.media_gt)
-    working = video or (state.percent and gt == 0)
-    since, joules, idle = boot.meters.get(meter, (now, 0.0, 0.0))
-    joules, idle = joules + state.watts * (now - since), idle + (now - since) * (not working)
-    boot.meters[meter] = now, joules, idle
+    working = video or (sensors.percent and gt == 0)
+    since, joules, idle = boot.counters.get(key, (now, 0.0, 0.0))
+    joules, idle = joules + sensors.watts * (now - since), idle + (now - since) * (not working)
+    boot.counters[key] = now, joules, idle
     return joules, idle

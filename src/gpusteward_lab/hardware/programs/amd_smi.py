@@ -36,7 +36,7 @@ def amd_smi(run: Invocation) -> list[str]:
         raise ExitError("amd-smi: the lab simulates only list, static and metric with --json", 2)
     if "amdgpu" not in run.boot.modules:
         raise ExitError("ERROR:root:Drivers not loaded (amdgpu, amd_hsmp drivers not found)", 255)
-    describe = {"list": _listed, "static": _static, "metric": _metric}[command]
+    describe = {"list": _list_entry, "static": _static, "metric": _metric}[command]
     rows = [
         {"gpu": index, **describe(run.boot, partition)}
         for index, partition in enumerate(_partitions(run))
@@ -45,7 +45,7 @@ def amd_smi(run: Invocation) -> list[str]:
 
 
 def _partitions(run: Invocation) -> Iterator[_Partition]:
-    """It lists the KFD nodes whose render device the caller has."""
+    """Yield the partitions whose render device the caller has."""
     nodes = {path for path, _ in run.machine.tree.walk("/dev")}
     for gpu in run.boot.driven_by("amdgpu"):
         assert isinstance(gpu.model, AmdModel)
@@ -55,13 +55,13 @@ def _partitions(run: Invocation) -> Iterator[_Partition]:
                 yield _Partition(gpu, gpu.model, number, device)
 
 
-def _listed(boot: BootState, partition: _Partition) -> dict[str, object]:
+def _list_entry(boot: BootState, partition: _Partition) -> dict[str, object]:
     gpu, model, number, drm = partition
     serial = f"{0 if model.integrated else gpu.unique_id:016x}"
-    spelt = f"{serial[:2]}{number:02x}{model.device_id:04x}0000100080{serial[2:]}"
+    digits = f"{serial[:2]}{number:02x}{model.device_id:04x}0000100080{serial[2:]}"
     return {
         "bdf": f"{gpu.address[:-1]}{number}",
-        "uuid": str(uuid.UUID(spelt)),
+        "uuid": str(uuid.UUID(digits)),
         "partition_id": number,
         "render": f"renderD{drm.render}",
         "card": f"card{drm.card}",
@@ -90,20 +90,23 @@ def _static(boot: BootState, partition: _Partition) -> dict[str, object]:
 
 
 def _metric(boot: BootState, partition: _Partition) -> dict[str, object]:
-    """Only a GPU's first partition has sensors. The memory's size is KFD's, on an APU too."""
+    """Return a partition's entry for `metric`.
+
+    Only a GPU's first partition has sensors. The memory's size is KFD's, on an APU too.
+    """
     gpu, model, number, _ = partition
-    now, partitions = read_sensors(boot, gpu), sum(device.active for device in gpu.drm)
-    total, used = kfd_memory(model) // partitions, now.memory_used(model.memory_mib * MIB)
+    sensors, partitions = read_sensors(boot, gpu), sum(device.active for device in gpu.drm)
+    total, used = kfd_memory(model) // partitions, sensors.memory_used(model.memory_mib * MIB)
 
     def measured(value: int, unit: str) -> object:
         return _NO_VALUE if number else {"value": value, "unit": unit}
 
     return {
-        "usage": _NO_VALUE if number else {"gfx_activity": measured(now.percent, "%")},
-        "power": {"socket_power": measured(now.watts, "W")},
+        "usage": _NO_VALUE if number else {"gfx_activity": measured(sensors.percent, "%")},
+        "power": {"socket_power": measured(sensors.watts, "W")},
         "temperature": {
-            "edge": _NO_VALUE if model.dies > 1 else measured(now.degrees - 8, "C"),
-            "hotspot": _NO_VALUE if model.integrated else measured(now.degrees, "C"),
+            "edge": _NO_VALUE if model.dies > 1 else measured(sensors.degrees - 8, "C"),
+            "hotspot": _NO_VALUE if model.integrated else measured(sensors.degrees, "C"),
         },
         "ecc": {
             "total_correctable_count": 0,

@@ -1,4 +1,4 @@
-"""The host's programs. Those that try to change the machine are journaled, with their arguments."""
+"""Runs one of the host's programs by name. An attempt to change the machine is journaled."""
 
 import posixpath
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ def run_program(
                 Invocation(machine, boot, name, argv[1:], root.rstrip("/"), alive)
             )
         except ExitError as error:
-            return error.outcome
+            return error.exit
         except OSError as error:
             return ProgramExit(1, f"{error.strerror or error}\n")
         rebooting = boot.reboot_requests > requests

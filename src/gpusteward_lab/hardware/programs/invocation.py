@@ -1,4 +1,4 @@
-"""One run of a program: its arguments, and how it ends."""
+"""The arguments and the exit of one run of a program."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,17 +11,23 @@ from gpusteward_lab.hardware.state import BootState
 
 
 class ProgramExit(NamedTuple):
+    """A program's exit status and output."""
+
     status: int
     output: str
 
 
 class ExitError(Exception):
+    """Ends a program with a message and a status other than 0."""
+
     def __init__(self, message: str, status: int = 1) -> None:
-        self.outcome = ProgramExit(status, f"{message}\n")
+        self.exit = ProgramExit(status, f"{message}\n")
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """One run of a program, during which the machine's lock is held."""
+
     machine: Machine
     boot: BootState
     name: str
@@ -30,6 +36,7 @@ class Invocation:
     alive: Callable[[], bool]
 
     def record(self) -> None:
+        """Add this run to the machine's journal."""
         self.machine.record(self.name, " ".join(self.arguments))
 
     def values(self, *spellings: str) -> list[str]:
@@ -40,9 +47,9 @@ class Invocation:
     def parse(self, switches: str, valued: str = "") -> tuple[dict[str, str], list[str]]:
         """Return options and operands. Each option is listed with its spellings: `-r|--remove`."""
         names = {
-            s: each.split("|")[0]
-            for each in f"{switches} {valued}".split()
-            for s in each.split("|")
+            spelling: option.split("|")[0]
+            for option in f"{switches} {valued}".split()
+            for spelling in option.split("|")
         }
         options: dict[str, str] = {}
         operands: list[str] = []

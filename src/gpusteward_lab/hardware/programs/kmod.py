@@ -1,4 +1,4 @@
-"""modinfo, modprobe and rmmod."""
+"""The programs modinfo, modprobe and rmmod."""
 
 import re
 from contextlib import suppress
@@ -28,20 +28,22 @@ def modprobe(run: Invocation) -> list[str]:
     options, names = run.parse(switches)
     if not names:
         raise ExitError("modprobe: ERROR: missing parameters. See -h.")
-    for given in names if options.keys() & {"-r", "-a"} else names[:1]:
-        name = given.replace("-", "_")
+    for argument in names if options.keys() & {"-r", "-a"} else names[:1]:
+        name = argument.replace("-", "_")
         folder = f"/lib/modules/{run.boot.spec.kernel}"
         if not _installed(run, name):
-            raise ExitError(f"modprobe: FATAL: Module {given} not found in directory {folder}")
+            raise ExitError(f"modprobe: FATAL: Module {argument} not found in directory {folder}")
         if "-b" in options and "-r" not in options and name in _blacklist(run):
             continue  # without a word, and with success
         if "-D" in options:
-            return [f"insmod {folder}/kernel/{each}.ko" for each in (*MODULES[name].needs, name)]
+            return [
+                f"insmod {folder}/kernel/{module}.ko" for module in (*MODULES[name].needs, name)
+            ]
         if "-r" not in options:
             load(run, name)
         elif name in run.boot.modules:
             run.record()
-            if modules.use_count(run.boot, name):
+            if modules.refcount(run.boot, name):
                 raise ExitError(f"modprobe: FATAL: Module {name} is in use.")
             _unload_with_unused(run.boot, name)
     return []
@@ -52,21 +54,22 @@ def rmmod(run: Invocation) -> None:
     if not names:
         raise ExitError("rmmod: ERROR: missing module name.")
     run.record()
-    complaints = []
-    for name in (given.replace("-", "_") for given in names):
+    errors = []
+    for name in (argument.replace("-", "_") for argument in names):
         if name not in run.boot.modules:
-            complaints.append(f"rmmod: ERROR: Module {name} is not currently loaded")
-        elif holders := " ".join(modules.dependants(run.boot, name)):
-            complaints.append(f"rmmod: ERROR: Module {name} is in use by: {holders}")
-        elif modules.use_count(run.boot, name):
-            complaints.append(f"rmmod: ERROR: Module {name} is in use")
+            errors.append(f"rmmod: ERROR: Module {name} is not currently loaded")
+        elif holders := " ".join(modules.holders(run.boot, name)):
+            errors.append(f"rmmod: ERROR: Module {name} is in use by: {holders}")
+        elif modules.refcount(run.boot, name):
+            errors.append(f"rmmod: ERROR: Module {name} is in use")
         else:
             modules.unload(run.boot, name)
-    if complaints:
-        raise ExitError("\n".join(complaints))
+    if errors:
+        raise ExitError("\n".join(errors))
 
 
 def load(run: Invocation, name: str) -> None:
+    """Load a module unless it is loaded, and fail as modprobe does."""
     if name not in run.boot.modules:
         run.record()
         try:
@@ -92,6 +95,7 @@ def _blacklist(run: Invocation) -> set[str]:
 
 
 def _unload_with_unused(boot: BootState, name: str) -> None:
+    """Unload a module, and the modules that it needed if nothing else uses them."""
     with suppress(OSError):
         modules.unload(boot, name)
         for needed in MODULES[name].needs:

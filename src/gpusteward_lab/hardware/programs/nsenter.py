@@ -1,4 +1,4 @@
-"""umount, and what nsenter runs in the host's namespace: umount, systemctl and shutdown."""
+"""The programs umount and nsenter, and what nsenter runs: umount, systemctl and shutdown."""
 
 import posixpath
 
@@ -8,7 +8,7 @@ from gpusteward_lab.hardware.userspace import driver_container, systemd
 
 
 def umount(run: Invocation) -> None:
-    """Run from a container, umount changes only the container's own mounts."""
+    """Fail: run from a container, umount would change only the container's own mounts."""
     path = _check_mounted(run)
     raise ExitError(f"umount: {path}: the lab simulates only the host's mounts; use nsenter")
 
@@ -47,7 +47,7 @@ def nsenter(run: Invocation) -> list[str]:
 def _check_mounted(run: Invocation) -> str:
     _, paths = run.parse("-l|--lazy -R|--recursive -f|--force")
     path = posixpath.normpath(" ".join(paths))
-    if path != DRIVER_ROOT or not run.boot.container:
+    if path != DRIVER_ROOT or not run.boot.container_flavour:
         raise ExitError(f"umount: {path}: not mounted.", 32)
     return path
 

@@ -1,4 +1,4 @@
-"""nvidia-smi: listing, resets, and the persistence, compute and MIG modes."""
+"""nvidia-smi as root: listing, resets, and the persistence, compute and MIG modes."""
 
 import errno
 
@@ -10,17 +10,17 @@ from gpusteward_lab.hardware.kernel import mig
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.programs import kmod
 from gpusteward_lab.hardware.programs.invocation import ExitError, Invocation
-from gpusteward_lab.hardware.state import BootState, Gpu
+from gpusteward_lab.hardware.state import BootState, ComputeMode, Gpu
 from gpusteward_lab.hardware.userspace import nvidia_driver, nvidia_nodes
 
 _IN_USE = "In use by another client"
 _REFUSED = 255  # its exit status
 _WARNED = "Treating as warning and moving on."  # after "Not Supported"; it then exits with 0
-_GAVE_UP = "Terminating early due to previous errors."
+_TERMINATING = "Terminating early due to previous errors."
 
 
 def nvidia_smi(run: Invocation) -> list[str]:
-    """Exit codes follow its manual."""
+    """Run nvidia-smi, and return its lines. Exit codes follow its manual."""
     if {"-c", "--query-gpu=compute_mode"} & set(run.arguments):
         return _compute_mode(run)
     if "--query-gpu=persistence_mode" in run.arguments:
@@ -30,8 +30,8 @@ def nvidia_smi(run: Invocation) -> list[str]:
     valued = "-i|--id -pm|--persistence-mode -mig|--multi-instance-gpu"
     options, operands = run.parse("-L|--list-gpus -r|--gpu-reset", valued)
     changes = options.keys() & {"-pm", "-mig", "-r"}
-    given = options.get("-pm", options.get("-mig", "0"))
-    mode = {"0": False, "DISABLED": False, "1": True, "ENABLED": True}.get(given)
+    argument = options.get("-pm", options.get("-mig", "0"))
+    mode = {"0": False, "DISABLED": False, "1": True, "ENABLED": True}.get(argument)
     if operands or len(changes) > 1 or mode is None:
         raise ExitError("Invalid combination of input arguments.", 2)
     try:
@@ -44,7 +44,7 @@ def nvidia_smi(run: Invocation) -> list[str]:
     nvidia_nodes.make_for_nvml(run.boot, run.root)
     lines = [] if options.keys() - {"-i"} else [f"Driver Version: {run.boot.nvidia_version}"]
     lost = False
-    for index, gpu in _chosen(run.boot, options.get("-i")):
+    for index, gpu in _selected(run.boot, options.get("-i")):
         run.machine.block_while(Fault.HANG, gpu, run.alive)
         if run.machine.has(Fault.OFF_BUS, gpu) and options.keys() == {"-L"}:
             lost = True
@@ -60,7 +60,7 @@ def nvidia_smi(run: Invocation) -> list[str]:
         run.record()
         if "-r" in changes:
             _check_peers(
-                run.boot, gpu, [named for _, named in _chosen(run.boot, options.get("-i"))]
+                run.boot, gpu, [named for _, named in _selected(run.boot, options.get("-i"))]
             )
             lines.append(_reset(run.machine, gpu))
         elif "-mig" in changes:
@@ -79,7 +79,7 @@ def _compute_mode(run: Invocation) -> list[str]:
     gpus = _reachable(run, options)
     if "-c" not in options:
         return [mps.compute_mode(run.machine, gpu).name.title() for gpu in gpus]
-    modes = {spelt: mode for mode in mps.ComputeMode for spelt in (mode.name, str(mode.value))}
+    modes = {spelling: mode for mode in ComputeMode for spelling in (mode.name, str(mode.value))}
     if (mode := modes.get(options["-c"])) is None:
         raise ExitError("Invalid combination of input arguments.", 2)
     run.record()
@@ -94,15 +94,16 @@ def _compute_mode(run: Invocation) -> list[str]:
 
 
 def _reachable(run: Invocation, options: dict[str, str]) -> list[Gpu]:
-    """Listing the GPUs fails in all the ways that a question about them would."""
+    """Return the selected GPUs, failing in all the ways that listing them would."""
     listing = ("-L", *(("-i", options["-i"]) if "-i" in options else ()))
     nvidia_smi(Invocation(run.machine, run.boot, run.name, listing, run.root, run.alive))
-    return [gpu for _, gpu in _chosen(run.boot, options.get("-i"))]
+    return [gpu for _, gpu in _selected(run.boot, options.get("-i"))]
 
 
-def _chosen(boot: BootState, ids: str | None) -> list[tuple[int, Gpu]]:
-    gpus = [gpu for gpu in boot.driven_by("nvidia") if gpu.address not in boot.leaving]
-    chosen = [
+def _selected(boot: BootState, ids: str | None) -> list[tuple[int, Gpu]]:
+    """Return the GPUs that the option -i names, each with its NVML index."""
+    gpus = [gpu for gpu in boot.driven_by("nvidia") if gpu.address not in boot.unbinding]
+    selected = [
         (index, gpu)
         for index, gpu in enumerate(sorted(gpus, key=lambda gpu: gpu.nvml_index or 0))
         if ids is None
@@ -110,9 +111,9 @@ def _chosen(boot: BootState, ids: str | None) -> list[tuple[int, Gpu]]:
             x in (str(index), gpu.uuid) or parse_bus_id(x) == gpu.address for x in ids.split(",")
         )
     ]
-    if not chosen:
+    if not selected:
         raise ExitError("No devices were found", 6)
-    return chosen
+    return selected
 
 
 def _mig_listing(gpu: Gpu) -> list[str]:
@@ -128,21 +129,24 @@ def _switch_mig(machine: Machine, gpu: Gpu, *, on: bool) -> str:
     if not mig.support(gpu) or machine.has(Fault.MODE_REFUSED, gpu):
         return f"{unable}: Not Supported\n{_WARNED}"
     try:
-        why = set_mode(machine, gpu.address, None, on=on, admin=True)
+        pending_errno = set_mode(machine, gpu.address, None, on=on, admin=True)
     except OSError:
-        raise ExitError(f"{unable}: {_IN_USE}\n{_GAVE_UP}", _REFUSED) from None
-    if not why:
+        raise ExitError(f"{unable}: {_IN_USE}\n{_TERMINATING}", _REFUSED) from None
+    if not pending_errno:
         return f"{verb.title()}d MIG Mode for {name}"
-    reason = _IN_USE if why == errno.EBUSY else "Not Supported"
+    reason = _IN_USE if pending_errno == errno.EBUSY else "Not Supported"
     return f"Warning: MIG mode is in pending {verb} state for {name}:{reason}"
 
 
 def _check_peers(boot: BootState, gpu: Gpu, named: list[Gpu]) -> None:
-    """On Ampere's NVSwitch boards, it is Fabric Manager that lets a GPU be reset alone."""
-    offered = mig.support(gpu)
-    if not (offered and offered.needs_reset and boot.has(Fault.FABRIC_DOWN, gpu)):
+    """Refuse to reset a GPU without its NVLink peers while Fabric Manager is down.
+
+    On Ampere's NVSwitch boards, it is Fabric Manager that lets a GPU be reset alone.
+    """
+    support = mig.support(gpu)
+    if not (support and support.needs_reset and boot.has(Fault.FABRIC_DOWN, gpu)):
         return
-    if others := [str(each.nvml_index) for each in boot.driven_by("nvidia") if each not in named]:
+    if others := [str(peer.nvml_index) for peer in boot.driven_by("nvidia") if peer not in named]:
         reason = "the specified devices do not meet the reset criterion"
         message = f"GPU Reset couldn't progress because {reason}. Add these:\n{','.join(others)}"
         raise ExitError(message, _REFUSED)

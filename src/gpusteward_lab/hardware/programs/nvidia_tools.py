@@ -1,17 +1,20 @@
-"""nvidia-modprobe and sriov-manage."""
+"""The programs nvidia-modprobe and sriov-manage."""
 
 import re
 
 from gpusteward_lab.hardware.abi.nvidia_access import parse_bus_id
+from gpusteward_lab.hardware.device_numbers import NVIDIACTL_MINOR
 from gpusteward_lab.hardware.kernel import caps, modules
 from gpusteward_lab.hardware.programs import kmod
 from gpusteward_lab.hardware.programs.invocation import ExitError, Invocation
-from gpusteward_lab.hardware.state import NVIDIACTL_MINOR
 from gpusteward_lab.hardware.userspace import nvidia_driver, nvidia_nodes
 
 
 def nvidia_modprobe(run: Invocation) -> None:
-    """It replaces a node that is wrong, links each in /dev/char, and fails without a word."""
+    """Load modules and create their nodes.
+
+    It replaces a node that is wrong, links each in /dev/char, and fails without a message.
+    """
     numbered = "-c|--create-nvidia-device-file"
     capability = "-f|--nvidia-capability-device-file"
     options, _ = run.parse("-u|--unified-memory -m|--modeset", f"{numbered} {capability}")

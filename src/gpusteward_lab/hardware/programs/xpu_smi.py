@@ -23,10 +23,10 @@ def xpu_smi(run: Invocation) -> list[str]:
         raise ExitError(json.dumps({"error": "Device not found"}, indent=4))
     match operands, "-j" in options, id:
         case ["discovery"], True, None:
-            listed = [_listed(boot, int(id), gpu) for id, gpu in by_id.items()]
+            listed = [_list_entry(boot, int(id), gpu) for id, gpu in by_id.items()]
             answer: dict[str, object] = {"device_list": listed or None}
         case ["discovery"], True, str(id):
-            answer = _listed(boot, int(id), by_id[id]) | _details(by_id[id])
+            answer = _list_entry(boot, int(id), by_id[id]) | _details(by_id[id])
         case ["stats"], True, str(id):
             answer = {"device_id": int(id), "device_level": _statistics(boot, by_id[id])}
         case _:
@@ -34,9 +34,9 @@ def xpu_smi(run: Invocation) -> list[str]:
     return [json.dumps(answer, indent=4, sort_keys=True)]
 
 
-def _listed(boot: BootState, id: int, gpu: Gpu) -> dict[str, object]:
+def _list_entry(boot: BootState, id: int, gpu: Gpu) -> dict[str, object]:
     return {
-        "device_function_type": "virtual" if boot.functions[gpu.address].physical else "physical",
+        "device_function_type": "virtual" if boot.functions[gpu.address].physfn else "physical",
         "device_id": id,
         "device_name": f"Intel(R) Graphics [0x{gpu.model.device_id:04x}]",
         "device_type": "GPU",
@@ -56,13 +56,13 @@ def _details(gpu: Gpu) -> dict[str, object]:
 
 
 def _statistics(boot: BootState, gpu: Gpu) -> list[dict[str, object]]:
-    """A metric that the GPU does not have is left out."""
-    now, size = read_sensors(boot, gpu), gpu.model.memory_mib * MIB
+    """Return the metrics for `stats`, without those that the GPU does not have."""
+    sensors, size = read_sensors(boot, gpu), gpu.model.memory_mib * MIB
     values: dict[str, float] = {}
-    if not (gpu.model.integrated or boot.functions[gpu.address].physical):
-        values |= {"POWER": now.watts, "GPU_CORE_TEMPERATURE": now.degrees}
+    if not (gpu.model.integrated or boot.functions[gpu.address].physfn):
+        values |= {"POWER": sensors.watts, "GPU_CORE_TEMPERATURE": sensors.degrees}
     if size:
-        values["MEMORY_USED"] = now.memory_used(size) / MIB
+        values["MEMORY_USED"] = sensors.memory_used(size) / MIB
     return [
         {"metrics_type": f"XPUM_STATS_{name}", "value": value} for name, value in values.items()
     ]

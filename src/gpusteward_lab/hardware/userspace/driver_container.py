@@ -23,15 +23,15 @@ _USAGE = (
 
 
 def command(boot: BootState, written: str) -> None:
-    """Take a write to CONTROL_FILE, which then reads as the reason for a failure."""
+    """Take a write to CONTROL_FILE. After a failure, that file reads as the reason."""
     boot.container_log = ""
     try:
         match written.split():
             case ["start", "compute" | "vgpu" as kind, *words]:
-                given = _options(words, "version", "digest", "pod", "rdma", "delay")
-                _init(boot, "compute" if kind == "compute" else "vgpu", given)
+                options = _parse_options(words, "version", "digest", "pod", "rdma", "delay")
+                _init(boot, "compute" if kind == "compute" else "vgpu", options)
             case ["reload_nvidia_peermem", *words]:
-                on_host = _options(words, "host-mofed").get("host-mofed") == "true"
+                on_host = _parse_options(words, "host-mofed").get("host-mofed") == "true"
                 _reload_peermem(boot, host_mofed=on_host)
             case ["enable_vfs"]:
                 _enable_vfs(boot)
@@ -47,33 +47,35 @@ def command(boot: BootState, written: str) -> None:
 
 
 def unmount(boot: BootState) -> None:
-    boot.container = None
-    dev.forget(boot, DRIVER_ROOT)
+    """Unmount the container's root from DRIVER_ROOT."""
+    boot.container_flavour = None
+    dev.discard_changes(boot, DRIVER_ROOT)
 
 
-def _options(words: list[str], *known: str) -> dict[str, str]:
+def _parse_options(words: list[str], *known: str) -> dict[str, str]:
     options = {key: value for key, _, value in (word.partition("=") for word in words)}
     if options.keys() - known or not re.fullmatch(r"[-.\w]*", options.get("version", "")):
         raise OSError(errno.EINVAL, _USAGE)
     return options
 
 
-def _init(boot: BootState, flavour: Flavour, given: dict[str, str]) -> None:
+def _init(boot: BootState, flavour: Flavour, options: dict[str, str]) -> None:
+    """Start the container: load or adopt the modules, mount its root and start its daemon."""
     if not boot.spec.driver_container:
         raise OSError(errno.EEXIST, "only a node with driver=container takes a driver container")
     if boot.flavour not in (None, flavour):
         raise OSError(errno.EBUSY, f"the {boot.flavour} driver's modules are still loaded")
     _kill(boot)
-    _check_stall(boot, given.get("pod", ""))
+    _fail_if_stalled(boot, options.get("pod", ""))
     # Only the digest decides on the fast path. The script never looks at the module's version.
-    digest = given.get("digest", "") if flavour == "compute" else ""
+    digest = options.get("digest", "") if flavour == "compute" else ""
     stored = boot.files.get(STATE_FILE, b"").decode(errors="replace").rstrip("\n")
     fast = bool(boot.flavour and digest and digest == stored)
     if not fast:
         _unload(boot)
     unmount(boot)
-    boot.container, boot.container_mount = flavour, next(boot.serials)
-    boot.library_version = given.get("version") or NVIDIA_VERSION
+    boot.container_flavour, boot.container_mount = flavour, next(boot.serials)
+    boot.library_version = options.get("version") or NVIDIA_VERSION
     try:
         nvidia_driver.start(boot, flavour, DRIVER_ROOT, load=not fast)
     except OSError as error:
@@ -82,18 +84,18 @@ def _init(boot: BootState, flavour: Flavour, given: dict[str, str]) -> None:
     boot.container_pid = next(boot.pids)
     boot.files[_PID_FILES[flavour]] = f"{boot.container_pid}\n".encode()
     if flavour == "vgpu":
-        if "delay" in given:
-            _begin_sleep(boot, given["delay"])
+        if "delay" in options:
+            _delay_vf_creation(boot, options["delay"])
         else:  # as if it had started long ago
             _enable_vfs(boot)
         return
-    if given.get("rdma") == "true" and not fast:
+    if options.get("rdma") == "true" and not fast:
         with suppress(OSError):  # The script goes on without it.
             modules.load(boot, "nvidia_peermem", DRIVER_ROOT)
     boot.files[STATE_FILE] = f"{digest}\n".encode()  # Nothing but a reboot removes it.
 
 
-def _begin_sleep(boot: BootState, delay: str) -> None:
+def _delay_vf_creation(boot: BootState, delay: str) -> None:
     """Leave the vGPU manager where its script sleeps: published, but with no VFs yet."""
     earlier, variable = boot.nvidia_daemon, f"DELAY_BEFORE_VF_CREATION={delay}"
     assert earlier
@@ -108,8 +110,11 @@ def _enable_vfs(boot: BootState) -> None:
         nvidia_driver.manage_vfs(boot, gpu, enable=True)
 
 
-def _check_stall(boot: BootState, pod: str) -> None:
-    """A start that names no pod counts as that of a new one."""
+def _fail_if_stalled(boot: BootState, pod: str) -> None:
+    """Fail every start in the first pod that meets the fault `driver-stalled`.
+
+    A new pod ends the fault. A start that names no pod counts as that of a new one.
+    """
     if not boot.has(Fault.DRIVER_STALLED):
         return
     if boot.stalled_pod is None or (pod and pod == boot.stalled_pod):
@@ -119,9 +124,9 @@ def _check_stall(boot: BootState, pod: str) -> None:
 
 
 def _reload_peermem(boot: BootState, *, host_mofed: bool) -> None:
-    """Make one try of what the sidecar does. EAGAIN means that it would go on waiting."""
+    """Try once to load nvidia_peermem, as the sidecar does. EAGAIN means that it would wait."""
     network = "mlx5_core" in boot.modules if host_mofed else network_driver.READY_FILE in boot.files
-    if not network or boot.container != "compute" or not boot.container_pid:
+    if not network or boot.container_flavour != "compute" or not boot.container_pid:
         raise OSError(errno.EAGAIN, "waiting for the network driver and NVIDIA's")
     try:
         modules.load(boot, "nvidia_peermem", DRIVER_ROOT)
@@ -130,7 +135,7 @@ def _reload_peermem(boot: BootState, *, host_mofed: bool) -> None:
 
 
 def _shut_down(boot: BootState) -> None:
-    """Do what it does on SIGTERM. If the driver is in use, the modules and the mount stay."""
+    """Stop the container as on SIGTERM. If the driver is in use, the modules and mount stay."""
     _kill(boot)
     _unload(boot)
     unmount(boot)
@@ -139,7 +144,7 @@ def _shut_down(boot: BootState) -> None:
 
 
 def _unload(boot: BootState) -> None:
-    """Unload all of its modules, or none."""
+    """Unload all of the container's modules, or none."""
     if not (flavour := boot.flavour if boot.spec.driver_container else None):
         return
     for gpu in boot.driven_by("nvidia") if flavour == "vgpu" else ():
@@ -148,15 +153,15 @@ def _unload(boot: BootState) -> None:
     known = ("nvidia_peermem", *reversed(nvidia_driver.MODULES[flavour]))
     loaded = [name for name in known if name in boot.modules]
     for name in loaded:
-        ours = set(modules.dependants(boot, name)).intersection(loaded)
-        if modules.use_count(boot, name) > len(ours):
+        own_holders = set(modules.holders(boot, name)).intersection(loaded)
+        if modules.refcount(boot, name) > len(own_holders):
             raise OSError(errno.EBUSY, f"could not unload {name}, which is in use")
     for name in loaded:
         modules.unload(boot, name)
 
 
 def _kill(boot: BootState) -> None:
-    """End its processes, and leave all else behind."""
+    """End the container's processes, and leave all else behind."""
     if boot.spec.driver_container:
         boot.close(lambda file: file.task == boot.nvidia_daemon)
         boot.nvidia_daemon = boot.container_pid = None

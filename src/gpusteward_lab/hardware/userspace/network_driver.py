@@ -15,7 +15,7 @@ def start(boot: BootState) -> None:
 
 
 def stop(boot: BootState) -> None:
-    """NVIDIA's peer memory goes with it, and does not come back by itself."""
+    """Unload the driver. nvidia_peermem goes with it, and does not come back by itself."""
     boot.files.pop(READY_FILE, None)
     for name in ("nvidia_peermem", *reversed(_MODULES)):
         if name in boot.modules:

@@ -1,18 +1,11 @@
-"""The part of NVIDIA's drivers that is outside the kernel, on the host or in a container."""
+"""The userspace half of NVIDIA's drivers, on the host or in a container: daemons and scripts."""
 
 import errno
 
+from gpusteward_lab.hardware.device_numbers import NVIDIACTL_MINOR, DeviceNumber
 from gpusteward_lab.hardware.kernel import modules, pci, vgpu
 from gpusteward_lab.hardware.spec import enables_vfs
-from gpusteward_lab.hardware.state import (
-    NVIDIACTL_MINOR,
-    BootState,
-    DeviceNumber,
-    Flavour,
-    Gpu,
-    OpenFile,
-    Task,
-)
+from gpusteward_lab.hardware.state import BootState, Flavour, Gpu, OpenFile, Task
 from gpusteward_lab.hardware.userspace import nvidia_nodes
 
 MODULES = {
@@ -45,6 +38,7 @@ def start(boot: BootState, flavour: Flavour, root: str, *, load: bool = True) ->
 
 
 def persistent(boot: BootState, gpu: Gpu) -> bool:
+    """Return whether a GPU is in persistence mode."""
     return any(
         file.task == boot.nvidia_daemon and file.number.minor == gpu.minor
         for file in boot.open_files
@@ -52,7 +46,7 @@ def persistent(boot: BootState, gpu: Gpu) -> bool:
 
 
 def set_persistence(boot: BootState, gpu: Gpu, *, on: bool) -> None:
-    """nvidia-persistenced keeps a GPU initialised by keeping it open."""
+    """Set persistence mode: nvidia-persistenced keeps a GPU initialised by keeping it open."""
     if boot.flavour != "compute" or not boot.nvidia_daemon or gpu.minor is None:
         return
     minors = {file.number.minor for file in boot.open_files if file.task == boot.nvidia_daemon}

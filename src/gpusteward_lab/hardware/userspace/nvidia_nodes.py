@@ -1,13 +1,14 @@
-"""NVIDIA's device nodes, which programs make. The kernel neither makes nor removes them."""
+"""Creates NVIDIA's device nodes, as its programs do. The kernel neither makes nor removes them."""
 
+from gpusteward_lab.hardware.device_numbers import MODESET_MINOR, NVIDIACTL_MINOR
 from gpusteward_lab.hardware.file_tree import CharDevice, Link
 from gpusteward_lab.hardware.kernel import caps, dev, mig
-from gpusteward_lab.hardware.state import MODESET_MINOR, NVIDIACTL_MINOR, BootState
+from gpusteward_lab.hardware.state import BootState
 
 UVM = ("nvidia-uvm", "nvidia-uvm-tools")
 
 
-def proper(boot: BootState, name: str) -> CharDevice:
+def _expected_node(boot: BootState, name: str) -> CharDevice:
     """Return what a node should be, given its name below /dev."""
     if name.startswith(caps.NODE_PREFIX):
         number = int(name.removeprefix(caps.NODE_PREFIX))
@@ -19,8 +20,9 @@ def proper(boot: BootState, name: str) -> CharDevice:
 
 
 def make(boot: BootState, root: str, *names: str, linked: bool = False) -> None:
+    """Create the named nodes in a root's /dev. With `linked`, link each in /dev/char too."""
     for name in names:
-        node = proper(boot, name)
+        node = _expected_node(boot, name)
         dev.ensure(boot, f"{root}/dev/{name}", node)
         if linked:
             dev.ensure(boot, f"{root}/dev/char/{node.major}:{node.minor}", Link(f"../{name}"))

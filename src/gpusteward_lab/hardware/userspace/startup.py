@@ -10,6 +10,7 @@ from gpusteward_lab.hardware.userspace import network_driver, nvidia_driver, nvi
 
 
 def start(boot: BootState) -> None:
+    """Load the drivers, apply the spec's layouts and start the host's services."""
     for driver in BUILT_IN_DRIVERS:
         pci.register_driver(boot, driver)
     _reserve_for_vfio(boot)
@@ -22,7 +23,7 @@ def start(boot: BootState) -> None:
     if flavour := boot.installed(""):
         with suppress(OSError):  # The driver does not load if VFIO has all its GPUs.
             nvidia_driver.start(boot, flavour, "")
-            mig.lay_out(boot)
+            mig.create_boot_layout(boot)
             nvidia_nodes.make_for_nvml(boot, "")
             if flavour == "compute":
                 modules.load(boot, "nvidia_drm")

@@ -18,6 +18,7 @@ _STARTED_WITH = ("Requires", "BindsTo")
 
 
 def start(boot: BootState, name: str) -> None:
+    """Start a service, which opens every AMD GPU, and the units that it requires."""
     if name in boot.services:
         return
     task = boot.services[name] = Task(next(boot.pids), name, f"/system.slice/{name}.service")
@@ -28,11 +29,12 @@ def start(boot: BootState, name: str) -> None:
     }
     boot.open_files += tuple(OpenFile(task, path, number) for path, number in nodes.items())
     for setting in _STARTED_WITH:
-        for needed in _named_by(boot, name, setting):
+        for needed in _dependencies(boot, name, setting):
             start(boot, needed)
 
 
 def stop(boot: BootState, name: str) -> None:
+    """Stop a service, and the units that are stopped with it."""
     if task := boot.services.pop(name, None):
         boot.close(lambda file: file.task == task)
         for setting in _STOPPED_WITH:
@@ -43,12 +45,17 @@ def stop(boot: BootState, name: str) -> None:
 def systemctl(
     boot: BootState, arguments: Sequence[str], record: Callable[[], None]
 ) -> tuple[int, str]:
-    """Return the exit status and the output. `record` journals a call that would change a unit."""
+    """Run systemctl, and return its exit status and output.
+
+    `record` journals a call that would change a unit.
+    """
     match [word.removesuffix(".service") for word in arguments if word != "--"]:
         case ["show", option, *names] if option.startswith("--property="):
-            wanted = option.removeprefix("--property=").split(",")
+            properties = option.removeprefix("--property=").split(",")
             bare = "--value" in names
-            shown = (_show(boot, name, wanted, bare=bare) for name in names if name != "--value")
+            shown = (
+                _show(boot, name, properties, bare=bare) for name in names if name != "--value"
+            )
             return 0, "\n\n".join(shown)
         case ["daemon-reload"]:
             return 0, ""
@@ -65,15 +72,15 @@ def systemctl(
             for name in names:
                 if name in installed:
                     (start if verb == "start" else stop)(boot, name)
-            why = "not found" if verb == "start" else "not loaded"
+            reason = "not found" if verb == "start" else "not loaded"
             missing = [f"{name}.service" for name in names if name not in installed]
-            complaints = [f"Failed to {verb} {unit}: Unit {unit} {why}." for unit in missing]
-            return (_NOT_INSTALLED if missing else 0), "\n".join(complaints)
+            errors = [f"Failed to {verb} {unit}: Unit {unit} {reason}." for unit in missing]
+            return (_NOT_INSTALLED if missing else 0), "\n".join(errors)
     return 1, "systemctl: the lab simulates only reboot, start, stop, show and daemon-reload"
 
 
 def _show(boot: BootState, name: str, wanted: Sequence[str], *, bare: bool) -> str:
-    """Properties come in systemd's order, not in the order that they were asked for."""
+    """Format a unit's properties, in systemd's order and not in the order asked for."""
     properties = {"Id": f"{name}.service"}
     for setting, shown_as in _STOPPED_WITH.items():
         dependents = _dependents(boot, name, setting)
@@ -92,10 +99,11 @@ def _unit_files(boot: BootState) -> dict[str, str]:
     }
 
 
-def _named_by(boot: BootState, name: str, setting: str) -> list[str]:
+def _dependencies(boot: BootState, name: str, setting: str) -> list[str]:
+    """Return the units that a setting of a unit's file names."""
     lines = re.findall(rf"(?m)^{setting}=(.*)$", _unit_files(boot).get(name, ""))
     return [unit.removesuffix(".service") for line in lines for unit in line.split()]
 
 
 def _dependents(boot: BootState, name: str, setting: str) -> list[str]:
-    return [other for other in _unit_files(boot) if name in _named_by(boot, other, setting)]
+    return [other for other in _unit_files(boot) if name in _dependencies(boot, other, setting)]

@@ -1,4 +1,4 @@
-"""Faults as real state, what mends each, and the driver container's contract."""
+"""Faults as real state, what repairs each of them, and the driver container's contract."""
 
 import errno
 import os
@@ -17,7 +17,9 @@ from gpusteward_lab.hardware.machine import Machine
 ROOT = "/run/nvidia/driver"
 
 
-class Node(SimulatedHost):
+class LabHost(SimulatedHost):
+    """A simulated host that runs short shell commands about its first GPU."""
+
     def __init__(self, hardware, **options):
         super().__init__(Machine(f"a={hardware}", **options))
         self.address = self.machine.gpus[0].address
@@ -42,7 +44,7 @@ def rebind(driver):
 
 PCI_RESET = "echo 1 /sys/bus/pci/devices/{gpu}/reset"
 RELOAD = "rmmod nvidia_drm nvidia_modeset nvidia_uvm nvidia; modprobe nvidia-uvm"
-REMEDIES = [
+REPAIRS = [
     ("t4", "uvm-missing", "nvidia-modprobe -u -c 0"),
     ("t4", "uvm-stale", "nvidia-modprobe -u -c 0"),
     ("t4", "node-closed", "nvidia-smi"),
@@ -60,12 +62,12 @@ REMEDIES = [
 ]
 
 
-@pytest.mark.parametrize(("hardware", "fault", "remedy"), REMEDIES)
-async def test_a_fault_ends_with_its_remedy_with_clear_or_with_a_reboot(hardware, fault, remedy):
-    node = Node(hardware)
+@pytest.mark.parametrize(("hardware", "fault", "repair"), REPAIRS)
+async def test_a_fault_ends_with_its_repair_with_clear_or_with_a_reboot(hardware, fault, repair):
+    node = LabHost(hardware)
     node.machine.fault(fault)
     assert not node.usable
-    await node.sh(remedy)
+    await node.sh(repair)
     assert node.usable
     for end in (lambda: node.machine.fault(fault, clear=True), node.machine.reboot):
         node.machine.fault(fault)
@@ -75,7 +77,7 @@ async def test_a_fault_ends_with_its_remedy_with_clear_or_with_a_reboot(hardware
 
 
 def test_a_node_is_usable_only_with_the_right_numbers_and_mode():
-    node = Node("t4")
+    node = LabHost("t4")
     right = node_numbers(node, "/dev/nvidia-uvm")
     node.machine.put_node("/dev/nvidia-uvm", Folder())
     for numbers, mode, usable in (
@@ -90,7 +92,7 @@ def test_a_node_is_usable_only_with_the_right_numbers_and_mode():
 
 
 async def test_udev_links_the_kernels_nodes_and_leaves_nvidias_to_programs():
-    node = Node("mi210+t4")
+    node = LabHost("mi210+t4")
 
     def linked():
         return {node.resolve(f"/dev/char/{name}") for name in node.names("/dev/char")}
@@ -102,7 +104,7 @@ async def test_udev_links_the_kernels_nodes_and_leaves_nvidias_to_programs():
 
 
 async def test_modprobe_heeds_a_blacklist_only_when_asked_to():
-    node = Node("mi210", faults=["module-unloaded"])
+    node = LabHost("mi210", faults=["module-unloaded"])
     node.machine.override("/etc/modprobe.d/site.conf", "blacklist amdgpu\n")
     await node.sh("modprobe -b amdgpu")
     assert not node.usable
@@ -110,24 +112,24 @@ async def test_modprobe_heeds_a_blacklist_only_when_asked_to():
     assert node.usable
 
 
-def test_a_race_given_at_boot_strikes_the_first_start_of_every_boot():
-    node = Node("t4,driver=container", faults=["uvm-stale"])
+def test_a_race_given_at_boot_hits_the_first_start_of_every_boot():
+    node = LabHost("t4,driver=container", faults=["uvm-stale"])
     for _ in range(2):
         node.machine.start_driver("compute")
-        found = node_numbers(node, f"{ROOT}/dev/nvidia-uvm")
-        assert found[0] != character_majors(node)["nvidia-uvm"]
+        numbers_on_disk = node_numbers(node, f"{ROOT}/dev/nvidia-uvm")
+        assert numbers_on_disk[0] != character_majors(node)["nvidia-uvm"]
         node.machine.start_driver("compute")
         assert node.usable
         node.machine.reboot()
 
 
 def test_an_armed_race_and_a_failed_remap_wait_in_the_machines_state(tmp_path):
-    node = Node("t4:2", state=tmp_path)
+    node = LabHost("t4:2", state=tmp_path)
     node.machine.fault("uvm-missing:next")
     node.machine.fault("remap-failed", 1)
     assert node.usable
-    assert not Node("t4:2", state=tmp_path).usable
-    machine = Node("t4:2", state=tmp_path).machine
+    assert not LabHost("t4:2", state=tmp_path).usable
+    machine = LabHost("t4:2", state=tmp_path).machine
     machine.reset_gpu(1)
     assert (machine.usable(0), machine.usable(1)) == (True, False)
 
@@ -144,8 +146,8 @@ def test_an_armed_race_and_a_failed_remap_wait_in_the_machines_state(tmp_path):
         ("flex-170", "gpu-reset", "i915 0000:17:00.0: [drm] GT0: Resetting chip", True),
     ],
 )
-def test_the_drivers_log_their_troubles_until_a_reboot(hardware, fault, words, usable):
-    node = Node(hardware)
+def test_the_drivers_log_their_errors_until_a_reboot(hardware, fault, words, usable):
+    node = LabHost(hardware)
     node.machine.fault(fault)
     assert any(words in text for _, text in node.kernel_log(-1))
     assert node.usable == usable
@@ -161,8 +163,8 @@ def test_the_drivers_log_their_troubles_until_a_reboot(hardware, fault, words, u
         ("rtx-4090,console=gpu", "xid:13", "primary GPU"),
     ],
 )
-async def test_a_refused_reset_mends_nothing(hardware, fault, words):
-    node = Node(f"{hardware},persistenced=off")
+async def test_a_refused_reset_repairs_nothing(hardware, fault, words):
+    node = LabHost(f"{hardware},persistenced=off")
     node.machine.fault("xid:119")
     node.machine.fault(fault)
     with pytest.raises(HostError, match=words):
@@ -172,20 +174,20 @@ async def test_a_refused_reset_mends_nothing(hardware, fault, words):
 
 
 async def test_a_reset_loses_mig_instances():
-    node = Node("a100,mig=1g.10gb:2,persistenced=off")
+    node = LabHost("a100,mig=1g.10gb:2,persistenced=off")
     assert node.usable
     await node.sh("nvidia-smi -r")
     assert (node.machine.gpus[0].instances, node.usable) == ((), False)
 
 
 def test_a_leftover_process_belongs_to_a_pod():
-    node = Node("t4,persistenced=off", faults=["leftover"])
+    node = LabHost("t4,persistenced=off", faults=["leftover"])
     [process] = holders(node, [node_numbers(node, "/dev/nvidia0")])
     assert process.pod_uid
 
 
 def test_the_same_digest_adopts_modules_in_use_and_another_waits_for_them():
-    node = Node("t4,driver=container")
+    node = LabHost("t4,driver=container")
     machine = node.machine
 
     def marks():
@@ -231,7 +233,7 @@ def test_a_stalled_pod_fails_until_it_is_recreated():
 
 @pytest.mark.parametrize("source", ["host", "container"])
 async def test_peer_memory_needs_the_network_driver(source):
-    node = Node(f"a100,driver=container,rdma={source}", faults=["network-driver-late"])
+    node = LabHost(f"a100,driver=container,rdma={source}", faults=["network-driver-late"])
     node.machine.start_driver("compute", rdma=True)
     with pytest.raises(BlockingIOError):
         node.machine.reload_peermem(host_mofed=source == "host")
@@ -248,7 +250,7 @@ async def test_peer_memory_needs_the_network_driver(source):
 
 
 def test_a_node_has_the_system_and_kernel_of_its_spec():
-    node = Node("t4,os=rhel9.4,kernel=5.14.0-427.el9_4.x86_64")
+    node = LabHost("t4,os=rhel9.4,kernel=5.14.0-427.el9_4.x86_64")
     assert {"ID=rhel", 'VERSION_ID="9.4"'} <= set(node.text("/etc/os-release").splitlines())
     assert node.names("/lib/modules") == [node.text("/proc/sys/kernel/osrelease")]
     assert node.names("/lib/modules") == ["5.14.0-427.el9_4.x86_64"]

@@ -20,7 +20,9 @@ ROOT = "/run/nvidia/driver"
 SRIOV_MANAGE = "/usr/lib/nvidia/sriov-manage"
 
 
-class Node(SimulatedHost):
+class LabHost(SimulatedHost):
+    """A simulated host, with shortcuts for its first GPU."""
+
     def __init__(self, hardware):
         super().__init__(Machine(f"a={hardware}"))
         self.address = self.machine.gpus[0].address
@@ -53,7 +55,7 @@ def refused(number):
 
 
 async def test_binding_answers_as_the_kernel_does():
-    node = Node("flex-170")
+    node = LabHost("flex-170")
     assert not node.find(f"{BUS}/drivers/vfio-pci")
     await node.sh("modprobe vfio-pci")
     with refused(errno.ENODEV):
@@ -78,7 +80,7 @@ async def test_binding_answers_as_the_kernel_does():
 
 @pytest.mark.parametrize("model", ["t4", "mi300x", "arc-b60"])
 def test_unbinding_removes_what_the_driver_made_and_binding_brings_it_back(model):
-    node = Node(f"{model},persistenced=off" if model == "t4" else model)
+    node = LabHost(f"{model},persistenced=off" if model == "t4" else model)
     folders = ("/dev/dri", "/proc/driver/nvidia/gpus", "/sys/class/kfd/kfd/topology/nodes")
     before, driver = [node.names(folder) for folder in folders], node.driver()
     node.write(f"{node.gpu}/driver/unbind", node.address)
@@ -89,7 +91,7 @@ def test_unbinding_removes_what_the_driver_made_and_binding_brings_it_back(model
 
 
 async def test_an_unbind_waits_for_persistenced_and_for_any_other_process():
-    node = Node("t4:2")
+    node = LabHost("t4:2")
     pid = node.machine.start_process("an-exporter-of-metrics", 0)
     assert node.text(f"/proc/{pid}/comm") == "an-exporter-of-"
     assert node.read_link(f"/proc/{pid}/fd/4") == f"/dev/nvidia{node.machine.gpus[0].minor}"
@@ -112,7 +114,7 @@ async def test_an_unbind_waits_for_persistenced_and_for_any_other_process():
 
 
 async def test_a_process_holds_its_gpu_only_while_it_lives():
-    node = Node("t4,persistenced=off")
+    node = LabHost("t4,persistenced=off")
     idle = node.number("/sys/module/nvidia/refcnt")
     library = "libnvidia-ml.so.1"
     nodes = {path: path for path in ("/dev/nvidiactl", "/dev/nvidia0")}
@@ -143,15 +145,15 @@ async def test_a_process_holds_its_gpu_only_while_it_lives():
     ],
 )
 def test_who_shares_the_first_gpus_group(hardware, classes):
-    node = Node(hardware)
+    node = LabHost(hardware)
     folder = f"{node.gpu}/iommu_group/devices"
     assert sorted(node.text(f"{folder}/{a}/class")[2:6] for a in node.names(folder)) == classes
 
 
 async def test_a_group_is_viable_only_whole_and_opens_only_once():
-    node = Node("t4,group=nic,vfio=0")
+    node = LabHost("t4,group=nic,vfio=0")
     assert "not viable" in (await node.probe(node.group())).fault
-    node = Node("rtx-4090,vfio=all")
+    node = LabHost("rtx-4090,vfio=all")
     assert not node.find("/sys/module/nvidia")
     assert await node.probe(node.group()) == vfio.GroupProbeResult()
     node.machine.fault("held")
@@ -163,22 +165,22 @@ async def test_a_group_is_viable_only_whole_and_opens_only_once():
 
 @pytest.mark.parametrize(("option", "count"), [("", 4), (",iommufd=off", 2)])
 def test_vfio_nodes_have_the_numbers_that_sysfs_gives(option, count):
-    node = Node(f"gh200,vfio=0{option}")
+    node = LabHost(f"gh200,vfio=0{option}")
     assert node.driver() == "nvgrace_gpu_vfio_pci"
-    found = vfio.nodes(node, node.gpu)
-    assert len(found) == count
-    for each in found:
-        assert node.lstat(each.path).device == os.makedev(*each.numbers)
+    devices = vfio.nodes(node, node.gpu)
+    assert len(devices) == count
+    for device in devices:
+        assert node.lstat(device.path).device == os.makedev(*device.numbers)
 
 
 async def test_vfio_needs_an_iommu():
-    node = Node("arc-b60,iommu=off")
+    node = LabHost("arc-b60,iommu=off")
     with pytest.raises(HostError, match="EINVAL"):
         await vfio.bind(node, node.address)
 
 
 async def test_vfs_answer_as_the_kernel_does():
-    node = Node("flex-170")
+    node = LabHost("flex-170")
     count = f"{node.gpu}/sriov_numvfs"
     node.write(count, "2")
     node.write(count, "2\n")
@@ -197,14 +199,14 @@ async def test_vfs_answer_as_the_kernel_does():
 
 
 def test_gim_makes_vfs_that_no_driver_takes():
-    node = Node("mi300x,driver=gim,vfs=8")
+    node = LabHost("mi300x,driver=gim,vfs=8")
     vf = f"{node.gpu}/virtfn7"
     assert (node.driver(), node.text(f"{vf}/device"), node.driver(vf)) == ("gim", "0x74b5", None)
     assert not node.find("/dev/kfd")
 
 
 def test_a_removed_gpu_returns_with_a_rescan_and_without_its_override():
-    node = Node("arc-b60,vfio=0")
+    node = LabHost("arc-b60,vfio=0")
     group = node.group()
     node.write(f"{node.gpu}/remove", "1")
     assert not node.find(node.gpu)
@@ -213,7 +215,7 @@ def test_a_removed_gpu_returns_with_a_rescan_and_without_its_override():
 
 
 def test_files_under_run_are_volatile_and_no_hardware_write():
-    node = Node("t4,persistenced=off")
+    node = LabHost("t4,persistenced=off")
     node.put_file("/run/a/kept", b"1")
     node.put_file("/run/a/gone", b"2")
     node.remove_file("/run/a/gone")
@@ -223,7 +225,7 @@ def test_files_under_run_are_volatile_and_no_hardware_write():
 
 
 async def test_driver_containers_take_turns():
-    node = Node("a10,driver=container")
+    node = LabHost("a10,driver=container")
     assert node.driver() is None
     node.machine.start_driver("compute")
     load = node.lstat("/sys/module/nvidia").inode
@@ -244,7 +246,7 @@ async def test_driver_containers_take_turns():
 
 
 async def test_a_driver_in_use_is_left_behind():
-    node = Node("t4,driver=container")
+    node = LabHost("t4,driver=container")
     node.machine.start_driver("compute")
     pid = node.machine.start_process("trainer", 0)
     with refused(errno.EBUSY):
@@ -264,7 +266,7 @@ async def test_a_driver_in_use_is_left_behind():
 
 
 async def test_programs_make_the_nodes_of_a_driver_that_is_loaded_late():
-    node = Node("t4,vfio=0")
+    node = LabHost("t4,vfio=0")
     with pytest.raises(HostError, match="No such device"):
         await node.sh("modprobe nvidia")
     await vfio.restore(node, node.address)
@@ -275,14 +277,14 @@ async def test_programs_make_the_nodes_of_a_driver_that_is_loaded_late():
 
 
 async def test_mdevs_on_a_gpu_share_one_size_and_stay_while_in_use():
-    node = Node("t4,driver=vgpu")
+    node = LabHost("t4,driver=vgpu")
     types = f"{node.gpu}/mdev_supported_types"
     name = str(uuid.uuid4())
     node.write(f"{types}/nvidia-233/create", name)
     mdev = f"/sys/bus/mdev/devices/{name}"
     assert node.text(f"{mdev}/mdev_type/name") == "GRID T4-8Q"
-    room = {each: node.number(f"{types}/{each}/available_instances") for each in node.names(types)}
-    assert {each: n for each, n in room.items() if n} == {f"nvidia-{n}": 1 for n in (228, 233, 320)}
+    available = {t: node.number(f"{types}/{t}/available_instances") for t in node.names(types)}
+    assert {t: n for t, n in available.items() if n} == {f"nvidia-{n}": 1 for n in (228, 233, 320)}
     for kind, text, number in (
         (233, name, errno.EEXIST),
         (233, "vm", errno.EINVAL),
@@ -305,7 +307,7 @@ async def test_mdevs_on_a_gpu_share_one_size_and_stay_while_in_use():
 
 
 async def test_newer_cards_take_a_type_on_each_vf():
-    node = Node("l40s,driver=vgpu")
+    node = LabHost("l40s,driver=vgpu")
     with refused(errno.ENOENT):
         node.write(f"{node.gpu}/sriov_numvfs", "32")
     await node.sh(f"{SRIOV_MANAGE} -e ALL")

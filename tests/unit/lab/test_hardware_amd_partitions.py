@@ -1,4 +1,4 @@
-"""The simulated amdgpu refuses and forgets what the real one does."""
+"""The simulated amdgpu refuses and forgets partition modes as the real driver does."""
 
 import errno
 
@@ -14,7 +14,9 @@ TOPOLOGY = "/sys/class/kfd/kfd/topology"
 SYSTEMCTL = ["nsenter", "--mount=/proc/1/ns/mnt", "systemctl"]
 
 
-class Node:
+class AmdNode:
+    """A simulated machine, with shortcuts for its GPUs' partition attributes."""
+
     def __init__(self, hardware, *faults):
         self.machine = Machine(f"n={hardware}", faults=faults)
         self.host = SimulatedHost(self.machine)
@@ -38,14 +40,14 @@ class Node:
 
     def partitions(self):
         """Return each KFD node's SIMDs and MiB, in KFD's order."""
-        found = []
+        sizes = []
         for number in sorted(map(int, self.host.names(f"{TOPOLOGY}/nodes"))):
             node, bank = (
                 dict(map(str.split, self.host.text(f"{folder}/properties").splitlines()))
                 for folder in (f"{TOPOLOGY}/nodes/{number}{end}" for end in ("", "/mem_banks/0"))
             )
-            found.append((int(node["simd_count"]), int(bank["size_in_bytes"]) >> 20))
-        return [each for each in found if each[0]]
+            sizes.append((int(node["simd_count"]), int(bank["size_in_bytes"]) >> 20))
+        return [size for size in sizes if size[0]]
 
     async def reload(self):
         await self.host.execute(["modprobe", "-r", "amdgpu"], deadline=10)
@@ -53,7 +55,7 @@ class Node:
 
 
 def test_a_compute_mode_takes_effect_at_once_and_renumbers_kfd():
-    node = Node("mi300x:2")
+    node = AmdNode("mi300x:2")
     generation = node.host.text(f"{TOPOLOGY}/generation_id")
     for gpu, mode in ((1, "qpx\n"), (0, "DPX")):
         assert node.write(gpu, "compute", mode) == 0
@@ -67,14 +69,14 @@ def test_a_compute_mode_takes_effect_at_once_and_renumbers_kfd():
     ("kind", "text"), [("compute", "TPX"), ("compute", "8"), ("memory", "NPS8"), ("memory", "4")]
 )
 def test_a_mode_that_the_gpu_lacks_is_invalid(kind, text):
-    assert Node("mi300x").write(0, kind, text) == errno.EINVAL
+    assert AmdNode("mi300x").write(0, kind, text) == errno.EINVAL
 
 
 @pytest.mark.parametrize(
     ("memory", "first", "available"), [("NPS2", "DPX", "DPX"), ("NPS4", "CPX", "QPX, CPX")]
 )
 async def test_a_memory_mode_reaches_its_whole_hive_at_the_next_load(memory, first, available):
-    node = Node("mi300x:9,partition=qpx")
+    node = AmdNode("mi300x:9,partition=qpx")
     assert node.write(3, "memory", memory) == 0
     assert node.write(3, "memory", "NPS1") == 0  # skipped, so it takes nothing back
     assert node.modes() == ["QPX/NPS1"] * 9
@@ -85,7 +87,7 @@ async def test_a_memory_mode_reaches_its_whole_hive_at_the_next_load(memory, fir
 
 
 async def test_a_reboot_forgets_modes_and_requests():
-    node = Node("mi300x")
+    node = AmdNode("mi300x")
     node.write(0, "memory", "NPS4")
     await node.reload()
     node.write(0, "memory", "NPS2")
@@ -99,7 +101,7 @@ async def test_a_reboot_forgets_modes_and_requests():
     [("", POD, 0), ("", "", errno.EBUSY), (",kfd=old", POD, errno.EBUSY)],
 )
 def test_a_kfd_process_blocks_the_gpus_that_it_can_reach(option, cgroup, other_gpu):
-    node = Node(f"mi300x:2{option}")
+    node = AmdNode(f"mi300x:2{option}")
     pid = node.machine.start_process("trainer", 0, cgroup=cgroup)
     assert [node.write(gpu, "compute", "CPX") for gpu in (0, 1)] == [errno.EBUSY, other_gpu]
     assert node.write(0, "compute", "SPX") == 0
@@ -108,19 +110,21 @@ def test_a_kfd_process_blocks_the_gpus_that_it_can_reach(option, cgroup, other_g
 
 
 def test_kfd_can_linger_before_every_switch():
-    node = Node("mi300x", "kfd-lingers")
+    node = AmdNode("mi300x", "kfd-lingers")
     for mode in ("CPX", "SPX"):
         assert [node.write(0, "compute", mode) for _ in range(4)] == [errno.EBUSY] * 3 + [0]
 
 
 def test_a_missing_partition_leaves_the_others_their_size():
-    assert Node("mi300x:8,partition=cpx", "partition-missing@7").partitions() == [(152, 24574)] * 63
+    assert (
+        AmdNode("mi300x:8,partition=cpx", "partition-missing@7").partitions() == [(152, 24574)] * 63
+    )
     with pytest.raises(FaultError, match="needs an AMD GPU with partitions"):
-        Node("mi210", "partition-missing")
+        AmdNode("mi210", "partition-missing")
 
 
 async def test_a_service_holds_the_gpus_until_it_is_stopped():
-    node = Node("mi300x,services=gpuagent")
+    node = AmdNode("mi300x,services=gpuagent")
 
     async def systemctl(*arguments):
         return (await node.host.execute([*SYSTEMCTL, *arguments], deadline=10)).strip()
