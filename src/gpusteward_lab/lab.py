@@ -21,7 +21,8 @@ from gpusteward_lab.cluster.waiter import ClusterWaiter
 from gpusteward_lab.errors import LabError, UsageError
 from gpusteward_lab.full.boot_config import HOST_ROOT
 from gpusteward_lab.full.preflight import why_not_full
-from gpusteward_lab.hardware.control import Control, parse_fault
+from gpusteward_lab.hardware.control import Control
+from gpusteward_lab.hardware.faults import parse_fault
 from gpusteward_lab.hardware.spec import MachineSpec, store_copy
 from gpusteward_lab.images import catalog, user_image
 from gpusteward_lab.subprocesses import run

@@ -6,13 +6,11 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from gpusteward_lab.hardware.faults import FaultError, parse_fault
+from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.ground_truth import GroundTruth
 from gpusteward_lab.hardware.journal import Write
 from gpusteward_lab.hardware.sockets import short_address
 from gpusteward_lab.hardware.state import Gpu
-
-__all__ = ["Control", "FaultError", "Gpu", "Write", "parse_fault", "short_address"]
 
 _TIMEOUT = 30
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import yaml
 
 from gpusteward_lab.cluster.relay import Relay
-from gpusteward_lab.hardware.control import short_address
+from gpusteward_lab.hardware.sockets import short_address
 from gpusteward_lab.light.pod_spec import LOOPBACK
 
 NodeFault = Literal["kill-agent", "cut", "partition", "rejoin", "full", "read-only", "writable"]

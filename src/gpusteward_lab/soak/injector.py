@@ -19,7 +19,7 @@ from gpusteward.kube.kinds import GPU_PROFILE, NODE, POD
 from gpusteward_lab import operands
 from gpusteward_lab.cluster.control_plane import NAMESPACE
 from gpusteward_lab.errors import LabError
-from gpusteward_lab.hardware.control import FaultError
+from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.lab import Lab
 from gpusteward_lab.light import node_faults
 from gpusteward_lab.soak import fleet

@@ -6,12 +6,13 @@ import stat
 
 import pytest
 
-from gpusteward_lab.hardware.control import Control, FaultError, Write
+from gpusteward_lab.hardware.control import Control
 from gpusteward_lab.hardware.control_server import serve_control
 from gpusteward_lab.hardware.device_numbers import choose_majors
-from gpusteward_lab.hardware.faults import Fault
+from gpusteward_lab.hardware.faults import Fault, FaultError
 from gpusteward_lab.hardware.file_tree import File, FileTree, Folder, Link
 from gpusteward_lab.hardware.host import SimulatedHost
+from gpusteward_lab.hardware.journal import Write
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.models import catalogue
 
