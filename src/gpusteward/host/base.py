@@ -37,6 +37,8 @@ class RebootNeededError(HostError):
 
 
 class Stat(NamedTuple):
+    """The fields of lstat(2) that gpusteward uses."""
+
     mode: int
     inode: int
     device: int  # st_rdev
@@ -50,7 +52,8 @@ class Host(ABC):
     """
 
     @abstractmethod
-    def read_bytes(self, path: str, limit: int = -1) -> bytes: ...
+    def read_bytes(self, path: str, limit: int = -1) -> bytes:
+        """Return a whole file or, with a limit, what one read of that size gives."""
 
     @abstractmethod
     def list_dir(self, path: str) -> list[str]:
@@ -74,7 +77,7 @@ class Host(ABC):
 
     @abstractmethod
     def put_file(self, path: str, content: bytes) -> None:
-        """Create or replace an ordinary file at a stroke, making its folders."""
+        """Create or replace an ordinary file atomically, making its folders."""
 
     @abstractmethod
     def remove_file(self, path: str) -> None:
@@ -82,7 +85,7 @@ class Host(ABC):
 
     @abstractmethod
     def make_node(self, path: str, numbers: tuple[int, int], mode: int) -> None:
-        """Put a character device at a path at a stroke, making its folders.
+        """Put a character device at a path atomically, making its folders.
 
         It replaces whatever is there, except a folder that holds something.
         """
@@ -138,12 +141,12 @@ class Host(ABC):
             return None
 
     def number(self, path: str, base: int = 10) -> int | None:
-        """Return None unless the file holds a number that a kernel could have printed."""
+        """Return the number in a file; None unless it is one that a kernel could have printed."""
         try:
-            found = int(self.text(path) or "", base)
+            value = int(self.text(path) or "", base)
         except ValueError:
             return None
-        return found if found.bit_length() <= 64 else None
+        return value if value.bit_length() <= 64 else None
 
     def names(self, path: str) -> list[str]:
         """Return a folder's names in order; none if it cannot be listed."""
@@ -160,6 +163,7 @@ class Host(ABC):
             return None
 
     def find(self, path: str) -> Stat | None:
+        """Like `lstat`, but None if there is nothing at the path."""
         try:
             return self.lstat(path)
         except OSError:

@@ -17,6 +17,8 @@ from gpusteward.host import sandbox
 
 
 class Job(msgspec.Struct):
+    """What the child reads on standard input: a task, its request and its view."""
+
     task: str  # module:function
     request: msgspec.Raw
     nodes: dict[str, str]
@@ -34,22 +36,25 @@ class _OpenDevice:
 
 @dataclass(frozen=True)
 class _Native:
+    """The `Native` of a real process."""
+
     job: Job
     isolated: bool
 
     def load(self, soname: str) -> ctypes.CDLL:
-        return ctypes.CDLL(_given(self.job.libraries, soname))
+        return ctypes.CDLL(_source_of(self.job.libraries, soname))
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[_OpenDevice]:
-        descriptor = os.open(path if self.isolated else _given(self.job.nodes, path), os.O_RDWR)
+        descriptor = os.open(path if self.isolated else _source_of(self.job.nodes, path), os.O_RDWR)
         try:
             yield _OpenDevice(descriptor)
         finally:
             os.close(descriptor)
 
 
-def _given(sources: dict[str, str], name: str) -> str:
+def _source_of(sources: dict[str, str], name: str) -> str:
+    """Return the host's path for a node or a library, as long as the view has it."""
     if name not in sources:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     return sources[name]
@@ -62,6 +67,7 @@ def _raise_oom_score() -> None:
 
 
 def main() -> None:
+    """Run the one job on standard input, and exit."""
     _raise_oom_score()
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     # Vendor libraries print to standard output, where they would spoil the result.

@@ -1,4 +1,4 @@
-"""Character devices and the modules behind them."""
+"""Reads the numbers of character devices, and the ids of a module's load and of the boot."""
 
 import os
 import re
@@ -35,18 +35,23 @@ def is_node(host: Host, path: str, numbers: Numbers | None) -> bool:
 
 
 def node_stat(host: Host, path: str) -> Stat:
-    found = host.lstat(path)
-    return host.lstat(host.resolve(path)) if stat.S_ISLNK(found.mode) else found
+    """Like stat(2), following links within the host's root. Raises OSError."""
+    entry = host.lstat(path)
+    return host.lstat(host.resolve(path)) if stat.S_ISLNK(entry.mode) else entry
 
 
-def numbers_of(found: Stat) -> Numbers | None:
-    return (os.major(found.device), os.minor(found.device)) if stat.S_ISCHR(found.mode) else None
+def numbers_of(entry: Stat) -> Numbers | None:
+    """Return the numbers of a character device; None for any other kind of file."""
+    return (os.major(entry.device), os.minor(entry.device)) if stat.S_ISCHR(entry.mode) else None
 
 
 def module_load(host: Host, module: str) -> int | None:
-    """Identify this load of a module: its sysfs folder is made anew each time."""
-    found = host.find(f"/sys/module/{module}")
-    return found.inode if found else None
+    """Return a number that differs for each load of a module; None if it is not loaded.
+
+    It is the inode of the module's sysfs folder, which is made anew each time.
+    """
+    entry = host.find(f"/sys/module/{module}")
+    return entry.inode if entry else None
 
 
 def boot_id(host: Host) -> str:

@@ -16,15 +16,18 @@ _INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # the same number on every kernel
 
 @dataclass(frozen=True)
 class Process:
+    """A process of the host or of a pod."""
+
     pid: int
     name: str  # as /proc/PID/comm has it, cut to 15 bytes
     pod_uid: str = ""  # empty outside any pod
 
     def pod(self, pods: Mapping[str, str]) -> str:
-        """`pods` is what `pod_names` returns."""
+        """Return its pod's namespace/name, or else the UID. `pods` is what `pod_names` returns."""
         return pods.get(self.pod_uid, self.pod_uid)
 
     def described(self, pods: Mapping[str, str]) -> str:
+        """Name the process and its pod, for a message."""
         where = f"in pod {self.pod(pods)}" if self.pod_uid else "on the host"
         return f"process {self.pid} ({self.name}) {where}"
 
@@ -33,14 +36,14 @@ def holders(host: Host, numbers: Collection[Numbers]) -> list[Process]:
     """Return the other processes that have any of these character devices open or mapped."""
     if not numbers:
         return []
-    own = host.link_name("/proc/self")  # our pid as the host counts, from any PID namespace
-    pids = sorted(int(name) for name in host.names("/proc") if name.isdecimal() and name != own)
-    found = (
+    our_pid = host.link_name("/proc/self")  # as the host counts, from any PID namespace
+    pids = sorted(int(name) for name in host.names("/proc") if name.isdecimal() and name != our_pid)
+    processes = (
         _process(host, pid)
         for pid in pids
         if any(_numbers(host, pid, path) in numbers for path in _device_paths(host, pid))
     )
-    return [process for process in found if process]
+    return [process for process in processes if process]
 
 
 def some_are_hidden(host: Host) -> bool:
@@ -50,8 +53,8 @@ def some_are_hidden(host: Host) -> bool:
 
 def pod_names(host: Host) -> dict[str, str]:
     """Return the node's pods as namespace/name, by UID."""
-    parts = (name.split("_") for name in host.names(_POD_LOGS))
-    return {each[2]: f"{each[0]}/{each[1]}" for each in parts if len(each) == 3}
+    folders = (name.split("_") for name in host.names(_POD_LOGS))
+    return {parts[2]: f"{parts[0]}/{parts[1]}" for parts in folders if len(parts) == 3}
 
 
 def live_pod_names(host: Host) -> dict[str, str]:
@@ -79,11 +82,15 @@ def _kubepods_cgroups(host: Host) -> Iterator[str]:
 
 
 def mapped_files(host: Host, pid: int) -> list[str]:
+    """Return the paths of the files that a process has mapped into memory."""
     return re.findall(r"^(?:\S+ +){5}(/.*)$", host.text(f"/proc/{pid}/maps") or "", re.MULTILINE)
 
 
 def _device_paths(host: Host, pid: int) -> set[str]:
-    """Look only at what is in some /dev: touching a file on a dead network mount would hang."""
+    """Return the paths in some /dev that a process has open or mapped.
+
+    No other file is looked at: touching a file on a dead network mount would hang.
+    """
     paths = {*_open_files(host, pid), *mapped_files(host, pid)}
     return {path.removesuffix(" (deleted)") for path in paths if "/dev/" in path}
 
@@ -97,7 +104,10 @@ def _open_files(host: Host, pid: int) -> Iterator[str]:
 
 
 def _numbers(host: Host, pid: int, path: str) -> Numbers | None:
-    """A container's /dev/nvidia0 need not be the host's, so look where the process does."""
+    """Return the numbers of the node that a process sees at a path.
+
+    A container's /dev/nvidia0 need not be the host's.
+    """
     for root in (f"/proc/{pid}/root", ""):  # the second if it has removed the node, or chrooted
         try:
             return node_numbers(host, root + path)

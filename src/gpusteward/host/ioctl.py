@@ -9,6 +9,7 @@ DRM_COMMAND_BASE = 0x40
 
 
 def number(direction: int, group: str, index: int, argument: type[ctypes.Structure]) -> int:
+    """Return the number that the kernel's _IOC macro gives."""
     return direction << 30 | ctypes.sizeof(argument) << 16 | ord(group) << 8 | index
 
 
@@ -25,7 +26,10 @@ DRM_IOCTL_VERSION = number(READ | WRITE, "d", 0x00, _DrmVersion)
 
 
 def drm_driver(device: DeviceFile) -> str:
-    """Ask this first: each driver gives its own meaning to the ioctl numbers that follow."""
+    """Return the name of the driver behind a DRM node.
+
+    Ask this first: each driver gives its own meaning to the ioctl numbers that follow.
+    """
     name = ctypes.create_string_buffer(64)
     device.ioctl(DRM_IOCTL_VERSION, _DrmVersion(name_length=63, name=ctypes.addressof(name)))
     return name.value.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""The kernel's log, as /dev/kmsg gives it: one record for each read."""
+"""Reads the kernel's log from /dev/kmsg, which gives one record for each read."""
 
 import errno
 import os
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 # Priority, sequence number, further fields, and the message. Lines of KEY=value may follow.
 _RECORD = re.compile(rb"(\d+),(\d+),[^;\n]*;(.*)")
-_LONGEST = 8192  # a read with less room than its record needs fails
-_MOST_READS = 50_000  # A driver that floods the log must not hold the reader for ever.
+_MAX_RECORD_BYTES = 8192  # a read with less room than its record needs fails
+_MAX_READS = 50_000  # A driver that floods the log must not hold the reader for ever.
 
 
 def parse(record: bytes) -> tuple[int, str] | None:
@@ -25,7 +25,7 @@ def parse(record: bytes) -> tuple[int, str] | None:
 
 
 class Reader:
-    """Keeps its place in the log, so that asking for what is new costs one system call."""
+    """Reads the log and keeps its place, so that asking for what is new costs one system call."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -34,11 +34,12 @@ class Reader:
         self._newest = -1  # of the kernel's own messages that the descriptor has passed
 
     def read(self, after: int) -> list[tuple[int, str]]:
+        """Return the messages that are numbered above `after`. Raises OSError."""
         with self._lock:
             if after < self._newest:
                 self._close()
             try:
-                messages = [each for record in self._records() if (each := parse(record))]
+                messages = list(filter(None, map(parse, self._records())))
             except OSError:
                 self._close()
                 raise
@@ -49,9 +50,9 @@ class Reader:
     def _records(self) -> Iterator[bytes]:
         if self._descriptor is None:
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        for _ in range(_MOST_READS):
+        for _ in range(_MAX_READS):
             try:
-                yield os.read(self._descriptor, _LONGEST)
+                yield os.read(self._descriptor, _MAX_RECORD_BYTES)
             except BlockingIOError:
                 return
             except BrokenPipeError:  # Unread records were overwritten. The oldest left is next.

@@ -23,6 +23,8 @@ from gpusteward.host.native import View
 
 
 class Command(NamedTuple):
+    """One of the host's programs, and the part of the host that it is to see."""
+
     argv: tuple[str, ...]
     programs: Mapping[str, str]  # all that is on its PATH: paths on the host, by name
     view: View
@@ -30,7 +32,7 @@ class Command(NamedTuple):
 
 
 class Launcher(Protocol):
-    """Paths are the host's. Each method raises HostError."""
+    """Runs a driver's programs for an operand. Paths are the host's. Methods raise HostError."""
 
     async def serve(self, command: Command) -> None:
         """Run a program in its view until it ends. What it started ends with it."""
@@ -39,28 +41,28 @@ class Launcher(Protocol):
         """Give a short-lived program its input, and return its output. It gets no devices."""
 
     def provide(self, path: str, folders: Mapping[str, int]) -> None:
-        """Have a file system in memory there, with folders of these modes. One may exist."""
+        """Mount a tmpfs at a path unless one is there, and make folders of these modes in it."""
 
     def discard(self, path: str) -> None:
         """Undo `provide`."""
 
 
 class LocalLauncher:
-    """`root` must pass the mounts of `provide` on to the host."""
+    """The real `Launcher`. `root` is the host's root, and must pass new mounts on to the host."""
 
     def __init__(self, root: Path) -> None:
         self._root = str(root.absolute()).rstrip("/")
 
     async def serve(self, command: Command) -> None:
         view = command.view
-        seen = json.dumps([self._here(view.nodes), self._here(view.folders)])
+        view_json = json.dumps([self._under_root(view.nodes), self._under_root(view.folders)])
         with self._environment(command) as env, _to_our_log(command.unlogged) as output:
-            argv = (sys.executable, "-P", "-m", __name__, seen, *command.argv)
+            argv = (sys.executable, "-P", "-m", __name__, view_json, *command.argv)
             await _run(command, argv, env, None, output)
 
     async def ask(self, command: Command, text: str) -> str:
         # A view would cost a Python process each time, so its variables name the folders outright.
-        folders = self._here(command.view.folders)
+        folders = self._under_root(command.view.folders)
         with self._environment(command) as env:
             env = {name: folders.get(value, value) for name, value in env.items()}
             return await _run(command, command.argv, env, text.encode(), asyncio.subprocess.PIPE)
@@ -86,15 +88,20 @@ class LocalLauncher:
         except OSError as error:
             raise HostError(f"cannot remove {path}: {error.strerror}") from error
 
-    def _here(self, paths: Mapping[str, str]) -> dict[str, str]:
+    def _under_root(self, paths: Mapping[str, str]) -> dict[str, str]:
         return {name: self._root + path for name, path in paths.items()}
 
     @contextlib.contextmanager
     def _environment(self, command: Command) -> Iterator[dict[str, str]]:
-        """The host's files are reached through links, so that the program keeps our C library."""
+        """Yield an environment whose PATH and LD_LIBRARY_PATH hold only the command's files.
+
+        The host's files are reached through links, so that the program keeps our C library.
+        """
         with tempfile.TemporaryDirectory(prefix="gpusteward-") as links:
             os.chmod(links, 0o755)  # a daemon may start others under another user
-            for name, source in self._here({**command.view.libraries, **command.programs}).items():
+            for name, source in self._under_root(
+                {**command.view.libraries, **command.programs}
+            ).items():
                 os.symlink(source, os.path.join(links, name))
             yield os.environ | command.view.env | {"PATH": links, "LD_LIBRARY_PATH": links}
 
@@ -123,6 +130,7 @@ def _to_our_log(unlogged: re.Pattern[str] | None) -> Iterator[int]:
 async def _run(
     command: Command, argv: tuple[str, ...], env: dict[str, str], text: bytes | None, stdout: int
 ) -> str:
+    """Run a program with `text` as its input, kill its process group, and return its output."""
     name, pipe = command.argv[0], asyncio.subprocess.PIPE
     try:
         child = await asyncio.create_subprocess_exec(

@@ -1,4 +1,4 @@
-"""The machine that this process runs on."""
+"""The `Host` for the machine that this process runs on."""
 
 import asyncio
 import contextlib
@@ -44,8 +44,11 @@ os.execve(program, argv, json.loads(env))
 
 
 class LocalHost(Host):
+    """A real machine, whose root is mounted at `root`."""
+
     def __init__(self, root: Path) -> None:
         self._root = str(root.absolute()).rstrip("/")
+        # By task and request, the children that were killed and may not have ended yet.
         self._killed: dict[tuple[str, bytes], asyncio.subprocess.Process] = {}
         self._log = kmsg.Reader(f"{self._root}/dev/kmsg")
 
@@ -65,8 +68,8 @@ class LocalHost(Host):
         return os.readlink(self._root + path)
 
     def lstat(self, path: str) -> Stat:
-        found = os.lstat(self._root + path)
-        return Stat(found.st_mode, found.st_ino, found.st_rdev, found.st_gid)
+        entry = os.lstat(self._root + path)
+        return Stat(entry.st_mode, entry.st_ino, entry.st_rdev, entry.st_gid)
 
     def write(self, path: str, text: str) -> None:
         descriptor = os.open(self._root + path, os.O_WRONLY | os.O_TRUNC)
@@ -78,21 +81,21 @@ class LocalHost(Host):
     def put_file(self, path: str, content: bytes) -> None:
         file = Path(self._root + path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{file.name}.tmp")
-        draft.write_bytes(content)
-        draft.replace(file)
+        temporary = file.with_name(f".{file.name}.tmp")
+        temporary.write_bytes(content)
+        temporary.replace(file)
 
     def remove_file(self, path: str) -> None:
         Path(self._root + path).unlink(missing_ok=True)
 
     def make_node(self, path: str, numbers: tuple[int, int], mode: int) -> None:
-        with self._replacing(path) as draft:
-            os.mknod(draft, stat.S_IFCHR, os.makedev(*numbers))
-            draft.chmod(mode)  # mknod would have applied the umask
+        with self._replacing(path) as temporary:
+            os.mknod(temporary, stat.S_IFCHR, os.makedev(*numbers))
+            temporary.chmod(mode)  # mknod would have applied the umask
 
     def make_link(self, path: str, target: str) -> None:
-        with self._replacing(path) as draft:
-            draft.symlink_to(target)
+        with self._replacing(path) as temporary:
+            temporary.symlink_to(target)
 
     def kernel_log(self, after: int) -> list[tuple[int, str]]:
         return self._log.read(after)
@@ -102,16 +105,16 @@ class LocalHost(Host):
         """Yield a free name beside `path`, and then move what was made there into place."""
         file = Path(self._root + path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{file.name}.tmp")
-        draft.unlink(missing_ok=True)
+        temporary = file.with_name(f".{file.name}.tmp")
+        temporary.unlink(missing_ok=True)
         try:
-            yield draft
+            yield temporary
             # A runtime that is told to mount a missing node leaves a folder in its place.
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 file.rmdir()
-            draft.replace(file)
+            temporary.replace(file)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     async def execute(
         self, argv: Sequence[str], *, root: str = "/", env: Env = NO_ENV, deadline: float
@@ -141,7 +144,7 @@ class LocalHost(Host):
                 raise HostError(f"`{command}` did not finish within {deadline:g}s") from None
             raise
         if child.returncode:
-            message = f"`{command}` {_cause_of_death(child.returncode, output)}"
+            message = f"`{command}` {_describe_exit(child.returncode, output)}"
             if child.returncode == -signal.SIGKILL:  # from outside, so it is no verdict of its own
                 raise HostError(message)
             raise ProgramFailedError(message, output.decode(errors="replace"))
@@ -151,10 +154,10 @@ class LocalHost(Host):
         return await self.run(run_program, [self._root + argv[0], *argv[1:]], view, deadline)
 
     def _find_program(self, name: str, root: str, path: str) -> str:
-        places = [name] if "/" in name else [f"{folder}/{name}" for folder in path.split(":")]
-        for place in places:
-            if self.locate(place, root):
-                return place
+        candidates = [name] if "/" in name else [f"{folder}/{name}" for folder in path.split(":")]
+        for candidate in candidates:
+            if self.locate(candidate, root):
+                return candidate
         raise HostError(f"{name} is not installed {'on the host' if root == '/' else f'in {root}'}")
 
     async def run(
@@ -195,18 +198,18 @@ class LocalHost(Host):
                     env=os.environ | env | {"LD_LIBRARY_PATH": libraries},
                 )
                 try:
-                    answer, complaints = await child.communicate(msgspec.json.encode(job))
+                    answer, stderr = await child.communicate(msgspec.json.encode(job))
                 except asyncio.CancelledError:
                     self._killed[key] = child
                     with contextlib.suppress(ProcessLookupError):
                         child.kill()
                     raise
         if child.returncode:
-            raise TaskError(f"the child process {_cause_of_death(child.returncode, complaints)}")
+            raise TaskError(f"the child process {_describe_exit(child.returncode, stderr)}")
         return answer
 
 
-def _cause_of_death(code: int, stderr: bytes) -> str:
+def _describe_exit(code: int, stderr: bytes) -> str:
     if code == -signal.SIGKILL:
         return "was killed, perhaps for passing the memory limit"
     if code < 0:

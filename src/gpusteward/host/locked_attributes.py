@@ -1,7 +1,7 @@
 """Reads `sriov_numvfs` and `driver_override`, which on most kernels wait for the device's lock.
 
 The kernel holds that lock through a probe, a reset or an unbind, and an unbind lasts for as long
-as the device is open. Read plainly, one such device would stop the watch over all the others.
+as the device is open. A plain read of one such device would hold up the polls of all others.
 """
 
 import asyncio

@@ -1,22 +1,24 @@
-"""Kernel modules, and the mounts that a driver container leaves behind."""
+"""Loads and unloads kernel modules, and removes the mounts that a driver container leaves."""
 
 import re
 
 from gpusteward.host.base import Host, HostError
 
-_DEADLINE = 120  # a GPU driver starts, or stops, every one of its GPUs meanwhile
+_TIMEOUT = 120  # a GPU driver starts, or stops, every one of its GPUs meanwhile
 
 
 def loaded(host: Host, name: str) -> bool:
     return host.find(_folder(name)) is not None
 
 
-async def load(host: Host, name: str, deadline: float = _DEADLINE) -> None:
+async def load(host: Host, name: str, deadline: float = _TIMEOUT) -> None:
+    """Load a module, unless it is loaded. Raises HostError."""
     if not loaded(host, name):
         await host.execute(["modprobe", name], deadline=deadline)
 
 
-async def unload(host: Host, name: str, deadline: float = _DEADLINE) -> None:
+async def unload(host: Host, name: str, deadline: float = _TIMEOUT) -> None:
+    """Unload a module, if it is loaded. Raises HostError, which names what holds it."""
     if not loaded(host, name):
         return
     try:
@@ -40,18 +42,19 @@ def alias_table(host: Host) -> str:
 
 
 def mounted(host: Host, path: str) -> bool:
-    return _layers(host, path) > 0
+    """Whether anything is mounted at a path on the host."""
+    return _count_mounts(host, path) > 0
 
 
 async def unmount(host: Host, path: str) -> None:
     """Detach all that is mounted at a path and below it. Files that are open there stay usable."""
-    for _ in range(_layers(host, path)):
+    for _ in range(_count_mounts(host, path)):
         # Mounts propagate from the host to the agent's container, and never the other way.
         argv = ["nsenter", "--mount=/proc/1/ns/mnt", "umount", "-l", host.locate(path) or path]
-        await host.execute(argv, deadline=_DEADLINE)
+        await host.execute(argv, deadline=_TIMEOUT)
 
 
-def _layers(host: Host, path: str) -> int:
+def _count_mounts(host: Host, path: str) -> int:
     """Count the mounts that are stacked at a path: each container that died leaves its own."""
     real_path = host.locate(path) or path
     escaped = re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", real_path)

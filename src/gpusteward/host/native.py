@@ -1,4 +1,4 @@
-"""What code that touches a driver is given. Such code runs in a child process, never in the agent.
+"""The types of tasks: code that touches a driver, and runs in a child process, never in the agent.
 
 Vendor libraries can hang, pin their driver against unloading and go stale on an upgrade, so each
 use of one is a *task*: a module-level function from a request to a result, both msgspec types.
@@ -34,11 +34,15 @@ class ProgramResult(msgspec.Struct, frozen=True):
 
 
 class DeviceFile(Protocol):
+    """An open device node."""
+
     def ioctl(self, request: int, argument: ctypes.Structure) -> int | None:
         """Issue an ioctl, which may write to `argument`. Returns its result, or raises OSError."""
 
 
 class Native(Protocol):
+    """A task's only way to the libraries and the device nodes of its view."""
+
     @property
     def isolated(self) -> bool:
         """Whether the view's device nodes are the only ones in /dev."""

@@ -33,7 +33,10 @@ async def keep_group_kill_off(mount: Path = Path("/sys/fs/cgroup")) -> None:
 
 
 def _own_cgroup(mount: Path) -> Path:
-    """A privileged container sees the node's whole hierarchy, and any other only its own part."""
+    """Return the folder of this process's cgroup.
+
+    A privileged container sees the node's whole hierarchy, and any other only its own part.
+    """
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     return mount / next(
         (line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""

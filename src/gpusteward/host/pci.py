@@ -1,4 +1,4 @@
-"""PCI functions, as sysfs shows them."""
+"""Reads PCI functions from sysfs."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ DRIVERS = "/sys/bus/pci/drivers"
 
 VGA, THREE_D, OTHER_DISPLAY, ACCELERATOR = 0x0300, 0x0302, 0x0380, 0x1200
 
-_STEP = re.compile(r"(pci)?[0-9a-f]{4,}:[0-9a-f]{2}(:[0-9a-f]{2}\.[0-7])?")
+_ROUTE_PART = re.compile(r"(pci)?[0-9a-f]{4,}:[0-9a-f]{2}(:[0-9a-f]{2}\.[0-7])?")
 _PORT = re.compile(r"card\d+-(?!Virtual|Writeback)")  # a connector for a real monitor
 # A device that fell off the bus stays in sysfs, but its configuration reads as all ones.
 # Of a healthy VF only the ids do, which tells it from a GPU while it has no link to its parent.
@@ -20,7 +20,7 @@ _OFF_BUS = b"\xff" * 12
 
 @dataclass(frozen=True)
 class Function:
-    """An id that cannot be read is None."""
+    """One PCI function, such as a GPU, a VF or a card's audio. An unreadable id is None."""
 
     address: str
     vendor_id: int | None = None
@@ -29,11 +29,11 @@ class Function:
     driver: str | None = None
     numa_node: int | None = None
     route: tuple[str, ...] = ()  # from the root complex down to this function
-    console: bool = False
+    console: bool = False  # it drives the machine's own display
     virtual: bool = False
     parent: str = ""  # the address of a virtual function's physical one
     enabled_vfs: int = 0
-    reachable: bool = True
+    reachable: bool = True  # False once it has fallen off the bus
 
     @property
     def path(self) -> str:
@@ -51,11 +51,12 @@ def normal_address(text: str) -> str:
 
 
 def read_function(host: Host, address: str) -> Function:
+    """Describe the function at an address. What cannot be read keeps its default."""
     path = f"{DEVICES}/{address}"
     class_id = host.number(f"{path}/class", 16)
     numa_node = host.number(f"{path}/numa_node")
     try:
-        route = tuple(filter(_STEP.fullmatch, host.read_link(path).split("/")))
+        route = tuple(filter(_ROUTE_PART.fullmatch, host.read_link(path).split("/")))
     except OSError:
         route = ()
     linked, header = host.find(f"{path}/physfn") is not None, _header(host, path)
@@ -85,9 +86,9 @@ def read_bound_functions(
 
 
 def is_unchanged(host: Host, function: Function) -> bool:
-    """Check what can change while a function stays on the bus."""
-    found = driver_of(host, function.address), _header(host, function.path) != _OFF_BUS
-    return found == (function.driver, function.reachable)
+    """Whether a function still has the same driver, and is still as reachable as it was."""
+    current = driver_of(host, function.address), _header(host, function.path) != _OFF_BUS
+    return current == (function.driver, function.reachable)
 
 
 def driver_of(host: Host, address: str) -> str | None:
@@ -96,14 +97,17 @@ def driver_of(host: Host, address: str) -> str | None:
 
 def virtual_functions(host: Host, address: str) -> list[str]:
     """Return the addresses of a function's VFs, by number. Unlike `sriov_numvfs`, never waits."""
-    found: list[str] = []
-    while name := host.link_name(f"{DEVICES}/{address}/virtfn{len(found)}"):
-        found.append(name)
-    return found
+    addresses: list[str] = []
+    while name := host.link_name(f"{DEVICES}/{address}/virtfn{len(addresses)}"):
+        addresses.append(name)
+    return addresses
 
 
 def in_transit(host: Host, function: Function) -> bool:
-    """The kernel links a VF to its parent after adding it, and unlinks it before removing it."""
+    """Whether a function has gone, or is a VF that is being added or removed.
+
+    The kernel links a VF to its parent after adding it, and unlinks it before removing it.
+    """
     return not function.parent and (function.virtual or host.find(function.path) is None)
 
 
@@ -113,7 +117,10 @@ def is_asleep(host: Host, path: str) -> bool:
 
 
 def _has_console(host: Host, path: str) -> bool:
-    """Only the VGA class has `boot_vga`. AMD's recent APUs are of another class."""
+    """Whether a GPU drives the machine's own display.
+
+    Only the VGA class has `boot_vga`. AMD's recent APUs are of another class.
+    """
     boot_vga = host.text(f"{path}/boot_vga")
     cards = [f"{path}/drm/{name}" for name in host.names(f"{path}/drm") if name.startswith("card")]
     if boot_vga == "1" or any(host.find(f"{card}/boot_display") for card in cards):  # Linux 6.18
@@ -164,8 +171,8 @@ def model_name(host: Host, function: Function) -> str:
     if function.vendor_id is None or function.device_id is None:
         return ""
     for path in ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids"):
-        found = host.locate(path)
+        file = host.locate(path)
         pattern = rf"^{function.vendor_id:04x}  .*\n(?:[\t#].*\n)*?\t{function.device_hex}  (.*)"
-        if found and (match := re.search(pattern, host.text(found) or "", re.MULTILINE)):
+        if file and (match := re.search(pattern, host.text(file) or "", re.MULTILINE)):
             return match[1].strip()
     return ""

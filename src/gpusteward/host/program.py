@@ -7,7 +7,8 @@ from gpusteward.host.native import Native, ProgramResult
 
 
 def run_program(native: Native, request: list[str]) -> ProgramResult:
-    ended = subprocess.run(
+    """Run the command line `request`, and return its status and output."""
+    completed = subprocess.run(
         request,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -16,4 +17,4 @@ def run_program(native: Native, request: list[str]) -> ProgramResult:
         errors="replace",
         preexec_fn=sandbox.die_with_parent,  # which is killed at the deadline
     )
-    return ProgramResult(ended.returncode, ended.stdout, native.isolated)
+    return ProgramResult(completed.returncode, completed.stdout, native.isolated)

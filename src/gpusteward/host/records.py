@@ -1,4 +1,4 @@
-"""Small files on the host, for what a change must remember and the hardware cannot tell."""
+"""Reads and writes small files on the host, for what a change must remember across a restart."""
 
 from typing import TypeVar
 

@@ -38,7 +38,7 @@ def confine(nodes: dict[str, str], folders: dict[str, str]) -> bool:
     except OSError:
         isolated = False
     else:
-        _furnish(nodes, folders)
+        _mount_view(nodes, folders)
         isolated = True
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)  # or running nvidia-modprobe would bring privileges back
     header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
@@ -49,30 +49,34 @@ def confine(nodes: dict[str, str], folders: dict[str, str]) -> bool:
 
 
 def limit_open_files() -> None:
+    """Lower this process's soft limit on open files to `OPEN_FILES`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, OPEN_FILES), hard))
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def isolate(nodes: dict[str, str], folders: dict[str, str]) -> None:
-    """Take the same view, but keep the privileges. Raises OSError."""
+    """Enter the same view as `confine` does, but keep the privileges. Raises OSError."""
     _enter_mount_namespace()
-    _furnish(nodes, folders)
+    _mount_view(nodes, folders)
 
 
 def mount_memory(path: str, options: str) -> None:
+    """Mount a tmpfs. Raises OSError."""
     flags, data = ctypes.c_ulong(_MS_NOSUID | _MS_NODEV | _MS_NOEXEC), f"mode=755,{options}"
     _check(_libc.mount(b"tmpfs", path.encode(), b"tmpfs", flags, data.rstrip(",").encode()))
 
 
 def unmount(path: str) -> None:
+    """Detach a mount, even if it is in use. Raises OSError."""
     _check(_libc.umount2(path.encode(), _MNT_DETACH))
 
 
-def _furnish(nodes: dict[str, str], folders: dict[str, str]) -> None:
+def _mount_view(nodes: dict[str, str], folders: dict[str, str]) -> None:
     _replace_dev({path: path for path in _IN_EVERY_CONTAINER} | nodes)
     for path, source in folders.items():
         os.makedirs(path, exist_ok=True)
@@ -103,6 +107,7 @@ def _try_mounting() -> None:
 
 
 def _replace_dev(nodes: dict[str, str]) -> None:
+    """Cover /dev with a read-only tmpfs that has only these nodes, and /dev/shm."""
     # The sources may be in the /dev that is about to be covered, so take hold of them first.
     held = {path: os.open(source, os.O_PATH) for path, source in nodes.items()}
     _mount("tmpfs", "/dev", 0, "tmpfs")

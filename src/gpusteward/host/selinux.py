@@ -18,8 +18,9 @@ _OWN_LABEL = Path("/proc/self/attr/current")
 
 
 def is_enabled() -> bool:
-    """Go by this process's label, since even a privileged pod has nothing in /sys/fs/selinux.
+    """Whether the node has an SELinux policy loaded.
 
+    This process's label tells, since even a privileged pod has nothing in /sys/fs/selinux.
     With no policy loaded the label is `kernel`, and under AppArmor it is a profile's name.
     """
     try:

@@ -1,4 +1,4 @@
-"""The host's systemd services, held stopped while the GPUs that they keep open are changed."""
+"""Stops the host's systemd services that keep a GPU open, and starts them after a change."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from gpusteward.host.base import Host, HostError
 # A line for each service: its name, its state, and the units that ran until it was stopped.
 # A reboot starts them, and clears /run.
 _RECORD = "/run/gpusteward/stopped-services"
-_DEADLINE = 120.0
+_TIMEOUT = 120.0
 ON_HOST = ("nsenter", "--mount=/proc/1/ns/mnt")
 # systemd's private socket turns away callers from another PID namespace, and D-Bus does not.
 SYSTEMCTL = (*ON_HOST, "env", "SYSTEMCTL_FORCE_BUS=1", "systemctl")
@@ -50,7 +50,7 @@ def stopped(host: Host) -> tuple[str, ...]:
 
 
 def unsure(host: Host) -> tuple[str, ...]:
-    """Return those of them that may be running, since a stop or a start was cut short."""
+    """Return the recorded services that may be running, since a stop or a start was cut short."""
     return tuple(name for name, entry in _read(host).items() if entry.state == _State.UNSURE)
 
 
@@ -69,7 +69,10 @@ async def stop(host: Host, names: Sequence[str]) -> None:
 
 
 async def restore(host: Host) -> None:
-    """Start those that ran, last first. One that fails stays on record, and holds up no other."""
+    """Start the recorded services that ran before, last first.
+
+    A service that fails to start stays on record, and holds up no other.
+    """
     record, failures = _read(host), []
     for name, entry in reversed(list(record.items())):
         if entry.units:
@@ -106,11 +109,13 @@ async def _running_units(host: Host, name: str) -> list[str]:
                 raise HostError(f"stopping {name} would stop {real_name}, which the node needs")
             running.append(real_name)
         for relation in _RELATED:
-            units += [other for other in _names(properties.get(relation, "")) if other not in units]
+            units += [
+                other for other in _split_units(properties.get(relation, "")) if other not in units
+            ]
     return running
 
 
-def _names(shown: str) -> list[str]:
+def _split_units(shown: str) -> list[str]:
     """Split a list of units. systemctl quotes a name that has an escape, as a shell would."""
     return [name.strip('"').replace("\\\\", "\\") for name in shown.split()]
 
@@ -120,7 +125,7 @@ def _unit(name: str) -> str:
 
 
 async def _systemctl(host: Host, *arguments: str) -> str:
-    return await host.execute([*SYSTEMCTL, *arguments], deadline=_DEADLINE)
+    return await host.execute([*SYSTEMCTL, *arguments], deadline=_TIMEOUT)
 
 
 def _read(host: Host) -> dict[str, _Entry]:

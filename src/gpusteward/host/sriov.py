@@ -1,4 +1,4 @@
-"""The virtual functions of a PCI function."""
+"""Sets the number of a PCI function's SR-IOV virtual functions (VFs), and restores it."""
 
 import errno
 
@@ -8,21 +8,21 @@ from gpusteward.host import locked_attributes, records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.pci import DEVICES, virtual_functions
 
-_CAUSES: dict[int | None, str] = {
+_ERROR_HINTS: dict[int | None, str] = {
     errno.ENOENT: "it has no driver, or one that cannot configure SR-IOV",
     errno.ENOMEM: "check that the firmware enables SR-IOV and decoding above 4 GB",
 }
 
 
-class _Before(msgspec.Struct):
-    """A function as it was before an unbind, which ends its VFs."""
+class _VfRecord(msgspec.Struct):
+    """A function as it was before an unbind, which ends its VFs. The names are the stored keys."""
 
     vfs: int
     binding: int
 
 
 async def let_drivers_probe(host: Host, address: str) -> None:
-    """See that the VFs to come are given their drivers."""
+    """Have the kernel bind drivers to the VFs that a function makes from now on."""
     attribute = f"{DEVICES}/{address}/sriov_drivers_autoprobe"
     if host.text(attribute) == "0":
         await host.set(attribute, "1")
@@ -44,7 +44,9 @@ async def set_vfs(host: Host, address: str, count: int) -> None:
             await host.set(attribute, "0")  # the kernel takes a new count only from none
         await host.set(attribute, str(count))
     except HostError as error:
-        if isinstance(error.__cause__, OSError) and (cause := _CAUSES.get(error.__cause__.errno)):
+        if isinstance(error.__cause__, OSError) and (
+            cause := _ERROR_HINTS.get(error.__cause__.errno)
+        ):
             raise HostError(f"{error}: {cause}") from error
         raise
     if (reached := len(virtual_functions(host, address))) != count:
@@ -55,12 +57,12 @@ def remember_vfs(host: Host, address: str) -> None:
     """Record a function's VFs before an unbind, so that even another agent can restore them."""
     count = len(virtual_functions(host, address)) or vfs_before_unbind(host, address)
     if count and (binding := _binding(host, address)):
-        records.write(host, _record(address), msgspec.json.encode(_Before(count, binding)))
+        records.write(host, _record_path(address), msgspec.json.encode(_VfRecord(count, binding)))
 
 
 def vfs_before_unbind(host: Host, address: str) -> int:
     """Return the recorded count, once the function has been unbound and bound again; else 0."""
-    before = records.read(host, _record(address), _Before)
+    before = records.read(host, _record_path(address), _VfRecord)
     return before.vfs if before and _binding(host, address) not in (None, before.binding) else 0
 
 
@@ -78,15 +80,16 @@ async def restore_vfs(host: Host, address: str) -> None:
 
 
 def forget_vfs(host: Host, address: str) -> None:
-    if host.find(_record(address)):
-        records.write(host, _record(address), b"")
+    """Remove the record of `remember_vfs`."""
+    if host.find(_record_path(address)):
+        records.write(host, _record_path(address), b"")
 
 
 def _binding(host: Host, address: str) -> int | None:
-    """Identify this binding. The kernel makes the link anew at each bind."""
+    """Return a number that differs for each bind: the kernel makes the driver link anew."""
     link = host.find(f"{DEVICES}/{address}/driver")
     return link.inode if link else None
 
 
-def _record(address: str) -> str:
+def _record_path(address: str) -> str:
     return f"/run/gpusteward/reset-vfs-{address}.json"  # a reboot ends the VFs, and this

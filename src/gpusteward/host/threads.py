@@ -1,4 +1,4 @@
-"""For system calls that may never return, and that must not delay the process's exit."""
+"""Runs system calls that may never return, in threads that do not delay the process's exit."""
 
 import threading
 from collections.abc import Callable, Hashable

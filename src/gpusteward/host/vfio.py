@@ -1,4 +1,4 @@
-"""VFIO, through which a VM is given a PCI function or a mediated device.
+"""Binds functions to VFIO, through which a VM is given them, and probes their IOMMU groups.
 
 The IOMMU tells groups of functions apart, not single ones. A VM can open a group only if it is
 *viable*: none of its members has a driver that does DMA for the host.
@@ -44,17 +44,21 @@ def is_vfio(driver: str | None) -> bool:
 
 
 def leaves_group_viable(driver: str | None) -> bool:
+    """Whether a VM can still open a group in which some member has this driver."""
     return driver in (None, "pci-stub", "pcieport") or is_vfio(driver)
 
 
 @dataclass(frozen=True)
 class IommuTopology:
+    """A GPU's IOMMU group, and the functions that passing the GPU through would affect."""
+
     group: int | None = None  # None without an IOMMU
     companions: tuple[Function, ...] = ()  # the card's other functions, which go with the GPU
     neighbours: tuple[Function, ...] = ()  # whatever else is in their groups, bridges aside
 
 
 def iommu_topology(host: Host, function: Function) -> IommuTopology:
+    """Read a GPU's group, the other functions of its card, and the rest of their groups."""
     companions = _companions(host, function)
     groups = {member.address: _group(host, member.path) for member in (function, *companions)}
     others = (
@@ -68,7 +72,10 @@ def iommu_topology(host: Host, function: Function) -> IommuTopology:
 
 
 def _companions(host: Host, function: Function) -> tuple[Function, ...]:
-    """An APU's slot also holds the platform's USB and sound, but under another vendor id."""
+    """Return the audio and USB functions of a GPU's card.
+
+    An APU's slot also holds the platform's USB and sound, but under another vendor id.
+    """
     if function.virtual:
         return ()
     slot = function.address.rpartition(".")[0]
@@ -83,6 +90,7 @@ def _companions(host: Host, function: Function) -> tuple[Function, ...]:
 
 
 def _group(host: Host, folder: str) -> int | None:
+    """Return the group of the device at a sysfs folder; None unless an IOMMU enforces one."""
     number = host.link_name(f"{folder}/iommu_group") or ""
     if not number.isdecimal() or host.text(f"{_GROUPS}/{number}/name") == "vfio-noiommu":
         return None
@@ -113,9 +121,9 @@ async def _settled_override(host: Host, address: str) -> str:
 async def bind(host: Host, address: str) -> None:
     """Move a function to VFIO from any state. If VFIO refuses it, it returns to its own driver.
 
-    The kernel makes an unbind wait for as long as the device is open, so see it idle first.
+    The kernel makes an unbind wait for as long as the device is open, so the device must be idle.
     """
-    chosen = await _settled_override(host, address)
+    old_override = await _settled_override(host, address)
     if is_vfio(driver_of(host, address)):
         return
     if vfs := len(virtual_functions(host, address)):
@@ -125,7 +133,7 @@ async def bind(host: Host, address: str) -> None:
         driver = await _load_driver(host, address)
         if is_vfio(driver_of(host, address)):
             return  # a driver that has just been loaded takes what was waiting for it
-        if chosen != driver:
+        if old_override != driver:
             await host.set(f"{DEVICES}/{address}/driver_override", driver)
         await _unbind(host, address)
         await host.set(f"{DRIVERS}/{driver}/bind", address)
@@ -134,8 +142,8 @@ async def bind(host: Host, address: str) -> None:
     except HostError as error:
         try:
             await restore(host, address)
-        except HostError as second:
-            raise HostError(f"{error}; and then, {second}") from error
+        except HostError as restore_error:
+            raise HostError(f"{error}; and then, {restore_error}") from error
         raise
 
 
@@ -165,9 +173,9 @@ async def _unbind(host: Host, address: str) -> None:
 async def _load_driver(host: Host, address: str) -> str:
     """Load the module that suits a function best, and return the name of its driver."""
     module = await asyncio.to_thread(_best_module, host, address)
-    if not _driver_from(host, module):
+    if not _driver_of_module(host, module):
         await modules.load(host, module)
-    if driver := _driver_from(host, module):
+    if driver := _driver_of_module(host, module):
         return driver
     raise HostError(f"the module {module} is loaded, but has no driver in {DRIVERS}")
 
@@ -180,7 +188,7 @@ def _best_module(host: Host, address: str) -> str:
     return _module_name(min(ranked)[1]) if ranked else "vfio_pci"
 
 
-def _driver_from(host: Host, module: str) -> str | None:
+def _driver_of_module(host: Host, module: str) -> str | None:
     return next((name for name in host.names(DRIVERS) if _module_name(name) == module), None)
 
 
@@ -189,6 +197,8 @@ def _module_name(driver: str) -> str:
 
 
 class VfioNode(NamedTuple):
+    """A device node that a VM opens."""
+
     key: str  # container, group, iommufd or device
     path: str
     numbers: Numbers | None  # None if the kernel has no such device
@@ -199,7 +209,7 @@ def nodes(host: Host, folder: str) -> tuple[VfioNode, ...]:
     group = _group(host, folder)
     if group is None:
         return ()
-    found = [
+    vfio_nodes = [
         VfioNode("container", CONTAINER, sysfs_numbers(host, "/sys/class/misc/vfio")),
         VfioNode("group", f"/dev/vfio/{group}", sysfs_numbers(host, f"/sys/class/vfio/{group}")),
     ]
@@ -207,13 +217,13 @@ def nodes(host: Host, folder: str) -> tuple[VfioNode, ...]:
     for name in host.names(f"{folder}/vfio-dev"):
         # The folder is there on kernels without iommufd too, but has no numbers.
         if iommufd and (numbers := sysfs_numbers(host, f"{folder}/vfio-dev/{name}")):
-            found.append(VfioNode("iommufd", "/dev/iommu", iommufd))
-            found.append(VfioNode("device", f"/dev/vfio/devices/{name}", numbers))
-    return tuple(found)
+            vfio_nodes.append(VfioNode("iommufd", "/dev/iommu", iommufd))
+            vfio_nodes.append(VfioNode("device", f"/dev/vfio/devices/{name}", numbers))
+    return tuple(vfio_nodes)
 
 
 class GroupProbeResult(msgspec.Struct, frozen=True):
-    """With neither field set, a VM could open the group."""
+    """The result of `probe`. With neither field set, a VM could open the group."""
 
     busy: bool = False  # a VM has it open
     fault: str = ""

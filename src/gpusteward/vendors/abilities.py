@@ -1,4 +1,7 @@
-"""What only some vendors can do. A change raises HostError, and is safe to repeat."""
+"""The optional abilities of a `Driver`, each a protocol that an object or a module can meet.
+
+A method that changes the host raises HostError, and is safe to repeat.
+"""
 
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -33,18 +36,18 @@ class VgpuManager(Protocol):
         """Bring an idle GPU to exactly these vGPUs. With none, its VFs go too."""
 
     def default_vgpus(self, types: Mapping[str, int]) -> dict[str, int]:
-        """No I/O. Choose for a GPU that has these types, and of which nothing is asked."""
+        """Choose the vGPUs of a GPU that has these types, if none are requested. No I/O."""
 
     def vgpu_misfit(self, gpu: GPUStatus, counts: Mapping[str, int]) -> str:
-        """No I/O. Say why a GPU that has these types cannot have so many; empty if it can."""
+        """Say why a GPU that has these types cannot have so many; empty if it can. No I/O."""
 
     def only_adds_vgpus(self, gpu: GPUStatus, counts: Mapping[str, int]) -> bool:
-        """No I/O. Whether it has vGPUs, and `set_vgpus` would leave all of them as they are."""
+        """Whether a GPU has vGPUs, and `set_vgpus` would leave them all as they are. No I/O."""
 
 
 @dataclass(frozen=True)
 class LayoutPlan:
-    """The way to the partitions that are asked of one vendor's GPUs."""
+    """The steps that bring one vendor's GPUs to their desired partitions, and the outcome."""
 
     steps: tuple[Step, ...] = ()  # each is a ReloadDriver or a Partition
     # By address, the `resource_if_mixed` of the devices that each GPU ends up with.
@@ -52,7 +55,7 @@ class LayoutPlan:
     services: tuple[str, ...] = ()  # of the host, to stop while a disruptive step is left
     warnings: tuple[str, ...] = ()
     empty: Set[str] = frozenset()  # the addresses of GPUs that are asked to have no devices
-    on_demand: Set[str] = frozenset()  # of those, the ones that claims are to divide
+    on_demand: Set[str] = frozenset()  # those of `empty` that claims are to partition
 
 
 class Partitioner(Protocol):
@@ -61,40 +64,41 @@ class Partitioner(Protocol):
     def plan_layouts(
         self, gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
     ) -> LayoutPlan:
-        """No I/O. Raises RefusalError.
+        """Plan the steps to the desired partitions, or raise RefusalError. No I/O.
 
-        `rules` has the profile's rule, or an empty one, for each GPU that is to serve containers.
-        The others must not be changed. One that its driver has not described gets no step yet.
+        `rules` has the profile's rule, or an empty rule, for each GPU that is to serve containers.
+        Other GPUs must not be changed. A GPU that its driver has not described gets no step yet.
         """
 
     async def partition(self, context: HostContext, step: Step) -> None:
-        """Take one of those steps, starting from whatever the hardware shows now."""
+        """Take one step of a `LayoutPlan`, starting from whatever the hardware shows now."""
 
 
 class DriverReloader(Protocol):
-    """Has a kernel driver on which unbinding one GPU stops compute on all, until it is reloaded.
+    """Tracks a kernel module that must be reloaded after any GPU is unbound from it.
 
-    `partition` takes every ReloadDriver step. One that names no modes keeps the GPUs' own.
+    Until then, compute is stopped on all its GPUs. `Partitioner.partition` takes every ReloadDriver
+    step. A step that names no modes keeps the GPUs' own.
     """
 
     module: str
 
     async def before_unbind(self, context: HostContext) -> None:
-        """See that no process computes. Surveys then say `needs_reload`, until the next load."""
+        """Check that no process computes. Discovery then says `needs_reload`, until a reload."""
 
 
 class DynamicPartitioner(Protocol):
-    """Has GPUs with `shapes`."""
+    """Makes and removes single partitions for claims, on GPUs that report `placements`."""
 
     async def set_partitions(
         self, context: HostContext, address: str, places: Sequence[Slice]
     ) -> None:
-        """Bring a GPU to exactly these partitions. Those that it has already work on."""
+        """Bring a GPU to exactly these partitions. Those that exist already keep running."""
 
 
 @dataclass(frozen=True)
 class AdvertisedDevice:
-    """A device as containers are offered it."""
+    """A device as it is advertised to the kubelet."""
 
     gpu: DiscoveredGpu
     device: Device  # under the name that it has unless it is renamed
@@ -104,21 +108,23 @@ class AdvertisedDevice:
 
 @dataclass(frozen=True)
 class MonitorDevice:
-    """One more thing to offer, which gives a view of other devices and leaves them free."""
+    """An extra device for monitoring pods. It gives access to other devices, and holds none."""
 
-    device: Device  # with only the access that it adds to theirs
-    covers: tuple[str, ...]  # their ids
+    device: Device  # with only the edits that it adds to theirs
+    covers: tuple[str, ...]  # the ids of those devices
 
 
 @dataclass(frozen=True)
 class NodeLabels:
-    labels: Mapping[str, str]  # in place of the survey's
+    """What a `Labeler` wants on the Node, and the monitoring devices that it adds."""
+
+    labels: Mapping[str, str]  # in place of `Discovery.labels`
     annotations: Mapping[str, str] = field(default_factory=dict)
     monitor_devices: tuple[MonitorDevice, ...] = ()
 
 
 class Labeler(Protocol):
-    """Tells Kubernetes things that depend on what is offered."""
+    """Builds the labels and annotations that depend on which devices are advertised."""
 
     def present(
         self,
@@ -127,45 +133,45 @@ class Labeler(Protocol):
         naming: Naming,
         extras: Extras,
     ) -> NodeLabels:
-        """No I/O. `naming` is the one in force, so with auto all devices are alike.
+        """Return the vendor's labels for these advertised devices. No I/O.
 
-        A GPU that is lost, or not surveyed yet, has devices with only an id and their names.
+        `naming` is the strategy in force, so with auto all devices are alike. A GPU that is lost,
+        or not discovered yet, has devices with only an id and their names.
         """
 
 
 class SharingDaemon(Protocol):
-    """Runs several pods' work on a whole GPU at once, through a daemon that an operand keeps."""
+    """Runs several pods' work on a whole GPU at once, through a daemon in an operand's pod."""
 
     daemon_operand: str
-    daemon_processes: tuple[str, ...]  # the names of those that `stop_daemon` ends
+    daemon_processes: tuple[str, ...]  # the names of the processes that `stop_daemon` ends
 
     def most_clients(self, gpu: GPUStatus) -> int:
-        """No I/O."""
+        """Return the most replicas that the daemon can serve on a GPU. No I/O."""
 
     async def start_daemon(
         self, context: HostContext, gpu: DiscoveredGpu, shared: ContainerEdits, replicas: int
     ) -> None:
-        """Set an idle GPU up, and order its daemon. Discoveries then show it as `daemon`."""
+        """Set an idle GPU up, and request its daemon. Discovery then shows that as `daemon`."""
 
     async def stop_daemon(self, context: HostContext, gpu: DiscoveredGpu) -> None:
-        """See the daemon gone, and leave the GPU as it was before."""
+        """Stop a GPU's daemon, wait until it is gone, and leave the GPU as it was before."""
 
     async def supervise(self, host: Host, launcher: Launcher, *, multi_user: bool) -> None:
-        """Be the operand, until cancelled."""
+        """Run the requested daemons until cancelled. This is the operand's main function."""
 
 
 @dataclass(frozen=True)
 class Installation:
-    """A vendor's driver on one node."""
+    """The state of a vendor's driver on one node."""
 
     mode: Mode | None = None  # what the driver that is installed serves; None if there is none
     on_host: bool = False  # it is part of the host, so no driver container is wanted
     ready: bool = False  # it is loaded, and has finished starting
-    in_the_way: tuple[str, ...] = ()  # modules and mounts that a new driver container would meet
-    ready_files: Mapping[str, str] = field(
-        default_factory=dict
-    )  # files for the vendor's containers
-    libraries: str = ""  # their folder on the host
+    in_the_way: tuple[str, ...] = ()  # modules and mounts that block a new driver container
+    # The contents, by path, of the files that tell the vendor's containers that it is ready.
+    ready_files: Mapping[str, str] = field(default_factory=dict)
+    libraries: str = ""  # the folder of its libraries on the host
     version: str = ""  # these three are as in DriverStatus
     digest: str = ""
     awaits: str = ""
@@ -174,18 +180,17 @@ class Installation:
 
 
 class DriverManager(Protocol):
-    """Has a driver that is not part of the kernel, and that a container may bring."""
+    """Detects and unloads a driver that is not part of the kernel, and that a pod may install."""
 
     ready_file_paths: tuple[str, ...]  # every file that `Installation.ready_files` can name
-    releasing_processes: tuple[
-        str, ...
-    ]  # the names of processes that `release` makes let go of a GPU
+    # The names of the processes that `release` makes let go of a GPU.
+    releasing_processes: tuple[str, ...]
 
     def installation(self, context: HostContext) -> Installation:
-        """Read a few files. Called every poll, in a thread."""
+        """Return the driver's state. It reads a few files, and runs in a thread at every poll."""
 
     async def clear(self, context: HostContext) -> None:
-        """Remove what is in the way, once no driver container runs."""
+        """Remove what `Installation.in_the_way` lists, once no driver container runs."""
 
     async def release(self, context: HostContext, function: Function) -> None:
         """Make the driver and its daemons let go of a GPU that is about to be unbound."""
@@ -195,13 +200,13 @@ class DriverManager(Protocol):
 
 
 # application: not the GPU's fault. recoverable: it needs a reset. fatal: that will not do.
-# passing: the driver has dealt with it, which a new proof must show.
+# passing: the driver has dealt with it, which a new probe must confirm.
 Severity = Literal["application", "passing", "recoverable", "fatal"]
 
 
 @dataclass(frozen=True)
 class HealthEvent:
-    """Something that a driver has written to the kernel's log."""
+    """A GPU error or reset that a driver has written to the kernel's log."""
 
     address: str
     severity: Severity
@@ -211,7 +216,7 @@ class HealthEvent:
 
 
 class Repairer(Protocol):
-    """Understands its driver's complaints, and has remedies."""
+    """Repairs device nodes, and resets GPUs."""
 
     async def mend_nodes(self, context: HostContext, functions: Sequence[Function]) -> None:
         """Load missing modules, and make the device nodes right. It harms no running workload."""
@@ -221,7 +226,7 @@ class Repairer(Protocol):
 
 
 class TenantIsolator(Protocol):
-    """Has a driver that must be told to clear what one process leaves on a device for the next."""
+    """Has the driver clear what one process leaves on a device, before the next can read it."""
 
     async def clear_device(self, host: Host, gpu: DiscoveredGpu, device: Device) -> None:
         """Clear a device between two tenants, within seconds. It changes no setting."""
@@ -231,8 +236,8 @@ class TenantIsolator(Protocol):
     ) -> list[str]:
         """Have the driver clear the `shared` devices between any two processes. It blocks.
 
-        The same goes for each that `clear_device` last failed on; return why it did.
-        Called every poll, in a thread.
+        The same goes for each device that `clear_device` last failed on; return why it failed.
+        It runs in a thread at every poll.
         """
 
     def end_isolation(self, host: Host, gpu: DiscoveredGpu) -> None:
@@ -240,25 +245,25 @@ class TenantIsolator(Protocol):
 
 
 class Telemetry(Protocol):
-    """Has sensors."""
+    """Reads the GPUs' sensors."""
 
     async def sample(
         self, context: HostContext, gpus: Sequence[DiscoveredGpu]
     ) -> dict[str, Reading]:
-        """Read these GPUs, by address, and open no other. May raise TaskError."""
+        """Return these GPUs' readings by address, opening no other GPU. May raise TaskError."""
 
 
 class Enumerator(Protocol):
-    """Has a driver that lists its GPUs to any process, which the commands use in a container."""
+    """Lists GPUs through their driver, for commands that run in a container or without root."""
 
     async def enumerate(self, context: HostContext) -> list[Function]:
         """Return the GPUs that this process may use, without sysfs. Raises HostError."""
 
     async def unprivileged(self, context: HostContext, discovery: Discovery) -> Discovery:
-        """Complete a survey that a container or a plain user has taken."""
+        """Complete a discovery that was made in a container, or by a plain user."""
 
     def nodes_of(self, context: HostContext, function: Function) -> tuple[DeviceNode, ...]:
         """Return the nodes that the kernel module says are a GPU's own. It blocks."""
 
     def explain_node(self, node: DeviceNode, verdict: CheckResult) -> CheckResult:
-        """No I/O. Say what a bad device node means on a host where no agent makes it."""
+        """Say what a bad device node means on a host where no agent makes it. No I/O."""

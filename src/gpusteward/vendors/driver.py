@@ -42,12 +42,13 @@ class Driver(ABC):
     """
 
     name: str
-    pci_id: int
+    pci_id: int  # the PCI vendor id
     pci_classes: tuple[int, ...]
     drivers: tuple[str, ...]  # the kernel drivers that serve containers
-    unfit_drivers: tuple[str, ...] = ()  # those that take a GPU by default, not by anyone's choice
+    # Other kernel drivers that take a GPU by default, and not by anyone's choice.
+    unfit_drivers: tuple[str, ...] = ()
     deepest: Depth  # the deepest check that a probe can make with no runtime on the host
-    plugin_sockets: Mapping[str, str]  # of the vendor's own device plugin, by resource
+    plugin_sockets: Mapping[str, str]  # the sockets of the vendor's device plugin, by resource
     dra_driver: str = ""  # the name of the vendor's own DRA driver for GPUs
     layout_field: str = ""  # the field of a profile's rule that divides its GPUs
     replica_mark: str = "::"  # stands before the number in a replica's id
@@ -77,11 +78,11 @@ class Driver(ABC):
     async def probe(
         self, host: Host, gpu: DiscoveredGpu, device: Device, edits: ContainerEdits, depth: Depth
     ) -> CheckResult:
-        """Check one device, with exactly what a pod would be given. May raise TaskError."""
+        """Check one device, with exactly the edits that a pod would get. May raise TaskError."""
 
     @abstractmethod
     def model_name(self, host: Host, function: Function) -> str:
-        """Name a GPU without its driver's help. Empty if that cannot be done."""
+        """Return a GPU's model without its driver's help. Empty if that cannot be done."""
 
     @abstractmethod
     def passthrough_names(self, host: Host, function: Function, group: int) -> tuple[str, str]:
@@ -105,14 +106,15 @@ class Driver(ABC):
     def dev_char_links(self, host: Host, nodes: Sequence[DeviceNode], *, write: bool) -> list[str]:
         """Check the /dev/char links of nodes that udev does not know; with `write`, correct them.
 
-        Return a sentence for each that stays wrong. It blocks, and runs in every pass.
+        Return a sentence for each link that stays wrong. It blocks, and runs in every pass.
         """
         return []
 
     async def memory_shortage(self, host: Host, gpu: DiscoveredGpu, device: Device) -> str:
-        """Say why no check may run beside a device's present users. Empty if one may.
+        """Say why no check may run beside a device's present users. Empty if a check may.
 
-        It is asked only on hosts where the probe runs no kernel, which would find this out itself.
+        The agent asks only on hosts where the probe runs no compute kernel. Elsewhere the probe
+        finds this out itself.
         """
         return ""
 
@@ -136,4 +138,8 @@ def whole_name(vendor: Driver) -> str:
 
 def working(vendor: Driver, functions: Sequence[Function]) -> list[Function]:
     """Return the functions that are reachable and bound to one of the vendor's own drivers."""
-    return [f for f in functions if f.reachable and f.driver in vendor.drivers]
+    return [
+        function
+        for function in functions
+        if function.reachable and function.driver in vendor.drivers
+    ]

@@ -1,4 +1,4 @@
-"""The reasons of findings that a remedy is chosen by, whichever vendor reports them."""
+"""The reasons of check results by which the agent chooses a repair, whatever the vendor."""
 
 # Faults that loading a module or making a node puts right.
 NODE_MISSING = "DeviceNodeMissing"
@@ -37,10 +37,10 @@ FABRIC = "FabricNotReady"
 KFD_LOCKED = "KFDLocked"
 NO_PEER_MEMORY = "PeerMemoryMissing"
 
-# It is ready to be divided, and has no partitions.
+# The GPU is ready to be partitioned, and has no partitions.
 VACANT = "MIGEnabled"
 
-# The agent's own.
+# Given by the agent, and by no vendor.
 PROCESSES_LEFT_BEHIND = "ProcessesLeftBehind"
 CHECK_FAILED = "CheckFailed"
 CHECK_NOT_RUN = "CheckNotRun"

@@ -1,4 +1,4 @@
-"""What a vendor reports, and what it must be able to do."""
+"""What a vendor's `Driver` is given and what it reports: GPUs, devices and container edits."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -15,20 +15,21 @@ from gpusteward.host.native import TaskError, TaskTimeoutError, View
 from gpusteward.host.pci import Function
 from gpusteward.vendors.check_result import CheckResult, unchecked
 
-# Without persistence mode, starting NVIDIA's driver takes several seconds for each GPU.
+# For a task or a driver's program. Without persistence mode, starting NVIDIA's driver takes
+# several seconds for each GPU.
 TASK_TIMEOUT = 90.0
 _LOADER_FOLDERS = ("/usr/lib64", "-linux-gnu")  # how the folders that a loader searches end
 
 
 @dataclass(frozen=True)
 class DeviceNode:
-    """A device node. `key` names its role in its device, which renumbering leaves alone."""
+    """A file in /dev that a container is given."""
 
-    key: str
+    key: str  # its role in its device, such as render, which renumbering leaves alone
     path: str  # in the container
     source: str  # on the host
     numbers: Numbers | None = None  # None if the kernel has no such device
-    # The permission bits that it must at least have. Stored fingerprints hash the repr.
+    # The permission bits that it must at least have. They are no part of a fingerprint.
     mode: int | None = field(default=None, repr=False)
     # These two matter only to injection: the group that may open it if not everyone may, and a
     # second path that the host has for it.
@@ -48,7 +49,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class ContainerEdits:
-    """What a container needs from the host."""
+    """What a container needs from the host to use a device, as in CDI's `containerEdits`."""
 
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
@@ -69,7 +70,7 @@ class ContainerEdits:
         return self.nodes + self.mounts
 
     def view(self, **env: str) -> View:
-        """Return the same access for a task, so that a probe sees what a pod would."""
+        """Return these edits as a task's view, so that a probe sees what a pod would."""
         files = ((*mount.path.rsplit("/", 1), mount.source) for mount in self.mounts)
         libraries = {
             name: source for folder, name, source in files if folder.endswith(_LOADER_FOLDERS)
@@ -81,7 +82,7 @@ class ContainerEdits:
 
 @dataclass(frozen=True)
 class VfioDevice:
-    """How KubeVirt finds a device that is for a VM."""
+    """A device for a VM, as KubeVirt identifies it."""
 
     address: str  # a PCI address, or a mediated device's UUID
     selector: str  # such as 10DE:2236, or NVIDIA A10-12Q for a mediated device
@@ -103,6 +104,7 @@ class Device:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Every resource name that the device can have."""
         return tuple(filter(None, (self.resource, self.resource_if_mixed)))
 
 
@@ -117,6 +119,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class DiscoveredGpu:
+    """One GPU or virtual function, as its vendor's code finds it."""
+
     function: Function
     uuid: str = ""
     model: str = ""
@@ -124,12 +128,11 @@ class DiscoveredGpu:
     driver_version: str = ""
     layout: str = ""  # differs whenever its partitions do
     devices: tuple[Device, ...] = ()
-    nodes: tuple[
-        DeviceNode, ...
-    ] = ()  # what else a process can have open, even if it has no devices
+    # What else of the GPU a process can have open, even if the GPU has no devices.
+    nodes: tuple[DeviceNode, ...] = ()
     links: Mapping[str, int] = field(default_factory=dict)  # NVLink or xGMI, by the peer's address
     problem: CheckResult | None = None  # known without a probe
-    shortfall: str = ""  # the layout promises more devices than exist
+    shortfall: str = ""  # a message, if the layout promises more devices than exist
     driver_mode: Mode = CONTAINER  # what its driver serves now
     vgpu_types: Mapping[str, int] = field(default_factory=dict)  # how many of each fit, by name
     width: int = 0  # these four are as in GPUStatus
@@ -142,58 +145,68 @@ class DiscoveredGpu:
     cannot_reset: str = ""  # why it has no means of reset here
     architecture: str = ""
     placements: tuple[Placement, ...] = ()  # smallest first, and each size's best places first
-    shared_counters: Mapping[str, int] = field(default_factory=dict)  # what they are made of
-    unified_memory_mib: int = 0  # the host's, if it computes in that
+    shared_counters: Mapping[str, int] = field(default_factory=dict)  # what the placements use up
+    unified_memory_mib: int = 0  # the host's memory, if the GPU computes in that
 
     @property
     def usable_memory_mib(self) -> int:
-        """Return the host's memory if it uses that, or else its own. 0 with no driver."""
+        """The host's memory if the GPU uses that, or else its own. 0 with no driver."""
         return self.unified_memory_mib or self.memory_mib
 
 
 @dataclass(frozen=True)
 class Toolkit:
-    """How a vendor's devices can be injected other than by listing them."""
+    """A vendor's container toolkit: its CDI kind, its hooks, and its runtime's variable."""
 
     cdi_kind: str
     hook_program: str | None  # on the host, if it is installed
     hook_name: str
     hooks: tuple[tuple[str, ...], ...]  # the arguments of each call
     list_variable: str  # tells the vendor's runtime which devices to add
-    list_nothing: str
+    list_nothing: str  # that variable's value for no devices
     env_without_hooks: tuple[tuple[str, str], ...] = ()  # makes up for hooks that do not run
 
 
 @dataclass(frozen=True)
 class Discovery:
+    """All that `Driver.discover` finds of one vendor on a node."""
+
     gpus: tuple[DiscoveredGpu, ...] = ()
     common_edits: ContainerEdits = ContainerEdits()  # needed once with any of the devices
     toolkit: Toolkit | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    computes: bool = False  # a runtime is installed with which a probe can run a kernel
+    computes: bool = False  # a runtime is installed with which a probe can compute
     needs_reload: bool = False  # these two are as in DriverStatus
     cannot_reload: str = ""
 
 
 @dataclass(frozen=True)
 class PollResult:
-    """A cheap look that tells when a survey is out of date."""
+    """Cheap readings that change whenever a discovery is out of date.
+
+    They go into stored fingerprints. So they hold only strings, numbers and plain tuples, and
+    nothing whose text depends on the name of a class or a field.
+    """
 
     driver: Hashable  # a change voids every verdict
-    layouts: Mapping[str, str] = field(default_factory=dict)  # a change voids that GPU's
-    hints: Hashable = None  # a change only calls for a new survey
+    layouts: Mapping[str, str] = field(default_factory=dict)  # by address; voids that GPU's
+    hints: Hashable = None  # a change only calls for a new discovery
 
 
 @dataclass(frozen=True)
 class HostContext:
+    """The host, and the policy's settings that hardware code needs."""
+
     host: Host
-    driver_root: str
+    driver_root: str  # where a driver container mounts its root on the host
     extras: Extras = field(default_factory=Extras)
     rdma: Rdma = field(default_factory=Rdma)
-    may_write: bool = False  # a survey may write, to ask a driver or to tidy up after a killed step
+    # Whether discovery may write, to query a driver or to clean up after an interrupted step.
+    may_write: bool = False
 
 
 def task_failure(what: str, error: TaskError) -> CheckResult:
+    """Return the result of a check whose task hung or crashed."""
     reason = "DriverUnresponsive" if isinstance(error, TaskTimeoutError) else "ProbeCrashed"
     return unchecked("nodes", reason, f"{what}: {error}")

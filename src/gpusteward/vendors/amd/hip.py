@@ -21,9 +21,9 @@ def find_libraries(host: Host) -> dict[str, str]:
     releases = [name for name in host.names("/opt") if name.startswith("rocm-")]
     releases.sort(key=lambda name: [int(part) for part in re.findall(r"\d+", name)], reverse=True)
     for folder in (*(f"/opt/{name}/lib" for name in ("rocm", *releases)), *compute.LIBRARY_FOLDERS):
-        if hip := compute.libraries(host, [folder], "amdhip64"):
+        if hip := compute.find_libraries(host, [folder], "amdhip64"):
             # HIP loads the code object manager by itself, to make its own kernels.
-            return dict([max(hip.items())]) | compute.libraries(host, [folder], "amd_comgr")
+            return dict([max(hip.items())]) | compute.find_libraries(host, [folder], "amd_comgr")
     return {}
 
 

@@ -1,7 +1,7 @@
-"""A compute runtime that the host happens to have, and the work that a probe gives it.
+"""Probes a GPU with a compute runtime that the host happens to have, such as HIP or Level Zero.
 
-Pods bring their own runtime, so the host's is only a means to a deeper proof. Whatever is wrong
-with it costs a GPU that depth, and nothing more.
+Pods bring their own runtime, so the host's is only a means to a deeper probe. Whatever is wrong
+with the runtime costs a GPU that depth, and nothing more.
 """
 
 import asyncio
@@ -26,18 +26,20 @@ LIBRARY_FOLDERS = (
     "/usr/lib",
     "/usr/local/lib",
 )
-STRIPES, STRIPE_BYTES = 16, 16 << 10
-BUFFER_SIZE = STRIPES * STRIPE_BYTES
+_STRIPES, _STRIPE_BYTES = 16, 16 << 10
+BUFFER_SIZE = _STRIPES * _STRIPE_BYTES
 
 # These belong to the loader that starts the probe, and cannot be mixed with another's.
 _GLIBC = re.compile(r"(ld-linux.*|lib(anl|c|dl|m|pthread|resolv|rt|util))\.so\.\d+")
-_LDD_DEADLINE = 20.0
+_LDD_TIMEOUT = 20.0
 
 
 class ComputeRequest(msgspec.Struct):
-    soname: str
+    """The request of a runtime's probe task. Snapshots store the fields' names."""
+
+    soname: str  # of the runtime
     address: str  # so that a probe that is stuck on one GPU does not hold up those of the others
-    only_start: bool = False
+    only_start: bool = False  # start the runtime, and run no kernel
 
 
 class Buffer(Protocol):
@@ -46,70 +48,75 @@ class Buffer(Protocol):
     def upload(self, content: bytes) -> None: ...
 
     def fill(self, offset: int, size: int, word: bytes) -> None:
-        """Repeat four bytes, which both runtimes do with a kernel of their own."""
+        """Repeat four bytes over a range. Each runtime does that with a kernel of its own."""
 
     def download(self) -> bytes: ...
 
 
-def libraries(host: Host, folders: Sequence[str], *stems: str) -> dict[str, str]:
+def find_libraries(host: Host, folders: Sequence[str], *stems: str) -> dict[str, str]:
     """Return the files of those of these libraries that are installed, by SONAME."""
     pattern = re.compile(rf"lib({'|'.join(stems)})\.so\.\d+")
-    found: dict[str, str] = {}
+    sources: dict[str, str] = {}
     for folder in filter(None, map(host.locate, folders)):
         for name in filter(pattern.fullmatch, host.names(folder)):
             if source := host.locate(f"{folder}/{name}"):
-                found.setdefault(name, source)
-    return found
+                sources.setdefault(name, source)
+    return sources
 
 
 async def probe_compute(
     host: Host,
     task: Task[ComputeRequest, CheckResult],
-    job: ComputeRequest,
+    request: ComputeRequest,
     view: View,
     depth: Depth,
-    so_far: CheckResult,
+    driver_result: CheckResult,
 ) -> CheckResult:
-    """Add a runtime's verdict to a pass at driver depth. May raise TaskError."""
+    """Run a runtime's probe task on a device that passed at driver depth. May raise TaskError."""
     if depth != "compute":
-        return busy(f"{so_far.message}; a pod holds it, so no kernel was run")
-    needed = await _needed_by(host, view.libraries)
+        return busy(f"{driver_result.message}; a pod holds it, so no kernel was run")
+    needed = await _dependencies(host, view.libraries)
     view = msgspec.structs.replace(view, libraries=needed | view.libraries)
     try:
-        verdict = await host.run(task, job, view, TASK_TIMEOUT)
+        result = await host.run(task, request, view, TASK_TIMEOUT)
     except TaskTimeoutError:
         raise
     except TaskError as crash:
         # A runtime may crash as it starts on a GPU that it does not know, and aborts when a GPU
         # that it does know faults.
-        if await _starts(host, task, job, view):
+        if await _runtime_starts(host, task, request, view):
             raise
-        verdict = unusable(f"{job.soname} cannot start: {crash}")
-    if verdict.deferred:
-        return msgspec.structs.replace(verdict, message=f"{so_far.message}; {verdict.message}")
-    return verdict
+        result = unusable(f"{request.soname} cannot start: {crash}")
+    if result.deferred:
+        return msgspec.structs.replace(result, message=f"{driver_result.message}; {result.message}")
+    return result
 
 
 def unusable(why: str) -> CheckResult:
-    """Deferring keeps a fault open that an earlier kernel has found."""
+    """Return a pass at driver depth, for a runtime that cannot be used.
+
+    It defers the compute check, which keeps a fault open that an earlier kernel has found.
+    """
     return CheckResult(
         "Pass", "driver", "RuntimeUnusable", f"no kernel was run: {why}", ("compute",)
     )
 
 
 def run_fill_test(runtime: str, buffers: Sequence[Buffer]) -> CheckResult:
-    """Fill every other stripe of random memory with a new word, so that no old result can pass."""
+    """Have the GPU fill every other stripe of each buffer, and check every value.
+
+    The contents and the words are random, so that no old result can pass.
+    """
     wrong = 0
     for buffer in buffers:
         expected = bytearray(random.randbytes(BUFFER_SIZE))
         buffer.upload(bytes(expected))
-        for offset in range(0, BUFFER_SIZE, 2 * STRIPE_BYTES):
+        for offset in range(0, BUFFER_SIZE, 2 * _STRIPE_BYTES):
             word = random.randbytes(4)
-            buffer.fill(offset, STRIPE_BYTES, word)
-            expected[offset : offset + STRIPE_BYTES] = word * (STRIPE_BYTES // 4)
-        pairs = zip(
-            *(memoryview(each).cast("I") for each in (buffer.download(), expected)), strict=True
-        )
+            buffer.fill(offset, _STRIPE_BYTES, word)
+            expected[offset : offset + _STRIPE_BYTES] = word * (_STRIPE_BYTES // 4)
+        actual = memoryview(buffer.download()).cast("I")
+        pairs = zip(actual, memoryview(expected).cast("I"), strict=True)
         wrong += sum(got != wanted for got, wanted in pairs)
     total = len(buffers) * BUFFER_SIZE // 4
     if wrong:
@@ -118,21 +125,24 @@ def run_fill_test(runtime: str, buffers: Sequence[Buffer]) -> CheckResult:
     return proven("compute", f"{runtime}'s fill kernel got all {total} values right")
 
 
-async def _starts(
-    host: Host, task: Task[ComputeRequest, CheckResult], job: ComputeRequest, view: View
+async def _runtime_starts(
+    host: Host, task: Task[ComputeRequest, CheckResult], request: ComputeRequest, view: View
 ) -> bool:
     try:
-        await host.run(task, msgspec.structs.replace(job, only_start=True), view, TASK_TIMEOUT)
+        await host.run(task, msgspec.structs.replace(request, only_start=True), view, TASK_TIMEOUT)
     except TaskError:
         return False
     return True
 
 
-async def _needed_by(host: Host, files: dict[str, str]) -> dict[str, str]:
-    """Ask the host's own loader, since each distribution links a runtime to other libraries."""
+async def _dependencies(host: Host, files: dict[str, str]) -> dict[str, str]:
+    """Return the libraries that these files link to, by SONAME, apart from the C library.
+
+    The host's own loader is asked, since each distribution links a runtime to other libraries.
+    """
     listing = ""
     with contextlib.suppress(HostError):  # then the probe says which library it misses
-        listing = await host.execute(["ldd", *files.values()], deadline=_LDD_DEADLINE)
+        listing = await host.execute(["ldd", *files.values()], deadline=_LDD_TIMEOUT)
     paths = dict(re.findall(r"^\s+([^\s/]+) => (/\S+) ", listing, re.MULTILINE))
     return await asyncio.to_thread(
         lambda: {

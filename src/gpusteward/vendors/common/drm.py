@@ -1,4 +1,4 @@
-"""The DRM nodes of a device, which all three vendors have."""
+"""Finds the DRM nodes of a GPU under /dev/dri, and runs tasks on its render node."""
 
 import asyncio
 import re
@@ -9,8 +9,8 @@ from gpusteward.host.devices import sysfs_numbers
 from gpusteward.host.native import Result, Task, TaskError, View
 from gpusteward.vendors.types import DeviceNode, DiscoveredGpu
 
-# Enough to wake a sleeping GPU. A survey waits this long for one that hangs.
-_PATIENCE = 10.0
+# Enough to wake a sleeping GPU. Discovery waits this long for a GPU that hangs.
+_QUERY_TIMEOUT = 10.0
 
 
 def drm_nodes(host: Host, folder: str) -> tuple[DeviceNode, ...]:
@@ -30,15 +30,18 @@ def drm_nodes(host: Host, folder: str) -> tuple[DeviceNode, ...]:
 async def query_render_nodes(
     host: Host, task: Task[str, Result], gpus: Sequence[DiscoveredGpu]
 ) -> list[Result | None]:
-    """Run a task on each GPU's render node, apart, so that one that fails costs only its answer."""
+    """Run a task on each GPU's render node, and return the results in order; None for a failure.
 
-    async def ask(gpu: DiscoveredGpu) -> Result | None:
+    Each GPU has a process of its own, so that a GPU that fails costs only its own result.
+    """
+
+    async def query(gpu: DiscoveredGpu) -> Result | None:
         if not gpu.devices:
             return None
         node = gpu.devices[0].edits.nodes[-1]
         try:
-            return await host.run(task, node.path, View({node.path: node.source}), _PATIENCE)
+            return await host.run(task, node.path, View({node.path: node.source}), _QUERY_TIMEOUT)
         except TaskError:
             return None  # it is for the probe to judge the GPU
 
-    return await asyncio.gather(*map(ask, gpus))
+    return await asyncio.gather(*map(query, gpus))

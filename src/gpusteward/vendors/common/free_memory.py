@@ -1,7 +1,9 @@
-"""Whether a device has memory to spare for a probe's kernel.
+"""Whether a device has memory to spare for a probe's compute kernel.
 
 A context takes a few hundred MiB for a second or two. No driver tells what a tenant is about to
 allocate, so the margin is wide: every tenant must be able to double its memory meanwhile.
+
+Probe tasks import this module, so it must not import `Host`, which brings asyncio.
 """
 
 from typing import NamedTuple
@@ -11,14 +13,14 @@ _DRIVERS_OWN_BYTES = 64 << 20  # less than any process that computes
 
 
 class MemoryUse(NamedTuple):
-    """In bytes."""
+    """A device's memory, in bytes."""
 
     used: int
     free: int
 
 
 def shortage(memory: MemoryUse | None) -> str:
-    """No I/O. Say why no kernel may run beside this use; empty if one may, or if it is unknown."""
+    """Say why no kernel may run beside this use. Empty if a kernel may, or the use is unknown."""
     if memory is None or memory.used <= _DRIVERS_OWN_BYTES:
         return ""
     if memory.free - PROBE_BYTES >= memory.used:

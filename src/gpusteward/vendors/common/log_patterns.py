@@ -1,4 +1,4 @@
-"""Reads the lines that a driver logs about a PCI device, by a table. No I/O."""
+"""Matches the lines that a driver logs about a PCI device against a table. No I/O."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -12,6 +12,8 @@ _LINE = re.compile(r"(\w+) ([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]): (.*)",
 
 
 class LogPattern(NamedTuple):
+    """A regular expression, and the event that a line which contains it stands for."""
+
     pattern: str
     severity: Severity
     reason: str
@@ -20,11 +22,14 @@ class LogPattern(NamedTuple):
 
 
 def read(line: str, drivers: Collection[str], table: Sequence[LogPattern]) -> HealthEvent | None:
-    """Kernels differ in what stands between the address and the text, so search the rest."""
+    """Return the event of the first pattern that matches a line of one of these drivers.
+
+    Kernels differ in what stands between the address and the text, so a pattern may match anywhere.
+    """
     if not (parts := _LINE.match(line)) or parts[1] not in drivers:
         return None
-    for each in table:
-        if (match := re.search(each.pattern, parts[3])) and each.applies(match):
-            message = each.message.format(parts[1], *match.groups(""))
-            return HealthEvent(parts[2], each.severity, each.reason, message)
+    for row in table:
+        if (match := re.search(row.pattern, parts[3])) and row.applies(match):
+            message = row.message.format(parts[1], *match.groups(""))
+            return HealthEvent(parts[2], row.severity, row.reason, message)
     return None

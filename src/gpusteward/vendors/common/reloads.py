@@ -1,4 +1,4 @@
-"""Which GPUs a reload of their kernel driver may stop. No I/O."""
+"""Decides whether a kernel driver may be reloaded, given the GPUs that this stops. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +19,10 @@ class Obstacle(NamedTuple):
 def reload_obstacles(
     gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], cannot_reload: str
 ) -> Iterator[Obstacle]:
-    """`gpus` are those that the reload stops. `rules` has each that is to serve containers."""
+    """Yield each reason to refuse a reload.
+
+    `gpus` are the GPUs that the reload stops. `rules` has each GPU that is to serve containers.
+    """
     if cannot_reload:
         yield Obstacle("CannotReload", cannot_reload, "install the driver on the host")
     for gpu in gpus:

@@ -1,4 +1,7 @@
-"""What a vendor's own tool says, in terms that fit every vendor. `--cross-check` compares it."""
+"""The interface to a vendor's command-line tool, and helpers that parse its output.
+
+`validate --cross-check` compares what the tool says with what gpusteward finds.
+"""
 
 import json
 import re
@@ -61,11 +64,11 @@ class Tool(ABC):
 
     @abstractmethod
     def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
-        """No I/O. Return the properties that the tool should give, by the check's name."""
+        """Return the properties that the tool should give, by the check's name. No I/O."""
 
     @abstractmethod
-    async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
-        """Return its GPUs. One that is among `ours`, which discovery found, has that address."""
+    async def list_gpus(self, discovered: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
+        """Return the tool's GPUs. A GPU that is among `discovered` has the same address."""
 
     @abstractmethod
     async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
@@ -73,11 +76,12 @@ class Tool(ABC):
 
     @abstractmethod
     async def pod_view(
-        self, gpu: DiscoveredGpu, device: Device, access: ContainerEdits, listed: ToolGpu
+        self, gpu: DiscoveredGpu, device: Device, edits: ContainerEdits, listed: ToolGpu
     ) -> tuple[str, str]:
-        """Return what a pod with this access should have, and what it has by the tool's word."""
+        """Return the device that a pod with these edits should see, and what the tool says."""
 
     def _keep(self, command: str, output: str) -> None:
+        """Add a call to `runs`, without its serial numbers."""
         self.runs.append(ToolRun(command, _SERIAL.sub(r'\1"(removed)"', output)))
 
     async def ask_json(self, *arguments: str) -> Any:
@@ -108,11 +112,12 @@ def find_program(context: HostContext, name: str, folders: Sequence[str]) -> str
 
 
 def first_line(output: str) -> str:
+    """Return the start of a tool's output, for a message."""
     return output.strip().partition("\n")[0] or "(nothing)"
 
 
 def pick(value: Any, *keys: str) -> Any:
-    """Follow keys into JSON. The tools print "N/A" in place of any part, so None is the answer."""
+    """Follow keys into JSON. None if a key is missing, or a tool has put "N/A" in any place."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return None if value == "N/A" else value
@@ -130,10 +135,12 @@ def number(value: Any) -> float | None:
 
 
 def count(value: Any, unit: int = 1) -> int | None:
+    """Read a number as `number` does, multiply it by `unit`, and round it."""
     return None if (amount := number(value)) is None else round(amount * unit)
 
 
 def share(percent: Any) -> float | None:
+    """Read a percentage as a fraction from 0 to 1."""
     return None if (amount := number(percent)) is None else amount / 100
 
 

@@ -24,7 +24,7 @@ def find_libraries(host: Host) -> dict[str, str]:
     """Return the libraries by SONAME; none unless the host has the loader and a GPU driver."""
     # The loader opens the drivers by itself, and they open the rest.
     stems = ("ze_loader", r"ze_intel_gpu\w*", "igdgmm", "igc", "igdfcl")
-    libraries = compute.libraries(host, compute.LIBRARY_FOLDERS, *stems)
+    libraries = compute.find_libraries(host, compute.LIBRARY_FOLDERS, *stems)
     return (
         libraries if LOADER in libraries and any("intel_gpu" in name for name in libraries) else {}
     )
