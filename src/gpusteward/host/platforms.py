@@ -1,4 +1,4 @@
-"""What kind of system this is: a container, or one whose GPU is not a PCI device."""
+"""Detects what kind of system this is: a container, or WSL."""
 
 import stat
 
@@ -14,11 +14,6 @@ def is_container(host: Host) -> bool:
     return bool((ptmx and stat.S_ISLNK(ptmx.mode)) or host.find("/dev/.lxc"))
 
 
-def unsupported_gpu(host: Host) -> str:
-    """Name a GPU that is there but is not a PCI device; empty if there is no sign of one."""
-    family = host.text("/sys/devices/soc0/family") or ""
-    if host.find("/etc/nv_tegra_release") or family.lower().startswith("tegra"):
-        return "this is a Jetson (Tegra) board, whose integrated GPU gpusteward does not support"
-    if host.find("/dev/dxg"):
-        return "this is WSL, whose GPU (/dev/dxg) gpusteward does not support"
-    return ""
+def is_wsl(host: Host) -> bool:
+    """Whether this is WSL, where a GPU is reached through /dev/dxg and is no PCI device."""
+    return host.find("/dev/dxg") is not None

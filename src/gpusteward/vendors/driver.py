@@ -88,6 +88,10 @@ class Driver(ABC):
     def passthrough_names(self, host: Host, function: Function, group: int) -> tuple[str, str]:
         """Return the device id and the resource name of a function that is bound to VFIO."""
 
+    def unsupported_board(self, host: Host) -> str:
+        """Say so if the host has a GPU of this vendor that is not a PCI device. It blocks."""
+        return ""
+
     def parse_log_line(self, line: str) -> HealthEvent | None:
         """Return the GPU error that one message of the kernel's log reports. No I/O."""
         return None

@@ -14,7 +14,7 @@ from gpusteward.agent.observe.read_only import read_only
 from gpusteward.api.node import PciStatus
 from gpusteward.api.policy import Extras, Rdma
 from gpusteward.api.profile import CONTAINER
-from gpusteward.host import devices, pci, platforms, services, vfio
+from gpusteward.host import devices, pci, services, vfio
 from gpusteward.host.base import Host
 from gpusteward.retry import RetryPolicy
 from gpusteward.vendors import reasons
@@ -22,6 +22,7 @@ from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.driver import Driver, working
+from gpusteward.vendors.drivers import unsupported_gpu
 from gpusteward.vendors.types import DeviceNode, DiscoveredGpu, Discovery, HostContext, PollResult
 
 log = logging.getLogger(__name__)
@@ -200,7 +201,7 @@ class HardwareObserver:
         stopped = services.stopped(host)
         unsure = services.unsure(host) if stopped else ()
         has_gpus = any(sighting.now.functions for sighting in sightings)
-        unsupported = "" if has_gpus else platforms.unsupported_gpu(host)
+        unsupported = "" if has_gpus else unsupported_gpu(host)
         return HardwareObservation(devices.boot_id(host), sightings, stopped, unsure, unsupported)
 
 

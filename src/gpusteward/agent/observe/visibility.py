@@ -14,7 +14,7 @@ from gpusteward.host.devices import character_majors
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.common.drm import drm_nodes
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.drivers import DRIVERS, unsupported_gpu
 from gpusteward.vendors.types import Device, DeviceNode, DiscoveredGpu, Discovery, HostContext
 
 _DRM_PRIMARY = "card"  # the key of a node that only a display needs
@@ -23,7 +23,7 @@ _DRM_PRIMARY = "card"  # the key of a node that only a display needs
 async def enumerate_without_sysfs(context: HostContext) -> tuple[list[pci.Function], list[str]]:
     """Ask the drivers for the GPUs that sysfs does not show. Return them, and warnings."""
     host = context.host
-    if platforms.unsupported_gpu(host):
+    if unsupported_gpu(host):
         return [], []
     addresses = host.names(pci.DEVICES)
     on_bus = {host.number(f"{pci.DEVICES}/{address}/vendor", 16) for address in addresses}

@@ -146,6 +146,12 @@ class Nvidia(Driver):
     def model_name(self, host: Host, function: pci.Function) -> str:
         return products.model_name(host, function)
 
+    def unsupported_board(self, host: Host) -> str:
+        family = host.text("/sys/devices/soc0/family") or ""
+        if not (host.find("/etc/nv_tegra_release") or family.lower().startswith("tegra")):
+            return ""
+        return "this is a Jetson (Tegra) board, whose integrated GPU gpusteward does not support"
+
     def passthrough_names(self, host: Host, function: pci.Function, group: int) -> tuple[str, str]:
         return function.address, products.passthrough_resource(host, function)
 
