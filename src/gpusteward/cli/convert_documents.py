@@ -1,164 +1,148 @@
-"""Converts all that the user has given into one policy, with its profiles and ConfigMaps."""
+"""Runs the vendors' converters, and makes one policy with its profiles and ConfigMaps."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from gpusteward.api import operand
 from gpusteward.api.meta import API_VERSION
-from gpusteward.api.policy import POLICY_NAME
+from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.profile import ProfileSpec
-from gpusteward.cli import convert_operands
-from gpusteward.config import formats, objects
+from gpusteward.cli.convert_inputs import accepted, config_converters, converters
+from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
-from gpusteward.convert import configs, pools, references
+from gpusteward.controller.operands import images
+from gpusteward.controller.operands.builtin import BUILT_INS
+from gpusteward.convert import pools, references
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.inputs import Config, Inputs, Object
-from gpusteward.convert.report import CARRIED, Fate, Sheet, unneeded, unsupported
-from gpusteward.vendors.amd import convert as amd
-from gpusteward.vendors.intel import convert as intel
-from gpusteward.vendors.nvidia import convert as nvidia
-
-Account = Mapping[Fate, Sequence[str]]
+from gpusteward.convert.inputs import ConfigMap, Inputs
+from gpusteward.convert.report import CARRIED, Report, unneeded, unsupported
+from gpusteward.vendors.common.pod_templates import OperandError
 
 
 @dataclass(frozen=True)
 class Conversion:
-    objects: list[dict[str, Any]]
-    accounts: list[tuple[str, Account]]  # of each document, by its title
-    chores: list[str]
+    """What `convert` prints."""
+
+    objects: list[dict[str, Any]]  # in the order in which they can be applied
+    reports: list[tuple[str, Report]]  # of each document, with its title
+    todo: list[str]
 
 
 def convert(inputs: Inputs, namespace: str, *, profiles: bool = True) -> Conversion:
-    """Raises ConfigError."""
-    draft = Draft()
-    sheets, passed_over = _read_settings(draft, inputs)
-    inputs.check_some(bool(sheets) or any(each.format for each in inputs.configs))
-    pools.assign(draft, alone=not inputs.values and len(draft.pools) == 1 and _no_nvidia(inputs))
-    accounts: list[tuple[str, Account]] = [(each.title, each.account()) for each in sheets]
+    """Convert all inputs. Where two of them disagree, the first to be read wins.
 
+    `profiles` also makes a GPUProfile of each config that the policy keeps. Raises ConfigError.
+    """
+    draft, vendors = Draft(), converters().values()
+    for converter in vendors:
+        converter.read(draft, inputs)
+    has_settings = bool(inputs.documents_read)
+    if not (has_settings or any(config_map.format for config_map in inputs.config_maps)):
+        titles = [obj.title for obj in inputs.objects] + [obj.title for obj in inputs.config_maps]
+        only = ", ".join(titles[:3])
+        raise ConfigError(f"found nothing to convert, only {only}; give {accepted()}")
+    pools.add_profiles(draft, [label for vendor in vendors for label in vendor.gpu_node_labels])
+
+    reports = [(root.title, root.report()) for root in inputs.documents_read]
+    reports += _convert_config_maps(draft, inputs, profiles=profiles)
+    unread = {unsupported("convert reads no settings from it"): ["all of it"]}
+    reports += [(obj.title, unread) for obj in inputs.objects if obj not in inputs.objects_read]
+
+    todo = [*draft.todo, *(task for vendor in vendors for task in vendor.todo(draft))]
+    todo += _pin_mirrored_versions(draft)
+    todo += _operand_todo(draft)
+    todo += references.todo(draft, namespace)
+    # With no policy to put out, applying the result leaves the cluster's own alone.
+    return Conversion(_objects(draft, namespace, with_policy=has_settings), reports, todo)
+
+
+def _convert_config_maps(
+    draft: Draft, inputs: Inputs, *, profiles: bool
+) -> list[tuple[str, Report]]:
+    """Convert the ConfigMaps that were given or embedded in Helm values, and report on each."""
+    has_settings = bool(inputs.documents_read)
     embedded = [
-        Config(name, f"ConfigMap {name}", data, formats.format_of_data(data))
+        ConfigMap(name, f"ConfigMap {name}", data, formats.format_of_data(data))
         for name, data in draft.config_maps.items()
     ]
-    kept = embedded + (references.adopt(draft, inputs.configs) if sheets else [])
-    for each in (*embedded, *inputs.configs):
+    kept = list(embedded)
+    if has_settings:
+        by_format = config_converters()
+        in_order = [by_format[format] for format in formats.FORMATS if format in by_format]
+        kept += references.keep_config_maps(draft, inputs.config_maps, in_order)
+    reports = []
+    for config_map in (*embedded, *inputs.config_maps):
         try:
-            account = _read_config(draft, each, kept=each in kept, profiles=profiles)
+            report = _convert_configs(draft, config_map, kept=config_map in kept, profiles=profiles)
         except ConfigError as error:
-            if each in kept or not (sheets and each.name):
+            if config_map in kept or not (has_settings and config_map.name):
                 raise
-            account = {unsupported(f"nothing uses it, and it is flawed: {error}"): ["all of it"]}
-        accounts.append((each.title, account))
-    accounts += passed_over
-    if mode := draft.get("defaultMode"):
-        draft.chores.append(f"Label any node whose AMD or Intel GPUs are not for the mode {mode}.")
-    chores = [*draft.chores, *convert_operands.complete(draft), *convert_operands.chores(draft)]
-    chores += references.chores(draft, namespace)
-    # With no policy to put out, applying the result leaves the cluster's own alone.
-    return Conversion(_objects(draft, namespace, policy=bool(sheets)), accounts, chores)
+            report = {unsupported(f"nothing uses it, and it is flawed: {error}"): ["all of it"]}
+        reports.append((config_map.title, report))
+    return reports
 
 
-def _read_settings(draft: Draft, inputs: Inputs) -> tuple[list[Sheet], list[tuple[str, Account]]]:
-    """Where two documents disagree the first wins, so they are read from the most specific."""
-    sheets: list[Sheet] = []
-    read: list[Object] = []
+def _convert_configs(draft: Draft, config_map: ConfigMap, *, kept: bool, profiles: bool) -> Report:
+    if not (converter := config_map.format and config_converters().get(config_map.format)):
+        outcome = CARRIED if kept else unneeded("the policy does not name it")
+        return {outcome: list(config_map.data) or ["data"]}
+    source = formats.read(converter.format, config_map.title, config_map.data)
+    if error := next(source.flaws(), None):
+        raise ConfigError(error)
+    return converter.convert(draft, source, kept=kept, profiles=profiles)
 
-    @contextlib.contextmanager
-    def sheet_of(title: str, document: Any) -> Iterator[Sheet]:
-        sheets.append(sheet := Sheet(title, document))
+
+def _pin_mirrored_versions(draft: Draft) -> list[str]:
+    """Give our default version to each operand that has only a repository, and say so.
+
+    Partial Helm values name a mirror, and leave the version to the vendor's chart.
+    """
+    todo = []
+    for name, built_in in BUILT_INS.items():
+        target, default = f"operands.{name}", built_in.image
+        mirrored = draft.get(f"{target}.repository") not in (None, default.repository)
+        if mirrored and default.version and not draft.get(f"{target}.version"):
+            draft.set_default(f"{target}.version", default.version)
+            if draft.get(f"{target}.enabled"):
+                todo.append(f"See that {target}.repository has the version {default.version}.")
+    return todo
+
+
+def _operand_todo(draft: Draft) -> Iterator[str]:
+    """Name each enabled operand that cannot run, or that its vendor's converter has advice on."""
+    policy = msgspec.convert(draft.policy(), PolicySpec)
+    enabled = {name: settings for name, settings in policy.operands.items() if settings.enabled}
+    for name in sorted(enabled.keys() - {operand.MPS_DAEMON}):  # whose image is the agent's
+        built_in = BUILT_INS[name]
         try:
-            yield sheet
-        except ConfigError as error:
-            raise ConfigError(f"{title}: {error}") from None
-
-    def each_of(kind: str) -> Iterator[Object]:
-        for each in sorted(inputs.of_kind(kind), key=_reach):
-            read.append(each)
-            yield each
-
-    for each in each_of("NVIDIADriver"):
-        with sheet_of(each.title, _settings(each)) as sheet:
-            nvidia.read_driver(draft, sheet.at("spec"))
-    for each in each_of("ClusterPolicy"):
-        if not str(each.document["apiVersion"]).startswith("nvidia.com/"):  # Kyverno has one too
-            read.remove(each)
-            continue
-        with sheet_of(each.title, _settings(each)) as sheet:
-            nvidia.read_policy(draft, sheet.at("spec"), helm=False)
-    if inputs.values:
-        with sheet_of(
-            " + ".join(inputs.values), objects.merge_values({}, *inputs.values.values())
-        ) as sheet:
-            nvidia.read_policy(draft, sheet, helm=True)
-    for kind, vendor in (("DeviceConfig", amd), ("GpuDevicePlugin", intel)):
-        for each in each_of(kind):
-            with sheet_of(each.title, _settings(each)) as sheet:
-                vendor.read(draft, sheet.at("spec"), each.name)
-    owned = any(inputs.of_kind("GpuDevicePlugin"))
-    for each in inputs.of_kind("DaemonSet"):
-        owners = str(each.document["metadata"].get("ownerReferences"))
-        if not (owned and "GpuDevicePlugin" in owners) and (
-            plugin := intel.plugin_of(each.document)
-        ):
-            read.append(each)
-            with (
-                sheet_of(each.title, _settings(each)) as whole,
-                sheet_of(f"The flags of {each.title}", intel.flags_of(plugin)) as flags,
-            ):
-                intel.read_daemon_set(draft, whole, flags, each.name)
-    unread = unsupported("convert reads no settings from it")
-    return sheets, [(e.title, {unread: ["all of it"]}) for e in inputs.objects if e not in read]
+            built_in.blueprint(policy.host_paths)
+            images.resolve(enabled[name], built_in.image, "", {})
+        except OperandError as error:
+            hints = (converter.version_hint for converter in converters().values())
+            hint = "".join(hints) if "version" in str(error) else ""
+            yield f"Mend operands.{name}, which cannot run: {error}. {hint}".rstrip()
+    for converter in converters().values():
+        yield from (task for name, task in converter.operand_todo.items() if name in enabled)
 
 
-def _settings(found: Object) -> dict[str, Any]:
-    """Leave out what only names the object, and what the server has written."""
-    told = ("apiVersion", "kind", "metadata", "status")
-    return {key: each for key, each in found.document.items() if key not in told}
+def _objects(draft: Draft, namespace: str, *, with_policy: bool) -> list[dict[str, Any]]:
+    """Return the draft as Kubernetes objects. The policy names the others, so it comes last."""
 
-
-def _no_nvidia(inputs: Inputs) -> bool:
-    return not any(each.kind in ("ClusterPolicy", "NVIDIADriver") for each in inputs.objects)
-
-
-def _read_config(draft: Draft, config: Config, *, kept: bool, profiles: bool) -> Account:
-    if config.format is None:
-        fate = CARRIED if kept else unneeded("the policy does not name it")
-        return {fate: list(config.data) or ["data"]}
-    source = formats.read(config.format, config.title, config.data)
-    if flaw := next(source.flaws(), None):
-        raise ConfigError(flaw)
-    return configs.read(draft, config.format, source, kept=kept, profiles=profiles)
-
-
-def _reach(found: Object) -> tuple[bool, ...]:
-    """Sorts first the object that is for the nodes that no other selects."""
-    spec = found.document.get("spec")
-    spec = spec if isinstance(spec, dict) else {}
-    return not spec.get("default"), found.name != "default", bool(spec.get("nodeSelector"))
-
-
-def _objects(draft: Draft, namespace: str, *, policy: bool) -> list[dict[str, Any]]:
-    """In the order in which they can be applied: the policy names the others."""
-
-    def ours(kind: str, name: str, spec: Any) -> dict[str, Any]:
+    def custom(kind: str, name: str, spec: Any) -> dict[str, Any]:
         return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}
 
-    config_maps = (
-        {
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": {"name": name, "namespace": namespace},
-        }
-        | {"data": dict(data)}
-        for name, data in draft.config_maps.items()
-    )
-    profiles = (
-        ours(
-            "GPUProfile", name, msgspec.json.decode(msgspec.json.encode(ProfileSpec(tuple(rules))))
+    objects: list[dict[str, Any]] = []
+    for name, data in draft.config_maps.items():
+        metadata = {"name": name, "namespace": namespace}
+        objects.append(
+            {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": dict(data)}
         )
-        for name, rules in draft.profiles.items()
-    )
-    return [*config_maps, *profiles, *[ours("GPUPolicy", POLICY_NAME, draft.policy())] * policy]
+    for name, rules in draft.profiles.items():
+        spec = msgspec.json.decode(msgspec.json.encode(ProfileSpec(tuple(rules))))
+        objects.append(custom("GPUProfile", name, spec))
+    if with_policy:
+        objects.append(custom("GPUPolicy", POLICY_NAME, draft.policy()))
+    return objects

@@ -1,4 +1,4 @@
-"""The objects that are being put together."""
+"""The policy, profiles and ConfigMaps that a conversion is building."""
 
 import functools
 import re
@@ -11,90 +11,100 @@ from gpusteward.api.profile import Rule
 from gpusteward.api.schema import Schema, structural
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.validate import normalize, schema_errors
-from gpusteward.convert.report import CARRIED, Sheet, unsupported
+from gpusteward.convert.fields import Field
+from gpusteward.convert.report import CARRIED, unsupported
 
 
-class Pool(NamedTuple):
+class NodePool(NamedTuple):
     """What one of a vendor's objects asks of the GPUs of the nodes that it selects."""
 
     vendor: str
     name: str
     rules: Sequence[Rule]
-    selector: Mapping[str, Sheet]
+    selector: Mapping[str, Field]
 
 
 @dataclass
 class Draft:
-    settings: dict[str, Any] = field(default_factory=dict)  # by their paths in the policy
+    """The result so far. A `target` is a dotted path in the policy's spec."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # by target
     profiles: dict[str, Sequence[Rule]] = field(default_factory=dict)
     config_maps: dict[str, Mapping[str, str]] = field(default_factory=dict)
-    pools: list[Pool] = field(default_factory=list)
-    chores: list[str] = field(default_factory=list)
-    _origins: dict[str, str] = field(default_factory=dict)
-    _assumed: dict[str, Any] = field(default_factory=dict)
+    pools: list[NodePool] = field(default_factory=list)
+    for_all_nodes: bool = False  # some input is for every node, so no pool may narrow the policy
+    todo: list[str] = field(default_factory=list)  # what the user has to do by hand
+    _origins: dict[str, str] = field(default_factory=dict)  # which field has set each target
+    _defaults: dict[str, Any] = field(default_factory=dict)
 
-    def carry(self, source: Sheet, target: str, value: Any = None) -> None:
-        """Put a field, or a value that stands for it, into the policy. Raises ConfigError."""
+    def carry(self, source: Field, target: str, value: Any = None) -> None:
+        """Put a field's value, or `value` in its place, into the policy, and mark the field.
+
+        The first field to set a target wins. Raises ConfigError if the policy would be invalid.
+        """
         if source.value is None:
             return
-        schema = functools.reduce(_inner, target.split(".", _depth(target)), _schema())
-        given = _without_nulls(source.value if value is None else value)
-        value = normalize(given, schema, "", [], quote_flags=True)
-        if found := schema_errors(value, schema, source.where):
-            raise ConfigError(found[0])
+        schema = functools.reduce(_child_schema, _keys(target), _policy_schema())
+        value = _without_nulls(source.value if value is None else value)
+        value = normalize(value, schema, "", [], quote_flags=True)
+        if errors := schema_errors(value, schema, source.path):
+            raise ConfigError(errors[0])
         if self.settings.setdefault(target, value) == value:
-            self._origins.setdefault(target, f"{source.where} of {source.title}")
-            source.settle(CARRIED)
+            self._origins.setdefault(target, f"{source.path} of {source.title}")
+            source.mark(CARRIED)
         else:
-            source.settle(
-                unsupported(f"there is one {target}, and {self._origins[target]} sets it")
-            )
+            source.mark(unsupported(f"there is one {target}, and {self._origins[target]} sets it"))
 
-    def carry_each(self, source: Sheet, target: str, fields: Iterable[str]) -> None:
-        for each in fields:
-            self.carry(source.at(each), f"{target}.{each}")
+    def carry_fields(self, section: Field, target: str, paths: Iterable[str]) -> None:
+        """Carry the fields that have the same paths below `section` as below `target`."""
+        for path in paths:
+            self.carry(section.at(path), f"{target}.{path}")
 
-    def assume(self, target: str, value: Any) -> None:
-        """Note what the vendor does where no document says otherwise."""
-        self._assumed.setdefault(target, value)
+    def set_default(self, target: str, value: Any) -> None:
+        """Record the vendor's default, which applies unless a document sets the target."""
+        self._defaults.setdefault(target, value)
 
     def get(self, target: str) -> Any:
-        return self.settings.get(target, self._assumed.get(target))
+        return self.settings.get(target, self._defaults.get(target))
 
-    def add_profile(self, wanted: str, rules: Sequence[Rule]) -> str:
-        """Return the name that it has been given."""
-        words = re.sub(r"[^a-z0-9.]+|\.(?![a-z0-9])|(?<![a-z0-9])\.", "-", wanted.lower())
+    def add_profile(self, title: str, rules: Sequence[Rule]) -> str:
+        """Add a profile under a valid and unused name like `title`, and return that name."""
+        words = re.sub(r"[^a-z0-9.]+|\.(?![a-z0-9])|(?<![a-z0-9])\.", "-", title.lower())
         stem = words[:58].strip("-.")
-        names = (stem, *(f"{stem}-{number}" for number in range(2, len(self.profiles) + 2)))
-        name = next(each for each in names if each not in self.profiles)
+        candidates = (stem, *(f"{stem}-{number}" for number in range(2, len(self.profiles) + 2)))
+        name = next(name for name in candidates if name not in self.profiles)
         self.profiles[name] = rules
         return name
 
     def policy(self) -> dict[str, Any]:
+        """Return the policy's spec."""
         spec: dict[str, Any] = {}
-        for target, value in sorted((self._assumed | self.settings).items()):
-            *sections, name = target.split(".", _depth(target))
-            functools.reduce(lambda d, key: d.setdefault(key, {}), sections, spec)[name] = value
+        for target, value in sorted((self._defaults | self.settings).items()):
+            *sections, name = _keys(target)
+            parent = spec
+            for section in sections:
+                parent = parent.setdefault(section, {})
+            parent[name] = value
         return spec
 
 
-def _depth(target: str) -> int:
-    """The key of a label or an annotation may have dots of its own."""
-    section = re.match(r"(.*?\.(labels|annotations)|nodeSelector)\.", target)
-    return section[0].count(".") if section else -1
+def _keys(target: str) -> list[str]:
+    """Split a target at its dots, but not within the key of a label or an annotation."""
+    label_map = re.match(r"(.*?\.(labels|annotations)|nodeSelector)\.", target)
+    return target.split(".", label_map[0].count(".") if label_map else -1)
 
 
 @functools.cache
-def _schema() -> Schema:
+def _policy_schema() -> Schema:
     return structural(PolicySpec, defaults=False)
 
 
-def _inner(schema: Schema, key: str) -> Schema:
-    found: Schema = schema.get("properties", {}).get(key) or schema["additionalProperties"]
-    return found
+def _child_schema(schema: Schema, key: str) -> Schema:
+    child: Schema = schema.get("properties", {}).get(key) or schema["additionalProperties"]
+    return child
 
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,48 +1,48 @@
-"""Gives the nodes that a vendor's object selects what it asked of their GPUs."""
+"""Turns node pools into GPUProfiles, and says how to label their nodes."""
 
 import json
+from collections.abc import Collection
 
 from gpusteward.api import names
 from gpusteward.api.profile import Rule
-from gpusteward.convert.draft import Draft, Pool
-from gpusteward.convert.report import Sheet, unneeded, unsupported
+from gpusteward.convert.draft import Draft, NodePool
+from gpusteward.convert.fields import Field
+from gpusteward.convert.report import unneeded, unsupported
 
-# By these labels the vendors only say "wherever there is a GPU of ours".
-_ANY_NODE = (
-    *(f"feature.node.kubernetes.io/{each}" for each in ("amd-gpu", "amd-vgpu")),
-    *("intel.feature.node.kubernetes.io/gpu", "kubernetes.io/arch", "kubernetes.io/os"),
-)
+_PLATFORM_LABELS = ("kubernetes.io/arch", "kubernetes.io/os")
 
 
-def assign(draft: Draft, *, alone: bool) -> None:
-    """What holds for all of a vendor's nodes goes into the default profile.
+def add_profiles(draft: Draft, gpu_node_labels: Collection[str]) -> None:
+    """Give each pool a profile. What holds for all of a vendor's nodes goes into the default one.
 
-    `alone`: there is no other object, so its selector can be the policy's.
+    If a pool is the only input, its selector becomes the policy's. `gpu_node_labels` narrow no
+    pool, since they only say that a node has GPUs.
     """
-    everywhere: list[Rule] = []
+    only_input = len(draft.pools) == 1 and not draft.for_all_nodes
+    default_rules: list[Rule] = []
     for pool in draft.pools:
-        selector = _own_selector(pool)
-        rivals = sum(each.vendor == pool.vendor for each in draft.pools) > 1
-        if alone or not (rivals or selector):
-            everywhere += pool.rules
-            for key, each in selector.items():
-                draft.carry(each, f"nodeSelector.{key}")
+        selector = _narrowing_labels(pool, {*gpu_node_labels, *_PLATFORM_LABELS})
+        one_of_several = sum(other.vendor == pool.vendor for other in draft.pools) > 1
+        if only_input or not (one_of_several or selector):
+            default_rules += pool.rules
+            for key, label in selector.items():
+                draft.carry(label, f"nodeSelector.{key}")
         elif pool.rules:
             name = draft.add_profile(f"{pool.vendor}-{pool.name}", pool.rules)
-            chosen = ",".join(f"{key}={_spelt(each)}" for key, each in selector.items())
-            nodes = f"--selector '{chosen}'" if chosen else "NODE"
-            draft.chores.append(f"Run: kubectl label nodes {nodes} {names.PROFILE}={name}")
-        for each in selector.values():
-            each.settle(unsupported("the policy's one nodeSelector is for all vendors' nodes"))
-    if everywhere:
-        draft.settings["defaultProfile"] = draft.add_profile("converted", everywhere)
+            terms = ",".join(f"{key}={_as_text(label)}" for key, label in selector.items())
+            nodes = f"--selector '{terms}'" if terms else "NODE"
+            draft.todo.append(f"Run: kubectl label nodes {nodes} {names.PROFILE}={name}")
+        for label in selector.values():
+            label.mark(unsupported("the policy's one nodeSelector is for all vendors' nodes"))
+    if default_rules:
+        draft.settings["defaultProfile"] = draft.add_profile("converted", default_rules)
 
 
-def _own_selector(pool: Pool) -> dict[str, Sheet]:
-    for key in pool.selector.keys() & _ANY_NODE:
-        pool.selector[key].settle(unneeded("the agent finds GPUs itself"))
-    return {key: each for key, each in pool.selector.items() if key not in _ANY_NODE}
+def _narrowing_labels(pool: NodePool, ignored: set[str]) -> dict[str, Field]:
+    for key in pool.selector.keys() & ignored:
+        pool.selector[key].mark(unneeded("the agent finds GPUs itself"))
+    return {key: label for key, label in pool.selector.items() if key not in ignored}
 
 
-def _spelt(label: Sheet) -> str:
+def _as_text(label: Field) -> str:
     return json.dumps(label.value).strip('"')

@@ -1,60 +1,64 @@
-"""The ConfigMaps and Secrets that a policy names. They must be in gpusteward's namespace."""
+"""Resolves the ConfigMaps and Secrets that a policy names. They must be in our namespace."""
 
 import re
 from collections.abc import Sequence
 
-from gpusteward.config import formats
+from gpusteward.convert.converter import ConfigConverter
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.inputs import Config
+from gpusteward.convert.inputs import ConfigMap
 
-_CONFIG_MAP = re.compile(r".*\.(\w*[cC]onfig\.name|configMapName)")
-_SECRET = re.compile(r".*\.(imagePullSecrets|secretName|secretEnv)")
-# The vendors' own, whose configs are built in here.
-_BUILT_IN = ("default-mig-parted-config", "default-vgpu-devices-config", "default-dcm-config")
-_NAMES = {
-    formats.MIG: "mig-config",
-    formats.VGPU: "vgpu-config",
-    formats.SHARING: "device-plugin-config",
-    formats.PARTITIONS: "partition-config",
-}
+_NAMES_CONFIG_MAP = re.compile(r".*\.(\w*[cC]onfig\.name|configMapName)")
+_NAMES_SECRET = re.compile(r".*\.(imagePullSecrets|secretName|secretEnv)")
 
 
-def adopt(draft: Draft, configs: Sequence[Config]) -> list[Config]:
-    """Keep and return the ConfigMaps that the policy names or uses by default, and bare files."""
+def keep_config_maps(
+    draft: Draft, given: Sequence[ConfigMap], converters: Sequence[ConfigConverter]
+) -> list[ConfigMap]:
+    """Add to the draft, and return, the ConfigMaps that it names or implies, and bare files."""
+    built_in = {converter.built_in_config_map for converter in converters} - {""}
     kept = []
-    for format in formats.FORMATS:
-        target, own = f"{format.setting}.name", [each for each in configs if each.format is format]
-        wanted, files = draft.get(target), [each for each in own if not each.name]
-        if wanted:
-            chosen = [each for each in own if each.name == wanted] or files
-        else:
-            chosen = [each for each in own if each.name in _BUILT_IN] or files
-        # Each of the device plugin's files is a config, and so one key among others.
-        chosen = chosen if format is formats.SHARING and chosen == files else chosen[:1]
-        if chosen and wanted not in draft.config_maps:
-            # The controller makes, and removes, a ConfigMap by the name of NVIDIA's vGPU one.
-            name = wanted or chosen[0].name
-            name = _NAMES[format] if not name or name in _BUILT_IN else name
-            aliases = (key for key, value in draft.settings.items() if wanted and value == wanted)
-            draft.settings |= dict.fromkeys(filter(_CONFIG_MAP.fullmatch, [target, *aliases]), name)
-            draft.config_maps[name] = {k: v for each in chosen for k, v in each.data.items()}
-            kept += chosen
+    for converter in converters:
+        kept += _keep_for_format(draft, given, converter, built_in)
     for target, name in list(draft.settings.items()):
-        if _CONFIG_MAP.fullmatch(target) and name not in draft.config_maps:
-            if found := next((each for each in configs if each.name == name), None):
-                draft.config_maps[name] = found.data
-                kept.append(found)
-            elif name in _BUILT_IN:
+        if _NAMES_CONFIG_MAP.fullmatch(target) and name not in draft.config_maps:
+            if config_map := next((other for other in given if other.name == name), None):
+                draft.config_maps[name] = config_map.data
+                kept.append(config_map)
+            elif name in built_in:
                 del draft.settings[target]
     return kept
 
 
-def chores(draft: Draft, namespace: str) -> list[str]:
+def _keep_for_format(
+    draft: Draft, given: Sequence[ConfigMap], converter: ConfigConverter, built_in: set[str]
+) -> list[ConfigMap]:
+    """Make one ConfigMap of a format the policy's, and return the inputs that it is made of."""
+    target = f"{converter.format.setting}.name"
+    old_name = draft.get(target)
+    candidates = [config_map for config_map in given if config_map.format is converter.format]
+    names = {old_name} if old_name else built_in
+    named = [config_map for config_map in candidates if config_map.name in names]
+    files = [config_map for config_map in candidates if not config_map.name]
+    # In a format with a key for each config, several files make one ConfigMap.
+    chosen = named[:1] or (files[:1] if converter.format.key else files)
+    if not chosen or old_name in draft.config_maps:
+        return []
+    name = old_name or chosen[0].name
+    if not name or name in built_in:  # The controller may make, and remove, one of that name.
+        name = converter.config_map_name
+    aliases = (key for key, value in draft.settings.items() if old_name and value == old_name)
+    draft.settings |= dict.fromkeys(filter(_NAMES_CONFIG_MAP.fullmatch, [target, *aliases]), name)
+    draft.config_maps[name] = {key: text for part in chosen for key, text in part.data.items()}
+    return chosen
+
+
+def todo(draft: Draft, namespace: str) -> list[str]:
+    """Tell the user to copy each ConfigMap and Secret that the policy names and the draft lacks."""
     missing: dict[str, set[str]] = {"ConfigMap": set(), "Secret": set()}
     for target, value in draft.settings.items():
-        if _CONFIG_MAP.fullmatch(target) and value not in draft.config_maps:
+        if _NAMES_CONFIG_MAP.fullmatch(target) and value not in draft.config_maps:
             missing["ConfigMap"].add(value)
-        elif _SECRET.fullmatch(target):
+        elif _NAMES_SECRET.fullmatch(target):
             missing["Secret"].update(value if isinstance(value, list) else [value])
         for variable in value if target.endswith(".env") else ():
             for kind, key in (("ConfigMap", "configMapKeyRef"), ("Secret", "secretKeyRef")):
@@ -62,6 +66,6 @@ def chores(draft: Draft, namespace: str) -> list[str]:
                     missing[kind].add(str(reference.get("name")))
     return [
         f"Copy {kind} {name} into the namespace {namespace}."
-        for kind, found in missing.items()
-        for name in sorted(found)
+        for kind, names in missing.items()
+        for name in sorted(names)
     ]

@@ -1,5 +1,6 @@
 """`convert`: from the settings of a vendor's operator to gpusteward's."""
 
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpusteward.cli import convert_documents, output
+from gpusteward.cli import convert_documents, convert_inputs, output
 from gpusteward.cli import inputs as manifests
 from gpusteward.cli.output import Format
 from gpusteward.config.errors import ConfigError
@@ -45,7 +46,7 @@ def convert(
     if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
         output.abort(f"--namespace must be lower-case letters, digits and -, not {namespace!r}")
     inputs = Inputs()
-    manifests.read_each(files or ["-"], inputs.add)
+    manifests.read_each(files or ["-"], functools.partial(convert_inputs.add_file, inputs))
     try:
         result = convert_documents.convert(inputs, namespace, profiles=profiles)
     except ConfigError as error:
@@ -61,11 +62,11 @@ def convert(
 
 
 def _report(result: convert_documents.Conversion) -> Iterator[str]:
-    for title, account in result.accounts:
-        yield f"{title}: {len(account.get(CARRIED, ()))} carried over"
-        others = (fate for fate in account if fate != CARRIED)
-        for fate in sorted(others, key=lambda fate: fate.verdict == "not needed"):
-            yield f"  {fate.verdict}: {', '.join(account[fate])}: {fate.reason}"
-    if result.chores:
+    for title, report in result.reports:
+        yield f"{title}: {len(report.get(CARRIED, ()))} carried over"
+        omitted = (outcome for outcome in report if outcome != CARRIED)
+        for outcome in sorted(omitted, key=lambda outcome: outcome.verdict == "not needed"):
+            yield f"  {outcome.verdict}: {', '.join(report[outcome])}: {outcome.reason}"
+    if result.todo:
         yield "To do:"
-        yield from (f"  {each}" for each in dict.fromkeys(result.chores))
+        yield from (f"  {task}" for task in dict.fromkeys(result.todo))

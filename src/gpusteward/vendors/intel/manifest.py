@@ -6,5 +6,10 @@ from gpusteward.vendors.manifest import VendorManifest
 MANIFEST = VendorManifest(
     name="intel",
     driver="gpusteward.vendors.intel.driver:Intel",
+    converter="gpusteward.vendors.intel.convert:IntelConverter",
+    vm_resources={
+        r"gpu\.intel\.com/pf": "an Intel GPU that is passed through",
+        r"gpu\.intel\.com/vf": "an Intel virtual function",
+    },
     snapshot=SNAPSHOT_RULES,
 )

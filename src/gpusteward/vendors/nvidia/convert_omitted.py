@@ -1,12 +1,13 @@
-"""Why the rest of NVIDIA's fields have no place in a policy."""
+"""Marks the fields of NVIDIA's settings that `convert` leaves out, each with its reason."""
 
 from gpusteward.convert.draft import Draft
-from gpusteward.convert.report import Sheet, unneeded, unsupported
+from gpusteward.convert.fields import Field
+from gpusteward.convert.report import unneeded, unsupported
 
 _AGENT = unneeded("the agent does this work, and has its own image and resources")
-_IN_THE_AGENT = ("devicePlugin", "gfd", "migManager", "vfioManager", "sandboxDevicePlugin")
+_REPLACED_BY_AGENT = ("devicePlugin", "gfd", "migManager", "vfioManager", "sandboxDevicePlugin")
 _ALWAYS_ON = unsupported("the agent always offers and labels GPUs; a profile can exclude some")
-_IDLE_VARIABLES = (
+_HARMLESS_VARIABLES = (
     *("PASS_DEVICE_SPECS", "FAIL_ON_INIT_ERROR", "DEVICE_LIST_STRATEGY", "DEVICE_ID_STRATEGY"),
     *("NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES", "WITH_WORKLOAD"),
     *("GFD_SLEEP_INTERVAL", "GFD_FAIL_ON_INIT_ERROR", "DISABLE_DEV_CHAR_SYMLINK_CREATION"),
@@ -16,12 +17,12 @@ _NO_DRA = unsupported(
     "NVIDIA's DRA driver is not run; allocation: dra serves claims, under other classes"
 )
 _OWN_OPERAND = "add it as an operand of your own"
-_FEATURES = {
+_UNSUPPORTED_FEATURES = {
     "gds": f"GPUDirect Storage's driver is not built in; {_OWN_OPERAND}",
     "gdrcopy": f"GDRCopy's driver is not built in; {_OWN_OPERAND}",
 }
 
-_OF_A_DRIVER = (
+_OMITTED_DRIVER_FIELDS = (
     ("manager driverManager", unneeded("the agent unloads the old driver itself")),
     ("*Probe", unneeded("the agent judges the driver, and its pod has half an hour to start")),
     ("useOpenKernelModules", unneeded("kernelModuleType says it")),
@@ -30,7 +31,7 @@ _OF_A_DRIVER = (
     ("upgradePolicy", unneeded("only the pods that hold GPUs are evicted, as `disruption` says")),
     ("hostNetwork podSecurityContext", _FIXED_POD),
 )
-_REST = (
+_OMITTED_FIELDS = (
     ("*.hostNetwork *.hostPID *.podSecurityContext", _FIXED_POD),
     (
         "platform.openshift operator.use_ocp_*",
@@ -47,7 +48,7 @@ _REST = (
     ("sandboxWorkloads.mode", unneeded("VMs are served as KubeVirt expects")),
     ("devicePlugin.mps", unneeded("the MPS operand has a folder of its own")),
     ("migManager.gpuClientsConfig", unneeded("a process that holds a GPU is named and awaited")),
-    (" ".join(_IN_THE_AGENT), _AGENT),
+    (" ".join(_REPLACED_BY_AGENT), _AGENT),
     ("dcgmExporter.service*", unneeded("the chart's monitoring.serviceMonitor scrapes it")),
     (
         "dcgmExporter.enablePod* dcgmExporter.podLabel* dcgmExporter.hpcJobMapping",
@@ -59,57 +60,67 @@ _REST = (
 )
 
 
-def explain(draft: Draft, spec: Sheet) -> None:
-    for name, reason in _FEATURES.items():
-        spec.feature(name, "enabled", unsupported(reason))
-    spec.feature("dcgm", "enabled", unsupported(f"the exporter embeds DCGM; {_OWN_OPERAND}"))
+def mark_cluster_policy(draft: Draft, spec: Field) -> None:
+    """Mark what has not been carried of a ClusterPolicy's spec, or of the chart's values."""
+    for name, reason in _UNSUPPORTED_FEATURES.items():
+        spec.mark_feature(name, "enabled", unsupported(reason))
+    spec.mark_feature("dcgm", "enabled", unsupported(f"the exporter embeds DCGM; {_OWN_OPERAND}"))
     for name in ("devicePlugin", "gfd"):
         if not spec.flag(f"{name}.enabled", default=True):
-            spec.settle(_ALWAYS_ON, f"{name}.enabled")
+            spec.mark(_ALWAYS_ON, f"{name}.enabled")
     if not spec.flag("migManager.enabled", default=True):
         reason = "the agent follows nvidia.com/mig.config wherever it is set; remove stale ones"
-        spec.settle(unsupported(reason), "migManager.enabled")
-    for name in _IN_THE_AGENT:
-        spec.settle(unsupported("the agent takes none of that program's flags"), f"{name}.args")
-        spec.settle(_AGENT, f"{name}.hostNetwork")
-    for name in (*_IN_THE_AGENT, "validator.plugin", "validator.driver"):
-        _variables(draft, spec.at(f"{name}.env"))
+        spec.mark(unsupported(reason), "migManager.enabled")
+    for name in _REPLACED_BY_AGENT:
+        spec.mark(unsupported("the agent takes none of that program's flags"), f"{name}.args")
+        spec.mark(_AGENT, f"{name}.hostNetwork")
+    for name in (*_REPLACED_BY_AGENT, "validator.plugin", "validator.driver"):
+        _mark_env(draft, spec.at(f"{name}.env"))
 
     kata = spec.flag("sandboxWorkloads.enabled") and spec["sandboxWorkloads.mode"] == "kata"
     no_kata = unsupported("Kata and confidential containers are not served")
     if kata:
-        spec.settle(no_kata, "sandboxWorkloads.mode")
-    spec.settle(
+        spec.mark(no_kata, "sandboxWorkloads.mode")
+    spec.mark(
         no_kata if kata else unneeded("they run only in Kata's mode"),
         *("kataManager", "ccManager", "kataSandboxDevicePlugin"),
     )
     dra = spec.flag("gpuCluster.deployCR")
-    spec.settle(_NO_DRA if dra else unneeded("gpuCluster is off"), "draDriver")
-    usual = str(spec["toolkit.installDir"]).rstrip("/") == "/usr/local/nvidia"
-    where = "the toolkit is always installed in /usr/local/nvidia"
-    spec.settle(unneeded(where) if usual else unsupported(where), "toolkit.installDir")
+    spec.mark(_NO_DRA if dra else unneeded("gpuCluster is off"), "draDriver")
+    is_default_dir = str(spec["toolkit.installDir"]).rstrip("/") == "/usr/local/nvidia"
+    reason = "the toolkit is always installed in /usr/local/nvidia"
+    spec.mark(unneeded(reason) if is_default_dir else unsupported(reason), "toolkit.installDir")
     for name in ("driver", "vgpuManager"):
-        spec.at(name).explain(_OF_A_DRIVER)
-    spec.explain(_REST)
+        spec.at(name).mark_by_pattern(_OMITTED_DRIVER_FIELDS)
+    spec.mark_by_pattern(_OMITTED_FIELDS)
 
 
-def explain_driver(spec: Sheet) -> None:
-    for name, reason in _FEATURES.items():
-        spec.feature(name, "enabled", unsupported(reason))
-    spec.at("nodeSelector").under("nvidia.com/gpu.present").settle(unneeded("the agent finds GPUs"))
+def mark_driver(spec: Field) -> None:
+    """Mark what has not been carried of an NVIDIADriver's spec."""
+    for name, reason in _UNSUPPORTED_FEATURES.items():
+        spec.mark_feature(name, "enabled", unsupported(reason))
+    spec.at("nodeSelector").child("nvidia.com/gpu.present").mark(unneeded("the agent finds GPUs"))
     hint = (
         "the driver runs wherever the host has none; gpusteward.io/deploy.NAME=false keeps it off"
     )
-    spec.settle(unsupported(hint), "nodeSelector", "nodeAffinity")
-    spec.explain(_OF_A_DRIVER)
+    spec.mark(unsupported(hint), "nodeSelector", "nodeAffinity")
+    spec.mark_by_pattern(_OMITTED_DRIVER_FIELDS)
 
 
-def _variables(draft: Draft, env: Sheet) -> None:
-    listed = env.value if isinstance(env.value, list) else []
-    given = {str(each.get("name")): each.get("value") for each in listed if isinstance(each, dict)}
-    if given.get("MIG_STRATEGY") == draft.get("nvidia.migStrategy"):
-        given.pop("MIG_STRATEGY", None)
-    shown = ("index", "volume-mounts")  # in what a container sees
-    if others := [k for k, v in given.items() if k not in _IDLE_VARIABLES or v in shown]:
-        hint = "; healing.reboot allows reboots" * ("WITH_REBOOT" in others)
-        env.settle(unsupported(f"the agent does not read {', '.join(others)}{hint}"))
+def _mark_env(draft: Draft, env: Field) -> None:
+    """Mark the env of a program that the agent replaces as unsupported, if any of it matters."""
+    items = env.value if isinstance(env.value, list) else []
+    variables = {
+        str(item.get("name")): item.get("value") for item in items if isinstance(item, dict)
+    }
+    if variables.get("MIG_STRATEGY") == draft.get("nvidia.migStrategy"):
+        variables.pop("MIG_STRATEGY", None)
+    visible_values = ("index", "volume-mounts")  # these change what a container sees
+    lost = [
+        name
+        for name, value in variables.items()
+        if name not in _HARMLESS_VARIABLES or value in visible_values
+    ]
+    if lost:
+        hint = "; healing.reboot allows reboots" if "WITH_REBOOT" in lost else ""
+        env.mark(unsupported(f"the agent does not read {', '.join(lost)}{hint}"))
