@@ -8,8 +8,8 @@ import pytest
 from gpusteward.api.layout import Share
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.refusal import RefusalError
-from gpusteward.vendors.nvidia.mig import placement, wishes
-from tests.unit.vendors.test_mig import calls, divide, ids, labels, set_vgpus, steps_to
+from gpusteward.vendors.nvidia.mig import placement, plan
+from tests.unit.vendors.test_mig import calls, ids, labels, partition, set_vgpus, steps_to
 
 # From NVIDIA's MIG user guide: each profile, and how many fit.
 PUBLISHED = {
@@ -31,11 +31,11 @@ async def test_every_published_profile_is_named_and_made_as_often_as_it_fits(rig
     gpu = await node.gpu()
     assert gpu.architecture == "blackwell"
     assert {profile.name: profile.most for profile in gpu.mig.profiles} == PUBLISHED[model]
-    configs = wishes.built_in(gpu.mig.profiles)
+    configs = plan.built_in_configs(gpu.mig.profiles)
     assert configs["all-balanced"].devices == BALANCED[model]
     for name, count in PUBLISHED[model].items():
         dotted = name.replace("+", ".")
-        made = await divide(node, configs[f"all-{dotted}"])
+        made = await partition(node, configs[f"all-{dotted}"])
         resources = [device.resource_if_mixed for device in made.devices]
         assert resources == [f"nvidia.com/mig-{dotted}"] * count
         assert {instance.profile.name for instance in node.machine.gpus[0].instances} == {name}
@@ -56,17 +56,20 @@ async def test_an_instance_with_all_media_engines_leaves_room_only_for_those_wit
     node = rig("rtx-pro-6000")
     with pytest.raises(RefusalError, match="they need 5 video decoders, and it has 4"):
         await steps_to(node, {"1g.24gb+me.all": 1, "1g.24gb+gfx": 1})
-    assert len((await divide(node, {"1g.24gb+me.all": 1, "1g.24gb-me": 3})).devices) == 4
+    assert len((await partition(node, {"1g.24gb+me.all": 1, "1g.24gb-me": 3})).devices) == 4
 
 
 async def test_profiles_that_differ_only_in_their_suffix_get_their_own_valid_labels(rig):
     node = rig("rtx-pro-6000")
-    await divide(node, {"1g.24gb+me": 1, "1g.24gb-me": 2, "1g.24gb+gfx": 1})
+    await partition(node, {"1g.24gb+me": 1, "1g.24gb-me": 2, "1g.24gb+gfx": 1})
     described = await labels(node, "mixed", Share(2))
     for suffix, count, encoders in ((".me", "1", "1"), ("-me", "2", "0"), (".gfx", "1", "1")):
-        own = f"mig-1g.24gb{suffix}"
-        assert (described[f"{own}.count"], described[f"{own}.engines.encoder"]) == (count, encoders)
-        assert described[f"{own}.product"].endswith(f"-MIG-1g.24gb{suffix}-SHARED")
+        prefix = f"mig-1g.24gb{suffix}"
+        assert (described[f"{prefix}.count"], described[f"{prefix}.engines.encoder"]) == (
+            count,
+            encoders,
+        )
+        assert described[f"{prefix}.product"].endswith(f"-MIG-1g.24gb{suffix}-SHARED")
     valid = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?")
     assert [text for pair in described.items() for text in pair if not valid.fullmatch(text)] == []
 
@@ -84,7 +87,7 @@ async def test_a_vgpu_gets_the_profile_that_the_driver_names_for_it(rig):
         mig=first.mig,
         slices=first.slices,
     )
-    assert node.vendor.only_adds_vgpus(status, more)
+    assert node.vendor.vgpu_manager.only_adds_vgpus(status, more)
     assert ids(first) < ids(await set_vgpus(node, more))
     made = sorted(instance.profile.name for instance in node.machine.gpus[0].instances)
     assert made == ["1g.24gb+gfx", "1g.24gb+gfx", "2g.48gb+gfx"]

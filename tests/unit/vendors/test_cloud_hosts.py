@@ -31,7 +31,7 @@ async def test_the_driver_is_found_with_no_setting_and_is_never_in_the_way(rig, 
         discovery.common_edits.view().libraries[userspace.CUDA]
         == f"{FOLDERS[host]}/libcuda.so.550.163.01"
     )
-    installation = node.vendor.installation(node.context)
+    installation = node.vendor.driver_manager.installation(node.context)
     assert (installation.on_host, installation.ready, installation.in_the_way) == (True, True, ())
     assert "GPU 0" in await userspace.run(node.context, "nvidia-smi", "-L")
 
@@ -58,8 +58,10 @@ async def test_nvidia_smi_runs_when_driver_root_names_a_root_with_no_c_library(r
 )
 def test_operands_are_told_where_gkes_driver_is_mounted(rig, driver_root, in_container):
     node = rig("t4,host=gke")
-    notices = node.vendor.installation(HostContext(node.host, driver_root)).ready_files
-    lines = notices["/run/nvidia/validations/driver-ready"].splitlines()
+    ready_files = node.vendor.driver_manager.installation(
+        HostContext(node.host, driver_root)
+    ).ready_files
+    lines = ready_files["/run/nvidia/validations/driver-ready"].splitlines()
     assert {f"NVIDIA_DRIVER_ROOT={GKE}", f"DRIVER_ROOT_CTR_PATH={in_container}"} < set(lines)
 
 
@@ -83,10 +85,10 @@ async def test_a_library_with_no_kernel_module_is_not_the_hosts_driver(rig, vers
     node.machine.override(f"{MULTIARCH}/libnvidia-ml.so.{version}", b"")
     node.machine.override(f"{MULTIARCH}/{userspace.NVML}", Link(f"libnvidia-ml.so.{version}"))
     for context in (node.context, replay_context(await take_snapshot(node.context))):
-        before = node.vendor.installation(context)
+        before = node.vendor.driver_manager.installation(context)
         assert (before.on_host, before.mode) == (False, None)
     node.machine.start_driver("compute", version="570.1")
-    after = node.vendor.installation(node.context)
+    after = node.vendor.driver_manager.installation(node.context)
     assert (after.on_host, after.mode, after.ready) == (False, CONTAINER, True)
     assert (await node.gpu()).problem is None
 
@@ -95,10 +97,10 @@ async def test_a_library_with_no_kernel_module_is_not_the_hosts_driver(rig, vers
 def test_a_driver_that_the_host_loaded_by_hand_is_the_hosts(rig, aliases):
     node = rig("t4")
     node.machine.override(f"/lib/modules/{node.machine.spec.kernel}/modules.alias", aliases)
-    assert node.vendor.installation(node.context).on_host
+    assert node.vendor.driver_manager.installation(node.context).on_host
 
 
 def test_a_hosts_driver_that_is_not_loaded_is_still_the_hosts(rig):
     node = rig("t4,vfio=all")
-    installation = node.vendor.installation(node.context)
+    installation = node.vendor.driver_manager.installation(node.context)
     assert (installation.on_host, installation.ready) == (True, False)

@@ -22,7 +22,7 @@ def node(rig):
 
 
 async def test_the_persistence_daemon_is_made_to_let_go_although_it_is_not_seen(node):
-    await node.vendor.release(node.context, node.function())
+    await node.vendor.driver_manager.release(node.context, node.function())
     await vfio.bind(node.host, node.function().address)
     assert vfio.is_vfio(node.function().driver)
 
@@ -30,13 +30,13 @@ async def test_the_persistence_daemon_is_made_to_let_go_although_it_is_not_seen(
 async def test_a_gpu_is_not_released_if_the_daemon_could_not_be_told(node):
     node.machine.override(SMI, None)
     with pytest.raises(HostError, match=r"nvidia-persistenced may have .* open.*nvidia-smi"):
-        await node.vendor.release(node.context, node.function())
+        await node.vendor.driver_manager.release(node.context, node.function())
 
 
 async def test_a_daemon_that_is_seen_to_have_let_go_is_no_obstacle(rig):
     node = rig("a10")
-    await node.vendor.release(node.context, node.function())
+    await node.vendor.driver_manager.release(node.context, node.function())
     node.machine.override(SMI, None)
-    await node.vendor.release(node.context, node.function())
+    await node.vendor.driver_manager.release(node.context, node.function())
     await vfio.bind(node.host, node.function().address)
     assert vfio.is_vfio(node.function().driver)

@@ -21,7 +21,7 @@ WHOLE = Mig(enabled=False)
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
+def no_retry_delays(monkeypatch):
     monkeypatch.setattr(apply, "_RETRY_DELAYS", (0, 0, 0))
 
 
@@ -32,18 +32,20 @@ async def steps_to(node, mig):
         address, "nvidia", 0, memory_mib=gpu.memory_mib, slices=gpu.slices, mig=gpu.mig
     )
     mig = Mig(devices=mig) if isinstance(mig, dict) else mig
-    return node.vendor.plan_layouts([status], {address: Rule(mig=mig)}, DesiredConfig()).steps
+    return node.vendor.partitioner.plan_layouts(
+        [status], {address: Rule(mig=mig)}, DesiredConfig()
+    ).steps
 
 
-async def divide(node, mig):
+async def partition(node, mig):
     (step,) = await steps_to(node, mig)
-    await node.vendor.partition(node.context, step)
+    await node.vendor.partitioner.partition(node.context, step)
     assert await steps_to(node, mig) == ()
     return await node.gpu()
 
 
 def calls(node, part):
-    return [each for each in node.machine.journal if part in str(each)]
+    return [write for write in node.machine.journal if part in str(write)]
 
 
 def ids(gpu):
@@ -55,11 +57,11 @@ async def test_instances_are_found_named_and_each_is_proven_through_its_own_node
     discovery = await node.discover()
     (gpu,) = discovery.gpus
     assert (gpu.layout, gpu.width, gpu.problem) == ("1 x 1g.10gb+me, 1 x 3g.40gb", 8, None)
-    assert {(each.resource, each.resource_if_mixed) for each in gpu.devices} == {
+    assert {(device.resource, device.resource_if_mixed) for device in gpu.devices} == {
         ("nvidia.com/gpu", "nvidia.com/mig-3g.40gb"),
         ("nvidia.com/gpu", "nvidia.com/mig-1g.10gb.me"),
     }
-    assert {each.device for each in gpu.slices} == ids(gpu)
+    assert {part.device for part in gpu.slices} == ids(gpu)
     assert node.machine.journal == []
 
     async def probe(device, access):
@@ -68,12 +70,12 @@ async def test_instances_are_found_named_and_each_is_proven_through_its_own_node
         )
 
     first, second = gpu.devices
-    assert [each.key for each in first.edits.nodes] == [
+    assert [file.key for file in first.edits.nodes] == [
         "nvidia",
         "gpu-instance",
         "compute-instance",
     ]
-    assert [(await probe(each, each.edits)).passed for each in gpu.devices] == [True, True]
+    assert [(await probe(device, device.edits)).passed for device in gpu.devices] == [True, True]
     assert not (await probe(first, second.edits)).passed
 
 
@@ -84,12 +86,12 @@ async def test_a_gpu_is_divided_and_made_whole_again(rig, hardware):
         node.machine.start_driver("compute")
     whole = await node.gpu()
     smallest = whole.mig.profiles[0]
-    gpu = await divide(node, {smallest.name: smallest.most})
+    gpu = await partition(node, {smallest.name: smallest.most})
     assert len(ids(gpu)) == smallest.most
-    assert all(node.host.find(n.source) for each in gpu.devices for n in each.edits.nodes)
+    assert all(node.host.find(n.source) for device in gpu.devices for n in device.edits.nodes)
     # What is known while the mode is off is what the driver says once it is on.
     assert gpu.mig.profiles == whole.mig.profiles
-    assert await divide(node, WHOLE) == whole
+    assert await partition(node, WHOLE) == whole
 
 
 @pytest.mark.parametrize("hardware", ["a100,mig=on", "h100,mig=on,driver=container"])
@@ -97,7 +99,7 @@ async def test_seven_instances_are_made_with_no_failed_attempt(rig, hardware):
     node = rig(hardware)
     if "container" in hardware:
         node.machine.start_driver("compute")
-    assert len((await divide(node, {"1g.10gb": 7})).devices) == 7
+    assert len((await partition(node, {"1g.10gb": 7})).devices) == 7
     pair = ["nvmlDeviceCreateGpuInstance", "nvmlGpuInstanceCreateComputeInstance"]
     assert [write.path for write in calls(node, "nvml")] == pair * 7
 
@@ -108,8 +110,8 @@ async def test_an_empty_gpu_instance_with_no_node_is_found_and_finished(rig):
     with node.machine.changing() as boot:
         [gpu] = boot.gpus
         simulated_mig.create_instance(boot, gpu.address, gpu.model.mig.whole)
-    assert [each.profile for each in (await node.gpu()).slices] == ["7g.80gb"]
-    assert (await divide(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
+    assert [part.profile for part in (await node.gpu()).slices] == ["7g.80gb"]
+    assert (await partition(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
 
 
 async def test_no_instance_is_made_if_its_node_cannot_be(rig, monkeypatch):
@@ -120,7 +122,7 @@ async def test_no_instance_is_made_if_its_node_cannot_be(rig, monkeypatch):
 
     monkeypatch.setattr(node.host, "make_node", read_only)
     with pytest.raises(HostError, match=r"cannot make /dev/nvidia-caps/\S+: Read-only"):
-        await divide(node, {"7g.80gb": 1})
+        await partition(node, {"7g.80gb": 1})
     assert calls(node, "nvml") == []
 
 
@@ -145,44 +147,44 @@ async def test_an_old_driver_that_lists_no_profiles_is_planned_for_all_the_same(
         return lookup(offered, constant)
 
     monkeypatch.setattr(nvml_mig, "_profile_for", only_in_mig_mode)
-    assert (await node.gpu()).mig.profiles == profiles.of_board(0x20B2, 8, 81920)
-    assert len((await divide(node, {"4g.40gb": 1, "3g.40gb": 1})).devices) == 2
+    assert (await node.gpu()).mig.profiles == profiles.documented_profiles(0x20B2, 8, 81920)
+    assert len((await partition(node, {"4g.40gb": 1, "3g.40gb": 1})).devices) == 2
 
 
-async def test_a_change_keeps_shared_instances_and_leaves_the_other_gpus_stamp(rig):
+async def test_a_change_keeps_shared_instances_and_the_other_gpus_fingerprint(rig):
     node = rig("a100:2,mig=3g.40gb+1g.10gb:2")
     before, poll = await node.gpu(), node.poll()
-    after = await divide(node, {"3g.40gb": 1, "2g.20gb": 1})
+    after = await partition(node, {"3g.40gb": 1, "2g.20gb": 1})
     assert ids(before) & ids(after) == {s.device for s in before.slices if s.profile == "3g.40gb"}
-    own, other = (each.address for each in node.functions())
-    assert node.poll().layouts[own] != poll.layouts[own]
+    changed, other = (function.address for function in node.functions())
+    assert node.poll().layouts[changed] != poll.layouts[changed]
     assert node.poll().layouts[other] == poll.layouts[other]
 
 
 async def test_compute_instances_share_a_gpu_instance(rig):
     node = rig("h100")
-    before = await divide(node, {"3c.7g.80gb": 1, "2c.7g.80gb": 2})
-    after = await divide(node, {"3c.7g.80gb": 1, "1c.7g.80gb": 4})
+    before = await partition(node, {"3c.7g.80gb": 1, "2c.7g.80gb": 2})
+    after = await partition(node, {"3c.7g.80gb": 1, "1c.7g.80gb": 4})
     assert len(node.machine.gpus[0].instances) == 1
     assert len(ids(before) & ids(after)) == 1
-    assert "nvidia.com/mig-1c.7g.80gb" in {each.resource_if_mixed for each in after.devices}
+    assert "nvidia.com/mig-1c.7g.80gb" in {device.resource_if_mixed for device in after.devices}
 
 
 async def test_a_step_can_be_taken_twice(rig):
     node = rig("a100,mig=3g.40gb")
     (step,) = await steps_to(node, {"3g.40gb": 2})
-    await node.vendor.partition(node.context, step)
+    await node.vendor.partitioner.partition(node.context, step)
     writes = len(node.machine.journal)
-    await node.vendor.partition(node.context, step)
+    await node.vendor.partitioner.partition(node.context, step)
     assert len(node.machine.journal) == writes
 
 
 async def test_a_step_that_only_adds_destroys_nothing_that_has_appeared_since(rig):
     node = rig("a100,mig=on")
     (stale,) = await steps_to(node, {"3g.40gb": 1})
-    theirs = await divide(node, {"7g.80gb": 1})
+    theirs = await partition(node, {"7g.80gb": 1})
     with pytest.raises(HostError, match="changed since"):
-        await node.vendor.partition(node.context, stale)
+        await node.vendor.partitioner.partition(node.context, stale)
     assert await node.gpu() == theirs
 
 
@@ -190,15 +192,15 @@ async def test_a_failed_compute_instance_leaves_no_orphan(rig):
     node = rig("a100,mig=on")
     node.machine.fault("mig-create-fails")
     with pytest.raises(HostError, match=r"cannot create a 3g\.40gb"):
-        await divide(node, {"3g.40gb": 2})
+        await partition(node, {"3g.40gb": 2})
     assert node.machine.gpus[0].instances == ()
-    assert len((await divide(node, {"3g.40gb": 2})).devices) == 2
+    assert len((await partition(node, {"3g.40gb": 2})).devices) == 2
 
 
 async def test_an_instance_that_lingers_in_use_is_destroyed_in_the_same_step(rig):
     node = rig("a100,mig=3g.40gb")
     node.machine.fault("mig-destroy-busy")
-    assert (await divide(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
+    assert (await partition(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
     assert len(calls(node, "ComputeInstanceDestroy")) == 3
 
 
@@ -206,19 +208,19 @@ async def test_a_process_that_keeps_an_instance_in_use_is_named(rig):
     node = rig("a100,mig=3g.40gb")
     (device,) = (await node.gpu()).devices
     node.machine.start_process("bystander", "/dev/nvidia0")
-    pid = node.machine.start_process("dcgm", *(each.source for each in device.edits.nodes))
+    pid = node.machine.start_process("dcgm", *(file.source for file in device.edits.nodes))
     with pytest.raises(HostError, match=rf"{device.id}: .* held by process {pid} \(dcgm\)$"):
-        await divide(node, {"7g.80gb": 1})
+        await partition(node, {"7g.80gb": 1})
 
 
 async def test_a_mode_that_a_process_keeps_pending_names_it_and_asks_for_no_reboot(rig):
     node = rig("a100")
     node.machine.fault("held")
     with pytest.raises(HostError, match=r"needs a reset, but the GPU is in use by process \d+"):
-        await divide(node, Mig())
+        await partition(node, Mig())
     assert (await node.gpu()).mig.pending
     node.machine.fault("held", clear=True)
-    assert (await divide(node, Mig())).problem.reason == "MIGEnabled"
+    assert (await partition(node, Mig())).problem.reason == "MIGEnabled"
 
 
 async def test_a_reset_without_effect_is_tried_once_and_a_reboot_finishes_it(rig):
@@ -226,18 +228,18 @@ async def test_a_reset_without_effect_is_tried_once_and_a_reboot_finishes_it(rig
     node.machine.fault("mig-reset-ignored")
     for _ in range(3):
         with pytest.raises(HostError, match="a reboot is needed: a reset of the GPU had no effect"):
-            await divide(node, {"7g.80gb": 1})
+            await partition(node, {"7g.80gb": 1})
     assert len(calls(node, " -r")) == 1
     node.machine.reboot()
-    assert (await divide(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
+    assert (await partition(node, {"7g.80gb": 1})).layout == "1 x 7g.80gb"
 
 
 async def test_a_pending_mode_that_is_no_longer_wanted_is_taken_back(rig):
     node = rig("a100")
     node.machine.fault("mig-reset-ignored")
     with pytest.raises(HostError):
-        await divide(node, Mig())
-    await divide(node, WHOLE)
+        await partition(node, Mig())
+    await partition(node, WHOLE)
     node.machine.reboot()
     assert not (await node.gpu()).mig.enabled
 
@@ -247,15 +249,15 @@ async def test_the_console_gpu_is_never_reset(rig):
     node.machine.fault("mig-reset-ignored")
     node.machine.override(f"{node.function().path}/boot_vga", "1")
     with pytest.raises(HostError, match="a reboot is needed: it has the console"):
-        await divide(node, Mig())
+        await partition(node, Mig())
     assert calls(node, " -r") == []
 
 
 async def test_the_persistence_daemon_lets_go_for_the_reset_and_comes_back(rig):
     node = rig("a100,driver=container")
     node.machine.start_driver("compute")
-    await divide(node, Mig())
-    assert [str(each).count("-pm 1") for each in calls(node, "-pm")] == [0, 1]
+    await partition(node, Mig())
+    assert [str(write).count("-pm 1") for write in calls(node, "-pm")] == [0, 1]
 
 
 async def labels(node, naming, share=None, rename=""):
@@ -265,8 +267,8 @@ async def labels(node, naming, share=None, rename=""):
         for gpu in discovery.gpus
         for device in gpu.devices
     ]
-    found = node.vendor.present(discovery, offerings, naming, Extras()).labels
-    return {key.removeprefix("nvidia.com/"): value for key, value in found.items()}
+    presented = node.vendor.labeler.present(discovery, offerings, naming, Extras()).labels
+    return {key.removeprefix("nvidia.com/"): value for key, value in presented.items()}
 
 
 A100 = "NVIDIA-A100-SXM4-80GB"
@@ -306,12 +308,12 @@ LABELS = {
 
 @pytest.mark.parametrize(("given", "expected"), LABELS.values(), ids=list(LABELS))
 async def test_labels_describe_what_is_offered(rig, given, expected):
-    found = await labels(rig(given[0]), *given[1:])
-    assert {key: found.get(key) for key in expected} == expected
+    actual = await labels(rig(given[0]), *given[1:])
+    assert {key: actual.get(key) for key in expected} == expected
 
 
 async def set_vgpus(node, counts):
-    await node.vendor.set_vgpus(node.context, await node.gpu(), counts)
+    await node.vendor.vgpu_manager.set_vgpus(node.context, await node.gpu(), counts)
     return await node.gpu()
 
 

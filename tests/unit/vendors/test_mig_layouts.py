@@ -18,12 +18,10 @@ from gpusteward.api.node import DeviceStatus, GPUStatus
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
 from gpusteward.api.refusal import RefusalError
 from gpusteward.vendors.nvidia.configs import mig_parted
-from gpusteward.vendors.nvidia.mig import profiles
-from gpusteward.vendors.nvidia.mig.placement import place
-from gpusteward.vendors.nvidia.mig.plan import plan_layouts
-from gpusteward.vendors.nvidia.mig.query import Compute, Instance, MigReport
-from gpusteward.vendors.nvidia.mig.wishes import built_in
-from gpusteward.vendors.nvidia.mig.work import slices_of, work_for
+from gpusteward.vendors.nvidia.mig import placement, profiles
+from gpusteward.vendors.nvidia.mig.placement import current_layout, place
+from gpusteward.vendors.nvidia.mig.plan import built_in_configs, plan_layouts
+from gpusteward.vendors.nvidia.mig.task import ComputeInstance, GpuInstance, MigReport
 from tests.support import real_file
 
 FLOW = (0, 0, 0, 1)
@@ -62,10 +60,10 @@ def gpu(index=0, table=A100, slices=None, held=(), **fields):
     )
 
 
-def plan(gpus, own=None, request=None, **purpose):
-    rules = {each.address: Rule(mig=own) for each in gpus}
+def plan(gpus, in_profile=None, request=None, **desired):
+    rules = {status.address: Rule(mig=in_profile) for status in gpus}
     return plan_layouts(
-        gpus, rules, DesiredConfig(profile="p", mig=request or MigRequest(), **purpose)
+        gpus, rules, DesiredConfig(profile="p", mig=request or MigRequest(), **desired)
     )
 
 
@@ -80,7 +78,7 @@ def asked(layouts):
 @functools.cache
 def every_layout(table):
     """By brute force: each set of places that do not overlap, and that need one flow engine."""
-    places = [(each, start) for each in table for start in each.starts]
+    places = [(profile, start) for profile in table for start in profile.starts]
     layouts = [()]
     for profile, start in places:
         span = set(range(start, start + profile.size))
@@ -90,26 +88,26 @@ def every_layout(table):
             if not any(span & set(range(at, at + other.size)) for other, at in layout)
             and not (profile.media and any(other.media for other, _ in layout))
         ]
-    return [frozenset(Slice(p.name, start, p.size) for p, start in each) for each in layouts]
+    return [frozenset(Slice(p.name, start, p.size) for p, start in layout) for layout in layouts]
 
 
 def counts_of(slices):
-    return Counter(each.profile for each in slices)
+    return Counter(part.profile for part in slices)
 
 
 def places_of(slices):
-    return frozenset(replace(each, device="") for each in slices)
+    return frozenset(replace(part, device="") for part in slices)
 
 
 @st.composite
 def changes(draw):
     table = draw(st.sampled_from([A100, A30]))
     layouts = st.sampled_from(every_layout(table))
-    names = st.lists(st.sampled_from([each.name for each in table]), max_size=8)
+    names = st.lists(st.sampled_from([profile.name for profile in table]), max_size=8)
     wanted = draw(layouts.map(counts_of) | names.map(Counter))
-    existing = [replace(each, device=f"at {each.start}") for each in draw(layouts)]
-    existing.sort(key=lambda each: each.start)
-    return table, wanted, existing, {each.device for each in existing if draw(st.booleans())}
+    existing = [replace(part, device=f"at {part.start}") for part in draw(layouts)]
+    existing.sort(key=lambda part: part.start)
+    return table, wanted, existing, {part.device for part in existing if draw(st.booleans())}
 
 
 @seeded
@@ -118,23 +116,23 @@ def test_the_solver_places_and_keeps_exactly_what_brute_force_does(change):
     table, wanted, existing, held = change
 
     def worth(layout):
-        kept = [each for each in existing if replace(each, device="") in layout]
-        return sum(each.device in held for each in kept), len(kept)
+        kept = [part for part in existing if replace(part, device="") in layout]
+        return sum(part.device in held for part in kept), len(kept)
 
-    possible = [each for each in every_layout(table) if counts_of(each) == wanted]
+    possible = [layout for layout in every_layout(table) if counts_of(layout) == wanted]
     layout = place(table, wanted, existing, held)
     assert (layout is not None) == bool(possible)
     if possible:
         assert places_of(layout) in possible
-        kept = [each for each in layout if each.device]
+        kept = [part for part in layout if part.device]
         assert set(kept) <= set(existing)
-        assert (sum(each.device in held for each in kept), len(kept)) == max(map(worth, possible))
+        assert (sum(part.device in held for part in kept), len(kept)) == max(map(worth, possible))
         assert place(table, dict(reversed(wanted.items())), existing[::-1], held) == layout
 
 
 @pytest.mark.parametrize("table", [A100, A30], ids=["A100", "A30"])
 def test_every_set_of_up_to_four_instances_fits_exactly_when_brute_force_says_so(table):
-    possible = {frozenset(counts_of(each).items()) for each in every_layout(table)}
+    possible = {frozenset(counts_of(layout).items()) for layout in every_layout(table)}
     for size in range(5):
         for names in itertools.combinations_with_replacement([p.name for p in table], size):
             wanted = Counter(names)
@@ -149,35 +147,37 @@ class Board:
 
     def status(self, held):
         instances = tuple(self.instances.values())
-        return gpu(slices=slices_of(MigReport(instances=instances)), held=held)
+        return gpu(slices=current_layout(MigReport(instances=instances)), held=held)
 
     def calls(self, step):
-        work = work_for(list(self.instances.values()), step.slices)
-        for id, compute in work.computes:
+        planned = placement.changes(list(self.instances.values()), step.slices)
+        for id, compute in planned.destroy_computes:
             assert step.disruptive
             assert compute.uuid not in step.keeps
-            self.set(id, [each for each in self.instances[id].computes if each != compute])
+            self.set(id, [other for other in self.instances[id].computes if other != compute])
             yield
-        for each in work.instances:
-            assert not self.instances.pop(each.id).computes
+        for instance in planned.destroy_instances:
+            assert not self.instances.pop(instance.id).computes
             yield
-        for each in work.creations:
-            if (id := each.instance) is None:
+        for new in planned.create:
+            if (id := new.existing_id) is None:
                 for other in self.instances.values():
-                    end, others_end = each.start + each.size, other.start + other.size
-                    assert end <= other.start or others_end <= each.start
+                    end, others_end = new.start + new.size, other.start + other.size
+                    assert end <= other.start or others_end <= new.start
                 id = next(self.serials)
-                self.instances[id] = Instance(id, each.profile, each.start, each.size)
+                self.instances[id] = GpuInstance(id, new.profile, new.start, new.size)
                 yield
-            for slices in each.computes:
+            for slices in new.compute_sizes:
                 serial = next(self.serials)
-                made = Compute(serial, profiles.part(each.profile, slices), f"MIG-{serial}")
+                made = ComputeInstance(
+                    serial, profiles.compute_profile(new.profile, slices), f"MIG-{serial}"
+                )
                 self.set(id, [*self.instances[id].computes, made])
                 yield
 
     def set(self, id, computes):
-        names = [profiles.parse(each.profile) for each in computes]
-        assert all(sum(each.compute for each in names) <= name.slices for name in names)
+        names = [profiles.parse(other.profile) for other in computes]
+        assert all(sum(parsed.compute for parsed in names) <= name.slices for name in names)
         self.instances[id] = replace(self.instances[id], computes=tuple(computes))
 
 
@@ -185,9 +185,12 @@ class Board:
 def requests(draw):
     """A layout that fits, with some of its instances cut into compute instances."""
     names = []
-    for each in sorted(draw(st.sampled_from(every_layout(A100))), key=lambda each: each.start):
-        room, kinds = profiles.parse(each.profile).slices, profiles.parts(each.profile)
-        for name in draw(st.lists(st.sampled_from([each.profile, *kinds]), min_size=1, max_size=4)):
+    for part in sorted(draw(st.sampled_from(every_layout(A100))), key=lambda part: part.start):
+        room, kinds = (
+            profiles.parse(part.profile).slices,
+            profiles.partial_compute_profiles(part.profile),
+        )
+        for name in draw(st.lists(st.sampled_from([part.profile, *kinds]), min_size=1, max_size=4)):
             if profiles.parse(name).compute <= room:
                 room -= profiles.parse(name).compute
                 names.append(name)
@@ -201,7 +204,7 @@ def test_planning_converges_from_wherever_a_change_was_cut_short(earlier, reques
     for mig, calls in earlier:
         for step in plan([board.status(())], mig).steps:
             list(itertools.islice(board.calls(step), calls))
-    held = {each.device for each in board.status(()).slices if data.draw(st.booleans())} - {""}
+    held = {part.device for part in board.status(()).slices if data.draw(st.booleans())} - {""}
 
     promised = None
     for _ in range(40):  # it is killed after every single call
@@ -213,7 +216,7 @@ def test_planning_converges_from_wherever_a_change_was_cut_short(earlier, reques
     final = board.status(held)
     assert plan([final], request).steps == ()
     assert counts_of(final.slices) == request.devices
-    assert (promised or set()) <= {each.device for each in final.slices}
+    assert (promised or set()) <= {part.device for part in final.slices}
 
 
 def test_a_held_instance_is_kept_in_preference_to_two_idle_ones():
@@ -244,10 +247,10 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize(("found", "mig", "disruptive"), STEPS.values(), ids=list(STEPS))
-def test_a_step_disrupts_only_if_it_takes_something_away(found, mig, disruptive):
-    steps = plan([found], mig).steps
-    assert [each.disruptive for each in steps] == ([] if disruptive is None else [disruptive])
+@pytest.mark.parametrize(("status", "mig", "disruptive"), STEPS.values(), ids=list(STEPS))
+def test_a_step_disrupts_only_if_it_takes_something_away(status, mig, disruptive):
+    steps = plan([status], mig).steps
+    assert [step.disruptive for step in steps] == ([] if disruptive is None else [disruptive])
 
 
 def test_names_are_those_that_each_gpu_ends_up_with():
@@ -272,13 +275,13 @@ def test_built_in_names_follow_each_board():
 
 
 def test_a_profile_overrides_a_config_unless_only_the_config_is_labelled():
-    own, request = Mig(devices={"7g.80gb": 1}), label("all-3g.40gb")
-    first = plan([gpu()], own, request)
+    in_profile, request = Mig(devices={"7g.80gb": 1}), label("all-3g.40gb")
+    first = plan([gpu()], in_profile, request)
     assert (asked(first), first.warnings) == (
-        {"0": own},
+        {"0": in_profile},
         ("profile p overrides MIG config all-3g.40gb",),
     )
-    second = plan([gpu()], own, request, profile_is_default=True)
+    second = plan([gpu()], in_profile, request, profile_is_default=True)
     assert asked(second) == {"0": Mig(devices={"3g.40gb": 2})}
     assert second.warnings == ("MIG config all-3g.40gb overrides profile p",)
 
@@ -313,15 +316,17 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize(("found", "own", "request_", "why"), REFUSALS.values(), ids=list(REFUSALS))
-def test_what_cannot_be_made_is_refused_with_the_reason(found, own, request_, why):
+@pytest.mark.parametrize(
+    ("status", "devices", "request_", "why"), REFUSALS.values(), ids=list(REFUSALS)
+)
+def test_what_cannot_be_made_is_refused_with_the_reason(status, devices, request_, why):
     with pytest.raises(RefusalError, match=why):
-        plan([found], None if own is None else Mig(devices=own), request_)
+        plan([status], None if devices is None else Mig(devices=devices), request_)
 
 
 def test_a_board_whose_driver_lists_no_profiles_gets_the_documented_ones():
-    assert profiles.of_board(0x20B2, 8, 81920) == A100
-    assert profiles.of_board(profiles.A30, 8, 24576) == A30
+    assert profiles.documented_profiles(0x20B2, 8, 81920) == A100
+    assert profiles.documented_profiles(profiles.A30, 8, 24576) == A30
 
 
 # Device id, generation and MiB of the A100 40 GB, A100 80 GB, H100 80 GB, H100 NVL and A30.
@@ -333,14 +338,14 @@ BOARDS.append((profiles.A30, 8, 24576))
 def test_each_of_nvidias_own_layouts_for_a_board_is_placed_and_is_built_in(board):
     text = real_file("nvidia-mig-configmap.yaml").read_text()
     configs = mig_parted.load(yaml.safe_load(text)["data"]["config.yaml"])
-    table = profiles.of_board(*board)
-    found, placed = gpu(table=table, slices=[], device_id=f"{board[0]:04x}"), {}
+    table = profiles.documented_profiles(*board)
+    status, placed = gpu(table=table, slices=[], device_id=f"{board[0]:04x}"), {}
     for name, rules in configs.items():
         try:
-            steps = plan([found], request=label(name, *rules)).steps
+            steps = plan([status], request=label(name, *rules)).steps
         except RefusalError as refusal:
             assert refusal.reason != "MIGDoesNotFit", name  # noqa: PT017
             continue  # it is for another board
         placed[name] = steps[0].mig if steps else Mig()
         assert counts_of(steps[0].slices if steps else ()) == placed[name].devices
-    assert placed == built_in(table)
+    assert placed == built_in_configs(table)

@@ -6,19 +6,19 @@ from gpusteward.host import vfio
 from gpusteward.host.base import HostError
 from gpusteward.host.holders import holders
 from gpusteward.vendors.abilities import Installation
-from gpusteward.vendors.nvidia import handover
+from gpusteward.vendors.nvidia import driver_lifecycle
 
 ROOT = "/run/nvidia/driver"
 
 
 def installation(node):
-    return node.vendor.installation(node.context)
+    return node.vendor.driver_manager.installation(node.context)
 
 
-def notices(node):
-    found = installation(node).ready_files
-    assert set(found) <= set(node.vendor.ready_file_paths)
-    return {path.removeprefix("/run/nvidia/validations/"): text for path, text in found.items()}
+def ready_files(node):
+    files = installation(node).ready_files
+    assert set(files) <= set(node.vendor.driver_manager.ready_file_paths)
+    return {path.removeprefix("/run/nvidia/validations/"): text for path, text in files.items()}
 
 
 def container(rig, flavour, hardware="a10"):
@@ -31,7 +31,7 @@ def container(rig, flavour, hardware="a10"):
 
 def users(node, index):
     numbers = (node.machine.boot.majors.nvidia, node.machine.gpus[index].minor)
-    return [each.name for each in holders(node.host, [numbers])]
+    return [process.name for process in holders(node.host, [numbers])]
 
 
 @pytest.mark.parametrize(
@@ -43,34 +43,39 @@ def users(node, index):
 )
 async def test_a_hosts_own_driver_is_ready_and_never_cleared(rig, hardware, mode, files):
     node = rig(hardware)
-    found = installation(node)
-    assert (found.mode, found.on_host, found.ready, found.in_the_way) == (mode, True, True, ())
-    assert set(notices(node)) == files
-    await node.vendor.clear(node.context)
+    installed = installation(node)
+    assert (installed.mode, installed.on_host, installed.ready, installed.in_the_way) == (
+        mode,
+        True,
+        True,
+        (),
+    )
+    assert set(ready_files(node)) == files
+    await node.vendor.driver_manager.clear(node.context)
     assert node.machine.journal == []
 
 
 def test_a_driver_container_is_announced_as_nvidias_containers_expect(rig):
-    assert notices(container(rig, "compute")) == {
+    assert ready_files(container(rig, "compute")) == {
         "driver-ready": f"IS_HOST_DRIVER=false\nNVIDIA_DRIVER_ROOT={ROOT}\n"
         f"DRIVER_ROOT_CTR_PATH=/driver-root\nNVIDIA_DEV_ROOT={ROOT}\n"
         "DEV_ROOT_CTR_PATH=/driver-root\n"
     }
-    assert notices(container(rig, "vgpu")) == {"vgpu-manager-ready": ""}
+    assert ready_files(container(rig, "vgpu")) == {"vgpu-manager-ready": ""}
 
 
 @pytest.mark.parametrize(("flavour", "mode"), [("compute", "container"), ("vgpu", "vm-vgpu")])
 async def test_what_a_dead_container_left_is_not_ready_and_is_cleared(rig, flavour, mode):
     node = container(rig, flavour)
-    found = installation(node)
-    assert (found.mode, found.on_host, found.ready) == (mode, False, True)
+    installed = installation(node)
+    assert (installed.mode, installed.on_host, installed.ready) == (mode, False, True)
     node.host.put_file("/run/nvidia/validations/.driver-ctr-ready", b"")
     node.machine.stop_driver(killed=True)
-    found = installation(node)
-    assert (found.mode, found.ready, found.ready_files) == (mode, False, {})
-    assert {"nvidia", ROOT} <= set(found.in_the_way)
+    installed = installation(node)
+    assert (installed.mode, installed.ready, installed.ready_files) == (mode, False, {})
+    assert {"nvidia", ROOT} <= set(installed.in_the_way)
 
-    await node.vendor.clear(node.context)
+    await node.vendor.driver_manager.clear(node.context)
     assert installation(node) == Installation()
     node.machine.start_driver("vgpu" if flavour == "compute" else "compute")
     assert installation(node).ready
@@ -97,21 +102,21 @@ async def test_a_module_in_use_is_named_and_its_root_stays(rig):
     node.machine.fault("held", 0)
     node.machine.stop_driver(killed=True)
     with pytest.raises(HostError, match="cannot unload nvidia"):
-        await node.vendor.clear(node.context)
+        await node.vendor.driver_manager.clear(node.context)
     assert ROOT in installation(node).in_the_way
 
 
 async def test_one_gpu_leaves_and_returns_while_the_other_stays_persistent(rig):
     node = container(rig, "compute", "a10:2")
     (daemon,) = users(node, 0)
-    assert daemon in node.vendor.releasing_processes
-    await node.vendor.release(node.context, node.function())
+    assert daemon in node.vendor.driver_manager.releasing_processes
+    await node.vendor.driver_manager.release(node.context, node.function())
     assert (users(node, 0), users(node, 1)) == ([], [daemon])
     await vfio.bind(node.host, node.function().address)
 
     away = node.function()
     await vfio.restore(node.host, away.address)
-    await node.vendor.adopt(node.context, away)
+    await node.vendor.driver_manager.adopt(node.context, away)
     assert users(node, 0) == [daemon]
 
 
@@ -120,7 +125,7 @@ async def test_a_gpu_that_the_driver_never_had_gets_its_node(rig):
     await vfio.restore(node.host, node.function().address)
     source = (await node.gpu()).devices[0].edits.nodes[0].source
     assert not node.host.find(source)
-    await node.vendor.adopt(node.context, node.function())
+    await node.vendor.driver_manager.adopt(node.context, node.function())
     assert node.host.find(source)
 
 
@@ -128,19 +133,19 @@ async def test_a_gpu_that_stays_open_is_not_released(rig):
     node = rig("a10")
     pid = node.machine.start_process("trainer", 0)
     with pytest.raises(HostError, match=rf"open in trainer \(pid {pid}\)"):
-        await node.vendor.release(node.context, node.function())
+        await node.vendor.driver_manager.release(node.context, node.function())
 
 
 async def test_a_vgpu_driver_must_grant_its_lock(rig, monkeypatch):
-    monkeypatch.setattr(handover, "_LOCK_PAUSE", 0)
+    monkeypatch.setattr(driver_lifecycle, "_LOCK_RETRY_INTERVAL", 0)
     node = rig("t4,driver=vgpu")
     pid = node.machine.start_process("nvidia-smi", 0)
     with pytest.raises(HostError, match=r"does not grant .*unbindLock"):
-        await node.vendor.release(node.context, node.function())
+        await node.vendor.driver_manager.release(node.context, node.function())
     node.machine.end_process(pid)
-    await node.vendor.release(node.context, node.function())
+    await node.vendor.driver_manager.release(node.context, node.function())
     assert node.machine.boot.unbind_locks == {node.function().address}
-    await node.vendor.adopt(node.context, node.function())
+    await node.vendor.driver_manager.adopt(node.context, node.function())
     assert node.machine.boot.unbind_locks == set()
 
 
@@ -148,19 +153,19 @@ async def test_modesetting_that_would_hang_the_unbind_is_refused(rig):
     node = rig("a10")
     node.machine.override("/sys/module/nvidia_drm/parameters/modeset", "Y\n")
     with pytest.raises(HostError, match="modeset=0"):
-        await node.vendor.release(node.context, node.function())
+        await node.vendor.driver_manager.release(node.context, node.function())
     assert node.machine.journal == []
     node.machine.override("/sys/module/nvidia/version", "580.105.08\n")
-    await node.vendor.release(node.context, node.function())
+    await node.vendor.driver_manager.release(node.context, node.function())
     assert users(node, 0) == []
 
 
 async def test_with_no_driver_there_is_nothing_to_do(rig):
     node = container(rig, None)
     assert installation(node) == Installation()
-    await node.vendor.release(node.context, node.function())
-    await node.vendor.adopt(node.context, node.function())
-    await node.vendor.clear(node.context)
+    await node.vendor.driver_manager.release(node.context, node.function())
+    await node.vendor.driver_manager.adopt(node.context, node.function())
+    await node.vendor.driver_manager.clear(node.context)
     assert node.machine.journal == []
 
 
@@ -174,7 +179,7 @@ async def test_libraries_are_found_where_talos_has_them(rig):
     discovery = await node.discover()
     [gpu] = discovery.gpus
     access = discovery.common_edits + gpu.devices[0].edits
-    assert {each.rpartition("/")[0] for each in access.view().libraries.values()} == {theirs}
+    assert {path.rpartition("/")[0] for path in access.view().libraries.values()} == {theirs}
     assert (await node.vendor.probe(node.host, gpu, gpu.devices[0], access, "compute")).passed
 
 
@@ -193,4 +198,4 @@ async def test_an_nvidia_module_that_does_not_scrub_is_warned_of(rig, line, name
     node = rig("t4")
     node.machine.override("/proc/driver/nvidia/params", f"ModifyDeviceFiles: 1\n{line}\n")
     warnings = (await node.discover()).warnings
-    assert [named in each for each in warnings] == [True] * bool(named)
+    assert [named in warning for warning in warnings] == [True] * bool(named)

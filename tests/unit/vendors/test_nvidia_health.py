@@ -7,33 +7,40 @@ import pytest
 
 from gpusteward.api.policy import Rdma
 from gpusteward.vendors.nvidia import gpu_reset, nvml
-from gpusteward.vendors.nvidia.health import Health, judge
+from gpusteward.vendors.nvidia.health import NvmlHealth, evaluate
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
 
 V100, A100, L40S, H100 = (7, 0), (8, 0), (8, 9), (9, 0)
 ECC, PENDING, FABRIC = "UncorrectableECC", "RowRemapPending", "FabricNotReady"
-CONTAINED = Health(1, remap_pending=True, action=0)
+CONTAINED = NvmlHealth(1, remap_pending=True, action=0)
 STATES = {
-    "a contained error needs nothing": (Health(1), H100, False, None),
-    "elsewhere any error needs a reset": (Health(1), L40S, False, ECC),
-    "an uncontained one does": (Health(1, action=1), A100, True, ECC),
+    "a contained error needs nothing": (NvmlHealth(1), H100, False, None),
+    "elsewhere any error needs a reset": (NvmlHealth(1), L40S, False, ECC),
+    "an uncontained one does": (NvmlHealth(1, action=1), A100, True, ECC),
     "a whole GPU takes its remap at once": (CONTAINED, A100, False, ECC),
     "MIG tenants are spared a remap that can wait": (CONTAINED, A100, True, None),
-    "unless the driver cannot vouch": (Health(1, remap_pending=True), A100, True, ECC),
-    "a remap for corrected errors": (Health(remap_pending=True), L40S, False, PENDING),
-    "a page to retire": (Health(retirement_pending=True), V100, False, PENDING),
-    "a failed remap comes first": (Health(1, True, True, action=2), A100, False, "RowRemapFailed"),
-    "a reboot comes before a reset": (Health(1, action=2), L40S, False, "FatalXID"),
-    "the driver asks to drain": (Health(action=4), H100, True, "RecoverableXID"),
-    "a fabric is awaited": (Health(fabric="has not started"), H100, False, FABRIC),
-    "but not in MIG mode": (Health(fabric="has not started"), H100, True, None),
+    "unless the driver cannot vouch": (NvmlHealth(1, remap_pending=True), A100, True, ECC),
+    "a remap for corrected errors": (NvmlHealth(remap_pending=True), L40S, False, PENDING),
+    "a page to retire": (NvmlHealth(retirement_pending=True), V100, False, PENDING),
+    "a failed remap comes first": (
+        NvmlHealth(1, True, True, action=2),
+        A100,
+        False,
+        "RowRemapFailed",
+    ),
+    "a reboot comes before a reset": (NvmlHealth(1, action=2), L40S, False, "FatalXID"),
+    "the driver asks to drain": (NvmlHealth(action=4), H100, True, "RecoverableXID"),
+    "a fabric is awaited": (NvmlHealth(fabric="has not started"), H100, False, FABRIC),
+    "but not in MIG mode": (NvmlHealth(fabric="has not started"), H100, True, None),
 }
 
 
-@pytest.mark.parametrize(("state", "chip", "divided", "reason"), STATES.values(), ids=list(STATES))
-def test_a_gpu_is_out_only_if_it_needs_something(state, chip, divided, reason):
-    found = judge(state, chip, divided=divided, switches=True)
-    assert (found and found.reason) == reason
+@pytest.mark.parametrize(
+    ("state", "chip", "mig_enabled", "reason"), STATES.values(), ids=list(STATES)
+)
+def test_a_gpu_is_out_only_if_it_needs_something(state, chip, mig_enabled, reason):
+    verdict = evaluate(state, chip, mig_enabled=mig_enabled, has_switches=True)
+    assert (verdict and verdict.reason) == reason
 
 
 async def problems(node):
@@ -56,7 +63,7 @@ async def test_an_ecc_error_takes_one_gpu_out_until_it_is_reset(rig, model):
     assert await problems(node) == [ECC, None]
     assert (await node.gpu()).devices == before.devices
     assert "ECC_UNCORRECTABLE" in (await probe(node)).message
-    await node.vendor.reset(node.context, await node.gpu())
+    await node.vendor.repairer.reset(node.context, await node.gpu())
     assert await problems(node) == [None, None]
     assert (await probe(node)).passed
 
@@ -64,7 +71,7 @@ async def test_an_ecc_error_takes_one_gpu_out_until_it_is_reset(rig, model):
 async def test_a_failed_remap_outlasts_a_reset(rig):
     node = rig("l40s")
     node.machine.fault("remap-failed", 0)
-    await node.vendor.reset(node.context, await node.gpu())
+    await node.vendor.repairer.reset(node.context, await node.gpu())
     assert await problems(node) == ["RowRemapFailed"]
 
 
@@ -128,7 +135,7 @@ async def test_an_error_of_the_host_after_nvml_has_started_is_not_the_gpus(
     assert (await rig("t4").gpu()).problem.result == result
 
 
-async def test_without_persistence_mode_the_survey_waits_for_the_fabric(rig, monkeypatch):
+async def test_without_persistence_mode_discovery_waits_for_the_fabric(rig, monkeypatch):
     node = rig("h100:8,persistenced=off")
     assert await problems(node) == [None] * 8
     monkeypatch.setattr(nvml, "FABRIC_TIMEOUT", 1)
@@ -139,9 +146,9 @@ async def test_without_persistence_mode_the_survey_waits_for_the_fabric(rig, mon
 async def test_before_hopper_cuda_tells_of_the_fabric(rig):
     node = rig("a100:8")
     node.machine.fault("fabric-down")
-    found = await probe(node)
-    assert (found.result, found.reason) == ("CouldNotCheck", FABRIC)
-    assert "fabric" in found.message
+    verdict = await probe(node)
+    assert (verdict.result, verdict.reason) == ("CouldNotCheck", FABRIC)
+    assert "fabric" in verdict.message
 
 
 def linked(chip, *peers):
@@ -159,7 +166,7 @@ BOARDS = {
 
 @pytest.mark.parametrize(("gpus", "others"), BOARDS.values(), ids=list(BOARDS))
 def test_old_gpus_are_reset_with_their_nvlink_peers(gpus, others):
-    assert gpu_reset.companions("a", dict(zip("abc", gpus, strict=True))) == others
+    assert gpu_reset.peers_reset_with("a", dict(zip("abc", gpus, strict=True))) == others
 
 
 def with_rdma(rig, hardware, **options):
@@ -172,7 +179,7 @@ async def test_peer_memory_is_part_of_the_verdict_and_is_mended(rig):
     node = with_rdma(rig, "a100,rdma=host", use_host_mofed=True)
     before, problem = node.poll(), (await node.gpu()).problem
     assert (problem.result, problem.reason) == ("CouldNotCheck", "PeerMemoryMissing")
-    await node.vendor.mend_nodes(node.context, node.functions())
+    await node.vendor.repairer.mend_nodes(node.context, node.functions())
     assert node.poll() != before
     assert await problems(node) == [None]
 
@@ -193,7 +200,7 @@ async def test_dma_buf_does_without_the_module_where_it_can(rig, hardware, metho
     node.machine.override("/proc/driver/nvidia/version", text)
     problem = (await node.gpu()).problem
     assert obstacle in problem.message if obstacle else problem is None
-    await node.vendor.mend_nodes(node.context, node.functions())
+    await node.vendor.repairer.mend_nodes(node.context, node.functions())
     assert ("nvidia_peermem" in node.machine.boot.modules) == (method == "peermem")
 
 
@@ -202,12 +209,12 @@ async def test_dma_buf_does_without_the_module_where_it_can(rig, hardware, metho
 )
 async def test_a_driver_container_awaits_the_network_driver(rig, source, named):
     node = with_rdma(rig, f"a100,driver=container,rdma={source}", use_host_mofed=source == "host")
-    assert node.vendor.installation(node.context).awaits == ""
+    assert node.vendor.driver_manager.installation(node.context).awaits == ""
     node.machine.fault("network-driver-late")
-    assert named in node.vendor.installation(node.context).awaits
-    assert node.vendor.installation(replace(node.context, rdma=Rdma())).awaits == ""
+    assert named in node.vendor.driver_manager.installation(node.context).awaits
+    assert node.vendor.driver_manager.installation(replace(node.context, rdma=Rdma())).awaits == ""
     node.machine.start_driver("compute")
-    await node.vendor.mend_nodes(node.context, node.functions())
+    await node.vendor.repairer.mend_nodes(node.context, node.functions())
     assert "nvidia_peermem" not in node.machine.boot.modules
 
 
@@ -217,4 +224,4 @@ def test_without_a_network_card_no_network_driver_is_awaited(rig):
         path = node.host.resolve(f"/sys/bus/pci/devices/{address}/vendor")
         if node.host.text(path) == "0x15b3":
             node.machine.override(path, "0x8086\n")
-    assert node.vendor.installation(node.context).awaits == ""
+    assert node.vendor.driver_manager.installation(node.context).awaits == ""

@@ -51,28 +51,32 @@ class FolderLauncher(LocalLauncher):
 class Operand:
     def __init__(self, root):
         self.host, self.launcher = LocalHost(root), FolderLauncher(root)
-        self.stem = mps.folder(ADDRESS)
+        self.folder = mps_daemon.gpu_folder(ADDRESS)
         self.view = View(
-            env={mps.PIPE_VARIABLE: mps.PIPES}, folders={mps.PIPES: f"{self.stem}/pipe"}
+            env={mps.PIPE_VARIABLE: mps.PIPES}, folders={mps.PIPES: f"{self.folder}/pipe"}
         )
-        self.programs = {mps.CONTROL: f"/{mps.CONTROL}"}
+        self.programs = {mps_daemon.CONTROL: f"/{mps_daemon.CONTROL}"}
 
     async def order(self, *settings):
         """Return the problem that the operand reports, once the daemon has started."""
-        order = mps.Order(None, "DEFAULT", 2, settings, self.programs, self.view)
-        self.host.put_file(self.stem + mps.ORDER, msgspec.json.encode(order))
+        order = mps_daemon.DaemonOrder(None, "DEFAULT", 2, settings, self.programs, self.view)
+        self.host.put_file(self.folder + mps_daemon.ORDER_SUFFIX, msgspec.json.encode(order))
         await until(lambda: self._report() and "is starting" not in self._report().problem)
         return self._report().problem
 
     async def ask(self, line):
-        return await self.launcher.ask(Command((mps.CONTROL,), self.programs, self.view), line)
+        return await self.launcher.ask(
+            Command((mps_daemon.CONTROL,), self.programs, self.view), line
+        )
 
     async def limits(self):
         memory = await self.ask("get_default_device_pinned_mem_limit 0\n")
         return memory, await self.ask("get_default_active_thread_percentage\n")
 
     def _report(self):
-        return records.read(self.host, self.stem + mps.REPORT, mps.Report)
+        return records.read(
+            self.host, self.folder + mps_daemon.REPORT_SUFFIX, mps_daemon.DaemonReport
+        )
 
 
 @pytest.fixture
@@ -80,11 +84,11 @@ async def operand(real_nvidia, monkeypatch):
     hurry(monkeypatch)
     async with contextlib.AsyncExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for its sockets
-        (root / mps.CONTROL).symlink_to(real_nvidia.program(mps.CONTROL))
-        made = Operand(root)
-        supervisor = mps_daemon.supervise(made.host, made.launcher, multi_user=False)
+        (root / mps_daemon.CONTROL).symlink_to(real_nvidia.program(mps_daemon.CONTROL))
+        operand = Operand(root)
+        supervisor = mps_daemon.supervise(operand.host, operand.launcher, multi_user=False)
         stack.push_async_callback(end, asyncio.create_task(supervisor))
-        yield made
+        yield operand
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,7 @@ async def test_the_real_daemon_holds_the_limits_that_are_ordered(
     operand, rig, memory_mib, replicas, limits
 ):
     gpu = replace(await rig("t4").gpu(), memory_mib=memory_mib)
-    assert await operand.order(*mps.settings(gpu, replicas)) == ""
+    assert await operand.order(*mps.limit_commands(gpu, replicas)) == ""
     assert await operand.limits() == limits
 
 
@@ -128,7 +132,7 @@ def gcc():
 
 @pytest.fixture
 def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
-    """Return a function that gives a site whose real nvidia-smi gets this status from NVML."""
+    """Return a function that gives a host whose real nvidia-smi gets this status from NVML."""
 
     def context(status):
         source, library = Path(__file__).with_name("refusing_nvml.c"), tmp_path / userspace.NVML
@@ -136,14 +140,14 @@ def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
         subprocess.run([*compiler, source, "-o", library], check=True)
         env = {"PATH": str(real_nvidia.program("nvidia-smi").parent)}
         setting = "/", env | {"LD_LIBRARY_PATH": str(tmp_path)}
-        monkeypatch.setattr(userspace, "program_setting", lambda *_: setting)
+        monkeypatch.setattr(userspace, "program_environment", lambda *_: setting)
         return HostContext(LocalHost(Path("/")), str(tmp_path))
 
     return context
 
 
 @pytest.mark.parametrize(
-    ("words", "refusal"),
+    ("arguments", "refusal"),
     [
         (("-c", "EXCLUSIVE_PROCESS"), "Unable to set the compute mode"),
         (("-mig", "1"), "Unable to enable MIG Mode"),
@@ -151,18 +155,18 @@ def refusing(real_nvidia, gcc, tmp_path, monkeypatch):
     ],
 )
 async def test_a_refusal_of_the_real_nvidia_smi_is_an_error_with_its_cause(
-    refusing, words, refusal
+    refusing, arguments, refusal
 ):
     context = refusing(NOT_SUPPORTED)
-    assert (await userspace.smi(context, ADDRESS, *words)).endswith("All done.\n")  # and status 0
+    assert (await smi.run(context, ADDRESS, *arguments)).endswith("All done.\n")  # and status 0
     with pytest.raises(smi.RefusedError, match=f"failed: {refusal} for .*: Not Supported$"):
-        await smi.change(context, ADDRESS, *words)
+        await smi.change(context, ADDRESS, *arguments)
 
     context = refusing(NO_PERMISSION)
     with pytest.raises(HostError, match="failed: Terminating early"):
-        await userspace.smi(context, ADDRESS, *words)
+        await smi.run(context, ADDRESS, *arguments)
     with pytest.raises(smi.RefusedError, match=f"{refusal} for .*: Insufficient Permissions$"):
-        await smi.change(context, ADDRESS, *words)
+        await smi.change(context, ADDRESS, *arguments)
 
 
 async def test_a_setting_that_the_real_nvidia_smi_claims_to_have_made_is_read_back(refusing):
@@ -176,5 +180,5 @@ async def test_a_setting_that_the_real_nvidia_smi_claims_to_have_made_is_read_ba
 
 
 async def test_a_pending_mig_mode_is_no_refusal_of_the_real_nvidia_smi(refusing):
-    said = await smi.change(refusing(SUCCESS), ADDRESS, "-mig", "1")
-    assert said.startswith("Warning: MIG mode is in pending enable state")
+    output = await smi.change(refusing(SUCCESS), ADDRESS, "-mig", "1")
+    assert output.startswith("Warning: MIG mode is in pending enable state")

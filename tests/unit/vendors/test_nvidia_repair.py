@@ -1,5 +1,6 @@
 """How NVIDIA's modules, device nodes and links are put right, and its GPUs reset."""
 
+import re
 import stat
 
 import pytest
@@ -10,7 +11,6 @@ from gpusteward.host import modules
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import node_numbers
 from gpusteward.vendors.nvidia import userspace
-from gpusteward.vendors.types import DeviceNode
 from gpusteward_lab.hardware.userspace import nvidia_driver
 
 ROOT = "/run/nvidia/driver"
@@ -31,18 +31,18 @@ def rig(rig):
 
 
 async def mend(node):
-    await node.vendor.mend_nodes(node.context, node.functions())
+    await node.vendor.repairer.mend_nodes(node.context, node.functions())
 
 
 async def reset(node):
-    await node.vendor.reset(node.context, await node.gpu())
+    await node.vendor.repairer.reset(node.context, await node.gpu())
 
 
-async def divide(node, devices):
+async def partition(node, devices):
     step = Step(
         "Partition", "", "nvidia", (node.function().address,), True, mig=Mig(devices=devices)
     )
-    await node.vendor.partition(node.context, step)
+    await node.vendor.partitioner.partition(node.context, step)
 
 
 def mode_of(node, path):
@@ -78,7 +78,7 @@ async def test_a_node_that_a_container_lost_is_missed_and_made_in_its_root(rig, 
     node.host.remove_file(path)
     assert (await node.discover()).common_edits.nodes == before.common_edits.nodes
     await mend(node)
-    assert [each.data for each in node.machine.journal] == ["{} c {} {}".format(path, *numbers)]
+    assert [write.data for write in node.machine.journal] == ["{} c {} {}".format(path, *numbers)]
 
 
 async def test_a_headless_host_gets_no_modeset_node(rig):
@@ -90,7 +90,7 @@ async def test_a_headless_host_gets_no_modeset_node(rig):
 
 async def test_capability_nodes_get_their_own_modes(rig):
     node = rig("a100,driver=container")
-    await divide(node, {"7g.80gb": 1})
+    await partition(node, {"7g.80gb": 1})
     folder = f"{ROOT}/dev/nvidia-caps"
     in_use = [f"nvidia-cap{minor}" for minor in (1, 2, 3, 4)]  # config, monitor, gi0 and its ci0
     before = {name: mode_of(node, f"{folder}/{name}") for name in in_use}
@@ -99,7 +99,7 @@ async def test_capability_nodes_get_their_own_modes(rig):
         node.host.remove_file(f"{folder}/{name}")
     await mend(node)
     assert {name: mode_of(node, f"{folder}/{name}") for name in before} == before
-    assert [each.mode for each in (await node.gpu()).devices[0].edits.nodes] == [
+    assert [file.mode for file in (await node.gpu()).devices[0].edits.nodes] == [
         0o666,
         0o444,
         0o444,
@@ -109,7 +109,7 @@ async def test_capability_nodes_get_their_own_modes(rig):
 async def test_the_modules_mode_and_owner_are_kept(rig):
     node, commands = rig("a10"), []
     node.machine.override(PARAMS, "ModifyDeviceFiles: 1\nDeviceFileGID: 44\nDeviceFileMode: 432\n")
-    assert {each.mode for each in (await node.discover()).common_edits.nodes} == {0o660}
+    assert {file.mode for file in (await node.discover()).common_edits.nodes} == {0o660}
     chmod(node, "/dev/nvidiactl", 0o660)
     node.host.remove_file("/dev/nvidia0")
 
@@ -134,15 +134,9 @@ async def test_nodes_that_the_administrator_makes_are_left_to_them(rig):
     assert node.host.find("/dev/nvidia-uvm")
 
 
-def test_a_nodes_mode_leaves_stored_fingerprints_valid():
-    assert repr(DeviceNode("k", "p", "s", (1, 2), 0o666)) == (
-        "Node(key='k', path='p', source='s', numbers=(1, 2))"
-    )
-
-
 async def test_a_hosts_driver_that_was_never_loaded_is(rig):
     node = rig("a10")
-    await node.vendor.release(node.context, node.function())
+    await node.vendor.driver_manager.release(node.context, node.function())
     for name in ("nvidia_uvm", "nvidia_drm", "nvidia_modeset", "nvidia"):
         await modules.unload(node.host, name)
     assert not node.machine.usable(0)
@@ -193,14 +187,14 @@ async def test_each_node_gets_its_link_and_is_then_only_read(rig, hardware, fold
     node = rig(hardware)
     discovery = await node.discover()
     nodes = discovery.common_edits.nodes + discovery.gpus[0].nodes
-    links = ["/dev/char/{}:{}".format(*each.numbers) for each in nodes]
+    links = ["/dev/char/{}:{}".format(*file.numbers) for file in nodes]
     for link in links:
         node.host.make_link(link, "../gone")
     node.host.remove_file(links[0])
     assert len(node.vendor.dev_char_links(node.host, nodes, write=False)) == len(nodes)
     assert node.vendor.dev_char_links(node.host, nodes, write=True) == []
     assert node.host.read_link(links[0]) == f"{folder}/nvidiactl"
-    assert [node.host.resolve(link) for link in links] == [each.source for each in nodes]
+    assert [node.host.resolve(link) for link in links] == [file.source for file in nodes]
     node.host.lstat = node.host.make_link = None
     assert node.vendor.dev_char_links(node.host, nodes, write=True) == []
 
@@ -217,27 +211,44 @@ def test_a_recreated_container_shows_although_its_modules_stay(rig):
     assert node.poll().driver != before.driver
 
 
-def test_a_host_drivers_stamp_is_the_one_in_stored_fingerprints(rig):
-    node = rig("a10")
-    _, version, found, library = node.poll().driver
-    assert (version, found) == ("550.163.01", userspace.find_driver(node.context))
+def test_a_host_drivers_fingerprint_is_its_version_and_its_libraries(rig):
+    _, version, location, library = rig("a10").poll().driver
+    assert (version, location) == ("550.163.01", ("/", userspace.MULTIARCH, "550.163.01", ""))
     assert library.endswith("libcuda.so.550.163.01")
+
+
+async def test_what_a_poll_gives_to_stored_fingerprints_names_no_class(rig):
+    def is_plain(value):
+        if type(value) is tuple:
+            return all(map(is_plain, value))
+        if type(value) is str:
+            return not re.search(r"[A-Z]\w+\(", value)
+        return value is None or type(value) in (bool, int)
+
+    shared, vgpus = rig("t4,driver=container"), rig("t4,driver=vgpu")
+    discovery = await shared.discover()
+    daemon = shared.vendor.sharing_daemon
+    await daemon.start_daemon(shared.context, discovery.gpus[0], discovery.common_edits, 2)
+    await vgpus.vendor.vgpu_manager.set_vgpus(vgpus.context, await vgpus.gpu(), {"T4-8Q": 1})
+    for poll in (shared.poll(), vgpus.poll(), rig("a100,mig=3g.40gb").poll()):
+        [layout] = poll.layouts.values()
+        assert is_plain((poll.driver, layout, poll.hints))
 
 
 async def test_a_digest_counts_only_with_its_module_and_is_cleared_first(rig):
     node = rig(CONTAINER)
     node.machine.start_driver("compute", version="570.1", digest="abc")
-    found = node.vendor.installation(node.context)
-    assert (found.version, found.digest, found.root) == ("570.1", "abc", ROOT)
+    installed = node.vendor.driver_manager.installation(node.context)
+    assert (installed.version, installed.digest, installed.root) == ("570.1", "abc", ROOT)
     node.machine.stop_driver()
     assert node.host.find(STATE)
-    assert node.vendor.installation(node.context).digest == ""
+    assert node.vendor.driver_manager.installation(node.context).digest == ""
 
     node.machine.start_driver("compute", digest="abc")
     node.machine.fault("held", 0)
     node.machine.stop_driver(killed=True)
     with pytest.raises(HostError, match="cannot unload"):
-        await node.vendor.clear(node.context)
+        await node.vendor.driver_manager.clear(node.context)
     assert not node.host.find(STATE)
 
 
@@ -281,26 +292,26 @@ async def test_what_no_reset_may_reach_needs_a_reboot(rig, option, why):
     if not option:
         node.machine.fault("off-bus", 0)
     with pytest.raises(RebootNeededError, match=why):
-        await node.vendor.reset(node.context, gpu)
+        await node.vendor.repairer.reset(node.context, gpu)
     assert node.machine.journal == []
 
 
 @pytest.mark.parametrize("model", ["a100", "h100"])
 async def test_mig_instances_come_back_after_a_reset(rig, model):
     node = rig(model)
-    await divide(node, {"3g.40gb": 1, "1g.10gb": 2})
+    await partition(node, {"3g.40gb": 1, "1g.10gb": 2})
     before = await node.gpu()
     node.machine.fault("ecc", 0)
     await reset(node)
     after = await node.gpu()
     assert (after.problem, after.layout) == (None, before.layout)
-    assert [each.start for each in after.slices] == [each.start for each in before.slices]
+    assert [part.start for part in after.slices] == [part.start for part in before.slices]
 
 
 @pytest.mark.parametrize(("model", "kind"), [("t4", "T4-8Q"), ("l40s", "L40S-24Q")])
 async def test_vgpus_come_back_after_a_reset(rig, model, kind):
     node = rig(f"{model},driver=vgpu")
-    await node.vendor.set_vgpus(node.context, await node.gpu(), {kind: 2})
+    await node.vendor.vgpu_manager.set_vgpus(node.context, await node.gpu(), {kind: 2})
     before = await node.gpu()
     node.machine.fault("ecc", 0)
     await reset(node)
@@ -313,4 +324,4 @@ async def test_a_mig_mode_that_no_reset_brings_needs_a_reboot(rig):
     node.machine.fault("mig-reset-ignored", 0)
     for _ in range(2):  # found out, and then remembered
         with pytest.raises(RebootNeededError):
-            await divide(node, {"7g.80gb": 1})
+            await partition(node, {"7g.80gb": 1})

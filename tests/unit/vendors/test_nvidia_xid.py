@@ -15,7 +15,7 @@ def read(rest):
     return Nvidia().parse_log_line(f"NVRM: Xid (PCI:0000:3b:00): {rest}")
 
 
-def test_nvidia_heals_and_links():
+def test_nvidia_has_a_repairer():
     assert Nvidia().repairer is not None
 
 
@@ -54,9 +54,9 @@ CLASSES = {
 
 @pytest.mark.parametrize(("rest", "severity", "reason"), CLASSES.values(), ids=list(CLASSES))
 def test_codes_are_classed_by_what_they_need(rest, severity, reason):
-    found = read(rest)
-    assert (found.address, found.severity, found.reason) == (ADDRESS, severity, reason)
-    assert found.message.startswith(f"XID {rest.partition(',')[0]} (")
+    event = read(rest)
+    assert (event.address, event.severity, event.reason) == (ADDRESS, severity, reason)
+    assert event.message.startswith(f"XID {rest.partition(',')[0]} (")
 
 
 FORMATS = {
@@ -88,8 +88,8 @@ def test_every_format_gives_the_gpu_and_the_process(rest, where):
     ],
 )
 def test_falling_off_the_bus_is_fatal_without_a_code_too(line):
-    found = Nvidia().parse_log_line(line)
-    assert (found.address, found.severity, found.reason) == (ADDRESS, "fatal", "OffBus")
+    event = Nvidia().parse_log_line(line)
+    assert (event.address, event.severity, event.reason) == (ADDRESS, "fatal", "OffBus")
 
 
 @pytest.mark.parametrize(
@@ -103,5 +103,5 @@ def test_falling_off_the_bus_is_fatal_without_a_code_too(line):
         'audit: name="NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus."',
     ],
 )
-def test_other_lines_are_no_incidents(line):
+def test_other_lines_are_no_events(line):
     assert Nvidia().parse_log_line(line) is None

@@ -8,7 +8,7 @@ import pytest
 
 from gpusteward.vendors.common import free_memory
 from gpusteward.vendors.common.free_memory import MemoryUse
-from gpusteward.vendors.nvidia import usage
+from gpusteward.vendors.nvidia import cuda
 from gpusteward_lab.hardware.abi import syscalls
 from gpusteward_lab.hardware.abi.cuda import Cuda
 from gpusteward_lab.hardware.abi.library import StatusError
@@ -118,4 +118,4 @@ def test_what_nvidias_driver_reserves_is_no_tenants(used, spares):
     succeeding = ("nvmlInit_v2", "nvmlDeviceGetHandleByUUID", "nvmlShutdown")
     functions = dict.fromkeys(succeeding, lambda *_: 0) | {"nvmlDeviceGetMemoryInfo_v2": memory_v2}
     native = SimpleNamespace(load=lambda _: SimpleNamespace(**functions))
-    assert (not usage.shortage(native, "GPU-1", host_is_short=False)) == spares
+    assert (not cuda.memory_shortage(native, "GPU-1", host_memory_low=False)) == spares

@@ -16,8 +16,8 @@ from gpusteward.host import ldcache
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.local import LocalHost
 from gpusteward.host.native import View
-from gpusteward.vendors.nvidia import cuda, hooks, nvml, userspace
-from gpusteward.vendors.nvidia.layout import GKE_ROOT
+from gpusteward.vendors.nvidia import container_edits, cuda, nvml, userspace
+from gpusteward.vendors.nvidia.userspace import GKE_ROOT
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.files import ld_cache
 from tests.nvidia_packages import CURRENT, MULTIARCH
@@ -53,13 +53,13 @@ def bare(debian, tmp_path):
     shutil.rmtree(root)
 
 
-def site_at(root):
+def context_at(root):
     return HostContext(LocalHost(root), "/run/nvidia/driver")
 
 
-def access_at(root):
-    context = site_at(root)
-    return userspace.shared_access(context.host, userspace.find_driver(context))
+def edits_at(root):
+    context = context_at(root)
+    return container_edits.common_edits(context.host, userspace.find_driver(context))
 
 
 def install(debian, root, libraries, programs):
@@ -79,7 +79,7 @@ def ldconfig(root, *arguments):
 @pytest.fixture
 def pod(debian, bare):
     """An image with the product's mounts. A hard link stands for each, as it is the same file."""
-    for mount in access_at(debian).mounts:
+    for mount in edits_at(debian).mounts:
         path = Path(f"{bare}{mount.path}")
         path.parent.mkdir(parents=True, exist_ok=True)
         os.link(f"{debian}{mount.source}", path)
@@ -88,7 +88,7 @@ def pod(debian, bare):
 
 def test_debians_layout_gives_compute_video_and_graphics_files(real_nvidia):
     version, here = real_nvidia.version, f"/{MULTIARCH}"
-    mounts = {mount.path: Path(mount.source).name for mount in access_at(real_nvidia.root).mounts}
+    mounts = {mount.path: Path(mount.source).name for mount in edits_at(real_nvidia.root).mounts}
     assert {
         f"{here}/libcuda.so": f"libcuda.so.{version}",
         f"{here}/libcuda.so.1": f"libcuda.so.{version}",
@@ -126,8 +126,10 @@ def test_nvidia_smi_finds_nvml_in_a_pod(may_chroot, pod):
 
 def test_with_no_hook_triton_is_told_a_folder_that_has_libcuda(debian, pod):
     """Triton takes this variable's word, and links with libcuda.so.1 or, if older, libcuda.so."""
-    context = site_at(debian)
-    env = dict(hooks.toolkit(context.host, userspace.find_driver(context)).env_without_hooks)
+    context = context_at(debian)
+    env = dict(
+        container_edits.toolkit(context.host, userspace.find_driver(context)).env_without_hooks
+    )
     names = os.listdir(f"{pod}{env['TRITON_LIBCUDA_PATH']}")
     assert {"libcuda.so", "libcuda.so.1"} <= set(names)
 
@@ -141,7 +143,7 @@ def test_ldconfig_takes_a_pods_mounts_with_no_complaint(may_chroot, pod):
 @pytest.mark.parametrize("cache_format", ["new", "compat"])
 async def test_a_driver_is_found_through_the_linker_cache(may_chroot, debian, bare, cache_format):
     install(debian, bare, "/usr/bin/lib64", "/usr/bin")  # as on AKS
-    context = site_at(bare)
+    context = context_at(bare)
     assert not userspace.find_driver(context).folder
     (bare / "etc/ld.so.conf.d/nvidia.conf").write_text("/usr/bin/lib64\n")
     ldconfig(bare, "-c", cache_format)
@@ -153,7 +155,7 @@ async def test_a_driver_is_found_through_the_linker_cache(may_chroot, debian, ba
 async def test_nvidia_smi_runs_from_a_root_with_no_c_library(may_chroot, debian, bare):
     install(debian, bare, f"{GKE_ROOT}/lib64", f"{GKE_ROOT}/bin")
     with pytest.raises(ProgramFailedError, match=NO_KERNEL_DRIVER):
-        await userspace.run(site_at(bare), "nvidia-smi")
+        await userspace.run(context_at(bare), "nvidia-smi")
 
 
 def test_ldconfig_reads_the_caches_of_the_simulator_and_of_a_snapshot(real_nvidia, tmp_path):
@@ -196,8 +198,8 @@ def symbols_behind(name):
         return set()
     source = inspect.getsource(function)
     others = set(re.findall(r"\b(nvml[A-Z]\w+)\(", source)) - {name}
-    own = re.findall(r"""_nvmlGetFunctionPointer\(["'](\w+)""", source)
-    return set(own).union(*map(symbols_behind, others))
+    direct = re.findall(r"""_nvmlGetFunctionPointer\(["'](\w+)""", source)
+    return set(direct).union(*map(symbols_behind, others))
 
 
 def test_nvml_has_every_function_that_is_called_with_no_fallback(real_nvidia):
@@ -210,7 +212,7 @@ def test_nvml_has_every_function_that_is_called_with_no_fallback(real_nvidia):
 
 async def test_with_no_kernel_driver_no_gpu_is_blamed(real_nvidia):
     host = LocalHost(real_nvidia.root)
-    view = View(libraries=access_at(real_nvidia.root).view().libraries)
+    view = View(libraries=edits_at(real_nvidia.root).view().libraries)
     report = await host.run(nvml.query, [ADDRESS], view, 60)
     assert (report.problem.result, report.problem.reason) == ("CouldNotCheck", "DriverNotReady")
     verdict = await host.run(cuda.probe, cuda.CudaRequest(ADDRESS, "compute"), view, 60)

@@ -8,7 +8,6 @@ import pytest
 from gpusteward.host.base import HostError
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.nvidia import vgpu, vgpu_sysfs
-from gpusteward.vendors.nvidia.mig.backing import is_backed
 from gpusteward.vendors.nvidia.nvml import VgpuType
 from gpusteward_lab.hardware.file_tree import Link
 
@@ -21,7 +20,7 @@ each_interface = pytest.mark.parametrize("model", CARDS)
 
 
 async def set_vgpus(node, counts):
-    await node.vendor.set_vgpus(node.context, await node.gpu(), counts)
+    await node.vendor.vgpu_manager.set_vgpus(node.context, await node.gpu(), counts)
     return await node.gpu()
 
 
@@ -65,7 +64,7 @@ async def test_vgpus_are_made_named_proven_and_made_only_once(rig, model):
         assert (device.resource, guest.selector, guest.vgpu_type) == (resource, selector, half)
         assert (guest.address, guest.mediated) == (device.id, model != "l40s")
         assert (await vm_devices.probe(node.host, device)).passed
-    changed = [key for key, each in node.poll().layouts.items() if each != before.layouts[key]]
+    changed = [key for key, text in node.poll().layouts.items() if text != before.layouts[key]]
     assert changed == [gpu.function.address]
 
     writes = node.machine.journal
@@ -146,7 +145,7 @@ async def test_a_script_that_strands_the_gpu_is_reported(rig, monkeypatch):
 
 
 async def test_a_driver_that_never_offers_types_is_named(rig, monkeypatch):
-    monkeypatch.setattr(vgpu, "_TYPES_PATIENCE", 0.05)
+    monkeypatch.setattr(vgpu, "_TYPES_TIMEOUT", 0.05)
     node = rig("t4,driver=vgpu")
     node.machine.override(f"{node.function().path}/mdev_supported_types", None)
     node.machine.override(f"{node.function().path}/sriov_totalvfs", None)
@@ -174,4 +173,7 @@ async def test_a_bad_request_writes_nothing(rig, hardware, counts, message):
 def test_types_that_need_mig_are_told_from_the_others():
     names = ("GRID A100-40C", "GRID A100-1-5C", "GRID A100-1-5CME", "NVIDIA RTX6000-Ada-48Q")
     types = [VgpuType(number, name, 1) for number, name in enumerate(names)]
-    assert list(filter(is_backed, vgpu_sysfs.capacities(types))) == ["A100-1-5C", "A100-1-5CME"]
+    assert list(filter(vgpu.is_mig_backed, vgpu_sysfs.capacities(types))) == [
+        "A100-1-5C",
+        "A100-1-5CME",
+    ]

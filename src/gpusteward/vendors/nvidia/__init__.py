@@ -1,1 +1,1 @@
-"""NVIDIA: PCI and NVML to discover, the CUDA driver API to prove."""
+"""NVIDIA GPUs. `manifest` is what shared code knows of them, and `driver` is the hardware code."""

@@ -1,22 +1,33 @@
-"""The driver's files that a container is given: those that NVIDIA's container toolkit gives.
+"""What a container is given besides a GPU's node: the driver's files, hooks, groups and aliases.
 
-The toolkit mounts each library once, and its hooks then make the links. A mount for each name
-does the same with no hook.
+The files are those that NVIDIA's container toolkit gives. The toolkit mounts each library once,
+and its hooks then make the links. A mount for each name does the same with no hook.
 """
 
+import contextlib
 import platform
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from gpusteward.host import pci
 from gpusteward.host.base import Host
-from gpusteward.vendors.nvidia.layout import MULTIARCH, Driver
-from gpusteward.vendors.types import Mount
+from gpusteward.host.devices import node_stat
+from gpusteward.vendors.common.drm import drm_nodes
+from gpusteward.vendors.nvidia import device_nodes
+from gpusteward.vendors.nvidia.userspace import GKE_ROOT, MULTIARCH, SOCKETS, UserspaceDriver
+from gpusteward.vendors.types import (
+    ContainerEdits,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    Mount,
+    Toolkit,
+)
 
 # An image's loader looks in one of these without any help from its cache.
-CONTAINER_FOLDERS = (MULTIARCH, "/usr/lib64")
-SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
-
+_CONTAINER_FOLDERS = (MULTIARCH, "/usr/lib64")
 # These carry their own versions; every other library of the driver ends in the driver's.
 _OWN_VERSION = re.compile(r"libnvidia-(nvvm70|egl-[a-z0-9]+)\.so\.[\d.]+")
 # Names that programs ask for, and that a host need not have.
@@ -55,33 +66,139 @@ _XORG_FOLDERS = (
     *("xorg/modules/drivers", "xorg/modules/extensions"),
     *("xorg/modules/updates/drivers", "xorg/modules/updates/extensions"),
 )
+_HOOK_PROGRAM = "nvidia-cdi-hook"
+_HOOK_FOLDERS = ("/usr/bin", "/usr/local/bin", "/usr/local/nvidia/toolkit", f"{GKE_ROOT}/toolkit")
+_WORLD_READ_WRITE = 0o006
 
 
-def driver_files(host: Host, driver: Driver) -> list[Mount]:
-    libraries, others = _libraries(host, driver), _other_files(host, driver)
-    named = _libraries_named_by_path(host, libraries, others)
+def common_edits(host: Host, driver: UserspaceDriver) -> ContainerEdits:
+    """Return the control nodes and the driver's files, which a container needs with any GPU."""
+    mounts = _driver_files(host, driver) if driver.folder else ()
+    return ContainerEdits(device_nodes.control_nodes(host, driver), mounts)
+
+
+def libraries(host: Host, driver: UserspaceDriver) -> dict[str, str]:
+    """Return the driver's libraries in the form of `View.libraries`."""
+    return common_edits(host, driver).view().libraries
+
+
+def hook_program(host: Host) -> str | None:
+    """Return the path of the container toolkit's hook program. gpusteward has none of its own."""
+    paths = (host.locate(f"{folder}/{_HOOK_PROGRAM}") for folder in _HOOK_FOLDERS)
+    return next(filter(None, paths), None)
+
+
+def toolkit(host: Host, driver: UserspaceDriver) -> Toolkit:
+    """Describe the host's container toolkit, with those hooks that its version has."""
+    folders = [word for folder in _CONTAINER_FOLDERS for word in ("--folder", folder)]
+    update_ldcache = ("update-ldcache", *folders)
+    hooks = (
+        # From toolkit 1.17.5. It only edits the loader's configuration, so it goes first.
+        ("enable-cuda-compat", f"--host-driver-version={driver.version}"),
+        update_ldcache,
+        ("disable-device-node-modification",),  # from 1.18
+        ("update-application-profile",),  # from 1.20
+    )
+    program = hook_program(host)
+    # An old program fails on a command that it lacks, and the container fails with it.
+    binary = _read_program(host, program) if program else b""
+    return Toolkit(
+        cdi_kind="nvidia.gpusteward.io/gpu",
+        hook_program=program,
+        hook_name=_HOOK_PROGRAM,
+        hooks=tuple(hook for hook in hooks if hook is update_ldcache or hook[0].encode() in binary),
+        list_variable="NVIDIA_VISIBLE_DEVICES",
+        list_nothing="void",
+        # Triton looks for libcuda in the linker cache, unless it is told the folder.
+        env_without_hooks=(("TRITON_LIBCUDA_PATH", MULTIARCH),),
+    )
+
+
+def with_groups_and_aliases(host: Host, discovery: Discovery) -> Discovery:
+    """Return the discovery with `group` and `alias` set on each node that containers get."""
+
+    def complete_edits(edits: ContainerEdits, address: str = "") -> ContainerEdits:
+        nodes = (_with_group_and_alias(host, node, address) for node in edits.nodes)
+        return replace(edits, nodes=tuple(nodes))
+
+    def complete_gpu(gpu: DiscoveredGpu) -> DiscoveredGpu:
+        address = gpu.function.address
+        devices = (
+            device if device.vfio else replace(device, edits=complete_edits(device.edits, address))
+            for device in gpu.devices
+        )
+        return replace(gpu, devices=tuple(devices))
+
+    return replace(
+        discovery,
+        common_edits=complete_edits(discovery.common_edits),
+        gpus=tuple(map(complete_gpu, discovery.gpus)),
+    )
+
+
+def drm_fingerprint(
+    host: Host, functions: Sequence[pci.Function]
+) -> tuple[tuple[int | None, str], ...]:
+    """Return the group and the alias of each DRM node of these GPUs.
+
+    udev gives a DRM node its group and its links a moment after the kernel has made the node.
+    """
+    nodes = (
+        _with_group_and_alias(host, node, function.address)
+        for function in functions
+        for node in drm_nodes(host, function.path)
+    )
+    return tuple((node.group, node.alias) for node in nodes)
+
+
+def _with_group_and_alias(host: Host, node: DeviceNode, address: str) -> DeviceNode:
+    try:
+        file = node_stat(host, node.source)
+    except OSError:
+        return node  # the check of the nodes reports it
+    open_to_all = file.mode & _WORLD_READ_WRITE == _WORLD_READ_WRITE
+    by_path = f"/dev/dri/by-path/pci-{address}-{node.key}"
+    return replace(
+        node,
+        group=file.group if file.group and not open_to_all else None,
+        alias=by_path if node.path.startswith("/dev/dri/") and host.find(by_path) else "",
+    )
+
+
+def _read_program(host: Host, program: str) -> bytes:
+    content = b""
+    for path in (program, f"{program}.real"):  # NVIDIA's operator installs a wrapper
+        with contextlib.suppress(OSError):
+            content += host.read_bytes(path)
+    return content
+
+
+def _driver_files(host: Host, driver: UserspaceDriver) -> tuple[Mount, ...]:
+    library_mounts, others = _library_mounts(host, driver), _other_mounts(host, driver)
+    named = _libraries_named_by_path(host, library_mounts, others)
     # A runtime refuses two mounts at one path.
-    return list({mount.path: mount for mount in (*named, *libraries, *others)}.values())
+    return tuple({mount.path: mount for mount in (*named, *library_mounts, *others)}.values())
 
 
-def _libraries(host: Host, driver: Driver) -> list[Mount]:
-    """Mount each library under its own name and under the names of its links."""
+def _library_mounts(host: Host, driver: UserspaceDriver) -> list[Mount]:
+    """Return a mount for each library under its own name, and under the names of its links."""
     sources: dict[str, str] = {}  # by the name in the container
-    # Debian keeps the libraries that have rivals in a folder of their own, and the rest above it.
+    # Debian keeps the libraries that have alternatives in a folder of their own, the rest above it.
     above = re.sub(r"(?<=-linux-gnu)/nvidia/[^/]+$", "", driver.folder)
     vdpau = f"{driver.folder}/vdpau"
     for folder in dict.fromkeys((driver.folder, above, vdpau)):
-        for name in filter(re.compile("lib.*(cuda|nv)").match, host.names(driver.on_host(folder))):
+        names = host.names(driver.host_path(folder))
+        for name in filter(re.compile("lib.*(cuda|nv)").match, names):
             source = host.locate(f"{folder}/{name}", driver.root) or ""
             file = posixpath.basename(source)
             if file.endswith(f".so.{driver.version}") or _OWN_VERSION.fullmatch(file):
-                own_names = () if folder == vdpau else (name, file)
-                for alias in filter(None, (*own_names, _EXTRA_NAMES.get(_library_key(source)))):
+                host_names = () if folder == vdpau else (name, file)
+                for alias in filter(None, (*host_names, _EXTRA_NAMES.get(_library_key(source)))):
                     sources.setdefault(alias, source)
     return [
         Mount(_library_key(source), f"{folder}/{name}", source)
         for name, source in sources.items()
-        for folder in CONTAINER_FOLDERS
+        for folder in _CONTAINER_FOLDERS
     ]
 
 
@@ -90,61 +207,61 @@ def _library_key(source: str) -> str:
 
 
 def _libraries_named_by_path(
-    host: Host, libraries: list[Mount], others: list[Mount]
+    host: Host, library_mounts: list[Mount], others: list[Mount]
 ) -> Iterator[Mount]:
-    """A loader's JSON file may name a library by its path on the host, so mount it there too."""
-    by_name = {posixpath.basename(mount.path): mount for mount in libraries}
+    """Yield a further mount for each library that a loader's JSON file names by its host path."""
+    by_name = {posixpath.basename(mount.path): mount for mount in library_mounts}
     for config in (mount for mount in others if mount.path.endswith(".json")):
         for path in re.findall(r'"library_path"\s*:\s*"(/[^"]+)"', host.text(config.source) or ""):
             if library := by_name.get(posixpath.basename(path)):
                 yield Mount(library.key, path, library.source)
 
 
-def _other_files(host: Host, driver: Driver) -> list[Mount]:
-    candidates = {  # by the path in the container
+def _other_mounts(host: Host, driver: UserspaceDriver) -> list[Mount]:
+    """Return mounts for the programs, firmware, X modules, configuration files and sockets."""
+    candidates = {  # where to look under the driver's root, by the path in the container
         f"/usr/bin/nvidia-{name}": [f"{folder}/nvidia-{name}" for folder in driver.program_folders]
         for name in _PROGRAMS
     }
-    candidates |= _firmware(host, driver) | _xorg_modules(host, driver)
+    candidates |= _firmware_candidates(host, driver) | _xorg_candidates(host, driver)
     for name in _CONFIG_FILES:
         # Vulkan would count the GPUs twice if an image had the same file under /etc.
         inside = "/etc" if name.startswith(("vulkan", "OpenCL")) else "/usr/share"
         candidates[f"{inside}/{name}"] = [f"{folder}/{name}" for folder in _CONFIG_FOLDERS]
     candidates |= {socket: [socket, f"/var{socket}"] for socket in SOCKETS}
-
     mounts = []
-    for path, places in candidates.items():
-        sources = (host.locate(place, driver.root) for place in places)
+    for path, locations in candidates.items():
+        sources = (host.locate(location, driver.root) for location in locations)
         if source := next(filter(None, sources), None):
             key = path.replace(f"/{driver.version}", "").strip("/").replace("/", "-")
             mounts.append(Mount(key, path, source, read_only=path not in SOCKETS))
     return mounts
 
 
-def _firmware(host: Host, driver: Driver) -> dict[str, list[str]]:
-    """Look where the kernel does, and then where GKE keeps it."""
-    release, own = host.text("/proc/sys/kernel/osrelease"), f"nvidia/{driver.version}"
-    tops = (
+def _firmware_candidates(host: Host, driver: UserspaceDriver) -> dict[str, list[str]]:
+    """Find the driver's firmware where the kernel looks for it, or else where GKE keeps it."""
+    release, ours = host.text("/proc/sys/kernel/osrelease"), f"nvidia/{driver.version}"
+    bases = (
         host.text("/sys/module/firmware_class/parameters/path"),
         *(f"/lib/firmware/updates/{release}", "/lib/firmware/updates"),
         *(f"/lib/firmware/{release}", "/lib/firmware", "/firmware"),
     )
-    for top in filter(None, tops):
-        if folder := host.locate(f"{top}/{own}", driver.root):
+    for base in filter(None, bases):
+        if folder := host.locate(f"{base}/{ours}", driver.root):
             names = host.names(folder)
-            return {f"/lib/firmware/{own}/{name}": [f"{top}/{own}/{name}"] for name in names}
+            return {f"/lib/firmware/{ours}/{name}": [f"{base}/{ours}/{name}"] for name in names}
     return {}
 
 
-def _xorg_modules(host: Host, driver: Driver) -> dict[str, list[str]]:
-    """They keep their paths, which the X server's configuration may name."""
-    tops = (driver.folder, "/usr/lib", "/usr/lib64")
-    folders = [f"{top}/{folder}" for top in tops for folder in _XORG_FOLDERS]
+def _xorg_candidates(host: Host, driver: UserspaceDriver) -> dict[str, list[str]]:
+    """Find the X server's modules. They keep their paths, which its configuration may name."""
+    bases = (driver.folder, "/usr/lib", "/usr/lib64")
+    folders = [f"{base}/{folder}" for base in bases for folder in _XORG_FOLDERS]
     modules = {}
     for name, suffix in (("nvidia_drv.so", ""), ("libglxserver_nvidia.so", f".{driver.version}")):
         for folder in folders:
-            places = [f"{folder}/{name}{suffix}", f"{folder}/{name}"]
-            if any(host.locate(place, driver.root) for place in places):
-                modules[f"{folder}/{name}"] = places
+            locations = [f"{folder}/{name}{suffix}", f"{folder}/{name}"]
+            if any(host.locate(location, driver.root) for location in locations):
+                modules[f"{folder}/{name}"] = locations
                 break
     return modules

@@ -1,6 +1,6 @@
-"""nvidia-smi, for the cross-check.
+"""Ask nvidia-smi what it sees, for `validate --cross-check`.
 
-It always runs without privileges, or it would load modules and make device nodes.
+nvidia-smi always runs without privileges, or it would load modules and make device nodes.
 """
 
 import asyncio
@@ -12,8 +12,8 @@ from gpusteward.host.native import ProgramResult, TaskError, View
 from gpusteward.vendors.common import tools
 from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
-from gpusteward.vendors.nvidia import enumerator, layout, userspace
-from gpusteward.vendors.nvidia.mig.discovery import PROFILE
+from gpusteward.vendors.nvidia import enumerator, userspace
+from gpusteward.vendors.nvidia.mig.profiles import PROFILE_TRAIT
 from gpusteward.vendors.types import (
     TASK_TIMEOUT,
     ContainerEdits,
@@ -23,28 +23,35 @@ from gpusteward.vendors.types import (
 )
 
 # Every driver since 450 has these. The name comes last, since it could hold a comma.
-IDENTITY = (
+_IDENTITY_FIELDS = (
     *("uuid", "pci.bus_id", "pci.device_id", "driver_version", "memory.total"),
     *("mig.mode.current", "temperature.gpu", "name"),
 )
-SENSORS = (
+_SENSOR_FIELDS = (
     *("uuid", "temperature.gpu", "power.draw", "utilization.gpu", "memory.used"),
     *("ecc.errors.corrected.volatile.total", "ecc.errors.uncorrected.volatile.total"),
 )
-_TROUBLE = ("[GPU requires reset]", "[GPU is lost]")
-_LISTED = re.compile(r"^(?:GPU \d+: .*|\s+MIG (\S+) +Device +\d+:) \(UUID: (\S+)\)", re.MULTILINE)
+_ERROR_CELLS = ("[GPU requires reset]", "[GPU is lost]")
+_LISTING_LINE = re.compile(
+    r"^(?:GPU \d+: .*|\s+MIG (\S+) +Device +\d+:) \(UUID: (\S+)\)", re.MULTILINE
+)
 
 
 class NvidiaSmi(Tool):
+    """The driver's nvidia-smi on one host."""
+
     name = "nvidia-smi"
 
     def __init__(self, context: HostContext) -> None:
-        super().__init__(
-            context, layout.find_program(context.host, userspace.find_driver(context), self.name)
-        )
+        driver = userspace.find_driver(context)
+        super().__init__(context, userspace.find_program(context.host, driver, self.name))
 
     def expected(self, gpu: DiscoveredGpu) -> dict[str, str]:
-        mig_devices = ((d.traits[PROFILE], d.id) for d in gpu.devices if PROFILE in d.traits)
+        mig_devices = (
+            (device.traits[PROFILE_TRAIT], device.id)
+            for device in gpu.devices
+            if PROFILE_TRAIT in device.traits
+        )
         return {
             "PCI address": pci.normal_address(gpu.function.address),
             "model": gpu.model,
@@ -52,20 +59,20 @@ class NvidiaSmi(Tool):
             "device id": gpu.function.device_hex,
             "driver version": gpu.driver_version,
             "MIG mode": "" if gpu.mig is None else "Enabled" if gpu.mig.enabled else "Disabled",
-            "MIG devices": _spell_mig_devices(mig_devices) if gpu.mig and gpu.mig.enabled else "",
+            "MIG devices": _format_mig_devices(mig_devices) if gpu.mig and gpu.mig.enabled else "",
         }
 
     async def list_gpus(self, ours: Sequence[DiscoveredGpu]) -> list[ToolGpu]:
-        rows = await self._query(IDENTITY)
+        rows = await self._query(_IDENTITY_FIELDS)
         mig_devices: dict[str, list[tuple[str, str]]] = {}
         if any(row["mig.mode.current"] == "Enabled" for row in rows):
             mig_devices = parse_listing((await self._run("-L")).output)
         addresses = {gpu.uuid: gpu.function.address for gpu in ours if gpu.uuid}
-        return [_gpu(row, mig_devices.get(row["uuid"], []), addresses) for row in rows]
+        return [_tool_gpu(row, mig_devices.get(row["uuid"], []), addresses) for row in rows]
 
     async def read_sensors(self, gpus: Sequence[ToolGpu]) -> dict[str, Reading]:
         addresses = {gpu.properties["UUID"]: gpu.address for gpu in gpus}
-        rows = [row for row in await self._query(SENSORS) if row["uuid"] in addresses]
+        rows = [row for row in await self._query(_SENSOR_FIELDS) if row["uuid"] in addresses]
         return {addresses[row["uuid"]]: _reading(row) for row in rows}
 
     async def pod_view(
@@ -87,8 +94,8 @@ class NvidiaSmi(Tool):
         rows = list(parse_rows(result.output, fields))
         # One lost GPU makes it fail, and it still lists the others.
         if not rows and "No devices were found" not in result.output:
-            words = tools.first_line(result.output)
-            raise ToolError(f"nvidia-smi lists no GPU (exit status {result.status}): {words}")
+            message = tools.first_line(result.output)
+            raise ToolError(f"nvidia-smi lists no GPU (exit status {result.status}): {message}")
         return rows
 
     async def _run(self, *arguments: str, view: View | None = None) -> ProgramResult:
@@ -96,7 +103,7 @@ class NvidiaSmi(Tool):
         command = " ".join((self.name, *arguments))
         if view:
             command += f" # with only {' '.join(view.nodes)}"
-        view = view or await asyncio.to_thread(enumerator.whole_view, self.context)
+        view = view or await asyncio.to_thread(enumerator.full_view, self.context)
         try:
             result = await self.context.host.execute_in(view, [self.path, *arguments], TASK_TIMEOUT)
         except TaskError as error:
@@ -106,7 +113,7 @@ class NvidiaSmi(Tool):
 
 
 def parse_rows(output: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
-    """Read the CSV of a query that begins with the UUID. Other lines are its complaints."""
+    """Read the CSV of a query that begins with the UUID, and skip the error messages in it."""
     for line in output.splitlines():
         cells = line.split(", ", len(fields) - 1)
         if len(cells) == len(fields) and line.startswith(("GPU-", "[")):
@@ -117,7 +124,7 @@ def parse_listing(output: str) -> dict[str, list[tuple[str, str]]]:
     """Read `nvidia-smi -L`: by each GPU's UUID, the profile and the UUID of its MIG devices."""
     gpus: dict[str, list[tuple[str, str]]] = {}
     mig_devices: list[tuple[str, str]] = []
-    for profile, uuid in _LISTED.findall(output):
+    for profile, uuid in _LISTING_LINE.findall(output):
         if profile:
             mig_devices.append((profile, uuid))
         else:
@@ -125,7 +132,7 @@ def parse_listing(output: str) -> dict[str, list[tuple[str, str]]]:
     return gpus
 
 
-def _gpu(
+def _tool_gpu(
     row: dict[str, str], mig_devices: Sequence[tuple[str, str]], addresses: Mapping[str, str]
 ) -> ToolGpu:
     known = {field: "" if cell.startswith("[") else cell for field, cell in row.items()}
@@ -140,17 +147,17 @@ def _gpu(
             "device id": tools.device_id(known["pci.device_id"][:6]),  # the vendor's id follows
             "driver version": known["driver_version"],
             "MIG mode": known["mig.mode.current"],
-            "MIG devices": _spell_mig_devices(mig_devices) if in_mig_mode else "",
+            "MIG devices": _format_mig_devices(mig_devices) if in_mig_mode else "",
         },
         memory_mib=tools.number(known["memory.total"]),
-        trouble=next((cell.strip("[]") for cell in row.values() if cell in _TROUBLE), ""),
+        trouble=next((cell.strip("[]") for cell in row.values() if cell in _ERROR_CELLS), ""),
     )
 
 
-def _spell_mig_devices(devices: Iterable[tuple[str, str]]) -> str:
-    """Leave out a suffix such as +me, which not every version of nvidia-smi prints."""
-    spelt = (f"{profile.partition('gb')[0]}gb {uuid}" for profile, uuid in devices)
-    return ", ".join(sorted(spelt)) or "none"
+def _format_mig_devices(devices: Iterable[tuple[str, str]]) -> str:
+    """List profiles and UUIDs. A suffix such as +me is left out: not every nvidia-smi prints it."""
+    entries = (f"{profile.partition('gb')[0]}gb {uuid}" for profile, uuid in devices)
+    return ", ".join(sorted(entries)) or "none"
 
 
 def _reading(row: dict[str, str]) -> Reading:

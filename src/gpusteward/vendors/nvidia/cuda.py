@@ -1,13 +1,13 @@
-"""The task that proves a GPU: a CUDA context, a small kernel, and a look at its numbers.
+"""The task that probes a GPU: it makes a CUDA context, runs a small kernel and checks the result.
 
-The kernel is PTX, which the driver compiles for whatever GPU it finds. It targets an old
-architecture so that no supported GPU is too old for it, and no CUDA toolkit is needed.
+It runs in a child process. The kernel is PTX, which the driver compiles for whatever GPU it finds,
+so no CUDA toolkit is needed. The PTX targets an architecture older than every supported GPU.
 """
 
 import contextlib
 import ctypes
 import random
-from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import msgspec
@@ -16,7 +16,8 @@ from gpusteward.api.node import Depth
 from gpusteward.host.native import Native
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven, unchecked
-from gpusteward.vendors.nvidia import usage
+from gpusteward.vendors.common import free_memory
+from gpusteward.vendors.common.free_memory import MemoryUse
 
 BLOCKS, THREADS = 4, 256
 
@@ -50,12 +51,14 @@ PTX = b"""
 _OUT_OF_MEMORY, _DEVICE_UNAVAILABLE, _SYSTEM_NOT_READY = 2, 46, 802
 # From cuInit, these come from nvidia_uvm, the device cgroup or the libraries. A GPU that cannot
 # be reached has been reported by NVML before any probe.
-_INIT_ERRORS_OF_THE_HOST = (3, 100, 999)  # NOT_INITIALIZED, NO_DEVICE, UNKNOWN
+_HOST_INIT_ERRORS = (3, 100, 999)  # NOT_INITIALIZED, NO_DEVICE, UNKNOWN
 _ATTRIBUTE_COMPUTE_MODE, _ATTRIBUTE_MPS_ENABLED = 20, 133
 _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
+_NVML_INSUFFICIENT_SIZE = 7
+_NVML_MEMORY_V2 = 2 << 24 | 40  # nvmlMemory_v2_t's version, and its size
 
-# CUresult values that do not blame the GPU.
-_NOT_THE_GPU = {
+# The reason for each CUresult that is the host's fault, and not the GPU's.
+_HOST_ERRORS = {
     34: "LibraryUnusable",  # STUB_LIBRARY
     209: "CompilerUnusable",  # NO_BINARY_FOR_GPU
     218: "CompilerUnusable",  # INVALID_PTX
@@ -75,12 +78,16 @@ _NOT_THE_GPU = {
 
 
 class CudaRequest(msgspec.Struct):
+    """The input of `probe`. Snapshots store it, so the names of its fields in JSON are fixed."""
+
     address: str
     depth: Depth
     through_mps: bool = False
-    instance: bool = False  # it is for a MIG instance, which has no PCI address of its own
+    # Take the first device: a MIG instance, say, has no PCI address of its own.
+    by_ordinal: bool = msgspec.field(default=False, name="instance")
     uuid: str = ""  # of the GPU or the MIG instance
-    host_is_short: bool = False  # it computes in the host's memory, which has none to spare
+    # The GPU computes in the host's memory, and the host has none to spare.
+    host_memory_low: bool = msgspec.field(default=False, name="host_is_short")
 
 
 class _CudaError(Exception):
@@ -91,6 +98,8 @@ class _CudaError(Exception):
 
 
 class _Cuda:
+    """Calls libcuda's functions by name, and raises _CudaError for a failure."""
+
     def __init__(self, library: Any) -> None:
         self._library = library
 
@@ -98,11 +107,12 @@ class _Cuda:
         if code := getattr(self._library, function)(*arguments):
             name = ctypes.c_char_p()
             self._library.cuGetErrorName(code, byref(name))
-            spelt = (name.value or b"an unknown error").decode(errors="replace")
-            raise _CudaError(function, code, spelt)
+            error_name = (name.value or b"an unknown error").decode(errors="replace")
+            raise _CudaError(function, code, error_name)
 
 
 def probe(native: Native, request: CudaRequest) -> CheckResult:
+    """Start CUDA on one device. At depth `compute`, also run the kernel if memory allows."""
     try:
         cuda = _Cuda(native.load("libcuda.so.1"))
     except OSError as error:
@@ -111,7 +121,7 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
     device, mode = c_int(), c_int()
     try:
         cuda("cuInit", 0)
-        if request.instance:
+        if request.by_ordinal:
             cuda("cuDeviceGet", byref(device), 0)
         else:
             cuda("cuDeviceGetByPCIBusId", byref(device), request.address.encode())
@@ -119,10 +129,10 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
     except _CudaError as error:
         if error.code == _OUT_OF_MEMORY:
             return unchecked("nodes", reasons.NOT_READY, str(error))
-        if error.function == "cuInit" and error.code in _INIT_ERRORS_OF_THE_HOST:
+        if error.function == "cuInit" and error.code in _HOST_INIT_ERRORS:
             message = f"{error}; check nvidia_uvm, and that the libraries match the driver"
             return unchecked("nodes", reasons.CUDA_INIT_FAILED, message)
-        return _blame("driver", "DriverFailed", error)
+        return _host_problem("nodes", error) or fault("driver", "DriverFailed", str(error))
     if mode.value == _PROHIBITED:
         message = "its compute mode is Prohibited; `nvidia-smi -c DEFAULT` lifts that"
         return unchecked("driver", "ComputeProhibited", message)
@@ -130,19 +140,19 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
         return busy("CUDA starts and finds the GPU; a pod holds it, so no kernel was run")
     if request.through_mps and not _is_mps_client(cuda, device):
         return unchecked("driver", "MPSUnavailable", "CUDA does not find the MPS control daemon")
-    if shortage := usage.shortage(native, request.uuid, host_is_short=request.host_is_short):
+    if shortage := memory_shortage(native, request.uuid, host_memory_low=request.host_memory_low):
         return busy(f"CUDA starts and finds the GPU, but {shortage}")
 
     try:
-        wrong = _compute(cuda, device)
+        wrong = _run_kernel(cuda, device)
     except _CudaError as error:
         # Outside an exclusive mode, "unavailable" is what a GPU says when it needs a reset.
         taken = error.code == _DEVICE_UNAVAILABLE and mode.value == _EXCLUSIVE_PROCESS
-        if taken and request.through_mps:  # a client's context needs no turn, so it is not one
+        if taken and request.through_mps:  # an MPS client would not be locked out
             return unchecked("driver", "MPSUnavailable", f"MPS does not have the GPU: {error}")
         if taken or error.code == _OUT_OF_MEMORY:
             return busy(f"CUDA starts and finds the GPU, but it is too busy for a kernel: {error}")
-        return _blame("compute", "ComputeFailed", error)
+        return _host_problem("driver", error) or fault("compute", "ComputeFailed", str(error))
     total = BLOCKS * THREADS
     if wrong:
         return fault("compute", "WrongResult", f"a CUDA kernel got {wrong} of {total} values wrong")
@@ -152,27 +162,30 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
 
 
 def _is_mps_client(cuda: _Cuda, device: c_int) -> bool:
-    """CUDA silently does without a daemon that it cannot reach. An old driver does not tell."""
+    """Whether CUDA uses the MPS daemon. True if the driver is too old to say.
+
+    CUDA silently does without a daemon that it cannot reach.
+    """
     enabled = c_int(1)
     with contextlib.suppress(_CudaError):
         cuda("cuDeviceGetAttribute", byref(enabled), _ATTRIBUTE_MPS_ENABLED, device)
     return bool(enabled.value)
 
 
-def _blame(depth: Depth, reason: str, error: _CudaError) -> CheckResult:
-    if error.code in _NOT_THE_GPU:
-        reached: Depth = "driver" if depth == "compute" else "nodes"
-        message = str(error)
-        if error.code == _SYSTEM_NOT_READY:  # before Hopper, NVML does not tell
-            message += (
-                ": the NVSwitch fabric is not ready (see Fabric Manager), or a GPU for "
-                "confidential computing has not been set ready (see `nvidia-smi conf-compute`)"
-            )
-        return unchecked(reached, _NOT_THE_GPU[error.code], message)
-    return fault(depth, reason, str(error))
+def _host_problem(depth_reached: Depth, error: _CudaError) -> CheckResult | None:
+    """Return the result for an error that is not the GPU's fault; None if it is the GPU's."""
+    if error.code not in _HOST_ERRORS:
+        return None
+    message = str(error)
+    if error.code == _SYSTEM_NOT_READY:  # before Hopper, NVML does not report the fabric
+        message += (
+            ": the NVSwitch fabric is not ready (see Fabric Manager), or a GPU for "
+            "confidential computing has not been set ready (see `nvidia-smi conf-compute`)"
+        )
+    return unchecked(depth_reached, _HOST_ERRORS[error.code], message)
 
 
-def _compute(cuda: _Cuda, device: c_int) -> int:
+def _run_kernel(cuda: _Cuda, device: c_int) -> int:
     """Return how many values came back wrong. After an error, the process's end cleans up."""
     # New numbers each time, so that memory left from an earlier run cannot pass.
     inputs = [random.getrandbits(32) for _ in range(BLOCKS * THREADS)]
@@ -194,3 +207,41 @@ def _compute(cuda: _Cuda, device: c_int) -> int:
 
     expected = [(value * factor.value + index) % 2**32 for index, value in enumerate(inputs)]
     return sum(got != wanted for got, wanted in zip(values, expected, strict=True))
+
+
+def memory_shortage(native: Native, uuid: str, *, host_memory_low: bool) -> str:
+    """Say why a GPU or a MIG device has no memory to spare; empty if it has, or NVML is silent.
+
+    NVML is asked, since CUDA would need a context. `host_memory_low` is for a GPU that computes in
+    the host's memory, of which NVML knows nothing.
+    """
+    with contextlib.suppress(OSError, AttributeError):  # no library, or one without a function
+        nvml, device = native.load("libnvidia-ml.so.1"), c_void_p()
+        if nvml.nvmlInit_v2():
+            return ""
+        try:
+            if nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), byref(device)):
+                return ""
+            if host_memory_low and _has_processes(nvml, device):
+                return "it is too busy for a kernel: its users may need the host's free memory"
+            return free_memory.shortage(_memory_use(nvml, device))
+        finally:
+            nvml.nvmlShutdown()
+    return ""
+
+
+def _memory_use(nvml: Any, device: c_void_p) -> MemoryUse | None:
+    # The call's first version counts what the driver reserves as used.
+    sizes = (c_uint64 * 5)(_NVML_MEMORY_V2)  # then total, reserved, free and used
+    with contextlib.suppress(AttributeError):
+        if not nvml.nvmlDeviceGetMemoryInfo_v2(device, sizes):
+            return MemoryUse(used=sizes[4], free=sizes[3])
+    if nvml.nvmlDeviceGetMemoryInfo(device, sizes):
+        return None
+    return MemoryUse(used=sizes[2], free=sizes[1])
+
+
+def _has_processes(nvml: Any, device: c_void_p) -> bool:
+    # Given room for no process, the call fails if there is any.
+    status = nvml.nvmlDeviceGetComputeRunningProcesses_v3(device, byref(c_uint()), None)
+    return bool(status == _NVML_INSUFFICIENT_SIZE)

@@ -1,4 +1,4 @@
-"""Puts together what the kernel, the driver's files and NVML say about NVIDIA's GPUs."""
+"""Describe NVIDIA's GPUs from what the kernel, the user-space driver and NVML say."""
 
 import asyncio
 import contextlib
@@ -14,178 +14,196 @@ from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
 from gpusteward.host.native import TaskError, View
-from gpusteward.vendors import types
+from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.common.drm import drm_nodes
 from gpusteward.vendors.nvidia import (
+    container_edits,
     device_nodes,
     driver_lifecycle,
     gpu_reset,
     health,
-    hooks,
     labels,
-    mps,
     nvml,
-    permissions,
     procfs,
     rdma,
-    scrubbing,
     userspace,
     vgpu_sysfs,
 )
-from gpusteward.vendors.nvidia.mig import caps
-from gpusteward.vendors.nvidia.mig import discovery as mig_devices
-from gpusteward.vendors.nvidia.mig.profiles import WHOLE
-from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, Discovery, HostContext
+from gpusteward.vendors.nvidia.mig import discovery as mig_discovery
+from gpusteward.vendors.nvidia.mig.profiles import WHOLE_GPU, format_counts
+from gpusteward.vendors.nvidia.nvml import NvmlGpu, NvmlReport
+from gpusteward.vendors.nvidia.userspace import UserspaceDriver
+from gpusteward.vendors.types import (
+    TASK_TIMEOUT,
+    ContainerEdits,
+    Device,
+    DeviceNode,
+    DiscoveredGpu,
+    Discovery,
+    HostContext,
+    task_failure,
+)
 
-_SWITCHES = "/sys/bus/pci/drivers/nvidia-nvswitch"
+_NVSWITCH_DRIVER = "/sys/bus/pci/drivers/nvidia-nvswitch"
 
 
 @dataclass(frozen=True)
-class _Userland:
-    driver: userspace.Driver
+class _DriverState:
+    """What the host's files say about the driver, before NVML is asked."""
+
+    userspace: UserspaceDriver
     module_version: str
     majors: dict[str, int]
-    shared: ContainerEdits
-    view: View  # with every NVIDIA node that exists
-    problem: CheckResult | None
+    common_edits: ContainerEdits
+    view: View  # for NVML, with every NVIDIA node that exists
+    problem: CheckResult | None  # of every GPU
     serves_vgpus: bool
     node_mode: int | None
 
 
-async def take_survey(
-    context: HostContext, functions: Sequence[pci.Function], working: Sequence[pci.Function]
+async def describe_gpus(
+    context: HostContext, functions: Sequence[pci.Function], bound: Sequence[pci.Function]
 ) -> Discovery:
-    userland, report = await _inquire(context, [each.address for each in working])
-    found = await asyncio.to_thread(_survey, context, functions, working, userland, report)
-    return await asyncio.to_thread(mps.applied, context.host, found)
+    """Describe the `bound` GPUs: those of `functions` that are reachable and on the driver."""
+    state, report = await _query_driver(context, [function.address for function in bound])
+    return await asyncio.to_thread(_build_discovery, context, functions, bound, state, report)
 
 
-async def ask_vgpu_types(
+async def query_vgpu_types(
     context: HostContext, gpu: DiscoveredGpu
 ) -> tuple[list[nvml.VgpuType], MigStatus | None]:
+    """Return a GPU's vGPU types and its MIG status, opening no other GPU. Raises HostError."""
     address = gpu.function.address
-    userland, report = await _inquire(context, [address], singly=True)
-    if not userland.serves_vgpus:
+    state, report = await _query_driver(context, [address], separately=True)
+    if not state.serves_vgpus:
         raise HostError("the node has no vGPU host driver")
-    answer = report.gpus.get(address, nvml.NvmlGpu())
-    if problem := _problem(userland, report, answer):
+    answer = report.gpus.get(address, NvmlGpu())
+    if problem := _driver_problem(state, report, answer):
         raise HostError(f"cannot divide {address}: {problem.message}")
-    return answer.vgpu_types, mig_devices.with_layout(gpu, answer).mig
+    return answer.vgpu_types, mig_discovery.with_mig_status(gpu, answer).mig
 
 
-async def _inquire(
-    context: HostContext, addresses: list[str], *, singly: bool = False
-) -> tuple[_Userland, nvml.NvmlReport]:
+async def _query_driver(
+    context: HostContext, addresses: list[str], *, separately: bool = False
+) -> tuple[_DriverState, NvmlReport]:
     """Ask NVML, and once more if a GPU in MIG mode lacked the nodes that show its instances."""
 
-    async def ask() -> tuple[_Userland, nvml.NvmlReport]:
-        userland = await asyncio.to_thread(_read_userland, context)
-        if not addresses or userspace.NVML not in userland.view.libraries:
-            return userland, nvml.NvmlReport()
-        if not singly:
-            report = await _ask_nvml(context.host, addresses, userland.view)
-            spoilt = report.problem and report.problem.reason != "VersionMismatch"
-            if len(addresses) == 1 or not spoilt:
-                return userland, report
-        return userland, await _ask_nvml_singly(context.host, addresses, userland.view)
+    async def query() -> tuple[_DriverState, NvmlReport]:
+        state = await asyncio.to_thread(_read_driver_state, context)
+        if not addresses or userspace.NVML not in state.view.libraries:
+            return state, NvmlReport()
+        if not separately:
+            report = await _query_nvml(context.host, addresses, state.view)
+            one_gpu_may_be_the_cause = report.problem and report.problem.reason != reasons.MISMATCH
+            if len(addresses) == 1 or not one_gpu_may_be_the_cause:
+                return state, report
+        return state, await _query_nvml_separately(context.host, addresses, state.view)
 
-    userland, report = await ask()
-    made = [
-        await device_nodes.make_capabilities(context, gpu.minor)
+    state, report = await query()
+    lacked_nodes = [
+        await device_nodes.make_capability_nodes(context, gpu.minor)
         for gpu in report.gpus.values()
-        if gpu.divided and gpu.minor is not None
+        if gpu.mig_enabled and gpu.minor is not None
     ]
-    return await ask() if any(made) else (userland, report)
+    return await query() if any(lacked_nodes) else (state, report)
 
 
-async def _ask_nvml(host: Host, addresses: list[str], view: View) -> nvml.NvmlReport:
+async def _query_nvml(host: Host, addresses: list[str], view: View) -> NvmlReport:
     try:
-        return await host.run(nvml.query, addresses, view, types.TASK_TIMEOUT)
+        return await host.run(nvml.query, addresses, view, TASK_TIMEOUT)
     except TaskError as error:
-        return nvml.NvmlReport(problem=types.task_failure("NVML", error))
+        return NvmlReport(problem=task_failure("NVML", error))
 
 
-async def _ask_nvml_singly(host: Host, addresses: list[str], view: View) -> nvml.NvmlReport:
-    """NVML starts every GPU that it can see, so one that hangs or fails spoils a joint answer."""
-    merged = nvml.NvmlReport()
+async def _query_nvml_separately(host: Host, addresses: list[str], view: View) -> NvmlReport:
+    """Ask about each GPU in a process that sees no other GPU.
 
-    async def ask(address: str) -> None:
-        minor = (await asyncio.to_thread(procfs.describe, host, address)).minor
-        own = ("/dev/nvidiactl", f"/dev/nvidia{minor}")
+    NVML starts every GPU that it can see, so a GPU that hangs or fails spoils a joint answer.
+    """
+    merged = NvmlReport()
+
+    async def query(address: str) -> None:
+        minor = (await asyncio.to_thread(procfs.gpu_information, host, address)).minor
+        needed = ("/dev/nvidiactl", f"/dev/nvidia{minor}")
         nodes = {
             path: source
             for path, source in view.nodes.items()
-            if minor is None or path in own or path.startswith(caps.NODES)
+            if minor is None or path in needed or path.startswith(device_nodes.CAPABILITY_FOLDER)
         }
-        report = await _ask_nvml(host, [address], View(nodes, view.libraries))
-        merged.gpus[address] = report.gpus.get(address) or nvml.NvmlGpu(problem=report.problem)
+        report = await _query_nvml(host, [address], View(nodes, view.libraries))
+        merged.gpus[address] = report.gpus.get(address) or NvmlGpu(problem=report.problem)
         merged.cuda_version = merged.cuda_version or report.cuda_version
         merged.driver_version = merged.driver_version or report.driver_version
 
-    await asyncio.gather(*map(ask, addresses))
+    await asyncio.gather(*map(query, addresses))
     return merged
 
 
-def _read_userland(context: HostContext) -> _Userland:
-    host, found = context.host, userspace.find_driver(context)
-    shared = userspace.shared_access(host, found)
-    libraries = shared.view().libraries
-    dev = f"{found.dev_root}/dev"
-    nodes = {
-        f"/dev/{name}": f"{dev}/{name}"
-        for name in host.names(dev)
-        if re.fullmatch(r"nvidia(\d+|ctl)", name)
-    }
-    nodes |= caps.in_view(host, found, caps.minors(host))
-    vgpu = userspace.serves_vgpus(host, found)
-    needed = (userspace.NVML,) if vgpu else (userspace.NVML, userspace.CUDA)
-    missing = next((name for name in needed if name not in libraries), None)
+def _read_driver_state(context: HostContext) -> _DriverState:
+    host, driver = context.host, userspace.find_driver(context)
+    common_edits = container_edits.common_edits(host, driver)
+    libraries = common_edits.view().libraries
+    nodes = device_nodes.existing_gpu_nodes(host, driver)
+    minors = procfs.gpus_with_capabilities(host)
+    nodes |= device_nodes.existing_capability_nodes(host, driver, minors)
+    serves_vgpus = userspace.serves_vgpus(host, driver)
+    needed = (userspace.NVML,) if serves_vgpus else (userspace.NVML, userspace.CUDA)
     problem = None
-    if missing:
-        problem = unchecked(
-            "nodes", "LibraryMissing", userspace.missing_library(context, found, missing)
-        )
-    elif vgpu and driver_lifecycle.manager_is_starting(host, found):
+    if missing := [name for name in needed if name not in libraries]:
+        message = userspace.missing_library_message(context, driver, missing[0])
+        problem = unchecked("nodes", "LibraryMissing", message)
+    elif serves_vgpus and driver_lifecycle.vgpu_manager_is_starting(host, driver):
         libraries = {}  # so that NVML is not asked
-        problem = unchecked(
-            "driver", "DriverNotReady", "the vGPU manager has not finished starting"
-        )
-    version, majors = userspace.module_version(host), character_majors(host)
-    view, mode = View(nodes, libraries), permissions.read(host).least
-    return _Userland(found, version, majors, shared, view, problem, vgpu, mode)
+        message = "the vGPU manager has not finished starting"
+        problem = unchecked("driver", reasons.NOT_READY, message)
+    return _DriverState(
+        userspace=driver,
+        module_version=procfs.module_version(host),
+        majors=character_majors(host),
+        common_edits=common_edits,
+        view=View(nodes, libraries),
+        problem=problem,
+        serves_vgpus=serves_vgpus,
+        node_mode=procfs.node_permissions(host).required_mode,
+    )
 
 
-def _survey(
+def _build_discovery(
     context: HostContext,
     functions: Sequence[pci.Function],
-    working: Sequence[pci.Function],
-    userland: _Userland,
-    report: nvml.NvmlReport,
+    bound: Sequence[pci.Function],
+    state: _DriverState,
+    report: NvmlReport,
 ) -> Discovery:
-    host, configs = context.host, []
-    if not userland.module_version:  # a sandbox may hide /sys/module
-        userland = replace(userland, module_version=report.driver_version)
-    for function in working:
+    host, pci_configs = context.host, []
+    if not state.module_version:  # a sandbox may hide /sys/module
+        state = replace(state, module_version=report.driver_version)
+    for function in bound:
         with contextlib.suppress(OSError):
-            configs.append(host.read_bytes(f"{function.path}/config", 256))
+            pci_configs.append(host.read_bytes(f"{function.path}/config", 256))
     machine = host.text("/sys/class/dmi/id/product_name") or ""
-    gpus = tuple(_describe_gpu(context, function, userland, report) for function in working)
-    described = labels.describe(functions, report, userland.module_version, machine, configs)
-    if userland.serves_vgpus:
-        existing = vgpu_sysfs.instances(host, (each.address for each in working))
+    gpus = tuple(_describe_gpu(context, function, state, report) for function in bound)
+    node_labels = labels.hardware_labels(
+        functions, report, state.module_version, machine, pci_configs
+    )
+    if state.serves_vgpus:
+        vgpus = vgpu_sysfs.list_vgpus(host, (function.address for function in bound))
         return Discovery(
-            gpus=tuple(_divided(host, gpu, existing[gpu.function.address], report) for gpu in gpus),
-            labels={key: value for key, value in described.items() if "/cuda." not in key},
+            gpus=tuple(_with_vgpus(host, gpu, vgpus[gpu.function.address], report) for gpu in gpus),
+            labels={key: value for key, value in node_labels.items() if "/cuda." not in key},
         )
-    toolkit = hooks.toolkit(host, userland.driver)
-    warnings = _persistence_warnings(report) + scrubbing.warnings(host)
-    return Discovery(gpus, userland.shared, toolkit, described, warnings)
+    toolkit = container_edits.toolkit(host, state.userspace)
+    warnings = _persistence_warnings(report) + procfs.scrubbing_warnings(host)
+    return Discovery(gpus, state.common_edits, toolkit, node_labels, warnings)
 
 
-def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:
-    """Ubuntu runs nvidia-persistenced with --no-persistence-mode, so the daemon is no sign."""
+def _persistence_warnings(report: NvmlReport) -> tuple[str, ...]:
+    """Warn if NVML says that persistence mode is off.
+
+    Ubuntu runs nvidia-persistenced with --no-persistence-mode, so a running daemon proves nothing.
+    """
     if not (count := sum(not gpu.persistent for gpu in report.gpus.values())):
         return ()
     return (
@@ -195,37 +213,39 @@ def _persistence_warnings(report: nvml.NvmlReport) -> tuple[str, ...]:
 
 
 def _describe_gpu(
-    context: HostContext, function: pci.Function, userland: _Userland, report: nvml.NvmlReport
+    context: HostContext, function: pci.Function, state: _DriverState, report: NvmlReport
 ) -> DiscoveredGpu:
-    host, answer = context.host, report.gpus.get(function.address, nvml.NvmlGpu())
-    known = answer if answer.minor is not None else procfs.describe(host, function.address)
+    """Describe one GPU, with itself or its MIG instances as the devices for containers."""
+    host, address = context.host, function.address
+    answer = report.gpus.get(address, NvmlGpu())
+    identity = answer if answer.minor is not None else procfs.gpu_information(host, address)
+    minor = identity.minor
+    nodes: tuple[DeviceNode, ...] = ()
     devices: tuple[Device, ...] = ()
-    minors = () if known.minor is None else (known.minor,)
-    nodes = tuple(
-        userspace.gpu_node(userland.driver, userland.majors, each, userland.node_mode)
-        for each in minors
-    )
-    # When NVML is silent, the module still tells that the GPU is not whole.
-    if known.uuid and nodes and not any(caps.of_instances(host, each) for each in minors):
-        graphics = (each for each in drm_nodes(host, function.path) if host.find(each.source))
-        devices = (Device(known.uuid, WHOLE, ContainerEdits((*nodes, *graphics)), WHOLE),)
+    if minor is not None:
+        nodes = (device_nodes.gpu_node(state.userspace, state.majors, minor, state.node_mode),)
+        # When NVML is silent, the module still shows that the GPU has MIG instances.
+        if identity.uuid and not procfs.instance_capabilities(host, minor):
+            graphics = (node for node in drm_nodes(host, function.path) if host.find(node.source))
+            edits = ContainerEdits((*nodes, *graphics))
+            devices = (Device(identity.uuid, WHOLE_GPU, edits, WHOLE_GPU),)
     gpu = DiscoveredGpu(
         function=function,
-        uuid=known.uuid,
-        model=known.name,
+        uuid=identity.uuid,
+        model=identity.name,
         memory_mib=answer.memory_mib,
         unified_memory_mib=_host_memory_mib(host) if answer.unified_memory else 0,
-        driver_version=userland.module_version,
+        driver_version=state.module_version,
         devices=devices,
         nodes=nodes,
-        links=_links(answer, report),
-        problem=_problem(userland, report, answer) or _ailment(context, userland, answer),
-        reset_with=gpu_reset.companions(function.address, report.gpus),
+        links=_nvlinks(answer, report),
+        problem=_driver_problem(state, report, answer) or _health_problem(context, state, answer),
+        reset_with=gpu_reset.peers_reset_with(address, report.gpus),
         architecture=labels.family(*answer.capability) if answer.capability else "",
     )
-    gpu = mig_devices.with_layout(gpu, answer)
-    if answer.mig and answer.mig.enabled and minors and not userland.serves_vgpus:
-        return mig_devices.for_containers(host, userland.driver, gpu, minors[0], answer.mig)
+    gpu = mig_discovery.with_mig_status(gpu, answer)
+    if answer.mig and answer.mig.enabled and minor is not None and not state.serves_vgpus:
+        return mig_discovery.with_mig_devices(host, state.userspace, gpu, minor, answer.mig)
     return gpu
 
 
@@ -234,53 +254,54 @@ def _host_memory_mib(host: Host) -> int:
     return int(total[1]) >> 10 if total else 0
 
 
-def _divided(
-    host: Host,
-    gpu: DiscoveredGpu,
-    instances: Sequence[vgpu_sysfs.Instance],
-    report: nvml.NvmlReport,
+def _with_vgpus(
+    host: Host, gpu: DiscoveredGpu, vgpus: Sequence[vgpu_sysfs.Vgpu], report: NvmlReport
 ) -> DiscoveredGpu:
-    """Return a GPU as a vGPU host driver serves it."""
-    answer = report.gpus.get(gpu.function.address, nvml.NvmlGpu())
-    names = {each: vgpu_sysfs.full_name(host, each, answer.vgpu_types) for each in instances}
-    devices = tuple(vgpu_sysfs.device(host, each, name) for each, name in names.items() if name)
+    """Return a GPU as a vGPU host driver serves it, with its vGPUs as its devices."""
+    types = report.gpus.get(gpu.function.address, NvmlGpu()).vgpu_types
+    names = {vgpu: vgpu_sysfs.type_name(host, vgpu, types) for vgpu in vgpus}
+    devices = tuple(vgpu_sysfs.as_device(host, vgpu, name) for vgpu, name in names.items() if name)
     problem = gpu.problem
-    if nameless := [each.address for each, name in names.items() if not name]:
+    if nameless := [vgpu.address for vgpu, name in names.items() if not name]:
         message = f"the driver does not name the type of the vGPU {nameless[0]}"
-        problem = problem or unchecked("driver", "DriverNotReady", message)
+        problem = problem or unchecked("driver", reasons.NOT_READY, message)
     return replace(
         gpu,
         driver_mode=VGPU,
-        layout=vgpu_sysfs.layout(devices),
+        layout=format_counts(vgpu_sysfs.count_types(devices)),
         devices=devices,
-        nodes=gpu.nodes
-        + vm_devices.container_edits(host, [each.folder for each in instances]).nodes,
+        nodes=gpu.nodes + vm_devices.container_edits(host, [vgpu.folder for vgpu in vgpus]).nodes,
         problem=problem,
-        vgpu_types=vgpu_sysfs.capacities(answer.vgpu_types),
-        slices=tuple(structs.replace(each, device="") for each in gpu.slices),
+        vgpu_types=vgpu_sysfs.capacities(types),
+        slices=tuple(structs.replace(part, device="") for part in gpu.slices),
     )
 
 
-def _problem(
-    userland: _Userland, report: nvml.NvmlReport, answer: nvml.NvmlGpu
-) -> CheckResult | None:
-    if report.problem and report.problem.reason == "VersionMismatch":
-        versions = userland.driver.version, userland.module_version
+def _driver_problem(state: _DriverState, report: NvmlReport, answer: NvmlGpu) -> CheckResult | None:
+    """Return why the driver does not describe a GPU."""
+    if report.problem and report.problem.reason == reasons.MISMATCH:
+        versions = state.userspace.version, state.module_version
         message = "the libraries ({}) do not match the kernel module ({})".format(*versions)
-        return unchecked("nodes", "VersionMismatch", message)
-    return userland.problem or report.problem or answer.problem
+        return unchecked("nodes", reasons.MISMATCH, message)
+    return state.problem or report.problem or answer.problem
 
 
-def _ailment(context: HostContext, userland: _Userland, answer: nvml.NvmlGpu) -> CheckResult | None:
-    """Return what keeps a GPU out although it answers. Its layout can still be changed."""
+def _health_problem(
+    context: HostContext, state: _DriverState, answer: NvmlGpu
+) -> CheckResult | None:
+    """Return what keeps a GPU out of service although it answers. Its layout can still change."""
     # While the fabric is down its links may be too, and some boards' switches are not on PCI.
-    switches = nvml.SWITCH in answer.links or any(":" in e for e in context.host.names(_SWITCHES))
-    found = health.judge(answer.state, answer.capability, divided=answer.divided, switches=switches)
-    return found or (None if userland.serves_vgpus else rdma.problem(context, answer.name))
+    has_switches = nvml.SWITCH in answer.links or any(
+        ":" in name for name in context.host.names(_NVSWITCH_DRIVER)
+    )
+    problem = health.evaluate(
+        answer.health, answer.capability, mig_enabled=answer.mig_enabled, has_switches=has_switches
+    )
+    return problem or (None if state.serves_vgpus else rdma.problem(context, answer.name))
 
 
-def _links(gpu: nvml.NvmlGpu, report: nvml.NvmlReport) -> dict[str, int]:
-    """Count direct NVLinks, plus those that both GPUs have to the switches."""
+def _nvlinks(gpu: NvmlGpu, report: NvmlReport) -> dict[str, int]:
+    """Count the NVLinks to each peer: direct links, plus those that both have to the switches."""
     to_switches = gpu.links.get(nvml.SWITCH, 0)
     counts = {
         address: gpu.links.get(address, 0) + min(to_switches, peer.links.get(nvml.SWITCH, 0))

@@ -1,4 +1,4 @@
-"""The GPUs and MIG devices that NVML shows to a process with no privileges and no sysfs."""
+"""NVIDIA's `Enumerator`: the GPUs and MIG devices that NVML shows with no privileges or sysfs."""
 
 import asyncio
 import contextlib
@@ -10,75 +10,71 @@ from typing import Any
 import msgspec
 
 from gpusteward.host import pci, platforms
-from gpusteward.host.base import Host, HostError
+from gpusteward.host.base import HostError
 from gpusteward.host.native import Native, TaskError, View
-from gpusteward.vendors import reasons, types
+from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
-from gpusteward.vendors.nvidia import procfs, userspace
-from gpusteward.vendors.nvidia.mig import caps, profiles
-from gpusteward.vendors.nvidia.mig.discovery import PROFILE
-from gpusteward.vendors.types import (
-    ContainerEdits,
-    Device,
-    DeviceNode,
-    DiscoveredGpu,
-    Discovery,
-    HostContext,
-)
+from gpusteward.vendors.nvidia import container_edits, device_nodes, procfs, products, userspace
+from gpusteward.vendors.nvidia.mig import profiles
+from gpusteward.vendors.nvidia.mig.discovery import mig_device
+from gpusteward.vendors.nvidia.mig.task import ComputeInstance
+from gpusteward.vendors.types import TASK_TIMEOUT, DeviceNode, DiscoveredGpu, Discovery, HostContext
 
 CHILD_IMPORTS = ("pynvml",)
 
 
-class MigDevice(msgspec.Struct):
-    uuid: str
-    profile: str
+class VisibleMigDevice(msgspec.Struct):
+    """A MIG device that this process may use."""
+
     instance_id: int
-    compute_id: int
+    compute: ComputeInstance
     memory_mib: int
 
 
 class VisibleGpu(msgspec.Struct):
+    """A GPU that this process may use."""
+
     address: str  # as `nvml.handle_of` takes it
     uuid: str = ""
     minor: int = 0
     device_id: int | None = None
-    mig_devices: list[MigDevice] = []
+    mig_devices: list[VisibleMigDevice] = []
 
 
-class Listing(msgspec.Struct):
+class GpuListing(msgspec.Struct):
+    """The result of `list_gpus`."""
+
     gpus: list[VisibleGpu] = []
     error: str = ""
 
 
-async def functions(context: HostContext, vendor_id: int) -> list[pci.Function]:
-    """Stand in for sysfs. Raises HostError."""
+async def enumerate(context: HostContext) -> list[pci.Function]:
+    """Return the GPUs that NVML lists, as sysfs would. Raises HostError."""
     if not context.host.find("/dev/nvidiactl"):
         return []
     return [
-        pci.Function(gpu.address, vendor_id, gpu.device_id, driver="nvidia")
-        for gpu in await _ask_nvml(context)
+        pci.Function(gpu.address, products.PCI_VENDOR_ID, gpu.device_id, driver="nvidia")
+        for gpu in await _visible_gpus(context)
     ]
 
 
 async def unprivileged(context: HostContext, discovery: Discovery) -> Discovery:
+    """Complete a discovery that was made in a container, or by a user who is not root."""
     host = context.host
-    if platforms.is_container(host):  # gVisor gives none, and only profilers need it
-        nodes = discovery.common_edits.nodes
-        needed = (
-            node for node in nodes if node.key != "nvidia-uvm-tools" or host.find(node.source)
-        )
-        discovery = replace(
-            discovery, common_edits=replace(discovery.common_edits, nodes=tuple(needed))
-        )
-    if not any(map(_hides_instances, discovery.gpus)):
+    if platforms.is_container(host):
+        # gVisor gives no nvidia-uvm-tools, and only profilers need it.
+        edits = discovery.common_edits
+        nodes = [n for n in edits.nodes if n.key != "nvidia-uvm-tools" or host.find(n.source)]
+        discovery = replace(discovery, common_edits=replace(edits, nodes=tuple(nodes)))
+    if not any(map(_instances_are_hidden, discovery.gpus)):
         return discovery
     try:
-        visible = {gpu.uuid: gpu for gpu in await _ask_nvml(context)}
+        visible = {gpu.uuid: gpu for gpu in await _visible_gpus(context) if gpu.mig_devices}
     except HostError:
         return discovery  # whose problem says already that NVML lists no instances
     gpus = (
         _with_mig_devices(context, gpu, visible[gpu.uuid])
-        if _hides_instances(gpu) and gpu.uuid in visible and visible[gpu.uuid].mig_devices
+        if _instances_are_hidden(gpu) and gpu.uuid in visible
         else gpu
         for gpu in discovery.gpus
     )
@@ -86,15 +82,21 @@ async def unprivileged(context: HostContext, discovery: Discovery) -> Discovery:
 
 
 def nodes_of(context: HostContext, function: pci.Function) -> tuple[DeviceNode, ...]:
-    minor = procfs.describe(context.host, function.address).minor
-    return () if minor is None else (userspace.gpu_node(userspace.find_driver(context), {}, minor),)
+    """Return the node that the kernel module says is a GPU's own."""
+    minor = procfs.gpu_information(context.host, function.address).minor
+    if minor is None:
+        return ()
+    return (device_nodes.gpu_node(userspace.find_driver(context), {}, minor),)
 
 
 def explain_node(node: DeviceNode, verdict: CheckResult) -> CheckResult:
-    """The kernel makes none of these nodes. The first program that needs one does."""
+    """Add to the verdict on a missing node which command makes the node.
+
+    The kernel makes none of these nodes. The first program that needs one does.
+    """
     if verdict.reason != reasons.NODE_MISSING or not node.path.startswith("/dev/nvidia"):
         return verdict
-    is_uvm = node.key in userspace.UVM_NODES
+    is_uvm = node.key in device_nodes.UVM_NODES
     if is_uvm and node.numbers is None:
         message = (
             "nvidia_uvm is not loaded, as is usual until the first CUDA program has run; "
@@ -105,23 +107,21 @@ def explain_node(node: DeviceNode, verdict: CheckResult) -> CheckResult:
     return msgspec.structs.replace(verdict, message=f"{verdict.message}; {command} makes it")
 
 
-def whole_view(context: HostContext) -> View:
-    """Return the driver's libraries and every node of its own that exists."""
-    host, found = context.host, userspace.find_driver(context)
-    paths = _node_paths(host, found.dev_root)
-    libraries = userspace.shared_access(host, found).view().libraries
-    return View({path: found.dev_root + path for path in paths}, libraries)
+def full_view(context: HostContext) -> View:
+    """Return a view with the driver's libraries, and every GPU and capability node that exists."""
+    host, driver = context.host, userspace.find_driver(context)
+    nodes = device_nodes.existing_gpu_nodes(host, driver)
+    folder = device_nodes.CAPABILITY_FOLDER
+    for name in host.names(driver.dev_root + folder):
+        nodes[folder + name] = driver.dev_root + folder + name
+    return View(nodes, container_edits.libraries(host, driver))
 
 
-def _node_paths(host: Host, dev_root: str) -> Iterator[str]:
-    for name in host.names(f"{dev_root}/dev"):
-        if name.removeprefix("nvidia").isdecimal() or name == "nvidiactl":
-            yield f"/dev/{name}"
-    yield from (caps.NODES + name for name in host.names(dev_root + caps.NODES))
+def _instances_are_hidden(gpu: DiscoveredGpu) -> bool:
+    """Whether NVML has refused to list a GPU's instances.
 
-
-def _hides_instances(gpu: DiscoveredGpu) -> bool:
-    """Listing GPU instances takes the capability mig/config, which only root on the host has."""
+    Listing GPU instances takes the capability mig/config, which only root on the host has.
+    """
     refused = gpu.problem is not None and gpu.problem.reason == reasons.NOT_READY
     return refused and gpu.mig is not None and gpu.mig.enabled and not gpu.mig.profiles
 
@@ -129,43 +129,34 @@ def _hides_instances(gpu: DiscoveredGpu) -> bool:
 def _with_mig_devices(
     context: HostContext, gpu: DiscoveredGpu, visible: VisibleGpu
 ) -> DiscoveredGpu:
-    found, devices = userspace.find_driver(context), []
-    for device in visible.mig_devices:
-        ids = visible.minor, device.instance_id
-        needed = caps.path(*ids), caps.path(*ids, device.compute_id)
-        devices.append(
-            Device(
-                id=device.uuid,
-                resource=profiles.WHOLE,
-                edits=ContainerEdits(
-                    (*gpu.nodes, *caps.nodes(context.host, found, needed).values())
-                ),
-                resource_if_mixed=profiles.resource(device.profile),
-                traits={PROFILE: device.profile},
-                memory_mib=device.memory_mib,
-            )
+    host, driver = context.host, userspace.find_driver(context)
+    devices = tuple(
+        replace(
+            mig_device(host, driver, gpu, visible.minor, device.instance_id, device.compute),
+            memory_mib=device.memory_mib,
         )
-    layout = profiles.spell(Counter(device.profile for device in visible.mig_devices))
-    return replace(gpu, devices=tuple(devices), layout=layout, problem=None)
+        for device in visible.mig_devices
+    )
+    counts = Counter(device.compute.profile for device in visible.mig_devices)
+    return replace(gpu, devices=devices, layout=profiles.format_counts(counts), problem=None)
 
 
-async def _ask_nvml(context: HostContext) -> list[VisibleGpu]:
-    view = await asyncio.to_thread(whole_view, context)
+async def _visible_gpus(context: HostContext) -> list[VisibleGpu]:
+    view = await asyncio.to_thread(full_view, context)
     if userspace.NVML not in view.libraries:
-        raise HostError(
-            userspace.missing_library(context, userspace.find_driver(context), userspace.NVML)
-        )
+        driver = userspace.find_driver(context)
+        raise HostError(userspace.missing_library_message(context, driver, userspace.NVML))
     try:
-        listing = await context.host.run(list_gpus, None, view, types.TASK_TIMEOUT)
+        listing = await context.host.run(list_gpus, None, view, TASK_TIMEOUT)
     except TaskError as error:
-        listing = Listing(error=str(error))
+        listing = GpuListing(error=str(error))
     if listing.error:
         raise HostError(f"NVML cannot list the GPUs: {listing.error}")
     return listing.gpus
 
 
-def list_gpus(native: Native, request: None) -> Listing:
-    """The task."""
+def list_gpus(native: Native, request: None) -> GpuListing:
+    """The task that lists the GPUs that NVML can open."""
     import pynvml as nvml
 
     try:
@@ -173,20 +164,20 @@ def list_gpus(native: Native, request: None) -> Listing:
         nvml.nvmlInit()
         count = nvml.nvmlDeviceGetCount()
     except (OSError, nvml.NVMLError) as error:
-        return Listing(error=str(error))
+        return GpuListing(error=str(error))
     gpus = []
     for index in range(count):
         try:
-            gpus.append(_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
+            gpus.append(_describe_gpu(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
         except nvml.NVMLError as error:
-            # The count includes other containers' GPUs. One that fails is for the survey to judge.
+            # The count includes other containers' GPUs. Discovery reports any other failure.
             if error.value != nvml.NVML_ERROR_NO_PERMISSION:
                 gpus.append(VisibleGpu(address=str(index)))
     nvml.nvmlShutdown()
-    return Listing(gpus)
+    return GpuListing(gpus)
 
 
-def _describe(nvml: Any, handle: Any) -> VisibleGpu:
+def _describe_gpu(nvml: Any, handle: Any) -> VisibleGpu:
     uuid = nvml.nvmlDeviceGetUUID(handle)
     gpu = VisibleGpu(address=uuid, uuid=uuid, minor=nvml.nvmlDeviceGetMinorNumber(handle))
     with contextlib.suppress(nvml.NVMLError):  # a sandbox may keep the PCI address to itself
@@ -200,14 +191,14 @@ def _describe(nvml: Any, handle: Any) -> VisibleGpu:
     return gpu
 
 
-def _mig_devices(nvml: Any, handle: Any) -> Iterator[MigDevice]:
+def _mig_devices(nvml: Any, handle: Any) -> Iterator[VisibleMigDevice]:
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         with contextlib.suppress(nvml.NVMLError):  # the indexes have gaps
             device = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
-            yield MigDevice(
-                uuid=nvml.nvmlDeviceGetUUID(device),
-                profile=nvml.nvmlDeviceGetName(device).rpartition("MIG ")[2],
+            uuid = nvml.nvmlDeviceGetUUID(device)
+            profile = nvml.nvmlDeviceGetName(device).rpartition("MIG ")[2]
+            yield VisibleMigDevice(
                 instance_id=nvml.nvmlDeviceGetGpuInstanceId(device),
-                compute_id=nvml.nvmlDeviceGetComputeInstanceId(device),
+                compute=ComputeInstance(nvml.nvmlDeviceGetComputeInstanceId(device), profile, uuid),
                 memory_mib=nvml.nvmlDeviceGetAttributes(device).memorySizeMB,
             )

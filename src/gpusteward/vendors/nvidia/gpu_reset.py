@@ -1,4 +1,7 @@
-"""Resets GPUs. Only root may, and tasks have no privileges, so nvidia-smi does it."""
+"""Reset GPUs with nvidia-smi, for a repair or a change of MIG mode.
+
+Only root may reset a GPU, and tasks have no privileges, so NVML cannot be used.
+"""
 
 import asyncio
 import contextlib
@@ -9,13 +12,13 @@ import msgspec
 
 from gpusteward.host import pci, records
 from gpusteward.host.base import HostError, RebootNeededError
-from gpusteward.vendors.nvidia import handover, smi
+from gpusteward.vendors.nvidia import driver_lifecycle, smi, userspace
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
 from gpusteward.vendors.types import HostContext
 
 IN_USE = re.compile(r"in use|being used", re.IGNORECASE)
 _NEEDS_PEERS = "do not meet the reset criterion"
-_ALONE_FROM = 8  # Ampere's compute capability
+_AMPERE = 8  # its compute capability
 
 
 class InUseError(HostError):
@@ -26,65 +29,46 @@ class NeedsPeersError(HostError):
     """The GPU cannot be reset alone just now."""
 
 
-@contextlib.asynccontextmanager
-async def persistence_suspended(
-    context: HostContext, functions: Sequence[pci.Function]
-) -> AsyncIterator[None]:
-    """End persistence, which keeps a GPU open. Afterwards restore it, whatever happened.
+def peers_reset_with(address: str, gpus: Mapping[str, NvmlGpu]) -> tuple[str, ...]:
+    """Return the other GPUs that must be reset in the same command as this GPU. No I/O.
 
-    It is recorded on the host first, for the next agent if this one dies meanwhile.
+    Before Ampere, those are all that NVLink joins to it. The GPU that needs the reset may not
+    answer, so a link counts if either end reports it.
     """
-    for function in functions:
-        if _recorded_persistence(context, function) is None:
-            legacy = await handover.has_legacy_persistence(context, function.address)
-            records.write(context.host, _record(function), msgspec.json.encode(legacy))
 
-    async def restore() -> None:
-        for function in functions:
-            await restore_persistence(context, function)
+    def reports_link(source: str, target: str) -> bool:
+        gpu, peer = gpus[source], gpus[target]
+        switched = SWITCH in gpu.links and (SWITCH in peer.links or peer.capability is None)
+        before_ampere = gpu.capability is not None and gpu.capability[0] < _AMPERE
+        return before_ampere and (target in gpu.links or switched)
 
-    try:
-        for function in functions:
-            await handover.end_persistence(context, function.address)
-        yield
-    finally:
-        await asyncio.shield(restore())
-
-
-async def restore_persistence(context: HostContext, function: pci.Function) -> None:
-    """Undo `persistence_suspended` for a GPU, if that is still to be done. It is tried once."""
-    if (legacy := _recorded_persistence(context, function)) is None:
-        return
-    with contextlib.suppress(HostError):  # the next survey tells if nodes are missing
-        await handover.adopt(context, function, persistent=legacy)
-    records.write(context.host, _record(function), b"")
-
-
-def _recorded_persistence(context: HostContext, function: pci.Function) -> bool | None:
-    """Return whether persistence mode was on with no daemon; None if there is no record."""
-    return records.read(context.host, _record(function), bool)
-
-
-def _record(function: pci.Function) -> str:
-    return f"/run/gpusteward/reset-persistence-{function.address}.json"
+    group = [address] if address in gpus else []
+    for member in group:  # which grows meanwhile
+        group += [
+            other
+            for other in gpus
+            if other not in group and (reports_link(member, other) or reports_link(other, member))
+        ]
+    return tuple(sorted(group[1:]))
 
 
 def check_possible(functions: Sequence[pci.Function]) -> None:
+    """Raise RebootNeededError if the first GPU, or one of its peers, must not be reset."""
     for function in functions:
-        who = "it" if function is functions[0] else f"its NVLink peer {function.address}"
+        subject = "it" if function is functions[0] else f"its NVLink peer {function.address}"
         if not function.reachable:
-            raise RebootNeededError(f"{who} is off the PCI bus, where no reset reaches it")
+            raise RebootNeededError(f"{subject} is off the PCI bus, where no reset reaches it")
         if function.console:
-            raise RebootNeededError(f"{who} has the console, so it is never reset")
+            raise RebootNeededError(f"{subject} has the console, so it is never reset")
 
 
 async def trigger(context: HostContext, functions: Sequence[pci.Function]) -> None:
-    """Reset these GPUs together, inside `persistence_suspended`."""
+    """Reset these GPUs together. Call it inside `persistence_suspended`."""
     check_possible(functions)
     try:
-        await smi.change(context, ",".join(each.address for each in functions), "-r")
+        await smi.change(context, ",".join(function.address for function in functions), "-r")
     except smi.RefusedError as error:
-        if _NEEDS_PEERS in str(error):  # They have not been emptied, so they are not added.
+        if _NEEDS_PEERS in str(error):  # The peers have not been drained, so they are not added.
             hint = "Ampere GPUs on NVSwitches are reset singly only while Fabric Manager runs"
             raise NeedsPeersError(f"{hint}: {error}") from error
         if IN_USE.search(str(error)):
@@ -92,19 +76,50 @@ async def trigger(context: HostContext, functions: Sequence[pci.Function]) -> No
         raise
 
 
-def companions(address: str, gpus: Mapping[str, NvmlGpu]) -> tuple[str, ...]:
-    """No I/O. Before Ampere, all the GPUs that NVLink joins are reset in one command.
+@contextlib.asynccontextmanager
+async def persistence_suspended(
+    context: HostContext, functions: Sequence[pci.Function]
+) -> AsyncIterator[None]:
+    """Turn off persistence mode, which keeps a GPU open, and restore it whatever happens.
 
-    The GPU that needs it may not answer, so its peers' links count as its own.
+    The mode is recorded on the host first, for the next agent if this agent dies meanwhile.
     """
+    for function in functions:
+        if records.read(context.host, _record_path(function), bool) is None:
+            legacy = await _has_legacy_persistence(context, function.address)
+            records.write(context.host, _record_path(function), msgspec.json.encode(legacy))
 
-    def names(a: str, b: str) -> bool:
-        own, other = gpus[a], gpus[b]
-        switched = SWITCH in own.links and (SWITCH in other.links or other.capability is None)
-        old = own.capability is not None and own.capability[0] < _ALONE_FROM
-        return old and (b in own.links or switched)
+    async def restore() -> None:
+        for function in functions:
+            await restore_persistence(context, function)
 
-    group = [address] if address in gpus else []
-    for member in group:  # which grows meanwhile
-        group += [e for e in gpus if e not in group and (names(member, e) or names(e, member))]
-    return tuple(sorted(group[1:]))
+    try:
+        for function in functions:
+            await smi.disable_persistence(context, function.address)
+        yield
+    finally:
+        await asyncio.shield(restore())
+
+
+async def restore_persistence(context: HostContext, function: pci.Function) -> None:
+    """Undo `persistence_suspended` for a GPU, if that is still to be done. It is tried once."""
+    if (legacy := records.read(context.host, _record_path(function), bool)) is None:
+        return
+    with contextlib.suppress(HostError):  # the next discovery reports nodes that are missing
+        await driver_lifecycle.adopt(context, function, persistent=legacy)
+    records.write(context.host, _record_path(function), b"")
+
+
+async def _has_legacy_persistence(context: HostContext, address: str) -> bool:
+    """Whether persistence mode is on with no daemon, as `nvidia-smi -pm 1` at boot leaves it."""
+    if userspace.persistence_daemon_runs(context.host, userspace.find_driver(context)):
+        return False
+    try:
+        return await smi.persistence_mode(context, address)
+    except HostError:
+        return False
+
+
+def _record_path(function: pci.Function) -> str:
+    """Return the file that holds `_has_legacy_persistence` while persistence is suspended."""
+    return f"/run/gpusteward/reset-persistence-{function.address}.json"

@@ -1,4 +1,4 @@
-"""The task that asks NVML about each GPU."""
+"""The task that asks NVML about each GPU. It runs in a child process."""
 
 import contextlib
 import time
@@ -13,47 +13,51 @@ import msgspec
 from gpusteward.host.native import Native
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, fault, unchecked
-from gpusteward.vendors.nvidia import health
-from gpusteward.vendors.nvidia.mig.query import MigReport, describe_mig
+from gpusteward.vendors.nvidia.health import NvmlHealth, fabric_problem, read_health
+from gpusteward.vendors.nvidia.mig.task import MigReport, read_mig
 
-SWITCH = "switch"
+SWITCH = "switch"  # stands for all NVSwitches in `NvmlGpu.links`
 CHILD_IMPORTS = ("pynvml",)
 FABRIC_TIMEOUT = 16.0  # the driver repeats its request to the fabric every five seconds
 
 
 class VgpuType(msgspec.Struct, frozen=True):
+    """A type of vGPU that a GPU supports."""
+
     id: int
     name: str  # such as NVIDIA A10-12Q
-    most: int  # on one GPU
+    max_instances: int  # on one GPU
 
 
 class NvmlGpu(msgspec.Struct):
-    """An answer that NVML does not give keeps its default."""
+    """What NVML says of one GPU. A field that it does not give keeps its default."""
 
     uuid: str = ""
     minor: int | None = None
     name: str = ""
     memory_mib: int = 0
-    capability: tuple[int, int] | None = None
+    capability: tuple[int, int] | None = None  # the compute capability
     mig: MigReport | None = None  # None: not capable
-    clique: str = ""
-    links: dict[str, int] = {}  # by the peer's address, or SWITCH
+    clique: str = ""  # the GPUs on other nodes too that NVLink joins it to
+    links: dict[str, int] = {}  # NVLinks, by the peer's address or SWITCH
     vgpu_types: list[VgpuType] = []
-    state: health.Health = msgspec.field(default_factory=health.Health)
+    health: NvmlHealth = msgspec.field(default_factory=NvmlHealth)
     persistent: bool = True
     unified_memory: bool = False  # it has no memory of its own, and uses the host's
     problem: CheckResult | None = None  # why NVML does not describe it
 
     @property
-    def divided(self) -> bool:
+    def mig_enabled(self) -> bool:
         return self.mig is not None and self.mig.enabled
 
 
 class NvmlReport(msgspec.Struct):
+    """The result of `query`."""
+
     cuda_version: int = 0
     driver_version: str = ""
-    gpus: dict[str, NvmlGpu] = {}
-    problem: CheckResult | None = None
+    gpus: dict[str, NvmlGpu] = {}  # by address
+    problem: CheckResult | None = None  # why NVML did not start
 
 
 def query(native: Native, request: list[str]) -> NvmlReport:
@@ -81,7 +85,10 @@ def query(native: Native, request: list[str]) -> NvmlReport:
 
 
 def handle_of(nvml: Any, address: str) -> Any:
-    """Without sysfs, a GPU that gives no PCI address goes by its UUID, or else by its index."""
+    """Return NVML's handle of a GPU.
+
+    Without sysfs, a GPU that gives no PCI address goes by its UUID, or else by its index.
+    """
     if address.startswith("GPU-"):
         return nvml.nvmlDeviceGetHandleByUUID(address)
     if address.isdecimal():
@@ -96,23 +103,10 @@ def _describe(nvml: Any, address: str, fabric_deadline: float) -> NvmlGpu:
         gpu.uuid = nvml.nvmlDeviceGetUUID(handle)
         gpu.minor = nvml.nvmlDeviceGetMinorNumber(handle)
     except nvml.NVMLError as error:
-        if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
-            gpu.problem = fault("driver", reasons.OFF_BUS, "NVML says that the GPU is lost")
-        elif error.value == nvml.NVML_ERROR_RESET_REQUIRED:
-            gpu.problem = fault(
-                "driver", reasons.RECOVERABLE_XID, "NVML says that it needs a reset"
-            )
-        elif error.value in (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM):
-            gpu.problem = unchecked("nodes", "PermissionDenied", "NVML may not use the GPU")
-        elif error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            gpu.problem = unchecked("nodes", reasons.MISMATCH, f"NVML: {error}")
-        elif error.value in (nvml.NVML_ERROR_DRIVER_NOT_LOADED, nvml.NVML_ERROR_MEMORY):
-            gpu.problem = unchecked("nodes", reasons.NOT_READY, f"NVML: {error}")  # the host's
-        else:
-            gpu.problem = fault("driver", "DriverFailed", f"NVML cannot reach the GPU: {error}")
+        gpu.problem = _unreachable(nvml, error)
         return gpu
 
-    gpu.state = health.read(nvml, handle)
+    gpu.health = read_health(nvml, handle)
     optional = contextlib.suppress(nvml.NVMLError)
     with optional:
         gpu.name = nvml.nvmlDeviceGetName(handle)
@@ -123,17 +117,33 @@ def _describe(nvml: Any, address: str, fabric_deadline: float) -> NvmlGpu:
     with optional:
         gpu.capability = nvml.nvmlDeviceGetCudaComputeCapability(handle)
     with optional:
-        gpu.mig = describe_mig(nvml, handle)
+        gpu.mig = read_mig(nvml, handle)
     with optional:
         gpu.persistent = bool(nvml.nvmlDeviceGetPersistenceMode(handle))
     with optional:
-        cold = not (gpu.persistent or gpu.divided)  # MIG mode turns a GPU's NVLinks off
-        info = _fabric_info(nvml, handle, fabric_deadline if cold else 0)
-        gpu.clique, gpu.state.fabric = _clique(nvml, info), health.fabric_trouble(nvml, info)
+        # MIG mode turns a GPU's NVLinks off.
+        may_be_registering = not (gpu.persistent or gpu.mig_enabled)
+        info = _fabric_info(nvml, handle, fabric_deadline if may_be_registering else 0)
+        gpu.clique, gpu.health.fabric = _clique(nvml, info), fabric_problem(nvml, info)
     with optional:
         gpu.vgpu_types = list(_vgpu_types(nvml, handle))
     gpu.links = dict(Counter(_link_peers(nvml, handle)))
     return gpu
+
+
+def _unreachable(nvml: Any, error: Any) -> CheckResult:
+    """Return what it means that NVML cannot open a GPU: the GPU's fault, or the host's."""
+    if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+        return fault("driver", reasons.OFF_BUS, "NVML says that the GPU is lost")
+    if error.value == nvml.NVML_ERROR_RESET_REQUIRED:
+        return fault("driver", reasons.RECOVERABLE_XID, "NVML says that it needs a reset")
+    if error.value in (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM):
+        return unchecked("nodes", "PermissionDenied", "NVML may not use the GPU")
+    if error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return unchecked("nodes", reasons.MISMATCH, f"NVML: {error}")
+    if error.value in (nvml.NVML_ERROR_DRIVER_NOT_LOADED, nvml.NVML_ERROR_MEMORY):
+        return unchecked("nodes", reasons.NOT_READY, f"NVML: {error}")
+    return fault("driver", "DriverFailed", f"NVML cannot reach the GPU: {error}")
 
 
 def _fabric_info(nvml: Any, handle: Any, deadline: float) -> Any:
@@ -151,7 +161,7 @@ def _fabric_info(nvml: Any, handle: Any, deadline: float) -> Any:
 
 
 def _vgpu_types(nvml: Any, handle: Any) -> Iterator[VgpuType]:
-    """Unlike sysfs, NVML lists them before the VFs exist, and when the GPU is full."""
+    """Yield a GPU's vGPU types. Unlike sysfs, NVML lists them with no VFs, and on a full GPU."""
     for id in nvml.nvmlDeviceGetSupportedVgpus(handle):
         with contextlib.suppress(nvml.NVMLError):
             name = nvml.nvmlVgpuTypeGetName(id)
@@ -165,6 +175,7 @@ def _clique(nvml: Any, info: Any) -> str:
 
 
 def _link_peers(nvml: Any, handle: Any) -> Iterator[str]:
+    """Yield the far end of each active NVLink: a GPU's address, or SWITCH."""
     for link in range(nvml.NVML_NVLINK_MAX_LINKS):
         with contextlib.suppress(nvml.NVMLError):
             if not nvml.nvmlDeviceGetNvLinkState(handle, link):

@@ -1,9 +1,11 @@
-"""What a board is called when its driver cannot be asked."""
+"""Name a GPU from its PCI ids, for when its driver cannot be asked."""
 
 import re
 
 from gpusteward.host import pci
 from gpusteward.host.base import Host
+
+PCI_VENDOR_ID = 0x10DE
 
 # By device id: the name in the PCI ID database, and NVML's. A resource name must be the same on
 # every node, and many hosts have an old database or none.
@@ -40,20 +42,22 @@ _BOARDS = {
 
 
 def model_name(host: Host, function: pci.Function) -> str:
+    """Return the name that NVML would give, as nearly as the PCI ids allow."""
     if function.device_hex in _BOARDS:
         return _BOARDS[function.device_hex][1]
-    listed = pci.model_name(host, function)
-    product = re.search(r"\[(.+)\]", listed)
-    return f"NVIDIA {product[1]}" if product else listed
+    database_name = pci.model_name(host, function)
+    product = re.search(r"\[(.+)\]", database_name)
+    return f"NVIDIA {product[1]}" if product else database_name
 
 
 def passthrough_resource(host: Host, function: pci.Function) -> str:
-    """Spell the database's name as NVIDIA's KubeVirt plugin does."""
-    known = _BOARDS.get(function.device_hex)
-    listed = known[0] if known else pci.model_name(host, function)
-    name = re.sub(r"[^A-Z0-9_]", "", re.sub(r"[/.]|\s+", "_", listed.upper()))
-    return resource(name or function.device_hex or "unknown")
+    """Return the resource name that NVIDIA's KubeVirt plugin makes from the PCI ID database."""
+    board = _BOARDS.get(function.device_hex)
+    database_name = board[0] if board else pci.model_name(host, function)
+    name = re.sub(r"[^A-Z0-9_]", "", re.sub(r"[/.]|\s+", "_", database_name.upper()))
+    return resource_name(name or function.device_hex or "unknown")
 
 
-def resource(name: str) -> str:
+def resource_name(name: str) -> str:
+    """Put a name under nvidia.com, cut to what Kubernetes allows."""
     return f"nvidia.com/{name[:63].strip('-_.')}"

@@ -1,4 +1,4 @@
-"""Reads NVIDIA's sensors through NVML, and names them as the DCGM exporter does."""
+"""NVIDIA's `Telemetry`: read sensors through NVML, and name them as the DCGM exporter does."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpusteward.host.native import Native, View
-from gpusteward.vendors import types
 from gpusteward.vendors.common.telemetry import MIB, Measured, Reading, Series
-from gpusteward.vendors.nvidia import userspace
-from gpusteward.vendors.nvidia.mig import caps
-from gpusteward.vendors.nvidia.mig.discovery import PROFILE
+from gpusteward.vendors.nvidia import container_edits, device_nodes, userspace
+from gpusteward.vendors.nvidia.mig.profiles import PROFILE_TRAIT
 from gpusteward.vendors.nvidia.nvml import handle_of
-from gpusteward.vendors.types import DiscoveredGpu, HostContext
+from gpusteward.vendors.types import TASK_TIMEOUT, DiscoveredGpu, HostContext
 
 CHILD_IMPORTS = ("pynvml",)
 
-_INSTANCE = "GPU_I_ID"
-_MEANINGS = {
+_INSTANCE_ID = "GPU_I_ID"
+_DCGM_HELP = {
     "GPU_UTIL": "The share of time in which a kernel ran, in percent.",
     "MEM_COPY_UTIL": "The share of time in which memory was read or written, in percent.",
     "FB_USED": "Memory in use, in MiB.",
@@ -35,87 +33,91 @@ _MEANINGS = {
 
 
 async def sample(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> dict[str, Reading]:
+    """Read these GPUs and their MIG devices, by address. May raise TaskError."""
     request = {
-        gpu.function.address: [each.id for each in gpu.devices if PROFILE in each.traits]
+        gpu.function.address: [
+            device.id for device in gpu.devices if PROFILE_TRAIT in device.traits
+        ]
         for gpu in gpus
     }
     view = await asyncio.to_thread(_view, context, gpus)
-    return await context.host.run(read, request, view, types.TASK_TIMEOUT)
+    return await context.host.run(read_sensors, request, view, TASK_TIMEOUT)
 
 
 def _view(context: HostContext, gpus: Sequence[DiscoveredGpu]) -> View:
-    """NVML opens every GPU that it can see, so it is shown only these."""
-    found = userspace.find_driver(context)
-    shared = userspace.shared_access(context.host, found).view()
-    nodes = {path: source for path, source in shared.nodes.items() if path == "/dev/nvidiactl"}
+    """Return a view of only these GPUs, since NVML opens every GPU that it can see."""
+    host, driver = context.host, userspace.find_driver(context)
+    common = container_edits.common_edits(host, driver).view()
+    nodes = {path: source for path, source in common.nodes.items() if path == "/dev/nvidiactl"}
     nodes |= {node.path: node.source for gpu in gpus for node in gpu.nodes}
-    divided = (node for gpu in gpus if gpu.slices for node in gpu.nodes[:1])
-    if minors := [node.numbers[1] for node in divided if node.numbers]:
-        nodes |= caps.in_view(context.host, found, minors)
-    return View(nodes, shared.libraries)
+    partitioned = (node for gpu in gpus if gpu.slices for node in gpu.nodes[:1])
+    if minors := [node.numbers[1] for node in partitioned if node.numbers]:
+        nodes |= device_nodes.existing_capability_nodes(host, driver, minors)
+    return View(nodes, common.libraries)
 
 
-def read(native: Native, request: dict[str, list[str]]) -> dict[str, Reading]:
-    """The task. It takes each GPU's address, with the UUIDs of its MIG devices."""
+def read_sensors(native: Native, request: dict[str, list[str]]) -> dict[str, Reading]:
+    """The task that reads the sensors. `request` has each GPU's MIG UUIDs, by its address."""
     import pynvml as nvml
 
     nvml.nvmlLib = native.load(userspace.NVML)
     nvml.nvmlInit()
-    found = {}
-    for address, instances in request.items():
+    readings = {}
+    for address, mig_uuids in request.items():
         with contextlib.suppress(nvml.NVMLError):
-            found[address] = _of_gpu(nvml, handle_of(nvml, address))
-        for uuid in instances if address in found else ():
+            readings[address] = _read_gpu(nvml, handle_of(nvml, address))
+        for uuid in mig_uuids if address in readings else ():
             with contextlib.suppress(nvml.NVMLError):
                 handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-                found[address].parts[uuid] = part = _memory(nvml, handle)
-                part.exporter_values[_INSTANCE] = nvml.nvmlDeviceGetGpuInstanceId(handle)
+                readings[address].parts[uuid] = part = _read_memory(nvml, handle)
+                part.exporter_values[_INSTANCE_ID] = nvml.nvmlDeviceGetGpuInstanceId(handle)
     nvml.nvmlShutdown()
-    return found
+    return readings
 
 
-def _of_gpu(nvml: Any, handle: Any) -> Reading:
-    def ask(question: Callable[..., Any], *more: object) -> Any:
+def _read_gpu(nvml: Any, handle: Any) -> Reading:
+    def query(function: Callable[..., Any], *arguments: object) -> Any:
         with contextlib.suppress(nvml.NVMLError):
-            return question(handle, *more)
+            return function(handle, *arguments)
         return None
 
-    found = _memory(nvml, handle)
-    found.temperature = ask(nvml.nvmlDeviceGetTemperatureV, nvml.NVML_TEMPERATURE_GPU)
-    if found.temperature is None:  # that call is new, and this one is to be removed
-        found.temperature = ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)
-    milliwatts = ask(nvml.nvmlDeviceGetPowerUsage)
-    found.power = None if milliwatts is None else milliwatts / 1000
-    found.corrected, found.uncorrected = (
-        ask(nvml.nvmlDeviceGetTotalEccErrors, kind, nvml.NVML_VOLATILE_ECC)
+    reading = _read_memory(nvml, handle)
+    reading.temperature = query(nvml.nvmlDeviceGetTemperatureV, nvml.NVML_TEMPERATURE_GPU)
+    if reading.temperature is None:  # that call is new, and this one is to be removed
+        reading.temperature = query(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)
+    milliwatts = query(nvml.nvmlDeviceGetPowerUsage)
+    reading.power = None if milliwatts is None else milliwatts / 1000
+    reading.corrected, reading.uncorrected = (
+        query(nvml.nvmlDeviceGetTotalEccErrors, kind, nvml.NVML_VOLATILE_ECC)
         for kind in (nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
     )
-    own = {
-        "TOTAL_ENERGY_CONSUMPTION": ask(nvml.nvmlDeviceGetTotalEnergyConsumption),
-        "SM_CLOCK": ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
-        "MEM_CLOCK": ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM),
+    dcgm = {
+        "TOTAL_ENERGY_CONSUMPTION": query(nvml.nvmlDeviceGetTotalEnergyConsumption),
+        "SM_CLOCK": query(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
+        "MEM_CLOCK": query(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM),
     }
-    if rates := ask(nvml.nvmlDeviceGetUtilizationRates):  # a GPU in MIG mode has none
-        found.utilization = rates.gpu / 100
-        own |= {"GPU_UTIL": rates.gpu, "MEM_COPY_UTIL": rates.memory}
-    fields = ask(nvml.nvmlDeviceGetFieldValues, [nvml.NVML_FI_DEV_MEMORY_TEMP])
+    if rates := query(nvml.nvmlDeviceGetUtilizationRates):  # a GPU in MIG mode has none
+        reading.utilization = rates.gpu / 100
+        dcgm |= {"GPU_UTIL": rates.gpu, "MEM_COPY_UTIL": rates.memory}
+    fields = query(nvml.nvmlDeviceGetFieldValues, [nvml.NVML_FI_DEV_MEMORY_TEMP])
     if fields and fields[0].nvmlReturn == nvml.NVML_SUCCESS:
-        own["MEMORY_TEMP"] = fields[0].value.uiVal
-    found.exporter_values |= {name: value for name, value in own.items() if value is not None}
-    return found
+        dcgm["MEMORY_TEMP"] = fields[0].value.uiVal
+    reading.exporter_values |= {name: value for name, value in dcgm.items() if value is not None}
+    return reading
 
 
-def _memory(nvml: Any, handle: Any) -> Reading:
-    """The call's first version counts what the driver reserves as used."""
+def _read_memory(nvml: Any, handle: Any) -> Reading:
+    # The call's first version counts what the driver reserves as used.
     for version in (nvml.nvmlMemory_v2, None):
         with contextlib.suppress(nvml.NVMLError):
             memory = nvml.nvmlDeviceGetMemoryInfo(handle, version)
-            own = {"FB_USED": memory.used // MIB, "FB_FREE": memory.free // MIB}
-            return Reading(memory_used=memory.used, memory_total=memory.total, exporter_values=own)
+            dcgm = {"FB_USED": memory.used // MIB, "FB_FREE": memory.free // MIB}
+            return Reading(memory_used=memory.used, memory_total=memory.total, exporter_values=dcgm)
     return Reading()
 
 
 def compat_metrics(measured: Measured) -> Iterator[Series]:
+    """Yield the series that the DCGM exporter would have for a GPU and its GPU instances."""
     gpu, reading = measured.gpu, measured.reading
     labels = {
         "gpu": str(measured.status.index),
@@ -134,23 +136,23 @@ def compat_metrics(measured: Measured) -> Iterator[Series]:
         "ECC_DBE_VOL_TOTAL": reading.uncorrected,
         "XID_ERRORS": measured.last_error,
     }
-    # Compute instances share the memory of their GPU instance, which is told once.
-    instances: dict[float, list[str]] = {}
-    for id, part in reading.parts.items():
-        instances.setdefault(part.exporter_values.get(_INSTANCE, 0), []).append(id)
+    # Compute instances share the memory of their GPU instance, which is reported once.
+    by_instance: dict[float, list[str]] = {}
+    for device_id, part in reading.parts.items():
+        by_instance.setdefault(part.exporter_values.get(_INSTANCE_ID, 0), []).append(device_id)
         values |= dict.fromkeys(part.exporter_values)
     yield from _series(values, {**labels, **measured.sole_holder()})
-    profiles = {each.id: each.traits.get(PROFILE, "") for each in gpu.devices}
-    for number, ids in instances.items():
-        which = {
-            _INSTANCE: f"{number:g}",
-            "GPU_I_PROFILE": profiles.get(ids[0], "").split("c.")[-1],
+    profiles = {device.id: device.traits.get(PROFILE_TRAIT, "") for device in gpu.devices}
+    for instance_id, device_ids in by_instance.items():
+        instance_labels = {
+            **labels,
+            _INSTANCE_ID: f"{instance_id:g}",
+            "GPU_I_PROFILE": profiles.get(device_ids[0], "").split("c.")[-1],
+            **measured.sole_holder(*device_ids),
         }
-        yield from _series(
-            reading.parts[ids[0]].exporter_values, {**labels, **which, **measured.sole_holder(*ids)}
-        )
+        yield from _series(reading.parts[device_ids[0]].exporter_values, instance_labels)
 
 
 def _series(values: Mapping[str, float | None], labels: Mapping[str, str]) -> Iterator[Series]:
-    for name, meaning in _MEANINGS.items():
-        yield Series(f"DCGM_FI_DEV_{name}", meaning, labels, values.get(name))
+    for name, help_text in _DCGM_HELP.items():
+        yield Series(f"DCGM_FI_DEV_{name}", help_text, labels, values.get(name))

@@ -1,4 +1,4 @@
-"""The vGPUs that exist, as sysfs shows them.
+"""Read the vGPUs that exist from sysfs, and describe them as devices for VMs.
 
 Up to Turing a vGPU is a mediated device (mdev) of the GPU, and on Ampere of one of its VFs. Later
 cards, and Ampere on later kernels, have no mdev: a VF is given a type, and is itself the vGPU.
@@ -6,7 +6,7 @@ cards, and Ampere on later kernels, have no mdev: a VF is given a type, and is i
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gpusteward.host import pci
@@ -16,13 +16,15 @@ from gpusteward.vendors.nvidia import products
 from gpusteward.vendors.nvidia.nvml import VgpuType
 from gpusteward.vendors.types import Device, VfioDevice
 
-MDEVS = "/sys/bus/mdev/devices"
+_MDEVS = "/sys/bus/mdev/devices"
 
 
 @dataclass(frozen=True)
-class Instance:
+class Vgpu:
+    """A vGPU that exists."""
+
     address: str  # an mdev's UUID, or a VF's address
-    parent: str  # the function that it is on
+    parent: str  # the PCI function that it is on
     type_id: str
 
     @property
@@ -31,68 +33,79 @@ class Instance:
 
     @property
     def folder(self) -> str:
-        return f"{MDEVS if self.mediated else pci.DEVICES}/{self.address}"
+        return f"{_MDEVS if self.mediated else pci.DEVICES}/{self.address}"
 
 
 def type_attribute(vf: str) -> str:
+    """Return the sysfs file that holds the vGPU type of a VF, or 0."""
     return f"{pci.DEVICES}/{vf}/nvidia/current_vgpu_type"
 
 
-def instances(host: Host, addresses: Iterable[str]) -> dict[str, list[Instance]]:
+def list_vgpus(host: Host, addresses: Iterable[str]) -> dict[str, list[Vgpu]]:
     """Return the vGPUs of each of these GPUs, without asking NVML."""
-    mdevs: dict[str, list[Instance]] = {}
-    for name in host.names(MDEVS):
+    mdevs: dict[str, list[Vgpu]] = {}
+    for name in host.names(_MDEVS):
         with contextlib.suppress(OSError):  # removed meanwhile
-            parent = host.read_link(f"{MDEVS}/{name}").split("/")[-2]
-            type_id = host.link_name(f"{MDEVS}/{name}/mdev_type") or ""
-            mdevs.setdefault(parent, []).append(Instance(name, parent, type_id))
+            parent = host.read_link(f"{_MDEVS}/{name}").split("/")[-2]
+            type_id = host.link_name(f"{_MDEVS}/{name}/mdev_type") or ""
+            mdevs.setdefault(parent, []).append(Vgpu(name, parent, type_id))
 
-    def on_vf(vf: str) -> list[Instance]:
+    def on_vf(vf: str) -> list[Vgpu]:
         type_id = host.number(type_attribute(vf))
-        return [Instance(vf, vf, str(type_id))] if type_id else mdevs.get(vf, [])
+        return [Vgpu(vf, vf, str(type_id))] if type_id else mdevs.get(vf, [])
 
     return {
         address: mdevs.get(address, [])
-        + [each for vf in pci.virtual_functions(host, address) for each in on_vf(vf)]
+        + [vgpu for vf in pci.virtual_functions(host, address) for vgpu in on_vf(vf)]
         for address in addresses
     }
 
 
-def stamp(host: Host, found: Sequence[Instance]) -> str:
-    """A vGPU that is made anew can keep its address and its type, and still have other nodes."""
-    return repr([(each, vm_devices.container_edits(host, [each.folder])) for each in found])
+def fingerprints(host: Host, addresses: Iterable[str]) -> dict[str, str]:
+    """Return, for each of these GPUs, text that changes when its vGPUs do.
+
+    A vGPU that is made anew can keep its address and its type, and still have other nodes.
+    """
+
+    def describe(vgpu: Vgpu) -> str:
+        nodes = vm_devices.container_edits(host, [vgpu.folder]).nodes
+        numbered = (f"{node.path}={node.numbers}" for node in nodes)
+        return " ".join((vgpu.address, vgpu.parent, vgpu.type_id, *numbered))
+
+    return {
+        address: f"vGPUs: {'; '.join(map(describe, vgpus))}"
+        for address, vgpus in list_vgpus(host, addresses).items()
+    }
 
 
-def full_name(host: Host, instance: Instance, types: Sequence[VgpuType]) -> str:
-    """Return a name such as NVIDIA A10-12Q; empty if neither sysfs nor NVML tells it."""
-    if instance.mediated:
-        return host.text(f"{instance.folder}/mdev_type/name") or ""
-    return next((each.name for each in types if str(each.id) == instance.type_id), "")
+def type_name(host: Host, vgpu: Vgpu, types: Sequence[VgpuType]) -> str:
+    """Return a name such as NVIDIA A10-12Q; empty if neither sysfs nor NVML gives it."""
+    if vgpu.mediated:
+        return host.text(f"{vgpu.folder}/mdev_type/name") or ""
+    return next((known.name for known in types if str(known.id) == vgpu.type_id), "")
 
 
 def short_name(name: str) -> str:
+    """Turn NVIDIA A10-12Q into A10-12Q, by which profiles name the type."""
     return name.rpartition(" ")[2]
 
 
 def capacities(types: Sequence[VgpuType]) -> dict[str, int]:
-    return {short_name(each.name): each.most for each in types if each.most}
+    """Return how many vGPUs of each type fit on the GPU, by the type's short name."""
+    return {short_name(known.name): known.max_instances for known in types if known.max_instances}
 
 
-def device(host: Host, instance: Instance, name: str) -> Device:
-    selector = name
-    if not instance.mediated:
-        selector = vm_devices.pci_selector(pci.read_function(host, instance.address))
+def as_device(host: Host, vgpu: Vgpu, full_type_name: str) -> Device:
+    selector = full_type_name
+    if not vgpu.mediated:
+        selector = vm_devices.pci_selector(pci.read_function(host, vgpu.address))
     return Device(
-        id=instance.address,
-        resource=products.resource("_".join(name.split())),
-        edits=vm_devices.container_edits(host, [instance.folder]),
-        vfio=VfioDevice(instance.address, selector, instance.mediated, short_name(name)),
+        id=vgpu.address,
+        resource=products.resource_name("_".join(full_type_name.split())),
+        edits=vm_devices.container_edits(host, [vgpu.folder]),
+        vfio=VfioDevice(vgpu.address, selector, vgpu.mediated, short_name(full_type_name)),
     )
 
 
-def layout(devices: Iterable[Device]) -> str:
-    return spell(Counter(each.vfio.vgpu_type for each in devices if each.vfio))
-
-
-def spell(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} x {name}" for name, count in sorted(counts.items()))
+def count_types(devices: Iterable[Device]) -> Counter[str]:
+    return Counter(device.vfio.vgpu_type for device in devices if device.vfio)

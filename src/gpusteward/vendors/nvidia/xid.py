@@ -1,4 +1,4 @@
-"""Reads the driver's complaints in the kernel's log. No I/O.
+"""Turn the XID errors that the driver writes to the kernel's log into HealthEvents. No I/O.
 
 The classes follow the immediate action in NVIDIA's XID catalogue.
 """
@@ -9,8 +9,8 @@ from gpusteward.vendors import reasons
 from gpusteward.vendors.abilities import HealthEvent, Severity
 from gpusteward.vendors.nvidia import health
 
-# Neither takes a GPU out, so no remedy is chosen by them.
-APPLICATION, PASSING = "ApplicationXID", "PassingXID"
+# Neither reason takes a GPU out of service, so no repair is chosen by them.
+APPLICATION_XID, PASSING_XID = "ApplicationXID", "PassingXID"
 
 
 _APPLICATION = {
@@ -77,12 +77,12 @@ _CONTAINED, _LINK_EVENT, _ACTION_CHANGED = 94, 149, 154
 _HARMLESS_LINK_DOWN = (0b100110, 0b101000)
 
 _CLASSES: tuple[tuple[dict[int, str], Severity, str], ...] = (
-    (_APPLICATION, "application", APPLICATION),
-    (_PASSING, "passing", PASSING),
+    (_APPLICATION, "application", APPLICATION_XID),
+    (_PASSING, "passing", PASSING_XID),
     (_RECOVERABLE, "recoverable", reasons.RECOVERABLE_XID),
     (_FATAL, "fatal", reasons.FATAL_XID),
 )
-_OWN_REASONS = {79: reasons.OFF_BUS, **dict.fromkeys((48, 95, 140), reasons.UNCORRECTABLE_ECC)}
+_SPECIFIC_REASONS = {79: reasons.OFF_BUS, **dict.fromkeys((48, 95, 140), reasons.UNCORRECTABLE_ECC)}
 
 _SLOT = r"(?P<slot>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.(?P<function>[0-7]))?"
 # A process chooses its own name, so patterns are anchored where a name cannot reach.
@@ -97,13 +97,14 @@ _INTERRUPT_INFO = re.compile(r"Link \d+ \(0x([0-9a-f]{8})")
 _NEW_ACTION = re.compile(r" to 0x([0-9a-f]+) \([^)]*\)\W*$")
 
 
-def incident(line: str) -> HealthEvent | None:
+def parse_log_line(line: str) -> HealthEvent | None:
+    """Return the GPU error that a line reports; None if it reports none that matters."""
     if match := _XID.match(line):
         code = int(match["code"])
-        if not (verdict := _classify(code, match["detail"])):
+        if not (classified := _classify(code, match["detail"])):
             return None
-        severity, reason, meaning = verdict
-        message = f"XID {code} ({meaning}){_where(match)}"
+        severity, reason, meaning = classified
+        message = f"XID {code} ({meaning}){_origin(match)}"
         return HealthEvent(_address(match), severity, reason, message, code)
     if match := _OFF_BUS.match(line):
         message = "the GPU has fallen off the bus"
@@ -112,19 +113,20 @@ def incident(line: str) -> HealthEvent | None:
 
 
 def _classify(code: int, detail: str) -> tuple[Severity, str, str] | None:
+    """Return an XID's severity, reason and meaning; None if it is only information."""
     if code in _INFORMATIONAL or (code in _NVLINK5 and re.search(r"\bNon-?fatal\b", detail)):
         return None
     if code == _CONTAINED and _ASKS_FOR_RESET.search(detail):
         return "recoverable", reasons.UNCORRECTABLE_ECC, "contained memory error that needs a reset"
     if code == _LINK_EVENT and _link_down_cause(detail) in _HARMLESS_LINK_DOWN:
-        return "passing", PASSING, "an NVLink went down for a reason that needs no reset"
+        return "passing", PASSING_XID, "an NVLink went down for a reason that needs no reset"
     if code == _ACTION_CHANGED:
-        return _asked_for(detail)
+        return _classify_recovery_action(detail)
     for meanings, severity, reason in _CLASSES:
         if code in meanings:
-            return severity, _OWN_REASONS.get(code, reason), meanings[code]
-    # No pod is evicted on a guess. The new proof, and NVML's recovery action, tell if it matters.
-    return "passing", PASSING, "a code that gpusteward does not know"
+            return severity, _SPECIFIC_REASONS.get(code, reason), meanings[code]
+    # No pod is evicted on a guess. A new probe, and NVML's recovery action, show if it matters.
+    return "passing", PASSING_XID, "a code that gpusteward does not know"
 
 
 def _link_down_cause(detail: str) -> int | None:
@@ -135,14 +137,15 @@ def _link_down_cause(detail: str) -> int | None:
     return info >> 20 & 0x3F if is_link_down else None
 
 
-def _asked_for(detail: str) -> tuple[Severity, str, str]:
+def _classify_recovery_action(detail: str) -> tuple[Severity, str, str]:
+    """Classify XID 154 by the recovery action that the driver now asks for."""
     match = _NEW_ACTION.search(detail)
     action = int(match[1], 16) if match else None
-    if action in health.RESETS:
+    if action in health.RESET_ACTIONS:
         return "recoverable", reasons.RECOVERABLE_XID, "the driver asks for a reset"
-    if action in health.REBOOTS:
+    if action in health.REBOOT_ACTIONS:
         return "fatal", reasons.FATAL_XID, "the driver asks for a reboot"
-    return "passing", PASSING, "the driver's recovery action changed"
+    return "passing", PASSING_XID, "the driver's recovery action changed"
 
 
 def _address(match: re.Match[str]) -> str:
@@ -150,7 +153,8 @@ def _address(match: re.Match[str]) -> str:
     return f"{int(domain, 16):04x}:{rest}.{match['function'] or 0}"
 
 
-def _where(match: re.Match[str]) -> str:
+def _origin(match: re.Match[str]) -> str:
+    """Name the MIG instance and the process of an XID, as far as its line does."""
     text = f" on MIG GPU instance {int(match['instance'])}" if match["instance"] else ""
     if (match["pid"] or "").isdecimal():
         name = match["name"] if match["name"] not in (None, "", "<unknown>") else ""
