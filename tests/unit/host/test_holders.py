@@ -17,10 +17,10 @@ def test_a_process_is_listed_while_it_holds_the_device_and_we_never_are():
     host = LocalHost(Path("/"))
     with open("/dev/full") as device:
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=device) as child:
-            names = {each.pid: each.name for each in holders(host, [FULL])}
+            names = {process.pid: process.name for process in holders(host, [FULL])}
             assert names[child.pid] == "cat"
             assert os.getpid() not in names
-        assert child.pid not in [each.pid for each in holders(host, [FULL])]
+        assert child.pid not in [process.pid for process in holders(host, [FULL])]
 
 
 class Tree(LocalHost):

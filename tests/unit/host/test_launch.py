@@ -25,7 +25,7 @@ async def test_a_daemon_sees_its_own_nodes_and_folders_and_takes_its_children_al
     script = "echo /dev/* >/dev/shm/seen; /bin/sleep 600 & echo $! >/dev/shm/child; exit 3"
     with pytest.raises(HostError, match="tool failed: exit status 3"):
         await LocalLauncher(Path("/")).serve(command(tmp_path, script, view))
-    seen = {Path(each).name for each in (tmp_path / "seen").read_text().split()}
+    seen = {Path(path).name for path in (tmp_path / "seen").read_text().split()}
     assert seen == {"gpu", "null", "random", "shm", "urandom", "zero"}
     child = Path("/proc", (tmp_path / "child").read_text().strip())
     await until(lambda: not (child / "exe").exists())

@@ -29,7 +29,7 @@ class Files(LocalHost):
         self.link(f"{DEVICES}/{address}/iommu_group", f"../{group}")
         self.link(f"/sys/kernel/iommu_groups/{group}/devices/{address}", address)
 
-    def around(self):
+    def topology(self):
         return vfio.iommu_topology(self, read_function(self, GPU))
 
 
@@ -45,19 +45,19 @@ def test_an_apu_keeps_the_platforms_devices_but_not_its_own_audio(host):
     host.add("0000:05:00.2", "0x1022", "0x108000", 8)
     host.add("0000:05:00.3", "0x1022", "0x0c0330", 9)
     host.add("0000:05:00.4", "0x1002", "0x030000", 10)
-    found = host.around()
-    assert [each.address for each in found.companions] == ["0000:05:00.1"]
-    assert [each.address for each in found.neighbours] == ["0000:05:00.2"]
+    topology = host.topology()
+    assert [member.address for member in topology.companions] == ["0000:05:00.1"]
+    assert [member.address for member in topology.neighbours] == ["0000:05:00.2"]
 
 
 def test_a_platform_device_can_be_a_neighbour(host):
     host.link("/sys/kernel/iommu_groups/7/devices/AMDI0020:00/driver", "../dw-apb-uart")
-    assert host.around().neighbours == (Function("AMDI0020:00", driver="dw-apb-uart"),)
+    assert host.topology().neighbours == (Function("AMDI0020:00", driver="dw-apb-uart"),)
 
 
 def test_a_group_that_no_iommu_enforces_is_none(host):
     host.put("/sys/kernel/iommu_groups/7", name="vfio-noiommu\n")
-    assert (host.around().group, vfio.nodes(host, f"{DEVICES}/{GPU}")) == (None, ())
+    assert (host.topology().group, vfio.nodes(host, f"{DEVICES}/{GPU}")) == (None, ())
 
 
 def test_iommufd_adds_two_nodes(host):

@@ -1,3 +1,5 @@
+"""The fixture that most tests of the vendors' hardware code use."""
+
 import pytest
 
 from gpusteward.host import pci
@@ -15,9 +17,8 @@ class Rig:
         self.machine = Machine(f"n={hardware}")
         self.host = SimulatedHost(self.machine)
         self.context = HostContext(self.host, "/run/nvidia/driver")
-        self.vendor = next(
-            each for each in DRIVERS.values() if each.pci_id == self.function().vendor_id
-        )
+        pci_id = self.function().vendor_id
+        self.vendor = next(driver for driver in DRIVERS.values() if driver.pci_id == pci_id)
 
     def function(self, index=0):
         return pci.read_function(self.host, self.machine.gpus[index].address)

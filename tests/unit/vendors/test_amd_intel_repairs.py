@@ -1,4 +1,4 @@
-"""Lasting faults of AMD's and Intel's GPUs, and the remedies, on a simulated machine."""
+"""Lasting faults of AMD's and Intel's GPUs, and their repairs, on a simulated machine."""
 
 import pytest
 
@@ -17,8 +17,8 @@ async def problems(node):
 async def probe(node):
     discovery = await node.discover()
     [device] = discovery.gpus[0].devices
-    access = discovery.common_edits + device.edits
-    return await node.vendor.probe(node.host, discovery.gpus[0], device, access, "driver")
+    edits = discovery.common_edits + device.edits
+    return await node.vendor.probe(node.host, discovery.gpus[0], device, edits, "driver")
 
 
 async def mend(node):
@@ -29,9 +29,9 @@ async def reset(node):
     await node.vendor.repairer.reset(node.context, await node.gpu())
 
 
-def incidents(node):
-    found = (node.vendor.parse_log_line(line) for _, line in node.host.kernel_log(-1))
-    return [(each.address, each.reason) for each in found if each]
+def logged_events(node):
+    events = (node.vendor.parse_log_line(line) for _, line in node.host.kernel_log(-1))
+    return [(event.address, event.reason) for event in events if event]
 
 
 def unbind(node):
@@ -48,17 +48,17 @@ async def test_a_gpu_returns_after_its_reset_with_its_count_and_leaves_at_the_ne
         await reset(node)
         assert f"ue: {count}" in node.host.text(f"{node.function().path}/ras/umc_err_count")
         assert await problems(node) == [None, None]
-    assert (node.function().address, "UncorrectableECC") in incidents(node)
+    assert (node.function().address, "UncorrectableECC") in logged_events(node)
 
 
 @pytest.mark.parametrize("file", ["gfx_err_count", "aca_gfx"])
 async def test_only_a_count_that_has_risen_is_a_fault(rig, file):
-    node, found = rig("mi210"), []
+    node, reasons = rig("mi210"), []
     for text in ("ue: 7\nce: 1", "ue: 7\nce: 9", "Query currently inaccessible", "ue: 8", "ue: 0"):
         node.machine.override(f"{node.function().path}/ras/gfx_err_count", None)
         node.machine.override(f"{node.function().path}/ras/{file}", text)
-        found += await problems(node)
-    assert found == [None, None, None, "UncorrectableECC", None]
+        reasons += await problems(node)
+    assert reasons == [None, None, None, "UncorrectableECC", None]
     node.machine.override(f"{node.function().path}/ras/{file}", "ue: 1")
     assert await problems(node) == ["UncorrectableECC"]
 
@@ -76,7 +76,7 @@ async def test_bad_pages_count_until_they_are_retired(rig, flags, reason):
 
 async def test_a_reset_takes_the_hive_and_no_more(rig):
     node = rig("mi210:5")
-    addresses = [each.address for each in node.functions()]
+    addresses = [function.address for function in node.functions()]
     gpus = (await node.discover()).gpus
     assert (gpus[0].reset_with, gpus[4].reset_with) == (tuple(addresses[1:4]), ())
     node.machine.fault("ecc")
@@ -101,7 +101,7 @@ async def test_a_reset_that_amdgpu_reports_as_failed_is_an_error(rig):
     with pytest.raises(HostError, match="amdgpu could not reset it"):
         await reset(node)
     assert await problems(node) == ["UncorrectableECC"]
-    assert incidents(node)[-1][1] == "GPUWedged"
+    assert logged_events(node)[-1][1] == "GPUWedged"
 
 
 @pytest.mark.parametrize("hardware", ["mi210", "mi300x,partition=cpx"])
@@ -129,7 +129,7 @@ async def test_a_wedged_device_fails_its_probe_until_it_is_reset(rig, hardware):
     node = rig(hardware)
     node.machine.fault("wedged")
     assert ((await probe(node)).result, (await probe(node)).reason) == ("Fault", "GPUWedged")
-    assert incidents(node) == [(node.function().address, "GPUWedged")]
+    assert logged_events(node) == [(node.function().address, "GPUWedged")]
     await reset(node)
     assert (await probe(node)).passed
     written = [write.path.rpartition("/")[2] for write in node.machine.journal]
@@ -150,7 +150,7 @@ async def test_vfs_go_with_their_gpus_reset_and_come_back(rig):
     vfs = pci.virtual_functions(node.host, node.function().address)
     assert (await node.gpu()).reset_with == tuple(vfs)
     await reset(node)
-    assert [pci.read_function(node.host, each).driver for each in vfs] == ["xe", "xe"]
+    assert [pci.read_function(node.host, vf).driver for vf in vfs] == ["xe", "xe"]
 
 
 async def test_a_vf_is_reset_without_its_siblings(rig):
@@ -159,7 +159,7 @@ async def test_a_vf_is_reset_without_its_siblings(rig):
     [gpu] = (await node.vendor.discover(node.context, [vf])).gpus
     before = dict(node.machine.boot.bindings)
     await node.vendor.repairer.reset(node.context, gpu)
-    rebound = {each for each, _ in node.machine.boot.bindings.items() - before.items()}
+    rebound = {address for address, _ in node.machine.boot.bindings.items() - before.items()}
     assert (gpu.reset_with, rebound) == ((), {vf.address})
 
 
@@ -167,7 +167,7 @@ async def test_a_vf_is_reset_without_its_siblings(rig):
 async def test_the_drivers_own_reset_is_seen(rig, hardware):
     node = rig(hardware)
     node.machine.fault("gpu-reset")
-    assert incidents(node)[-1] == (node.function().address, "DriverResetGPU")
+    assert logged_events(node)[-1] == (node.function().address, "DriverResetGPU")
 
 
 @pytest.mark.parametrize("hardware", EVERY_DRIVER)

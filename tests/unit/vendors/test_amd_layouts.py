@@ -41,10 +41,10 @@ def config(*groups, **more):
 
 
 class Node(Rig):
-    """A wish is a GPU's `COMPUTE/MEMORY`, "" for an empty rule, or None for no rule."""
+    """Takes a layout for each GPU: `COMPUTE/MEMORY`, "" for an empty rule, or None for no rule."""
 
     async def statuses(self):
-        found = {gpu.function.address: gpu for gpu in (await self.discover()).gpus}
+        by_address = {gpu.function.address: gpu for gpu in (await self.discover()).gpus}
         return [
             GPUStatus(
                 function.address,
@@ -59,29 +59,29 @@ class Node(Rig):
                 partition=gpu.partition,
             )
             for index, function in enumerate(self.functions())
-            for gpu in [found.get(function.address, DiscoveredGpu(function))]
+            for gpu in [by_address.get(function.address, DiscoveredGpu(function))]
         ]
 
-    async def plan(self, *wishes, purpose=None):
+    async def plan(self, *layouts, desired=None):
         gpus = await self.statuses()
         rules = {
-            gpu.address: Rule(partition=partition(wish) if wish else None)
-            for gpu, wish in zip(gpus, wishes or [""] * len(gpus), strict=True)
-            if wish is not None
+            gpu.address: Rule(partition=partition(layout) if layout else None)
+            for gpu, layout in zip(gpus, layouts or [""] * len(gpus), strict=True)
+            if layout is not None
         }
         return self.vendor.partitioner.plan_layouts(
-            gpus, rules, purpose or DesiredConfig(profile="p")
+            gpus, rules, desired or DesiredConfig(profile="p")
         )
 
-    async def reach(self, *wishes, purpose=None):
+    async def reach(self, *layouts, desired=None):
         for _ in range(len(self.machine.gpus) + 3):
-            if not (steps := (await self.plan(*wishes, purpose=purpose)).steps):
+            if not (steps := (await self.plan(*layouts, desired=desired)).steps):
                 return self.modes()
             await self.vendor.partitioner.partition(self.context, steps[0])
         pytest.fail(f"still to do: {steps}")
 
-    async def killed(self, writes, *wishes):
-        """Work towards the wishes, and die once so many writes have been made."""
+    async def killed(self, writes, *layouts):
+        """Work towards the layouts, and die once so many writes have been made."""
         goal, host = len(self.machine.journal) + writes, self.host
 
         def check():
@@ -98,7 +98,7 @@ class Node(Rig):
             argv, **options
         )
         try:
-            await self.reach(*wishes)
+            await self.reach(*layouts)
         except KilledError:
             return True
         finally:
@@ -113,27 +113,27 @@ class Node(Rig):
 
 
 @pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
+def _short_timeouts(monkeypatch):
     monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 0.05)
     monkeypatch.setattr(amd_partition, "_POLL_INTERVAL", 0.001)
 
 
 async def test_a_compute_change_concerns_one_gpu():
     node = Node("mi300x:2,partition=dpx")
-    before, stamps = await node.gpu(), node.poll()
-    layouts = await node.plan("", "QPX/NPS1")
-    [step] = layouts.steps
+    before, polled = await node.gpu(), node.poll()
+    plan = await node.plan("", "QPX/NPS1")
+    [step] = plan.steps
     assert (step.gpus, step.disruptive) == ((node.function(1).address,), True)
-    assert [(each.start, each.size) for each in step.slices] == [(0, 2), (2, 2), (4, 2), (6, 2)]
-    assert list(layouts.names.values()) == [{"amd.com/dpx_nps1"}, {"amd.com/qpx_nps1"}]
+    assert [(part.start, part.size) for part in step.slices] == [(0, 2), (2, 2), (4, 2), (6, 2)]
+    assert list(plan.names.values()) == [{"amd.com/dpx_nps1"}, {"amd.com/qpx_nps1"}]
 
     await node.reach("", "QPX/NPS1")
     first, second = (await node.discover()).gpus
     assert first == before
-    assert [replace(each, device="") for each in second.slices] == list(step.slices)
-    assert [each.device for each in second.slices] == [each.id for each in second.devices]
-    assert node.poll().driver == stamps.driver
-    assert node.poll().layouts[first.function.address] == stamps.layouts[first.function.address]
+    assert [replace(part, device="") for part in second.slices] == list(step.slices)
+    assert [part.device for part in second.slices] == [device.id for device in second.devices]
+    assert node.poll().driver == polled.driver
+    assert node.poll().layouts[first.function.address] == polled.layouts[first.function.address]
 
 
 async def test_memory_comes_first_and_takes_every_gpu_on_the_driver():
@@ -149,9 +149,9 @@ async def test_memory_comes_first_and_takes_every_gpu_on_the_driver():
 @pytest.mark.parametrize("writes", [1, 2, 3, 4, 8, 11])
 async def test_compute_modes_that_nobody_names_outlast_a_reload_and_a_kill(writes):
     node = Node("mi300x:9,partition=qpx")
-    wishes = ["/NPS4", *[""] * 8]
-    assert await node.killed(writes, *wishes)
-    assert await node.reach(*wishes) == ["QPX/NPS4"] * 8 + ["QPX/NPS1"]
+    layouts = ["/NPS4", *[""] * 8]
+    assert await node.killed(writes, *layouts)
+    assert await node.reach(*layouts) == ["QPX/NPS4"] * 8 + ["QPX/NPS1"]
 
 
 async def test_hives_can_differ_in_their_memory_modes():
@@ -160,15 +160,15 @@ async def test_hives_can_differ_in_their_memory_modes():
 
 
 async def test_only_a_driver_that_we_unloaded_is_loaded():
-    ours, theirs = Node("mi300x"), Node("mi300x")
-    await ours.killed(2, "CPX/NPS4")
-    assert ours.function().driver is None
-    assert await ours.reach(None) == ["CPX/NPS4"]
-    assert ours.function().driver == "amdgpu"
+    by_us, by_others = Node("mi300x"), Node("mi300x")
+    await by_us.killed(2, "CPX/NPS4")
+    assert by_us.function().driver is None
+    assert await by_us.reach(None) == ["CPX/NPS4"]
+    assert by_us.function().driver == "amdgpu"
 
-    await theirs.reach("CPX/NPS4")
-    await theirs.host.execute(["rmmod", "amdgpu"], deadline=10)
-    assert (await theirs.plan("SPX/NPS1")).steps == ()
+    await by_others.reach("CPX/NPS4")
+    await by_others.host.execute(["rmmod", "amdgpu"], deadline=10)
+    assert (await by_others.plan("SPX/NPS1")).steps == ()
 
 
 async def test_an_unload_that_outlives_its_agent_is_waited_for():
@@ -176,18 +176,18 @@ async def test_an_unload_that_outlives_its_agent_is_waited_for():
     await node.killed(1, "CPX/NPS4")
     node.machine.override(f"{MODULE}/initstate", "going\n")
     [step] = (await node.plan("")).steps
-    looks, text = [], node.host.text
-    node.host.text = lambda path: (path.endswith("initstate") and looks.append(path)) or text(path)
-    taking = asyncio.create_task(node.vendor.partitioner.partition(node.context, step))
-    await until(lambda: len(looks) > 1)
+    reads, text = [], node.host.text
+    node.host.text = lambda path: (path.endswith("initstate") and reads.append(path)) or text(path)
+    running = asyncio.create_task(node.vendor.partitioner.partition(node.context, step))
+    await until(lambda: len(reads) > 1)
     await node.host.execute(["rmmod", "amdgpu"], deadline=10)
     node.machine.restore(f"{MODULE}/initstate")
-    await taking
+    await running
     assert node.function().driver == "amdgpu"
 
 
 @pytest.mark.parametrize(
-    ("hardware", "wishes", "reason", "words"),
+    ("hardware", "layouts", "reason", "words"),
     [
         ("mi300x", ["SPX/NPS4"], "BadPartition", "QPX, CPX with NPS4"),
         ("mi300x", ["TPX"], "BadPartition", "SPX, DPX, QPX, CPX with NPS1"),
@@ -199,9 +199,9 @@ async def test_an_unload_that_outlives_its_agent_is_waited_for():
         ("mi300x:2,vfio=1", ["/NPS4", None], "HiveIncomplete", "amd GPU 1"),
     ],
 )
-async def test_an_impossible_layout_is_refused(hardware, wishes, reason, words):
+async def test_an_impossible_layout_is_refused(hardware, layouts, reason, words):
     with pytest.raises(RefusalError, match=words) as refusal:
-        await Node(hardware).plan(*wishes)
+        await Node(hardware).plan(*layouts)
     assert refusal.value.reason == reason
 
 
@@ -234,17 +234,17 @@ async def test_the_console_is_unbound_only_if_a_rule_singles_it_out():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("damage", "words"),
     [
         (lambda machine: machine.fault("module-missing"), "amdgpu not found"),
         (lambda machine: machine.override(f"{MODULE}/srcversion", "ABC"), "is not the one on"),
         (lambda machine: machine.override(f"{MODULE}/refcnt", None), "built into the kernel"),
     ],
 )
-async def test_a_driver_that_would_not_come_back_is_never_unloaded(spoil, words):
+async def test_a_driver_that_would_not_come_back_is_never_unloaded(damage, words):
     node = Node("mi300x")
     step = (await node.plan("/NPS4")).steps[0]
-    spoil(node.machine)
+    damage(node.machine)
     with pytest.raises(RefusalError, match=words):
         await node.plan("/NPS4")
     with pytest.raises(HostError, match=words):
@@ -284,13 +284,13 @@ async def test_a_pair_that_the_kernel_turned_down_is_not_tried_again():
 
 
 async def test_groups_are_filled_in_order_around_skipped_gpus():
-    purpose = config(("CPX/NPS1", 1), ("DPX/NPS1", None), ("SPX/NPS1", 1), skipped=(1,))
-    modes = await Node("mi300x:5,partition=qpx").reach(purpose=purpose)
+    desired = config(("CPX/NPS1", 1), ("DPX/NPS1", None), ("SPX/NPS1", 1), skipped=(1,))
+    modes = await Node("mi300x:5,partition=qpx").reach(desired=desired)
     assert [mode[:3] for mode in modes] == ["CPX", "QPX", "DPX", "DPX", "SPX"]
 
 
 @pytest.mark.parametrize(
-    ("purpose", "words"),
+    ("desired", "words"),
     [
         (config(("CPX", 1)), "must add up to 2"),
         (config(("CPX", 2), ("SPX", None), skipped=(0,)), "must add up to 1"),
@@ -300,9 +300,9 @@ async def test_groups_are_filled_in_order_around_skipped_gpus():
         (config(problem="no such profile"), "no such profile"),
     ],
 )
-async def test_a_config_that_does_not_fit_the_node_is_refused(purpose, words):
+async def test_a_config_that_does_not_fit_the_node_is_refused(desired, words):
     with pytest.raises(RefusalError, match=words):
-        await Node("mi300x:2").plan(purpose=purpose)
+        await Node("mi300x:2").plan(desired=desired)
 
 
 @pytest.mark.parametrize(
@@ -314,9 +314,9 @@ async def test_a_config_that_does_not_fit_the_node_is_refused(purpose, words):
 )
 async def test_a_profile_wins_unless_only_the_config_is_labelled(default, first, warning):
     node = Node("mi300x:2")
-    purpose = replace(config(("CPX", None), labelled=True), profile_is_default=default)
-    assert await node.reach("DPX", "", purpose=purpose) == [first, "CPX/NPS1"]
-    assert (await node.plan("DPX", "", purpose=purpose)).warnings == (warning,)
+    desired = replace(config(("CPX", None), labelled=True), profile_is_default=default)
+    assert await node.reach("DPX", "", desired=desired) == [first, "CPX/NPS1"]
+    assert (await node.plan("DPX", "", desired=desired)).warnings == (warning,)
 
 
 async def test_a_lingering_ebusy_is_retried_within_the_step(monkeypatch):
@@ -328,7 +328,7 @@ async def test_a_lingering_ebusy_is_retried_within_the_step(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("option", "cgroup", "wish", "words"),
+    ("option", "cgroup", "layout", "words"),
     [
         ("", "", "CPX", r"EBUSY: /dev/kfd is held open by process \d+ \(trainer\) on the host"),
         (
@@ -340,11 +340,11 @@ async def test_a_lingering_ebusy_is_retried_within_the_step(monkeypatch):
         ("", "", "/NPS4", r"amdgpu is in use by process \d+ \(trainer\)"),
     ],
 )
-async def test_a_holder_that_stays_is_named(option, cgroup, wish, words):
+async def test_a_holder_that_stays_is_named(option, cgroup, layout, words):
     node = Node(f"mi300x:2{option}")
     node.machine.start_process("trainer", 0, cgroup=cgroup)
     with pytest.raises(HostError, match=words):
-        await node.reach("", wish)
+        await node.reach("", layout)
     assert "NPS4" not in node.writes()
     assert (await node.plan()).steps == ()
 
@@ -360,8 +360,8 @@ def requests(draw):
 def test_planning_converges_from_wherever_earlier_changes_were_cut_short(history, last):
     async def run():
         node = Node("mi300x:2")
-        for wishes, writes, reboot in history:
-            await node.killed(writes, *wishes)
+        for layouts, writes, reboot in history:
+            await node.killed(writes, *layouts)
             if reboot:
                 node.machine.reboot()
         assert await node.reach(*last) == last

@@ -14,12 +14,12 @@ EVERY_DRIVER = pytest.mark.parametrize("model", ["mi210", "flex-170", "arc-b60"]
 async def probe(node, depth="compute", index=0):
     discovery = await node.discover()
     gpu = discovery.gpus[index]
-    access = discovery.common_edits + gpu.devices[-1].edits
-    return await node.vendor.probe(node.host, gpu, gpu.devices[-1], access, depth)
+    edits = discovery.common_edits + gpu.devices[-1].edits
+    return await node.vendor.probe(node.host, gpu, gpu.devices[-1], edits, depth)
 
 
-def outline(verdict):
-    return verdict.result, verdict.depth, verdict.reason
+def outline(result):
+    return result.result, result.depth, result.reason
 
 
 def crash(*_):
@@ -46,8 +46,8 @@ async def test_a_gpu_that_answers_but_computes_wrongly_fails(rig, model):
 @EVERY_DRIVER
 async def test_a_held_device_gets_no_kernel(rig, model):
     node = rig(f"{model},runtime=yes")
-    verdict = await probe(node, "driver")
-    assert (outline(verdict), verdict.deferred) == (("Pass", "driver", "Busy"), ("compute",))
+    result = await probe(node, "driver")
+    assert (outline(result), result.deferred) == (("Pass", "driver", "Busy"), ("compute",))
     assert node.machine.launches == {0: 0}
 
 
@@ -68,10 +68,10 @@ UNUSABLE = {
 async def test_a_runtime_that_is_no_use_does_not_cost_the_gpu(rig, model, path, content):
     node = rig(f"{model},runtime=yes")
     node.machine.override(path, content)
-    verdict = await probe(node)
-    assert outline(verdict) == ("Pass", "driver", "RuntimeUnusable")
-    assert "no kernel was run" in verdict.message
-    assert verdict.deferred == ("compute",)
+    result = await probe(node)
+    assert outline(result) == ("Pass", "driver", "RuntimeUnusable")
+    assert "no kernel was run" in result.message
+    assert result.deferred == ("compute",)
 
 
 async def test_a_loader_without_a_gpu_driver_is_no_runtime(rig):
@@ -115,10 +115,10 @@ async def test_the_probe_is_given_what_the_runtime_links_to_but_not_the_c_librar
         node.machine.override(f"{folder}/{name}", "")
 
     async def ldd(argv, deadline):
-        found = (
+        lines = (
             f"\t{name} => {folder}/{name} (0x7f00)\n" for name in ("libnuma.so.1", "libc.so.6")
         )
-        return f"{argv[1]}:\n{''.join(found)}\tlibelf.so.1 => not found\n"
+        return f"{argv[1]}:\n{''.join(lines)}\tlibelf.so.1 => not lines\n"
 
     def watched(task, request, view, deadline):
         views.append(view)

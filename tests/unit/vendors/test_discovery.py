@@ -173,11 +173,11 @@ async def test_one_gpu_that_hangs_nvml_does_not_hide_the_others(monkeypatch):
     machine = Machine("n=t4:3", faults=["hang@1"])
     run = SimulatedHost.run
 
-    async def impatient_with_that_gpu(self, task, request, view, deadline):
+    async def short_timeout_for_that_gpu(self, task, request, view, deadline):
         hangs = f"/dev/nvidia{machine.gpus[1].minor}" in view.nodes
         return await run(self, task, request, view, 0.05 if hangs else deadline)
 
-    monkeypatch.setattr(SimulatedHost, "run", impatient_with_that_gpu)
+    monkeypatch.setattr(SimulatedHost, "run", short_timeout_for_that_gpu)
     facts = await examine(context(machine), probe=True)
     reasons = [facts.proofs[gpu.uuid].verdict.reason for gpu in machine.gpus]
     assert reasons == ["Proven", "DriverUnresponsive", "Proven"]
@@ -225,7 +225,7 @@ async def test_links_and_bridges_reach_the_preferred_allocation():
 def test_nvidia_families():
     capabilities = [(7, 0), (7, 5), (8, 6), (8, 9), (12, 0), (99, 0)]
     expected = ["volta", "turing", "ampere", "ada-lovelace", "blackwell", "undefined"]
-    assert [family(*each) for each in capabilities] == expected
+    assert [family(*capability) for capability in capabilities] == expected
 
 
 def test_ioctl_numbers_are_those_of_the_kernels_headers():

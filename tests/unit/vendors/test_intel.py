@@ -1,4 +1,4 @@
-"""What Intel's cards come with, and what is said about those on offer."""
+"""What Intel's cards come with, and what is said about those that are advertised."""
 
 from dataclasses import replace
 
@@ -13,16 +13,18 @@ from gpusteward.vendors.types import Device
 FLEX = "Intel® Data Center GPU Flex 170,Xe-HPG,Alchemist"
 
 
-def offerings(gpus):
+def advertised(gpus):
     return [
-        AdvertisedDevice(gpu, each, each.resource, Share()) for gpu in gpus for each in gpu.devices
+        AdvertisedDevice(gpu, device, device.resource, Share())
+        for gpu in gpus
+        for device in gpu.devices
     ]
 
 
 async def presented(rig, chosen=slice(None), **extras):
     discovery = await rig.discover()
     return rig.vendor.labeler.present(
-        discovery, offerings(discovery.gpus[chosen]), "single", Extras(**extras)
+        discovery, advertised(discovery.gpus[chosen]), "single", Extras(**extras)
     )
 
 
@@ -50,7 +52,7 @@ async def test_the_annotation_has_seven_fields_for_each_card(rig):
 
 async def test_cards_are_listed_in_the_order_of_their_names_as_text(rig):
     value = (await presented(rig("flex-170:10"), node_annotation=True)).annotations[INTEL_REGISTER]
-    assert [each.split(",")[1] for each in value.split(":")][:3] == ["card1", "card10", "card2"]
+    assert [entry.split(",")[1] for entry in value.split(":")][:3] == ["card1", "card10", "card2"]
 
 
 async def test_memory_is_exact_and_counts_every_tile(rig):
@@ -76,15 +78,17 @@ async def test_a_monitor_covers_the_offered_cards_and_adds_their_mei_nodes(rig):
     assert (monitor.device.id, monitor.device.resource) == ("all", "gpu.intel.com/monitoring")
     assert set(monitor.covers) == {f"{card(node, 0)}-0", f"{card(node, 1)}-0"}
     flex = node.machine.gpus[1].address
-    own = {f"/dev/mei{n}" for n, (address, _) in node.machine.boot.mei.items() if address == flex}
-    assert {each.path for each in monitor.device.edits.nodes} == own
-    assert len(own) == 2
+    paths = {f"/dev/mei{n}" for n, (address, _) in node.machine.boot.mei.items() if address == flex}
+    assert {mei.path for mei in monitor.device.edits.nodes} == paths
+    assert len(paths) == 2
 
 
 async def test_split_monitoring_has_one_device_for_each_driver(rig):
     node = rig("flex-170+arc-b60")
     monitors = (await presented(node, monitoring="split")).monitor_devices
-    assert [(each.device.id, each.device.resource, each.covers) for each in monitors] == [
+    assert [
+        (monitor.device.id, monitor.device.resource, monitor.covers) for monitor in monitors
+    ] == [
         ("i915", "gpu.intel.com/i915_monitoring", (f"{card(node, 0)}-0",)),
         ("xe", "gpu.intel.com/xe_monitoring", (f"{card(node, 1)}-0",)),
     ]
@@ -102,14 +106,14 @@ async def test_with_only_a_lost_card_there_is_no_monitor_and_no_annotation(rig):
     discovery = await node.discover()
     lost = replace(discovery.gpus[0], devices=(Device("card1-0", "gpu.intel.com/i915"),))
     extras = Extras(monitoring="single", node_annotation=True)
-    shown = node.vendor.labeler.present(discovery, offerings([lost]), "single", extras)
+    shown = node.vendor.labeler.present(discovery, advertised([lost]), "single", extras)
     assert (shown.annotations, shown.monitor_devices) == ({}, ())
 
 
 async def test_a_host_without_by_path_gets_no_mount_of_it(rig):
     node = rig("flex-170")
     node.context = replace(node.context, extras=Extras(by_path="all"))
-    assert [each.path for each in (await node.discover()).common_edits.mounts] == [
+    assert [mount.path for mount in (await node.discover()).common_edits.mounts] == [
         "/dev/dri/by-path"
     ]
     node.machine.override("/dev/dri/by-path", None)

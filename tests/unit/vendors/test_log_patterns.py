@@ -58,24 +58,24 @@ INTEL = {
 }
 
 
-def outline(incident):
-    assert incident is None or incident.address == ADDRESS
-    return incident and (incident.severity, incident.reason)
+def outline(event):
+    assert event is None or event.address == ADDRESS
+    return event and (event.severity, event.reason)
 
 
 @pytest.mark.parametrize("prefix", ["", "amdgpu: "])
 def test_amdgpus_lines_are_told_apart(prefix):
-    found = {
+    parsed = {
         text: outline(Amd().parse_log_line(f"amdgpu {ADDRESS}: {prefix}{text}")) for text in AMDGPU
     }
-    assert found == AMDGPU
+    assert parsed == AMDGPU
 
 
 def test_the_lines_of_i915_and_xe_are_told_apart():
-    found = {
+    parsed = {
         (d, text): outline(Intel().parse_log_line(f"{d} {ADDRESS}: {text}")) for d, text in INTEL
     }
-    assert found == INTEL
+    assert parsed == INTEL
 
 
 def test_a_line_counts_only_from_the_vendors_driver_and_with_an_address():

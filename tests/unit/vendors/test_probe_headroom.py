@@ -22,14 +22,14 @@ async def probe(node, index=0):
     discovery, before = await node.discover(), node.machine.launches[0]
     gpu = discovery.gpus[0]
     device = gpu.devices[index]
-    found = await node.vendor.probe(
+    result = await node.vendor.probe(
         node.host, gpu, device, discovery.common_edits + device.edits, "compute"
     )
-    return found.result, found.depth, found.deferred, int(node.machine.launches[0] > before)
+    return result.result, result.depth, result.deferred, int(node.machine.launches[0] > before)
 
 
 async def start_tenant(node, memory, index=0):
-    paths = (each.source for each in (await node.gpu()).devices[index].edits.nodes)
+    paths = (file.source for file in (await node.gpu()).devices[index].edits.nodes)
     return node.machine.start_process("tenant", *paths, memory=memory)
 
 

@@ -1,4 +1,4 @@
-"""Whole GPUs and VFs for VMs: their names, their nodes and their proof."""
+"""Whole GPUs and VFs for VMs: their names, their nodes and their probe."""
 
 from dataclasses import replace
 
@@ -35,8 +35,8 @@ async def test_a_gpu_on_vfio_has_its_vendors_names_and_is_proven(rig, model, nam
     assert (device.resource, device.vfio.selector, gpu.model) == names
     assert device.id == (group_of(node, address) if model == "mi210" else address)
     assert (gpu.driver_mode, gpu.problem, device.vfio.address) == ("vm-passthrough", None, address)
-    verdict = await vm_devices.probe(node.host, device)
-    assert (verdict.result, verdict.depth) == ("Pass", "driver")
+    result = await vm_devices.probe(node.host, device)
+    assert (result.result, result.depth) == ("Pass", "driver")
     assert node.machine.journal == []
 
 
@@ -75,25 +75,32 @@ def test_a_vm_gets_each_node_of_the_card_once(rig, iommufd):
     expected = ["/dev/vfio/vfio", f"/dev/vfio/{group_of(node, node.function().address)}"]
     if iommufd:  # the second is the audio function's
         expected += ["/dev/iommu", "/dev/vfio/devices/vfio0", "/dev/vfio/devices/vfio1"]
-    assert [each.path for each in nodes] == expected
-    assert len({each.key for each in nodes}) == len(nodes)
+    assert [file.path for file in nodes] == expected
+    assert len({file.key for file in nodes}) == len(nodes)
+
+
+def test_the_text_that_goes_into_stored_fingerprints_keeps_its_form(rig):
+    node = rig("rtx-4090,vfio=all,iommufd=off")
+    drivers = '[["0000:17:00.1", "vfio-pci"]]'
+    nodes = '[["container", "/dev/vfio/vfio", [125, 196]], ["group", "/dev/vfio/5", [126, 5]]]'
+    assert node.poll().layouts == {"0000:17:00.0": f"[{drivers}, {nodes}]"}
 
 
 async def test_a_group_that_a_vm_has_open_passes(rig):
     node = rig("a10,vfio=all")
     node.machine.start_process("qemu-kvm", 0)
-    verdict = await vm_devices.probe(node.host, node.passed_through().devices[0])
-    assert verdict.passed
-    assert "a VM has" in verdict.message
+    result = await vm_devices.probe(node.host, node.passed_through().devices[0])
+    assert result.passed
+    assert "a VM has" in result.message
 
 
-async def test_the_probe_has_only_the_devices_access(rig):
+async def test_the_probe_has_only_the_devices_nodes(rig):
     node = rig("a10,vfio=all")
     (device,) = node.passed_through().devices
-    nodes = tuple(each for each in device.edits.nodes if each.key != "container")
-    verdict = await vm_devices.probe(node.host, replace(device, edits=ContainerEdits(nodes)))
-    assert verdict.result == "Fault"
-    assert "/dev/vfio/vfio" in verdict.message
+    nodes = tuple(file for file in device.edits.nodes if file.key != "container")
+    result = await vm_devices.probe(node.host, replace(device, edits=ContainerEdits(nodes)))
+    assert result.result == "Fault"
+    assert "/dev/vfio/vfio" in result.message
 
 
 async def test_a_companion_on_a_host_driver_is_noticed_and_named(rig):
@@ -102,10 +109,10 @@ async def test_a_companion_on_a_host_driver_is_noticed_and_named(rig):
     audio = device.id[:-1] + "1"
     await vfio.restore(node.host, audio)
     assert node.poll() != before
-    for verdict in (node.passed_through().problem, await vm_devices.probe(node.host, device)):
-        assert (verdict.result, verdict.reason) == ("Fault", "GroupNotViable")
-        assert audio in verdict.message
-        assert "snd_hda_intel" in verdict.message
+    for result in (node.passed_through().problem, await vm_devices.probe(node.host, device)):
+        assert (result.result, result.reason) == ("Fault", "GroupNotViable")
+        assert audio in result.message
+        assert "snd_hda_intel" in result.message
 
 
 def test_a_vm_is_not_given_another_vendors_card_with_its_own(rig):
@@ -128,8 +135,8 @@ LABELS = {
 
 @pytest.mark.parametrize(("hardware", "labels"), LABELS.items(), ids=list(LABELS))
 async def test_labels_promise_containers_only_what_they_can_have(rig, hardware, labels):
-    found = (await rig(hardware).discover()).labels
-    assert {key: found.get(key) for key in labels} == labels
+    given = (await rig(hardware).discover()).labels
+    assert {key: given.get(key) for key in labels} == labels
 
 
 def test_kubevirt_finds_the_devices_in_its_variable():
