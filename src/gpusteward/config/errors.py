@@ -1,4 +1,4 @@
-"""How a vendor's configuration is refused."""
+"""How a configuration is refused."""
 
 from dataclasses import dataclass
 

@@ -9,29 +9,32 @@ from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
 
 
-def file_key(data: Mapping[str, Any], usual: str) -> str:
-    """`kubectl create configmap --from-file` names the key after the file, whatever that is."""
-    if usual not in data and len(data) != 1:
-        found = f"; its keys are {', '.join(sorted(data))}" if data else ""
-        raise ConfigError(f"it has no key {usual}{found}")
-    return usual if usual in data else next(iter(data))
+def file_key(data: Mapping[str, Any], usual_key: str) -> str:
+    """Return the key of a ConfigMap that holds the file: the usual key, or else the only one.
+
+    `kubectl create configmap --from-file` names the key after the file, whatever that is.
+    """
+    if usual_key not in data and len(data) != 1:
+        hint = f"; its keys are {', '.join(sorted(data))}" if data else ""
+        raise ConfigError(f"it has no key {usual_key}{hint}")
+    return usual_key if usual_key in data else next(iter(data))
 
 
 def documents(text: str, key: str) -> list[Any]:
     """Return the vendor's own documents. Of a ConfigMap, those are the ones under `key`."""
-    found = []
-    for each in parse(text):
-        if isinstance(each, dict) and each.get("kind") == "ConfigMap":
-            data = each.get("data")
+    unwrapped = []
+    for document in parse(text):
+        if isinstance(document, dict) and document.get("kind") == "ConfigMap":
+            data = document.get("data")
             if not isinstance(data, dict):
                 raise values.invalid("data", data, f"a map with {key}")
             name = file_key(data, key)
             if not isinstance(data[name], str):
                 raise values.invalid(f"data.{name}", data[name], "the file's text, after a |")
-            found += parse(data[name])
+            unwrapped += parse(data[name])
         else:
-            found.append(each)
-    return found
+            unwrapped.append(document)
+    return unwrapped
 
 
 def named_configs(sections: Iterable[Any], path: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from gpusteward_lab.hardware.machine import Machine
 from tests.support import CHECKOUT
 
 MIG, AMD, SHARING = (
-    CHECKOUT / f"examples/{each}-configmap.yaml" for each in ("mig", "partition", "sharing")
+    CHECKOUT / f"examples/{name}-configmap.yaml" for name in ("mig", "partition", "sharing")
 )
 
 

@@ -192,7 +192,7 @@ def test_a_flag_is_used_or_noted_unless_it_changes_nothing():
           plugin: {deviceIDStrategy: index, sharedDevicesAllocationPolicy: packed}
     """).settings
     assert (settings.naming, settings.allocation) == ("mixed", "packed")
-    noted = [each.split()[0] for each in settings.notes]
+    noted = [note.split()[0] for note in settings.notes]
     assert noted == ["flags.mofedEnabled", "flags.plugin.deviceIDStrategy"]
     with pytest.raises(ConfigError, match=r"unknown field flags\.sharing"):
         device_plugin.load("flags: {sharing: {}}")
@@ -204,9 +204,11 @@ def test_every_entry_of_nvidias_own_mig_file_loads():
     assert {
         name: [rule.mig.devices for rule in reversed(rules)]
         for name, rules in mig_parted.load(text).items()
-    } == {name: [each.get("mig-devices", {}) for each in config] for name, config in given.items()}
+    } == {
+        name: [entry.get("mig-devices", {}) for entry in config] for name, config in given.items()
+    }
 
 
 def test_amds_own_file_gives_the_profiles_that_need_no_file():
-    found = configs.load(real_file("amd-dcm-config.json").read_text())
-    assert found == (configs.DEFAULTS, ("amd-metrics-exporter.service", "gpuagent.service"))
+    profiles = configs.load(real_file("amd-dcm-config.json").read_text())
+    assert profiles == (configs.DEFAULTS, ("amd-metrics-exporter.service", "gpuagent.service"))

@@ -1,4 +1,4 @@
-"""Reads config.json of AMD's device config manager."""
+"""Parses config.json of AMD's device config manager."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
@@ -15,38 +15,40 @@ DEFAULT_CONFIG_MAP = "default-dcm-config"
 _COMPUTE: tuple[Compute, ...] = get_args(Compute)
 _MEMORY: tuple[Memory, ...] = get_args(Memory)
 SERVICES = "gpuClientSystemdServices"
-_MOST_UNITS = 32
+_MAX_UNITS = 32
 _UNIT = r"(?!.*\.(?:socket|target|timer|mount)$)([a-z0-9][a-z0-9:_.@-]{0,127}?)(?:\.service)?"
 
 
 class Profile(NamedTuple):
+    """Groups that take a node's GPUs in turn, and the indexes of GPUs that they pass over."""
+
     groups: tuple[Group, ...]
     skipped: tuple[int, ...] = ()
 
 
 class Profiles(NamedTuple):
-    by_name: dict[str, Profile | InvalidConfig]  # as for AMD, a flaw in one spoils no other
+    """A file's profiles, and the systemd units to stop while partitions change."""
+
+    by_name: dict[str, Profile | InvalidConfig]  # as for AMD, an invalid one spoils no other
     services: tuple[str, ...] = ()
 
 
 def load(text: str) -> Profiles:
-    tops = [
-        values.fields(each, "", (), (SECTION, SERVICES))
-        for each in vendor_files.documents(text, KEY)
-    ]
+    """Parse the file. Raises ConfigError, unless the error is within one profile."""
+    documents = vendor_files.documents(text, KEY)
+    roots = [values.fields(document, "", (), (SECTION, SERVICES)) for document in documents]
+    sections = [root[SECTION] for root in roots if SECTION in root]
     by_name: dict[str, Profile | InvalidConfig] = {}
-    for name, given in vendor_files.named_configs(
-        (top[SECTION] for top in tops if SECTION in top), SECTION
-    ).items():
+    for name, given in vendor_files.named_configs(sections, SECTION).items():
         try:
             by_name[name] = _profile(given, f"{SECTION}.{name}")
         except ConfigError as error:
             by_name[name] = InvalidConfig(str(error))
-    return Profiles(by_name, _services(top[SERVICES] for top in tops if top.get(SERVICES)))
+    return Profiles(by_name, _services(root[SERVICES] for root in roots if root.get(SERVICES)))
 
 
 def plain(name: str) -> Profile | None:
-    """Return what a name such as dpx-nps1 or CPX_NPS4 says of all GPUs."""
+    """Return the profile that a name such as dpx-nps1 or CPX_NPS4 spells out, if it does."""
     first, _, second = name.replace("_", "-").partition("-")
     compute, memory = values.as_choice(first, _COMPUTE), values.as_choice(second, _MEMORY)
     return Profile((Group(Partition(compute, memory)),)) if compute and memory else None
@@ -67,18 +69,18 @@ DEFAULTS = {
 
 def _profile(given: Any, path: str) -> Profile:
     profile = values.fields(given, path, ["profiles"], ["skippedGPUs"])
-    where = f"{path}.profiles"
-    listed = values.items(profile["profiles"], where, 1, MAX_RULES, "groups")
-    groups = tuple(_group(*each) for each in listed)
-    if len(memories := sorted({str(each.partition.memory) for each in groups})) > 1:
-        raise ConfigError(f"{where} must have one memoryPartition, but has {', '.join(memories)}")
-    if sum(each.count is None for each in groups) > 1:
+    field = f"{path}.profiles"
+    listed = values.items(profile["profiles"], field, 1, MAX_RULES, "groups")
+    groups = tuple(_group(item, item_path) for item, item_path in listed)
+    if len(memories := sorted({str(group.partition.memory) for group in groups})) > 1:
+        raise ConfigError(f"{field} must have one memoryPartition, but has {', '.join(memories)}")
+    if sum(group.count is None for group in groups) > 1:
         raise ConfigError(
-            f"{where}: only one group can leave out numGPUsAssigned and take the remaining GPUs"
+            f"{field}: only one group can leave out numGPUsAssigned and take the remaining GPUs"
         )
-    skipped, where = profile.get("skippedGPUs"), f"{path}.skippedGPUs"
-    ids = None if skipped is None else values.fields(skipped, where, (), ["ids"]).get("ids")
-    return Profile(groups, () if ids is None else indexes(ids, f"{where}.ids"))
+    skipped, field = profile.get("skippedGPUs"), f"{path}.skippedGPUs"
+    ids = None if skipped is None else values.fields(skipped, field, (), ["ids"]).get("ids")
+    return Profile(groups, () if ids is None else indexes(ids, f"{field}.ids"))
 
 
 def _group(given: Any, path: str) -> Group:
@@ -89,19 +91,19 @@ def _group(given: Any, path: str) -> Group:
     )
     if "numGPUsAssigned" not in group:
         return Group(partition)
-    where = f"{path}.numGPUsAssigned"
-    return Group(partition, values.number(group["numGPUsAssigned"], where, 1, MAX_INDEX + 1))
+    field = f"{path}.numGPUsAssigned"
+    return Group(partition, values.number(group["numGPUsAssigned"], field, 1, MAX_INDEX + 1))
 
 
 def _services(sections: Iterable[Any]) -> tuple[str, ...]:
     units, path = [], f"{SERVICES}.names"
     for section in sections:
         names = values.fields(section, SERVICES, (), ["names"]).get("names")
-        for given, where in values.items(
-            [] if names is None else names, path, 0, _MOST_UNITS, "names"
+        for given, field in values.items(
+            [] if names is None else names, path, 0, _MAX_UNITS, "names"
         ):
-            name = values.matching(given, where, _UNIT, "a service's name, such as gpuagent")[1]
+            name = values.matching(given, field, _UNIT, "a service's name, such as gpuagent")[1]
             units.append(f"{name}.service")
     values.check_distinct(units, path)
-    values.items(units, path, 0, _MOST_UNITS, "names")
+    values.items(units, path, 0, _MAX_UNITS, "names")
     return tuple(units)

@@ -1,4 +1,4 @@
-"""Reads the file that NVIDIA's mig-parted and MIG manager take."""
+"""Parses the config file of NVIDIA's mig-parted and MIG manager."""
 
 import re
 from typing import Any
@@ -22,8 +22,8 @@ def load(text: str) -> dict[str, tuple[Rule, ...]]:
 
 
 def is_resource(name: str) -> bool:
-    """Whether the mixed strategy could call an instance so."""
-    suffixes = "|".join(re.escape(each.replace("+", ".")) for each in _SUFFIXES)
+    """Whether this could be a MIG instance's resource name under the mixed strategy."""
+    suffixes = "|".join(re.escape(suffix.replace("+", ".")) for suffix in _SUFFIXES)
     return re.fullmatch(rf"nvidia\.com/mig-{_SIZE.pattern}({suffixes})", name) is not None
 
 
@@ -49,12 +49,15 @@ def _rule(selector: Selector, entry: dict[str, Any], path: str) -> Rule:
 
 
 def _profile(given: str, path: str) -> str:
+    """Return a MIG profile's name in lower case, or raise with the likeliest right spelling."""
     name = given.strip().lower()
     if (size := _SIZE.match(name)) and name[size.end() :] in _SUFFIXES:
         return name
-    near = re.search(r"([1-9]c\.)?([1-9])g\W?([0-9]{1,4})", name[:80])
+    parts = re.search(r"([1-9]c\.)?([1-9])g\W?([0-9]{1,4})", name[:80])
     spellings = (
-        [f"{near[1] or ''}{near[2]}g.{near[3]}gb{each}" for each in _SUFFIXES] if near else []
+        [f"{parts[1] or ''}{parts[2]}g.{parts[3]}gb{suffix}" for suffix in _SUFFIXES]
+        if parts
+        else []
     )
     if (dotted := name.replace("gb.", "gb+")) in spellings:  # as labels and resources spell it
         spellings = [dotted]

@@ -1,4 +1,4 @@
-"""The settings of NVIDIA's device plugin that are not about sharing."""
+"""Parses the settings of NVIDIA's device plugin that are not about sharing."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 from gpusteward.api.layout import Naming, Packing
 from gpusteward.config import values
 
-_STRATEGIES: tuple[Naming, ...] = ("none", "single", "mixed")
-_POLICIES: Mapping[str, Packing] = {"distributed": "balanced", "packed": "packed"}
-_LISTS = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
-_DISCOVERY = ("auto", "nvml", "tegra")
+_MIG_STRATEGIES: tuple[Naming, ...] = ("none", "single", "mixed")
+_ALLOCATION_POLICIES: Mapping[str, Packing] = {"distributed": "balanced", "packed": "packed"}
+_LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
+_DISCOVERY_STRATEGIES = ("auto", "nvml", "tegra")
 
 
 class Flags(NamedTuple):
+    """The settings that take effect here, and a note on each that does not."""
+
     naming: Naming | None = None
     allocation: Packing | None = None
     notes: tuple[str, ...] = ()
@@ -22,19 +24,21 @@ def _anything(given: Any, path: str) -> Any:
     return given
 
 
-def _word(given: Any, path: str) -> str:
+def _text(given: Any, path: str) -> str:
     return values.matching(given, path, ".*", "text")[0]
 
 
 def _list_strategies(given: Any, path: str) -> str:
     listed = given if isinstance(given, list) else str(given).split(",")
-    return ",".join(values.choice(each, path, _LISTS) for each in listed)
+    return ",".join(values.choice(item, path, _LIST_STRATEGIES) for item in listed)
 
 
-class _Unneeded(NamedTuple):
+class _IgnoredSetting(NamedTuple):
+    """A setting that is checked, but has no effect here."""
+
     read: Callable[[Any, str], Any]
-    idle: tuple[Any, ...] = ()  # the values that ask for nothing but what happens anyway
-    instead: str = ""  # empty if no value would show
+    harmless: tuple[Any, ...] = ()  # the values that ask for nothing but what happens anyway
+    reason: str = ""  # why it has no effect; empty if nobody would notice
 
 
 _INJECTION = "the policy's nvidia.injection decides how containers get GPUs"
@@ -42,84 +46,87 @@ _ROOT = "the policy's hostPaths say where the driver is"
 _GPU_ONLY = "containers get the GPUs' own devices only"
 _NAMES = "the policy's resourceNames give models their own names"
 _LABELS = "labels go straight to the Node, and follow the hardware"
-_UNNEEDED: Mapping[str, Mapping[str, _Unneeded]] = {
+_IGNORED: Mapping[str, Mapping[str, _IgnoredSetting]] = {
     "flags": {
-        "failOnInitError": _Unneeded(values.flag),
-        "useNodeFeatureAPI": _Unneeded(values.flag),
-        "nvidiaDriverRoot": _Unneeded(_word, ("", "/"), _ROOT),
-        "nvidiaDevRoot": _Unneeded(_word, ("", "/"), _ROOT),
-        "mpsRoot": _Unneeded(_word, ("",), "the MPS operand has a folder of its own"),
-        "gdsEnabled": _Unneeded(values.flag, (False,), _GPU_ONLY),
-        "mofedEnabled": _Unneeded(values.flag, (False,), _GPU_ONLY),
-        "gdrcopyEnabled": _Unneeded(values.flag, (False,), _GPU_ONLY),
-        "deviceDiscoveryStrategy": _Unneeded(
-            lambda given, path: values.choice(given, path, _DISCOVERY),
+        "failOnInitError": _IgnoredSetting(values.flag),
+        "useNodeFeatureAPI": _IgnoredSetting(values.flag),
+        "nvidiaDriverRoot": _IgnoredSetting(_text, ("", "/"), _ROOT),
+        "nvidiaDevRoot": _IgnoredSetting(_text, ("", "/"), _ROOT),
+        "mpsRoot": _IgnoredSetting(_text, ("",), "the MPS operand has a folder of its own"),
+        "gdsEnabled": _IgnoredSetting(values.flag, (False,), _GPU_ONLY),
+        "mofedEnabled": _IgnoredSetting(values.flag, (False,), _GPU_ONLY),
+        "gdrcopyEnabled": _IgnoredSetting(values.flag, (False,), _GPU_ONLY),
+        "deviceDiscoveryStrategy": _IgnoredSetting(
+            lambda given, path: values.choice(given, path, _DISCOVERY_STRATEGIES),
             ("auto", "nvml"),
             "GPUs are found on the PCI bus",
         ),
     },
     "flags.plugin": {
-        "passDeviceSpecs": _Unneeded(values.flag, (False,), _INJECTION),
-        "deviceListStrategy": _Unneeded(_list_strategies, (), _INJECTION),
-        "deviceIDStrategy": _Unneeded(
+        "passDeviceSpecs": _IgnoredSetting(values.flag, (False,), _INJECTION),
+        "deviceListStrategy": _IgnoredSetting(_list_strategies, (), _INJECTION),
+        "deviceIDStrategy": _IgnoredSetting(
             lambda given, path: values.choice(given, path, ("uuid", "index")),
             ("uuid",),
             "devices go by their UUIDs",
         ),
-        "cdiAnnotationPrefix": _Unneeded(_word, ("", "cdi.k8s.io/"), _INJECTION),
-        "nvidiaCTKPath": _Unneeded(_word, ("", "/usr/bin/nvidia-ctk"), _INJECTION),
-        "containerDriverRoot": _Unneeded(_word),
+        "cdiAnnotationPrefix": _IgnoredSetting(_text, ("", "cdi.k8s.io/"), _INJECTION),
+        "nvidiaCTKPath": _IgnoredSetting(_text, ("", "/usr/bin/nvidia-ctk"), _INJECTION),
+        "containerDriverRoot": _IgnoredSetting(_text),
     },
     "flags.gfd": {
-        "oneshot": _Unneeded(values.flag, (False,), _LABELS),
-        "noTimestamp": _Unneeded(values.flag, (True,), "there is no gfd.timestamp label"),
-        "sleepInterval": _Unneeded(_word),
-        "outputFile": _Unneeded(_word, ("",), _LABELS),
-        "machineTypeFile": _Unneeded(
-            _word, ("", "/sys/class/dmi/id/product_name"), "the machine's type is read from DMI"
+        "oneshot": _IgnoredSetting(values.flag, (False,), _LABELS),
+        "noTimestamp": _IgnoredSetting(values.flag, (True,), "there is no gfd.timestamp label"),
+        "sleepInterval": _IgnoredSetting(_text),
+        "outputFile": _IgnoredSetting(_text, ("",), _LABELS),
+        "machineTypeFile": _IgnoredSetting(
+            _text, ("", "/sys/class/dmi/id/product_name"), "the machine's type is read from DMI"
         ),
     },
     "resources": {
-        "gpus": _Unneeded(_anything, ([],), _NAMES),
-        "mig": _Unneeded(_anything, ([],), "a GPUProfile's resourceName renames instances"),
+        "gpus": _IgnoredSetting(_anything, ([],), _NAMES),
+        "mig": _IgnoredSetting(_anything, ([],), "a GPUProfile's resourceName renames instances"),
     },
     "imex": {
-        "channelIDs": _Unneeded(_anything, ([],), _GPU_ONLY),
-        "required": _Unneeded(values.flag, (False,), _GPU_ONLY),
+        "channelIDs": _IgnoredSetting(_anything, ([],), _GPU_ONLY),
+        "required": _IgnoredSetting(values.flag, (False,), _GPU_ONLY),
     },
 }
 SECTIONS = ("flags", "resources", "imex")
 
 
-def read(top: Mapping[str, Any]) -> Flags:
-    flags = _section(top, "flags", "migStrategy", "plugin", "gfd")
+def read(root: Mapping[str, Any]) -> Flags:
+    """Read the `SECTIONS` of a config. Raises ConfigError."""
+    flags = _section(root, "flags", "migStrategy", "plugin", "gfd")
     plugin = _section(flags, "flags.plugin", "sharedDevicesAllocationPolicy")
     sections = {
         "flags": flags,
         "flags.plugin": plugin,
         "flags.gfd": _section(flags, "flags.gfd"),
-        "resources": _section(top, "resources"),
-        "imex": _section(top, "imex"),
+        "resources": _section(root, "resources"),
+        "imex": _section(root, "imex"),
     }
     naming, allocation = None, None
     if "migStrategy" in flags:
-        naming = values.choice(flags["migStrategy"], "flags.migStrategy", _STRATEGIES)
+        naming = values.choice(flags["migStrategy"], "flags.migStrategy", _MIG_STRATEGIES)
     if (key := "sharedDevicesAllocationPolicy") in plugin:
-        allocation = _POLICIES[values.choice(plugin[key], f"flags.plugin.{key}", _POLICIES)]
+        allocation = _ALLOCATION_POLICIES[
+            values.choice(plugin[key], f"flags.plugin.{key}", _ALLOCATION_POLICIES)
+        ]
     return Flags(naming, allocation, tuple(_notes(sections)))
 
 
 def _section(parent: Mapping[str, Any], path: str, *used: str) -> dict[str, Any]:
-    """The plugin logs its config with null for all that is not set, and people copy that."""
+    """Return a section without its nulls, which people copy from the plugin's log."""
     given = parent.get(path.rpartition(".")[2])
-    section = values.fields({} if given is None else given, path, (), [*used, *_UNNEEDED[path]])
+    section = values.fields({} if given is None else given, path, (), [*used, *_IGNORED[path]])
     return {key: value for key, value in section.items() if value is not None}
 
 
 def _notes(sections: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for path, section in sections.items():
-        for key, unneeded in _UNNEEDED[path].items():
+        for key, setting in _IGNORED[path].items():
             if key in section:
-                value = unneeded.read(section[key], f"{path}.{key}")
-                if unneeded.instead and value not in unneeded.idle:
-                    yield f"{path}.{key} has no effect: {unneeded.instead}"
+                value = setting.read(section[key], f"{path}.{key}")
+                if setting.reason and value not in setting.harmless:
+                    yield f"{path}.{key} has no effect: {setting.reason}"

@@ -1,4 +1,4 @@
-"""Reads the file that NVIDIA's vGPU device manager takes."""
+"""Parses the config file of NVIDIA's vGPU device manager."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _TYPE = r"(?=.{1,63}$)[a-z0-9]+(-[a-z0-9]+)+"
 
 
 def load(text: str) -> dict[str, tuple[Rule, ...]]:
-    """Return each config's rules, first match first. One with no `vgpu` asks for no vGPUs."""
+    """Return each config's rules, first match first. A rule with no `vgpu` asks for no vGPUs."""
     return entries.load(text, SECTION, ["vgpu-devices"], [], _rule)
 
 
