@@ -118,7 +118,7 @@ async def test_the_probe_is_given_what_the_runtime_links_to_but_not_the_c_librar
         lines = (
             f"\t{name} => {folder}/{name} (0x7f00)\n" for name in ("libnuma.so.1", "libc.so.6")
         )
-        return f"{argv[1]}:\n{''.join(lines)}\tlibelf.so.1 => not lines\n"
+        return f"{argv[1]}:\n{''.join(lines)}\tlibelf.so.1 => not found\n"
 
     def watched(task, request, view, deadline):
         views.append(view)
