@@ -22,21 +22,23 @@ def _take_the_terminal():
 
 
 class Terminal:
+    """Runs a program on a pseudo-terminal, types at it and reads its screen."""
+
     def __init__(self, *argv, rows=24, columns=120, **env):
-        self._ours, theirs = pty.openpty()
-        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        self._master, slave = pty.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
         unset = ("NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES")
         inherited = {key: value for key, value in os.environ.items() if key not in unset}
         self.process = subprocess.Popen(
-            [str(each) for each in argv],
-            stdin=theirs,
-            stdout=theirs,
-            stderr=theirs,
+            [str(word) for word in argv],
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
             env=inherited | {"TERM": "xterm"} | {key: str(value) for key, value in env.items()},
             start_new_session=True,
             preexec_fn=_take_the_terminal,
         )
-        os.close(theirs)
+        os.close(slave)
         self._printed = b""
 
     def __enter__(self):
@@ -45,15 +47,16 @@ class Terminal:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        os.close(self._ours)
+        os.close(self._master)
 
     def type(self, keys):
-        os.write(self._ours, keys.encode())
+        os.write(self._master, keys.encode())
 
     def raw(self):
+        """Return all that the program has printed, with the terminal codes."""
         with suppress(OSError):  # which is how a terminal says that its program has ended
-            while select.select([self._ours], [], [], 0)[0]:
-                self._printed += os.read(self._ours, 65536)
+            while select.select([self._master], [], [], 0)[0]:
+                self._printed += os.read(self._master, 65536)
         return self._printed.decode(errors="replace")
 
     def last_drawn(self):
@@ -61,9 +64,11 @@ class Terminal:
         return re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", self.raw().rpartition("\x1b[2K")[2])
 
     def shows(self, words):
+        """Wait for these words to be drawn, and return what is drawn."""
         eventually(lambda: words if words in (drawn := self.last_drawn()) else drawn, words)
         return self.last_drawn()
 
     def ends(self):
+        """Wait for the program to end, and return its exit code."""
         eventually(lambda: (self.raw(), self.process.poll())[1] is not None)
         return self.process.returncode

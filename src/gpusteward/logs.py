@@ -1,4 +1,4 @@
-"""How the long-running processes write their logs."""
+"""Sets up logging for the long-running processes, as text or as JSON."""
 
 import contextlib
 import json
@@ -15,25 +15,29 @@ from gpusteward.text import printable
 log = logging.getLogger(__name__)
 
 # What every record has. Anything else came from `extra`, and is a field.
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
-_subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingProxyType({}))
+_context_fields: ContextVar[Mapping[str, str]] = ContextVar(
+    "log_fields", default=MappingProxyType({})
+)
 
 
 @contextlib.contextmanager
 def with_fields(**fields: str) -> Iterator[None]:
     """Add these fields to each line that this task, or one that it starts, logs meanwhile."""
-    token = _subject.set({**_subject.get(), **fields})
+    token = _context_fields.set({**_context_fields.get(), **fields})
     try:
         yield
     finally:
-        _subject.reset(token)
+        _context_fields.reset(token)
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object, with the fields of `with_fields` and of `extra`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._of_process = _subject.get()  # other threads do not inherit it
+        self._process_fields = _context_fields.get()  # other threads do not inherit it
 
     def format(self, record: logging.LogRecord) -> str:
         line: dict[str, object] = {
@@ -42,27 +46,37 @@ class JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage().rstrip(),
         }
-        fields = {**self._of_process, **_subject.get()}
-        fields |= {key: value for key, value in vars(record).items() if key not in _STANDARD}
+        fields = {**self._process_fields, **_context_fields.get()}
+        fields |= {
+            key: value for key, value in vars(record).items() if key not in _STANDARD_ATTRIBUTES
+        }
         if record.exc_info and (error := record.exc_info[1]):
-            fields |= {"error": _cause(error), "traceback": self.formatException(record.exc_info)}
+            fields |= {
+                "error": _root_cause(error),
+                "traceback": self.formatException(record.exc_info),
+            }
         line |= {key: value for key, value in fields.items() if key not in line and value != ""}
         return json.dumps(line, default=str)
 
 
 class TextFormatter(logging.Formatter):
+    """Formats a message as one line without control characters.
+
+    A message may quote a ConfigMap, which must not forge a line or steer a terminal.
+    """
+
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """A message may quote a ConfigMap, which must not forge a line or steer a terminal."""
         return printable(super().formatMessage(record))
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):  # a task group's own message says nothing
         error = error.exceptions[0]
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def configure(level: str, format: str) -> None:
+    """Send the logs to standard error, along with warnings and uncaught exceptions."""
     handler = logging.StreamHandler()
     text = TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
     handler.setFormatter(JsonFormatter() if format == "json" else text)
@@ -70,18 +84,18 @@ def configure(level: str, format: str) -> None:
     logging.getLogger("gpusteward").setLevel(level.upper())
     # Python prints these by itself, and a log collector would make a record of each line.
     logging.captureWarnings(True)
-    sys.excepthook = _crashed
-    threading.excepthook = _thread_crashed
-    sys.unraisablehook = _ignored
+    sys.excepthook = _log_crash
+    threading.excepthook = _log_thread_crash
+    sys.unraisablehook = _log_unraisable
 
 
-def _crashed(_: type[BaseException], error: BaseException, __: TracebackType | None) -> None:
+def _log_crash(_: type[BaseException], error: BaseException, __: TracebackType | None) -> None:
     log.critical("the process has crashed", exc_info=error)
 
 
-def _thread_crashed(crash: threading.ExceptHookArgs) -> None:
+def _log_thread_crash(crash: threading.ExceptHookArgs) -> None:
     log.error("a thread has crashed", exc_info=crash.exc_value)
 
 
-def _ignored(failure: "sys.UnraisableHookArgs") -> None:
+def _log_unraisable(failure: "sys.UnraisableHookArgs") -> None:
     log.warning("an exception could not be raised", exc_info=failure.exc_value)

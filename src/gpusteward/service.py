@@ -14,15 +14,16 @@ log = logging.getLogger(__name__)
 
 HEALTH_PORT = 8081
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_PATIENCE = 10.0  # Prometheus's own default for a scrape
+_REQUEST_TIMEOUT = 10.0  # Prometheus's own default for a scrape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for the kubeconfig, the health address and logging."""
     add = parser.add_argument
     add("--kubeconfig", type=Path, help="default: the pod's service account")
     add(
         "--health-address",
-        type=_address,
+        type=_check_address,
         default=f":{HEALTH_PORT}",
         help="[HOST]:PORT of probes and metrics",
     )
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-format", choices=("text", "json"), default="text")
 
 
-def _address(text: str) -> str:
+def _check_address(text: str) -> str:
     _, colon, port = text.rpartition(":")
     if not (colon and port.isdecimal() and int(port) < 65536):
         raise argparse.ArgumentTypeError(f"{text!r} is not [HOST]:PORT")
@@ -38,7 +39,7 @@ def _address(text: str) -> str:
 
 
 def run(main: Coroutine[None, None, None], log_level: str, log_format: str = "text") -> None:
-    """Run until `main` ends or a signal cancels it."""
+    """Set up logging, and run `main` until it ends or a signal cancels it."""
     logs.configure(log_level, log_format)
 
     async def until_signalled() -> None:
@@ -59,9 +60,9 @@ async def probes(
     ready: Callable[[], bool],
     metrics: Callable[[], bytes | Awaitable[bytes]] | None = None,
 ) -> AsyncIterator[None]:
-    """Answer the kubelet's /healthz and /readyz, and Prometheus's /metrics.
+    """Serve the kubelet's /healthz and /readyz, and Prometheus's /metrics.
 
-    All three are called in the event loop, so they must not block it.
+    The three functions are called in the event loop, so they must not block it.
     """
     checks = {b"/healthz": alive, b"/readyz": ready}
 
@@ -77,9 +78,9 @@ async def probes(
             log.exception("the metrics could not be gathered")
             return _response("500 Internal Server Error")
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_REQUEST_TIMEOUT):
                 request = await reader.readuntil(b"\r\n\r\n")
                 writer.write(await respond(request.split()[1].partition(b"?")[0]))
                 writer.close()
@@ -88,7 +89,7 @@ async def probes(
             writer.transport.abort()  # a client that does not read must not keep its answer here
 
     host, _, port = address.rpartition(":")
-    server = await asyncio.start_server(answer, host or None, int(port))
+    server = await asyncio.start_server(handle_connection, host or None, int(port))
     try:
         yield
     finally:

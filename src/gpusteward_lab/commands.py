@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from gpusteward.cli.help import Command
+from gpusteward.cli.app import Command
 from gpusteward.cli.output import Format, FormatOption, console, emit, table, warn
 from gpusteward_lab.errors import LabError, UsageError
 

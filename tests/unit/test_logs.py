@@ -30,7 +30,7 @@ def run(body, format="json"):
 
 
 def lines(done):
-    return [json.loads(each) for each in done.stderr.splitlines()]
+    return [json.loads(line) for line in done.stderr.splitlines()]
 
 
 def test_fields_come_from_the_process_the_task_and_the_call():
@@ -53,7 +53,7 @@ def test_fields_come_from_the_process_the_task_and_the_call():
     assert second.keys() == {"time", "level", "logger", "message", "node"}
 
 
-MISHAPS = {
+UNCAUGHT = {
     "a crash": ("async with asyncio.TaskGroup() as g: g.create_task(fail())", "critical", 1),
     "a forgotten task": ("await asyncio.wait([asyncio.create_task(fail())])", "error", 0),
     "a thread": ("threading.Thread(target=asyncio.run, args=[fail()]).start()", "error", 0),
@@ -61,7 +61,7 @@ MISHAPS = {
 }
 
 
-@pytest.mark.parametrize(("body", "level", "status"), MISHAPS.values(), ids=MISHAPS)
+@pytest.mark.parametrize(("body", "level", "status"), UNCAUGHT.values(), ids=UNCAUGHT)
 def test_an_exception_is_one_line_that_names_its_cause(body, level, status):
     done = run(body)
     [line] = lines(done)

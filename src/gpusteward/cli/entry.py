@@ -1,50 +1,48 @@
-"""Where every command starts. Those that run in pods never load the terminal libraries."""
+"""The entry points. Each imports only what its command needs: no pod loads a terminal library."""
 
 import importlib
 import sys
 
-from gpusteward.cli.exits import without_traceback
+from gpusteward.cli.exits import EXIT_BAD_INPUT, without_traceback
 
-_IN_PODS = {"agent": "agent.main", "controller": "controller.main", "hook": "controller.hooks"}
+_WITHOUT_CLUSTER = {"gate": "cli.commands.gate", "supervise": "cli.commands.supervise"}
+_WITH_CLUSTER = {"agent": "agent.main", "controller": "controller.main", "hook": "controller.hooks"}
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["gate"]:
-        from gpusteward.cli.commands import gate
-
-        gate.main(sys.argv[2:])
-    elif sys.argv[1:2] == ["supervise"]:
-        from gpusteward.cli.commands import supervise
-
-        supervise.main(sys.argv[2:])
-    elif sys.argv[1:2] and sys.argv[1] in _IN_PODS:
+    """Run `gpusteward` or `kubectl gpu`. The commands for pods parse their own arguments."""
+    command, arguments = "".join(sys.argv[1:2]), sys.argv[2:]
+    if command in _WITHOUT_CLUSTER:
+        _run_module(_WITHOUT_CLUSTER[command], arguments)
+    elif command in _WITH_CLUSTER:
         from gpusteward.kube.api import ApiError
 
         try:
-            importlib.import_module(f"gpusteward.{_IN_PODS[sys.argv[1]]}").main(sys.argv[2:])
+            _run_module(_WITH_CLUSTER[command], arguments)
         except ApiError as error:  # an unusable kubeconfig, or a hook's refused request
             print(f"error: {error}", file=sys.stderr)
-            sys.exit(2)
-    elif sys.argv[1:2] == ["__complete"]:
-        _complete(sys.argv[2:])
+            sys.exit(EXIT_BAD_INPUT)
+    elif command == "__complete":
+        _print_completions(arguments)
     else:
         with without_traceback():
             from gpusteward.cli.app import build
 
-            build()(
-                prog_name="kubectl gpu" if sys.argv[0].endswith("kubectl-gpu") else "gpusteward"
-            )
+            is_plugin = sys.argv[0].endswith("kubectl-gpu")
+            build()(prog_name="kubectl gpu" if is_plugin else "gpusteward")
 
 
 def complete() -> None:
-    """kubectl runs `kubectl_complete-gpu` to complete the arguments of `kubectl gpu`."""
-    _complete(sys.argv[1:])
+    """Run `kubectl_complete-gpu`, which kubectl calls to complete `kubectl gpu`."""
+    _print_completions(sys.argv[1:])
 
 
-def _complete(words: list[str]) -> None:
+def _run_module(name: str, arguments: list[str]) -> None:
+    importlib.import_module(f"gpusteward.{name}").main(arguments)
+
+
+def _print_completions(words: list[str]) -> None:
     with without_traceback():
-        import typer.main
+        from gpusteward.cli import completion
 
-        from gpusteward.cli import app, completion
-
-        print(*completion.answer(typer.main.get_command(app.build()), words), sep="\n")
+        print(*completion.complete(words), sep="\n")

@@ -1,4 +1,4 @@
-"""How the program ends when a command does not end it. Light enough to load before all else."""
+"""The exit codes, and how an uncaught exception becomes one. Light enough to load first."""
 
 import contextlib
 import io
@@ -8,13 +8,18 @@ from collections.abc import Iterator
 
 from gpusteward.text import printable
 
-_DEBUG = "GPUSTEWARD_DEBUG"
-_BAD_INPUT, _BUG, _INTERRUPTED, _CLOSED_PIPE = 2, 70, 130, 141
+EXIT_FAILURE = 1  # the command has worked, and its result is bad: a GPU fails, a plan is refused
+EXIT_BAD_INPUT = 2
+EXIT_BUG = 70
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141  # as a shell reports it, when a reader such as `head` has seen enough
+
+_DEBUG_VARIABLE = "GPUSTEWARD_DEBUG"
 
 
 @contextlib.contextmanager
 def without_traceback() -> Iterator[None]:
-    """Let no traceback out, unless it is asked for."""
+    """Turn an exception into one line and an exit code, unless GPUSTEWARD_DEBUG is set."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the locale may lack a name's letters
     try:
@@ -24,36 +29,34 @@ def without_traceback() -> Iterator[None]:
             if sys.stdout:
                 sys.stdout.flush()
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:
-        sys.exit(closed_pipe())
+        discard_output()
+        sys.exit(EXIT_CLOSED_PIPE)
     except Exception as error:
-        if os.environ.get(_DEBUG):
+        if os.environ.get(_DEBUG_VARIABLE):
             raise
-        print(f"error: {_worded(error)}", file=sys.stderr)
-        _discard_output()
-        sys.exit(_BAD_INPUT if isinstance(error, OSError) else _BUG)
+        print(f"error: {_describe(error)}", file=sys.stderr)
+        discard_output()
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, OSError) else EXIT_BUG)
 
 
-def closed_pipe() -> int:
-    """The reader has seen enough, as `head` has. Return the code that a shell gives for that."""
-    _discard_output()
-    return _CLOSED_PIPE
+def discard_output() -> None:
+    """Send standard output to /dev/null.
 
-
-def _discard_output() -> None:
-    """Python flushes once more as it exits, and would report the same failure."""
+    Python flushes once more as it exits, and would report a failed write again.
+    """
     with contextlib.suppress(OSError, AttributeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _worded(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
-    words = printable(str(error)[:500])
+    message = printable(str(error)[:500])
     if isinstance(error, OSError):
-        return f"{words}; {_DEBUG}=1 shows where it happened"
+        return f"{message}; {_DEBUG_VARIABLE}=1 shows where it happened"
     return (
-        f"unexpected {type(error).__name__}: {words}; "
-        f"please report this bug, with the trace that {_DEBUG}=1 prints"
+        f"unexpected {type(error).__name__}: {message}; "
+        f"please report this bug, with the trace that {_DEBUG_VARIABLE}=1 prints"
     )

@@ -1,7 +1,10 @@
-"""How each GPU is divided or shared, and who has which part, whatever the means. No I/O."""
+"""One model of how a GPU is divided or shared, and which pods have which segment. No I/O.
+
+It covers MIG, compute partitions, vGPUs, virtual functions, time-slicing and MPS alike.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -10,18 +13,17 @@ from gpusteward.api.layout import Slice
 from gpusteward.api.meta import Model
 from gpusteward.api.node import DeviceStatus, GPUStatus
 
-WHOLE, PF, VF = "whole", "PF", "VF"
-
-State = Literal["offered", "withheld", "failing", "kept", "new"]
+WHOLE, PF, VF = "whole", "PF", "VF"  # the profiles of segments that have none of their own
+SegmentState = Literal["offered", "withheld", "failing", "kept", "new"]
 
 
 class Segment(Model, frozen=True, omit_defaults=False):
-    """A partition, a vGPU, a function or the whole GPU. Those with one start share their room."""
+    """A partition, vGPU, PCI function or whole GPU. Segments with one start share the space."""
 
     profile: str
     start: int = 0
     size: int = 1
-    state: State = "offered"
+    state: SegmentState = "offered"
     replicas: int = 1
     mps: bool = False
     used: int = 0  # replicas
@@ -29,93 +31,95 @@ class Segment(Model, frozen=True, omit_defaults=False):
 
 
 class GpuLayout(Model, frozen=True, omit_defaults=False):
+    """The segments of one physical GPU, in order. `width` is in the unit of their sizes."""
+
     vendor: str
     index: int
     width: int
     parts: tuple[Segment, ...]
 
     @property
-    def plain(self) -> bool:
-        """There is nothing to draw: at most one pod has all of it."""
-        return [(each.size, each.replicas) for each in self.parts] == [(self.width, 1)] and (
-            self.parts[0].profile != VF
-        )
+    def is_whole(self) -> bool:
+        """Whether the GPU is neither divided nor shared, so that there is nothing to draw."""
+        shapes = [(segment.size, segment.replicas) for segment in self.parts]
+        return shapes == [(self.width, 1)] and self.parts[0].profile != VF
 
 
 def gpu_layouts(gpus: Sequence[GPUStatus]) -> dict[str, GpuLayout]:
-    """Return each physical GPU's, by address. A virtual function is a part of its parent's."""
-    return {gpu.address: division(gpu, gpus) for gpu in gpus if not gpu.pci.parent}
+    """Return the layout of each physical GPU, by address."""
+    return {gpu.address: gpu_layout(gpu, gpus) for gpu in gpus if not gpu.pci.parent}
 
 
-def division(gpu: GPUStatus, gpus: Sequence[GPUStatus]) -> GpuLayout:
+def gpu_layout(gpu: GPUStatus, gpus: Sequence[GPUStatus]) -> GpuLayout:
+    """Return a GPU's layout. Its virtual functions, which are among `gpus`, are segments of it."""
     if gpu.vgpus:
-        width, parts = _of_vgpus(gpu)
-    elif vfs := [each for each in gpus if each.pci.parent == gpu.address]:
-        functions = [_whole(gpu, PF)] * _serves(gpu) + [_whole(each, VF) for each in vfs]
-        width, parts = len(functions), side_by_side(functions)
-    elif gpu.slices or (gpu.mig and gpu.mig.enabled):
-        width, parts = gpu.width, tuple(_of_slice(gpu, each) for each in gpu.slices)
-    else:
-        width, parts = 1, (_whole(gpu, WHOLE),)
-    return placed(gpu, width, parts)
+        return _vgpu_layout(gpu)
+    if vfs := [other for other in gpus if other.pci.parent == gpu.address]:
+        functions = [_function_segment(gpu, PF)] * _is_offered(gpu)
+        functions += (_function_segment(vf, VF) for vf in vfs)
+        return make_layout(gpu, len(functions), side_by_side(functions))
+    if gpu.slices or (gpu.mig and gpu.mig.enabled):
+        return make_layout(gpu, gpu.width, (_slice_segment(gpu, slice) for slice in gpu.slices))
+    return make_layout(gpu, 1, [_function_segment(gpu, WHOLE)])
 
 
-def placed(gpu: GPUStatus, width: int, parts: Iterable[Segment]) -> GpuLayout:
-    ordered = tuple(sorted(parts, key=lambda each: each.start))
-    reach = max((each.start + each.size for each in ordered), default=1)
-    return GpuLayout(gpu.vendor, gpu.index, max(width, reach), ordered)
+def make_layout(gpu: GPUStatus, width: int, segments: Iterable[Segment]) -> GpuLayout:
+    """Return a layout of these segments, which is wider than `width` if they need that."""
+    ordered = tuple(sorted(segments, key=lambda segment: segment.start))
+    end = max((segment.start + segment.size for segment in ordered), default=1)
+    return GpuLayout(gpu.vendor, gpu.index, max(width, end), ordered)
 
 
-def side_by_side(parts: Iterable[Segment]) -> tuple[Segment, ...]:
+def side_by_side(segments: Iterable[Segment]) -> tuple[Segment, ...]:
+    """Start each segment where the one before ends."""
     row: list[Segment] = []
-    for each in parts:
-        row.append(replace(each, start=row[-1].start + row[-1].size if row else 0))
+    for segment in segments:
+        row.append(replace(segment, start=row[-1].start + row[-1].size if row else 0))
     return tuple(row)
 
 
 def vgpu_sizes(gpu: GPUStatus, vgpus: Mapping[str, int]) -> tuple[int, dict[str, int]]:
-    """Return a width, and how much of it one vGPU of each type takes."""
+    """Return a width for the GPU, and how much of that width one vGPU of each type takes."""
     fit = {name: (gpu.vgpu_types or {}).get(name) or sum(vgpus.values()) or 1 for name in vgpus}
     width = math.lcm(*fit.values())
-    return width, {name: width // most for name, most in fit.items()}
+    return width, {name: width // count for name, count in fit.items()}
 
 
-def _of_vgpus(gpu: GPUStatus) -> tuple[int, tuple[Segment, ...]]:
+def _vgpu_layout(gpu: GPUStatus) -> GpuLayout:
     width, sizes = vgpu_sizes(gpu, gpu.vgpus)
-
-    def parts() -> Iterator[Segment]:
-        for name, count in gpu.vgpus.items():
-            own = (each for each in gpu.devices if each.resource.endswith(name))
-            for _ in range(count):
-                yield _filled(Segment(name, size=sizes[name]), gpu, next(own, None))
-
-    return width, side_by_side(parts())
+    segments = []
+    for name, count in gpu.vgpus.items():
+        devices = (device for device in gpu.devices if device.resource.endswith(name))
+        for _ in range(count):
+            segments.append(_with_usage(Segment(name, size=sizes[name]), gpu, next(devices, None)))
+    return make_layout(gpu, width, side_by_side(segments))
 
 
-def _of_slice(gpu: GPUStatus, each: Slice) -> Segment:
-    part = Segment(each.profile, each.start, each.size)
-    if not each.device:
-        return replace(part, state="failing")
-    device = next((device for device in gpu.devices if device.id == each.device), None)
+def _slice_segment(gpu: GPUStatus, slice: Slice) -> Segment:
+    segment = Segment(slice.profile, slice.start, slice.size)
+    if not slice.device:
+        return replace(segment, state="failing")
+    device = next((device for device in gpu.devices if device.id == slice.device), None)
     if gpu.merged and gpu.devices:  # whoever has one of its slices has them all
         device = replace(device or gpu.devices[0], holders=gpu.holders)
-    return _filled(part, gpu, device)
+    return _with_usage(segment, gpu, device)
 
 
-def _whole(gpu: GPUStatus, profile: str) -> Segment:
-    return _filled(Segment(profile), gpu, gpu.devices[0] if _serves(gpu) else None)
+def _function_segment(gpu: GPUStatus, profile: str) -> Segment:
+    return _with_usage(Segment(profile), gpu, gpu.devices[0] if _is_offered(gpu) else None)
 
 
-def _serves(gpu: GPUStatus) -> bool:
+def _is_offered(gpu: GPUStatus) -> bool:
     return bool(gpu.devices and (gpu.mode or gpu.holders))
 
 
-def _filled(part: Segment, gpu: GPUStatus, device: DeviceStatus | None) -> Segment:
+def _with_usage(segment: Segment, gpu: GPUStatus, device: DeviceStatus | None) -> Segment:
+    """Add the health, replicas and pods of the device that the segment is offered as."""
     if device is None:
-        return replace(part, state="withheld")
+        return replace(segment, state="withheld")
     failing = not device.healthy and gpu.verdict is not None and not gpu.usable
     return replace(
-        part,
+        segment,
         state="failing" if failing else "offered",
         replicas=device.share.replicas,
         mps=device.share.strategy == "mps",

@@ -1,4 +1,4 @@
-"""A cluster at one moment, and how far each node is with its present request. No I/O."""
+"""A cluster at one moment, and how far each node is with its desired spec. No I/O."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,21 +23,22 @@ from gpusteward.controller.operands.operating_systems import system_of
 from gpusteward.controller.rollout.settings import revision_of, settings_of, touches_purpose
 
 NO_POLICY = "there is no GPUPolicy, so no node is looked at; create one named default"
-# Only a command can see the first of these reasons. The controller gives the other two as well.
-NO_CONTROLLER = "AwaitingController"
+NO_CONTROLLER = "AwaitingController"  # a reason that only a command can give
 
 
 class Progress(NamedTuple):
+    """How far a node or a GPU is with what is asked of it."""
+
     state: State
     reason: str
     message: str
     since: str = ""
 
 
-_UNREPORTED = Progress("pending", NO_REPORT, "waiting for the agent to report")
-_NOT_TAKEN_UP = Progress("pending", NO_CONTROLLER, "waiting for the controller to take it up")
+AWAITING_CONTROLLER = Progress("pending", NO_CONTROLLER, "waiting for the controller to take it up")
+_AWAITING_REPORT = Progress("pending", NO_REPORT, "waiting for the agent to report")
 # These settings come from ConfigMaps or from the controller's environment, which may be unreadable.
-_UNCOMPARED = (
+_UNCOMPARED_SETTINGS = (
     "driver.",
     *(f"purpose.{name}" for name in ("vgpu", "mig", "partitions", "sharing", "naming")),
     "purpose.allocation",
@@ -45,136 +46,147 @@ _UNCOMPARED = (
 
 
 @dataclass(frozen=True)
-class Drivers:
+class PolicyDrivers:
     """The policy's drivers, by operand. Only `plan` reads them."""
 
-    recipes: dict[str, DriverSpec] = field(default_factory=dict)
-    invalid: dict[str, str] = field(default_factory=dict)  # why its settings cannot work
+    specs: dict[str, DriverSpec] = field(default_factory=dict)
+    invalid: dict[str, str] = field(default_factory=dict)  # why the driver's settings cannot work
     unknown: dict[str, str] = field(default_factory=dict)  # why this command cannot tell
 
 
 @dataclass(frozen=True)
 class ClusterView:
+    """The objects that a command has read from a cluster."""
+
     nodes: Mapping[str, NodeRecord]
     gpu_nodes: Mapping[str, GPUNode]
-    catalog: Catalog  # if it has no operands, each GPUNode's own count
+    catalog: Catalog  # if it has no operands, those of each GPUNode count
     namespace: str = "gpusteward"
-    controller_absence: str = ""
-    status: PolicyStatus = field(default_factory=PolicyStatus)
-    annotations: Mapping[str, str] = field(default_factory=dict)  # the policy's
-    drivers: Drivers = field(default_factory=Drivers)
+    controller_absence: str = ""  # a warning, if no controller seems to run
+    policy_status: PolicyStatus = field(default_factory=PolicyStatus)
+    policy_annotations: Mapping[str, str] = field(default_factory=dict)
+    drivers: PolicyDrivers = field(default_factory=PolicyDrivers)
 
     def relabelled(
         self, changes: Mapping[str, str | None], only: Collection[str] | None = None
     ) -> "ClusterView":
+        """Return the view with these labels set, or removed if None, on some nodes or on all."""
+
         def changed(node: NodeRecord) -> NodeRecord:
             labels = {k: v for k, v in {**node.labels, **changes}.items() if v is not None}
             pairs = [pair for pair in node.pairs if pair.partition("=")[0] not in changes]
             pairs += (f"{key}={value}" for key, value in changes.items() if value is not None)
             return replace(node, labels=labels, pairs=tuple(pairs))
 
-        chosen = self.nodes if only is None else only
-        return replace(self, nodes={**self.nodes, **{n: changed(self.nodes[n]) for n in chosen}})
+        chosen = {
+            name: changed(self.nodes[name]) for name in (self.nodes if only is None else only)
+        }
+        return replace(self, nodes={**self.nodes, **chosen})
 
-    def request(self, name: str) -> NodeSpec:
-        """Return what the policy and the labels ask of a node, before any of it is held back."""
+    def desired_spec(self, name: str) -> NodeSpec:
+        """Return what the policy and the labels ask of a node, before a rollout holds any back."""
         node, spec = self.nodes[name], self.gpu_nodes[name].spec
         catalog = replace(self.catalog, operands=self.catalog.operands or spec.operands)
         if catalog.policy and not node.is_selected_by(catalog.policy):
-            return spec  # it is about to be left as it is
-        request = requested_spec(node, GPUNodeRecord(spec=spec), catalog) or spec
+            return spec  # the node is about to be left as it is
+        desired = requested_spec(node, GPUNodeRecord(spec=spec), catalog) or spec
         builds = (self._with_successor(build, node, spec) for build in spec.builds)
-        return structs.replace(request, builds=tuple(builds))
+        return structs.replace(desired, builds=tuple(builds))
 
-    def halts_holding(self, name: str) -> list[Halt]:
-        """Return the halts that keep a node from its present request.
+    def progress(self, name: str) -> Progress:
+        """Return how far a node is with its desired spec.
 
-        Its GPUNode may still tell of one that a new label or edit has ended.
+        The labels, the spec, the status and the state label each lag the one before. So the agent's
+        report counts only once all four agree.
         """
-        policy, rollout = self.catalog.policy, self.gpu_nodes[name].spec.rollout
-        if not (policy and (rollout.halted or rollout.rollback)):
-            return []
-        if not self.nodes[name].is_selected_by(policy):
-            return [halt for halt in self.status.halts if halt.kind == "Selector"]
-        wanted = settings_of(revision_of(self.request(name), {}, ""))
-        return [
-            halt
-            for halt in self.status.halts
-            if halt.kind == "Revision"
-            if wanted.has({k: v for k, v in halt.changes.items() if not k.startswith(_UNCOMPARED)})
-        ]
+        node, gpu_node = self.nodes[name], self.gpu_nodes[name]
+        spec, status = gpu_node.spec, gpu_node.status or NodeStatus()
+        settled = find_condition(status.conditions, names.SETTLED)
+        if lag := self._spec_lag(name) or self.status_lag(name):
+            return lag
+        if not (settled and status.state):
+            return _AWAITING_REPORT
+        if status.state != "pending" and not _is_published(node, spec, status):
+            return Progress("pending", NO_CONTROLLER, "waiting for the controller to publish it")
+        reason = names.ROLLOUT_HALTED if is_queued_behind_halt(spec) else settled.reason
+        return Progress(status.state, reason, settled.message, settled.last_transition_time)
 
-    def _with_successor(self, build: Build, node: NodeRecord, spec: NodeSpec) -> Build:
-        """Name the build that the policy's driver would replace this by, if it is another."""
-        recipe = self.drivers.recipes.get(build.operand)
-        if recipe is None or build.operand not in spec.deployed:
-            return build
-        if recipe.revision == build.revision:
-            assigned = spec.rollout.drivers.get(build.operand, build.revision)
-            return build if assigned == build.revision else structs.replace(build, successor="")
-        target = build_for(recipe, system_of(node, build.os))
-        return structs.replace(build, successor=target.image if target else "")
-
-    def silence(self, name: str) -> Progress | None:
-        """Say why the status is no answer to the spec, unless it is one."""
+    def status_lag(self, name: str) -> Progress | None:
+        """Say why a GPUNode's status does not answer its spec. None if it does."""
         node, gpu_node = self.nodes[name], self.gpu_nodes[name]
         status = gpu_node.status or NodeStatus()
         ready = find_condition(node.conditions, names.GPU_READY)
         if ready and ready.reason == NO_AGENT:
             return Progress("pending", NO_AGENT, ready.message, ready.last_transition_time)
-        answers = status.observed_generation, status.boot_id or node.boot_id
-        return None if answers == (gpu_node.metadata.generation, node.boot_id) else _UNREPORTED
+        reported = status.observed_generation, status.boot_id or node.boot_id
+        is_current = reported == (gpu_node.metadata.generation, node.boot_id)
+        return None if is_current else _AWAITING_REPORT
 
-    def standing(self, name: str) -> Progress:
-        """Labels, spec, status and state label each lag the one before, so trust none alone."""
-        node, gpu_node = self.nodes[name], self.gpu_nodes[name]
-        status = gpu_node.status or NodeStatus()
-        settled = find_condition(status.conditions, names.SETTLED)
-        spec = gpu_node.spec
-        if lag := self._lag(name):
-            return lag
-        if silence := self.silence(name):
-            return silence
-        if not (settled and status.state):
-            return _UNREPORTED
-        if status.state != "pending" and not _is_shown(node, gpu_node.spec, status):
-            return Progress("pending", NO_CONTROLLER, "waiting for the controller to publish it")
-        reason = names.ROLLOUT_HALTED if is_queued_behind_halt(spec) else settled.reason
-        return Progress(status.state, reason, settled.message, settled.last_transition_time)
+    def halts_blocking(self, name: str) -> list[Halt]:
+        """Return the halts that keep a node from its desired spec.
 
-    def _lag(self, name: str) -> Progress | None:
-        """Say why the spec is not the present request, unless the agent's status tells that."""
-        gpu_node, request, halts = (
-            self.gpu_nodes[name],
-            self.request(name),
-            self.halts_holding(name),
-        )
+        The GPUNode may still mention a halt that a new label or edit has ended.
+        """
+        policy, rollout = self.catalog.policy, self.gpu_nodes[name].spec.rollout
+        if not (policy and (rollout.halted or rollout.rollback)):
+            return []
+        halts = self.policy_status.halts
+        if not self.nodes[name].is_selected_by(policy):
+            return [halt for halt in halts if halt.kind == "Selector"]
+        desired = settings_of(revision_of(self.desired_spec(name), {}, ""))
+        return [
+            halt
+            for halt in halts
+            if halt.kind == "Revision"
+            if desired.has(
+                {k: v for k, v in halt.changes.items() if not k.startswith(_UNCOMPARED_SETTINGS)}
+            )
+        ]
+
+    def _spec_lag(self, name: str) -> Progress | None:
+        """Say why a GPUNode's spec is not as desired. None if it is, or if the status says why."""
+        gpu_node = self.gpu_nodes[name]
         spec, rollout = gpu_node.spec, gpu_node.spec.rollout
+        desired, halts = self.desired_spec(name), self.halts_blocking(name)
         if (rollout.halted or rollout.rollback) and not halts:
-            return _NOT_TAKEN_UP
-        if _gist(request) == _gist(spec):
+            return AWAITING_CONTROLLER
+        if _comparable(desired) == _comparable(spec):
             return None
-        only_purpose = _gist(structs.replace(request, purpose=spec.purpose)) == _gist(spec)
-        if not (only_purpose and rollout.awaits):
-            return _NOT_TAKEN_UP
+        but_for_purpose = _comparable(structs.replace(desired, purpose=spec.purpose))
+        if not (but_for_purpose == _comparable(spec) and rollout.awaits):
+            return AWAITING_CONTROLLER
         if any(touches_purpose(halt.changes) for halt in halts):
             return None
         if rollout.halted:  # for another setting
             waiting = Progress("pending", names.AWAITING_ROLLOUT, "waiting for a canary")
-            return waiting if self.status.trials else _NOT_TAKEN_UP
+            return waiting if self.policy_status.trials else AWAITING_CONTROLLER
         if gpu_node.status and gpu_node.status.state == "pending":
             return None
         return Progress("pending", names.AWAITING_ROLLOUT, f"waiting for {rollout.awaits}")
 
+    def _with_successor(self, build: Build, node: NodeRecord, spec: NodeSpec) -> Build:
+        """Set `successor` to the image that the policy would replace this driver build by."""
+        driver = self.drivers.specs.get(build.operand)
+        if driver is None or build.operand not in spec.deployed:
+            return build
+        if driver.revision == build.revision:
+            assigned = spec.rollout.drivers.get(build.operand, build.revision)
+            return build if assigned == build.revision else structs.replace(build, successor="")
+        successor = build_for(driver, system_of(node, build.os))
+        return structs.replace(build, successor=successor.image if successor else "")
+
 
 def is_queued_behind_halt(spec: NodeSpec) -> bool:
-    """Whether the node's ask gets no place in the budget until a halt is resumed."""
+    """Whether the node gets no slot in the disruption budget until a halt is resumed."""
     waits = spec.grant.waiting_for if spec.grant and spec.grant.stage == "Queued" else ()
     return spec.rollout.halted and any(spec.rollout.awaits[:200] in wait for wait in waits)
 
 
-def _gist(spec: NodeSpec) -> object:
-    """Leave out what comes from ConfigMaps, which the user may not be allowed to read."""
+def _comparable(spec: NodeSpec) -> object:
+    """Return the requested part of a spec, less what comes from ConfigMaps.
+
+    The user may not be allowed to read those.
+    """
     full = spec.purpose
     purpose = structs.replace(
         full,
@@ -188,7 +200,8 @@ def _gist(spec: NodeSpec) -> object:
     return purpose, spec.refusal, spec.paused, spec.orders
 
 
-def _is_shown(node: NodeRecord, spec: NodeSpec, status: NodeStatus) -> bool:
+def _is_published(node: NodeRecord, spec: NodeSpec, status: NodeStatus) -> bool:
+    """Whether the Node's labels and capacity show what the agent has reported."""
     if node.labels.get(names.STATE) != status.state:
         return False
     if spec.observe_only:  # nothing is applied or offered
@@ -196,5 +209,5 @@ def _is_shown(node: NodeRecord, spec: NodeSpec, status: NodeStatus) -> bool:
     applied = node.labels.get(names.APPLIED_MODE), node.labels.get(names.APPLIED_PROFILE, "")
     return status.state == "failed" or (
         applied == (status.mode or CONTAINER, spec.purpose.profile)
-        and not any(counts_differ(node, each) for each in status.resources)
+        and not any(counts_differ(node, resource) for resource in status.resources)
     )

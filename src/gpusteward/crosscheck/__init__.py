@@ -1,1 +1,1 @@
-"""`validate --cross-check`: what gpusteward sees, held against each vendor's own tool."""
+"""`validate --cross-check`: compares what gpusteward sees with each vendor's own tool."""

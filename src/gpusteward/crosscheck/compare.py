@@ -14,11 +14,13 @@ _NO_VALUE = "the tool gives no value"
 
 
 class _Sensor(NamedTuple):
+    """How to compare one field of two readings."""
+
     field: str  # of a Reading
     unit: str
     scale: float  # from the field's unit to that one
     margin: float  # in that unit
-    share: float = 0.0  # of the value, if that is the wider margin
+    relative_margin: float = 0.0  # a fraction of the value; the wider margin counts
 
 
 # The margins allow for what moves between two readings, and for the tools' rounding and averaging.
@@ -33,6 +35,7 @@ _SENSORS = {
 
 
 def compared(area: Area, check: str, ours: str, theirs: str, *, agrees: bool) -> Comparison:
+    """Return a comparison that was made, of gpusteward's value and the tool's."""
     return Comparison(area, check, "Agrees" if agrees else "Differs", ours=ours, theirs=theirs)
 
 
@@ -41,7 +44,10 @@ def not_checked(area: Area, check: str, reason: str, ours: str = "") -> Comparis
 
 
 def properties(expected: Mapping[str, str], listed: ToolGpu) -> Iterator[Comparison]:
-    """What neither side has, such as the MIG mode of a T4, is no comparison."""
+    """Compare a GPU's discovered properties with those that the tool lists.
+
+    A property that neither side has, such as the MIG mode of a T4, is left out.
+    """
     for check, ours in expected.items():
         if check in listed.skipped:
             yield not_checked("discovery", check, listed.skipped[check], ours)
@@ -52,6 +58,7 @@ def properties(expected: Mapping[str, str], listed: ToolGpu) -> Iterator[Compari
 
 
 def memory_size(ours_mib: int, listed: ToolGpu, tolerance: float) -> Iterator[Comparison]:
+    """Compare the memory sizes, which may differ by `tolerance`, a fraction of the size."""
     check, ours = tools.MEMORY_SIZE, f"{ours_mib} MiB" if ours_mib else _NOTHING
     if check in listed.skipped or (ours_mib and not listed.memory_mib):
         yield not_checked("discovery", check, listed.skipped.get(check, _NO_VALUE), ours)
@@ -61,7 +68,7 @@ def memory_size(ours_mib: int, listed: ToolGpu, tolerance: float) -> Iterator[Co
 
 
 def probe(verdict: Verdict | None, listed: ToolGpu, reading: Reading) -> Comparison:
-    """No tool runs a kernel, so a verdict is held against what the tool finds wrong."""
+    """Compare the probe's verdict with the faults that the tool reports. No tool runs a probe."""
     if verdict is None:
         return not_checked("probe", "verdict", "the GPU is left alone")
     if verdict.result == "CouldNotCheck":
@@ -79,18 +86,21 @@ def probe(verdict: Verdict | None, listed: ToolGpu, reading: Reading) -> Compari
 def sensors(
     readings: Sequence[Reading], theirs: Reading, skipped: Mapping[str, str]
 ) -> Iterator[Comparison]:
-    """`readings` are ours from before and after the tool's, which may lie anywhere between."""
+    """Compare each sensor's value.
+
+    `readings` are gpusteward's, from before and after the tool's, which may lie anywhere between.
+    """
     for check, sensor in _SENSORS.items():
         values = [v for reading in readings if (v := _value(reading, sensor)) is not None]
-        value, ours = _value(theirs, sensor), _spell(values, sensor)
+        value, ours = _value(theirs, sensor), _format_range(values, sensor)
         if not values and not value:  # amd-smi counts 0 errors on a GPU that has no counters
             continue
         if check in skipped or value is None:
             yield not_checked("sensors", check, skipped.get(check, _NO_VALUE), ours)
             continue
-        margin = max(sensor.margin, value * sensor.share)
+        margin = max(sensor.margin, value * sensor.relative_margin)
         agrees = bool(values) and min(values) - margin <= value <= max(values) + margin
-        yield compared("sensors", check, ours, _spell([value], sensor), agrees=agrees)
+        yield compared("sensors", check, ours, _format_range([value], sensor), agrees=agrees)
 
 
 def _value(reading: Reading, sensor: _Sensor) -> float | None:
@@ -98,6 +108,6 @@ def _value(reading: Reading, sensor: _Sensor) -> float | None:
     return None if value is None else float(value * sensor.scale)
 
 
-def _spell(values: Sequence[float], sensor: _Sensor) -> str:
+def _format_range(values: Sequence[float], sensor: _Sensor) -> str:
     ends = dict.fromkeys(f"{value:.0f}" for value in sorted(values))
     return " to ".join(ends) + sensor.unit if values else _NOTHING

@@ -1,4 +1,4 @@
-"""The live host, with every way to change it closed."""
+"""A view of the live host that cannot change it."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,10 @@ from gpusteward.snapshot.tree_host import ReadOnlyHost
 
 
 class LiveReadOnlyHost(ReadOnlyHost):
-    """Discovery makes MIG's device nodes where it may. Here it is refused, as a user would be."""
+    """Passes reads and harmless programs on to the live host, and refuses every write.
+
+    Discovery makes MIG's device nodes where it may. Here it is refused, as a plain user would be.
+    """
 
     def __init__(self, live: Host) -> None:
         self._live = live

@@ -1,4 +1,4 @@
-"""The answer of a cross-check, as it is printed for programs and stored in a snapshot."""
+"""The result of a cross-check, as it is printed for programs and stored in a snapshot."""
 
 from typing import Literal
 
@@ -11,10 +11,12 @@ Area = Literal["host", "discovery", "probe", "sensors", "pod view"]
 
 
 class Comparison(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """One check of gpusteward's value (`ours`) against a tool's (`theirs`)."""
+
     area: Area
     check: str
     outcome: Outcome
-    gpu: str = ""  # such as "nvidia 0"; empty for the host
+    gpu: str = ""  # its vendor and index; empty for the host
     address: str = ""
     tool: str = ""
     ours: str = ""
@@ -23,6 +25,8 @@ class Comparison(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"
 
 
 class Report(msgspec.Struct, frozen=True, rename="camel"):
+    """Every comparison, and each run of a tool that they rest on."""
+
     comparisons: tuple[Comparison, ...] = ()
     failed_tools: tuple[str, ...] = ()  # installed, and gave no answer
     logged_errors: tuple[str, ...] = ()  # what the drivers have logged about these GPUs
@@ -33,6 +37,6 @@ class Report(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def confirms(self) -> bool:
-        """A cross-check that compared nothing has confirmed nothing."""
+        """Whether something agrees, nothing differs and no tool has failed."""
         disputed = self.with_outcome("Differs") or self.failed_tools
         return bool(self.with_outcome("Agrees")) and not disputed

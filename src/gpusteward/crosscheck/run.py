@@ -1,4 +1,4 @@
-"""Runs discovery, the probe, the sensors and each pod's view, and asks the tools about each."""
+"""Runs a cross-check of discovery, the probe, the sensors and what a pod would see."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,6 +26,7 @@ from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 
 async def run_cross_check(live: HostContext) -> tuple[Facts, Report]:
+    """Examine the host without changing it, and compare the result with each vendor's tool."""
     context = replace(live, host=LiveReadOnlyHost(live.host))
     facts = await examine(context, probe=True)
     cards = facts.picture.cards
@@ -37,7 +38,7 @@ async def run_cross_check(live: HostContext) -> tuple[Facts, Report]:
     ]
     for check in checks:
         await check.run([card for card in cards if card.vendor is check.vendor])
-    gaps, logged_errors = _of_the_host(context.host, cards)
+    gaps, logged_errors = _check_host(context.host, cards)
     return facts, Report(
         comparisons=(*(row for check in checks for row in check.comparisons), *gaps),
         failed_tools=tuple(check.tool.name for check in checks if check.tool_failed),
@@ -47,7 +48,7 @@ async def run_cross_check(live: HostContext) -> tuple[Facts, Report]:
 
 
 class _VendorCheck:
-    """One vendor's GPUs against its tool."""
+    """Compares one vendor's GPUs with what its tool says of them."""
 
     def __init__(
         self,
@@ -64,23 +65,23 @@ class _VendorCheck:
         self._verdicts = verdicts
 
     async def run(self, cards: Sequence[Gpu]) -> None:
-        listed, no_answer = await self._list(cards)
+        listed, tool_error = await self._list_gpus(cards)
         driven = [card for card in cards if working(self.vendor, [card.gpu.function])]
-        gpus = [card.gpu for card in driven if no_answer or card.address in listed]
-        sensors = SensorCheck(self._context, self.vendor, self.tool, listed, no_answer)
+        gpus = [card.gpu for card in driven if tool_error or card.address in listed]
+        sensors = SensorCheck(self._context, self.vendor, self.tool, listed, tool_error)
         await sensors.run([gpu for gpu in gpus if self._can_be_sampled(gpu)])
         self.tool_failed |= sensors.tool_failed
         for card in cards:
             gpu, rows = listed.pop(card.address, None), sensors.comparisons(card.address)
-            if no_answer:
-                self._note(card, self._without_tool(card, no_answer, rows))
+            if tool_error:
+                self._record(card, self._without_tool(card, tool_error, rows))
             elif gpu:
-                self._note(card, self._discovery(card, gpu))
+                self._record(card, self._discovery(card, gpu))
                 verdict, reading = self._verdicts[card.address], sensors.theirs.get(card.address)
-                self._note(card, [compare.probe(verdict, gpu, reading or Reading()), *rows])
-                self._note(card, await self._pod_views(card, gpu))
+                self._record(card, [compare.probe(verdict, gpu, reading or Reading()), *rows])
+                self._record(card, await self._pod_views(card, gpu))
             else:
-                self._note(card, [self._unlisted(card, is_driven=card in driven)])
+                self._record(card, [self._unlisted(card, is_driven=card in driven)])
         for address, gpu in listed.items():
             theirs = gpu.properties.get("model") or "a GPU"
             row = compare.compared("discovery", "presence", "not found", theirs, agrees=False)
@@ -88,8 +89,8 @@ class _VendorCheck:
                 structs.replace(row, gpu=self.vendor.name, address=address, tool=self.tool.name)
             )
 
-    async def _list(self, cards: Sequence[Gpu]) -> tuple[dict[str, ToolGpu], str]:
-        """Return the tool's GPUs by address, or else why there is no answer."""
+    async def _list_gpus(self, cards: Sequence[Gpu]) -> tuple[dict[str, ToolGpu], str]:
+        """Return the tool's GPUs by address, or else why the tool has listed none."""
         if self.tool.path is None:
             return {}, f"{self.tool.name} is not installed"
         try:
@@ -111,6 +112,7 @@ class _VendorCheck:
         yield compare.not_checked("pod view", "devices", reason)
 
     def _unlisted(self, card: Gpu, *, is_driven: bool) -> Comparison:
+        """Return the comparison for a GPU that gpusteward has found and the tool has not."""
         if not is_driven:
             reason = f"it does not answer to {' or '.join(self.vendor.drivers)}, as the tool needs"
             return compare.not_checked("discovery", "presence", reason)
@@ -123,12 +125,13 @@ class _VendorCheck:
         yield from compare.memory_size(card.gpu.memory_mib, gpu, self.tool.memory_tolerance)
 
     def _can_be_sampled(self, gpu: DiscoveredGpu) -> bool:
-        """One GPU that hangs, or whose node is missing, would cost the others their sample."""
+        """Whether a GPU responds and has its device nodes. One that does not would fail all."""
         verdict = self._verdicts[gpu.function.address]
         hangs = verdict is not None and verdict.reason == reasons.UNRESPONSIVE
         return not hangs and all(self._context.host.find(node.source) for node in gpu.nodes)
 
     async def _pod_views(self, card: Gpu, gpu: ToolGpu) -> list[Comparison]:
+        """Run the tool with only what a pod would get, and check that it sees just that device."""
         if card.gpu.driver_mode != CONTAINER:
             return [compare.not_checked("pod view", "devices", "the GPU is set up for VMs")]
         rows = []
@@ -148,15 +151,15 @@ class _VendorCheck:
                 )
         return rows
 
-    def _note(self, card: Gpu, rows: Iterable[Comparison]) -> None:
+    def _record(self, card: Gpu, rows: Iterable[Comparison]) -> None:
         gpu = f"{self.vendor.name} {card.index}"
         self.comparisons += (
             structs.replace(row, gpu=gpu, address=card.address, tool=self.tool.name) for row in rows
         )
 
 
-def _of_the_host(host: Host, cards: Sequence[Gpu]) -> tuple[list[Comparison], list[str]]:
-    """Return what this host hides, and the errors that its kernel has logged about the GPUs."""
+def _check_host(host: Host, cards: Sequence[Gpu]) -> tuple[list[Comparison], list[str]]:
+    """Return what cannot be checked on this host, and the GPU errors in its kernel's log."""
     gaps = []
     if not host.names(pci.DEVICES):
         reason = "there is no PCI sysfs"
@@ -167,9 +170,9 @@ def _of_the_host(host: Host, cards: Sequence[Gpu]) -> tuple[list[Comparison], li
         reason = f"the kernel's log (/dev/kmsg) cannot be read: {error.strerror}"
         return [*gaps, compare.not_checked("host", "logged errors", reason)], []
     errors = (
-        f"{card.title}: {incident.message}"
+        f"{card.title}: {event.message}"
         for card in cards
         for _, line in log
-        if (incident := card.vendor.parse_log_line(line)) and incident.address == card.address
+        if (event := card.vendor.parse_log_line(line)) and event.address == card.address
     )
     return gaps, list(dict.fromkeys(errors))

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer.main
 
-from gpusteward.cli import app, target
+from gpusteward.cli import app, options
 from gpusteward_lab.manual.markdown import page, prose, table
 
 _SHARED = "## Connection options"
@@ -47,7 +47,7 @@ def _blocks(command: Any, path: str) -> Iterator[str]:
 
 
 def _is_connection_option(parameter: Any) -> bool:
-    return bool(parameter.rich_help_panel == target.HEADING)
+    return bool(parameter.rich_help_panel == options.CONNECTION_HEADING)
 
 
 def _table(command: Any, parameters: list[Any]) -> str:

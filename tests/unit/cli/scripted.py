@@ -28,7 +28,9 @@ def view_of(fleet):
     policy = fleet.policy
     catalog = Catalog(policy.spec, dict(fleet.profiles))
     annotations = policy.metadata.annotations
-    return ClusterView(nodes, gpu_nodes, catalog, status=policy.status, annotations=annotations)
+    return ClusterView(
+        nodes, gpu_nodes, catalog, policy_status=policy.status, policy_annotations=annotations
+    )
 
 
 def _status(stored, repairs):

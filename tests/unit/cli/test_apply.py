@@ -10,7 +10,7 @@ from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests.support import CHECKOUT
 
-MIXED, HALVES = (CHECKOUT / f"examples/{each}.yaml" for each in ("mixed-use", "vgpu-profile"))
+MIXED, HALVES = (CHECKOUT / f"examples/{name}.yaml" for name in ("mixed-use", "vgpu-profile"))
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def hardware(monkeypatch):
 
 def drivers(machine):
     folders = (f"/sys/bus/pci/devices/{gpu.address}/driver" for gpu in machine.gpus)
-    return [SimulatedHost(machine).link_name(each) for each in folders]
+    return [SimulatedHost(machine).link_name(folder) for folder in folders]
 
 
 def test_a_profile_is_applied_proven_and_undone(hardware, run):

@@ -13,7 +13,7 @@ from gpusteward_lab.hardware.machine import Machine
 
 
 def run(*args):
-    return CliRunner().invoke(build(), [str(each) for each in args])
+    return CliRunner().invoke(build(), [str(arg) for arg in args])
 
 
 @pytest.fixture
@@ -41,9 +41,9 @@ def test_validate_names_the_gpu_that_fails(machine):
 
 
 def test_json_and_yaml_say_the_same(machine):
-    answer = json.loads(run("inspect", "-o", "json").stdout)
-    assert answer == yaml.safe_load(run("inspect", "-o", "yaml").stdout)
-    assert [gpu["model"] for gpu in answer["gpus"]] == [
+    result = json.loads(run("inspect", "-o", "json").stdout)
+    assert result == yaml.safe_load(run("inspect", "-o", "yaml").stdout)
+    assert [gpu["model"] for gpu in result["gpus"]] == [
         "Tesla T4",
         "Tesla T4",
         "AMD Instinct MI210",

@@ -16,7 +16,7 @@ LIBRARY_FOLDER = "/usr/lib/x86_64-linux-gnu"
 NOT_SUPPORTED, CUDA_INVALID_DEVICE = 3, 101
 
 
-def answer(*args, code=0):
+def run_json(*args, code=0):
     return json.loads(run(*args, "-ojson", code=code).stdout)
 
 
@@ -28,20 +28,20 @@ def refuse(monkeypatch, soname, symbol, status):
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_container_proves_the_gpus_that_it_was_given_and_no_other(on_host, runtime):
     machine = on_host("h100:4", inside=runtime, gpus=(1, 3)).machine
-    found = answer("validate")
+    result = run_json("validate")
     given = [machine.gpus[1], machine.gpus[3]]
-    assert [(gpu["address"], gpu["uuid"]) for gpu in found["gpus"]] == [
+    assert [(gpu["address"], gpu["uuid"]) for gpu in result["gpus"]] == [
         (gpu.address, gpu.uuid) for gpu in given
     ]
-    for gpu in found["gpus"]:
+    for gpu in result["gpus"]:
         assert (gpu["deviceID"], gpu["driverVersion"]) == ("2330", machine.boot.nvidia_version)
         assert (gpu["verdict"]["result"], gpu["verdict"]["depth"]) == ("Pass", "compute")
         assert "whole /dev in view" in gpu["verdict"]["message"]
     assert machine.launches == {0: 0, 1: 1, 2: 0, 3: 1}
-    assert found["labels"]["nvidia.com/gpu.count"] == "2"
-    assert found["labels"]["nvidia.com/cuda.driver-version.full"] == machine.boot.nvidia_version
+    assert result["labels"]["nvidia.com/gpu.count"] == "2"
+    assert result["labels"]["nvidia.com/cuda.driver-version.full"] == machine.boot.nvidia_version
     others = f"GPUs at {machine.gpus[0].address}, {machine.gpus[2].address}"
-    [warning] = found["warnings"]
+    [warning] = result["warnings"]
     assert ("no PCI sysfs" if runtime == "gvisor" else others) in warning
 
 
@@ -55,8 +55,8 @@ def test_a_container_proves_the_gpus_that_it_was_given_and_no_other(on_host, run
 def test_a_container_may_lack_any_of_the_kernels_files(on_host, path):
     machine = on_host("t4:2", inside="cdi", gpus=(1,)).machine
     machine.override(path, None)
-    found = answer("validate", "--cross-check")
-    assert [gpu["uuid"] for gpu in found["gpus"]] == [machine.gpus[1].uuid]
+    result = run_json("validate", "--cross-check")
+    assert [gpu["uuid"] for gpu in result["gpus"]] == [machine.gpus[1].uuid]
     assert machine.launches == {0: 0, 1: 1}
 
 
@@ -65,10 +65,10 @@ def test_a_gpu_goes_by_its_uuid_where_the_sandbox_hides_its_pci_address(on_host,
     for symbol in ("nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetHandleByPciBusId_v2"):
         refuse(monkeypatch, "libnvidia-ml.so.1", symbol, NOT_SUPPORTED)
     refuse(monkeypatch, "libcuda.so.1", "cuDeviceGetByPCIBusId", CUDA_INVALID_DEVICE)
-    found = answer("validate", "--cross-check")
-    assert {gpu["address"] for gpu in found["gpus"]} == {gpu.uuid for gpu in machine.gpus}
+    result = run_json("validate", "--cross-check")
+    assert {gpu["address"] for gpu in result["gpus"]} == {gpu.uuid for gpu in machine.gpus}
     assert machine.launches == {0: 1, 1: 1}
-    rows = found["crossCheck"]["comparisons"]
+    rows = result["crossCheck"]["comparisons"]
     assert [row["outcome"] for row in rows if row["check"] == "temperature"] == ["Agrees"] * 2
 
 
@@ -107,7 +107,7 @@ def test_the_driver_is_found_where_gke_mounts_it_in_a_pod(on_host):
 
 def test_a_node_that_a_container_was_not_given_is_no_fault_of_the_gpu(on_host):
     on_host("t4", inside="docker").machine.override("/dev/nvidia-uvm", None)
-    [gpu] = answer("validate", code=1)["gpus"]
+    [gpu] = run_json("validate", code=1)["gpus"]
     assert gpu["verdict"]["result"] == "CouldNotCheck"
     assert gpu["verdict"]["message"] == "this container was not given /dev/nvidia-uvm"
 
@@ -128,7 +128,7 @@ def test_a_container_that_was_given_no_gpu_is_told_so(on_host):
 @pytest.mark.parametrize("runtime", ["docker", "cdi"])
 def test_a_pod_with_one_mig_device_proves_that_device(on_host, runtime):
     machine = on_host("a100:2,mig=3g.40gb+1g.10gb:2", inside=runtime, mig_device=1).machine
-    [gpu] = answer("validate", "--cross-check")["gpus"]
+    [gpu] = run_json("validate", "--cross-check")["gpus"]
     [device] = gpu["devices"]
     assert (gpu["layout"], device["id"][:4], device["healthy"]) == ("1 x 1g.10gb", "MIG-", True)
     assert (machine.launches, machine.journal) == ({0: 1, 1: 0}, [])
@@ -138,7 +138,7 @@ def test_a_user_who_may_not_configure_mig_still_proves_each_device(on_host):
     machine = on_host("a100,mig=3g.40gb+1g.10gb:2").machine
     config = machine.tree.lookup("/dev/nvidia-caps/nvidia-cap1")[1]
     machine.override("/dev/nvidia-caps/nvidia-cap1", CharDevice(config.major, 999, 0o400))
-    [gpu] = answer("validate", "--cross-check")["gpus"]
+    [gpu] = run_json("validate", "--cross-check")["gpus"]
     assert [device["healthy"] for device in gpu["devices"]] == [True] * 3
 
 
@@ -146,9 +146,9 @@ def test_amd_and_intel_gpus_need_only_their_render_nodes(on_host):
     machine = on_host("mi210:2+arc-b60:2,runtime=yes", inside="docker", gpus=(1, 2)).machine
     for gpu in machine.gpus:
         machine.override(f"/dev/dri/card{gpu.drm[0].card}", None)
-    found = answer("validate", "--cross-check")
-    assert [gpu["address"] for gpu in found["gpus"]] == [gpu.address for gpu in machine.gpus[1:3]]
-    assert len(found["warnings"]) == 2
+    result = run_json("validate", "--cross-check")
+    assert [gpu["address"] for gpu in result["gpus"]] == [gpu.address for gpu in machine.gpus[1:3]]
+    assert len(result["warnings"]) == 2
 
 
 def test_drm_gpus_that_cannot_be_found_without_sysfs_are_mentioned(on_host):
@@ -170,7 +170,7 @@ def test_a_host_that_has_not_run_cuda_yet_is_not_at_fault(on_host):
     host = on_host("t4", "module-unloaded")
     for name in ("nvidia-uvm", "nvidia-uvm-tools"):
         host.machine.override(f"/dev/{name}", None)
-    [gpu] = answer("validate", code=1)["gpus"]
+    [gpu] = run_json("validate", code=1)["gpus"]
     assert gpu["verdict"]["result"] == "CouldNotCheck"
     assert "`nvidia-modprobe -u -c 0` loads it" in gpu["verdict"]["message"]
     assert host.machine.journal == []
@@ -201,5 +201,5 @@ def test_a_gpu_that_is_not_on_pci_is_called_unsupported(on_host, tmp_path, path,
     assert "does not support" in shown
     assert "has no" not in shown
     run("snapshot", tmp_path / "file")
-    [warning] = answer("inspect", "--snapshot", tmp_path / "file")["warnings"]
+    [warning] = run_json("inspect", "--snapshot", tmp_path / "file")["warnings"]
     assert words in warning

@@ -22,7 +22,7 @@ AREAS = {"discovery", "probe", "sensors", "pod view"}
 
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(sensor_check, "_SHORTEST_ROUND", 0.3)
+    monkeypatch.setattr(sensor_check, "_MIN_SAMPLE_PERIOD", 0.3)
 
 
 def report(*args, code=0):
@@ -31,12 +31,12 @@ def report(*args, code=0):
     ]
 
 
-def rows(found, outcome):
-    return [row for row in found["comparisons"] if row["outcome"] == outcome]
+def rows(result, outcome):
+    return [row for row in result["comparisons"] if row["outcome"] == outcome]
 
 
-def checks(found, outcome):
-    return {row["check"] for row in rows(found, outcome)}
+def checks(result, outcome):
+    return {row["check"] for row in rows(result, outcome)}
 
 
 def rewrite_output(host, change):
@@ -65,10 +65,10 @@ def rewrite_output(host, change):
 def test_healthy_gpus_agree_in_each_area_and_nothing_is_changed(on_host, hardware, faults):
     machine = on_host(hardware, *faults).machine
     before = dict(machine.boot.dev), dict(machine.boot.files), dict(machine.boot.modules)
-    found = report()
-    assert rows(found, "Differs") == []
+    result = report()
+    assert rows(result, "Differs") == []
     for gpu in machine.gpus:
-        areas = {row["area"] for row in rows(found, "Agrees") if row["address"] == gpu.address}
+        areas = {row["area"] for row in rows(result, "Agrees") if row["address"] == gpu.address}
         assert areas == AREAS - ({"sensors"} if gpu.model.name == "arrow-lake" else set())
     assert machine.journal == []
     assert (machine.boot.dev, machine.boot.files, machine.boot.modules) == before
@@ -184,12 +184,12 @@ def test_a_fault_that_the_tool_does_not_see_differs(on_host):
 
 def test_a_fault_that_both_see_agrees_and_still_fails(on_host):
     on_host("t4:2").machine.fault("ecc", 1)
-    found = report(code=1)
-    assert rows(found, "Differs") == []
-    verdicts = [row["theirs"] for row in rows(found, "Agrees") if row["area"] == "probe"]
+    result = report(code=1)
+    assert rows(result, "Differs") == []
+    verdicts = [row["theirs"] for row in rows(result, "Agrees") if row["area"] == "probe"]
     assert verdicts == ["nothing wrong", "1 uncorrected errors"]
-    assert found["loggedErrors"]
-    assert all(line.startswith("nvidia GPU 1 ") for line in found["loggedErrors"])
+    assert result["loggedErrors"]
+    assert all(line.startswith("nvidia GPU 1 ") for line in result["loggedErrors"])
 
 
 @pytest.mark.parametrize("hardware", ["t4:2", "mi210:2,runtime=yes"])
@@ -255,10 +255,10 @@ def test_without_any_tool_nothing_is_confirmed(on_host):
     on_host("mi210")
     shown = run("validate", "--cross-check", code=1).stdout
     assert "1 of 1 GPUs passed.\nNothing could be held against a vendor's tool." in shown
-    found = report(code=1)
-    assert {row["reason"] for row in found["comparisons"]} == {"amd-smi is not installed"}
-    assert {row["area"] for row in found["comparisons"]} == AREAS
-    assert "60 W" in [row.get("ours") for row in found["comparisons"]]
+    result = report(code=1)
+    assert {row["reason"] for row in result["comparisons"]} == {"amd-smi is not installed"}
+    assert {row["area"] for row in result["comparisons"]} == AREAS
+    assert "60 W" in [row.get("ours") for row in result["comparisons"]]
 
 
 def test_one_vendors_missing_tool_does_not_fail_anothers_gpus(on_host):
@@ -276,16 +276,16 @@ def test_a_tool_that_gives_no_answer_fails_the_check(on_host, output):
         return output
 
     rewrite_output(on_host("t4+mi210,runtime=yes"), broken)
-    found = report(code=1)
-    assert (found["failedTools"], rows(found, "Differs")) == (["amd-smi"], [])
+    result = report(code=1)
+    assert (result["failedTools"], rows(result, "Differs")) == (["amd-smi"], [])
 
 
 def test_the_tool_of_a_vendor_that_has_no_gpu_here_may_fail(on_host):
     machine = on_host("t4").machine
     machine.override("/usr/bin/amd-smi", machine.tree.lookup("/usr/bin/nvidia-smi")[1])
-    found = report()
-    assert found["failedTools"] == []
-    assert "Drivers not loaded" in found["runs"][-1]["output"]
+    result = report()
+    assert result["failedTools"] == []
+    assert "Drivers not loaded" in result["runs"][-1]["output"]
 
 
 def test_gpus_for_vms_are_not_held_against_the_tool(on_host):
@@ -303,9 +303,9 @@ def test_gpus_for_vms_are_not_held_against_the_tool(on_host):
 )
 def test_a_container_is_told_what_could_not_be_checked(on_host, runtime, gaps):
     machine = on_host("h100:2", inside=runtime, gpus=(1,)).machine
-    found = report()
-    assert {row["area"] for row in rows(found, "Agrees")} == AREAS - {"pod view"}
-    unchecked = rows(found, "NotChecked")
+    result = report()
+    assert {row["area"] for row in rows(result, "Agrees")} == AREAS - {"pod view"}
+    unchecked = rows(result, "NotChecked")
     assert all(gap in row["reason"] for gap, row in zip(gaps, unchecked, strict=True))
     assert machine.journal == []
 

@@ -10,7 +10,7 @@ APU_POOL_MIB = 256 << 10
 
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(sensor_check, "_SHORTEST_ROUND", 0.3)
+    monkeypatch.setattr(sensor_check, "_MIN_SAMPLE_PERIOD", 0.3)
 
 
 @pytest.mark.parametrize(
@@ -28,13 +28,13 @@ def test_memory_in_use_is_no_difference_on_a_gpu_without_vram(on_host):
     for name in ("total", "used"):
         path = f"/sys/bus/pci/devices/{machine.gpus[0].address}/mem_info_vram_{name}"
         machine.override(path, None)
-    found = report()
-    assert "memory size" in checks(found, "Agrees")
-    assert "memory used" in checks(found, "NotChecked")
+    result = report()
+    assert "memory size" in checks(result, "Agrees")
+    assert "memory used" in checks(result, "NotChecked")
 
 
 def test_memory_in_use_is_no_difference_on_the_kernels_own_i915(on_host):
     on_host("flex-170,i915=upstream,runtime=yes", "busy")
-    found = report()
-    assert "memory size" in checks(found, "Agrees")
-    assert "memory used" in checks(found, "NotChecked")
+    result = report()
+    assert "memory size" in checks(result, "Agrees")
+    assert "memory used" in checks(result, "NotChecked")

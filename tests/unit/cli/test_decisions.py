@@ -83,9 +83,9 @@ LAGS = {
 }
 
 
-@pytest.mark.parametrize(("seen", "state"), LAGS.values(), ids=list(LAGS))
-def test_set_takes_only_its_own_requests_outcome(seen, state):
-    assert next_progress({"n": Progress("pending", "", "")}, seen, ASKED)["n"].state == state
+@pytest.mark.parametrize(("cluster", "state"), LAGS.values(), ids=list(LAGS))
+def test_set_takes_only_its_own_requests_outcome(cluster, state):
+    assert next_progress({"n": Progress("pending", "", "")}, cluster, ASKED)["n"].state == state
 
 
 def test_explain_names_where_each_part_of_the_request_is_from():
@@ -101,13 +101,13 @@ def test_explain_names_where_each_part_of_the_request_is_from():
 
 def test_explain_names_who_holds_the_budget():
     since = "2025-01-01T00:00:00Z"
-    seen = view(
+    cluster = view(
         spec=NodeSpec(grant=DisruptionGrant("a", "Queued", since)), state="pending", reason="Queued"
     )
     other = GPUNode(Metadata("m"), NodeSpec(grant=DisruptionGrant("b", "Granted", since)))
-    answer = explanation(replace(seen, gpu_nodes={**seen.gpu_nodes, "m": other}), "n")
-    assert answer.budget_holders == (f"m, since {since}",)
-    assert "maxUnavailable" in answer.remedies[0]
+    result = explanation(replace(cluster, gpu_nodes={**cluster.gpu_nodes, "m": other}), "n")
+    assert result.budget_holders == (f"m, since {since}",)
+    assert "maxUnavailable" in result.remedies[0]
 
 
 def test_explain_tells_a_dead_agent_from_an_absent_controller():
@@ -136,15 +136,15 @@ def test_a_policy_is_tried_and_what_has_no_bearing_is_said():
         "mine": ConfigMap("", {"config.yaml": text}),
         "stray": ConfigMap("", {"config.yaml": text}),
     }
-    file = InputFiles({"idle": (Rule(),)}, policy, maps, ["Pod p"])
-    after = proposal.with_files(before, file)
+    files = InputFiles({"idle": (Rule(),)}, policy, maps, ["Pod p"])
+    after = proposal.with_files(before, files)
 
-    found = preview_node(after, "n")
-    assert [step.action for step in found.steps] == ["StopDriver", "StartDriver", "SetVGPUs"]
-    assert found.steps[-1].vgpus == {"A10-8Q": 3}
-    assert "the nvidia driver goes" in found.scope[0]
+    result = preview_node(after, "n")
+    assert [step.action for step in result.steps] == ["StopDriver", "StartDriver", "SetVGPUs"]
+    assert result.steps[-1].vgpus == {"A10-8Q": 3}
+    assert "the nvidia driver goes" in result.scope[0]
     assert [
-        each.partition(":")[0] for each in proposal.not_considered(before, after, file, ["n"])
+        note.partition(":")[0] for note in proposal.not_considered(before, after, files, ["n"])
     ] == [
         "GPUProfile idle",
         "ConfigMap stray",
@@ -185,8 +185,8 @@ def test_only_holders_are_evicted_and_budgets_are_honoured(budgets, action):
         spec = {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}
         return decode_pod(json.dumps({"metadata": metadata, "spec": spec}).encode())
 
-    found = affected_pods([GPU], [pod("train"), pod("bystander")], Disruption(force=True), budgets)
-    assert [(each.pod, each.action) for each in found] == [("team/train", action)]
+    result = affected_pods([GPU], [pod("train"), pod("bystander")], Disruption(force=True), budgets)
+    assert [(pod.pod, pod.action) for pod in result] == [("team/train", action)]
 
 
 @pytest.mark.parametrize(
@@ -200,8 +200,8 @@ def test_only_holders_are_evicted_and_budgets_are_honoured(budgets, action):
 def test_work_is_awaited_unless_its_gpu_is_dead(spec, dead, why):
     spec = spec | {"containers": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}
     pod = json.dumps({"metadata": {"name": "train", "namespace": "team"}, "spec": spec}).encode()
-    [fate] = affected_pods([GPU], [decode_pod(pod)], Disruption(force=True), [], dead=dead)
-    assert (fate.action, why in fate.why) == ("await" if why else "evict", True)
+    [affected] = affected_pods([GPU], [decode_pod(pod)], Disruption(force=True), [], dead=dead)
+    assert (affected.action, why in affected.why) == ("await" if why else "evict", True)
 
 
 def test_kubevirt_gets_one_entry_a_resource_even_where_selectors_repeat():
@@ -215,7 +215,7 @@ def test_kubevirt_gets_one_entry_a_resource_even_where_selectors_repeat():
     stanza = kubevirt.permitted(
         view(gpus=(structs.replace(GPU, devices=devices),)).gpu_nodes.values()
     )
-    assert [each["resourceName"] for each in stanza["pciHostDevices"]] == [
+    assert [entry["resourceName"] for entry in stanza["pciHostDevices"]] == [
         "nvidia.com/AD102GL_L40S",
         "nvidia.com/NVIDIA_L40S-24Q",
     ]

@@ -20,7 +20,7 @@ from gpusteward.api.policy import Healing, PolicySpec
 from gpusteward.cli.commands import explain
 from gpusteward.cli.plan.layouts import layout_changes
 from gpusteward.cli.plan.preview import preview_node, scope_notes
-from gpusteward.cli.render import nodes as summary
+from gpusteward.cli.render.nodes import render_nodes, summarise
 from gpusteward.cli.view import ClusterView
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.node_spec import Catalog
@@ -64,20 +64,20 @@ def printed(renderable):
     return console.file.getvalue()
 
 
-def summed_up(seen):
-    return summary.summarise(seen.nodes["n"], seen.gpu_nodes["n"])
+def summary(cluster):
+    return summarise(cluster.nodes["n"], cluster.gpu_nodes["n"])
 
 
-def fleet(seen):
-    return printed(summary.render_nodes([summed_up(seen)], each_gpu=False))
+def fleet(cluster):
+    return printed(render_nodes([summary(cluster)], each_gpu=False))
 
 
-def one_node(seen):
-    return printed(summary.render_nodes([summed_up(seen)], each_gpu=True))
+def one_node(cluster):
+    return printed(render_nodes([summary(cluster)], each_gpu=True))
 
 
-def explained(seen):
-    return printed(explain.render(explain.explanation(seen, "n")))
+def explained(cluster):
+    return printed(explain.render(explain.explanation(cluster, "n")))
 
 
 everywhere = pytest.mark.parametrize("show", [fleet, one_node, explained])
@@ -109,7 +109,7 @@ def test_a_drain_entry_that_has_no_effect_is_pointed_out(show):
 
 
 @pytest.mark.parametrize(
-    ("seen", "problem"),
+    ("cluster", "problem"),
     [
         (view(GIVEN_UP), True),
         (view(builds=(Build("driver", stalled="ImagePullBackOff"),)), True),
@@ -118,8 +118,8 @@ def test_a_drain_entry_that_has_no_effect_is_pointed_out(show):
         (view(builds=(Build("driver", version="550"),)), False),
     ],
 )
-def test_only_what_needs_a_person_is_a_problem(seen, problem):
-    assert bool(summed_up(seen).problems) == problem
+def test_only_what_needs_a_person_is_a_problem(cluster, problem):
+    assert bool(summary(cluster).problems) == problem
 
 
 @everywhere
@@ -151,20 +151,20 @@ def test_a_steady_build_and_old_news_do_not_crowd_the_fleet():
 @everywhere
 def test_no_word_of_a_status_is_markup_a_terminal_code_or_a_format(show):
     odd = "[/x]{y}\x1b[2J\x9b\n"
-    seen = view(
+    cluster = view(
         Repairs({odd: 1}, odd, quarantined=True),
         drain=(odd + "?",),
         builds=(Build(odd, version=odd, successor=odd, awaits=odd, stalled=odd),),
         gpu=structs.replace(GPU, address=odd, verdict=Verdict("Fault", "bus", odd, odd)),
         news=(GpuEvent("1", odd, "GPUFault", odd, (odd,)),),
     )
-    shown = show(seen)
+    shown = show(cluster)
     assert "[/x]{y}" in shown
     assert not {"\x1b", "\x9b"} & set(shown)
 
 
 @pytest.mark.parametrize(
-    ("seen", "words"),
+    ("cluster", "words"),
     [
         (view(reason="Repairing"), "needs nobody"),
         (view(reason="Rebooting"), "its console"),
@@ -172,8 +172,8 @@ def test_no_word_of_a_status_is_markup_a_terminal_code_or_a_format(show):
         (view(builds=(Build("driver", stalled="CrashLoopBackOff"),)), "spec.nodeName=n"),
     ],
 )
-def test_explain_says_what_would_unblock_a_repair_or_a_rollout(seen, words):
-    (remedy,) = explain.explanation(seen, "n").remedies
+def test_explain_says_what_would_unblock_a_repair_or_a_rollout(cluster, words):
+    (remedy,) = explain.explanation(cluster, "n").remedies
     assert words in remedy
 
 
@@ -192,7 +192,7 @@ def step(action, *gpus):
 )
 def test_plan_says_how_far_a_repair_reaches(taken, words):
     scopes = scope_notes([taken], [GPU, OTHER])
-    assert all(each in scope for each, scope in zip(words, scopes, strict=True))
+    assert all(word in scope for word, scope in zip(words, scopes, strict=True))
 
 
 @pytest.mark.parametrize("action", ["MendNodes", "Reboot", "Drain", "ResetGPU"])
@@ -216,10 +216,10 @@ def failing(reason, message="it is broken", result="Fault"):
     return structs.replace(GPU, verdict=Verdict(result, "bus", reason, message))
 
 
-def with_conditions(seen, *conditions, **labels):
-    node = seen.nodes["n"]
+def with_conditions(cluster, *conditions, **labels):
+    node = cluster.nodes["n"]
     node = replace(node, conditions=conditions, labels={**node.labels, **labels})
-    return replace(seen, nodes={"n": node})
+    return replace(cluster, nodes={"n": node})
 
 
 READY = condition(names.GPU_READY, True, "Proven", "fine")
@@ -236,15 +236,15 @@ def test_only_a_gpu_that_has_recovered_is_said_to_have(show):
     [(failing("OffBus"), True), (failing("Drained", result="CouldNotCheck"), False), (GPU, False)],
 )
 def test_explain_fails_for_a_dead_gpu_on_a_node_that_serves_on(gpu, attention):
-    seen = with_conditions(view(gpu=gpu), READY)
-    assert explain.explanation(seen, "n").needs_attention == attention
-    assert explained(seen).startswith("n: success, ready, 1 GPU not usable") == attention
+    cluster = with_conditions(view(gpu=gpu), READY)
+    assert explain.explanation(cluster, "n").needs_attention == attention
+    assert explained(cluster).startswith("n: success, ready, 1 GPU not usable") == attention
 
 
 @everywhere
 def test_a_paused_node_is_said_to_be_paused_and_how_to_end_that(show):
-    seen = view(Repairs(outlook="nothing is done", stage="Pending"), spec={"paused": True})
-    shown = show(with_conditions(seen, READY, **{names.PAUSED: "true"}))
+    cluster = view(Repairs(outlook="nothing is done", stage="Pending"), spec={"paused": True})
+    shown = show(with_conditions(cluster, READY, **{names.PAUSED: "true"}))
     assert f"`kubectl label node n {names.PAUSED}-`" in shown
     assert re.search("it is paused|ready, paused", shown)
 
@@ -253,9 +253,9 @@ def test_a_paused_node_is_said_to_be_paused_and_how_to_end_that(show):
 def test_the_release_command_has_one_spelling(show):
     message = f"nothing has helped; {RELEASE} puts it back"
     degraded = condition(names.GPU_DEGRADED, True, "Quarantined", message)
-    seen = with_conditions(view(GIVEN_UP, gpu=failing("Quarantined", message)), READY, degraded)
-    assert set(re.findall("`gpusteward release .*?`", show(seen))) == {RELEASE}
-    assert fleet(seen).count(RELEASE) == 1
+    cluster = with_conditions(view(GIVEN_UP, gpu=failing("Quarantined", message)), READY, degraded)
+    assert set(re.findall("`gpusteward release .*?`", show(cluster))) == {RELEASE}
+    assert fleet(cluster).count(RELEASE) == 1
 
 
 def test_the_pods_of_a_fault_are_named_once():
@@ -275,10 +275,10 @@ def test_a_drain_does_not_hide_a_fault_in_the_table():
 def test_a_gpu_on_probation_is_not_said_to_need_a_release(reported, probation, returns):
     healing = Healing(probation=probation)
     repairs = Repairs(quarantined=True, reason="WrongResult", reported=reported)
-    seen = view(repairs, spec={"healing": healing})
-    seen = replace(seen, catalog=Catalog(PolicySpec(healing=healing)))
-    assert ["returns by itself" in show(seen) for show in (fleet, explained)] == [returns] * 2
-    assert ("until it is released" not in preview_node(seen, "n").warnings[0]) == returns
+    cluster = view(repairs, spec={"healing": healing})
+    cluster = replace(cluster, catalog=Catalog(PolicySpec(healing=healing)))
+    assert ["returns by itself" in show(cluster) for show in (fleet, explained)] == [returns] * 2
+    assert ("until it is released" not in preview_node(cluster, "n").warnings[0]) == returns
 
 
 @everywhere
@@ -292,15 +292,15 @@ def test_a_held_remedy_is_shown_until_its_hold_ends(show):
 
 
 def test_stranded_pods_are_named_with_what_frees_them():
-    seen = view(stranded=(StrandedPod("ml/a", "GPU 0 is off the bus", dead=True),))
-    assert "stranded on a dead GPU: ml/a" in fleet(seen)
-    assert "Stranded pods:\n  ml/a: GPU 0 is off the bus" in explained(seen)
-    assert "deleting them" in explained(seen)
+    cluster = view(stranded=(StrandedPod("ml/a", "GPU 0 is off the bus", dead=True),))
+    assert "stranded on a dead GPU: ml/a" in fleet(cluster)
+    assert "Stranded pods:\n  ml/a: GPU 0 is off the bus" in explained(cluster)
+    assert "deleting them" in explained(cluster)
 
 
 def test_a_node_that_only_observes_is_settled_and_says_so():
-    seen = with_conditions(view(spec={"observe_only": True}), READY)
-    node = replace(seen.nodes["n"], labels={names.STATE: "success"})
-    seen = replace(seen, nodes={"n": node}, catalog=Catalog(PolicySpec(observe_only=True)))
-    assert explained(seen).startswith("n: success, ready, only observing")
-    assert re.search(r"n +success +yes .* nothing \(observeOnly\)", fleet(seen))
+    cluster = with_conditions(view(spec={"observe_only": True}), READY)
+    node = replace(cluster.nodes["n"], labels={names.STATE: "success"})
+    cluster = replace(cluster, nodes={"n": node}, catalog=Catalog(PolicySpec(observe_only=True)))
+    assert explained(cluster).startswith("n: success, ready, only observing")
+    assert re.search(r"n +success +yes .* nothing \(observeOnly\)", fleet(cluster))

@@ -16,7 +16,9 @@ MIRROR = "mirror.example.com:5000/gpu"
 
 
 def values(registry="", **operands):
-    enabled = {name.replace("_", "-"): {"enabled": True} | each for name, each in operands.items()}
+    enabled = {
+        name.replace("_", "-"): {"enabled": True} | settings for name, settings in operands.items()
+    }
     return IMAGE | {"policy": {"operands": enabled, "operandDefaults": {"registry": registry}}}
 
 
@@ -34,11 +36,11 @@ def images(tmp_path):
     def run(*args):
         """A map among the arguments becomes a file."""
         words = []
-        for number, each in enumerate(args):
-            if isinstance(each, dict):
-                (tmp_path / f"{number}.yaml").write_text(yaml.safe_dump(each))
-                each = f"--filename={tmp_path}/{number}.yaml"
-            words.append(each)
+        for number, arg in enumerate(args):
+            if isinstance(arg, dict):
+                (tmp_path / f"{number}.yaml").write_text(yaml.safe_dump(arg))
+                arg = f"--filename={tmp_path}/{number}.yaml"
+            words.append(arg)
         return CliRunner().invoke(build(), ["images", *words], catch_exceptions=False)
 
     return run
@@ -100,7 +102,7 @@ def test_with_a_mirror_it_says_where_each_image_goes_and_which_do_not_move(image
         MIRROR, nvidia_driver={"version": "580.82.07"}, dcgm_exporter={"image": "x.io/y:1"}
     )
     done = images(given, "--os=rhel9", "-o", "json")
-    assert [tuple(each.values()) for each in json.loads(done.stdout)] == [
+    assert [tuple(image.values()) for image in json.loads(done.stdout)] == [
         (OWN, OWN, ["controller"]),
         (OWN, f"{MIRROR}/team/gpusteward:{VERSION}", ["agent", "dcgm-exporter"]),
         ("x.io/y:1", "x.io/y:1", ["dcgm-exporter"]),

@@ -6,7 +6,6 @@ import yaml
 from gpusteward.api.meta import CEL_PREDICATES, CEL_RULES
 from gpusteward.api.profile import ProfileSpec, Rule, Selector
 from gpusteward.api.schema import structural
-from gpusteward.cli import choices
 from gpusteward.cli.inputs import InputFiles, load
 from gpusteward.config.errors import ConfigError
 from tests.rules import ACCEPTED_RULES, REFUSED_RULES
@@ -104,8 +103,8 @@ def test_a_flaw_is_named(content, words):
 
 @pytest.mark.parametrize("given", ACCEPTED_RULES, ids=json.dumps)
 def test_what_the_server_takes_is_taken_without_a_word(given):
-    found = read(rule(json.dumps(given)))
-    assert (len(found.profiles["p"]), found.respelled) == (1, [])
+    files = read(rule(json.dumps(given)))
+    assert (len(files.profiles["p"]), files.respelled) == (1, [])
 
 
 def test_other_spellings_are_read_and_pointed_out():
@@ -125,7 +124,7 @@ def test_every_cel_rule_of_a_profile_is_checked():
 
 @pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_the_examples_load(path):
-    found = read(path.read_bytes())
-    configs = choices.offered(found)
-    assert found.profiles or found.policy or configs
-    assert not found.others
+    files = read(path.read_bytes())
+    configs = files.vendor_configs()
+    assert files.profiles or files.policy or configs
+    assert not files.others

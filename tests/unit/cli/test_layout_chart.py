@@ -24,12 +24,12 @@ def lines(parts, width=80):
 
 def gpu(index=0, slices=(), vendor="nvidia", share=None, held=(), **fields):
     """`held` has the pods of each device, by its place."""
-    cut = tuple(Slice(*each, device=f"{index}/{n}") for n, each in enumerate(slices))
+    cut = tuple(Slice(*shape, device=f"{index}/{n}") for n, shape in enumerate(slices))
     devices = tuple(
         DeviceStatus(id, "x/gpu", True, share=share or Share(), holders=dict(held).get(n, ()))
-        for n, id in enumerate([each.device for each in cut] or [str(index)])
+        for n, id in enumerate([slice.device for slice in cut] or [str(index)])
     )
-    holders = tuple(pod for each in devices for pod in each.holders)
+    holders = tuple(pod for device in devices for pod in device.holders)
     whole = GPUStatus(f"0000:{index:02x}:00.0", vendor, index, mode="container", holders=holders)
     return replace(whole, **{"width": 8, "slices": cut, "devices": devices} | fields)
 
@@ -39,8 +39,8 @@ def cpx(index, **options):
 
 
 def only_bar(*gpus):
-    [found] = gpu_layouts(gpus).values()
-    return bar(found)
+    [layout] = gpu_layouts(gpus).values()
+    return bar(layout)
 
 
 MIG = [("3g.40gb", 4, 4), ("1g.10gb", 0, 1), ("1g.10gb", 1, 1)]
@@ -116,7 +116,7 @@ def test_vfs_are_parts_of_their_gpu_and_show_whether_they_are_offered():
     pf = gpu(0, vendor="intel")
     vfs = [gpu(n, vendor="intel", pci=PciStatus(parent=pf.address)) for n in (1, 2, 3)]
     assert only_bar(replace(pf, mode=None), *vfs[:2]) == "|---------------|---------------|"
-    hidden = (replace(each, mode=None) for each in vfs)
+    hidden = (replace(vf, mode=None) for vf in vfs)
     assert only_bar(pf, *hidden) == "|-------|~~~~~~~|~~~~~~~|~~~~~~~|"
 
 

@@ -49,10 +49,10 @@ def drained(*words, gpus=GPUS, before=""):
 
 
 def released(*words, gpus=GPUS, drain="", release=""):
-    order = maintenance.release(
+    operation = maintenance.release(
         view(gpus, MaintenanceRequest.parse(drain, release, "")), "n", words, "new"
     )
-    return order.annotations({DRAIN: drain, RELEASE: release})
+    return operation.annotations({DRAIN: drain, RELEASE: release})
 
 
 @pytest.mark.parametrize(
@@ -148,19 +148,21 @@ def test_a_drain_entry_means_the_same_gpu_as_to_the_agent():
 )
 def test_release_all_takes_troubled_gpus_and_leaves_drained_ones(repairs, drain, is_released):
     gpus = structs.replace(FIRST, repairs=repairs, verdict=None), SECOND
-    order = maintenance.release_all(view(gpus, MaintenanceRequest.parse(drain, "", "")), "n", "new")
-    assert (order is not None) == is_released
-    if order:  # not even a drain that arrives meanwhile is ended
-        assert order.annotations({DRAIN: "GPU-aa"}) == {RELEASE: "GPU-aa@new"}
+    operation = maintenance.release_all(
+        view(gpus, MaintenanceRequest.parse(drain, "", "")), "n", "new"
+    )
+    assert (operation is not None) == is_released
+    if operation:  # not even a drain that arrives meanwhile is ended
+        assert operation.annotations({DRAIN: "GPU-aa"}) == {RELEASE: "GPU-aa@new"}
 
 
 def first(**changes):
     return [structs.replace(FIRST, **changes)]
 
 
-def standing(order, seen, before=()):
-    (outcome,) = maintenance.next_results(before, seen, "n", order)
-    return f"{outcome.state}: {outcome.reason}: {outcome.message}"
+def result_line(operation, cluster, before=()):
+    (result,) = maintenance.next_results(before, cluster, "n", operation)
+    return f"{result.state}: {result.reason}: {result.message}"
 
 
 OUT, DRAINING = Repairs(drained=True), MaintenanceRequest(drain=("GPU-aa",))
@@ -198,15 +200,15 @@ DRAINS = {
 }
 
 
-@pytest.mark.parametrize(("seen", "expected"), DRAINS.values(), ids=list(DRAINS))
-def test_a_drain_is_done_once_a_current_status_shows_the_gpu_out_and_empty(seen, expected):
-    assert standing(maintenance.drain(view(), "n", ["GPU-aa"]), seen).startswith(expected)
+@pytest.mark.parametrize(("cluster", "expected"), DRAINS.values(), ids=list(DRAINS))
+def test_a_drain_is_done_once_a_current_status_shows_the_gpu_out_and_empty(cluster, expected):
+    assert result_line(maintenance.drain(view(), "n", ["GPU-aa"]), cluster).startswith(expected)
 
 
 def test_a_new_grant_does_not_hide_what_a_drain_waits_for():
-    order = maintenance.drain(view(), "n", ["GPU-aa"])
-    before = maintenance.next_results([], view(HELD, DRAINING), "n", order)
-    assert "team/train" in standing(order, view(HELD, DRAINING, generation=2), before)
+    operation = maintenance.drain(view(), "n", ["GPU-aa"])
+    before = maintenance.next_results([], view(HELD, DRAINING), "n", operation)
+    assert "team/train" in result_line(operation, view(HELD, DRAINING, generation=2), before)
 
 
 FRESH = MaintenanceRequest(release=("GPU-aa@new",), revalidate="new")
@@ -233,14 +235,14 @@ VERDICTS = {
 }
 
 
-@pytest.mark.parametrize(("seen", "expected"), VERDICTS.values(), ids=list(VERDICTS))
-def test_release_and_revalidate_take_only_a_verdict_that_follows_them(seen, expected):
+@pytest.mark.parametrize(("cluster", "expected"), VERDICTS.values(), ids=list(VERDICTS))
+def test_release_and_revalidate_take_only_a_verdict_that_follows_them(cluster, expected):
     start = view(first())
-    assert standing(maintenance.release(start, "n", ["0"], "new"), seen).startswith(expected)
-    assert standing(maintenance.revalidate(start, "n", "new"), seen).startswith(expected)
+    assert result_line(maintenance.release(start, "n", ["0"], "new"), cluster).startswith(expected)
+    assert result_line(maintenance.revalidate(start, "n", "new"), cluster).startswith(expected)
 
 
 def test_revalidate_covers_the_gpus_that_turn_up_meanwhile():
-    order = maintenance.revalidate(view([]), "n", "new")
-    assert standing(order, view([], FRESH, labels=None)).startswith("pending")
-    assert len(maintenance.next_results([], view(GPUS, FRESH), "n", order)) == 3
+    operation = maintenance.revalidate(view([]), "n", "new")
+    assert result_line(operation, view([], FRESH, labels=None)).startswith("pending")
+    assert len(maintenance.next_results([], view(GPUS, FRESH), "n", operation)) == 3

@@ -1,4 +1,4 @@
-"""What `plan` foresees from a real agent's report, against what the agent then does."""
+"""What `plan` predicts from a real agent's report, against what the agent then does."""
 
 import json
 
@@ -15,8 +15,9 @@ from gpusteward.api.policy import Disruption, Extras, PolicySpec
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector, Sriov
 from gpusteward.cli.layouts import gpu_layouts
 from gpusteward.cli.plan.evictions import affected_pods, decode_pod
-from gpusteward.cli.plan.preview import preview_node, render_preview, render_previews
+from gpusteward.cli.plan.preview import preview_node
 from gpusteward.cli.render.layout_chart import caption
+from gpusteward.cli.render.plan import render_preview, render_previews
 from gpusteward.cli.view import ClusterView
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.node_spec import Catalog
@@ -25,7 +26,7 @@ from tests.unit.cli.test_layout_chart import lines
 GPU, I915 = "nvidia.com/gpu", "gpu.intel.com/i915"
 
 
-def purpose(rule):
+def desired(rule):
     return DesiredConfig(profile="p", rules=(rule,))
 
 
@@ -43,7 +44,7 @@ def previewed(node, rule):
 
 async def running(bench, hardware, rule, pods=(), **spec):
     """`pods` has each pod's limits."""
-    node = await bench(hardware, purpose=purpose(rule), **spec)
+    node = await bench(hardware, purpose=desired(rule), **spec)
     assert (await node.settled()).state == "success", node.condition("Settled")
     for name, limits in dict(pods).items():
         await node.kubelet.admit(name, limits)
@@ -53,22 +54,24 @@ async def running(bench, hardware, rule, pods=(), **spec):
     return node
 
 
-def evicted(node, found, pods):
+def evicted(node, preview, pods):
     def pod(name, limits):
         spec = {"containers": [{"resources": {"limits": limits}}]}
         metadata = {"name": name, "namespace": "default"}
         return decode_pod(json.dumps({"metadata": metadata, "spec": spec}).encode())
 
-    gpus = [gpu for gpu in node.status.gpus if gpu.address in found.disrupted]
-    listed = [pod(*each) for each in pods.items()]
-    judged = affected_pods(gpus, listed, Disruption(force=True), [], found.keeps, found.written)
-    return {each.pod for each in judged}
+    gpus = [gpu for gpu in node.status.gpus if gpu.address in preview.disrupted]
+    listed = [pod(*pair) for pair in pods.items()]
+    affected = affected_pods(
+        gpus, listed, Disruption(force=True), [], preview.keeps, preview.written
+    )
+    return {pod.pod for pod in affected}
 
 
-def outline(division):
-    offered = [each.state != "withheld" for each in division.parts]
-    places = [(p.start / division.width, p.size / division.width) for p in division.parts]
-    return caption(division), places, offered
+def outline(layout):
+    offered = [part.state != "withheld" for part in layout.parts]
+    places = [(p.start / layout.width, p.size / layout.width) for p in layout.parts]
+    return caption(layout), places, offered
 
 
 MIXED = mig(_3g_40gb=1, _1g_10gb=2)
@@ -101,24 +104,24 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(
-    ("hardware", "old", "new", "pods", "going"), CHANGES.values(), ids=list(CHANGES)
+    ("hardware", "old", "new", "pods", "count"), CHANGES.values(), ids=list(CHANGES)
 )
-async def test_plan_foresees_the_layout_and_the_evictions(bench, hardware, old, new, pods, going):
+async def test_plan_predicts_the_layout_and_the_evictions(bench, hardware, old, new, pods, count):
     node = await running(bench, hardware, old, pods, extras=Extras(monitoring="single"))
-    found = previewed(node, new)
-    expected = evicted(node, found, pods)
-    assert len(expected) == going
+    preview = previewed(node, new)
+    expected = evicted(node, preview, pods)
+    assert len(expected) == count
 
-    node.amend(purpose=purpose(new))
+    node.amend(purpose=desired(new))
     if expected:
         await node.until(lambda: node.status.ask and set(node.status.ask.pods) == expected)
     for pod in expected:
         node.kubelet.release(pod)
     status = await node.settled()
     assert status.state == "success"
-    assert not found.offers_nothing
-    [layout] = found.layouts
-    assert outline(layout.then) == outline(gpu_layouts(status.gpus)[layout.address])
+    assert not preview.offers_nothing
+    [layout] = preview.layouts
+    assert outline(layout.after) == outline(gpu_layouts(status.gpus)[layout.address])
 
 
 async def test_plan_marks_the_slice_that_is_kept(bench):
@@ -131,8 +134,8 @@ async def test_plan_marks_the_slice_that_is_kept(bench):
 
 async def test_a_driver_reload_is_said_first_and_like_gpus_and_nodes_once(bench):
     node = await running(bench, "mi300x:2", Rule())
-    found = previewed(node, Rule(partition=Partition("CPX", "NPS4")))
-    drawn = lines(render_previews([found, structs.replace(found, name="m")]), 200)
+    preview = previewed(node, Rule(partition=Partition("CPX", "NPS4")))
+    drawn = lines(render_previews([preview, structs.replace(preview, name="m")]), 200)
     assert drawn[:2] == [
         "n, m: 3 steps",
         "  the amd driver is reloaded, so every GPU that it serves must be emptied, 2 in all",
@@ -146,8 +149,8 @@ async def test_a_driver_reload_is_said_first_and_like_gpus_and_nodes_once(bench)
 async def test_only_the_gpus_that_change_are_drawn(bench):
     node = await running(bench, "t4:2", Rule())
     assert not previewed(node, Rule(mode=PASSTHROUGH)).layouts
-    found = previewed(node, Rule(Selector(index=(1,)), replicas=2))
-    assert [each.then.index for each in found.layouts] == [1]
+    preview = previewed(node, Rule(Selector(index=(1,)), replicas=2))
+    assert [change.after.index for change in preview.layouts] == [1]
 
 
 @pytest.mark.parametrize("rule", [Rule(mig=Mig(enabled=True)), Rule(exclude=True)])

@@ -9,12 +9,11 @@ from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.meta import AnnotatedMetadata, timestamp_at
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.cli import halts, overview
-from gpusteward.cli.banner import banner_of
-from gpusteward.cli.commands import explain
+from gpusteward.cli.commands import explain, rollout
 from gpusteward.cli.commands.set_labels import next_progress
-from gpusteward.cli.render import rollout
 from gpusteward.cli.render.nodes import summarise
+from gpusteward.cli.render.overview import NodeFilter, render_cluster, summarise_policy
+from gpusteward.cli.render.rollout import render_rollout, rollout_status
 from gpusteward.cli.view import Progress
 from tests.unit.cli import test_health
 from tests.unit.cli.scripted import edited, view_of
@@ -39,14 +38,14 @@ def explained(fleet, name):
 
 
 def status_of(view):
-    return printed(rollout.render(rollout.rollout_status(view)))
+    return printed(render_rollout(rollout_status(view)))
 
 
 def resume(fleet, *ids, force=False):
     view, metadata = view_of(fleet), fleet.policy.metadata
-    chosen = halts.resumptions(view.status.halts, ids, force=force)
-    in_use = halts.ids_in_use(view.status.halts, view.gpu_nodes)
-    after = metadata.annotations | halts.annotations(metadata.annotations, chosen, in_use)
+    chosen = rollout.resumptions(view.policy_status.halts, ids, force=force)
+    in_use = rollout.ids_in_use(view.policy_status.halts, view.gpu_nodes)
+    after = metadata.annotations | rollout.resume_annotations(metadata.annotations, chosen, in_use)
     fleet.policy = replace(fleet.policy, metadata=replace(metadata, annotations=after))
     fleet.run()
     return chosen
@@ -54,7 +53,7 @@ def resume(fleet, *ids, force=False):
 
 def test_a_trial_is_shown_on_the_canary_and_on_those_that_wait(on_trial):
     assert "node b tries validation.checks, 2 nodes waiting" in status_of(view_of(on_trial))
-    assert not rollout.rollout_status(view_of(on_trial)).halts
+    assert not rollout_status(view_of(on_trial)).halts
     assert "it is the canary for validation.checks" in explained(on_trial, "b")
     assert "so far it fails (a check fails); if that lasts 1m" in explained(on_trial, "b")
     assert "waits for the canary node b" in explained(on_trial, "a")
@@ -73,7 +72,7 @@ def test_a_halt_is_shown_with_its_node_its_cause_and_the_way_on(halted):
     for words in (halt.id, "2 nodes waiting", "node b", "a check fails", "rollout resume"):
         assert words in status_of(view)
     nodes = [summarise(view.nodes[name], view.gpu_nodes[name]) for name in "abc"]
-    shown = printed(overview.report(nodes, overview.Scope(), banner_of(halted.policy)))
+    shown = printed(render_cluster(nodes, NodeFilter(), summarise_policy(halted.policy)))
     assert shown.startswith("Halted: the rollout of validation.checks is halted")
     assert "a: its newest settings are halted" in shown
 
@@ -89,14 +88,14 @@ def test_status_names_a_selector_that_matches_no_node():
     policy = GPUPolicy(AnnotatedMetadata("default"))
     expressions = [{"key": "spot", "operator": "DoesNotExist"}]
     spec = edited(policy.spec, nodeSelector={"pool": "gpus"}, nodeSelectorExpressions=expressions)
-    shown = printed(overview.report([], overview.Scope(), banner_of(replace(policy, spec=spec))))
+    shown = printed(render_cluster([], NodeFilter(), summarise_policy(replace(policy, spec=spec))))
     assert "nodeSelector (pool=gpus,!spot)" in shown
     assert "No node has GPUs" not in shown
 
 
 def set_outcomes(view, nodes, changes):
     before = dict.fromkeys(nodes, Progress("pending", "", ""))
-    return {name: it[:2] for name, it in next_progress(before, view, changes).items()}
+    return {name: progress[:2] for name, progress in next_progress(before, view, changes).items()}
 
 
 def test_set_fails_on_a_halt_and_does_not_take_it_for_the_answer_to_a_correction(fleet):
@@ -137,9 +136,9 @@ def test_resume_applies_an_edit_that_only_does_what_it_says(fleet):
 def test_an_obeyed_label_is_no_halt_and_is_resumed_only_by_its_id(fleet):
     fleet.join(a={}, b={})
     fleet.label("a", names.PROFILE, "empty")
-    status = rollout.rollout_status(view_of(fleet))
+    status = rollout_status(view_of(fleet))
     assert (status.halts, resume(fleet)) == ([], [])
-    with pytest.raises(halts.UnknownHaltError, match=f"valid: {status.latent_halts[0].id}"):
+    with pytest.raises(rollout.UnknownHaltError, match=f"valid: {status.latent_halts[0].id}"):
         resume(fleet, "typo")
     resume(fleet, status.latent_halts[0].id)
     fleet.label("b", names.PROFILE, "empty")
@@ -160,7 +159,7 @@ def test_a_second_resume_does_not_bring_back_the_first_halt_of_a_remedy(fleet):
 
 
 def test_the_lists_of_ids_are_bounded_and_an_id_is_in_one_of_them():
-    old = [f"{number:08x}" for number in range(halts.MAX_IDS + 1)]
-    chosen = [halts.Resumption("new", "retry", ""), halts.Resumption("x", "accept", "")]
-    after = halts.annotations({names.RETRY: ",".join([*old, "x"])}, chosen, {*old, "x"})
+    old = [f"{number:08x}" for number in range(rollout.MAX_IDS + 1)]
+    chosen = [rollout.Resumption("new", "retry", ""), rollout.Resumption("x", "accept", "")]
+    after = rollout.resume_annotations({names.RETRY: ",".join([*old, "x"])}, chosen, {*old, "x"})
     assert (after[names.RETRY].split(","), after[names.ACCEPT]) == ([*old[2:], "new"], "x")

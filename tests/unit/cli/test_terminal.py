@@ -1,4 +1,4 @@
-"""Completion, colour, long lists, and endings without a traceback."""
+"""Completion, colour, long lists, and exits without a traceback."""
 
 import os
 import subprocess
@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.cli import exits, overview
-from gpusteward.cli.overview import Scope
+from gpusteward.cli import exits
+from gpusteward.cli.render import overview
 from gpusteward.cli.render.nodes import NodeSummary, urgency
+from gpusteward.cli.render.overview import NodeFilter
 from gpusteward_lab.tools import conda
 from gpusteward_lab.tools.cache import Cache, default_root
 from tests.support import PROGRAM, gpusteward
@@ -28,7 +29,7 @@ def fleet():
 
 
 def test_a_thousand_nodes_fit_a_screen_with_the_worst_first():
-    lines = [each.plain for each in overview.screenful(fleet(), Scope(), 6)]
+    lines = [line.plain for line in overview.screenful(fleet(), NodeFilter(), 6)]
     assert lines == [
         "1,000 nodes: 1 failed, 1 pending, 1 degraded, 997 fine; 7,991 of 8,000 GPUs usable",
         "gpu-0900  failed    8/8  no such profile",
@@ -37,22 +38,22 @@ def test_a_thousand_nodes_fit_a_screen_with_the_worst_first():
         "gpu-0000  fine      8/8  nvidia.com/gpu: 8",
         "... and 996 more, none with a problem; -l SELECTOR narrows this",
     ]
-    assert "999 more, 2 with problems" in overview.screenful(fleet(), Scope(), 3)[-1].plain
-    assert len(overview.screenful(fleet(), Scope(problems_only=True), 24)) == 4
+    assert "999 more, 2 with problems" in overview.screenful(fleet(), NodeFilter(), 3)[-1].plain
+    assert len(overview.screenful(fleet(), NodeFilter(problems_only=True), 24)) == 4
 
 
 def test_a_log_gets_a_line_for_each_change_and_no_more():
     before = fleet()
     after = [replace(FINE, name=before[0].name), *before[1:-1]]
-    said = [each.plain.split()[:2] for each in overview.changes(before, after, Scope())]
+    said = [line.plain.split()[:2] for line in overview.changed_lines(before, after, NodeFilter())]
     assert said == [["gpu-0900", "fine"], ["gpu-0999", "gone"]]
-    assert len(list(overview.changes(before, after, Scope(problems_only=True)))) == 1
+    assert len(list(overview.changed_lines(before, after, NodeFilter(problems_only=True)))) == 1
 
 
 @pytest.mark.parametrize(("env", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_no_color_is_heeded(env, coloured):
-    rehearsal = ("--dry-run", "--mode=vm-vgpu", "--snapshot", SNAPSHOT)
-    with Terminal(PROGRAM, "apply", *rehearsal, **env) as terminal:
+    dry_run = ("--dry-run", "--mode=vm-vgpu", "--snapshot", SNAPSHOT)
+    with Terminal(PROGRAM, "apply", *dry_run, **env) as terminal:
         assert terminal.ends() == 1
         assert "refused" in terminal.raw()
         assert bool(COLOUR.search(terminal.raw())) == coloured
@@ -68,6 +69,8 @@ def test_no_color_is_heeded(env, coloured):
         ("status --wa", ["--watch"]),
         ("--context dev st", ["status"]),
         ("status --context ", ["dev"]),
+        ("status -ojson --context=d", ["dev"]),
+        ("set --unset mode --unset ", ["profile"]),
         ("rollout ", ["status", "resume"]),
         ("lab re", ["reboot"]),
         ("explain ", []),  # the cluster does not answer
@@ -139,7 +142,7 @@ def test_a_closed_pipe_ends_it_quietly():
 
 
 def test_a_bug_is_one_line(capfd, monkeypatch):
-    monkeypatch.setattr(exits, "_discard_output", lambda: None)
+    monkeypatch.setattr(exits, "discard_output", lambda: None)
     with pytest.raises(SystemExit, match="70"), exits.without_traceback():
         raise KeyError("oops")
     assert capfd.readouterr().err.startswith("error: unexpected KeyError: 'oops'; please report")

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
-from gpusteward.cli import choices, host, inputs
+from gpusteward.cli import host, inputs
 from gpusteward.cli.app import build
 from gpusteward.cli.plan import proposal
 from gpusteward.cli.view import ClusterView
@@ -87,7 +87,7 @@ def test_plan_tries_a_config_map_that_the_policy_does_not_name_only_when_asked()
     file = inputs.read([str(MIG)])
     assert proposal.with_files(view, file).catalog.sources == {}
 
-    labels = choices.labels_for(["halves"], file)
+    labels = inputs.labels_for_configs(["halves"], file)
     after = proposal.with_files(view, file, labels).relabelled(labels)
     assert labels == {names.MIG_CONFIG: "halves"}
     assert list(after.catalog.sources[formats.MIG].configs) == ["halves", "whole"]

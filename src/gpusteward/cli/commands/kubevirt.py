@@ -1,4 +1,4 @@
-"""`kubevirt-config`: the permittedHostDevices stanza for what a cluster offers to VMs."""
+"""`kubevirt-config`: prints the permittedHostDevices stanza for what a cluster offers to VMs."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,10 +8,10 @@ import typer
 
 from gpusteward.api import names
 from gpusteward.api.node import GPUNode
-from gpusteward.cli import output
-from gpusteward.cli.cluster import connected, decode_gpu_node, listed
+from gpusteward.cli import cluster, options, output
+from gpusteward.cli.cluster import decode_gpu_node, list_objects
+from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.output import Format, FormatOption
-from gpusteward.cli.target import connects
 from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import GPU_NODE
 
@@ -24,15 +24,16 @@ _LISTS = {
 Stanza = dict[str, list[dict[str, Any]]]
 
 
-@connects
-def kubevirt_config(cluster: ConnectionFlags, format: FormatOption = Format.yaml) -> None:
+@options.with_connection_flags
+def kubevirt_config(target: ConnectionFlags, format: FormatOption = Format.yaml) -> None:
     """Print permittedHostDevices as a patch for the KubeVirt CR. Exits with 1 if it is empty."""
-    stanza = permitted(connected(cluster, lambda api: listed(api, GPU_NODE, decode_gpu_node)))
+    gpu_nodes = cluster.run(target, lambda api: list_objects(api, GPU_NODE, decode_gpu_node))
+    stanza = permitted(gpu_nodes)
     if not stanza:
         output.print_error(
             "no node offers a device for VMs; `gpusteward set` gives nodes a VM mode"
         )
-        raise typer.Exit(output.NEGATIVE)
+        raise typer.Exit(EXIT_FAILURE)
     for selector in shared_selectors(stanza):
         output.warn(
             f"several resources have the selector {selector}; KubeVirt accepts that, "
@@ -43,7 +44,10 @@ def kubevirt_config(cluster: ConnectionFlags, format: FormatOption = Format.yaml
 
 
 def permitted(gpu_nodes: Iterable[GPUNode]) -> Stanza:
-    """KubeVirt permits by resource name, so each name needs an entry even if selectors repeat."""
+    """Return permittedHostDevices for every device that the nodes offer to VMs.
+
+    KubeVirt permits by resource name, so each name needs an entry even if selectors repeat.
+    """
     devices = {
         (device.mediated, device.resource, device.selector)
         for node in gpu_nodes
@@ -60,5 +64,8 @@ def permitted(gpu_nodes: Iterable[GPUNode]) -> Stanza:
 
 
 def shared_selectors(stanza: Stanza) -> list[str]:
-    counts = Counter(each[field] for key, field in _LISTS.values() for each in stanza.get(key, ()))
+    """Return the selectors that more than one resource has."""
+    counts = Counter(
+        entry[field] for key, field in _LISTS.values() for entry in stanza.get(key, ())
+    )
     return [selector for selector, count in counts.items() if count > 1]

@@ -1,5 +1,6 @@
-"""`plan`: what a change would do, before it is made."""
+"""`plan`: shows what a change would do, before it is made."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated
@@ -8,24 +9,24 @@ import typer
 from msgspec import structs
 
 from gpusteward.api import names
-from gpusteward.cli import inputs, options, output
-from gpusteward.cli.cluster import choose, connected, read_configs, read_view
+from gpusteward.cli import cluster, inputs, options, output
+from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.cli.output import Format, FormatOption
 from gpusteward.cli.plan import proposal
 from gpusteward.cli.plan.drivers import read_drivers
 from gpusteward.cli.plan.evictions import with_pods
-from gpusteward.cli.plan.report import PlanReport, build_report, render_plan
-from gpusteward.cli.target import connects
+from gpusteward.cli.plan.report import PlanReport, build_report
+from gpusteward.cli.render.plan import render_plan
 from gpusteward.cli.view import NO_POLICY, ClusterView
 from gpusteward.config.errors import ConfigError
 from gpusteward.kube.api import Api
 from gpusteward.kube.config import ConnectionFlags
 
 
-@connects
+@options.with_connection_flags
 def plan(
-    cluster: ConnectionFlags,
+    target: ConnectionFlags,
     nodes: Annotated[list[str] | None, typer.Argument(help="Default: every GPU node.")] = None,
     selector: options.Selector = None,
     mode: options.ModeOption = None,
@@ -40,40 +41,41 @@ def plan(
 
     Nothing is written.
     """
-    changes, file = options.label_changes(mode, profile, unset), inputs.read(files or ())
-    if files and not (file.profiles or file.policy or file.config_maps or file.bare):
-        output.abort(f"found no GPUProfile, GPUPolicy or ConfigMap, only {', '.join(file.others)}")
-    if len(file.profiles) == 1 and (nodes or selector):
-        changes.setdefault(names.PROFILE, *file.profiles)
-    changes |= options.vendor_labels(label, config, file)
-    for kind, source in file.bare.items():
+    labels, given = options.label_changes(mode, profile, unset), inputs.read(files or ())
+    if files and not (given.profiles or given.policy or given.config_maps or given.bare):
+        output.abort(f"found no GPUProfile, GPUPolicy or ConfigMap, only {', '.join(given.others)}")
+    # If the user has chosen nodes, a lone profile or config in the files is meant for them.
+    if len(given.profiles) == 1 and (nodes or selector):
+        labels.setdefault(names.PROFILE, *given.profiles)
+    labels |= options.vendor_labels(label, config, given)
+    for config_format, source in given.bare.items():
         if len(source.configs) == 1 and (nodes or selector):
-            changes.setdefault(kind.label, *source.configs)
+            labels.setdefault(config_format.label, *source.configs)
 
     async def work(api: Api) -> PlanReport:
-        before = await read_view(api)
-        chosen = await choose(api, before, nodes or (), selector)
-        after = (await _tried(api, before, file, changes)).relabelled(changes, chosen)
+        before = await cluster.read_view(api)
+        chosen = await cluster.choose_nodes(api, before, nodes or (), selector)
+        after = (await _with_files(api, before, given, labels)).relabelled(labels, chosen)
         options.check_profile(profile, after.catalog.profiles)
         if after.catalog.policy is None:
             output.abort(NO_POLICY)
-        after = await read_drivers(api, after, file)
-        answer = build_report(before, after, file, chosen)
-        return structs.replace(answer, nodes=await with_pods(api, after, answer.nodes))
+        after = await read_drivers(api, after, given)
+        report = build_report(before, after, given, chosen, time.time())
+        return structs.replace(report, nodes=await with_pods(api, after, report.nodes))
 
-    answer = connected(cluster, work)
-    output.show(answer, render_plan(answer, every_node=bool(nodes)), format)
-    if answer.is_negative:
-        raise typer.Exit(output.NEGATIVE)
+    report = cluster.run(target, work)
+    output.show(report, render_plan(report, every_node=bool(nodes)), format)
+    if report.is_failure:
+        raise typer.Exit(EXIT_FAILURE)
 
 
-async def _tried(
-    api: Api, view: ClusterView, file: InputFiles, labels: Mapping[str, str | None]
+async def _with_files(
+    api: Api, view: ClusterView, files: InputFiles, labels: Mapping[str, str | None]
 ) -> ClusterView:
-    if file.policy:  # it may name another of the cluster's ConfigMaps
-        configs = await read_configs(api, view.namespace, file.policy)
-        view = replace(view, catalog=replace(view.catalog, sources=configs))
+    if files.policy:  # it may name another of the cluster's ConfigMaps
+        sources = await cluster.read_configs(api, view.namespace, files.policy)
+        view = replace(view, catalog=replace(view.catalog, sources=sources))
     try:
-        return proposal.with_files(view, file, labels)
+        return proposal.with_files(view, files, labels)
     except ConfigError as error:
         output.abort(str(error))

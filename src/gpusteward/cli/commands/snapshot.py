@@ -1,4 +1,4 @@
-"""`snapshot`: a host's GPU state, saved to rehearse on or to attach to a bug report."""
+"""`snapshot`: saves a host's GPU state, to rehearse on or to attach to a bug report."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from gpusteward.snapshot.format import dumps
 from gpusteward.snapshot.take import take_snapshot
 
 _STATE_DIR = Path(HostPaths().state)
-_IN_THE_POD = Path("/host")
+_HOST_ROOT_IN_POD = Path("/host")
 
 
 def snapshot(
@@ -30,10 +30,10 @@ def snapshot(
     ] = _STATE_DIR,
 ) -> None:
     """Save this host's GPU state, with serial numbers and UUIDs masked. It only reads."""
-    if root == Path("/") and "NODE_NAME" in os.environ and (_IN_THE_POD / "sys").is_dir():
-        output.warn(f"this saves the container; in the agent's pod, add --root {_IN_THE_POD}")
+    if root == Path("/") and "NODE_NAME" in os.environ and (_HOST_ROOT_IN_POD / "sys").is_dir():
+        output.warn(f"this saves the container; in the agent's pod, add --root {_HOST_ROOT_IN_POD}")
     context = host.open_host(root, driver_root)
-    with _destination(file) as destination:
+    with _open_output(file) as destination:
         taken = asyncio.run(take_snapshot(context, state_dir / "state.json"))
         destination.write(dumps(taken))
         destination.flush()
@@ -43,7 +43,7 @@ def snapshot(
         output.warn(f"no verdicts were saved: {state_dir} holds no state of an agent")
 
 
-def _destination(file: Path | None) -> contextlib.AbstractContextManager[TextIO]:
+def _open_output(file: Path | None) -> contextlib.AbstractContextManager[TextIO]:
     if file is not None and str(file) != "-":
         return output.new_file(file, advice="; without FILE it goes to the output")
     if sys.stdout.isatty():

@@ -10,7 +10,9 @@ from gpusteward.host.launch import Launcher, LocalLauncher
 from gpusteward.host.local import LocalHost
 from gpusteward.vendors.drivers import DRIVERS
 
-_ABLE = {vendor.name: vendor.sharing_daemon for vendor in DRIVERS.values() if vendor.sharing_daemon}
+_SHARING_DAEMONS = {
+    vendor.name: vendor.sharing_daemon for vendor in DRIVERS.values() if vendor.sharing_daemon
+}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -18,14 +20,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "gpusteward supervise", description="Run the sharing daemons that the agent orders."
     )
     add = parser.add_argument
-    add("vendor", choices=_ABLE)
+    add("vendor", choices=_SHARING_DAEMONS)
     add("--root", type=Path, default=Path("/"), help="where the host's root is mounted")
     add("--multi-user", action="store_true", help="let clients of several users run at once")
     return parser.parse_args(argv)
 
 
 async def serve(options: argparse.Namespace, host: Host, launcher: Launcher) -> None:
-    await _ABLE[options.vendor].supervise(host, launcher, multi_user=options.multi_user)
+    """Run the chosen vendor's daemons until cancelled."""
+    await _SHARING_DAEMONS[options.vendor].supervise(host, launcher, multi_user=options.multi_user)
 
 
 def main(argv: Sequence[str]) -> None:

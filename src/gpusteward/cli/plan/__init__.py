@@ -1,0 +1,1 @@
+"""Previews a change by dry-running the agent's planner and the controller's rollout."""

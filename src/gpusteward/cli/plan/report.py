@@ -1,24 +1,22 @@
-"""The answer of `plan`, put together from the cluster before and after a change. No I/O."""
+"""Puts the result of `plan` together, from the cluster before and after a change. No I/O."""
 
-from collections.abc import Iterator, Sequence
-
-from rich.console import Group, RenderableType
+from collections.abc import Sequence
 
 from gpusteward.api import names
 from gpusteward.api.meta import Model
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli.inputs import InputFiles
-from gpusteward.cli.output import BAD, CAUTION, numbered, section, text
 from gpusteward.cli.plan import proposal
-from gpusteward.cli.plan.preview import NodePreview, preview_node, render_previews, staged_forecast
-from gpusteward.cli.plan.rollout import Canary, NodeStage, preview
-from gpusteward.cli.render.layout_chart import some
+from gpusteward.cli.plan.preview import NodePreview, preview_in_rollout, preview_node
+from gpusteward.cli.plan.rollout import Canary, NodeStage, preview_rollout
 from gpusteward.cli.view import ClusterView
 from gpusteward.controller.budget import slot_count
 from gpusteward.controller.rollout.halts import describe_halt
 
 
 class PlanReport(Model, frozen=True, omit_defaults=False):
+    """The result of `plan`."""
+
     nodes: list[NodePreview]
     nodes_at_once: int
     not_considered: list[str]
@@ -28,71 +26,37 @@ class PlanReport(Model, frozen=True, omit_defaults=False):
     errors: list[str]  # drivers whose settings cannot work
 
     @property
-    def is_negative(self) -> bool:
+    def is_failure(self) -> bool:
         return bool(self.errors) or any(node.refusal or not node.known for node in self.nodes)
 
 
 def build_report(
-    before: ClusterView, after: ClusterView, file: InputFiles, chosen: Sequence[str]
+    before: ClusterView, after: ClusterView, files: InputFiles, chosen: Sequence[str], now: float
 ) -> PlanReport:
-    """Return all but the pods. The rollout is that of the whole cluster, whichever are chosen."""
-    policy, rollout = after.catalog.policy or PolicySpec(), preview(before, after)
-    nodes = [staged_forecast(after, name, rollout.nodes.get(name, NodeStage())) for name in chosen]
-    fleet = sum(node.labels.get(names.PRESENT) == "true" for node in after.nodes.values())
+    """Return the report for the chosen nodes, without pods. Its rollout is the whole cluster's."""
+    policy, rollout = after.catalog.policy or PolicySpec(), preview_rollout(before, after, now)
+    nodes = [
+        preview_in_rollout(after, name, rollout.nodes.get(name, NodeStage())) for name in chosen
+    ]
+    fleet_size = sum(node.labels.get(names.PRESENT) == "true" for node in after.nodes.values())
     canaries, halts = [], [describe_halt(halt) for halt in rollout.halts]
     for canary in rollout.canaries:
-        outcome = preview_node(after, canary.node)
-        if not outcome.refusal:
+        preview = preview_node(after, canary.node)
+        if not preview.refusal:
             canaries.append(canary)
         relabelled = before.nodes[canary.node].labels != after.nodes[canary.node].labels
-        if outcome.offers_nothing and (canary.followers or not relabelled):
+        if preview.offers_nothing and (canary.followers or not relabelled):
             halts.append(
                 f"the rollout of {canary.what} would halt at the canary node {canary.node}, which "
                 "would offer no device; `gpusteward rollout resume` would apply it anyway"
             )
     return PlanReport(
         nodes,
-        slot_count(policy.disruption.max_unavailable, fleet),
-        list(proposal.not_considered(before, after, file, chosen)),
+        slot_count(policy.disruption.max_unavailable, fleet_size),
+        list(proposal.not_considered(before, after, files, chosen)),
         complete=all(node.known for node in nodes)
-        and not any(proposal.unpredictable_changes(before, after, file)),
+        and not any(proposal.unpredictable_changes(before, after, files)),
         canaries=canaries,
         halts=halts,
         errors=[f"operand {name} cannot run: {why}" for name, why in after.drivers.invalid.items()],
     )
-
-
-def render_plan(answer: PlanReport, *, every_node: bool) -> RenderableType:
-    shown = [n for n in answer.nodes if every_node or n.is_change or n.refusal or n.warnings]
-    turns = [_turn(canary) for canary in answer.canaries]
-    return Group(
-        *(part for node in render_previews(shown) for part in (node, "")),
-        text(". ".join(_tally(answer)) + "."),
-        *section("Rollout", numbered(turns) if turns[1:] else turns),
-        *section("Halts", answer.halts, BAD),
-        *section("Errors", answer.errors, BAD),
-        *section("Not taken into account", answer.not_considered, CAUTION),
-    )
-
-
-def _turn(canary: Canary) -> str:
-    then = f"; if that works, then {some(canary.followers)}" if canary.followers else ""
-    return f"the canary node {canary.node} tries {canary.what}{then}"
-
-
-def _tally(answer: PlanReport) -> Iterator[str]:
-    nodes = answer.nodes
-    changing, refused = sum(n.is_change for n in nodes), sum(bool(n.refusal) for n in nodes)
-    count = f"{changing} of {len(nodes)}"
-    if not answer.complete and changing < len(nodes):
-        count = f"at least {count}" if changing else "cannot tell"
-    if sum(bool(node.disrupted) for node in nodes) > answer.nodes_at_once:
-        count += f", {answer.nodes_at_once} at a time"
-    yield f"Nodes to change: {count}"
-    if refused:
-        yield f"Refused: {refused}"
-    if halted := sum(node.stage == "halted" for node in nodes):
-        yield f"Halted: {halted}"
-    if changing:
-        fates = [fate.action for node in nodes for fate in node.pods]
-        yield f"Pods to evict: {fates.count('evict')}, to await: {fates.count('await')}"

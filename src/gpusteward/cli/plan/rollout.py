@@ -1,7 +1,6 @@
-"""Dry-runs the controller's staged rollout: who is the canary, and who follows. No I/O."""
+"""Dry-runs the controller's staged rollout, to find the canaries and their followers. No I/O."""
 
 import dataclasses
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -22,13 +21,16 @@ from gpusteward.controller.rollout.revisions import GATHER_PERIOD, RevisionRollo
 from gpusteward.controller.rollout.selector_guard import SelectorGuard
 from gpusteward.controller.rollout.settings import digest, settings_of
 
-# direct: it needs no canary. waiting: no node can be its canary now. leaving: the selector.
+# direct: the node needs no canary. waiting: no node can be its canary now. leaving: the policy's
+# nodeSelector no longer matches it.
 Stage = Literal["", "canary", "follower", "direct", "waiting", "halted", "leaving"]
 
-_records = msgspec.json.Decoder(GPUNodeRecord)
+_decode_record = msgspec.json.Decoder(GPUNodeRecord).decode
 
 
 class Canary(Model, frozen=True, omit_defaults=False):
+    """A node that would try a change first, and the nodes that would wait for it."""
+
     node: str
     what: str
     followers: tuple[str, ...] = ()
@@ -45,22 +47,27 @@ class NodeStage(NamedTuple):
 
 
 @dataclass
-class Preview:
+class RolloutPreview:
+    """How a change would spread over the cluster."""
+
     nodes: dict[str, NodeStage] = field(default_factory=dict)
     canaries: list[Canary] = field(default_factory=list)  # in the order of their turns
     halts: list[Halt] = field(default_factory=list)  # that would stand, or be made at once
 
 
-def preview(before: ClusterView, after: ClusterView) -> Preview:
+def preview_rollout(before: ClusterView, after: ClusterView, now: float) -> RolloutPreview:
     """Say how the change from one view to the other would spread, if each canary works."""
     records = {
-        name: _records.decode(msgspec.json.encode(gpu_node))
+        name: _decode_record(msgspec.json.encode(gpu_node))
         for name, gpu_node in after.gpu_nodes.items()
         if name in after.nodes
     }
-    policy, now = after.catalog.policy or PolicySpec(), time.time()
-    resumed, guard = ResumedHalts.read(after.annotations), _guard(before, after, records, now)
-    result, members = Preview(halts=guard.halts()), dict[str, RolloutNode]()
+    policy = after.catalog.policy or PolicySpec()
+    resumed, guard = (
+        ResumedHalts.read(after.policy_annotations),
+        _selector_guard(before, after, records, now),
+    )
+    result, members = RolloutPreview(halts=guard.halts()), dict[str, RolloutNode]()
     for name, record in records.items():
         node = after.nodes[name]
         if not node.is_selected_by(policy):
@@ -70,26 +77,26 @@ def preview(before: ClusterView, after: ClusterView) -> Preview:
         if member := _member(after, node, record):
             members[name] = member
 
-    stored = [halt for halt in after.status.halts if halt.kind == "Revision"]
+    stored = [halt for halt in after.policy_status.halts if halt.kind == "Revision"]
 
     # The budget only paces the nodes that follow, and all of them are to be named.
     unpaced = replace(policy, disruption=replace(policy.disruption, max_unavailable="100%"))
 
-    def decided(proven: list[str], members: Mapping[str, RolloutNode]) -> RevisionRollout:
+    def decide(proven: list[str], members: Mapping[str, RolloutNode]) -> RevisionRollout:
         revisions = RevisionRollout(proven, stored)
         for name, member in members.items():
             revisions.note(name, member, now)
         revisions.advance(unpaced, resumed, {halt.id for halt in stored}, now)
         return revisions
 
-    proven = list(after.status.proven_revisions)
-    revisions = decided(proven, members)
+    proven = list(after.policy_status.proven_revisions)
+    revisions = decide(proven, members)
     result.halts += filter(is_blocking, revisions.halts())
     for name in members.keys() - result.nodes.keys():
-        result.nodes[name] = _first_stage(name, members[name], revisions)
+        result.nodes[name] = _initial_stage(name, members[name], revisions)
 
     # Each kind of hardware has a canary of its own, and they take turns.
-    members = {name: _as_if_unharmed(member) for name, member in members.items()}
+    members = {name: _as_if_healthy(member) for name, member in members.items()}
     while trials := {
         assignment.rollout.trial: trial
         for trial in revisions.trials()
@@ -97,44 +104,45 @@ def preview(before: ClusterView, after: ClusterView) -> Preview:
         if assignment.rollout.trial not in proven
     }:
         for trial in trials.values():
-            _restage(result, trial.node, "canary")
+            _set_stage(result, trial.node, "canary")
         for key, trial in trials.items():
             proven.append(key)
-            unproven, revisions = revisions, decided(proven, members)
+            unproven, revisions = revisions, decide(proven, members)
             followers = sorted(
                 name
                 for name, node in result.nodes.items()
-                if node.stage in ("waiting", "halted") and _moves_on(name, unproven, revisions)
+                if node.stage in ("waiting", "halted") and _is_unblocked(name, unproven, revisions)
             )
             for name in followers:
-                _restage(result, name, "follower", f"the canary node {trial.node}")
+                _set_stage(result, name, "follower", f"the canary node {trial.node}")
             result.canaries.append(Canary(trial.node, trial.what, tuple(followers)))
     return result
 
 
-def _as_if_unharmed(member: RolloutNode) -> RolloutNode:
+def _as_if_healthy(member: RolloutNode) -> RolloutNode:
+    """Forget a node's trial and any harm from it, since the preview assumes that canaries work."""
     outcome = dataclasses.replace(member.outcome, harm="")
     return dataclasses.replace(member, trial="", outcome=outcome)
 
 
-def _moves_on(name: str, before: RevisionRollout, after: RevisionRollout) -> bool:
-    """Whether a proof gives a node new settings, or lets it disrupt, with no trial of its own."""
+def _is_unblocked(name: str, before: RevisionRollout, after: RevisionRollout) -> bool:
+    """Whether a canary's success gives a node new settings, or lets it disrupt, with no trial."""
     old, new = before.assignment(name), after.assignment(name)
     if not (old and new) or new.rollout.trial:
         return False
     return new.revision != old.revision or (bool(old.grant_awaits) and not new.grant_awaits)
 
 
-def _restage(result: Preview, name: str, stage: Stage, awaits: str = "") -> None:
+def _set_stage(result: RolloutPreview, name: str, stage: Stage, awaits: str = "") -> None:
     if not result.nodes[name].leaves:
         result.nodes[name] = result.nodes[name]._replace(stage=stage, awaits=awaits)
 
 
-def _guard(
+def _selector_guard(
     before: ClusterView, after: ClusterView, records: Mapping[str, GPUNodeRecord], now: float
 ) -> SelectorGuard:
-    """Show the selector's guard the cluster as it is, and then as it would be."""
-    guard = SelectorGuard(halt for halt in after.status.halts if halt.kind == "Selector")
+    """Return the nodeSelector's guard once it has seen the cluster before and after the change."""
+    guard = SelectorGuard(halt for halt in after.policy_status.halts if halt.kind == "Selector")
     for view in (before, after):
         policy = view.catalog.policy or PolicySpec()
         selector = digest(policy.node_selector, policy.node_selector_expressions)
@@ -143,11 +151,12 @@ def _guard(
             in_use = policy.disruption.canary == "All" and (offers or guard.holds(name))
             selected = view.nodes[name].is_selected_by(policy)
             guard.note(name, selector, now, selected=selected, in_use=in_use)
-    guard.advance(ResumedHalts.read(after.annotations), now + 2 * GATHER_PERIOD)
+    guard.advance(ResumedHalts.read(after.policy_annotations), now + 2 * GATHER_PERIOD)
     return guard
 
 
 def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> RolloutNode | None:
+    """Return a node as the controller's rollout sees it. None if the node is not managed."""
     if role(node, record, view.catalog.policy) is not Role.MANAGED:
         return None
     assigned = record.spec.rollout.drivers
@@ -161,7 +170,7 @@ def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> Rollo
     return rollout_node(node, record, view.catalog, drivers, agent_ready=agent_ready)
 
 
-def _first_stage(name: str, member: RolloutNode, revisions: RevisionRollout) -> NodeStage:
+def _initial_stage(name: str, member: RolloutNode, revisions: RevisionRollout) -> NodeStage:
     """Return a node's stage before any canary has a result."""
     group, assignment = member.group, revisions.assignment(name)
     if not (assignment and group.current):

@@ -1,0 +1,1 @@
+"""Summarises nodes, GPUs and plans, and lays them out for a terminal."""

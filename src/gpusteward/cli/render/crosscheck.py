@@ -1,4 +1,4 @@
-"""Shows a cross-check: what agrees, what differs, and what could not be checked."""
+"""Lays out a cross-check: what agrees, what differs, and what could not be checked."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,18 +12,22 @@ from gpusteward.crosscheck.report import Comparison, Report
 
 
 def sections(report: Report) -> Iterator[RenderableType]:
+    """Yield the parts of the report that have something in them."""
     if agreeing := report.with_outcome("Agrees"):
         groups = groupby(agreeing, lambda row: (row.gpu, row.tool, row.area))
         rows = ((*group, _agreement(list(members))) for group, members in groups)
         yield from _titled("Agrees", GOOD, table(("GPU", "TOOL", "AREA", "ON"), rows))
     if differing := report.with_outcome("Differs"):
         headings = ("GPU", "ADDRESS", "CHECK", "GPUSTEWARD", "TOOL")
-        yield from _titled("Differs", BAD, table(headings, map(_difference, differing)))
-    yield from section("Not checked", _not_checked(report.with_outcome("NotChecked")), CAUTION)
+        yield from _titled("Differs", BAD, table(headings, map(_difference_row, differing)))
+    yield from section(
+        "Not checked", _not_checked_lines(report.with_outcome("NotChecked")), CAUTION
+    )
     yield from section("Errors in the kernel's log", report.logged_errors, CAUTION)
 
 
 def summary(report: Report) -> str:
+    """Return the closing line, with the count of each outcome."""
     counts = Counter(row.outcome for row in report.comparisons)
     agree, differ, unchecked = counts["Agrees"], counts["Differs"], counts["NotChecked"]
     failures = "".join(f" {tool} gave no answer." for tool in report.failed_tools)
@@ -36,11 +40,12 @@ def _titled(heading: str, style: str, body: RenderableType) -> Iterator[Renderab
     yield from ("", text(f"{heading}:", f"bold {style}"), Padding.indent(body, 2))
 
 
-def _difference(row: Comparison) -> tuple[str, ...]:
+def _difference_row(row: Comparison) -> tuple[str, ...]:
     return row.gpu, row.address, f"{row.area}: {row.check}", row.ours, f"{row.tool}: {row.theirs}"
 
 
 def _agreement(rows: Sequence[Comparison]) -> str:
+    """Say what gpusteward and a tool agree on, in one area of one GPU."""
     match rows[0].area:
         case "sensors":
             return ", ".join(f"{row.check} {row.theirs}" for row in rows)
@@ -51,7 +56,7 @@ def _agreement(rows: Sequence[Comparison]) -> str:
     return ", ".join(row.check for row in rows)
 
 
-def _not_checked(rows: Sequence[Comparison]) -> list[str]:
+def _not_checked_lines(rows: Sequence[Comparison]) -> list[str]:
     """Return a line for each reason, with the GPUs that have the same gap together."""
     checks: dict[tuple[str, str], list[str]] = {}
     for row in rows:

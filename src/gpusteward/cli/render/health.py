@@ -1,4 +1,4 @@
-"""Words a node's repairs, news and driver builds, for `status` and `explain`. No I/O."""
+"""Describes a node's repairs, events and driver builds, for `status` and `explain`."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -6,49 +6,33 @@ from collections.abc import Iterator, Sequence
 from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.gpu_ids import named_gpu
-from gpusteward.api.health import GpuEvent, MaintenanceRequest
-from gpusteward.api.node import GPUStatus, NodeStatus
+from gpusteward.api.health import GpuEvent, MaintenanceRequest, RemedyHold
+from gpusteward.api.meta import timestamp
+from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
 from gpusteward.api.policy import Healing
-from gpusteward.cli.render.layout_chart import some
-
-_LATEST = 5
-
-
-def kept_out(gpu: GPUStatus) -> str:
-    """Return drained, quarantined, both or nothing."""
-    if gpu.repairs is None:
-        return ""
-    words = ["drained"] * gpu.repairs.drained + ["quarantined"] * gpu.repairs.quarantined
-    return " and ".join(words)
+from gpusteward.cli.maintenance import is_on_probation, out_of_service
+from gpusteward.cli.output import short_list
 
 
-def is_on_probation(gpu: GPUStatus, healing: Healing | None) -> bool:
-    """Whether it is quarantined on a probe's word alone, and so returns by itself."""
-    repairs = gpu.repairs
-    if not (repairs and repairs.quarantined and repairs.reason):
-        return False
-    return (healing or Healing()).probation and not (repairs.reported or repairs.drained)
-
-
-def record(gpu: GPUStatus) -> str:
+def repair_line(gpu: GPUStatus) -> str:
     """Say what has been done about a GPU, and what comes next. Empty if there is nothing to say."""
     if (repairs := gpu.repairs) is None:
         return ""
     tried = ", ".join(
-        f"{name} {_times(count)}" for name, count in repairs.attempts.items() if count
+        f"{action} {_times(count)}" for action, count in repairs.attempts.items() if count
     )
     failures = ""
     if repairs.flaps and (repairs.recovered or gpu.usable):
         failures = f"failed and recovered {_times(repairs.flaps)}"
     elif repairs.flaps > 1:  # the present failure may not have been counted
         failures = f"failed at least {_times(repairs.flaps)}"
-    parts = (kept_out(gpu), tried and f"tried {tried}", failures, repairs.outlook)
+    parts = (out_of_service(gpu), tried and f"tried {tried}", failures, repairs.outlook)
     return f"{gpu.title}: {'; '.join(filter(None, parts))}" if any(parts) else ""
 
 
-def way_back(node: str, gpu: GPUStatus, healing: Healing | None) -> str:
-    """Say how a GPU that is kept out returns. Empty for any other."""
-    if not (gpu.repairs and kept_out(gpu)):
+def release_advice(node: str, gpu: GPUStatus, healing: Healing | None) -> str:
+    """Say how a drained or quarantined GPU returns to service. Empty for any other GPU."""
+    if not (gpu.repairs and out_of_service(gpu)):
         return ""
     command = release_command(node, gpu)
     if is_on_probation(gpu, healing):
@@ -58,33 +42,53 @@ def way_back(node: str, gpu: GPUStatus, healing: Healing | None) -> str:
 
 
 def release_command(node: str, gpu: GPUStatus) -> str:
-    """Spell it as the agent does in the GPU's verdict."""
-    return _release(node, gpu.uuid or gpu.address)
+    """Return the command that releases a GPU, spelt as the agent spells it in the GPU's verdict."""
+    return _release_command(node, gpu.uuid or gpu.address)
 
 
-def strays(node: str, orders: MaintenanceRequest, status: NodeStatus) -> Iterator[str]:
-    for entry in orders.drain if status.labels is not None else ():
+def unpause_command(node: str) -> str:
+    return f"`kubectl label node {node} {names.PAUSED}-`"
+
+
+def unmatched_drains(node: str, request: MaintenanceRequest, status: NodeStatus) -> Iterator[str]:
+    """Yield a warning for each entry of the drain annotation that names none of the node's GPUs."""
+    if status.labels is None:  # the GPUs have yet to be discovered
+        return
+    for entry in request.drain:
         if not named_gpu(entry, status.gpus):
             yield (
                 f"{entry} in the annotation {names.DRAIN} drains none of its GPUs; "
-                f"{_release(node, entry)} removes it"
+                f"{_release_command(node, entry)} removes it"
             )
 
 
-def latest(news: Sequence[GpuEvent], most: int = _LATEST) -> list[str]:
-    """Return the last few, oldest first."""
-    return [
-        f"{item.time} {item.reason}: {item.message}"
-        + (f" (pods: {some(item.pods)})" if item.pods and "(held by " not in item.message else "")
-        for item in sorted(news, key=lambda item: item.time)[-most:]
-    ]
+def held_remedies(spec: NodeSpec) -> list[RemedyHold]:
+    """Return the holds on repairs that are in force. With no controller to renew it, one ends."""
+    return [hold for hold in spec.held_remedies if hold.until > timestamp()]
 
 
-def is_steady(build: Build) -> bool:
-    return not (build.successor or build.awaits or build.stalled)
+def hold_line(hold: RemedyHold) -> str:
+    return f"the remedy for {hold.reason} is held: it waits for {hold.awaits}"
+
+
+def stranded_lines(status: NodeStatus) -> Iterator[str]:
+    for dead, what in ((True, "a dead GPU"), (False, "a GPU where no container can start")):
+        if pods := [pod.pod for pod in status.stranded if pod.dead == dead]:
+            yield f"stranded on {what}: {short_list(pods)}"
+
+
+def event_lines(events: Sequence[GpuEvent], limit: int = 5) -> list[str]:
+    """Return a line for each of the latest events, oldest first."""
+    lines = []
+    for event in sorted(events, key=lambda event: event.time)[-limit:]:
+        adds_pods = event.pods and "(held by " not in event.message
+        pods = f" (pods: {short_list(event.pods)})" if adds_pods else ""
+        lines.append(f"{event.time} {event.reason}: {event.message}{pods}")
+    return lines
 
 
 def build_line(build: Build) -> str:
+    """Say which version of a driver a node runs, and what is happening to the driver's pod."""
     parts = [f"version {build.version}" if build.version else "its image does not tell its version"]
     if build.successor:
         parts.append(f"it is to be replaced now, by {build.successor}")
@@ -100,9 +104,9 @@ def build_line(build: Build) -> str:
     return f"operand {build.operand}: {'; '.join(parts)}"
 
 
-def _release(node: str, gpu: str) -> str:
-    """It is there to be pasted into a shell, and the words are somebody else's."""
-    return f"`{shlex.join(['gpusteward', 'release', node, '--gpu', gpu])}`"
+def _release_command(node: str, id: str) -> str:
+    # It will be pasted into a shell, and the names come from the cluster.
+    return f"`{shlex.join(['gpusteward', 'release', node, '--gpu', id])}`"
 
 
 def _times(count: int) -> str:

@@ -1,71 +1,122 @@
-"""Draws divided GPUs as bars, in plain ASCII. Colour adds nothing that the marks do not say."""
+"""Draws divided and shared GPUs as bars, in plain ASCII. Colour only repeats what the marks say.
+
+gpu 0  |---|a##|.......|b##############|  2x 1g.10gb, 3g.40gb
+       a=team/serve  b=team/train
+"""
 
 import itertools
 import math
 import string
 import textwrap
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from msgspec.structs import replace
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
 from gpusteward.cli.layouts import WHOLE, GpuLayout, Segment
-from gpusteward.cli.output import BAD, CAUTION, GOOD, text
+from gpusteward.cli.output import BAD, CAUTION, GOOD, grouped, short_list, text
 
-Key = TypeVar("Key", bound=Hashable)
-T = TypeVar("T")
-
-_COLUMNS = 32  # four for each eighth, which is the finest that MIG and AMD divide
-_HELD, _FREE = "#", "."
+_COLUMNS = 32  # four for each eighth, which is the finest that GPUs are partitioned
+_ALLOCATED, _UNDIVIDED = "#", "."
 _MARKS = {"offered": "-", "withheld": "~", "failing": "!", "kept": "=", "new": "+"}
-_MEANINGS = {
-    _HELD: "allocated",
+_LEGEND = {
+    _ALLOCATED: "allocated",
     "-": "free",
-    _FREE: "undivided",
+    _UNDIVIDED: "undivided",
     "~": "not offered",
     "!": "not usable",
     "=": "kept",
     "+": "new",
 }
 _STYLES = {"#+": GOOD, "!+": BAD, r"\++": CAUTION}
-_MOST_ROWS = 16  # of a fleet, before its GPUs are summed up by layout
-_MOST_PODS = 4  # of one part, where a fleet is shown
+_MAX_ROWS = 16  # of a fleet, before its GPUs are summed up by layout
+_MAX_PODS = 4  # of one segment, where a fleet is shown
+_EPSILON = 1e-9  # makes up for rounding errors in fractions of a GPU
 
 
 @dataclass(frozen=True)
-class _Line:
-    """Words that fold under their own beginning, and only at spaces."""
+class _HangingLine:
+    """A line whose body folds under its own beginning, and only at spaces."""
 
     head: Text
-    words: str
+    body: str
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        room = max(options.max_width - len(self.head), 16)
-        lines = textwrap.wrap(text(self.words).plain, room, break_on_hyphens=False)
-        for place, line in enumerate(lines):
-            yield (Text(" " * len(self.head)) if place else self.head) + line
+        width = max(options.max_width - len(self.head), 16)
+        lines = textwrap.wrap(text(self.body).plain, width, break_on_hyphens=False)
+        for index, line in enumerate(lines):
+            yield (Text(" " * len(self.head)) if index else self.head) + line
 
 
-def bar(division: GpuLayout) -> str:
-    # With little room the dividers go, and with less the bar grows: no part is ever left out.
-    spans = list(_spans(division))
-    least = min(end - start for start, end, _ in spans)
-    columns = max(_COLUMNS, math.ceil(1 / least - 1e-9))
-    divider = "|" if least * columns >= 2 - 1e-9 else ""
-    letters = iter(_letters(division))
+def draw_node(layouts: Iterable[GpuLayout]) -> list[RenderableType]:
+    """Draw one node's divided GPUs, with every pod."""
+    divided = [layout for layout in layouts if not layout.is_whole]
+    return [*_draw_rows(_merge_alike(divided)), *legend(divided)]
+
+
+def draw_fleet(nodes: Mapping[str, Iterable[GpuLayout]]) -> list[RenderableType]:
+    """Draw the divided GPUs of many nodes, in a length that does not grow with their number."""
+    divided = {
+        name: tuple(layout for layout in layouts if not layout.is_whole)
+        for name, layouts in nodes.items()
+    }
+    alike = grouped((layouts, name) for name, layouts in divided.items() if layouts)
+    rows = {layouts: _merge_alike(layouts) for layouts in alike}
+    labels = [label for node_rows in rows.values() for label, _ in node_rows]
+    if len(labels) > _MAX_ROWS:
+        return _draw_totals(divided)
+    indent = max(map(len, labels), default=0)
+    lines: list[RenderableType] = []
+    for layouts, names in alike.items():
+        lines += [text(short_list(names), "bold"), *_draw_rows(rows[layouts], indent, _MAX_PODS)]
+    return [*lines, *legend(layout for layouts in alike for layout in layouts)]
+
+
+def draw_changes(changes: Iterable[tuple[GpuLayout, GpuLayout]]) -> list[RenderableType]:
+    """Draw GPUs as they are, and below that as they would be."""
+    alike = grouped(
+        ((_without_index(before), _without_index(after)), before) for before, after in changes
+    )
+    indent = max((len(_label(gpus)) for gpus in alike.values()), default=0)
+    rows = []
+    for (before, after), gpus in alike.items():
+        rows += [(f"{_label(gpus):{indent}}  now", before), (f"{'':{indent}}  then", after)]
+    return list(_draw_rows(rows, max_pods=_MAX_PODS))
+
+
+def legend(layouts: Iterable[GpuLayout]) -> list[RenderableType]:
+    """Return the line that explains the marks in these layouts' bars, if they have any."""
+    marks: set[str] = set()
+    for layout in layouts:
+        marks.update(bar(layout))
+        if any(segment.used for segment in layout.parts):
+            marks.add(_ALLOCATED)
+    meanings = [f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks]
+    return [text(f"  ({', '.join(meanings)})", "dim")] if meanings else []
+
+
+def bar(layout: GpuLayout) -> str:
+    """Return a layout's bar.
+
+    For narrow segments the dividers go, and for narrower ones the bar grows: none is left out.
+    """
+    spans = list(_spans(layout))
+    narrowest = min(end - start for start, end, _ in spans)
+    columns = max(_COLUMNS, math.ceil(1 / narrowest - _EPSILON))
+    divider = "|" if narrowest * columns >= 2 - _EPSILON else ""
+    letters = iter(_pod_letters(layout))
     drawn = "|"
-    for start, end, part in spans:
-        room = _round(end * columns) - _round(start * columns) - len(divider)
-        drawn += (_fill(part, room, next(letters)) if part else _FREE * room) + divider
+    for start, end, segment in spans:
+        width = _round(end * columns) - _round(start * columns) - len(divider)
+        drawn += (_fill(segment, width, next(letters)) if segment else _UNDIVIDED * width) + divider
     return drawn if divider else f"{drawn}|"
 
 
-def caption(division: GpuLayout) -> str:
-    """Name the parts from left to right."""
-    runs = itertools.groupby(division.parts, lambda each: (each.profile, each.replicas, each.mps))
+def caption(layout: GpuLayout) -> str:
+    """Name the segments from left to right."""
+    runs = itertools.groupby(layout.parts, lambda part: (part.profile, part.replicas, part.mps))
     names = []
     for (profile, replicas, mps), run in runs:
         count = len(list(run))
@@ -77,165 +128,120 @@ def caption(division: GpuLayout) -> str:
     return ", ".join(names) or "no slices"
 
 
-def draw(found: Iterable[GpuLayout]) -> list[RenderableType]:
-    """Draw one node's divided GPUs, with every pod."""
-    drawn = [each for each in found if not each.plain]
-    return [*_rows(_folded(drawn)), *legend(drawn)]
-
-
-def draw_fleet(nodes: Mapping[str, Iterable[GpuLayout]]) -> list[RenderableType]:
-    """Draw the divided GPUs of many nodes, in a length that does not grow with their number."""
-    divided = {name: [each for each in found if not each.plain] for name, found in nodes.items()}
-    alike = grouped((tuple(found), name) for name, found in divided.items() if found)
-    if sum(len(_folded(found)) for found in alike) > _MOST_ROWS:
-        return _by_layout(divided)
-    indent = max((len(label) for found in alike for label, _ in _folded(found)), default=0)
-    lines: list[RenderableType] = []
-    for found, names in alike.items():
-        lines += [text(some(names), "bold"), *_rows(_folded(found), indent, _MOST_PODS)]
-    return [*lines, *legend(each for found in alike for each in found)]
-
-
-def draw_changes(changes: Iterable[tuple[GpuLayout, GpuLayout]]) -> list[RenderableType]:
-    """Draw GPUs as they are, and as they would be."""
-    alike = grouped(((_nameless(now), _nameless(then)), now) for now, then in changes)
-    indent = max((len(_label(gpus)) for gpus in alike.values()), default=0)
-    rows = []
-    for (now, then), gpus in alike.items():
-        rows += [(f"{_label(gpus):{indent}}  now", now), (f"{'':{indent}}  then", then)]
-    return list(_rows(rows, most_pods=_MOST_PODS))
-
-
-def legend(drawn: Iterable[GpuLayout]) -> list[RenderableType]:
-    drawn = list(drawn)
-    marks = set("".join(map(bar, drawn)))
-    marks |= {_HELD for each in drawn if any(part.used for part in each.parts)}
-    meanings = [f"{mark} {meaning}" for mark, meaning in _MEANINGS.items() if mark in marks]
-    return [text(f"  ({', '.join(meanings)})", "dim")] if meanings else []
-
-
-def grouped(pairs: Iterable[tuple[Key, T]]) -> dict[Key, list[T]]:
-    groups: dict[Key, list[T]] = {}
-    for key, each in pairs:
-        groups.setdefault(key, []).append(each)
-    return groups
-
-
-def some(names: Sequence[str], most: int | None = _MOST_PODS) -> str:
-    rest = len(names[most:]) if most else 0
-    return ", ".join(names[:most]) + (f" and {rest} more" if rest else "")
-
-
 def _round(value: float) -> int:
-    return math.floor(value + 0.5 + 1e-9)
+    return math.floor(value + 0.5 + _EPSILON)
 
 
-def _spans(division: GpuLayout) -> Iterator[tuple[float, float, Segment | None]]:
-    """Yield each part and each gap, with its ends as fractions of the GPU."""
-    width, reached = division.width, 0
-    for start, group in itertools.groupby(division.parts, lambda each: each.start):
-        mates = list(group)
+def _spans(layout: GpuLayout) -> Iterator[tuple[float, float, Segment | None]]:
+    """Yield each segment and each gap, with its ends as fractions of the GPU."""
+    width, reached = layout.width, 0
+    for start, group in itertools.groupby(layout.parts, lambda segment: segment.start):
+        segments = list(group)
         if start > reached:
             yield reached / width, start / width, None
-        size = max(mates[0].size, 1) / len(mates)
-        for place, part in enumerate(mates):
-            yield (start + place * size) / width, (start + (place + 1) * size) / width, part
-        reached = start + max(mates[0].size, 1)
+        size = max(segments[0].size, 1) / len(segments)
+        for index, segment in enumerate(segments):
+            yield (start + index * size) / width, (start + (index + 1) * size) / width, segment
+        reached = start + max(segments[0].size, 1)
     if reached < width:
         yield reached / width, 1, None
 
 
-def _letters(division: GpuLayout) -> list[str]:
-    """Return, for each part, the letter that stands for its pods. A lone part needs none."""
-    holders = dict.fromkeys(each.pods for each in division.parts if each.pods)
-    alphabet = string.ascii_letters if len(division.parts) > 1 else ""
+def _pod_letters(layout: GpuLayout) -> list[str]:
+    """Return, for each segment, the letter that stands for its pods. A lone segment needs none."""
+    holders = dict.fromkeys(segment.pods for segment in layout.parts if segment.pods)
+    alphabet = string.ascii_letters if len(layout.parts) > 1 else ""
     letters = dict(zip(holders, alphabet, strict=False))
-    return [letters.get(each.pods, "") for each in division.parts]
+    return [letters.get(segment.pods, "") for segment in layout.parts]
 
 
-def _fill(part: Segment, room: int, letter: str) -> str:
-    held = min(math.ceil(room * part.used / part.replicas), room)
-    if part.used < part.replicas and held == room > 1:
-        held -= 1  # it looks full only when it is
-    if part.state == "failing":
-        held = min(len(letter), room - 1)
-    return (letter + _HELD * held)[:held] + _MARKS[part.state] * (room - held)
+def _fill(segment: Segment, width: int, letter: str) -> str:
+    """Return a segment's marks: first its allocated share, and then its state."""
+    allocated = min(math.ceil(width * segment.used / segment.replicas), width)
+    if segment.used < segment.replicas and allocated == width > 1:
+        allocated -= 1  # it looks full only when it is
+    if segment.state == "failing":
+        allocated = min(len(letter), width - 1)
+    rest = _MARKS[segment.state] * (width - allocated)
+    return (letter + _ALLOCATED * allocated)[:allocated] + rest
 
 
-def _usage(division: GpuLayout) -> str:
-    used = sum(each.used for each in division.parts)
-    shared = any(each.replicas > 1 for each in division.parts)
-    return f", {used} allocated" if shared and used else ""
+def _usage(layout: GpuLayout) -> str:
+    used = sum(segment.used for segment in layout.parts)
+    is_shared = any(segment.replicas > 1 for segment in layout.parts)
+    return f", {used} allocated" if is_shared and used else ""
 
 
-def _holders(division: GpuLayout, most: int | None) -> str:
-    letters = dict(zip((each.pods for each in division.parts), _letters(division), strict=True))
-    named = (
-        f"{letter}={some(pods, most)}" if letter else some(pods, most)
+def _pod_names(layout: GpuLayout, max_pods: int | None) -> str:
+    holders = (segment.pods for segment in layout.parts)
+    letters = dict(zip(holders, _pod_letters(layout), strict=True))
+    return "  ".join(
+        f"{letter}={short_list(pods, max_pods)}" if letter else short_list(pods, max_pods)
         for pods, letter in letters.items()
         if pods
     )
-    return "  ".join(named)
 
 
-def _line(label: str, division: GpuLayout, words: str) -> _Line:
-    drawn = Text(bar(division))
+def _draw_row(label: str, layout: GpuLayout, beside: str, below: str) -> list[RenderableType]:
+    drawn = Text(bar(layout))
     for pattern, style in _STYLES.items():
         drawn.highlight_regex(pattern, style)
-    return _Line(text(f"  {label}  ") + drawn + "  ", words)
+    return [
+        _HangingLine(text(f"  {label}  ") + drawn + "  ", beside),
+        _HangingLine(Text(" " * (len(label) + 4)), below),
+    ]
 
 
-def _rows(
-    rows: Sequence[tuple[str, GpuLayout]], indent: int = 0, most_pods: int | None = None
+def _draw_rows(
+    rows: Sequence[tuple[str, GpuLayout]], indent: int = 0, max_pods: int | None = None
 ) -> Iterator[RenderableType]:
     indent = max([indent, *(len(label) for label, _ in rows)])
-    for label, each in rows:
-        yield _line(label.ljust(indent), each, caption(each) + _usage(each))
-        yield _Line(Text(" " * (indent + 4)), _holders(each, most_pods))
+    for label, layout in rows:
+        beside = caption(layout) + _usage(layout)
+        yield from _draw_row(label.ljust(indent), layout, beside, _pod_names(layout, max_pods))
 
 
-def _nameless(division: GpuLayout) -> GpuLayout:
-    return replace(division, index=0)
+def _without_index(layout: GpuLayout) -> GpuLayout:
+    return replace(layout, index=0)
 
 
-def _folded(found: Iterable[GpuLayout]) -> list[tuple[str, GpuLayout]]:
-    alike = grouped((_nameless(each), each) for each in found)
-    return [(_label(gpus), each) for each, gpus in alike.items()]
+def _merge_alike(layouts: Iterable[GpuLayout]) -> list[tuple[str, GpuLayout]]:
+    """Return a labelled row for each group of GPUs that differ only in their index."""
+    alike = grouped((_without_index(layout), layout) for layout in layouts)
+    return [(_label(gpus), layout) for layout, gpus in alike.items()]
 
 
 def _label(gpus: Sequence[GpuLayout]) -> str:
-    """Such as `amd 0,2-7`."""
-    indices = enumerate(sorted(each.index for each in gpus))
+    """Name GPUs by their vendor and ranges of indices, such as `0,2-7`."""
+    indices = enumerate(sorted(gpu.index for gpu in gpus))
     runs = ([n for _, n in run] for _, run in itertools.groupby(indices, lambda p: p[1] - p[0]))
-    spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"{gpus[0].vendor} {','.join(spans)}"
+    ranges = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"{gpus[0].vendor} {','.join(ranges)}"
 
 
-def _by_layout(nodes: Mapping[str, Sequence[GpuLayout]]) -> list[RenderableType]:
-    """Give each layout one bar, in which a part is as full as it is over all those GPUs."""
+def _draw_totals(nodes: Mapping[str, Sequence[GpuLayout]]) -> list[RenderableType]:
+    """Draw one bar for each layout, in which a segment is as full as it is over all those GPUs."""
 
-    def layout(each: GpuLayout) -> GpuLayout:
-        parts = (replace(part, state="offered", used=0, pods=()) for part in each.parts)
-        return replace(each, index=0, parts=tuple(parts))
+    def unused(layout: GpuLayout) -> GpuLayout:
+        parts = (replace(part, state="offered", used=0, pods=()) for part in layout.parts)
+        return replace(layout, index=0, parts=tuple(parts))
 
-    alike = grouped((layout(each), (name, each)) for name, found in nodes.items() for each in found)
-    common = sorted(alike.items(), key=lambda item: -len(item[1]))
-    labels = [f"{len(gpus)}x {each.vendor}" for each, gpus in common[:_MOST_ROWS]]
+    alike = grouped((unused(gpu), (name, gpu)) for name, gpus in nodes.items() for gpu in gpus)
+    by_count = sorted(alike.items(), key=lambda item: -len(item[1]))
+    labels = [f"{len(gpus)}x {layout.vendor}" for layout, gpus in by_count[:_MAX_ROWS]]
     indent = max(map(len, labels))
     lines: list[RenderableType] = []
-    sums = []
-    for label, (each, gpus) in zip(labels, common, strict=False):
-        places = zip(each.parts, *(gpu.parts for _, gpu in gpus), strict=True)
+    totals = []
+    for label, (layout, gpus) in zip(labels, by_count, strict=False):
         parts = tuple(
-            replace(part, replicas=part.replicas * len(real), used=sum(one.used for one in real))
-            for part, *real in places
+            replace(part, replicas=part.replicas * len(real), used=sum(p.used for p in real))
+            for part, *real in zip(layout.parts, *(gpu.parts for _, gpu in gpus), strict=True)
         )
-        sums.append(replace(each, parts=parts))
+        totals.append(replace(layout, parts=parts))
         usage = f"{sum(p.used for p in parts)} of {sum(p.replicas for p in parts)} allocated"
-        where = some(list(dict.fromkeys(name for name, _ in gpus)), 2)
-        lines.append(_line(label.ljust(indent), sums[-1], caption(each)))
-        lines.append(_Line(Text(" " * (indent + 4)), f"{usage}, on {where}"))
-    if rest := len(common[_MOST_ROWS:]):
+        where = short_list(list(dict.fromkeys(name for name, _ in gpus)), 2)
+        lines += _draw_row(label.ljust(indent), totals[-1], caption(layout), f"{usage}, on {where}")
+    if rest := len(by_count[_MAX_ROWS:]):
         lines.append(text(f"  and {rest} more layout{'s' * (rest > 1)}"))
     heading = text("Divided GPUs, by layout. Name a node to see its pods.", "bold")
-    return [heading, *lines, *legend(sums)]
+    return [heading, *lines, *legend(totals)]

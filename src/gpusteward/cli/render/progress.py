@@ -1,4 +1,4 @@
-"""Shows a change as it goes: in place on a terminal, and elsewhere one line a change."""
+"""Shows the progress of a command that waits."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -10,9 +10,11 @@ from gpusteward.cli.output import CAUTION, STATE_STYLES, Format, text
 
 
 class ProgressDisplay:
+    """A table that is redrawn in place on a terminal. Elsewhere, a line for each change."""
+
     def __init__(self, format: Format, heading: str = "NODE") -> None:
         self._headings = (heading, "STATE", "MESSAGE")
-        # An answer for programs has standard output to itself.
+        # A result for programs has standard output to itself.
         self._console = output.console(stderr=format is not Format.table)
         in_place = self._console.is_terminal and not self._console.is_dumb_terminal
         self._live = Live(console=self._console, auto_refresh=False) if in_place else None
@@ -28,7 +30,7 @@ class ProgressDisplay:
             self._live.stop()
 
     def show(self, rows: Mapping[str, tuple[str, str]]) -> None:
-        """Take the state and the message of each node, or GPU."""
+        """Show the state and the message of each node, or GPU, by its name."""
         if rows == self._shown:
             return
         if self._live:
@@ -46,5 +48,6 @@ class ProgressDisplay:
         self._shown = dict(rows)
 
     def clear(self) -> None:
+        """Remove the table from a terminal."""
         if self._live:
             self._live.update("", refresh=True)
