@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from gpusteward.cli import convert_documents, convert_inputs, output
 from gpusteward.cli import inputs as manifests
+from gpusteward.cli import output
+from gpusteward.cli.convert import classify, conversion
 from gpusteward.cli.output import Format
 from gpusteward.config.errors import ConfigError
 from gpusteward.convert.inputs import Inputs
@@ -46,9 +47,9 @@ def convert(
     if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
         output.abort(f"--namespace must be lower-case letters, digits and -, not {namespace!r}")
     inputs = Inputs()
-    manifests.read_each(files or ["-"], functools.partial(convert_inputs.add_file, inputs))
+    manifests.read_each(files or ["-"], functools.partial(classify.add_file, inputs))
     try:
-        result = convert_documents.convert(inputs, namespace, profiles=profiles)
+        result = conversion.convert(inputs, namespace, profiles=profiles)
     except ConfigError as error:
         output.abort(str(error))
     if format is Spelling.json:
@@ -61,7 +62,7 @@ def convert(
         print(output.text(line), file=sys.stderr)
 
 
-def _report(result: convert_documents.Conversion) -> Iterator[str]:
+def _report(result: conversion.Conversion) -> Iterator[str]:
     for title, report in result.reports:
         yield f"{title}: {len(report.get(CARRIED, ()))} carried over"
         omitted = (outcome for outcome in report if outcome != CARRIED)

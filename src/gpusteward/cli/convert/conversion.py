@@ -10,7 +10,7 @@ from gpusteward.api import operand
 from gpusteward.api.meta import API_VERSION
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.profile import ProfileSpec
-from gpusteward.cli.convert_inputs import accepted, config_converters, converters
+from gpusteward.cli.convert.classify import accepted, config_converters, converters
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.controller.operands import images

@@ -1,0 +1,1 @@
+"""Reads the files of `convert`, and runs the vendors' converters on them."""
