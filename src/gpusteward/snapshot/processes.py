@@ -49,10 +49,8 @@ def _process_entries(
     lines = []
     for listed_path in sorted(path for path in {*opened, *mapped} if "/dev/" in path):
         path = listed_path.removesuffix(" (deleted)")
-        if (
-            not (node := _device_entry(host, (f"{folder}/root{path}", path)))
-            or node.device not in numbers
-        ):
+        node = _device_entry(host, (f"{folder}/root{path}", path))
+        if not node or node.device not in numbers:
             continue
         path = path[path.rindex("/dev/") :]  # What comes before may name a container.
         yield f"root{path}", node

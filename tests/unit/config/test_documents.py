@@ -39,6 +39,10 @@ def test_an_anchor_serves_later_entries():
     assert parse("a: &x {b: 1, c: 2}\nd: {<<: *x, c: 3}\n")[0]["d"] == {"b": 1, "c": 3}
 
 
+def test_an_anchor_can_be_redefined_and_serves_later_documents():
+    assert parse("[&x 1, *x, &x 2]\n---\n[*x]") == [[1, 1, 2], [2]]
+
+
 def doubling(first, line):
     return "\n".join([f"k0: &k0 {first}", *(line.format(n=n + 1, m=n) for n in range(100))])
 

@@ -188,9 +188,9 @@ def _configures_runtime(variable: object) -> bool:
 
 
 def _carry_drivers(draft: Draft, spec: Field, *, sandbox: bool) -> None:
-    uses_driver_crd = spec.flag("driver.useNvidiaDriverCRD") or spec.flag(
-        "driver.nvidiaDriverCRD.enabled"
-    )
+    """Carry the driver and the vGPU manager, unless an NVIDIADriver has taken the place."""
+    driver = spec.at("driver")
+    uses_driver_crd = driver.flag("useNvidiaDriverCRD") or driver.flag("nvidiaDriverCRD.enabled")
     _carry_upgrade_policy(draft, spec.at("driver.upgradePolicy"))
     for key, name in (("driver", operand.NVIDIA_DRIVER), ("vgpuManager", operand.VGPU_MANAGER)):
         section, is_main = spec.at(key), key == "driver"
@@ -204,6 +204,7 @@ def _carry_drivers(draft: Draft, spec: Field, *, sandbox: bool) -> None:
 
 
 def _carry_driver(draft: Draft, section: Field, name: str) -> None:
+    """Carry what a ClusterPolicy's driver section and an NVIDIADriver have in common."""
     target = f"operands.{name}"
     draft.carry_fields(section, target, (*_OVERRIDES, *_DRIVER_FIELDS))
     draft.carry(section.at("kernelModuleConfig.name"), f"{target}.config.name")
