@@ -1,5 +1,5 @@
 """The command line: `gpusteward` and `kubectl gpu`.
 
 `entry` starts a command from `commands/`. A command reads a `cluster`, a `host` or files
-(`inputs`), may dry-run a change with `plan/`, and prints its result with `render/` and `output`.
+(`inputs`), may work on them with `plan/` or `convert/`, and prints with `render/` and `output`.
 """

@@ -10,6 +10,8 @@ from gpusteward.api.policy import HostPaths
 from gpusteward.cli import output
 from gpusteward.host.local import LocalHost
 from gpusteward.snapshot.format import Snapshot, SnapshotError, load
+from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.registry import MANIFESTS
 from gpusteward.vendors.types import HostContext
 
 Root = Annotated[Path, typer.Option(help="Where the host's /sys, /proc and /dev are.")]
@@ -25,7 +27,8 @@ def open_host(root: Path, driver_root: str) -> HostContext:
     host = LocalHost(root)
     if root.is_file():
         output.abort(f"{root} is a file; `inspect` and `apply --dry-run` take one as --snapshot")
-    if not (host.names("/sys") or host.find("/dev/nvidiactl")):  # a sandbox may have no /sys
+    devices = (driver.control_device for driver in DRIVERS.values() if driver.control_device)
+    if not (host.names("/sys") or any(map(host.find, devices))):  # a sandbox may have no /sys
         output.abort(
             f"{root} is not the root of a running Linux host: {root / 'sys'} holds nothing"
         )
@@ -44,6 +47,12 @@ def open_snapshot(file: Path, root: Path, driver_root: str) -> Snapshot:
         return load(file)
     except SnapshotError as error:
         output.abort(str(error))
+
+
+def any_vendor() -> str:
+    """Name every supported vendor, as in `A, B or C`."""
+    *titles, last = (manifest.title or manifest.name for manifest in MANIFESTS)
+    return f"{', '.join(titles)} or {last}"
 
 
 def _log_only_errors() -> None:

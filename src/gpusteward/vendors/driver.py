@@ -50,6 +50,7 @@ class Driver(ABC):
     deepest: Depth  # the deepest check that a probe can make with no runtime on the host
     plugin_sockets: Mapping[str, str]  # the sockets of the vendor's device plugin, by resource
     dra_driver: str = ""  # the name of the vendor's own DRA driver for GPUs
+    control_device: str = ""  # a device file that shows the driver even where there is no /sys
     layout_field: str = ""  # the field of a profile's rule that divides its GPUs
     replica_mark: str = "::"  # stands before the number in a replica's id
     exporter: str = ""  # the operand of the vendor's own metrics exporter

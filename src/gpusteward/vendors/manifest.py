@@ -9,6 +9,7 @@ from gpusteward.vendors.snapshot_rules import SnapshotRules
 @dataclass(frozen=True, kw_only=True)
 class VendorManifest:
     name: str
+    title: str = ""  # how messages spell the vendor, if not as `name`
     # Its hardware code, as module:class. Only the agent and the commands for a host import it.
     driver: str
     # Its `Converter`, as module:class, if it has one. Only `gpusteward convert` imports it.

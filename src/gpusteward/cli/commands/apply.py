@@ -156,7 +156,7 @@ async def _plan(
     assignment, awaited = await standalone.preview(context, desired)
     plan, gpus = assignment.plan, assignment.inventory.gpus
     if plan.refusal or not gpus:
-        why = plan.refusal.message if plan.refusal else "this host has no NVIDIA, AMD or Intel GPU"
+        why = plan.refusal.message if plan.refusal else f"this host has no {host.any_vendor()} GPU"
         return ApplyResult("refused", why, warnings=warnings)
     warnings += (
         *scope_notes(plan.steps, gpus),

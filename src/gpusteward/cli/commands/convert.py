@@ -1,4 +1,4 @@
-"""`convert`: from the settings of a vendor's operator to gpusteward's."""
+"""`convert`: turns the settings of a vendor's operator into gpusteward's."""
 
 import functools
 import re
@@ -9,16 +9,18 @@ from typing import Annotated
 
 import typer
 
-from gpusteward.cli import inputs as manifests
 from gpusteward.cli import output
 from gpusteward.cli.convert import classify, conversion
+from gpusteward.cli.inputs import read_each
 from gpusteward.cli.output import Format
 from gpusteward.config.errors import ConfigError
 from gpusteward.convert.inputs import Inputs
 from gpusteward.convert.report import CARRIED
 
 
-class Spelling(StrEnum):
+class ObjectFormat(StrEnum):
+    """The values of --output. Kubernetes objects have no table."""
+
     yaml = "yaml"
     json = "json"
 
@@ -35,8 +37,8 @@ def convert(
         bool, typer.Option(help="Also make a GPUProfile of each config that the policy keeps.")
     ] = True,
     format: Annotated[
-        Spelling, typer.Option("--output", "-o", help="How to print them.")
-    ] = Spelling.yaml,
+        ObjectFormat, typer.Option("--output", "-o", help="How to print them.")
+    ] = ObjectFormat.yaml,
 ) -> None:
     """Turn a vendor's settings into a GPUPolicy and GPUProfiles.
 
@@ -47,22 +49,23 @@ def convert(
     if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
         output.abort(f"--namespace must be lower-case letters, digits and -, not {namespace!r}")
     inputs = Inputs()
-    manifests.read_each(files or ["-"], functools.partial(classify.add_file, inputs))
+    read_each(files or ["-"], functools.partial(classify.add_file, inputs))
     try:
         result = conversion.convert(inputs, namespace, profiles=profiles)
     except ConfigError as error:
         output.abort(str(error))
-    if format is Spelling.json:
+    if format is ObjectFormat.json:
         output.emit({"apiVersion": "v1", "kind": "List", "items": result.objects}, Format.json)
     else:
-        for each in result.objects:
+        for obj in result.objects:
             print("---")
-            output.emit(each, Format.yaml)
-    for line in _report(result):
+            output.emit(obj, Format.yaml)
+    for line in _report_lines(result):
         print(output.text(line), file=sys.stderr)
 
 
-def _report(result: conversion.Conversion) -> Iterator[str]:
+def _report_lines(result: conversion.Conversion) -> Iterator[str]:
+    """Yield what became of each document's fields, and what is left for the user to do."""
     for title, report in result.reports:
         yield f"{title}: {len(report.get(CARRIED, ()))} carried over"
         omitted = (outcome for outcome in report if outcome != CARRIED)

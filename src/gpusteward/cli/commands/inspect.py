@@ -67,7 +67,7 @@ def print_host(
     if not gpus and warnings:
         console.print("No GPU can be used here:", *section("", warnings, CAUTION), sep="\n")
     elif not gpus:
-        print("This host has no NVIDIA, AMD or Intel GPU.")
+        print(f"This host has no {host.any_vendor()} GPU.")
     else:
         console.print(gpu_table(gpus, no_verdict="not probed"))
         notes = [*gpu_details(gpus), *(text(f"warning: {line}", CAUTION) for line in warnings)]

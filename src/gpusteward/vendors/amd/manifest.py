@@ -5,6 +5,7 @@ from gpusteward.vendors.manifest import VendorManifest
 
 MANIFEST = VendorManifest(
     name="amd",
+    title="AMD",
     driver="gpusteward.vendors.amd.driver:Amd",
     converter="gpusteward.vendors.amd.convert:AmdConverter",
     vm_resources={

@@ -5,6 +5,7 @@ from gpusteward.vendors.manifest import VendorManifest
 
 MANIFEST = VendorManifest(
     name="intel",
+    title="Intel",
     driver="gpusteward.vendors.intel.driver:Intel",
     converter="gpusteward.vendors.intel.convert:IntelConverter",
     vm_resources={

@@ -63,6 +63,7 @@ class Nvidia(Driver):
     plugin_sockets: Mapping[str, str] = {WHOLE_GPU: "nvidia-gpu.sock"}
     # Its chart also brings compute-domain.nvidia.com, which hands out no GPU and can run alone.
     dra_driver = "gpu.nvidia.com"
+    control_device = "/dev/nvidiactl"
     exporter = operand.DCGM_EXPORTER
 
     partitioner = mig_apply

@@ -5,6 +5,7 @@ from gpusteward.vendors.nvidia.snapshot import SNAPSHOT_RULES
 
 MANIFEST = VendorManifest(
     name="nvidia",
+    title="NVIDIA",
     driver="gpusteward.vendors.nvidia.driver:Nvidia",
     converter="gpusteward.vendors.nvidia.convert:NvidiaConverter",
     vm_resources={
