@@ -39,7 +39,7 @@ MUTANTS = {
             "held = set()",
         )
     ],
-    "budget": [Edit("controller/budget.py", "self._size - len(self._placed)", "len(self._queue)")],
+    "budget": [Edit("controller/budget.py", "self._size - len(self._holders)", "len(self._queue)")],
     "canary": [
         Edit("controller/rollout/holdback.py", "staged = bool(changes) and", "staged = False and")
     ],
@@ -50,12 +50,10 @@ MUTANTS = {
         Edit("controller/gpu_pods.py", "if can_work and pod.job and", "if False and"),
         Edit("controller/gpu_pods.py", "if can_work and pod.local_data and", "if False and"),
     ],
-    "early-counts": [Edit("controller/node.py", "if early:", "if False:")],
+    "early-counts": [Edit("controller/node_writer.py", "if early_counts:", "if False:")],
     "brief-taint": [
-        Edit("controller/taints.py", "] * changing", "] * 0"),
-        Edit(
-            "controller/disruption.py", "if not node.has_taint(names.CHANGING_TAINT):", "if False:"
-        ),
+        Edit("controller/node_status.py", "] * changing", "] * 0"),
+        Edit("controller/disruption.py", "if not node.tainted:", "if False:"),
     ],
 }
 

@@ -12,7 +12,7 @@ import pytest
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import render as operands
 from gpusteward.controller.operands.agent import AgentSettings, Gate
-from gpusteward.controller.operands.builtin import BUILT_INS
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 from gpusteward_lab.lab import LabError
 from tests.admin import Cluster
 from tests.monitoring import render
@@ -109,7 +109,7 @@ def pod_of(workload):
 
 
 def test_the_controller_the_agent_and_every_operand_are_admitted(cluster, chart, add_quota):
-    enabled = {name: {"enabled": True, "image": "r.example/any:1"} for name in BUILT_INS}
+    enabled = {name: {"enabled": True, "image": "r.example/any:1"} for name in BUILT_IN_OPERANDS}
     policy = msgspec.convert({"operands": enabled}, PolicySpec)
     renderer, gate = operands.Renderer(policy, {}), Gate("r.example/gpusteward:1", "Never", (), {})
     settings = AgentSettings(gate.image, priority_class_name="system-node-critical")

@@ -13,10 +13,9 @@ import pytest
 from gpusteward.api import names
 from gpusteward.api.change import Build
 from gpusteward.api.node import GPUNode
-from gpusteward.api.policy import PolicySpec
+from gpusteward.clock import Clock
 from gpusteward.controller.manager import Manager
-from gpusteward.controller.operands.agent import AgentSettings, Gate
-from gpusteward.controller.operands.render import Renderer, enabled_operands
+from gpusteward.controller.operands.agent import AgentSettings
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, EVENT, GPU_NODE, GPU_POLICY, NODE, POD
@@ -120,7 +119,9 @@ class World:
 
     async def lead(self):
         await self.resign()
-        manager = Manager(self.api, NAMESPACE, AgentSettings("r.example/gpusteward:1"), "info")
+        manager = Manager(
+            self.api, NAMESPACE, AgentSettings("r.example/gpusteward:1"), "info", Clock()
+        )
         self._controller = asyncio.create_task(manager.run())
 
     async def resign(self):
@@ -205,7 +206,7 @@ class World:
             was, begun = self._changing[node]
             cleared = spec.grant and (spec.grant.id, spec.grant.stage) == (was, "Cleared")
             self._changing[node] = was, begun = was, bool(begun or cleared)
-            if replacing or (begun and not loaded):  # a failed node keeps its place
+            if replacing or (begun and not loaded):  # a failed node keeps its slot
                 ask = {"id": was, "cause": "change", "gpus": [], "withdrawn": True, "idle": True}
                 ask |= {"begun": True} if begun else {}
                 wanted = not (replacing and begun)
@@ -453,37 +454,3 @@ async def test_a_settled_fleet_is_not_written_to_even_when_discovery_labels_blip
     await world.label("odd", dict.fromkeys(discovered))
     assert await after_a_pass() == writes + 1
     assert world.all(GPU_NODE) == before
-
-
-@pytest.mark.parametrize("upgraded_to", [OLD, NEW], ids=["alone", "with a new version"])
-async def test_the_single_daemon_set_of_an_earlier_release_is_taken_over(world, upgraded_to):
-    spec = {"operands": {DRIVER: {"enabled": True, "version": OLD}}}
-    policy = msgspec.convert(spec, PolicySpec)
-    earlier = Renderer(policy, {}).operand(
-        enabled_operands(policy)[DRIVER], Gate("unused", "", (), {})
-    )
-    earlier["spec"]["template"]["spec"] |= {"affinity": None, "nodeSelector": {DEPLOY: "true"}}
-    await world.admin.send("POST", DAEMON_SET.path(namespace=NAMESPACE), earlier)
-    await world.join("a", "b")
-    for node in "ab":
-        metadata = {"name": node, "labels": {DEPLOY: "true"}}
-        await world.admin.apply(NODE.path(node), {**NODE.header, "metadata": metadata})
-    await until(lambda: world.images("a") and world.images("b"), 60)
-    as_written = f"nvcr.io/nvidia/driver:{OLD}"
-
-    await world.set(upgraded_to)
-    await world.lead()
-    if upgraded_to == OLD:
-        await world.join("late")
-        await world.settled("a", "b", "late")
-        assert [world.images(each) for each in ("a", "b", "late")] == [
-            [as_written],
-            [as_written],
-            [tagged(OLD)],
-        ]
-        assert not any(terminating(pod) for node in "ab" for pod in world.pods(node))
-        assert BUILD not in world.labels("a")
-        await world.set(NEW)
-    await world.settled("a", "b")
-    assert world.images("a") == world.images("b") == [as_written, tagged(NEW)]
-    await until(lambda: list(world.daemon_sets()) == [f"gpusteward-{DRIVER}-{world.build('a').id}"])

@@ -12,9 +12,11 @@ from gpusteward.api import names
 from gpusteward.api.meta import condition
 from gpusteward.api.node import ResourceStatus
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.cache.nodes import GPUNodeRecord, Report, node_record
-from gpusteward.controller.disruption import DisruptionCoordinator
-from gpusteward.controller.node import NodeReconciler
+from gpusteward.api.report import Report
+from gpusteward.clock import Clock
+from gpusteward.controller.cache.nodes import GPUNodeRecord, node_record
+from gpusteward.controller.events import EventRecorder
+from gpusteward.controller.node import NodeContext, NodeReconciler
 from gpusteward.controller.node_spec import Catalog
 from gpusteward.kube.api import MERGE, ApiError
 from gpusteward.kube.kinds import GPU_NODE, NODE
@@ -35,7 +37,7 @@ class Scene:
     def __init__(self, api):
         self.api = api
         self.name = f"n{secrets.token_hex(4)}"
-        self.reconciler = NodeReconciler(api, DisruptionCoordinator(api, wake=lambda _: None))
+        self.reconciler = NodeReconciler(api, Clock(), EventRecorder(api, Clock()), lambda _: None)
         self.gpu_node = None
 
     async def read(self):
@@ -47,7 +49,9 @@ class Scene:
     async def reconcile(self, report, node=None):
         gpu_node = self.gpu_node and replace(self.gpu_node, status=report)
         node = node or await self.read()
-        await self.reconciler.reconcile(node, gpu_node, Catalog(PolicySpec()), agent_ready=True)
+        await self.reconciler.reconcile(
+            node, gpu_node, NodeContext(Catalog(PolicySpec()), agent_ready=True)
+        )
         return await self.read()
 
     async def reconcile_afresh(self, report):

@@ -1,4 +1,4 @@
-"""The keeper against a real API server and DaemonSet controller, with the chart's own rights.
+"""OperandReconciler against a real API server and DaemonSet controller, with the chart's rights.
 
 There is no kubelet: the tests write the pods' status, and end the pods that are deleted.
 """
@@ -14,9 +14,13 @@ import yaml
 
 from gpusteward.api import names
 from gpusteward.api.change import OperandUse
+from gpusteward.api.meta import AnnotatedMetadata
 from gpusteward.api.operand import BUILD_PREFIX, BUILT_IN
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.api.policy_status import GPUPolicy
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.informers import Cache
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.operands.agent import AgentSettings
 from gpusteward.controller.operands.reconciler import OperandReconciler
 from gpusteward.kube.api import MERGE, Api, ApiError
@@ -58,12 +62,23 @@ def as_controller(control_plane, tmp_path_factory):
 
 
 class Rig:
+    """An OperandReconciler, with the test in place of the manager and of the policy's informer."""
+
     def __init__(self, admin, api):
         self.admin, self.api = admin, api
-        self.policy = self.keeper = self._task = None
+        self.cache = self.operands = self._policy = self._task = None
         self.writes, self.changed_nodes, self.announced = 0, [], None
         self.builds = {}
         api.may_write = self._count_write
+
+    def enqueue_node(self, name):
+        self.changed_nodes.append(name)
+
+    def enqueue_policy_status(self):
+        pass
+
+    def refresh_catalog(self):
+        self.announced = self.operands.uses()
 
     def _count_write(self):
         self.writes += 1
@@ -71,28 +86,29 @@ class Rig:
 
     async def start(self):
         await self.stop()
-        self.keeper = OperandReconciler(
-            self.api,
-            NAMESPACE,
-            AgentSettings("r.example/gpusteward:1"),
-            "info",
-            lambda: self.policy,
-            self.changed_nodes.append,
-            lambda: setattr(self, "announced", self.keeper.uses()),
-            lambda: None,
-            environ={},
-        )
-        self._task = asyncio.create_task(self.keeper.run())
+        self.cache = cache = Cache(self.api, NAMESPACE)
+        agent = AgentSettings("r.example/gpusteward:1")
+        self.operands = OperandReconciler(self.api, cache, self, agent, "info", environ={})
+        self.set_policy(self._policy)
+
+        async def run():
+            async with asyncio.TaskGroup() as group:
+                for informer in (cache.daemon_sets, cache.config_maps, cache.operand_pods):
+                    group.create_task(informer.run())
+                    await informer.synced.wait()
+                await self.operands.run()
+
+        self._task = asyncio.create_task(run())
         async with asyncio.timeout(60):
-            await self.keeper.synced()
+            await self.operands.synced.wait()
 
     async def ask_for(self, *drivers):
         """Have a node list the drivers, and return the label that each one's build selects."""
         gpu_node = GPUNodeRecord(status=Report(operands=drivers))
-        self.keeper.drivers.note(NODE_NAME, NodeRecord(NODE_NAME), gpu_node)
-        self.keeper.nodes_known()
-        await until(lambda: set(drivers) <= self.keeper._deployed().keys())
-        self.builds = self.keeper.drivers.placement(NODE_NAME, None).labels
+        self.operands.drivers.set_node(NODE_NAME, NodeRecord(NODE_NAME), gpu_node)
+        self.operands.set_all_nodes_known()
+        await until(lambda: set(drivers) <= self.operands._deployed().keys())
+        self.builds = self.operands.drivers.for_node(NODE_NAME, None, 0).labels
 
     async def stop(self):
         if self._task:
@@ -101,32 +117,36 @@ class Rig:
                 await self._task
 
     def set(self, operands, **spec):
-        self.policy = msgspec.convert({"operands": operands, **spec}, PolicySpec)
-        self.keeper.policy_changed()
+        self.set_policy(msgspec.convert({"operands": operands, **spec}, PolicySpec))
+
+    def set_policy(self, spec):
+        self._policy, policy = spec, GPUPolicy(AnnotatedMetadata("default"), spec)
+        self.cache.policies.items = {"default": policy} if spec else {}
+        self.operands.render_all()
 
     async def drain(self):
-        """Return once the keeper has looked at everything again. Its queue keeps the order."""
-        visited, converge = set(), self.keeper._converge
-        expected = self.keeper._names()
+        """Return once the reconciler has looked at everything again. Its queue keeps the order."""
+        visited, write_objects = set(), self.operands._write_objects
+        expected = self.operands._queue_keys()
 
         async def noting(name, policy):
             try:
-                await converge(name, policy)
+                await write_objects(name, policy)
             finally:
                 visited.add(name)
 
-        self.keeper._converge = noting
-        self.keeper.policy_changed()
+        self.operands._write_objects = noting
+        self.operands.render_all()
         await until(lambda: expected <= visited)
-        del self.keeper._converge
+        del self.operands._write_objects
 
     @property
     def valid(self):
-        return self.keeper.valid_condition()
+        return self.operands.valid_condition()
 
     @property
     def listed(self):
-        assert self.announced == self.keeper.uses()
+        assert self.announced == self.operands.uses()
         return {use.name: use for use in self.announced}
 
     async def get(self, kind, name):
@@ -161,7 +181,7 @@ class Rig:
         await self.admin.send(
             "PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE
         )
-        self.keeper.labelled(NODE_NAME, frozenset(operands), {})
+        self.operands.set_node_labels(NODE_NAME, frozenset(operands), {})
 
     async def pod(self, name, holds=lambda pod: True):
         def matching(found):
@@ -234,7 +254,7 @@ async def test_every_operand_is_accepted_and_then_nothing_is_written(rig):
         expected = [] if name in outlive_an_uninstall else ["gpusteward-controller"]
         assert [each["name"] for each in owners] == expected, name
     assert list(rig.listed) == sorted(["mine", *BUILT_IN])
-    await until(lambda: len(rig.keeper._deployed()) == len(BUILT_IN) + 1)
+    await until(lambda: len(rig.operands._deployed()) == len(BUILT_IN) + 1)
     await rig.drain()
     writes = rig.writes
     await rig.drain()
@@ -272,7 +292,9 @@ async def test_a_rollout_restart_is_not_undone(rig, control_plane):
     rig.set({})
     await rig.daemon_set("agent")
     control_plane.kubectl("rollout", "restart", "daemonset/gpusteward-agent", "-n", NAMESPACE)
-    await until(lambda: (found := rig.keeper._found("agent")) and found.metadata.generation > 1)
+    await until(
+        lambda: (found := rig.operands._plain_daemon_set("agent")) and found.metadata.generation > 1
+    )
     await rig.drain()
     assert "restartedAt" in str((await rig.daemon_set("agent"))["spec"])
 
@@ -291,7 +313,7 @@ async def test_broken_operands_are_named_and_the_others_roll_out(rig):
     await rig.daemon_set(VGPU)
     await rig.drain()
     assert not rig.valid.holds
-    assert not rig.keeper.ready_condition().holds
+    assert not rig.operands.ready_condition().holds
     causes = dict(each.split(": ", 1) for each in rig.valid.message.split("; "))
     assert "not a valid image reference" in causes[DRIVER]
     assert "version is not" in causes[EXPORTER]
@@ -331,7 +353,7 @@ async def test_what_is_not_ours_is_not_removed(rig):
     await rig.admin.send("POST", DAEMON_SET.path(namespace=NAMESPACE), copied)
     theirs = {**CONFIG_MAP.header, "metadata": {"name": GENERATED}}
     await rig.admin.send("POST", CONFIG_MAP.path(namespace=NAMESPACE), theirs)
-    await until(lambda: rig.keeper._config_map(GENERATED))
+    await until(lambda: rig.cache.config_map(GENERATED))
     rig.set({})
     await rig.gone(EXPORTER)
     await rig.drain()
@@ -342,14 +364,14 @@ async def test_what_is_not_ours_is_not_removed(rig):
 async def test_without_a_policy_everything_is_frozen(rig):
     rig.set({DRIVER: WORKING, EXPORTER: ON})
     await rig.ask_for(DRIVER)
-    await until(lambda: len(rig.keeper._deployed()) == 2)
-    uses, rig.policy = rig.keeper.uses(), None
-    rig.keeper.policy_changed()
-    assert rig.keeper.uses() == uses
+    await until(lambda: len(rig.operands._deployed()) == 2)
+    uses = rig.operands.uses()
+    rig.set_policy(None)
+    assert rig.operands.uses() == uses
     await rig.stop()
     writes = rig.writes
     await rig.start()
-    assert (rig.keeper.uses(), rig.writes) == (uses, writes)
+    assert (rig.operands.uses(), rig.writes) == (uses, writes)
 
 
 async def test_a_removed_driver_stays_until_no_node_has_it(rig, node):
@@ -357,24 +379,27 @@ async def test_a_removed_driver_stays_until_no_node_has_it(rig, node):
     await rig.ask_for(DRIVER)
     await rig.label(DRIVER)
     pod = await rig.pod(DRIVER)
-    await until(lambda: rig.keeper.pods_on(NODE_NAME) == {DRIVER})
+    await until(lambda: rig.operands.index.operands_on(NODE_NAME) == {DRIVER})
     rig.set({})
     await rig.start()
     retired = OperandUse(DRIVER, "Driver", ("nvidia",), ("container",), retired=True)
     assert rig.listed == {DRIVER: retired}
 
     await rig.label()
-    rig.keeper.nodes_known()
+    rig.operands.set_all_nodes_known()
     await rig.pod(DRIVER, terminating)
     await rig.drain()
     assert await rig.get(DAEMON_SET, rig.named(DRIVER))
-    assert rig.keeper.pods_on(NODE_NAME) == {DRIVER}
+    assert rig.operands.index.operands_on(NODE_NAME) == {DRIVER}
 
     rig.changed_nodes.clear()
     await rig.end(pod)
     await rig.gone(DRIVER)
     await until(lambda: not rig.listed)
-    assert (set(rig.changed_nodes), rig.keeper.pods_on(NODE_NAME)) == ({NODE_NAME}, set())
+    assert (set(rig.changed_nodes), rig.operands.index.operands_on(NODE_NAME)) == (
+        {NODE_NAME},
+        set(),
+    )
 
 
 async def test_a_removed_driver_waits_for_the_labels(rig):
@@ -384,22 +409,22 @@ async def test_a_removed_driver_waits_for_the_labels(rig):
     rig.set({})
     await rig.start()
     await rig.drain()  # the nodes are not known yet
-    rig.keeper.labelled("a", frozenset({DRIVER}), {})
-    rig.keeper.nodes_known()
+    rig.operands.set_node_labels("a", frozenset({DRIVER}), {})
+    rig.operands.set_all_nodes_known()
     await rig.drain()
     assert await rig.get(DAEMON_SET, rig.named(DRIVER))
-    rig.keeper.labelled("a", frozenset(), {})
+    rig.operands.set_node_labels("a", frozenset(), {})
     await rig.gone(DRIVER)
 
 
 async def test_an_old_build_stays_for_a_node_that_has_only_its_labels(rig):
     rig.set({DRIVER: WORKING})
     await rig.ask_for(DRIVER)
-    rig.keeper.labelled("unmanaged", {DRIVER}, {DRIVER: rig.builds[BUILD_PREFIX + DRIVER]})
-    rig.keeper.drivers.note(NODE_NAME, None, None)
+    rig.operands.set_node_labels("unmanaged", {DRIVER}, {DRIVER: rig.builds[BUILD_PREFIX + DRIVER]})
+    rig.operands.drivers.set_node(NODE_NAME, None, None)
     await rig.drain()
     assert await rig.get(DAEMON_SET, rig.named(DRIVER))
-    rig.keeper.labelled("unmanaged", set(), {})
+    rig.operands.set_node_labels("unmanaged", set(), {})
     await rig.gone(DRIVER)
 
 
@@ -408,7 +433,7 @@ async def test_a_users_driver_sees_no_edit_of_its_config_and_no_other_role_ends_
         files = {"data": {"a.conf": text}, "binaryData": {"blob": blob}}
         body = {**CONFIG_MAP.header, "metadata": {"name": "mine"}, **files}
         await rig.admin.apply(CONFIG_MAP.path("mine", NAMESPACE), body)
-        await until(lambda: text in str(rig.keeper._config_map("mine")))
+        await until(lambda: text in str(rig.cache.config_map("mine")))
 
     async def mounted():
         [volume] = (await rig.daemon_set("mine"))["spec"]["template"]["spec"]["volumes"]
@@ -421,7 +446,7 @@ async def test_a_users_driver_sees_no_edit_of_its_config_and_no_other_role_ends_
     await store("A=1")
     rig.set({"mine": mine})
     await rig.ask_for("mine")
-    rig.keeper.labelled(NODE_NAME, {"mine"}, {"mine": rig.builds[BUILD_PREFIX + "mine"]})
+    rig.operands.set_node_labels(NODE_NAME, {"mine"}, {"mine": rig.builds[BUILD_PREFIX + "mine"]})
     first = {"a.conf": "A=1"}, {"blob": blob}, [rig.named("mine")]
     assert await mounted() == first
 
@@ -438,13 +463,30 @@ async def test_a_users_driver_sees_no_edit_of_its_config_and_no_other_role_ends_
     assert (await mounted())[0] == {"a.conf": "A=2"}
 
 
+async def test_an_operand_becomes_a_driver_only_after_it_has_been_disabled(rig):
+    mine = ON | {"template": TEMPLATE, "role": "Independent"}
+    rig.set({"mine": mine})
+    before = await rig.daemon_set("mine")
+    await until(lambda: "mine" in rig.operands._deployed())
+    rig.set({"mine": mine | {"role": "Driver"}})
+    await rig.drain()
+    assert "disable it before its role changes" in rig.valid.message
+    assert rig.listed["mine"].role == "Independent"
+    assert (await rig.daemon_set("mine"))["spec"] == before["spec"]
+
+    rig.set({})
+    await rig.gone("mine")
+    rig.set({"mine": mine | {"role": "Driver"}})
+    await until(lambda: rig.valid.holds and rig.listed["mine"].role == "Driver")
+
+
 async def test_a_users_driver_gets_a_new_selector_only_as_a_new_build(rig, node):
     mine = ON | {"template": TEMPLATE, "role": "Driver"}
     rig.set({"mine": mine})
     await rig.ask_for("mine")
     labels = {names.DEPLOY_PREFIX + "mine": "true", **rig.builds}
     await rig.admin.send("PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE)
-    await until(lambda: rig.keeper.pods_on(NODE_NAME) == {"mine"})
+    await until(lambda: rig.operands.index.operands_on(NODE_NAME) == {"mine"})
     before = await rig.daemon_set("mine")
 
     mine["template"] = {"spec": TEMPLATE["spec"] | {"nodeSelector": {"pool": "mistyped"}}}
@@ -468,7 +510,7 @@ async def test_a_driver_that_cannot_be_pulled_is_named_and_replaced_once_correct
     assert rig.valid.message == (
         f"{DRIVER}: image r.example/private:1 cannot be pulled (on {NODE_NAME})"
     )
-    assert rig.keeper.ready_condition().holds
+    assert rig.operands.ready_condition().holds
     await rig.drain()
     assert not terminating(await rig.pod(DRIVER))
 
@@ -491,7 +533,7 @@ async def test_the_gate_follows_the_agent_once_that_has_worked(rig, node):
     rig.set({EXPORTER: ON})
     first = await rig.pod("agent")
     await rig.report(first, running={})
-    await until(lambda: rig.keeper._newest_ready_agent)
+    await until(lambda: rig.operands._newest_ready_agent)
 
     resources = {"requests": {"cpu": "30m"}}
     rig.set({EXPORTER: ON}, agent={"version": "2", "resources": resources})

@@ -57,6 +57,11 @@ def timestamp_at(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def parse_timestamp(text: str) -> float:
+    """Return the seconds since the epoch of a time in the API's format."""
+    return datetime.fromisoformat(text).timestamp()
+
+
 def clip(message: str, most: int = MAX_MESSAGE) -> str:
     return message if len(message) <= most else message[: most - 3] + "..."
 

@@ -24,7 +24,8 @@ from gpusteward.api.profile import GPUProfile
 from gpusteward.cli import output
 from gpusteward.cli.view import NO_POLICY, ClusterView
 from gpusteward.config import formats
-from gpusteward.controller.cache.nodes import config_data, node_record
+from gpusteward.controller.cache.config_maps import config_data
+from gpusteward.controller.cache.nodes import node_record
 from gpusteward.controller.main import LEASE_NAME
 from gpusteward.controller.node_spec import Catalog
 from gpusteward.kube.api import MERGE, Api, ApiError
@@ -32,6 +33,8 @@ from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE, LEASE, NODE, Kind
 from gpusteward.retry import RetryPolicy
+from gpusteward.vendors.config_sources import read_sources
+from gpusteward.vendors.registry import CONFIG_FORMATS
 
 T = TypeVar("T")
 
@@ -112,7 +115,7 @@ async def read_configs(api: Api, namespace: str, policy: PolicySpec | None) -> f
     """Read the vendors' ConfigMaps that a policy names. A forbidden one has that as its problem."""
     config_maps: dict[str, formats.Data] = {}
     forbidden = {}
-    for format in formats.FORMATS:
+    for format in CONFIG_FORMATS:
         if not (name := format.config_map(policy)):
             continue
         try:
@@ -123,7 +126,7 @@ async def read_configs(api: Api, namespace: str, policy: PolicySpec | None) -> f
                 forbidden[format] = formats.Source(f"ConfigMap {name}", problem=problem)
             elif error.code != HTTPStatus.NOT_FOUND:
                 raise
-    return {**formats.sources(policy, config_maps.get), **forbidden}
+    return {**read_sources(policy, config_maps.get), **forbidden}
 
 
 async def _find_controller(api: Api) -> tuple[str, str]:

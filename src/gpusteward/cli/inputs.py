@@ -18,11 +18,12 @@ from gpusteward.cli import output
 from gpusteward.config import formats
 from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
+from gpusteward.config.formats import unknown_name
 from gpusteward.config.objects import MAX_FILE_BYTES, kind_and_name, list_items
 from gpusteward.config.validate import normalize, schema_errors
 from gpusteward.config.values import unknown_fields
-from gpusteward.controller.vendor_configs import unknown
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE
+from gpusteward.vendors.config_sources import format_of, format_of_data
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class InputFiles:
     config_maps: dict[str, ConfigMap] = field(default_factory=dict)
     others: list[str] = field(default_factory=list)  # objects of other kinds, as "Kind name"
     # The vendors' config files that are not wrapped in a ConfigMap.
-    bare: dict[formats.Format, formats.Source] = field(default_factory=dict)
+    bare: dict[formats.ConfigFormat, formats.Source] = field(default_factory=dict)
     respelled: list[str] = field(default_factory=list)  # what kubectl would not take as it is
 
     def config_map_data(self, name: str, namespace: str) -> formats.Data | None:
@@ -59,12 +60,12 @@ class InputFiles:
         config_map = self.config_maps.get(name)
         return config_map.data if config_map and config_map.namespace in ("", namespace) else None
 
-    def vendor_configs(self) -> list[tuple[formats.Format, formats.Source]]:
+    def vendor_configs(self) -> list[tuple[formats.ConfigFormat, formats.Source]]:
         """Return every vendor's config file, bare or in a ConfigMap."""
         wrapped = [
             (format, formats.read(format, f"ConfigMap {name}", config_map.data))
             for name, config_map in self.config_maps.items()
-            if (format := formats.format_of_data(config_map.data))
+            if (format := format_of_data(config_map.data))
         ]
         return [*self.bare.items(), *wrapped]
 
@@ -103,9 +104,9 @@ def load(content: bytes, files: InputFiles, filename: str = "config") -> InputFi
     ]
     if not documents:
         raise ConfigError("it holds no object")
-    bare: dict[formats.Format, list[Any]] = {}
+    bare: dict[formats.ConfigFormat, list[Any]] = {}
     for number, document in enumerate(documents, 1):
-        if format := formats.format_of(document):
+        if format := format_of(document):
             bare.setdefault(format, []).append(document)
             continue
         kind, name = kind_and_name(document, f"object {number}")
@@ -129,7 +130,7 @@ def labels_for_configs(names: Sequence[str], files: InputFiles) -> dict[str, str
         possible = defining or {format for format, _ in sources}  # it may be a built-in name
         if len(possible) > 1 and not defining:
             valid = [config for _, source in sources for config in source.configs]
-            raise ConfigError(unknown("--config", name, "config in these files", valid))
+            raise ConfigError(unknown_name("--config", name, "config in these files", valid))
         if len(possible) > 1:
             flags = " or ".join(sorted(f"--label {format.label}={name}" for format in possible))
             raise ConfigError(f"several files have a config {name}; use {flags}")
@@ -141,7 +142,7 @@ def labels_for_configs(names: Sequence[str], files: InputFiles) -> dict[str, str
 
 def sources_for_labels(labels: Mapping[str, str | None], files: InputFiles) -> formats.Sources:
     """Return the config file that each of these labels chooses from. Raises ConfigError."""
-    sources: dict[formats.Format, formats.Source] = {}
+    sources: dict[formats.ConfigFormat, formats.Source] = {}
     for format, source in files.vendor_configs():
         if labels.get(format.label) and sources.setdefault(format, source) is not source:
             raise ConfigError(
@@ -151,7 +152,7 @@ def sources_for_labels(labels: Mapping[str, str | None], files: InputFiles) -> f
 
 
 def _add_bare(
-    files: InputFiles, format: formats.Format, documents: list[Any], filename: str
+    files: InputFiles, format: formats.ConfigFormat, documents: list[Any], filename: str
 ) -> None:
     # A device plugin config has no name of its own, and goes by its file's.
     key = format.key or Path(filename).stem.replace(" ", "-")
@@ -211,7 +212,7 @@ def _parse_config_map(name: str, document: dict[str, Any]) -> ConfigMap:
         *unknown_fields(document, (*_COMMON_FIELDS, "data", "binaryData", "immutable"), ""),
         *schema_errors(data, structural(dict[str, str], defaults=False), "data"),
     )
-    title, format = f"ConfigMap {name}", formats.format_of_data(data)
+    title, format = f"ConfigMap {name}", format_of_data(data)
     if format and (flaw := next(formats.read(format, title, data).flaws(), None)):
         raise ConfigError(flaw.removeprefix(title).lstrip(",: "))
     return ConfigMap(str(document["metadata"].get("namespace") or ""), data)

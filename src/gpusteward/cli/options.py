@@ -17,8 +17,8 @@ from gpusteward.cli import inputs, output
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import values
 from gpusteward.config.errors import ConfigError
-from gpusteward.config.formats import FORMATS
 from gpusteward.kube.config import Cluster, ConnectionFlags, User
+from gpusteward.vendors.registry import CONFIG_FORMATS
 
 CONNECTION_HEADING = "Connection options, as for kubectl"
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
@@ -92,7 +92,7 @@ def vendor_labels(
         labels = inputs.labels_for_configs(configs or (), files)
     except ConfigError as error:
         output.abort(str(error))
-    valid = [format.label for format in FORMATS]
+    valid = [format.label for format in CONFIG_FORMATS]
     for pair in pairs or ():
         key, _, value = pair.partition("=")
         if key not in valid:

@@ -18,9 +18,10 @@ from gpusteward.api.rollout import Halt
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, requested_spec
 from gpusteward.controller.node_status import counts_differ
-from gpusteward.controller.operands.driver_spec import DriverSpec, build_for
+from gpusteward.controller.operands.driver_spec import build_for
 from gpusteward.controller.operands.operating_systems import system_of
 from gpusteward.controller.rollout.settings import revision_of, settings_of, touches_purpose
+from gpusteward.vendors.common.operands import DriverSpec
 
 NO_POLICY = "there is no GPUPolicy, so no node is looked at; create one named default"
 NO_CONTROLLER = "AwaitingController"  # a reason that only a command can give

@@ -1,63 +1,90 @@
-"""The four formats: how a node names a config of each, and what a ConfigMap of each offers."""
+"""How a vendor describes one of its config formats, and how a ConfigMap in that format is read.
+
+A vendor's own operator lets a node's label choose one of the named configs in a ConfigMap, and
+reports the result in a state label. gpusteward does the same for each format in the manifests.
+"""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from gpusteward.api import names
+from gpusteward.api.change import DesiredConfig, VgpuRequest
+from gpusteward.api.configs import VendorRequest
 from gpusteward.api.policy import PolicySpec, VendorConfig
-from gpusteward.config import objects, values, vendor_files
+from gpusteward.api.profile import CONTAINER, Mode
+from gpusteward.api.report import Report
+from gpusteward.config import values, vendor_files
 from gpusteward.config.errors import ConfigError, InvalidConfig
-from gpusteward.vendors.amd import configs as partitions
-from gpusteward.vendors.nvidia.configs import device_plugin, entries, mig_parted, vgpu
 
 Data = Mapping[str, str]  # a ConfigMap's
+# A file's configs by name, each parsed or an InvalidConfig; and the host's services that it names.
+ParsedFile = tuple[Mapping[str, Any], tuple[str, ...]]
+
+
+class ConfigEvent(NamedTuple):
+    """An event on the Node, as the vendor's own manager would record it."""
+
+    warning: bool
+    reason: str
+    message: str  # it is never cut, so it may be JSON
+
+
+class ConfigEventSource(Protocol):
+    """Makes a vendor's events about one node's config. The controller keeps one for each node."""
+
+    def observe_request(self, desired: DesiredConfig, earlier: Report | None) -> None:
+        """Learn of the stored request. `earlier` is the report, unless it answers this spec."""
+
+    def events(
+        self, desired: DesiredConfig, report: Report, old_state: str | None, state: str
+    ) -> list[ConfigEvent]:
+        """Return the new events, once the state label has been written."""
 
 
 @dataclass(frozen=True)
-class Format:
-    label: str
-    setting: str  # in the policy
-    chosen: Callable[[PolicySpec], VendorConfig]
-    key: str  # in the ConfigMap. Empty: each key is a config
-    sections: tuple[str, ...]  # at the top of a file, by which it is known
+class StateLabel:
+    """The label in which a vendor's manager says how far a node has come with its config."""
+
+    key: str
+    # Its values where they differ from pending, success and failed. Empty: there is no label.
+    spelling: Mapping[str, str] = field(default_factory=dict)
+    rebooting: str = ""  # in place of pending, while the node reboots
+    off_config: str = ""  # a config that asks for nothing, and so cannot fail for want of a GPU
+    events: Callable[[], ConfigEventSource] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConfigFormat:
+    """One vendor's format of named configs."""
+
+    vendor: str
+    kind: str  # what messages call its configs, as in "<kind> config"
+    mode: Mode = CONTAINER  # of the GPUs that it configures
+    field: str  # of DesiredConfig, which holds the request
+
+    label: str  # names a node's config
+    state_label: StateLabel | None = None
+    setting: str  # the path in the policy of the ConfigMap's name and the default config
+    chosen: Callable[[PolicySpec], VendorConfig]  # reads that setting
     usual_config_map: str = ""  # used if it exists and the policy names none
+    usual_config: str = ""  # used if there is a ConfigMap and nothing names a config
+
+    key: str  # of the file in the ConfigMap. Empty: each key is one config
+    sections: tuple[str, ...]  # at the top of a file, by which it is recognized
+    versioned: bool = True  # a file says `version: v1`
+    sections_are_optional: bool = False  # so a file with only a version is in this format
+    parse: Callable[[str, str], ParsedFile]  # takes a file's text and key; raises ConfigError
+    # Returns the DesiredConfig with the chosen config in it, and notes for the node's spec.
+    apply: Callable[[DesiredConfig, "ConfigChoice"], tuple[DesiredConfig, Sequence[str]]]
 
     def config_map(self, policy: PolicySpec | None) -> str:
+        """Return the name of the ConfigMap to read, if any."""
         return (self.chosen(policy).name or self.usual_config_map) if policy else ""
 
-
-VGPU = Format(
-    names.VGPU_CONFIG,
-    "nvidia.vgpuConfig",
-    lambda policy: policy.nvidia.vgpu_config,
-    entries.KEY,
-    (vgpu.SECTION,),
-)
-MIG = Format(
-    names.MIG_CONFIG,
-    "nvidia.migConfig",
-    lambda policy: policy.nvidia.mig_config,
-    entries.KEY,
-    (mig_parted.SECTION,),
-)
-PARTITIONS = Format(
-    names.PARTITION_CONFIG,
-    "amd.partitionConfig",
-    lambda policy: policy.amd.partition_config,
-    partitions.KEY,
-    (partitions.SECTION, partitions.SERVICES),
-    partitions.DEFAULT_CONFIG_MAP,
-)
-SHARING = Format(
-    names.PLUGIN_CONFIG,
-    "nvidia.pluginConfig",
-    lambda policy: policy.nvidia.plugin_config,
-    "",
-    ("sharing", "flags"),
-)
-FORMATS = (VGPU, MIG, PARTITIONS, SHARING)
+    def request(self, desired: DesiredConfig) -> VendorRequest | VgpuRequest:
+        request: VendorRequest | VgpuRequest = getattr(desired, self.field)
+        return request
 
 
 @dataclass(frozen=True)
@@ -65,98 +92,90 @@ class Source:
     """The configs of one ConfigMap or file."""
 
     title: str
-    configs: Mapping[str, Any] = field(default_factory=dict)  # each as its format reads, or a Flaw
+    configs: Mapping[str, Any] = field(default_factory=dict)  # each parsed, or an InvalidConfig
     services: tuple[str, ...] = ()
     problem: str = ""  # why none of them can be used
     missing: bool = False
 
     def find(self, name: str) -> Any:
-        """Another letter case will do, where only one config can be meant."""
+        """Return a config, or None. Another letter case will do, if only one can be meant."""
         if name in self.configs:
             return self.configs[name]
-        alike = [each for each in self.configs if each.lower() == name.lower()]
+        alike = [other for other in self.configs if other.lower() == name.lower()]
         return self.configs[alike[0]] if len(alike) == 1 else None
 
     def flaws(self) -> Iterator[str]:
+        """Yield the message of every error in the source."""
         yield from filter(None, [self.problem])
-        yield from (
-            each.message for each in self.configs.values() if isinstance(each, InvalidConfig)
-        )
+        for config in self.configs.values():
+            if isinstance(config, InvalidConfig):
+                yield config.message
 
 
-Sources = Mapping[Format, Source]
+Sources = Mapping[ConfigFormat, Source]
 
 
-def sources(policy: PolicySpec | None, config_map: Callable[[str], Data | None]) -> Sources:
-    """Read the ConfigMaps that a policy uses. `config_map` gives None for one that is missing."""
-    found = {}
-    for format in FORMATS:
-        if not (policy and (name := format.config_map(policy))):
-            continue
-        if (data := config_map(name)) is not None:
-            found[format] = read(format, f"ConfigMap {name}", data)
-        elif format.chosen(policy).name:
-            problem = f"ConfigMap {name} (the policy's {format.setting}.name) does not exist"
-            found[format] = Source(f"ConfigMap {name}", problem=problem, missing=True)
-    return found
+@dataclass(frozen=True)
+class ConfigChoice:
+    """The config of one format that a node is to have."""
+
+    format: ConfigFormat
+    name: str  # empty: none
+    labelled: bool  # the node's label names it, not the policy's default
+    source: Source | None
+
+    def find(self) -> Any:
+        """Return the config, an InvalidConfig, or None if the source has no such name."""
+        if self.source and self.source.problem:
+            return InvalidConfig(self.source.problem)
+        return self.source.find(self.name) if self.source else None
+
+    def not_found(self, built_in: Collection[str] = ()) -> InvalidConfig:
+        """Return the error for a name that is neither in the source nor built in."""
+        setting = f"the policy's {self.format.setting}"
+        origin = self.format.label if self.labelled else f"{setting}.default"
+        if self.source:
+            kind, valid = f"config in {self.source.title}", [*self.source.configs, *built_in]
+        else:
+            kind, valid = f"config, as {setting}.name names no ConfigMap", [*built_in]
+        return InvalidConfig(unknown_name(origin, self.name, kind, valid))
 
 
-def format_of(document: Any, *, loosely: bool = True) -> Format | None:
-    """Tell a bare file by its sections, even misspelt ones, so that its own reader refuses it."""
-    if not objects.is_bare(document):
-        return None
-    known = {section: format for format in FORMATS for section in format.sections}
-    keys = list(document)[:10]
-    likely = [key for key in keys if key in known]
-    if loosely or document.get("version") == "v1":
-        likely += [each for key in keys for each in values.close_matches(key[:80], tuple(known))]
-    return known[likely[0]] if likely else SHARING if keys == ["version"] else None
+def unknown_name(origin: str, name: str, kind: str, valid: Collection[str]) -> str:
+    """Say that a label or setting names nothing. Close names come first, as messages are cut."""
+    close = values.close_matches(name, tuple(valid))
+    choices = ", ".join([*close, *sorted(set(valid) - set(close))]) or "none exists yet"
+    return f"{origin} is {name}, and there is no such {kind}; valid: {choices}"
 
 
-def format_of_data(data: Data) -> Format | None:
-    """Text that cannot be parsed is told by the sections that it mentions."""
-    found = []
-    for key, text in data.items():
-        try:
-            found += [
-                format_of(each, loosely=key == partitions.KEY)
-                for each in vendor_files.documents(text, key)
-            ]
-        except ConfigError:
-            found += [each for each in FORMATS if each.sections[0] in text]
-    return next(filter(None, found), None)
-
-
-def read(format: Format, title: str, data: Data) -> Source:
+def read(format: ConfigFormat, title: str, data: Data) -> Source:
+    """Parse a ConfigMap's data. Errors are returned as part of the Source."""
     return _read(format, title, tuple(sorted(data.items())))
 
 
-# Any object's change has the catalog put together again, and few are a change to these.
-@functools.lru_cache(maxsize=2 * len(FORMATS))
-def _read(format: Format, title: str, items: tuple[tuple[str, str], ...]) -> Source:
-    if format is SHARING:
-        return Source(title, {key: _plugin_config(title, key, text) for key, text in items})
+# The controller reads its ConfigMaps again at any object's change, and few are a change to these.
+@functools.lru_cache(maxsize=8)
+def _read(format: ConfigFormat, title: str, items: tuple[tuple[str, str], ...]) -> Source:
+    configs: dict[str, Any] = {}
+    if not format.key:
+        for key, text in items:
+            try:
+                configs |= format.parse(text, key)[0]
+            except ConfigError as error:
+                configs[key] = InvalidConfig(f"{_location(title, key)}: {error}")
+        return Source(title, configs)
     where, data = title, dict(items)
     try:
         key = vendor_files.file_key(data, format.key)
-        where = _place(title, key)
-        if format is not PARTITIONS:
-            return Source(title, (mig_parted if format is MIG else vgpu).load(data[key]))
-        profiles, services = partitions.load(data[key])
+        where = _location(title, key)
+        parsed, services = format.parse(data[key], key)
     except ConfigError as error:
         return Source(title, problem=f"{where}: {error}")
-    for name, each in profiles.items():
-        if isinstance(each, InvalidConfig):
-            profiles[name] = InvalidConfig(f"{where}: {each.message}")
-    return Source(title, profiles, services)
+    for name, config in parsed.items():
+        invalid = isinstance(config, InvalidConfig)
+        configs[name] = InvalidConfig(f"{where}: {config.message}") if invalid else config
+    return Source(title, configs, services)
 
 
-def _plugin_config(title: str, key: str, text: str) -> device_plugin.Config | InvalidConfig:
-    try:
-        return device_plugin.load(text, key)
-    except ConfigError as error:
-        return InvalidConfig(f"{_place(title, key)}: {error}")
-
-
-def _place(title: str, key: str) -> str:
+def _location(title: str, key: str) -> str:
     return f"{title}, key {key}" if title.startswith("ConfigMap ") else title

@@ -1,1 +1,4 @@
-"""The cluster side: resolves requests, runs the agents, and publishes what they report."""
+"""The cluster side: writes each node's spec, runs the DaemonSets, and publishes agents' reports.
+
+`manager` holds the queues. `node` is the path of a label, and `disruption` that of an eviction.
+"""

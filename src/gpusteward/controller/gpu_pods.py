@@ -1,17 +1,17 @@
-"""What the controller reads of a node's GPU pods, and which of them it may evict. No I/O."""
+"""Reads the pods that use GPUs, and says which ones the policy protects from eviction. No I/O."""
 
 import re
-import time
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from gpusteward.api import names
-from gpusteward.api.meta import Model
+from gpusteward.api.meta import Model, parse_timestamp
 from gpusteward.api.policy import Disruption
-from gpusteward.controller.cache.nodes import AnyCondition, Json, ObjectMeta
+from gpusteward.controller.cache.metadata import AnyCondition, Json, ObjectMeta
+
+TERMINATING = "it is terminating"
 
 _VM_LABEL = ("kubevirt.io", "virt-launcher")
 _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
@@ -20,8 +20,6 @@ _UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "ns": 1e-9}
 _UNIT_SECONDS |= dict.fromkeys(("us", "\u00b5s", "\u03bcs"), 1e-6)
 _DURATION_PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ms|{'|'.join(_UNIT_SECONDS)})"
 _MIRROR = "kubernetes.io/config.mirror"
-
-
 # What the kubelet shows when a device plugin's PreStartContainer fails.
 _REFUSED = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
@@ -61,7 +59,6 @@ class _Container(Model, frozen=True):
 
 
 class _Spec(Model, frozen=True):
-    node_name: str = ""
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
     resource_claims: tuple[dict[str, Any], ...] = ()
@@ -80,7 +77,7 @@ class _Status(Model, frozen=True):
     extended_resource_claim_status: dict[str, Any] | None = None
 
     def holds(self, type: str) -> bool:
-        return any((each.type, each.status) == (type, "True") for each in self.conditions)
+        return any((entry.type, entry.status) == (type, "True") for entry in self.conditions)
 
 
 class _Pod(Model, frozen=True):
@@ -91,10 +88,12 @@ class _Pod(Model, frozen=True):
 
 @dataclass(frozen=True)
 class GpuPod:
+    """What decides whether a pod with a GPU or a claim is evicted or awaited."""
+
     key: str  # namespace/name
     uid: str
-    admitted: bool = True
-    ending: str = ""  # when its grace period runs out, if it has been told to end
+    admitted: bool = True  # by the kubelet
+    ending: str = ""  # when its grace period runs out, if it is being deleted
     replaced: bool = True  # a controller makes another
     static: bool = False
     vm: bool = False
@@ -110,20 +109,32 @@ class GpuPod:
     refused: bool = False  # one cannot be created, and none runs
 
 
-def gpu_pod(raw: Json) -> GpuPod | None:
-    """Return None for a pod that has ended, or that has neither a GPU nor a claim."""
+class Eviction(NamedTuple):
+    """A pod that is to be ended now."""
+
+    pod: GpuPod
+    why: str  # ends the event's message
+    force: bool = False  # delete it, whatever protects it
+
+
+def gpu_pod(raw: Json, now: float) -> GpuPod | None:
+    """Decode a pod. Return None if it has ended, or has neither a GPU nor a claim."""
     pod = msgspec.json.decode(raw, type=_Pod)
     metadata, spec, status = pod.metadata, pod.spec, pod.status
-    has_claims = bool(spec.resource_claims or status.extended_resource_claim_status)
-    may_have_gpus = has_claims or _gpus(spec.containers + spec.init_containers)
-    if status.phase in ("Succeeded", "Failed") or not may_have_gpus:
-        return None
     containers = spec.containers + spec.init_containers
-    with_gpus = {c.name for c in containers if c.resources.claims or _gpus((c,))}
+    has_claims = bool(spec.resource_claims or status.extended_resource_claim_status)
+    if status.phase in ("Succeeded", "Failed") or not (has_claims or _gpu_resources(containers)):
+        return None
+    with_gpus = {
+        container.name
+        for container in containers
+        if container.resources.claims or _gpu_resources((container,))
+    }
     statuses = status.container_statuses + status.init_container_statuses
-    own = [container for container in statuses if container.name in with_gpus]
-    running = any(container.state.running is not None for container in own)
-    waits = {container.state.waiting.reason for container in own if container.state.waiting}
+    users = [container for container in statuses if container.name in with_gpus]
+    running = any(container.state.running is not None for container in users)
+    waits = {container.state.waiting.reason for container in users if container.state.waiting}
+    empty_dirs = (volume.empty_dir for volume in spec.volumes if volume.empty_dir is not None)
     return GpuPod(
         key=f"{metadata.namespace}/{metadata.name}",
         uid=metadata.uid,
@@ -132,36 +143,37 @@ def gpu_pod(raw: Json) -> GpuPod | None:
         replaced=any(owner.controller for owner in metadata.owner_references),
         static=_MIRROR in metadata.annotations,
         vm=_VM_LABEL in metadata.labels.items(),
-        do_not_disrupt=_is_protected(metadata.annotations.get(_DO_NOT_DISRUPT, ""), status),
-        initialising_on=_gpus(() if status.holds("Initialized") else spec.init_containers),
+        do_not_disrupt=_is_marked(metadata.annotations.get(_DO_NOT_DISRUPT, ""), status, now),
+        initialising_on=_gpu_resources(() if status.holds("Initialized") else spec.init_containers),
         awaits_claims=has_claims and not status.holds("PodReadyToStartContainers"),
-        shares_claims=any(each.get("resourceClaimName") for each in spec.resource_claims),
+        shares_claims=any(claim.get("resourceClaimName") for claim in spec.resource_claims),
         job=spec.restart_policy != "Always",
-        local_data=any(v.empty_dir is not None and not v.empty_dir.medium for v in spec.volumes),
+        local_data=any(not empty_dir.medium for empty_dir in empty_dirs),
         running=running,
-        has_run=running or any(c.state.terminated or c.last_state.terminated for c in own),
+        has_run=running
+        or any(user.state.terminated or user.last_state.terminated for user in users),
         refused=not (running or waits.isdisjoint(_REFUSED)),
     )
 
 
-def _is_protected(mark: str, status: _Status) -> bool:
-    """Read the annotation as Karpenter does: `true`, or a duration from the pod's start."""
-    if not re.fullmatch(rf"\+?({_DURATION_PART})+", mark):
-        return mark == "true"
-    parts = re.findall(_DURATION_PART, mark)
-    lasts = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts)
-    if not (lasts and status.start_time):
-        return lasts > 0
-    return time.time() < datetime.fromisoformat(status.start_time).timestamp() + lasts
+def _is_marked(value: str, status: _Status, now: float) -> bool:
+    """Read do-not-disrupt as Karpenter does: `true`, or a duration from the pod's start."""
+    if not re.fullmatch(rf"\+?({_DURATION_PART})+", value):
+        return value == "true"
+    parts = re.findall(_DURATION_PART, value)
+    duration = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts)
+    if not (duration and status.start_time):
+        return duration > 0
+    return now < parse_timestamp(status.start_time) + duration
 
 
 def protection(pod: GpuPod, rules: Disruption, *, can_work: bool = True) -> str:
-    """Say why a pod is awaited, and so what would change that; nothing if it is evicted.
+    """Say why a pod is awaited, naming the setting behind that; nothing if it is to be evicted.
 
     Waiting for a pod to finish its work is pointless unless it `can_work` on its GPU.
     """
     if pod.ending:
-        return "it is terminating"
+        return TERMINATING
     if pod.static:
         return "it is a static pod, which only its node's manifest can remove"
     if pod.do_not_disrupt and rules.do_not_disrupt == "Wait":
@@ -180,29 +192,25 @@ def protection(pod: GpuPod, rules: Disruption, *, can_work: bool = True) -> str:
 
 
 def is_work(pod: GpuPod, rules: Disruption) -> bool:
-    """Whether a pod that is awaited is so with no timeout. A VM's pod only looks like a job."""
+    """Whether a pod is a job or has local data, and so is awaited with no timeout.
+
+    A VM's pod only looks like a job.
+    """
     keeps_data = pod.local_data and rules.local_data == "Wait"
     job = pod.job and "Wait" in (rules.jobs, rules.gpu_pods)
     return (job or keeps_data) and not (pod.vm or pod.static or pod.ending)
 
 
-def node_of_ready_pod(raw: Json) -> str:
-    """Return the node that a pod is ready on; nothing if it is not ready, or is stopping."""
-    pod = msgspec.json.decode(raw, type=_Pod)
-    ready = pod.status.holds("Ready") and not pod.metadata.deletion_timestamp
-    return pod.spec.node_name if ready else ""
-
-
 def uid_of_rejected_pod(raw: Json) -> str:
     """Return a failed pod's uid if the kubelet refused it a GPU and a controller replaces it."""
     pod = msgspec.json.decode(raw, type=_Pod)
-    wanted = _gpus(pod.spec.containers + pod.spec.init_containers)
-    rejections = {"UnexpectedAdmissionError", *(f"OutOf{name}" for name in wanted)}
+    resources = _gpu_resources(pod.spec.containers + pod.spec.init_containers)
+    rejections = {"UnexpectedAdmissionError", *(f"OutOf{name}" for name in resources)}
     replaced = any(owner.controller for owner in pod.metadata.owner_references)
-    rejected = wanted and pod.status.reason in rejections
+    rejected = resources and pod.status.reason in rejections
     return pod.metadata.uid if rejected and replaced and not pod.metadata.deletion_timestamp else ""
 
 
-def _gpus(containers: tuple[_Container, ...]) -> frozenset[str]:
-    wanted = (name for each in containers for name in each.resources.limits)
-    return frozenset(filter(names.is_gpu_resource, wanted))
+def _gpu_resources(containers: tuple[_Container, ...]) -> frozenset[str]:
+    limits = (name for container in containers for name in container.resources.limits)
+    return frozenset(filter(names.is_gpu_resource, limits))

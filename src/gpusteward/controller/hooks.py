@@ -14,20 +14,21 @@ import msgspec
 from gpusteward import service
 from gpusteward.api import schema
 from gpusteward.api.change import OperandUse
-from gpusteward.controller.cache import operands
+from gpusteward.clock import Clock
 from gpusteward.controller.cache.nodes import NodeRecord, node_record
-from gpusteward.controller.disruption import DisruptionCoordinator
-from gpusteward.controller.node import NodeReconciler
+from gpusteward.controller.cache.operands import daemon_set_record
+from gpusteward.controller.events import EventRecorder
+from gpusteward.controller.node_writer import NodeWriter
 from gpusteward.controller.operands import node_labels
-from gpusteward.controller.operands.writer import CONTROLLER, Writer
+from gpusteward.controller.operands.writer import CONTROLLER, OperandWriter
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import CRD, DAEMON_SET, DEPLOYMENT, GPU_NODE, NODE
 from gpusteward.retry import RetryPolicy
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 8
-_TRIES = 8
+_CONCURRENT_NODES = 8
+_MAX_ATTEMPTS = 8
 
 
 def main(argv: Sequence[str]) -> None:
@@ -48,10 +49,11 @@ async def _run(options: argparse.Namespace) -> None:
         if options.event == "upgrade":
             await update_crds(api)
         else:
-            await uninstall(api, options.namespace)
+            await uninstall(api, options.namespace, Clock())
 
 
 async def update_crds(api: Api) -> None:
+    """Apply this release's CRDs, which Helm itself never upgrades."""
     for crd in schema.crds():
         name = crd["metadata"]["name"]
         # In Helm's name, or a later `helm install` would conflict with this write.
@@ -59,59 +61,58 @@ async def update_crds(api: Api) -> None:
         log.info("updated %s", name)
 
 
-async def uninstall(api: Api, namespace: str) -> None:
+async def uninstall(api: Api, namespace: str, clock: Clock) -> None:
+    """Clear the Nodes, and delete the GPUNodes and the operands that no pod may depend on."""
     if await _is_installed(api, namespace):
         log.info("Deployment %s exists, so nothing is removed", CONTROLLER)
         return
     pages = api.pages(DAEMON_SET.path(namespace=namespace))
-    daemon_sets = [operands.daemon_set(raw) async for page in pages for raw in page.items]
-    uses = [each.use for each in daemon_sets if each.use]
+    daemon_sets = [daemon_set_record(raw) async for page in pages for raw in page.items]
+    uses = [daemon_set.use for daemon_set in daemon_sets if daemon_set.use]
     nodes = [node_record(raw) async for page in api.pages(NODE.path()) for raw in page.items]
 
-    reconciler, room = (
-        NodeReconciler(api, DisruptionCoordinator(api, lambda _: None)),
-        asyncio.Semaphore(_AT_ONCE),
-    )
+    writer = NodeWriter(api, clock, EventRecorder(api, clock))
+    limit = asyncio.Semaphore(_CONCURRENT_NODES)
 
     async def clear(node: NodeRecord) -> None:
-        async with room:
-            await _clear(api, reconciler, node, uses)
+        async with limit:
+            await _clear_node(api, writer, node, uses)
 
     await asyncio.gather(*map(clear, nodes))
     await api.send("DELETE", GPU_NODE.path())
     log.info("cleared %d nodes", len(nodes))
 
-    lasting = {name for node in nodes for name in node_labels.lasting(node, uses)}
-    for each in daemon_sets:
-        if each.use and each.use.name in lasting:
-            log.warning("DaemonSet %s stays, since pods may depend on it", each.metadata.name)
-        elif each.use:
-            await Writer(api, namespace).remove_daemon_set(each)
+    needed = {name for node in nodes for name in node_labels.needed_by_pods(node, uses)}
+    for daemon_set in daemon_sets:
+        if (use := daemon_set.use) and use.name in needed:
+            log.warning("DaemonSet %s stays, since pods may depend on it", daemon_set.metadata.name)
+        elif use:
+            await OperandWriter(api, namespace).delete_daemon_set(daemon_set)
 
 
 async def _is_installed(api: Api, namespace: str) -> bool:
     try:
-        found = await api.get(DEPLOYMENT.path(CONTROLLER, namespace))
+        deployment = await api.get(DEPLOYMENT.path(CONTROLLER, namespace))
     except ApiError as error:
         if error.code == HTTPStatus.NOT_FOUND:
             return False
         raise
-    return "deletionTimestamp" not in msgspec.json.decode(found)["metadata"]
+    return "deletionTimestamp" not in msgspec.json.decode(deployment)["metadata"]
 
 
-async def _clear(
-    api: Api, reconciler: NodeReconciler, node: NodeRecord, uses: Sequence[OperandUse]
+async def _clear_node(
+    api: Api, writer: NodeWriter, node: NodeRecord, uses: Sequence[OperandUse]
 ) -> None:
-    """A write is refused if the kubelet has written since, so read again and go on."""
-    for attempt in range(1, _TRIES + 1):
+    """Clear one Node. A write is refused if the kubelet has written since, so read it again."""
+    for attempt in range(1, _MAX_ATTEMPTS + 1):
         try:
             if attempt > 1:
                 node = node_record(await api.get(NODE.path(node.name)))
-            await reconciler.abandon(node, uses)
+            await writer.clear(node, uses)
             return
         except ApiError as error:
             if error.code == HTTPStatus.NOT_FOUND:
                 return
-            if attempt == _TRIES or not error.raced:
+            if attempt == _MAX_ATTEMPTS or not error.raced:
                 raise
             await asyncio.sleep(RetryPolicy(0.01, 1).delay(attempt))

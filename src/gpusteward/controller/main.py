@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gpusteward import service
+from gpusteward.clock import Clock
 from gpusteward.controller.manager import Manager
 from gpusteward.controller.metrics import Metrics
 from gpusteward.controller.operands.agent import AgentSettings
@@ -43,17 +44,20 @@ async def _serve(options: argparse.Namespace) -> None:
     async with Api.connect(options.kubeconfig) as api, Api.connect(options.kubeconfig) as lease_api:
         election = Election(lease_api, options.namespace, LEASE_NAME, identity)
         api.may_write = election.leading
+        clock = Clock()
         manager: Manager | None = None
 
         async def lead() -> None:
             nonlocal manager
-            manager = Manager(api, options.namespace, options.agent, options.log_level)
+            manager = Manager(api, options.namespace, options.agent, options.log_level, clock)
             try:
                 await manager.run()
             finally:
                 manager = None
 
-        metrics = Metrics(election.leading, lambda: manager.view() if manager else None)
+        metrics = Metrics(
+            election.leading, lambda: manager.leader_state() if manager else None, clock
+        )
         api.on_response = lease_api.on_response = metrics.count_request
         async with service.probes(
             options.health_address,

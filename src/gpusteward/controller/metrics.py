@@ -1,10 +1,8 @@
-"""The controller's /metrics. Only a leader with full caches speaks for the fleet."""
+"""The controller's /metrics. Only a leader with a full cache reports on the fleet."""
 
 import heapq
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 from prometheus_client import (
     CollectorRegistry,
@@ -18,19 +16,23 @@ from prometheus_client.core import GaugeMetricFamily
 
 from gpusteward.api import names
 from gpusteward.api.change import DisruptionGrant
-from gpusteward.api.meta import clip, find_condition
+from gpusteward.api.meta import clip, find_condition, parse_timestamp
 from gpusteward.api.rollout import Halt
-from gpusteward.controller import disruption, eviction
-from gpusteward.controller.budget import Budget
+from gpusteward.clock import Clock
+from gpusteward.controller.budget import CHANGES, Budget
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.eviction import EVICTIONS
 from gpusteward.controller.policy_status import FleetCounts
 from gpusteward.controller.rollout.halts import is_blocking
 from gpusteward.kube import queue
 from gpusteward.kube.queue import KeyedQueue
 
-# So many nodes are named for each kind of trouble. A bad day must not make a scrape dear.
+# At most this many nodes are named in each metric, so that an outage makes no scrape expensive.
 MAX_NAMED_NODES = 100
-_LONGEST_LABEL = 250
+_MAX_LABEL_LENGTH = 250
+# The reasons of GPUReady that need no alert. With none, the node is not yet known to have a GPU.
+_AS_INTENDED = ("", names.NO_MANAGED_GPU, "Drained")
+_UNANSWERED = (names.NO_AGENT, names.NO_REPORT)
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,17 @@ class LeaderState:
 
 
 class Metrics:
-    def __init__(self, leading: Callable[[], bool], view: Callable[[], LeaderState | None]) -> None:
+    """The Prometheus registry, with a collector that reads the leader's state at each scrape."""
+
+    def __init__(
+        self,
+        leading: Callable[[], bool],
+        leader_state: Callable[[], LeaderState | None],
+        clock: Clock,
+    ) -> None:
         self._leading = leading
-        self._view = view
+        self._leader_state = leader_state
+        self._clock = clock
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._requests = Counter(
@@ -58,8 +68,8 @@ class Metrics:
             registry=self._registry,
         )
         ProcessCollector(registry=self._registry)
-        for each in (queue.RECONCILES, queue.DURATIONS, disruption.CHANGES, eviction.EVICTIONS):
-            self._registry.register(each)
+        for metric in (queue.RECONCILES, queue.DURATIONS, CHANGES, EVICTIONS):
+            self._registry.register(metric)
         self._registry.register(self)
 
     def count_request(self, method: str, code: int) -> None:
@@ -71,12 +81,12 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         leading = self._leading()
         yield GaugeMetricFamily("gpusteward_leader", "Whether this pod holds the Lease.", leading)
-        if leading and (view := self._view()):
-            yield from _nodes(view)
-            yield from _budget(view)
-            yield _awaiting_work(view)
-            yield _halts(view.halts)
-            yield from _queues(view.queues)
+        if leading and (leader := self._leader_state()):
+            yield from _nodes(leader)
+            yield from _budget(leader, self._clock.wall())
+            yield _awaiting_work(leader, self._clock.wall())
+            yield _halts(leader.halts)
+            yield from _queues(leader.queues)
 
 
 def _gauge(
@@ -88,18 +98,18 @@ def _gauge(
     return family
 
 
-def _nodes(view: LeaderState) -> Iterator[Metric]:
-    in_state, ready = view.fleet.in_state, view.fleet.ready
+def _nodes(leader: LeaderState) -> Iterator[Metric]:
+    by_state, ready = leader.fleet.by_state, leader.fleet.ready
     yield _gauge(
         "gpusteward_nodes",
         "Managed nodes, by their state and by whether they offer a proven GPU.",
         ("state", "ready"),
         (
             row
-            for state, members in in_state.items()
+            for state, nodes in by_state.items()
             for row in (
-                ((state, "true"), len(members & ready)),
-                ((state, "false"), len(members - ready)),
+                ((state, "true"), len(nodes & ready)),
+                ((state, "false"), len(nodes - ready)),
             )
         ),
     )
@@ -108,38 +118,33 @@ def _nodes(view: LeaderState) -> Iterator[Metric]:
         f"A node that has not reached its request. At most {MAX_NAMED_NODES} for each state.",
         ("node", "state", "reason"),
         (
-            ((name, state, _why_unsettled(view.nodes[name], view.gpu_nodes.get(name))), 1)
-            for state, members in in_state.items()
+            ((name, state, _why_unsettled(leader.nodes[name], leader.gpu_nodes.get(name))), 1)
+            for state, nodes in by_state.items()
             if state != "success"
-            for name in heapq.nsmallest(MAX_NAMED_NODES, members)
+            for name in heapq.nsmallest(MAX_NAMED_NODES, nodes)
         ),
     )
     unready = (
         name
-        for members in in_state.values()
-        for name in members - ready
-        if _why_unready(view.nodes[name]) not in _AS_INTENDED
-        if not (_why_unready(view.nodes[name]) == "Emptying" and _work_grant(view, name))
+        for nodes in by_state.values()
+        for name in nodes - ready
+        if _why_unready(leader.nodes[name]) not in _AS_INTENDED
+        if not (_why_unready(leader.nodes[name]) == "Emptying" and _work_grant(leader, name))
     )
     yield _gauge(
         "gpusteward_node_unready",
         f"A node that should offer a GPU, and offers none. At most {MAX_NAMED_NODES}.",
         ("node", "reason"),
         (
-            ((name, _why_unready(view.nodes[name])), 1)
+            ((name, _why_unready(leader.nodes[name])), 1)
             for name in heapq.nsmallest(MAX_NAMED_NODES, unready)
         ),
     )
 
 
-# Without the condition, a node is not yet known to have a GPU.
-_AS_INTENDED = ("", names.NO_MANAGED_GPU, "Drained")
-_UNANSWERED = (names.NO_AGENT, names.NO_REPORT)
-
-
 def _why_unready(node: NodeRecord) -> str:
-    found = find_condition(node.conditions, names.GPU_READY)
-    return found.reason if found else ""
+    ready = find_condition(node.conditions, names.GPU_READY)
+    return ready.reason if ready else ""
 
 
 def _why_unsettled(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> str:
@@ -161,59 +166,59 @@ def _halts(halts: Sequence[Halt]) -> Metric:
 
 
 def _halt_labels(halt: Halt) -> tuple[str, ...]:
-    """A remedy's `reason` is that of the verdicts which wait for it, so alerts can match them."""
+    """Return a halt's labels. A repair's `reason` is the verdicts', so alerts can join them."""
     reason = halt.what.rpartition(" ")[2] if halt.kind == "Remedy" else ""
-    what, cause = (clip(text, _LONGEST_LABEL) for text in (halt.what, halt.cause))
+    what, cause = (clip(text, _MAX_LABEL_LENGTH) for text in (halt.what, halt.cause))
     return halt.kind, halt.node, what, cause, reason
 
 
-def _awaiting_work(view: LeaderState) -> Metric:
-    grants = ((name, _work_grant(view, name)) for name in view.budget.placed)
+def _awaiting_work(leader: LeaderState, now: float) -> Metric:
+    grants = ((name, _work_grant(leader, name)) for name in leader.budget.holders)
     since = ((grant.since, name) for name, grant in grants if grant)
     return _gauge(
         "gpusteward_node_awaiting_work_seconds",
         f"How long a change has waited for jobs or local data. At most {MAX_NAMED_NODES} nodes.",
         ("node",),
-        (((name,), _age(moment)) for moment, name in heapq.nsmallest(MAX_NAMED_NODES, since)),
+        (((name,), _age(moment, now)) for moment, name in heapq.nsmallest(MAX_NAMED_NODES, since)),
     )
 
 
-def _work_grant(view: LeaderState, name: str) -> DisruptionGrant | None:
+def _work_grant(leader: LeaderState, name: str) -> DisruptionGrant | None:
     """Return the node's grant if it waits for jobs or local data, which may rightly take days."""
-    gpu_node = view.gpu_nodes.get(name)
+    gpu_node = leader.gpu_nodes.get(name)
     grant = gpu_node.spec.grant if gpu_node else None
     return grant if grant and grant.blocked_by == "Work" else None
 
 
-def _age(moment: str) -> float:
-    return max(0, time.time() - datetime.fromisoformat(moment).timestamp())
+def _age(moment: str, now: float) -> float:
+    return max(0, now - parse_timestamp(moment))
 
 
-def _budget(view: LeaderState) -> Iterator[Metric]:
-    budget = view.budget
+def _budget(leader: LeaderState, now: float) -> Iterator[Metric]:
+    budget = leader.budget
     for name, help, value in (
         ("places", "How many nodes may be disrupted at once.", budget.size),
-        ("used_places", "Nodes that hold a place.", len(budget.placed)),
+        ("used_places", "Nodes that hold a place.", len(budget.holders)),
         ("queued_nodes", "Nodes that wait for a place.", len(budget.queued)),
-        ("blocked_seconds", "How long the queue has stood still.", _blocked_for(view)),
+        ("blocked_seconds", "How long the queue has stood still.", _blocked_for(leader, now)),
     ):
         yield GaugeMetricFamily(f"gpusteward_budget_{name}", help, value)
 
 
-def _blocked_for(view: LeaderState) -> float:
-    """Go by the grants' own times, so that a new leader does not start from zero."""
+def _blocked_for(leader: LeaderState, now: float) -> float:
+    """Return how long the queue has stood still, by the grants' times, which outlast a leader."""
 
     def times(nodes: Collection[str], *stages: str) -> list[str]:
-        grants = (each.spec.grant for each in map(view.gpu_nodes.get, nodes) if each)
+        grants = (node.spec.grant for node in map(leader.gpu_nodes.get, nodes) if node)
         return [grant.since for grant in grants if grant and grant.stage in stages]
 
-    budget = view.budget
-    given, waiting = times(budget.placed, "Granted", "Cleared"), times(budget.queued, "Queued")
-    if not waiting or len(given) < budget.size:
+    budget = leader.budget
+    granted, waiting = times(budget.holders, "Granted", "Cleared"), times(budget.queued, "Queued")
+    if not waiting or len(granted) < budget.size:
         return 0
-    if all(_work_grant(view, name) for name in budget.placed):
+    if all(_work_grant(leader, name) for name in budget.holders):
         return 0
-    return _age(max([*given, min(waiting)]))
+    return _age(max([*granted, min(waiting)]), now)
 
 
 def _queues(queues: Sequence[KeyedQueue]) -> Iterator[Metric]:
@@ -221,11 +226,11 @@ def _queues(queues: Sequence[KeyedQueue]) -> Iterator[Metric]:
         "gpusteward_queue_depth",
         "Keys that are due to be reconciled.",
         ("queue",),
-        (((each.name,), each.depth) for each in queues),
+        (((work_queue.name,), work_queue.depth) for work_queue in queues),
     )
     yield _gauge(
         "gpusteward_queue_failing",
         "Keys whose last five runs have all failed.",
         ("queue",),
-        (((each.name,), each.failing) for each in queues),
+        (((work_queue.name,), work_queue.failing) for work_queue in queues),
     )

@@ -1,355 +1,363 @@
-"""Brings one Node and its GPUNode into line.
+"""Reconciles one Node and its GPUNode.
 
-Each write carries the version that it was worked out from. A stale cache therefore
-ends in a conflict and another run, never in a wrong write.
+    Node's labels, policy, profiles  -> desired_spec() ->  GPUNode.spec    (the agent acts on it)
+    GPUNode.status                   -> desired_node() ->  Node's labels, conditions and counts
+
+Both functions are pure. `NodeReconciler.reconcile` makes the writes, in the order that matters.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.change import OperandUse
-from gpusteward.api.meta import GROUP, find_condition, stamp_conditions, timestamp
 from gpusteward.api.node import NodeSpec
-from gpusteward.controller import news, preemption
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report, node_record
-from gpusteward.controller.disruption import Answer, DisruptionCoordinator, Hold
-from gpusteward.controller.events import Event, tell
-from gpusteward.controller.eviction import gpu_pods_on
+from gpusteward.api.policy import PolicySpec
+from gpusteward.api.report import Report
+from gpusteward.clock import Clock, Instant
+from gpusteward.controller import events, node_status, preemption, stranded, vendor_configs
+from gpusteward.controller.budget import DisruptionCoordinator
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.disruption import GrantDecision, Hold
+from gpusteward.controller.events import Event, EventRecorder
+from gpusteward.controller.eviction import Evictor
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
-from gpusteward.controller.node_status import (
-    DesiredNode,
-    condition_events,
-    counts_differ,
-    publication,
-)
-from gpusteward.controller.operands import node_labels
-from gpusteward.controller.partition_events import PartitionTeller
+from gpusteward.controller.node_status import DesiredNode
+from gpusteward.controller.node_writer import NodeWriter
+from gpusteward.controller.operands import image_pulls, node_labels
+from gpusteward.controller.operands.drivers import NodeDrivers
+from gpusteward.controller.preemption import PodRequests
 from gpusteward.controller.rollout.coordinator import RolloutDirective
-from gpusteward.controller.stranded import StrandedPods
-from gpusteward.controller.taints import Taint, wanted_taints
-from gpusteward.kube.api import MERGE, STRATEGIC, Api, ApiError
-from gpusteward.kube.kinds import GPU_NODE, NODE, POD
+from gpusteward.kube.api import Api, ApiError
+from gpusteward.kube.kinds import POD
 from gpusteward.kube.pods import delete_pod
 
-_ROOM_POLL = 60  # seconds; the controller does not watch other people's pods
-_GPU_POD_POLL = 10  # likewise
+# The controller does not watch users' pods, so it polls while it waits for them to end.
+_AGENT_FIT_POLL_INTERVAL = 60
+_GPU_POD_POLL_INTERVAL = 10
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """What the rest of the controller knows that bears on one node."""
+
+    catalog: Catalog
+    agent_ready: bool
+    operands_with_pods: Collection[str] = ()
+    drivers: NodeDrivers = field(default_factory=NodeDrivers)
+    rollout: RolloutDirective = field(default_factory=RolloutDirective)
+    agent_requests: PodRequests | None = None
+
+
+def desired_spec(
+    node: NodeRecord, gpu_node: GPUNodeRecord | None, node_role: Role, context: NodeContext
+) -> NodeSpec | None:
+    """Return the spec of a node's GPUNode, with the grant as it is stored.
+
+    It is what the labels and the policy request, less what the staged rollout holds back, with the
+    node's driver builds and deployed operands. None: there is no policy, and no GPUNode yet.
+    """
+    spec, drivers = requested_spec(node, gpu_node, context.catalog), context.drivers
+    if spec is None or node_role is not Role.MANAGED:
+        return spec
+    spec = context.rollout.applied_to(replace(spec, builds=drivers.builds))
+    deployed = node_labels.deployed(node, gpu_node, spec, context.operands_with_pods)
+    return replace(spec, deployed=tuple(name for name in deployed if name not in drivers.held_back))
+
+
+def desired_node(
+    node: NodeRecord,
+    gpu_node: GPUNodeRecord | None,
+    node_role: Role,
+    context: NodeContext,
+    *,
+    observe_only: bool = False,
+    agent_fits: bool = True,
+    has_gpu_pods: bool = False,
+) -> DesiredNode:
+    """Return what a Node should show: its agent's report, and the labels that place its operands.
+
+    Unless the `agent_fits`, the Node gets no label that would bring the agent's pod to it.
+    `has_gpu_pods` keeps the operands that are turned off on a node that is not managed.
+    """
+    desired = node_status.from_report(node, node_role, gpu_node, agent_ready=context.agent_ready)
+    if not agent_fits:
+        desired = DesiredNode()
+    elif observe_only:
+        desired = node_status.for_observer(desired)
+    if gpu_node and node_role is Role.MANAGED:
+        operands = node_labels.deploy_labels(node, gpu_node) | dict(context.drivers.labels)
+    else:
+        staying = node_labels.needed_by_pods(node, context.catalog.operands)
+        leaving = () if has_gpu_pods else _operands_to_remove(node, context.catalog)
+        operands = node_labels.labels_to_keep(node, staying.difference(leaving))
+    return dataclasses.replace(desired, labels={**desired.labels, **operands})
+
+
+def _operands_to_remove(node: NodeRecord, catalog: Catalog) -> frozenset[str]:
+    """Return the drivers and sharing daemons that are to leave a node which is not managed."""
+    if catalog.policy is None:
+        return frozenset()
+    needed = node_labels.needed_by_pods(node, catalog.operands)
+    return needed & node_labels.turned_off(node, catalog.operands)
+
+
+def _hold(gpu_node: GPUNodeRecord | None, context: NodeContext) -> Hold | None:
+    """Return what the agent's disruption request must wait for: the rollout, or an image."""
+    request = gpu_node.status.ask if gpu_node and gpu_node.status else None
+    if request is None:
+        return None
+    if awaits := context.rollout.grant_awaits(repair=request.repair):
+        return Hold(awaits)
+    pull = context.drivers.pull
+    if request.repair or request.begun or not pull.image:
+        return None
+    if pull.error:
+        return Hold(f"its next driver ({pull.error})")
+    return Hold(f"image {pull.image} to be pulled", takes_slot=True)
 
 
 @dataclass
-class _Told:
-    """What has been passed on already, and must not be again."""
+class _NodeState:
+    """What is remembered of a node from pass to pass, mostly so that nothing is done twice."""
 
-    lists: set[str] = field(default_factory=set)
-    warnings: tuple[str, ...] = ()
-    news: set[str] = field(default_factory=set)
-    partitions: PartitionTeller = field(default_factory=PartitionTeller)
-    no_room: bool = False
+    published_lists: set[str] = field(default_factory=set)  # device lists whose counts were written
+    warnings: tuple[str, ...] = ()  # the agent's, as far as they have become events
+    event_ids: set[str] = field(default_factory=set)  # likewise
+    config_events: vendor_configs.ConfigEvents = field(default_factory=vendor_configs.ConfigEvents)
+    stranded_pods: stranded.StrandedState = field(default_factory=stranded.StrandedState)
     pull_refusal: str = ""  # why the API server will not have the pod that pulls a driver
+    agent_fits: bool = True
+    operands_await_pods: bool = False
 
 
 class NodeReconciler:
-    def __init__(self, api: Api, disruptions: DisruptionCoordinator) -> None:
-        self._api = api
-        self._disruptions = disruptions
-        self._stranded = StrandedPods(api)
-        self._told: dict[str, _Told] = {}
-        self._awaiting_pods: set[str] = set()  # nodes with no agent, and an operand that is to go
+    """Writes each node's GPUNode and Node."""
 
-    def inherit(self, name: str, report: Report) -> None:
-        """Assume that the last leader passed this on. At worst the kubelet's own tick does it."""
-        lists = {each.confirmed for each in report.resources}
-        self._told[name] = _Told(lists, report.warnings, news.settled(report.news))
+    def __init__(
+        self,
+        api: Api,
+        clock: Clock,
+        recorder: EventRecorder,
+        enqueue_node: Callable[[str], None],
+    ) -> None:
+        self._api = api
+        self._clock = clock
+        self._recorder = recorder
+        self._evictor = Evictor(api, recorder)
+        self._states: dict[str, _NodeState] = {}
+        self.writer = NodeWriter(api, clock, recorder)
+        self.disruptions = DisruptionCoordinator(self._evictor, recorder, enqueue_node)
+
+    def restore(self, gpu_nodes: Mapping[str, GPUNodeRecord]) -> None:
+        """Take over from the last leader, assuming that it has published the present reports.
+
+        If it has not written a node's counts, the kubelet's own next update does.
+        """
+        self.disruptions.restore(gpu_nodes)
+        for name, gpu_node in gpu_nodes.items():
+            if report := gpu_node.status:
+                self._states[name] = _NodeState(
+                    {resource.confirmed for resource in report.resources},
+                    report.warnings,
+                    events.ids_recorded_earlier(report.news, self._clock.wall()),
+                )
 
     async def forget(self, name: str, gpu_node: GPUNodeRecord | None) -> None:
-        self._told.pop(name, None)
-        self._awaiting_pods.discard(name)
-        self._stranded.forget(name)
+        """Delete the GPUNode of a node that is gone or is not managed, and release its slot."""
+        self._states.pop(name, None)
         if gpu_node:
-            options = {"preconditions": {"uid": gpu_node.metadata.uid}}
-            await self._api.send("DELETE", GPU_NODE.path(name), options)
-        self._disruptions.forget(name)
+            await self.writer.delete_gpu_node(name, gpu_node)
+        self.disruptions.forget(name)
 
     async def reconcile(
-        self,
-        node: NodeRecord,
-        gpu_node: GPUNodeRecord | None,
-        catalog: Catalog,
-        *,
-        agent_ready: bool,
-        operand_pods: Collection[str] = (),
-        placement: node_labels.Placement | None = None,
-        agent_pod: preemption.PodSpec | None = None,
-        directive: RolloutDirective | None = None,
+        self, node: NodeRecord, gpu_node: GPUNodeRecord | None, context: NodeContext
     ) -> float | None:
-        """Return in how many seconds to look again, if something is awaited that sends no event."""
-        node_role = role(node, gpu_node, catalog.policy)
-        spec, answer = requested_spec(node, gpu_node, catalog), Answer()
-        placement, directive = placement or node_labels.Placement(), directive or RolloutDirective()
-        told = self._told.setdefault(node.name, _Told())
-        if node_role is Role.MANAGED and spec:
-            placement = node_labels.with_pull_refusal(placement, told.pull_refusal)
-            spec = directive.applied_to(replace(spec, builds=placement.builds))
-            rules = catalog.policy.disruption if catalog.policy else None
-            superseded = gpu_node is not None and gpu_node.spec != spec
-            hold = _hold(gpu_node, directive, placement)
-            answer = await self._disruptions.answer(
-                node, gpu_node, rules, agent_ready=agent_ready, superseded=superseded, hold=hold
+        """Bring a node into line. Return the seconds until the next pass, if it needs a timer."""
+        name, now, writer = node.name, self._clock.now(), self.writer
+        state, policy = self._states.setdefault(name, _NodeState()), context.catalog.policy
+        node_role = role(node, gpu_node, policy)
+        drivers = context.drivers.with_pull_refusal(state.pull_refusal)
+        context = dataclasses.replace(context, drivers=drivers)
+
+        # 1. The GPUNode's spec, with the answer to the agent's disruption request.
+        spec, decision = desired_spec(node, gpu_node, node_role, context), GrantDecision()
+        if spec and node_role is Role.MANAGED:
+            stored, hold = gpu_node.spec if gpu_node else None, _hold(gpu_node, context)
+            decision = await self.disruptions.reconcile(
+                node,
+                gpu_node,
+                policy.disruption if policy else None,
+                now,
+                agent_ready=context.agent_ready,
+                superseded=stored is not None and stored != replace(spec, deployed=stored.deployed),
+                hold=hold,
             )
-            deployed = node_labels.deployed(node, gpu_node, spec, operand_pods)
-            deployed = tuple(each for each in deployed if each not in placement.held_back)
-            spec = replace(spec, deployed=deployed, grant=answer.grant)
-            if gpu_node and node_labels.runs_vgpu_maker(
-                gpu_node.spec
-            ) > node_labels.runs_vgpu_maker(spec):
-                node = await self._remove_label(node, names.VGPU_CONFIG_STATE)
-            if not (gpu_node and gpu_node.spec == spec and gpu_node.belongs_to(node)):
-                undone = gpu_node.spec.rollout.rollback if gpu_node else None
-                gpu_node = await self._request(node, gpu_node, spec)
-                self._disruptions.stored(node.name, spec.grant)
-                if spec.rollout.rollback not in (None, undone):
-                    await tell(self._api, node, [Event(True, "RolledBack", spec.rollout.awaits)])
-            await self._tend_driver_pods(node, placement, held=hold is not None)
-        report = (gpu_node and gpu_node.status) or Report()
-        teller, observing = told.partitions, bool(spec and spec.observe_only)
+            spec = replace(spec, grant=decision.grant)
+            node = await writer.remove_labels(node, vendor_configs.abandoned_labels(stored, spec))
+            if not (gpu_node and stored == spec and gpu_node.belongs_to(node)):
+                gpu_node = await writer.write_spec(node, gpu_node, spec)
+                self.disruptions.grant_written(name, spec.grant)
+                if spec.rollout.rollback not in (None, stored and stored.rollout.rollback):
+                    await self._recorder.emit(name, Event(True, "RolledBack", spec.rollout.awaits))
+            await self._write_driver_pods(name, drivers, state, held=hold is not None)
         if gpu_node:
-            teller.note(node, gpu_node)
-
-        # Counts go first: the labels say success only once the Node shows them.
-        wanted = publication(node, node_role, gpu_node, agent_ready=agent_ready)
-        node = await self._write_status(node, wanted)
-        wanted = publication(node, node_role, gpu_node, agent_ready=agent_ready)
-        wanted = _only_our_own(wanted) if observing else wanted
+            state.config_events.observe_request(node, gpu_node)
         managed = gpu_node if node_role is Role.MANAGED else None
-        room_poll, awaits_pods = None, False
-        if managed and agent_pod and await self._would_preempt(node, managed.spec, agent_pod):
-            wanted, room_poll = DesiredNode(), _ROOM_POLL
-        if managed:
-            operands = node_labels.deploy_labels(node, managed) | dict(placement.labels)
-        else:
-            lasting = node_labels.lasting(node, catalog.operands)
-            unwanted = (
-                lasting & node_labels.unwanted(node, catalog.operands) if catalog.policy else set()
-            )
-            awaits_pods = bool(unwanted) and await self._has_gpu_pods(node, unwanted)
-            operands = node_labels.lasting_labels(
-                node, lasting if awaits_pods else lasting - unwanted
-            )
-        before, node = node, await self._write_labels(node, wanted, operands, report)
-        if managed and not observing:
-            await tell(self._api, node, teller.events(before, node, managed))
-        for key in wanted.answered_for - wanted.labels.keys():
-            node = await self._remove_label(node, key)
-        if node_role is Role.UNSELECTED:  # whoever else has set it, it would bring an agent
-            node = await self._remove_label(node, names.PRESENT)
-        stranded = Answer()
-        if managed and catalog.policy and not managed.spec.is_read_only:
-            if managed.is_answered(node):
-                stranded = await self._stranded.evict(node, report, catalog.policy.disruption)
-            else:
-                stranded = self._stranded.unanswered(node.name)
-        taints = wanted_taints(node.taints, spec, wanted, changing=answer.taint or stranded.taint)
-        await self._write_taints(node, taints, spec.startup_taint if spec else "")
-
-        if node_role is not Role.MANAGED:
-            await self.forget(node.name, gpu_node)
-            if awaits_pods:
-                self._awaiting_pods.add(node.name)
-                return _GPU_POD_POLL
-        elif report.labels is not None:  # or the agent has only just started, and knows little
-            fresh = [each for each in report.warnings if each not in told.warnings]
-            told.warnings = report.warnings
-            await tell(self._api, node, (Event(True, "GPUWarning", each) for each in fresh))
-            await news.pass_on(self._api, node, report.news, told.news)
-            told.news = {each.id for each in report.news}
-        pauses = (answer.look_again_in, placement.look_again_in, stranded.look_again_in, room_poll)
-        retry = node_labels.PULL_RETRY if told.pull_refusal or placement.pull_error else None
-        return min(filter(None, (*pauses, retry)), default=None)
-
-    async def restore_labels(self, node: NodeRecord, labels: Mapping[str, str]) -> None:
-        """Give a Node that was made anew these labels, besides any of ours that it has."""
-        ours = {key: value for key, value in node.labels.items() if key in node.owned}
-        metadata = {
-            "name": node.name,
-            "resourceVersion": node.version,
-            "labels": {**ours, **labels},
-        }
-        await self._api.apply(NODE.path(node.name), {**NODE.header, "metadata": metadata})
-
-    async def _has_gpu_pods(self, node: NodeRecord, operands: Collection[str]) -> bool:
-        """Whether pods hold up these operands' leaving. A node with no agent is never drained."""
-        pods = await gpu_pods_on(self._api, node.name)
-        if pods and node.name not in self._awaiting_pods:
-            message = (
-                f"operand {', '.join(sorted(operands))} leaves once the node's GPU pods have "
-                f"ended, such as {pods[0].key}"
-            )
-            await tell(self._api, node, [Event(False, "OperandAwaitsPods", message)])
-        return bool(pods)
-
-    async def _tend_driver_pods(
-        self, node: NodeRecord, placement: node_labels.Placement, *, held: bool
-    ) -> None:
-        """Delete pods that have stalled or are done with, and start a pull that is due."""
-        for pod in placement.deletions:
-            await delete_pod(self._api, pod.key, pod.uid, at_once=pod.at_once)
-            await tell(self._api, node, filter(None, [pod.event]))
-        told = self._told[node.name]
-        # The budget paces the pulls, so that a fleet does not ask its registry all at once.
-        due = held and (told.pull_refusal or node.name in self._disruptions.budget.placed)
-        told.pull_refusal = ""
-        for manifest in placement.pull_pods if due else ():
-            try:
-                path = POD.path(namespace=manifest["metadata"]["namespace"])
-                await self._api.send("POST", path, manifest)
-            except ApiError as error:
-                if not error.code:
-                    raise
-                if not error.raced:
-                    told.pull_refusal = (
-                        f"the pod that pulls {placement.pulling} is refused: {error}"
-                    )
-
-    async def abandon(self, node: NodeRecord, operands: Iterable[OperandUse]) -> None:
-        """Take every mark off a node for good, with the start-up taint that nobody would lift."""
-        nothing = DesiredNode()
-        node = await self._write_status(node, nothing)
-        lasting = node_labels.lasting_labels(node, node_labels.lasting(node, operands))
-        node = await self._write_labels(node, nothing, lasting, Report())
-        taints = wanted_taints(node.taints, None, nothing, changing=False)
-        await self._write_taints(node, [t for t in taints if t["key"] != names.STARTUP_TAINT], "")
-
-    async def _would_preempt(
-        self, node: NodeRecord, spec: NodeSpec, agent: preemption.PodSpec
-    ) -> bool:
-        """Whether bringing the agent to a node with no sign of a GPU would cost it another pod."""
-        has_gpus = preemption.is_meant_for_gpus(node, spec.startup_taint)
-        if node.draws_agent or (has_gpus and not spec.observe_only):
-            return False
-        lacking = preemption.shortages(
-            node.allocatable, [*await preemption.pods_on(self._api, node.name), agent]
+        report, observe_only = (
+            (gpu_node and gpu_node.status) or Report(),
+            bool(spec and spec.observe_only),
         )
-        told = self._told.setdefault(node.name, _Told())
-        if lacking and not told.no_room:
+
+        # 2. The Node's conditions and counts. The labels say success only once the Node shows
+        # them. The kubelet owns the counts but copies them only every ten seconds, so we write
+        # each device list's numbers once, ahead of it, and never argue.
+        desired = desired_node(node, gpu_node, node_role, context)
+        early_counts = [
+            resource
+            for resource in desired.confirmed
+            if resource.confirmed not in state.published_lists
+            and node_status.counts_differ(node, resource)
+        ]
+        node = await writer.write_status(node, desired.conditions, early_counts)
+        if desired.confirmed:
+            state.published_lists = {resource.confirmed for resource in desired.confirmed}
+
+        # 3. The Node's labels.
+        agent_fits = not managed or await self._agent_fits(node, managed.spec, context, state)
+        awaits_pods = not managed and await self._operands_await_pods(node, context, state, now)
+        desired = desired_node(
+            node,
+            gpu_node,
+            node_role,
+            context,
+            observe_only=observe_only,
+            agent_fits=agent_fits,
+            has_gpu_pods=awaits_pods,
+        )
+        unlabelled, node = node, await writer.write_labels(node, desired, report)
+        if managed and not observe_only:
+            await self._recorder.emit(name, *state.config_events.events(unlabelled, node, managed))
+        node = await writer.remove_labels(node, desired.config_state_keys - desired.labels.keys())
+        if node_role is Role.UNSELECTED:  # whoever else has set it, it would bring an agent
+            node = await writer.remove_labels(node, [names.PRESENT])
+
+        # 4. Pods on failed GPUs, which the counts must exclude first, and then the taints.
+        changing, stranded_poll = decision.taint, None
+        if managed and policy and not managed.spec.is_read_only:
+            if managed.is_answered(node):  # or else the taint stays as it was
+                stranded_poll = await self._evict_stranded(node, report, policy, state, now)
+            changing |= state.stranded_pods.needs_taint
+        taints = node_status.desired_taints(node.taints, spec, desired, changing=changing)
+        await writer.write_taints(node, taints, spec.startup_taint if spec else "")
+
+        # 5. The end of a GPUNode that is not needed, or else the agent's events.
+        if node_role is not Role.MANAGED:
+            await self.forget(name, gpu_node)
+            if awaits_pods:
+                self._states[name] = _NodeState(operands_await_pods=True)
+                return _GPU_POD_POLL_INTERVAL
+        elif report.labels is not None:  # or the agent has only just started, and knows little
+            await self._emit_agent_events(name, report, state, now)
+
+        delays = (
+            decision.requeue_after,
+            drivers.requeue_after,
+            stranded_poll,
+            None if agent_fits else _AGENT_FIT_POLL_INTERVAL,
+            image_pulls.RETRY_INTERVAL if state.pull_refusal or drivers.pull.error else None,
+        )
+        return min(filter(None, delays), default=None)
+
+    async def _write_driver_pods(
+        self, name: str, drivers: NodeDrivers, state: _NodeState, *, held: bool
+    ) -> None:
+        """Delete the driver pods that have stalled and the spent pull pods, and start a pull."""
+        for pod in drivers.deletions:
+            await delete_pod(self._api, pod.key, pod.uid, at_once=pod.at_once)
+            await self._recorder.emit(name, *filter(None, [pod.event]))
+        # The budget paces the pulls, so that a fleet does not ask its registry all at once.
+        due = held and (state.pull_refusal or name in self.disruptions.budget.holders)
+        state.pull_refusal, pull = "", drivers.pull
+        if not (due and pull.pod):
+            return
+        try:
+            path = POD.path(namespace=pull.pod["metadata"]["namespace"])
+            await self._api.send("POST", path, pull.pod)
+        except ApiError as error:
+            if not error.code:
+                raise
+            if not error.raced:
+                state.pull_refusal = f"the pod that pulls {pull.image} is refused: {error}"
+
+    async def _agent_fits(
+        self, node: NodeRecord, spec: NodeSpec, context: NodeContext, state: _NodeState
+    ) -> bool:
+        """Whether the agent may come: it preempts no pod, or the node is known to have GPUs."""
+        agent, has_gpus = (
+            context.agent_requests,
+            preemption.is_meant_for_gpus(node, spec.startup_taint),
+        )
+        if agent is None or node.wants_agent or (has_gpus and not spec.observe_only):
+            return True
+        pods = await preemption.requests_on(self._api, node.name)
+        lacking = preemption.shortages(node.allocatable, [*pods, agent])
+        if lacking and state.agent_fits:
             message = (
                 f"the agent waits for room ({', '.join(lacking)}) to look for GPUs; "
                 f"if the node has any, label it {names.PRESENT}=true to preempt a pod"
             )
-            await tell(self._api, node, [Event(False, "NoRoomForAgent", message)])
-        told.no_room = bool(lacking)
-        return told.no_room
+            await self._recorder.emit(node.name, Event(False, "NoRoomForAgent", message))
+        state.agent_fits = not lacking
+        return state.agent_fits
 
-    async def _request(
-        self, node: NodeRecord, before: GPUNodeRecord | None, spec: NodeSpec
-    ) -> GPUNodeRecord:
-        owner = {**NODE.header, "name": node.name, "uid": node.uid}
-        metadata = {"name": node.name, "ownerReferences": [owner]}
-        if before:
-            metadata["resourceVersion"] = before.metadata.resource_version
-        body = {**GPU_NODE.header, "metadata": metadata, "spec": spec}
-        answer = await self._api.apply(GPU_NODE.path(node.name), body)
-        return msgspec.json.decode(answer, type=GPUNodeRecord)
+    async def _operands_await_pods(
+        self, node: NodeRecord, context: NodeContext, state: _NodeState, now: Instant
+    ) -> bool:
+        """Whether GPU pods keep operands on a node that is not managed, and so is never drained."""
+        if not (operands := _operands_to_remove(node, context.catalog)):
+            return False
+        pods = await self._evictor.gpu_pods_on(node.name, now.wall)
+        if pods and not state.operands_await_pods:
+            message = (
+                f"operand {', '.join(sorted(operands))} leaves once the node's GPU pods have "
+                f"ended, such as {pods[0].key}"
+            )
+            await self._recorder.emit(node.name, Event(False, "OperandAwaitsPods", message))
+        return bool(pods)
 
-    async def _write_status(self, node: NodeRecord, wanted: DesiredNode) -> NodeRecord:
-        status: dict[str, Any] = {}
-        conditions = stamp_conditions(wanted.conditions, node.conditions, timestamp())
-        if set(conditions) != set(node.conditions):
-            gone = (each for each in node.conditions if not find_condition(conditions, each.type))
-            status["conditions"] = [
-                *({"reason": "", "message": ""} | msgspec.to_builtins(each) for each in conditions),
-                *({"type": each.type, "$patch": "delete"} for each in gone),
-            ]
-        # The kubelet owns the counts but copies them only every ten seconds. We write each list's
-        # numbers once, ahead of it, and never argue.
-        told = self._told.setdefault(node.name, _Told())
-        early = [
-            each
-            for each in wanted.confirmed
-            if each.confirmed not in told.lists and counts_differ(node, each)
-        ]
-        if early:
-            status["capacity"] = {each.name: str(each.capacity) for each in early}
-            status["allocatable"] = {each.name: str(each.allocatable) for each in early}
+    async def _evict_stranded(
+        self, node: NodeRecord, report: Report, policy: PolicySpec, state: _NodeState, now: Instant
+    ) -> float | None:
+        """Evict the pods of failed devices. Return the seconds until the next look, if any."""
+        if not stranded.has_stranded_pods(report, state.stranded_pods):
+            state.stranded_pods = stranded.StrandedState()
+            return None
+        pods = await self._evictor.gpu_pods_on(node.name, now.wall)
+        decision = stranded.stranded_evictions(
+            node, report, pods, policy.disruption, state.stranded_pods, now.monotonic
+        )
+        state.stranded_pods = decision.state
+        await self._evictor.evict(node.name, decision.evictions)
+        return decision.requeue_after
 
-        before = node.conditions
-        if status:
-            body = {"metadata": {"resourceVersion": node.version}, "status": status}
-            path = NODE.path(node.name, subresource="status")
-            node = node_record(await self._api.send("PATCH", path, body, STRATEGIC))
-        if wanted.confirmed:
-            told.lists = {each.confirmed for each in wanted.confirmed}
-        await tell(self._api, node, condition_events(before, conditions))
-        return node
-
-    async def _write_labels(
-        self, node: NodeRecord, wanted: DesiredNode, operands: Mapping[str, str], report: Report
-    ) -> NodeRecord:
-        labels = {**wanted.labels, **operands}
-        ours = {key: value for key, value in node.labels.items() if key in node.owned}
-        shown = ours, node.absent_in_boot, node.annotations
-        if shown == (labels, wanted.absent_in_boot, wanted.annotations):
-            return node
-        metadata = {"name": node.name, "resourceVersion": node.version, "labels": labels}
-        if wanted.absent_in_boot is not None:
-            metadata["annotations"] = {names.ABSENT_IN_BOOT: wanted.absent_in_boot}
-        elif wanted.annotations:
-            metadata["annotations"] = dict(wanted.annotations)
-        answer = await self._api.apply(NODE.path(node.name), {**NODE.header, "metadata": metadata})
-        failed = wanted.labels.get(names.STATE) == "failed" != ours.get(names.STATE)
-        if failed and (settled := find_condition(report.conditions, names.SETTLED)):
-            await tell(self._api, node, [Event(True, "GPUSetupFailed", settled.message)])
-        node = node_record(answer)
-        # One that a vendor's manager once set to the same value outlives our claim to it.
-        for key in {names.MIG_CONFIG_STATE, names.PARTITION_CONFIG_STATE} & (ours.keys() - labels):
-            node = await self._remove_label(node, key)
-        return node
-
-    async def _remove_label(self, node: NodeRecord, key: str) -> NodeRecord:
-        """Remove a state label that somebody else wrote, and that nothing would keep true."""
-        if key not in node.labels:
-            return node
-        body = {"metadata": {"resourceVersion": node.version, "labels": {key: None}}}
-        return node_record(await self._api.send("PATCH", NODE.path(node.name), body, MERGE))
-
-    async def _write_taints(self, node: NodeRecord, taints: list[Taint], gate: str) -> None:
-        if taints == list(node.taints):
-            return
-        body = {"metadata": {"resourceVersion": node.version}, "spec": {"taints": taints}}
-        after = node_record(await self._api.send("PATCH", NODE.path(node.name), body, MERGE))
-        if node.has_taint(gate) and not after.has_taint(gate):
-            event = Event(False, "StartupTaintLifted", f"lifted the taint {gate}")
-            await tell(self._api, node, [event])
-
-
-def _hold(
-    gpu_node: GPUNodeRecord | None, directive: RolloutDirective, placement: node_labels.Placement
-) -> Hold | None:
-    """Return what the node's ask has to wait for, besides its place and its pods."""
-    ask = gpu_node.status.ask if gpu_node and gpu_node.status else None
-    if ask is None:
-        return None
-    if awaits := directive.grant_awaits(repair=ask.repair):
-        return Hold(awaits)
-    if ask.repair or ask.begun or not placement.pulling:
-        return None
-    if placement.pull_error:
-        return Hold(f"its next driver ({placement.pull_error})")
-    return Hold(f"image {placement.pulling} to be pulled", keeps_place=True)
-
-
-def _only_our_own(wanted: DesiredNode) -> DesiredNode:
-    """Return what may be shown beside another operator: verdicts, and nothing of the vendors'."""
-    applied = (names.APPLIED_MODE, names.APPLIED_PROFILE)
-    labels = {
-        key: value
-        for key, value in wanted.labels.items()
-        if key.startswith(f"{GROUP}/") and key not in applied
-    }
-    return dataclasses.replace(
-        wanted, labels=labels, annotations={}, answered_for=frozenset(), unusable=False
-    )
+    async def _emit_agent_events(
+        self, name: str, report: Report, state: _NodeState, now: Instant
+    ) -> None:
+        """Record the agent's new warnings and events, also on the pods that had the GPU."""
+        warnings = [warning for warning in report.warnings if warning not in state.warnings]
+        state.warnings = report.warnings
+        await self._recorder.emit(name, *(Event(True, "GPUWarning", text) for text in warnings))
+        new = [gpu_event for gpu_event in report.news if gpu_event.id not in state.event_ids]
+        # An agent is believed only about its own node's pods.
+        names_pods = any(gpu_event.pods for gpu_event in new)
+        pods = await self._evictor.gpu_pods_on(name, now.wall) if names_pods else []
+        for gpu_event in new:
+            event = events.from_gpu_event(gpu_event)
+            await self._recorder.emit(name, event)
+            for pod in pods:
+                if pod.key in gpu_event.pods:
+                    await self._recorder.emit_for_pod(pod.key, pod.uid, event)
+        state.event_ids = {gpu_event.id for gpu_event in report.news}

@@ -1,4 +1,4 @@
-"""Which nodes have a GPUNode, and what is asked of each. No I/O."""
+"""Resolves a Node's labels, the policy and the profiles to the spec that they request. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,19 +10,23 @@ from gpusteward.api import names
 from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.meta import clip, find_condition
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.operand import MPS_DAEMON
-from gpusteward.api.policy import Extras, PolicySpec
+from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import MODES, Mode, Rule
-from gpusteward.config.formats import Sources
+from gpusteward.config.formats import Sources, unknown_name
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.operands import node_labels
 from gpusteward.controller.operands.render import enabled_operands
-from gpusteward.controller.vendor_configs import apply_vendor_configs, unknown
+from gpusteward.controller.vendor_configs import apply_vendor_configs
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS, MANIFESTS
 
-RuleSets = Mapping[str, tuple[Rule, ...]]
+Profiles = Mapping[str, tuple[Rule, ...]]  # the rules of each GPUProfile, by name
+
+_SHARING_DAEMONS = [name for name, operand in BUILT_IN_OPERANDS.items() if operand.use.runs_daemons]
 
 
 class Role(Enum):
+    """Whether a node is managed, and so has a GPUNode; or why it is not."""
+
     MANAGED = auto()  # has GPUs, or has yet to be looked at
     WITHOUT_GPU = auto()  # the agent found none in this boot
     EXCLUDED = auto()  # an administrator's present=false, a virtual node, or not Linux
@@ -31,13 +35,13 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Catalog:
-    """All that a node's labels can refer to."""
+    """The cluster-wide inputs of every node's spec: all that a node's labels can refer to."""
 
     policy: PolicySpec | None = None
-    profiles: RuleSets = field(default_factory=dict)
-    sources: Sources = field(default_factory=dict)
+    profiles: Profiles = field(default_factory=dict)
+    sources: Sources = field(default_factory=dict)  # the vendors' configs, from ConfigMaps
     operands: tuple[OperandUse, ...] = ()
-    drivers: Mapping[str, str] = field(default_factory=dict)  # the revision of each one's settings
+    drivers: Mapping[str, str] = field(default_factory=dict)  # each driver operand's revision
 
 
 class _BadLabelError(Exception):
@@ -47,6 +51,7 @@ class _BadLabelError(Exception):
 def role(
     node: NodeRecord, gpu_node: GPUNodeRecord | None, policy: PolicySpec | None = None
 ) -> Role:
+    """Return a node's role. Without `policy`, the nodeSelector is not taken into account."""
     marked_absent = node.labels.get(names.PRESENT) == "false"
     if not node.linux or node.is_virtual or (marked_absent and names.PRESENT not in node.owned):
         return Role.EXCLUDED
@@ -65,24 +70,29 @@ def role(
 def requested_spec(
     node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog
 ) -> NodeSpec | None:
-    """Return what the policy and the labels ask of a node, before any of it is held back.
+    """Return what the policy and the labels ask of a node, before a rollout holds any of it back.
 
-    Without a policy a node is frozen as it is, and a new node is asked nothing.
+    Without a policy a node is frozen as it is, and a new node is asked nothing. With a label that
+    cannot be followed it keeps its present configuration, and `refusal` says why.
     """
-    policy, before = catalog.policy, gpu_node.spec if gpu_node else NodeSpec()
+    policy, stored = catalog.policy, gpu_node.spec if gpu_node else NodeSpec()
     paused = is_paused(node)
     if policy is None:
-        frozen = replace(before, runtime=node.runtime, paused=paused, orders=node.orders)
+        frozen = replace(stored, runtime=node.runtime, paused=paused, orders=node.orders)
         return frozen if gpu_node else None
     try:
-        purpose, refusal = _purpose(node.labels, policy, catalog.profiles), ""
-        purpose, notes = apply_vendor_configs(purpose, node.labels, policy, catalog.sources)
+        config, refusal = _desired_config(node, policy, catalog.profiles), ""
+        config, notes = apply_vendor_configs(config, node.labels, policy, catalog.sources)
     except _BadLabelError as error:
-        purpose, refusal, notes = before.purpose, clip(str(error)), ()
-    if (opt_out := node_labels.opt_out(node, MPS_DAEMON)) != purpose.mps_opt_out and not refusal:
-        purpose = replace(purpose, mps_opt_out=opt_out)
+        config, refusal, notes = stored.purpose, clip(str(error)), ()
+    vendor_fields = {
+        name: value
+        for vendor in MANIFESTS
+        if vendor.spec_fields
+        for name, value in vendor.spec_fields(policy).items()
+    }
     return NodeSpec(
-        injection=policy.nvidia.injection,
+        **vendor_fields,
         runtime=node.runtime,
         probe_interval=policy.validation.interval,
         startup_taint=policy.validation.taint_key,
@@ -92,20 +102,18 @@ def requested_spec(
         checks=policy.validation.checks,
         healing=policy.healing,
         orders=node.orders,
-        rdma=policy.nvidia.rdma,
         resource_names=policy.resource_names,
-        extras=Extras(*(getattr(policy.intel, each) for each in Extras.__struct_fields__)),
-        purpose=purpose,
+        purpose=config,
         refusal=refusal,
-        notes=(*_overridden(node.labels), *_drivers_turned_off(node, policy), *notes),
+        notes=(*_overridden_modes(node.labels), *_drivers_turned_off(node, policy), *notes),
         paused=paused,
         observe_only=policy.observe_only,
-        operands=tuple(_operands(node, before, catalog.operands)),
-        rollout=before.rollout,
-        held_remedies=before.held_remedies,
-        deployed=before.deployed,
-        builds=before.builds,
-        grant=before.grant,
+        operands=tuple(_operands(node, stored, catalog.operands)),
+        rollout=stored.rollout,
+        held_remedies=stored.held_remedies,
+        deployed=stored.deployed,
+        builds=stored.builds,
+        grant=stored.grant,
     )
 
 
@@ -114,63 +122,79 @@ def is_paused(node: NodeRecord) -> bool:
 
 
 def profile_of(labels: Mapping[str, str], policy: PolicySpec) -> str:
+    """Return the name of a node's GPUProfile; empty if it has none."""
     return labels.get(names.PROFILE) or policy.default_profile
 
 
-def _operands(
-    node: NodeRecord, before: NodeSpec, operands: Sequence[OperandUse]
-) -> Iterator[OperandUse]:
-    """Yield the operands that the node's own deploy labels leave to the agent, or that run.
+def _desired_config(node: NodeRecord, policy: PolicySpec, profiles: Profiles) -> DesiredConfig:
+    """Return what the labels and the policy ask for, but for the vendors' named configs.
 
-    A driver that a label turns off is retired until it has left. For the MPS daemon the label is
-    part of the purpose. Either way it is a revision, and so is staged.
+    Raises _BadLabelError.
     """
-    for use in operands:
-        key = names.DEPLOY_PREFIX + use.name
-        if key in node.owned or key not in node.labels:
-            yield use
-        elif use.carries_pods and node_labels.is_pinned(node, use.name):
-            yield replace(use, pinned=True)
-        elif use.runs_daemons:
-            yield use
-        elif use.role == "Driver" and use.name in (*node_labels.kept(node), *before.deployed):
-            yield replace(use, retired=True, opt_out=node_labels.opt_out(node, use.name))
-
-
-def _drivers_turned_off(node: NodeRecord, policy: PolicySpec) -> Iterator[str]:
-    for name in sorted(policy.operands):
-        label = node_labels.opt_out(node, name)
-        if label and (use := enabled_operands(policy).get(name)) and use.role == "Driver":
-            yield f"the label {label} turns operand {name} off"
-
-
-def _purpose(labels: Mapping[str, str], policy: PolicySpec, profiles: RuleSets) -> DesiredConfig:
+    labels = node.labels
     mode = _mode(labels, names.MODE)
-    for_nvidia = None if mode else _mode(labels, names.WORKLOAD_CONFIG)
+    vendor_modes = {
+        vendor.name: vendor_mode
+        for vendor in MANIFESTS
+        if not mode and (vendor_mode := _mode(labels, vendor.mode_label))
+    }
     profile = profile_of(labels, policy)
     if profile and profile not in profiles:
         source = names.PROFILE if labels.get(names.PROFILE) else "the policy's defaultProfile"
-        raise _BadLabelError(unknown(source, profile, "GPUProfile", profiles))
-    return DesiredConfig(
+        raise _BadLabelError(unknown_name(source, profile, "GPUProfile", profiles))
+    opt_outs = (node_labels.opt_out(node, name) for name in _SHARING_DAEMONS)
+    desired = DesiredConfig(
         mode=mode or policy.default_mode or None,
-        vendor_modes={"nvidia": for_nvidia} if for_nvidia else {},
+        vendor_modes=vendor_modes,
         profile=profile,
         rules=profiles.get(profile, ()),
         profile_is_default=bool(profile) and not labels.get(names.PROFILE),
-        sriov_report=policy.intel.sriov_report,
         default_allocation=policy.allocation,
+        mps_opt_out=next(filter(None, opt_outs), ""),
     )
+    for vendor in MANIFESTS:
+        if vendor.apply_policy:
+            desired = vendor.apply_policy(desired, policy)
+    return desired
 
 
 def _mode(labels: Mapping[str, str], key: str) -> Mode | None:
     value = labels.get(key)
     if value and value not in MODES:
-        raise _BadLabelError(unknown(key, value, "mode", MODES))
+        raise _BadLabelError(unknown_name(key, value, "mode", MODES))
     return next((mode for mode in MODES if mode == value), None)
 
 
-def _overridden(labels: Mapping[str, str]) -> tuple[str, ...]:
-    ours, theirs = labels.get(names.MODE), labels.get(names.WORKLOAD_CONFIG)
-    if ours and theirs and ours != theirs:
-        return (f"{names.MODE}={ours} overrides {names.WORKLOAD_CONFIG}={theirs}",)
-    return ()
+def _operands(
+    node: NodeRecord, stored: NodeSpec, operands: Sequence[OperandUse]
+) -> Iterator[OperandUse]:
+    """Yield the operands that the node's deploy labels leave to the agent, or that run.
+
+    A driver that a label turns off is retired until it has left. For a sharing daemon that label
+    is part of the DesiredConfig. Either way it makes a new revision, and so is staged.
+    """
+    for use in operands:
+        if node.may_set(names.DEPLOY_PREFIX + use.name):
+            yield use
+        elif use.carries_pods and node_labels.is_pinned(node, use.name):
+            yield replace(use, pinned=True)
+        elif use.runs_daemons:
+            yield use
+        elif use.role == "Driver" and use.name in (*node_labels.kept(node), *stored.deployed):
+            yield replace(use, retired=True, opt_out=node_labels.opt_out(node, use.name))
+
+
+def _overridden_modes(labels: Mapping[str, str]) -> Iterator[str]:
+    """Yield a note for each vendor's mode label that our own mode label overrides."""
+    for vendor in MANIFESTS:
+        ours, theirs = labels.get(names.MODE), labels.get(vendor.mode_label)
+        if ours and theirs and ours != theirs:
+            yield f"{names.MODE}={ours} overrides {vendor.mode_label}={theirs}"
+
+
+def _drivers_turned_off(node: NodeRecord, policy: PolicySpec) -> Iterator[str]:
+    """Yield a note for each enabled driver that a label of the node turns off."""
+    for name in sorted(policy.operands):
+        label = node_labels.opt_out(node, name)
+        if label and (use := enabled_operands(policy).get(name)) and use.role == "Driver":
+            yield f"the label {label} turns operand {name} off"

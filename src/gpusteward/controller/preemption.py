@@ -1,4 +1,4 @@
-"""Whether the agent's pod fits on a node that may have no GPU.
+"""Keeps the agent from preempting a pod on a node that shows no sign of having a GPU.
 
 The agent is node-critical, so the scheduler would preempt a user's pod to place it. That is
 right on a GPU node, and too much to ask for a look at a node that probably has none.
@@ -17,6 +17,7 @@ from gpusteward.api.meta import Model
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.kube.api import Api
 from gpusteward.kube.kinds import POD
+from gpusteward.vendors.registry import MANIFESTS
 
 _SUFFIXES = {
     **{suffix: Decimal(1000) ** power for power, suffix in enumerate("num", -3)},
@@ -25,14 +26,18 @@ _SUFFIXES = {
 }
 # What the clouds, Karpenter and Node Feature Discovery put on a node with GPUs.
 _GPU_LABEL = re.compile(
-    r"""
-      cloud\.google\.com/gke-accelerator=
-    | (k8s\.amazonaws|kubernetes\.azure)\.com/accelerator=
-    | (karpenter\.k8s\.aws|eks\.amazonaws\.com)/instance-gpu-count=[1-9]
-    # By default the class comes before the vendor. Most machines have some device of Intel's.
-    | feature\.node\.kubernetes\.io/pci-(((03..|1200)_)?(10de|1002)|0380_8086)[._]
-    """,
-    re.VERBOSE,
+    "|".join(
+        (
+            r"cloud\.google\.com/gke-accelerator=",
+            r"(k8s\.amazonaws|kubernetes\.azure)\.com/accelerator=",
+            r"(karpenter\.k8s\.aws|eks\.amazonaws\.com)/instance-gpu-count=[1-9]",
+            *(
+                rf"feature\.node\.kubernetes\.io/pci-({vendor.nfd_pci_pattern})[._]"
+                for vendor in MANIFESTS
+                if vendor.nfd_pci_pattern
+            ),
+        )
+    )
 )
 
 
@@ -49,8 +54,8 @@ class _Container(Model, frozen=True):
     restart_policy: str = ""
 
 
-class PodSpec(Model, frozen=True):
-    """What the scheduler adds up of a pod."""
+class PodRequests(Model, frozen=True):
+    """The parts of a pod's spec from which the scheduler adds up its requests."""
 
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
@@ -71,7 +76,7 @@ class PodSpec(Model, frozen=True):
 
 
 class _Pod(Model, frozen=True):
-    spec: PodSpec
+    spec: PodRequests
 
 
 def quantity(value: str | float) -> Decimal:
@@ -90,7 +95,7 @@ def is_meant_for_gpus(node: NodeRecord, startup_taint: str) -> bool:
     )
 
 
-def shortages(allocatable: Iterable[tuple[str, str]], pods: Sequence[PodSpec]) -> list[str]:
+def shortages(allocatable: Iterable[tuple[str, str]], pods: Sequence[PodRequests]) -> list[str]:
     """Name the resources of which these pods together request more than the node has."""
     return [
         resource
@@ -99,8 +104,8 @@ def shortages(allocatable: Iterable[tuple[str, str]], pods: Sequence[PodSpec]) -
     ]
 
 
-async def pods_on(api: Api, node: str) -> list[PodSpec]:
-    """List the pods that take up room on a node, from the API server's cache."""
+async def requests_on(api: Api, node: str) -> list[PodRequests]:
+    """Return the requests of the pods that have not ended on a node, from the server's cache."""
     selector = f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
     pages = api.pages(POD.path(), {"fieldSelector": selector, "resourceVersion": "0"})
     return [msgspec.json.decode(raw, type=_Pod).spec async for page in pages for raw in page.items]

@@ -1,106 +1,123 @@
-"""Moves pods off devices that have failed or are gone. That takes no place in the budget.
+"""Decides which pods leave a device that has failed or is gone. No I/O.
 
 A pod leaves a dead GPU, running or not. It leaves a GPU that has only failed a probe if the agent
-refuses to let its container start there. And a claim keeps its devices for as long as any of its
-pods exists, even if the devices do not.
+refuses to let its container start there. A pod also leaves if its claim's device is gone, since a
+claim keeps its devices for as long as any of its pods exists. None of this takes a slot in the
+disruption budget.
 """
 
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gpusteward.api import names
 from gpusteward.api.health import StrandedPod
 from gpusteward.api.policy import Disruption, seconds
-from gpusteward.controller import gpu_pods
-from gpusteward.controller.cache.nodes import NodeRecord, Report
-from gpusteward.controller.disruption import ADMISSION_POLL, POD_POLL, Answer
-from gpusteward.controller.eviction import evict_pod, gpu_pods_on
-from gpusteward.controller.gpu_pods import GpuPod
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.nodes import NodeRecord
+from gpusteward.controller.disruption import ADMISSION_POLL_INTERVAL, POD_POLL_INTERVAL
+from gpusteward.controller.gpu_pods import Eviction, GpuPod, protection
 from gpusteward.controller.node_status import counts_differ
-from gpusteward.kube.api import Api
 
-_SLOW_POLL = 30.0  # for a pod that runs on, or is protected; the controller watches no tenant's pod
+# For a pod that runs on, or is protected. The controller watches no user's pod.
+_SLOW_POLL_INTERVAL = 30.0
 
 
-class _Leaver(NamedTuple):
+@dataclass(frozen=True)
+class StrandedState:
+    """What the controller remembers of one node's stranded pods from pass to pass."""
+
+    # The agent names pods without their UIDs, and a successor can have the same name.
+    uids: Mapping[str, str] = field(default_factory=dict)
+    # The UIDs of pods that share a claim and are on their way out. The agent forgets them first.
+    leaving: frozenset[str] = frozenset()
+    refused_at: Mapping[str, float] = field(default_factory=dict)  # by UID, when first seen so
+
+    @property
+    def needs_taint(self) -> bool:
+        """Whether the node must stay tainted.
+
+        A shared claim draws new pods to its devices, listed or not, until its last pod is gone.
+        """
+        return bool(self.leaving)
+
+
+class StrandedDecision(NamedTuple):
+    """The pods to evict now, and the state for the next pass."""
+
+    state: StrandedState
+    evictions: tuple[Eviction, ...]
+    requeue_after: float
+
+
+class _Candidate(NamedTuple):
     pod: GpuPod
     why: str
     protection: str
 
 
-@dataclass
-class _Known:
-    # The agent names pods without their UIDs, and a successor can have the same name.
-    uids: dict[str, str] = field(default_factory=dict)
-    # Those that share a claim and are on their way out. The agent forgets them first.
-    leaving: set[str] = field(default_factory=set)
-    refused_at: dict[str, float] = field(default_factory=dict)  # by UID, when first seen so
+def has_stranded_pods(report: Report, state: StrandedState) -> bool:
+    return bool(report.stranded or report.orphans or state.leaving)
 
 
-class StrandedPods:
-    def __init__(self, api: Api) -> None:
-        self._api = api
-        self._known: dict[str, _Known] = {}  # by node
-
-    def forget(self, name: str) -> None:
-        self._known.pop(name, None)
-
-    def unanswered(self, name: str) -> Answer:
-        """Return the answer for a node whose report is out of date: its taint stays as it was."""
-        return Answer(taint=bool(self._known.get(name, _Known()).leaving))
-
-    async def evict(self, node: NodeRecord, report: Report, rules: Disruption) -> Answer:
-        """Evict the pods that the report names. The answer says whether to taint the node."""
-        known = self._known.pop(node.name, _Known())
-        if not (report.stranded or report.orphans or known.leaving):
-            return Answer()
-        self._known[node.name] = known
-        here = await gpu_pods_on(self._api, node.name)
-        named = {pod.pod: pod for pod in report.stranded}
-        known.uids = {
-            pod.key: known.uids.get(pod.key, pod.uid) for pod in here if pod.key in named
-        } | {key: uid for key, uid in known.uids.items() if key in named}
-        refused = (pod.uid for pod in here if pod.refused and pod.key in named)
-        known.refused_at = {uid: known.refused_at.get(uid, time.monotonic()) for uid in refused}
-        leavers = list(_leavers(node, report, here, known, rules))
-
-        free = [leaver for leaver in leavers if not leaver.protection]
-        going = [leaver.pod for leaver in leavers if leaver.pod.ending or not leaver.protection]
-        # A shared claim draws new pods to its devices, listed or not, until its last pod is gone.
-        known.leaving = {pod.uid for pod in going if pod.shares_claims}
-        if known.leaving and not node.has_taint(names.CHANGING_TAINT):
-            return Answer(taint=True, look_again_in=ADMISSION_POLL)
-        for leaver in free:
-            await evict_pod(self._api, node, leaver.pod, leaver.why)
-        starting = any(pod.key in named and not pod.running for pod in here)
-        pause = POD_POLL if going or (starting and not leavers) else _SLOW_POLL
-        return Answer(taint=bool(known.leaving), look_again_in=pause)
+def stranded_evictions(
+    node: NodeRecord,
+    report: Report,
+    pods: Sequence[GpuPod],
+    rules: Disruption,
+    state: StrandedState,
+    now: float,
+) -> StrandedDecision:
+    """Decide on the pods that the report names. `now` is on the monotonic clock."""
+    named = {stranded.pod for stranded in report.stranded}
+    uids = {pod.key: pod.uid for pod in pods} | dict(state.uids)
+    refused = (pod.uid for pod in pods if pod.refused and pod.key in named)
+    state = replace(
+        state,
+        uids={key: uid for key, uid in uids.items() if key in named},
+        refused_at={uid: state.refused_at.get(uid, now) for uid in refused},
+    )
+    candidates = list(_candidates(node, report, pods, rules, state, now))
+    going = [pod for pod, _, protected in candidates if pod.ending or not protected]
+    state = replace(state, leaving=frozenset(pod.uid for pod in going if pod.shares_claims))
+    if state.needs_taint and not node.has_taint(names.CHANGING_TAINT):
+        return StrandedDecision(state, (), ADMISSION_POLL_INTERVAL)
+    evictions = tuple(Eviction(pod, why) for pod, why, protected in candidates if not protected)
+    starting = any(pod.key in named and not pod.running for pod in pods)
+    interval = POD_POLL_INTERVAL if going or (starting and not candidates) else _SLOW_POLL_INTERVAL
+    return StrandedDecision(state, evictions, interval)
 
 
-def _leavers(
-    node: NodeRecord, report: Report, here: list[GpuPod], known: _Known, rules: Disruption
-) -> Iterator[_Leaver]:
+def _candidates(
+    node: NodeRecord,
+    report: Report,
+    pods: Sequence[GpuPod],
+    rules: Disruption,
+    state: StrandedState,
+    now: float,
+) -> Iterator[_Candidate]:
+    """Yield each pod that should leave, with the cause and with whatever protects it."""
     named = {pod.pod: pod for pod in report.stranded if _is_withdrawn(pod, node, report)}
-    for pod in here:
-        stranded = named.get(pod.key) if known.uids.get(pod.key) == pod.uid else None
-        lenient = gpu_pods.protection(pod, rules, can_work=False)
-        if pod.ending and pod.uid in known.leaving:
-            yield _Leaver(pod, "", lenient)
+    for pod in pods:
+        stranded = named.get(pod.key) if state.uids.get(pod.key) == pod.uid else None
+        protected = protection(pod, rules, can_work=False)
+        if pod.ending and pod.uid in state.leaving:
+            yield _Candidate(pod, "", protected)
         elif pod.uid in report.orphans and pod.awaits_claims:
-            yield _Leaver(pod, "as its claim's device is gone or broken", lenient)
+            yield _Candidate(pod, "as its claim's device is gone or broken", protected)
         elif stranded and stranded.dead and rules.dead_gpus == "Evict":
-            yield _Leaver(pod, f"as {stranded.cause}", lenient)
+            yield _Candidate(pod, f"as {stranded.cause}", protected)
         elif stranded and pod.refused and not (pod.has_run and rules.dead_gpus == "Wait"):
             # A false alarm may end soon, so what a pod has done already is kept for a while.
-            waited = time.monotonic() - known.refused_at[pod.uid]
-            can_work = pod.has_run and waited < seconds(rules.timeout)
-            protection = gpu_pods.protection(pod, rules, can_work=can_work)
-            yield _Leaver(pod, f"as it cannot start: {stranded.cause}", protection)
+            can_work = pod.has_run and now - state.refused_at[pod.uid] < seconds(rules.timeout)
+            protected = protection(pod, rules, can_work=can_work)
+            yield _Candidate(pod, f"as it cannot start: {stranded.cause}", protected)
 
 
 def _is_withdrawn(pod: StrandedPod, node: NodeRecord, report: Report) -> bool:
-    """An evicted pod's successor must find the smaller count on the Node."""
-    own = (resource for resource in report.resources if resource.name == pod.resource)
-    return all(resource.confirmed and not counts_differ(node, resource) for resource in own)
+    """Whether the Node shows the smaller count, which an evicted pod's successor must find."""
+    return all(
+        resource.confirmed and not counts_differ(node, resource)
+        for resource in report.resources
+        if resource.name == pod.resource
+    )

@@ -1,136 +1,150 @@
-"""What the vendors' own labels ask of a node, given the policy and its ConfigMaps. No I/O.
+"""Applies the config formats in the vendors' manifests to a node. No I/O.
 
-A flaw is only passed on, since it matters to no node that lacks that vendor's GPUs.
+A vendor's label becomes a request in the spec, and the agent's answer becomes the vendor's state
+label and events. An invalid config is only passed on, since it matters to no node that lacks that
+vendor's GPUs.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig, VgpuRequest
-from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
-from gpusteward.api.meta import clip
+from gpusteward.api import names
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.meta import clip, find_condition
+from gpusteward.api.node import NodeSpec, State
 from gpusteward.api.policy import PolicySpec
-from gpusteward.config import values
-from gpusteward.config.errors import InvalidConfig
-from gpusteward.config.formats import MIG, PARTITIONS, SHARING, VGPU, Format, Source, Sources
-from gpusteward.vendors.amd import configs
-from gpusteward.vendors.nvidia.configs import mig_parted
-from gpusteward.vendors.nvidia.configs.plugin_flags import Flags
+from gpusteward.api.profile import VGPU
+from gpusteward.api.report import Report
+from gpusteward.config.formats import ConfigChoice, ConfigFormat, Sources
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.events import Event
+from gpusteward.vendors.registry import CONFIG_FORMATS
 
+_STATE_LABELS = [(format, format.state_label) for format in CONFIG_FORMATS if format.state_label]
+# Only gpusteward lays out GPUs for containers, so it takes over these labels from whoever has set
+# them. vGPUs may be made by an operand, which then writes their state label itself.
+_LAYOUT_STATES = [(format, label) for format, label in _STATE_LABELS if format.mode != VGPU]
+_VGPU_STATES = [(format, label) for format, label in _STATE_LABELS if format.mode == VGPU]
 
-@dataclass(frozen=True)
-class _Choice:
-    """The config of one format that a node is to have."""
-
-    format: Format
-    name: str
-    labelled: bool
-    source: Source | None
-
-    def find(self) -> Any:
-        """Return the config, a Flaw, or None if the source has no such name."""
-        if self.source and self.source.problem:
-            return InvalidConfig(self.source.problem)
-        return self.source.find(self.name) if self.source else None
-
-    def unknown(self, also: Collection[str] = ()) -> InvalidConfig:
-        setting = f"the policy's {self.format.setting}"
-        asker = self.format.label if self.labelled else f"{setting}.default"
-        if self.source:
-            kind, valid = f"config in {self.source.title}", [*self.source.configs, *also]
-        else:
-            kind, valid = f"config, as {setting}.name names no ConfigMap", [*also]
-        return InvalidConfig(unknown(asker, self.name, kind, valid))
+TAKEN_OVER_LABELS = frozenset(label.key for _, label in _LAYOUT_STATES)
 
 
 def apply_vendor_configs(
-    purpose: DesiredConfig, labels: Mapping[str, str], policy: PolicySpec, sources: Sources
+    desired: DesiredConfig, labels: Mapping[str, str], policy: PolicySpec, sources: Sources
 ) -> tuple[DesiredConfig, tuple[str, ...]]:
-    """Return the purpose with all that the vendors' configs add, and the notes on them."""
-
-    def choice(format: Format) -> _Choice:
+    """Add the configs that a node's labels or the policy's defaults choose. Also return notes."""
+    notes: list[str] = []
+    for format in CONFIG_FORMATS:
         label = labels.get(format.label)
         name = label or format.chosen(policy).default
-        return _Choice(format, name, bool(label), sources.get(format))
+        choice = ConfigChoice(format, name, bool(label), sources.get(format))
+        desired, new_notes = format.apply(desired, choice)
+        notes += new_notes
+    # A vendor whose setting is auto has no entry.
+    naming = {vendor: value for vendor, value in desired.naming.items() if value != "auto"}
+    allocation = {vendor: value for vendor, value in desired.allocation.items() if value != "auto"}
+    return replace(desired, naming=naming, allocation=allocation), tuple(map(clip, notes))
 
-    request, settings = _sharing(choice(SHARING))
-    naming = {
-        "nvidia": settings.naming or policy.nvidia.mig_strategy,
-        "amd": policy.amd.resource_naming,
-    }
-    allocation = {"nvidia": settings.allocation or "auto", "intel": policy.intel.allocation_policy}
-    purpose = replace(
-        purpose,
-        vgpu=_vgpu(choice(VGPU)),
-        mig=_mig(choice(MIG)),
-        partitions=_partitions(choice(PARTITIONS)),
-        sharing=request,
-        naming={vendor: each for vendor, each in naming.items() if each != "auto"},
-        allocation={vendor: each for vendor, each in allocation.items() if each != "auto"},
+
+def state_labels(node: NodeRecord, gpu_node: GPUNodeRecord | None, state: State) -> dict[str, str]:
+    """Return the vendors' state labels for a node that is in this state."""
+    if gpu_node is None:
+        return {}
+    labels = _layout_states(node, gpu_node, state) | _vgpu_states(node, gpu_node, state)
+    return {key: value for key, value in labels.items() if value}
+
+
+def state_keys(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> frozenset[str]:
+    """Return the state labels that are taken over on this node, with a value or without."""
+    return frozenset(_layout_states(node, gpu_node, "pending") if gpu_node else ())
+
+
+def abandoned_labels(old: NodeSpec | None, new: NodeSpec) -> list[str]:
+    """Return the state labels of a vGPU operand that has just left, as they would go stale."""
+    has_left = old is not None and _runs_vgpu_operand(old) and not _runs_vgpu_operand(new)
+    return [label.key for _, label in _VGPU_STATES if has_left]
+
+
+class ConfigEvents:
+    """One node's event sources, for the formats whose vendor records events."""
+
+    def __init__(self) -> None:
+        self._sources = [
+            (format, label.key, label.events()) for format, label in _STATE_LABELS if label.events
+        ]
+
+    def observe_request(self, node: NodeRecord, gpu_node: GPUNodeRecord) -> None:
+        """Call this as soon as a spec is stored, while the report is still from before it."""
+        earlier = None if gpu_node.is_answered(node) else gpu_node.status
+        for _, _, source in self._sources:
+            source.observe_request(gpu_node.spec.purpose, earlier)
+
+    def events(self, before: NodeRecord, after: NodeRecord, gpu_node: GPUNodeRecord) -> list[Event]:
+        """Return the new events, given the Node before and after its labels were written."""
+        desired, report = gpu_node.spec.purpose, gpu_node.status
+        if not (report and gpu_node.is_answered(after)):
+            return []
+        return [
+            Event(*event, is_json=True)
+            for format, key, source in self._sources
+            if format.request(desired).config and (state := after.own_labels.get(key)) is not None
+            for event in source.events(desired, report, before.own_labels.get(key), state)
+        ]
+
+
+def _layout_states(node: NodeRecord, gpu_node: GPUNodeRecord, state: State) -> dict[str, str]:
+    """Return the state label of each layout config that applies here. Empty: to be removed."""
+    report, labels = gpu_node.status or Report(), {}
+    settled = find_condition(report.conditions, names.SETTLED)
+    rebooting = settled is not None and settled.reason == names.REBOOTING
+    for format, label in _LAYOUT_STATES:
+        asked, config = node.labels.get(format.label), format.request(gpu_node.spec.purpose).config
+        # Until the GPUs are known, a label that is already there is the only sign of them.
+        has_gpus = report.has_gpus_of(format.vendor) if report.gpus else label.key in node.labels
+        if not ((asked or config) and has_gpus):
+            continue
+        value = _config_state(format, node, gpu_node, state)
+        if value == "success" and report.has_none_for_containers(format.vendor):
+            value = "failed" if asked and not (config and config == label.off_config) else ""
+        elif value == "pending" and rebooting:
+            value = label.rebooting or value
+        labels[label.key] = label.spelling.get(value, value)
+    return labels
+
+
+def _vgpu_states(node: NodeRecord, gpu_node: GPUNodeRecord, state: State) -> dict[str, str]:
+    """Return the state labels of vGPU configs, if the node has vGPUs and its agent makes them."""
+    spec, report = gpu_node.spec, gpu_node.status
+    if report is None or any(use.creates_vgpus for use in spec.operands):
+        return {}
+    desired = spec.purpose
+    rule_modes = (rule.mode for rule in desired.rules)
+    if VGPU not in (report.mode, desired.mode, *desired.vendor_modes.values(), *rule_modes):
+        return {}
+    values = (
+        (label, _config_state(format, node, gpu_node, state))
+        for format, label in _VGPU_STATES
+        if node.may_set(label.key)
     )
-    notes = [f"device plugin config {request.config}: {each}" for each in settings.notes]
-    return purpose, tuple(map(clip, notes))
+    return {label.key: label.spelling.get(value, value) for label, value in values}
 
 
-def unknown(source: str, value: str, kind: str, valid: Collection[str]) -> str:
-    """Long lists are cut, so the likeliest come first."""
-    close = values.close_matches(value, tuple(valid))
-    choices = ", ".join([*close, *sorted(set(valid) - set(close))]) or "none exists yet"
-    return f"{source} is {value}, and there is no such {kind}; valid: {choices}"
+def _config_state(
+    format: ConfigFormat, node: NodeRecord, gpu_node: GPUNodeRecord, state: State
+) -> str:
+    """Return the state of one format's config, given the node's state. Empty: it has none."""
+    spec, report = gpu_node.spec, gpu_node.status or Report()
+    request, asked = format.request(spec.purpose), node.labels.get(format.label, "")
+    # Without a policy the spec is frozen, and no longer follows the label.
+    is_current = asked.lower() == request.config.lower() if asked else not request.labelled
+    if not (spec.refusal or is_current):
+        return "pending"
+    overridden = spec.purpose.override_warning(format.kind, request.config) in report.warnings
+    if state == "success" and overridden:
+        return "failed" if asked else ""  # a default is there to be overridden
+    return state
 
 
-def _vgpu(choice: _Choice) -> VgpuRequest:
-    if choice.source is None:
-        return VgpuRequest(choice.name, labelled=choice.labelled)
-    named = _Choice(VGPU, choice.name or "default", choice.labelled, choice.source)
-    found = named.find()
-    found = named.unknown() if found is None else found
-    if isinstance(found, InvalidConfig):
-        return VgpuRequest(choice.name, problem=clip(found.message), labelled=choice.labelled)
-    return VgpuRequest(named.name, found, labelled=choice.labelled)
-
-
-def _mig(choice: _Choice) -> MigRequest:
-    if not choice.name:
-        return MigRequest()
-    found = choice.find()
-    if found is None and choice.name.lower().startswith(mig_parted.BUILT_IN_PREFIX):
-        return MigRequest(choice.name.lower(), choice.labelled)  # only the hardware can tell
-    if found is None:
-        found = choice.unknown(["all-disabled", "all-enabled", "all-balanced", "all-<profile>"])
-    if isinstance(found, InvalidConfig):
-        return MigRequest(choice.name, choice.labelled, clip(found.message))
-    return MigRequest(choice.name, choice.labelled, rules=found)
-
-
-def _partitions(choice: _Choice) -> PartitionRequest:
-    if not choice.name:
-        return PartitionRequest()
-    source = choice.source
-    defaults = {} if source else configs.DEFAULTS
-    found = choice.find() or defaults.get(choice.name.lower()) or configs.plain(choice.name)
-    if isinstance(found, configs.Profile):
-        services = source.services if source else ()
-        return PartitionRequest(choice.name, choice.labelled, "", *found, services)
-    if found is None:
-        found = choice.unknown(
-            [*defaults, "spx-nps1", "dpx-nps1", "cpx-nps4", "<compute>-<memory>"]
-        )
-        reason = "NonExistentProfile"
-    elif source and source.problem:
-        reason = "ConfigMapNotPresent" if source.missing else "InvalidJSONInConfigMap"
-    else:
-        reason = "InvalidProfileInfo"
-    return PartitionRequest(choice.name, choice.labelled, clip(found.message), reason=reason)
-
-
-def _sharing(choice: _Choice) -> tuple[SharingRequest, Flags]:
-    if not choice.name:
-        return SharingRequest(), Flags()
-    found = choice.find() or choice.unknown()
-    if isinstance(found, InvalidConfig):
-        return SharingRequest(choice.name, choice.labelled, clip(found.message)), Flags()
-    return SharingRequest(choice.name, choice.labelled, resources=found.resources), found.settings
+def _runs_vgpu_operand(spec: NodeSpec) -> bool:
+    return any(use.creates_vgpus and use.name in spec.deployed for use in spec.operands)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from gpusteward.api.profile import Rule
-from gpusteward.config.formats import Format, Source
+from gpusteward.config.formats import ConfigFormat, Source
 from gpusteward.convert.draft import Draft
 from gpusteward.convert.inputs import Inputs
 from gpusteward.convert.report import CARRIED, Outcome, Report, unneeded, unsupported
@@ -21,7 +21,7 @@ class ConfigConverter(ABC):
     `kept` means that the policy names the ConfigMap, through which all of it goes on working.
     """
 
-    format: Format
+    format: ConfigFormat
     noun: str  # as in "a MIG config"
     profile_prefix: str
     config_map_name: str  # for a ConfigMap that is made of a bare file

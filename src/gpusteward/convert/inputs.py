@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpusteward.config.errors import ConfigError
-from gpusteward.config.formats import Format
+from gpusteward.config.formats import ConfigFormat
 from gpusteward.convert.fields import Field
 
 
@@ -28,7 +28,7 @@ class ConfigMap(NamedTuple):
     name: str  # empty for a file
     title: str
     data: Mapping[str, str]
-    format: Format | None
+    format: ConfigFormat | None
 
 
 @dataclass

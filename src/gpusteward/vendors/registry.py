@@ -13,3 +13,14 @@ _FOLDERS = (
 MANIFESTS: tuple[VendorManifest, ...] = tuple(
     pkgutil.resolve_name(f"{folder}.manifest:MANIFEST") for folder in _FOLDERS
 )
+
+BUILT_IN_OPERANDS = {
+    operand.use.name: operand for manifest in MANIFESTS for operand in manifest.operands
+}
+# Formats with one file come first. The sections of the others are too common to tell text by.
+CONFIG_FORMATS = tuple(
+    sorted(
+        (format for manifest in MANIFESTS for format in manifest.config_formats),
+        key=lambda format: not format.key,
+    )
+)

@@ -13,7 +13,7 @@ from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
-from gpusteward.controller.operands.builtin import BUILT_INS
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 from gpusteward_lab.hardware.abi import mps as simulated
 from gpusteward_lab.light.devices import AdmissionError, PluginError
 from gpusteward_lab.light.injection import container_view
@@ -21,7 +21,7 @@ from tests.mps import Client, end, hurry, modes, start_operand
 from tests.support import until
 
 GPU = "nvidia.com/gpu"
-OPERAND = BUILT_INS[MPS_DAEMON].use
+OPERAND = BUILT_IN_OPERANDS[MPS_DAEMON].use
 DEFAULT, EXCLUSIVE = "DEFAULT", "EXCLUSIVE_PROCESS"
 
 

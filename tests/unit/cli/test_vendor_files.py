@@ -12,9 +12,9 @@ from gpusteward.cli import host, inputs
 from gpusteward.cli.app import build
 from gpusteward.cli.plan import proposal
 from gpusteward.cli.view import ClusterView
-from gpusteward.config import formats
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.node_spec import Catalog
+from gpusteward.vendors.nvidia.configs import formats
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests.support import CHECKOUT

@@ -12,6 +12,7 @@ from gpusteward.api.profile import Rule, Selector
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.vendors.amd import configs
+from gpusteward.vendors.amd.config_format import PARTITIONS
 from gpusteward.vendors.nvidia.configs import device_plugin, mig_parted
 from tests.support import real_file
 
@@ -89,7 +90,7 @@ def dcm(*groups, services=("gpuagent",), **more):
     text = json.dumps(
         {"gpu-config-profiles": profiles, "gpuClientSystemdServices": {"names": services}}
     )
-    return formats.read(formats.PARTITIONS, "ConfigMap c", {"config.json": text})
+    return formats.read(PARTITIONS, "ConfigMap c", {"config.json": text})
 
 
 def test_amds_groups_skipped_gpus_and_services_are_read():

@@ -1,4 +1,4 @@
-"""A fleet of scripted agents under the controller's real staging, on a clock that tests move."""
+"""A fleet of scripted agents under the controller's real rollouts, on a clock that tests move."""
 
 import time
 from dataclasses import dataclass, field
@@ -12,7 +12,8 @@ from gpusteward.api.mig import Mig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import Rule
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
 from gpusteward.controller.rollout.coordinator import RolloutCoordinator
 from gpusteward.controller.rollout.halts import halted_condition
@@ -69,7 +70,7 @@ class ScriptedFleet:
         self.now = 1_000_000_000.0
         self.nodes, self.profiles = {}, dict(PROFILES)
         self.policy = GPUPolicy(AnnotatedMetadata("default"))
-        self.staging = RolloutCoordinator(PolicyStatus())
+        self.rollouts = RolloutCoordinator(PolicyStatus())
         self.left = set()
 
     def join(self, **nodes):
@@ -97,12 +98,14 @@ class ScriptedFleet:
         self.run()
 
     def change_leader(self):
-        self.staging = RolloutCoordinator(self.policy.status)
+        self.rollouts = RolloutCoordinator(self.policy.status)
         self.run()
 
     def delete(self, name):
         del self.nodes[name]
-        self.staging.note(name, None, None, Catalog(self.policy.spec), {}, agent_ready=False)
+        self.rollouts.set_node(
+            name, None, None, Catalog(self.policy.spec), {}, self.now, agent_ready=False
+        )
         self.run()
 
     def wait(self, seconds):
@@ -133,35 +136,37 @@ class ScriptedFleet:
         for _ in range(100):
             if self._round():
                 continue
-            if not (due := self.staging.next_due) or due > self.now + 1:
+            if not (due := self.rollouts.next_due) or due > self.now + 1:
                 return
             self.now = max(due, self.now)
         pytest.fail("the fleet does not come to rest")
 
     def _round(self):
-        catalog, staging, records = Catalog(self.policy.spec, self.profiles), self.staging, {}
+        catalog, rollouts, records = Catalog(self.policy.spec, self.profiles), self.rollouts, {}
         before = [node.stored for node in self.nodes.values()], self.policy
-        staging.follow(self.policy)
+        rollouts.set_policy(self.policy)
         for name, node in self.nodes.items():
             pairs = tuple(map("=".join, node.labels.items()))
             record = NodeRecord(name, labels=dict(node.labels), pairs=pairs)
             records[name] = record
-            selected = staging.as_selected(name, record, node.stored)
-            staging.note(name, selected, node.stored, catalog, {}, agent_ready=node.live)
-        staging.advance()
+            selected = rollouts.guard_selector(name, record, node.stored, self.now)
+            rollouts.set_node(
+                name, selected, node.stored, catalog, {}, self.now, agent_ready=node.live
+            )
+        rollouts.advance(self.now)
         for name, node in self.nodes.items():
-            record = staging.as_selected(name, records[name], node.stored)
+            record = rollouts.guard_selector(name, records[name], node.stored, self.now)
             if role(record, node.stored, catalog.policy) is Role.UNSELECTED:
                 node.stored = None
                 self.left.add(name)
             else:
-                spec = staging.directive(name).applied_to(
+                spec = rollouts.directive(name).applied_to(
                     requested_spec(record, node.stored, catalog)
                 )
                 self._request(node, spec)
-        progress = staging.progress()
+        summary = rollouts.summary()
         status = PolicyStatus(
-            trials=progress.trials, halts=progress.halts, proven_revisions=progress.proven
+            trials=summary.trials, halts=summary.halts, proven_revisions=summary.proven
         )
         self.policy = replace(self.policy, status=status)
         return before != ([node.stored for node in self.nodes.values()], self.policy)
@@ -178,6 +183,7 @@ class ScriptedFleet:
 
 @pytest.fixture
 def fleet(monkeypatch):
-    made = ScriptedFleet()
-    monkeypatch.setattr(time, "time", lambda: made.now)
-    return made
+    scripted = ScriptedFleet()
+    # The controller is given the time. The commands that preview a rollout read it themselves.
+    monkeypatch.setattr(time, "time", lambda: scripted.now)
+    return scripted

@@ -27,7 +27,7 @@ CASES = {
 def test_only_the_same_machine_gets_its_driver_back_and_only_once(node, labels, deletion_seen):
     deleted = DeletedNodes()
     for change in [(OLD, None), (None, node)] if deletion_seen else [(OLD, node)]:
-        deleted.note(*change)
+        deleted.update(*change, now=0)
     assert deleted.missing_labels(node) == labels
-    deleted.note(node, replace(node, labels=node.labels | labels))
+    deleted.update(node, replace(node, labels=node.labels | labels), now=0)
     assert deleted.missing_labels(NEW) == {}

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from gpusteward.api.meta import timestamp
+from gpusteward.api.meta import timestamp_at
 from gpusteward.api.policy import Disruption
 from gpusteward.controller.gpu_pods import gpu_pod, protection
+
+NOW = 2_000_000_000
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,6 @@ def test_a_duration_protects_a_pod_from_its_start(mark, age, protected):
         "ownerReferences": [{"uid": "job", "controller": True}],
     }
     spec = {"containers": [{"resources": {"limits": {"nvidia.com/gpu": "1"}}}]}
-    status = {"startTime": timestamp(-age)} if age else {}
-    pod = gpu_pod(json.dumps({"metadata": metadata, "spec": spec, "status": status}).encode())
+    status = {"startTime": timestamp_at(NOW - age)} if age else {}
+    pod = gpu_pod(json.dumps({"metadata": metadata, "spec": spec, "status": status}).encode(), NOW)
     assert ("do-not-disrupt" in protection(pod, Disruption())) == protected

@@ -5,7 +5,6 @@ import pytest
 
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.cache.nodes import OS_ID, OS_VERSION, NodeRecord
-from gpusteward.controller.operands import original
 from gpusteward.controller.operands.driver_spec import build_for, driver_spec_of
 from gpusteward.controller.operands.operating_systems import System, system_of
 from gpusteward.controller.operands.render import Renderer, enabled_operands
@@ -32,9 +31,9 @@ def revision(*args, **spec):
 
 
 def pod(given, system=UBUNTU, **spec):
-    policy, recipe = settings(given, **spec)
-    use, info = enabled_operands(policy)[DRIVER], build_for(recipe, system)
-    return Renderer(policy, {}).build(use, GATE, recipe, MAPS.get, info)["spec"]["template"]["spec"]
+    policy, driver = settings(given, **spec)
+    use, info = enabled_operands(policy)[DRIVER], build_for(driver, system)
+    return Renderer(policy, {}).build(use, GATE, driver, MAPS.get, info)["spec"]["template"]["spec"]
 
 
 def mounts(container):
@@ -95,8 +94,8 @@ def test_the_tag(given, registry, image, version):
 
 @pytest.mark.parametrize(("given", "builds"), [({}, 1), (PRECOMPILED, 2)])
 def test_only_a_precompiled_driver_has_a_build_for_each_kernel(given, builds):
-    recipe = settings(given)[1]
-    assert len({build_for(recipe, UBUNTU._replace(kernel=each)).id for each in "12"}) == builds
+    driver = settings(given)[1]
+    assert len({build_for(driver, UBUNTU._replace(kernel=each)).id for each in "12"}) == builds
 
 
 @pytest.mark.parametrize(
@@ -198,38 +197,3 @@ def test_rdma_waits_for_the_network_and_brings_peermem_unless_it_is_dmabuf(
     assert ("/run/mellanox/drivers/usr/src" in mounts(main)) == ("USE_HOST_MOFED" in variables)
     expected = [(main["image"], ["reload_nvidia_peermem"], main["env"])] if variables else []
     assert [(each["image"], each["args"], each["env"]) for each in side] == expected
-
-
-# What matters of a pod of the last release that had no builds.
-RELEASED = {
-    "containers": [
-        {
-            "image": f"{OWN}:580.65.06",
-            "args": ["init"],
-            "env": [
-                {"name": "NODE_NAME"},
-                {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"},
-                {"name": "NODE_IP"},
-                {"name": "KERNEL_MODULE_TYPE", "value": "auto"},
-            ],
-        }
-    ]
-}
-
-
-@pytest.mark.parametrize(
-    ("given", "same"),
-    [
-        ({"tolerations": [{"key": "a"}]}, True),
-        ({"version": "580.65.07"}, False),
-        ({"env": [{"name": "A"}]}, False),
-        ({"config": {"name": "one"}}, False),
-        ({"usePrecompiled": True}, False),
-    ],
-)
-def test_whether_an_earlier_releases_driver_is_the_policys(given, same):
-    policy, recipe = settings(given)
-    plain = Renderer(policy, {}).operand(enabled_operands(policy)[DRIVER], GATE)["spec"][
-        "template"
-    ]["spec"]
-    assert original.is_same_driver(RELEASED, plain, recipe) == same

@@ -18,9 +18,11 @@ def test_it_is_a_gpu_pod_that_awaits_a_claim_of_its_own(resource, sandbox_ready)
         "extendedResourceClaimStatus": {"resourceClaimName": "made", "requestMappings": [mapping]},
         "conditions": [{"type": "PodReadyToStartContainers", "status": str(sandbox_ready)}],
     }
-    seen = gpu_pod(json.dumps(pod("train", SHELL, {resource: 1}) | {"status": status}).encode())
+    seen = gpu_pod(
+        json.dumps(pod("train", SHELL, {resource: 1}) | {"status": status}).encode(), now=0
+    )
     assert (seen.awaits_claims, seen.shares_claims) == (not sandbox_ready, False)
 
 
 def test_another_device_plugins_resource_makes_no_gpu_pod():
-    assert gpu_pod(json.dumps(pod("route", SHELL, {"a.org/nic": 1})).encode()) is None
+    assert gpu_pod(json.dumps(pod("route", SHELL, {"a.org/nic": 1})).encode(), now=0) is None

@@ -14,14 +14,16 @@ from gpusteward.api.change import DisruptionGrant, DisruptionRequest
 from gpusteward.api.meta import condition, timestamp
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Disruption, PolicySpec
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
-from gpusteward.controller.disruption import DisruptionCoordinator
+from gpusteward.api.report import Report
+from gpusteward.clock import Clock
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.metrics import MAX_NAMED_NODES, LeaderState, Metrics
 from gpusteward.controller.node_spec import Catalog, requested_spec
 from gpusteward.controller.policy_status import FleetCounts
 from gpusteward.kube.api import ApiError, Page
 from gpusteward.kube.queue import KeyedQueue
 from tests.support import until
+from tests.unit.controller.test_disruption import coordinator
 from tests.unit.controller.test_repair_rollout import report
 
 CATALOG = Catalog(PolicySpec())
@@ -30,9 +32,11 @@ CATALOG = Catalog(PolicySpec())
 class Leader:
     def __init__(self, api=None):
         self.leading, self.informed = True, True
-        self.disruptions = DisruptionCoordinator(api, lambda _: None)
-        self.view = LeaderState(FleetCounts(), self.disruptions.budget, {}, {}, [])
-        self.metrics = Metrics(lambda: self.leading, lambda: self.view if self.informed else None)
+        self.disruptions = coordinator(api)
+        self.state = LeaderState(FleetCounts(), self.disruptions.budget, {}, {}, [])
+        self.metrics = Metrics(
+            lambda: self.leading, lambda: self.state if self.informed else None, Clock()
+        )
 
     def add(self, name, state="success", reason="Offered", ready="Proven"):
         labels = {names.STATE: state, names.READY: str(ready == "Proven").lower()}
@@ -41,22 +45,22 @@ class Leader:
         settled = condition(names.SETTLED, state == "success", reason, "")
         gpu_node = GPUNodeRecord(status=Report(state=state, conditions=(settled,)))
         gpu_node = replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG))
-        self.view.nodes[name], self.view.gpu_nodes[name] = node, gpu_node
-        self.view.fleet.count(name, node, gpu_node, CATALOG)
+        self.state.nodes[name], self.state.gpu_nodes[name] = node, gpu_node
+        self.state.fleet.update(name, node, gpu_node, CATALOG, time.time())
 
-    def inherit(self, **grants):
+    def restore(self, **grants):
         for name, (stage, age) in grants.items():
             spec = NodeSpec(grant=DisruptionGrant("x", stage, timestamp(later_by=-age)))
-            self.view.gpu_nodes[name] = GPUNodeRecord(spec=spec)
-        self.disruptions.inherit(self.view.gpu_nodes)
+            self.state.gpu_nodes[name] = GPUNodeRecord(spec=spec)
+        self.disruptions.restore(self.state.gpu_nodes)
 
     def read(self, name):
         """Return a metric's values, by its labels' values in the order of their names."""
         return {
-            " ".join(each.labels.values()): each.value
+            " ".join(sample.labels.values()): sample.value
             for family in text_string_to_metric_families(self.metrics.render().decode())
-            for each in family.samples
-            if each.name == f"gpusteward_{name}"
+            for sample in family.samples
+            if sample.name == f"gpusteward_{name}"
         }
 
     def gain(self, name, before):
@@ -109,38 +113,38 @@ def test_a_scrape_stays_small_and_quick_when_five_thousand_nodes_are_in_trouble(
 
 BUDGETS = {
     "nobody waits": (1, {"a": ("Cleared", 900)}, 0),
-    "since the place was given": (1, {"a": ("Cleared", 600), "b": ("Queued", 900)}, 600),
+    "since the slot was given": (1, {"a": ("Cleared", 600), "b": ("Queued", 900)}, 600),
     "since the first came": (1, {"a": ("Granted", 900), "b": ("Queued", 300)}, 300),
-    "one place turns over": (
+    "one slot turns over": (
         2,
         {"a": ("Cleared", 900), "b": ("Granted", 60), "c": ("Queued", 900)},
         60,
     ),
-    "a place is about to be given": (2, {"a": ("Cleared", 900), "c": ("Queued", 900)}, 0),
+    "a slot is about to be given": (2, {"a": ("Cleared", 900), "c": ("Queued", 900)}, 0),
 }
 
 
 @pytest.mark.parametrize(("size", "grants", "blocked"), BUDGETS.values(), ids=BUDGETS)
 def test_a_new_leader_knows_how_long_the_budget_has_been_blocked(size, grants, blocked):
     leader = Leader()
-    leader.view.budget.resize(size)
-    leader.inherit(**grants)
+    leader.state.budget.resize(size)
+    leader.restore(**grants)
     queued = sum(stage == "Queued" for stage, _ in grants.values())
-    counts = [leader.read(f"budget_{each}") for each in ("places", "used_places", "queued_nodes")]
-    assert [each[""] for each in counts] == [size, len(grants) - queued, queued]
+    counts = [leader.read(f"budget_{name}") for name in ("places", "used_places", "queued_nodes")]
+    assert [count[""] for count in counts] == [size, len(grants) - queued, queued]
     assert leader.read("budget_blocked_seconds")[""] == pytest.approx(blocked, abs=20)
 
 
 def test_a_node_that_waits_for_work_is_neither_unready_nor_blocks_the_budget():
     leader = Leader()
     leader.add("a", "pending", "Emptying", ready="Emptying")
-    leader.inherit(a=("Granted", 7200), b=("Queued", 7200))
+    leader.restore(a=("Granted", 7200), b=("Queued", 7200))
     assert (set(leader.read("node_unready")), leader.read("node_awaiting_work_seconds")) == (
         {"a Emptying"},
         {},
     )
-    grant = replace(leader.view.gpu_nodes["a"].spec.grant, blocked_by="Work")
-    leader.view.gpu_nodes["a"] = GPUNodeRecord(spec=NodeSpec(grant=grant))
+    grant = replace(leader.state.gpu_nodes["a"].spec.grant, blocked_by="Work")
+    leader.state.gpu_nodes["a"] = GPUNodeRecord(spec=NodeSpec(grant=grant))
     assert (leader.read("node_unready"), leader.read("budget_blocked_seconds")) == ({}, {"": 0})
     assert leader.read("node_awaiting_work_seconds") == {"a": pytest.approx(7200, abs=20)}
 
@@ -152,7 +156,7 @@ def test_a_halt_is_named_with_its_cause_and_a_remedys_with_the_reason_of_its_ver
     report(fleet, "abc", "Pending")
     report(fleet, "a", "Failed")
     leader = Leader()
-    leader.view = dataclasses.replace(leader.view, halts=fleet.policy.status.halts)
+    leader.state = dataclasses.replace(leader.state, halts=fleet.policy.status.halts)
     assert leader.read("rollout_halted") == {
         "a check fails Revision a  validation.checks": 2,
         "after 2 x ResetGPU Remedy a WrongResult the remedy for WrongResult": 2,
@@ -162,14 +166,16 @@ def test_a_halt_is_named_with_its_cause_and_a_remedys_with_the_reason_of_its_ver
 def test_a_change_is_counted_once_and_not_again_by_the_next_leader():
     leader = Leader()
     before = leader.read("changes_total")
-    leader.inherit(old=("Cleared", 0))
+    leader.restore(old=("Cleared", 0))
     for name, stages in {
         "old": (None,),
         "done": ("Queued", "Granted", "Granted", "Cleared", None, None),
         "blocked": ("Granted", "Queued", "Queued"),
     }.items():
         for stage in stages:
-            leader.disruptions.stored(name, stage and DisruptionGrant("x", stage, timestamp()))
+            leader.disruptions.grant_written(
+                name, stage and DisruptionGrant("x", stage, timestamp())
+            )
     assert leader.gain("changes_total", before) == {"granted": 2, "ended": 2, "given_up": 1}
 
 
@@ -194,7 +200,9 @@ async def test_evictions_are_counted_by_their_result(code, gain):
         ),
     )
     rules = Disruption(force=True)
-    await leader.disruptions.answer(NodeRecord("n"), gpu_node, rules, agent_ready=True)
+    await leader.disruptions.reconcile(
+        NodeRecord("n"), gpu_node, rules, Clock().now(), agent_ready=True
+    )
     assert leader.gain("evictions_total", before) == gain
 
 
@@ -207,7 +215,7 @@ async def test_a_queue_shows_its_depth_its_runs_and_the_keys_that_keep_failing()
         await mended.wait()
 
     leader, mended = Leader(), asyncio.Event()
-    leader.view.queues.append(queue := KeyedQueue(reconcile, "counted", first_retry=0.001))
+    leader.state.queues.append(queue := KeyedQueue(reconcile, "counted", first_retry=0.001))
     before = leader.read("reconciles_total")
     for key in errors:
         queue.add(key)

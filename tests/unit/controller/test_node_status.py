@@ -12,10 +12,11 @@ from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest, PartitionRequest
 from gpusteward.api.meta import condition
 from gpusteward.api.node import NodeSpec, ResourceStatus
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.gpu_pods import uid_of_rejected_pod
 from gpusteward.controller.node_spec import Role, role
-from gpusteward.controller.node_status import condition_events, publication
+from gpusteward.controller.node_status import condition_events, from_report
 
 PRESENT, READY, STATE, MODE = (
     f"gpusteward.io/{each}" for each in ("present", "ready", "state", "applied-mode")
@@ -45,7 +46,7 @@ PENDING = {PRESENT: "true", READY: "true", STATE: "pending", PRODUCT: "H100"}
 
 def publish(node=NODE, agent_ready=True, **changes):
     gpu_node = GPUNodeRecord(status=changed(REPORT, **changes))
-    return publication(node, role(node, gpu_node), gpu_node, agent_ready=agent_ready)
+    return from_report(node, role(node, gpu_node), gpu_node, agent_ready=agent_ready)
 
 
 LABELS = {
@@ -129,7 +130,7 @@ def test_a_layout_that_no_gpu_gets_is_no_success(mig, labelled, gpus, expected):
     report = changed(REPORT, gpus=msgspec.convert({"gpus": both}, Report).gpus)
     gpu_node = GPUNodeRecord(spec=NodeSpec(purpose=purpose), status=report)
     node = replace(NODE, labels=NODE.labels | asked)
-    labels = publication(node, Role.MANAGED, gpu_node, agent_ready=True).labels
+    labels = from_report(node, Role.MANAGED, gpu_node, agent_ready=True).labels
     assert (
         labels.get(names.MIG_CONFIG_STATE),
         labels.get(names.PARTITION_CONFIG_STATE),

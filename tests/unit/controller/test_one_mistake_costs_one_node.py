@@ -229,7 +229,7 @@ def test_at_the_first_install_only_one_node_may_evict_for_an_unproven_revision(f
     fleet.join(a={"pods": 2, "says": ASKS}, b={"pods": 1, "says": ASKS})
 
     def may_evict():
-        return [not fleet.staging.directive(name).grant_awaits(repair=False) for name in "ab"]
+        return [not fleet.rollouts.directive(name).grant_awaits(repair=False) for name in "ab"]
 
     assert may_evict() == [False, True]
     fleet.nodes["b"].says = BEGUN

@@ -7,15 +7,17 @@ import pytest
 from msgspec.structs import replace
 
 from gpusteward.api import names
-from gpusteward.api.meta import AnnotatedMetadata, condition, timestamp
+from gpusteward.api.meta import AnnotatedMetadata, condition, timestamp_at
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report, node_record
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, node_record
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
 from gpusteward.controller.operands.render import with_unavailable_nodes
 from gpusteward.controller.policy_status import FIRST_REPORT_TIMEOUT, FleetCounts
 from gpusteward.controller.rollout.coordinator import RolloutSummary
 
+NOW = 2_000_000_000
 CATALOG = Catalog(PolicySpec())
 READY = condition("Ready", True, "Valid", "")
 VALID = condition("OperandsValid", True, "Valid", "")
@@ -24,14 +26,14 @@ VALID = condition("OperandsValid", True, "Valid", "")
 def add(fleet, name, state):
     node = NodeRecord(name, labels={names.STATE: state, names.PRESENT: "true"})
     gpu_node = GPUNodeRecord(status=msgspec.convert({"state": state, "gpus": [{}]}, Report))
-    fleet.count(
-        name, node, replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG)), CATALOG
+    fleet.update(
+        name, node, replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG)), CATALOG, NOW
     )
 
 
 def conditions(fleet, rollouts=""):
     policy = GPUPolicy(AnnotatedMetadata("default"))
-    status = fleet.status(policy, READY, VALID, timestamp(), rollouts, RolloutSummary())
+    status = fleet.policy_status(policy, READY, VALID, rollouts, RolloutSummary(), NOW)
     return {shown.type: shown for shown in status.conditions}
 
 
@@ -48,8 +50,10 @@ def test_a_failed_node_or_a_rollout_unsettles_the_policy_and_leaves_it_ready():
 
 def add_agentless(fleet, name, waited=0, present=names.UNSEEN, ready="True"):
     node = NodeRecord(name, ready=ready, labels={names.PRESENT: present} if present else {})
-    created = {"metadata": {"creationTimestamp": timestamp(-waited)}}
-    fleet.count(name, node, msgspec.convert(created, GPUNodeRecord), CATALOG, agent_ready=False)
+    created = {"metadata": {"creationTimestamp": timestamp_at(NOW - waited)}}
+    fleet.update(
+        name, node, msgspec.convert(created, GPUNodeRecord), CATALOG, NOW, agent_ready=False
+    )
 
 
 LONG = FIRST_REPORT_TIMEOUT + 5
@@ -74,7 +78,7 @@ def test_a_node_without_an_agent(node, settled, allowed_for):
     assert (shown.holds, fleet.nodes_without_agent) == (settled, allowed_for)
     assert "odd-one" in shown.message
     add(fleet, "odd-one", "success")
-    assert (fleet.passed_over, fleet.nodes_without_agent) == (set(), 0)
+    assert (fleet.ignored_nodes, fleet.nodes_without_agent) == (set(), 0)
 
 
 def test_nothing_is_passed_over_while_no_agent_has_ever_worked():

@@ -5,7 +5,7 @@ import pytest
 
 from gpusteward.api import names
 from gpusteward.controller.cache.nodes import NodeRecord
-from gpusteward.controller.preemption import PodSpec, is_meant_for_gpus, shortages
+from gpusteward.controller.preemption import PodRequests, is_meant_for_gpus, shortages
 
 NODE = (("cpu", "1930m"), ("memory", "1048576Ki"), ("pods", "3"))
 
@@ -38,7 +38,7 @@ CASES = {
 
 @pytest.mark.parametrize(("pods", "lacking"), CASES.values(), ids=CASES)
 def test_what_a_node_lacks_for_the_agent(pods, lacking):
-    assert shortages(NODE, msgspec.convert([*pods, AGENT], list[PodSpec])) == lacking
+    assert shortages(NODE, msgspec.convert([*pods, AGENT], list[PodRequests])) == lacking
 
 
 def test_only_a_node_that_is_meant_for_gpus_is_worth_a_preemption():

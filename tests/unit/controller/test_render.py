@@ -1,4 +1,4 @@
-"""What the renderer makes of each setting."""
+"""What the renderer makes of entry setting."""
 
 import msgspec
 import pytest
@@ -7,11 +7,11 @@ import yaml
 from gpusteward.api import names
 from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
-from gpusteward.controller.operands import vgpu_boards
 from gpusteward.controller.operands.agent import AgentSettings, Gate
-from gpusteward.controller.operands.builtin import BUILT_INS
 from gpusteward.controller.operands.render import REVISION, Renderer, enabled_operands
 from gpusteward.vendors.common.pod_templates import OperandError
+from gpusteward.vendors.nvidia import vgpu_boards
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 from tests.support import real_file
 
 DRIVER, DCGM, VGPU = "nvidia-driver", "dcgm-exporter", "vgpu-device-manager"
@@ -56,11 +56,11 @@ def main(*args, **spec):
 
 
 def by_name(entries):
-    return {each["name"]: each for each in entries}
+    return {entry["name"]: entry for entry in entries}
 
 
 def test_nothing_runs_until_it_is_enabled():
-    assert tuple(BUILT_INS) == BUILT_IN
+    assert sorted(BUILT_IN_OPERANDS) == sorted(BUILT_IN)
     assert enabled_operands(msgspec.convert({"operands": {DRIVER: SOME_IMAGE}}, PolicySpec)) == {}
 
 
@@ -116,7 +116,7 @@ def test_what_cannot_work_says_why(name, given, words):
 def test_one_registry_serves_every_image_whose_place_is_not_spelt_out():
     mirror = {"operandDefaults": {"registry": "m.io/gpu"}}
     mine = pod("mine", {"role": "Independent"}, **mirror)
-    assert [each["image"] for each in mine["containers"] + mine["initContainers"]] == [
+    assert [entry["image"] for entry in mine["containers"] + mine["initContainers"]] == [
         "m.io/gpu/team/mine:1",
         "m.io/gpu/x/side:2",
         "m.io/gpu/busybox",
@@ -155,8 +155,8 @@ def test_everyone_takes_the_same_overrides(name):
     spec, first = template["spec"], template["spec"]["containers"][0]
     assert (first["image"], first["imagePullPolicy"]) == (SOME_IMAGE["image"], "Always")
     assert (first["args"][-1], first["env"].count(secret)) == ("--new", 1)
-    assert all(each["resources"] == resources for each in spec["containers"])
-    secrets = [each["name"] for each in spec["imagePullSecrets"]]
+    assert all(entry["resources"] == resources for entry in spec["containers"])
+    secrets = [entry["name"] for entry in spec["imagePullSecrets"]]
     assert (secrets.count("own"), secrets.count("all")) == (1, 1)
     assert given["tolerations"][0] in spec["tolerations"]
     assert defaults["tolerations"][0] not in spec["tolerations"]
@@ -174,7 +174,7 @@ def test_args_and_env_reach_the_main_container_only():
     given = {"args": ["new"], "env": [{"name": "C", "value": "3"}, {"name": "A", "value": "2"}]}
     first, side = pod("mine", given)["containers"]
     assert first["args"] == ["new"]
-    assert [tuple(each.values()) for each in first["env"]] == [
+    assert [tuple(entry.values()) for entry in first["env"]] == [
         ("A", "2"),
         ("B", "$(A)"),
         ("C", "3"),
@@ -219,7 +219,7 @@ REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def required_labels(spec):
-    """Return the labels that a node needs, for each of the pod's alternatives."""
+    """Return the labels that a node needs, for entry of the pod's alternatives."""
     terms = spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
     return [[expression["key"] for expression in term["matchExpressions"]] for term in terms]
 
@@ -242,11 +242,11 @@ def test_a_users_driver_keeps_its_own_affinity_and_a_malformed_one_is_named():
 def test_an_operand_follows_its_label_and_tolerates_our_taints(name):
     spec = pod(name, SOME_IMAGE, validation={"taintKey": "example.com/new"})
     deploy, keep = (f"gpusteward.io/{word}.{name}" for word in ("deploy", "keep"))
-    if name in BUILT_INS and BUILT_INS[name].use.carries_pods:
+    if name in BUILT_IN_OPERANDS and BUILT_IN_OPERANDS[name].use.carries_pods:
         assert (spec["nodeSelector"], required_labels(spec)) == ({}, [[deploy], [keep]])
     else:
         assert (spec["nodeSelector"][deploy], "affinity" in spec) == ("true", False)
-    tolerated = {each["key"] for each in spec["tolerations"]}
+    tolerated = {entry["key"] for entry in spec["tolerations"]}
     assert tolerated == {names.CHANGING_TAINT, "example.com/new", "nvidia.com/gpu"}
 
 
@@ -274,7 +274,7 @@ def test_only_a_drivers_clients_are_gated():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_host_paths_follow_the_policy(name):
     spec = pod(name, SOME_IMAGE, hostPaths={"rootFS": "/mnt/", "kubeletRoot": "/kubelet"})
-    paths = {each["hostPath"]["path"] for each in spec["volumes"] if "hostPath" in each}
+    paths = {entry["hostPath"]["path"] for entry in spec["volumes"] if "hostPath" in entry}
     assert paths
     assert {path for path in paths if not path.startswith("/mnt/")} <= {"/kubelet/pod-resources"}
 
@@ -305,7 +305,7 @@ OWN_VARIABLE = {"env": [{"name": "DEFAULT_VGPU_CONFIG", "value": "lost"}]}
 def test_the_vgpu_config(given, nvidia, expected):
     spec = pod(VGPU, given, nvidia=nvidia)
     (container,) = spec["containers"]
-    env = {each["name"]: each.get("value") for each in container["env"]}
+    env = {entry["name"]: entry.get("value") for entry in container["env"]}
     volume = by_name(spec["volumes"])["vgpu-config"]
     assert (volume["configMap"]["name"], env["DEFAULT_VGPU_CONFIG"]) == expected
     folder = by_name(container["volumeMounts"])["vgpu-config"]["mountPath"]
@@ -360,5 +360,5 @@ def test_the_generated_vgpu_config_agrees_with_nvidias():
     ]
     theirs = yaml.safe_load(text)["vgpu-configs"]
     ours = yaml.safe_load(vgpu_boards.default_config())["vgpu-configs"]
-    assert [each for each in ours.pop("default") if each not in theirs["default"]] == []
+    assert [entry for entry in ours.pop("default") if entry not in theirs["default"]] == []
     assert ours == {name: theirs.get(name) for name in ours}

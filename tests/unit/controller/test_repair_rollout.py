@@ -1,16 +1,16 @@
-"""A remedy for a trouble that several nodes share is tried on one, and goes on if it helps."""
+"""The repair for a fault that several nodes share is tried on one, and goes on if it helps."""
 
 import pytest
 
 from gpusteward.api import names
-from gpusteward.api.meta import timestamp
+from gpusteward.api.meta import timestamp_at
 
 
 def report(fleet, nodes, stage, reason="WrongResult"):
     for name in nodes:
         node = fleet.nodes[name]
         goes_on = node.repairs and stage in ("Trying", "Failed")
-        since = node.repairs["since"] if goes_on else timestamp()
+        since = node.repairs["since"] if goes_on else timestamp_at(fleet.now)
         node.repairs = {"reason": reason, "stage": stage, "since": since}
         node.repairs |= {"reported": reason != "WrongResult", "attempts": {"ResetGPU": 2}}
     fleet.run()
@@ -32,7 +32,7 @@ def test_one_node_alone_is_never_held(busy):
 def test_the_others_follow_once_it_has_helped_on_the_node_with_the_least_to_lose(busy):
     report(busy, "abcd", "Pending")
     assert busy.held() == "acd"
-    assert "node b" in busy.staging.directive("a").grant_awaits(repair=True)
+    assert "node b" in busy.rollouts.directive("a").grant_awaits(repair=True)
     report(busy, "b", "Trying")
     report(busy, "b", "Helped")
     busy.change_leader()
@@ -54,7 +54,7 @@ def test_a_remedy_that_has_not_helped_is_halted_until_it_is_resumed(busy):
     busy.change_leader()
     busy.wait(86400)
     assert busy.held() == "acd"
-    assert busy.spec("a").held_remedies[0].until > timestamp()
+    assert busy.spec("a").held_remedies[0].until > timestamp_at(busy.now)
     for words in ("WrongResult", "node b", "2 x ResetGPU", "rollout resume"):
         assert words in busy.halted
     busy.resume(names.RETRY)

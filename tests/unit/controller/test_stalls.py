@@ -2,16 +2,18 @@
 
 import json
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import pytest
 
 from gpusteward.api import names
 from gpusteward.api.change import Build, OperandUse
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.policy import Healing
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.cache.operands import operand_pod
-from gpusteward.controller.operands import drivers
+from gpusteward.controller.operands.drivers import DriverReconciler
 from gpusteward.controller.operands.pod_index import PodIndex
 
 NOW = 2_000_000_000
@@ -34,19 +36,22 @@ PULL, CRASH, CREATING = map(waiting, ("ImagePullBackOff", "CrashLoopBackOff", "C
 
 
 @pytest.fixture
-def after(monkeypatch):
-    """Show the pod in each state, so many seconds ago. Return what is made of the last."""
+def after():
+    """Show the pod in item state, so many seconds ago. Return what is made of the last."""
 
     def play(history, healing=None, tried=(0, 0), labels=None, init=None, **metadata):
-        census, old = PodIndex(), None
-        kept = drivers.DriverReconciler(None, census, lambda _: None, lambda _: None, lambda: None)
-        kept.plan([OperandUse("d", "Driver")], {}, {})
+        index, old = PodIndex(), None
+        drivers = DriverReconciler(None, index, Mock(), lambda _: None)
+        drivers.set_drivers([OperandUse("d", "Driver")], {}, {})
         count, when = tried
-        build = Build("d", "original", recreations=count, recreated_at=ago(when) if count else "")
-        node = NodeRecord("n", labels={DEPLOY: "true"} | (labels or {}), owned=frozenset({DEPLOY}))
-        kept.note("n", node, GPUNodeRecord(spec=NodeSpec(builds=(build,))))
+        build = Build("d", "first", recreations=count, recreated_at=ago(when) if count else "")
+        node = NodeRecord(
+            "n",
+            labels={DEPLOY: "true", BUILD_PREFIX + "d": "first"} | (labels or {}),
+            owned=frozenset({DEPLOY}),
+        )
+        drivers.set_node("n", node, GPUNodeRecord(spec=NodeSpec(builds=(build,))))
         for seconds, state in history:
-            monkeypatch.setattr(drivers.time, "time", lambda seconds=seconds: NOW - seconds)
             main = {"name": "main", "image": "r.io/d:1"}
             first = [{"name": "first"}] if init else []
             pod = {
@@ -54,15 +59,15 @@ def after(monkeypatch):
                 "spec": {"nodeName": "n", "containers": [main], "initContainers": first},
                 "status": {
                     "containerStatuses": [main | state],
-                    "initContainerStatuses": [each | init for each in first],
+                    "initContainerStatuses": [item | init for item in first],
                 },
             }
             new = operand_pod(json.dumps(pod))
-            census.count("ns/p", new, 1)
-            kept.pod_changed(old, new)
-            old, placement = new, kept.placement("n", healing or Healing())
-        (build,) = placement.builds
-        deletions = ["force" if each.at_once else "delete" for each in placement.deletions]
+            index.add("ns/p", new)
+            drivers.pod_changed(old, new)
+            old, result = new, drivers.for_node("n", healing or Healing(), NOW - seconds)
+        (build,) = result.builds
+        deletions = ["force" if item.at_once else "delete" for item in result.deletions]
         return bool(build.stalled), build.recreations, *deletions
 
     return play

@@ -3,8 +3,7 @@
 import pytest
 
 from gpusteward.api.node import NodeSpec
-from gpusteward.controller.node_status import DesiredNode
-from gpusteward.controller.taints import wanted_taints
+from gpusteward.controller.node_status import DesiredNode, desired_taints
 
 JOINED = {"key": "gpusteward.io/not-ready", "effect": "NoSchedule"}
 OURS = JOINED | {"value": "no-usable-gpu"}
@@ -32,4 +31,4 @@ CASES = {
 
 @pytest.mark.parametrize(("before", "spec", "shown", "after"), CASES.values(), ids=CASES)
 def test_taints(before, spec, shown, after):
-    assert wanted_taints(before, spec, shown, changing=False) == after
+    assert desired_taints(before, spec, shown, changing=False) == after

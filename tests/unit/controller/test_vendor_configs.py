@@ -13,29 +13,30 @@ from gpusteward.api.configs import MigRequest
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.partition import Group, Partition
 from gpusteward.api.policy import Extras, Healing, PolicySpec
+from gpusteward.api.report import Report
 from gpusteward.api.schema import structural
-from gpusteward.config import formats
 from gpusteward.config.validate import schema_errors
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec
-from gpusteward.controller.node_status import publication
-from gpusteward.controller.partition_events import PartitionTeller
+from gpusteward.controller.node_status import from_report
+from gpusteward.controller.vendor_configs import ConfigEvents
+from gpusteward.vendors.config_sources import read_sources
 from gpusteward.vendors.nvidia.configs import mig_parted
 from tests.support import CHECKOUT, real_file
 
 MIG, AMD, PLUGIN = names.MIG_CONFIG, names.PARTITION_CONFIG, names.PLUGIN_CONFIG
 MIG_STATE, AMD_STATE = names.MIG_CONFIG_STATE, names.PARTITION_CONFIG_STATE
 EXAMPLES = {
-    each["metadata"]["name"]: each["data"]
+    item["metadata"]["name"]: item["data"]
     for path in CHECKOUT.glob("examples/*-configmap.yaml")
-    for each in yaml.safe_load_all(path.read_text())
+    for item in yaml.safe_load_all(path.read_text())
 }
 NAMING = {"nvidia": {"migConfig": {"name": "mig-layouts"}, "pluginConfig": {"name": "sharing"}}}
 
 
 def request(labels, policy=NAMING, maps=EXAMPLES):
     policy = msgspec.convert(policy, PolicySpec)
-    catalog = Catalog(policy, {"p": ()}, formats.sources(policy, maps.get))
+    catalog = Catalog(policy, {"p": ()}, read_sources(policy, maps.get))
     spec = requested_spec(NodeRecord("n", labels=labels), None, catalog)
     stored = json.loads(msgspec.json.encode(spec))
     assert schema_errors(stored, structural(NodeSpec, defaults=False), "spec") == []
@@ -61,7 +62,7 @@ def test_the_policys_settings_reach_the_node():
 
 def test_a_label_wins_over_the_default_config():
     policy = {"nvidia": {"migConfig": {"name": "mig-layouts", "default": "whole"}}}
-    plain, labelled = (request(each, policy).purpose.mig for each in ({}, {MIG: "halves"}))
+    plain, labelled = (request(item, policy).purpose.mig for item in ({}, {MIG: "halves"}))
     assert (plain.config, plain.labelled, len(plain.rules)) == ("whole", False, 1)
     assert (labelled.config, labelled.labelled, len(labelled.rules)) == ("halves", True, 2)
 
@@ -76,9 +77,9 @@ def test_a_built_in_mig_name_is_left_to_the_agent():
 @pytest.mark.parametrize("maps", [{}, EXAMPLES], ids=["without a ConfigMap", "with one"])
 @pytest.mark.parametrize("name", ["dpx-nps1", "DPX_NPS1"])
 def test_a_plain_amd_name_always_works(name, maps):
-    found = request({AMD: name}, maps=maps).purpose.partitions
-    assert found.groups == (Group(Partition("DPX", "NPS1")),)
-    assert found.services == (("gpuagent.service",) if maps else ())
+    partitions = request({AMD: name}, maps=maps).purpose.partitions
+    assert partitions.groups == (Group(Partition("DPX", "NPS1")),)
+    assert partitions.services == (("gpuagent.service",) if maps else ())
 
 
 def dcm(text):
@@ -100,8 +101,8 @@ def dcm(text):
     ],
 )
 def test_amds_default_profiles_stand_only_where_there_is_no_config_map(policy, maps, reason):
-    found = request({AMD: "cpx_nps4_all"}, policy, maps).purpose.partitions
-    assert (found.reason, bool(found.problem), bool(found.groups)) == (
+    partitions = request({AMD: "cpx_nps4_all"}, policy, maps).purpose.partitions
+    assert (partitions.reason, bool(partitions.problem), bool(partitions.groups)) == (
         reason,
         bool(reason),
         not reason,
@@ -147,14 +148,14 @@ def gpu_node(state="success", vendors=("nvidia", "amd"), compute="DPX", reason="
         "bootID": "boot",
         "state": state,
         "labels": {},
-        "gpus": [{"vendor": each, "partition": partition} for each in vendors],
+        "gpus": [{"vendor": item, "partition": partition} for item in vendors],
         "conditions": [{"type": "Settled", "status": "False", "reason": reason}],
     }
     return GPUNodeRecord(spec=request(LABELS), status=msgspec.convert(status | more, Report))
 
 
 def published(record, node=NODE):
-    return publication(node, Role.MANAGED, record, agent_ready=True)
+    return from_report(node, Role.MANAGED, record, agent_ready=True)
 
 
 @pytest.mark.parametrize(
@@ -230,28 +231,28 @@ def test_only_intels_annotation_gets_through_and_it_stays_while_unknown():
     assert published(gpu_node(), node).annotations == {}
 
 
-def told(*records, node=NODE):
-    teller, events = PartitionTeller(), []
+def events_after(*records, node=NODE):
+    source, events = ConfigEvents(), []
     for record in records:
-        teller.note(node, record)
+        source.observe_request(node, record)
         labels = published(record, node).labels
         before, node = node, replace(node, labels=LABELS | labels, owned=frozenset(labels))
-        events += teller.events(before, node, record)
+        events += source.events(before, node, record)
     return events
 
 
 def test_each_outcome_is_told_once_with_amds_reason():
-    whole, split = (gpu_node(compute=each, observedGeneration=7) for each in ("SPX", "DPX"))
+    whole, split = (gpu_node(compute=item, observedGeneration=7) for item in ("SPX", "DPX"))
     stuck = gpu_node("failed", compute="SPX", reason="StepFailed")
-    events = told(
+    events = events_after(
         whole, stuck, gpu_node("pending"), stuck, gpu_node(), gpu_node("pending"), gpu_node()
     )
     reasons = ["PartitionFailure", "PartitionRetrying", "SuccessfullyPartitioned"]
-    assert [each.reason for each in events] == reasons
+    assert [item.reason for item in events] == reasons
     message = json.loads(events[-1].message)
     assert (message["SelectedProfile"], message["FinalStatus"]) == ("dpx-nps1", "Success")
     assert message["GPUStatus"][0]["PartitionType"] == "DPX-NPS1"
-    assert [each[:2] for each in told(split, gpu_node())] == [
+    assert [item[:2] for item in events_after(split, gpu_node())] == [
         (True, "RequestedPartitionConfigAlreadyExists")
     ]
 
@@ -259,10 +260,10 @@ def test_each_outcome_is_told_once_with_amds_reason():
 def test_an_overridden_partition_config_is_told_as_a_failure_with_its_cause():
     cause = "profile p overrides partition config dpx-nps1"
     record = changed(gpu_node(warnings=[cause]), spec=request(LABELS | {names.PROFILE: "p"}))
-    [event] = told(record)
+    [event] = events_after(record)
     assert (event.reason, json.loads(event.message)["Reason"]) == ("PartitionFailure", cause)
 
 
 def test_a_new_leader_does_not_tell_it_again():
     shown = replace(NODE, labels=LABELS | {AMD_STATE: "success"}, owned=frozenset({AMD_STATE}))
-    assert told(gpu_node(), gpu_node("pending"), gpu_node(), node=shown) == []
+    assert events_after(gpu_node(), gpu_node("pending"), gpu_node(), node=shown) == []

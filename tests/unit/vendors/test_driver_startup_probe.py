@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpusteward.api.operand import NVIDIA_DRIVER
-from gpusteward.controller.operands.builtin import BUILT_INS
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.programs.dispatch import run_program
 from gpusteward_lab.hardware.state import DRIVER_ROOT
@@ -36,7 +36,7 @@ class Container:
 
     def probe(self):
         """Return whether the probe passes, and what the kubelet would show of it."""
-        *shell, line = BUILT_INS[NVIDIA_DRIVER].container["startupProbe"]["exec"]["command"]
+        *shell, line = BUILT_IN_OPERANDS[NVIDIA_DRIVER].container["startupProbe"]["exec"]["command"]
         line = line.replace(VALIDATIONS, f".{VALIDATIONS}").replace(REFCNT, f".{REFCNT}")
         env = {"PATH": f"{self.root}:/usr/bin:/bin", "LD_LIBRARY_PATH": str(self.root)}
         ended = subprocess.run([*shell, line], cwd=self.root, env=env, capture_output=True)

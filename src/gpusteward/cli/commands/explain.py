@@ -32,10 +32,10 @@ from gpusteward.cli.plan.preview import preview_node
 from gpusteward.cli.render import health
 from gpusteward.cli.render.gpus import gpu_details, gpu_table
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, ClusterView, Progress
-from gpusteward.config import formats
 from gpusteward.controller.node_spec import Role, role
 from gpusteward.kube.config import ConnectionFlags
 from gpusteward.vendors.reasons import DRAINED
+from gpusteward.vendors.registry import CONFIG_FORMATS
 
 _DESCRIBE_PODS = "kubectl --namespace {namespace} describe pods"
 _NODE_PODS = "kubectl --namespace {namespace} get pods --field-selector spec.nodeName={node}"
@@ -61,11 +61,6 @@ _ADVICE = {
     ),
 }
 _ANOTHER_REQUEST = "another request; try one with `gpusteward plan {node} --mode MODE`"
-_VENDOR_CONFIGS = {
-    "MIG config": formats.MIG,
-    "partition config": formats.PARTITIONS,
-    "device plugin config": formats.SHARING,
-}
 
 
 class Explanation(Model, frozen=True, omit_defaults=False):
@@ -240,8 +235,10 @@ def _requested_settings(view: ClusterView, name: str) -> Iterator[str]:
     if VGPU in (desired.mode, *desired.vendor_modes.values(), *(r.mode for r in desired.rules)):
         default = policy.nvidia.vgpu_config.default
         yield from setting("vGPU config", names.VGPU_CONFIG, "nvidia.vgpuConfig.default", default)
-    for what, kind in _VENDOR_CONFIGS.items():
-        yield from setting(what, kind.label, f"{kind.setting}.default", kind.chosen(policy).default)
+    for kind in CONFIG_FORMATS:
+        if kind.mode != VGPU:
+            what, default = f"{kind.kind} config", kind.chosen(policy).default
+            yield from setting(what, kind.label, f"{kind.setting}.default", default)
     if spec.observe_only:
         yield "checks alone, with nothing offered, changed or evicted, by the policy's observeOnly"
     if spec.paused:

@@ -13,6 +13,7 @@ from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
 from gpusteward.convert.converter import ConfigConverter, Converter
 from gpusteward.convert.inputs import ConfigMap, Inputs, Object
+from gpusteward.vendors.config_sources import format_of, format_of_data
 from gpusteward.vendors.registry import MANIFESTS
 
 # What `helm get values` prints for a release that was given none.
@@ -29,7 +30,7 @@ def converters() -> Mapping[str, Converter]:
     }
 
 
-def config_converters() -> dict[formats.Format, ConfigConverter]:
+def config_converters() -> dict[formats.ConfigFormat, ConfigConverter]:
     """Return the converter of each config format that has one."""
     return {
         converter.format: converter
@@ -51,12 +52,12 @@ def add_file(inputs: Inputs, content: bytes, file: str) -> None:
     documents = [item for document in parsed for item in objects.list_items(document)]
     if not documents:
         raise ConfigError(f"it holds nothing; give {accepted()}")
-    bare: dict[formats.Format, list[Any]] = {}
+    bare: dict[formats.ConfigFormat, list[Any]] = {}
     for number, document in enumerate(documents, 1):
         if vendor := _vendor_of_helm_values(document):
             by_file = inputs.helm_values.setdefault(vendor, {})
             by_file[file] = objects.merge_values(by_file.get(file, {}), document)
-        elif format := formats.format_of(document):
+        elif format := format_of(document):
             bare.setdefault(format, []).append(document)
         elif objects.is_bare(document):
             raise ConfigError(f"document {number} is none of these: {accepted()}")
@@ -83,6 +84,6 @@ def _add_config_map(inputs: Inputs, obj: Object) -> None:
         raise values.invalid(f"{obj.title}: data", data, "a map of texts")
     if any(other.name == obj.name and other.data != data for other in inputs.config_maps):
         raise ConfigError(f"{obj.title} is given twice, with different data")
-    config_map = ConfigMap(obj.name, obj.title, data, formats.format_of_data(data))
+    config_map = ConfigMap(obj.name, obj.title, data, format_of_data(data))
     if config_map not in inputs.config_maps:
         inputs.config_maps.append(config_map)

@@ -8,18 +8,20 @@ import msgspec
 
 from gpusteward.api import operand
 from gpusteward.api.meta import API_VERSION
+from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.profile import ProfileSpec
 from gpusteward.cli.convert.classify import accepted, config_converters, converters
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.controller.operands import images
-from gpusteward.controller.operands.builtin import BUILT_INS
 from gpusteward.convert import pools, references
 from gpusteward.convert.draft import Draft
 from gpusteward.convert.inputs import ConfigMap, Inputs
 from gpusteward.convert.report import CARRIED, Report, unneeded, unsupported
 from gpusteward.vendors.common.pod_templates import OperandError
+from gpusteward.vendors.config_sources import format_of_data
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS, CONFIG_FORMATS
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,13 @@ def _convert_config_maps(
     """Convert the ConfigMaps that were given or embedded in Helm values, and report on each."""
     has_settings = bool(inputs.documents_read)
     embedded = [
-        ConfigMap(name, f"ConfigMap {name}", data, formats.format_of_data(data))
+        ConfigMap(name, f"ConfigMap {name}", data, format_of_data(data))
         for name, data in draft.config_maps.items()
     ]
     kept = list(embedded)
     if has_settings:
         by_format = config_converters()
-        in_order = [by_format[format] for format in formats.FORMATS if format in by_format]
+        in_order = [by_format[format] for format in CONFIG_FORMATS if format in by_format]
         kept += references.keep_config_maps(draft, inputs.config_maps, in_order)
     reports = []
     for config_map in (*embedded, *inputs.config_maps):
@@ -101,8 +103,8 @@ def _pin_mirrored_versions(draft: Draft) -> list[str]:
     Partial Helm values name a mirror, and leave the version to the vendor's chart.
     """
     todo = []
-    for name, built_in in BUILT_INS.items():
-        target, default = f"operands.{name}", built_in.image
+    for name in BUILT_IN:
+        target, default = f"operands.{name}", BUILT_IN_OPERANDS[name].image
         mirrored = draft.get(f"{target}.repository") not in (None, default.repository)
         if mirrored and default.version and not draft.get(f"{target}.version"):
             draft.set_default(f"{target}.version", default.version)
@@ -116,9 +118,9 @@ def _operand_todo(draft: Draft) -> Iterator[str]:
     policy = msgspec.convert(draft.policy(), PolicySpec)
     enabled = {name: settings for name, settings in policy.operands.items() if settings.enabled}
     for name in sorted(enabled.keys() - {operand.MPS_DAEMON}):  # whose image is the agent's
-        built_in = BUILT_INS[name]
+        built_in = BUILT_IN_OPERANDS[name]
         try:
-            built_in.blueprint(policy.host_paths)
+            built_in.pod_template(policy.host_paths)
             images.resolve(enabled[name], built_in.image, "", {})
         except OperandError as error:
             hints = (converter.version_hint for converter in converters().values())

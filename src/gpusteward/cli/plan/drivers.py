@@ -14,7 +14,7 @@ from gpusteward.api.operand import Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.cli.view import ClusterView, PolicyDrivers
-from gpusteward.controller.cache.nodes import config_data
+from gpusteward.controller.cache.config_maps import config_data
 from gpusteward.controller.operands.driver_spec import Files, driver_spec_of, require_config_map
 from gpusteward.controller.operands.render import enabled_operands
 from gpusteward.kube.api import Api, ApiError

@@ -1,5 +1,6 @@
 """Finds the pods that a change would evict or wait for, and the PodDisruptionBudgets in the way."""
 
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from gpusteward.api.policy import Disruption
 from gpusteward.cli.cluster import list_objects
 from gpusteward.cli.plan.preview import AffectedPod, NodePreview
 from gpusteward.cli.view import ClusterView
-from gpusteward.controller.cache.nodes import ObjectMeta
+from gpusteward.controller.cache.metadata import ObjectMeta
 from gpusteward.controller.gpu_pods import GpuPod, gpu_pod, protection
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import POD, Kind
@@ -74,7 +75,7 @@ class Pod(NamedTuple):
 
 
 def decode_pod(raw: bytes | msgspec.Raw) -> Pod:
-    return Pod(gpu_pod(raw), msgspec.json.decode(raw, type=_PodMetadata).metadata)
+    return Pod(gpu_pod(raw, time.time()), msgspec.json.decode(raw, type=_PodMetadata).metadata)
 
 
 async def with_pods(

@@ -19,7 +19,7 @@ from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.controller.node_spec import Catalog, Role, profile_of, role
 from gpusteward.controller.operands.render import enabled_operands
-from gpusteward.vendors.registry import MANIFESTS
+from gpusteward.vendors.registry import CONFIG_FORMATS, MANIFESTS
 
 # The fields of a GPUPolicy whose effects `plan` can show, as the beginnings of their paths.
 _PLANNED_FIELDS = (
@@ -108,7 +108,7 @@ def unpredictable_changes(
 def _named_config_maps(view: ClusterView, files: InputFiles) -> formats.Sources:
     """Return the files' ConfigMaps that the policy names, and so the controller would read."""
     sources = {}
-    for format in formats.FORMATS:
+    for format in CONFIG_FORMATS:
         name = format.config_map(files.policy or view.catalog.policy)
         if (data := files.config_map_data(name, view.namespace)) is not None:
             sources[format] = formats.read(format, f"ConfigMap {name}", data)
@@ -123,7 +123,7 @@ def _unused_configs(after: ClusterView, files: InputFiles, nodes: Sequence[str])
         labelled = any(format.label in after.nodes[name].labels for name in nodes)
         if after.catalog.sources.get(format) != source:
             yield f"{source.title}: it is not the {where}; --config tries it all the same"
-        elif not (labelled or format.chosen(policy).default or format is formats.VGPU):
+        elif not (labelled or format.chosen(policy).default or format.usual_config):
             yield f"{source.title}: none of these nodes asks for a config of it; add --config NAME"
         elif named.get(format) != source:
             yield f"where {source.title} is kept: the cluster reads only the {where}"

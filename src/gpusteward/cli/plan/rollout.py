@@ -74,7 +74,7 @@ def preview_rollout(before: ClusterView, after: ClusterView, now: float) -> Roll
             stage: Stage = "halted" if guard.holds(name) else "leaving"
             result.nodes[name] = NodeStage(stage, "nodeSelector", "", guard.holds(name), True)
             node = dataclasses.replace(node, stays_selected=guard.holds(name))
-        if member := _member(after, node, record):
+        if member := _member(after, node, record, now):
             members[name] = member
 
     stored = [halt for halt in after.policy_status.halts if halt.kind == "Revision"]
@@ -85,7 +85,7 @@ def preview_rollout(before: ClusterView, after: ClusterView, now: float) -> Roll
     def decide(proven: list[str], members: Mapping[str, RolloutNode]) -> RevisionRollout:
         revisions = RevisionRollout(proven, stored)
         for name, member in members.items():
-            revisions.note(name, member, now)
+            revisions.set_node(name, member, now)
         revisions.advance(unpaced, resumed, {halt.id for halt in stored}, now)
         return revisions
 
@@ -150,12 +150,14 @@ def _selector_guard(
             offers = record.status is not None and record.status.offers
             in_use = policy.disruption.canary == "All" and (offers or guard.holds(name))
             selected = view.nodes[name].is_selected_by(policy)
-            guard.note(name, selector, now, selected=selected, in_use=in_use)
+            guard.set_node(name, selector, now, selected=selected, in_use=in_use)
     guard.advance(ResumedHalts.read(after.policy_annotations), now + 2 * GATHER_PERIOD)
     return guard
 
 
-def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> RolloutNode | None:
+def _member(
+    view: ClusterView, node: NodeRecord, record: GPUNodeRecord, now: float
+) -> RolloutNode | None:
     """Return a node as the controller's rollout sees it. None if the node is not managed."""
     if role(node, record, view.catalog.policy) is not Role.MANAGED:
         return None
@@ -167,7 +169,7 @@ def _member(view: ClusterView, node: NodeRecord, record: GPUNodeRecord) -> Rollo
     }
     ready = find_condition(node.conditions, names.GPU_READY)
     agent_ready = not (ready and ready.reason == names.NO_AGENT)
-    return rollout_node(node, record, view.catalog, drivers, agent_ready=agent_ready)
+    return rollout_node(node, record, view.catalog, drivers, now, agent_ready=agent_ready)
 
 
 def _initial_stage(name: str, member: RolloutNode, revisions: RevisionRollout) -> NodeStage:

@@ -1,23 +1,20 @@
-"""The little that the controller keeps of each object. A whole Node is many times larger."""
+"""The records that the controller keeps of Nodes and GPUNodes. A whole Node is far larger."""
 
-import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from gpusteward.api import names
-from gpusteward.api.change import DisruptionRequest
-from gpusteward.api.health import GpuEvent, MaintenanceRequest, Repairs, StrandedPod
-from gpusteward.api.meta import Condition, Metadata, Model
-from gpusteward.api.node import NodeSpec, ResourceStatus, State
+from gpusteward.api.health import MaintenanceRequest
+from gpusteward.api.meta import Condition, Model
+from gpusteward.api.node import NodeSpec
 from gpusteward.api.operand import BUILD_PREFIX
-from gpusteward.api.partition import PartitionStatus
 from gpusteward.api.policy import PolicySpec
-from gpusteward.api.profile import CONTAINER, Mode
-from gpusteward.api.rollout import Offering
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.metadata import AnyCondition, Json, ObjectMeta, OwnerReference
 from gpusteward.kube.api import FIELD_MANAGER
 
 NODE_CONDITIONS = (names.GPU_READY, names.GPU_DEGRADED)
@@ -30,17 +27,17 @@ _NAMED_LABELS = names.STATE_LABELS | names.REQUEST_LABELS | {names.CANARY, OS_ID
 # They call themselves Linux, and run no DaemonSet's pod.
 _VIRTUAL_NODE_LABELS = ("eks.amazonaws.com/compute-type=fargate", "type=virtual-kubelet")
 
-_ORDERS = (names.DRAIN, names.RELEASE, names.REVALIDATE)
-_NO_ORDERS = MaintenanceRequest()
-
-Json = bytes | msgspec.Raw
+_MAINTENANCE_ANNOTATIONS = (names.DRAIN, names.RELEASE, names.REVALIDATE)
+_NO_MAINTENANCE = MaintenanceRequest()
 
 
 @dataclass(frozen=True, slots=True)
 class NodeRecord:
+    """A Node. Two records are equal unless something has changed that needs a reconcile."""
+
     name: str
     uid: str = ""
-    # Every heartbeat changes the version, and none of them is news.
+    # The resourceVersion. Every heartbeat changes it.
     version: str = field(default="", compare=False)
     linux: bool = True
     ready: str = "True"  # its Ready condition; Unknown once its kubelet has fallen silent
@@ -52,9 +49,9 @@ class NodeRecord:
     owned: frozenset[str] = frozenset()  # the labels that we did set
     # Every label, as key=value, for the policy's selector. A tuple of shared strings is small.
     pairs: tuple[str, ...] = ()
-    absent_in_boot: str | None = None
+    absent_in_boot: str | None = None  # the boot in which the agent found no GPU
     annotations: Mapping[str, str] = field(default_factory=dict)  # those we set for the agent
-    orders: MaintenanceRequest = _NO_ORDERS
+    orders: MaintenanceRequest = _NO_MAINTENANCE  # as in `spec.orders`
     taints: tuple[dict[str, Any], ...] = ()
     conditions: tuple[Condition, ...] = ()
     counts: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # capacity, allocatable
@@ -66,7 +63,7 @@ class NodeRecord:
         return any(label in self.pairs for label in _VIRTUAL_NODE_LABELS)
 
     @property
-    def draws_agent(self) -> bool:
+    def wants_agent(self) -> bool:
         """Whether the agent's DaemonSet wants a pod here."""
         return self.labels.get(names.PRESENT) in ("true", names.UNSEEN)
 
@@ -75,27 +72,16 @@ class NodeRecord:
             return True  # spares a large fleet the splitting
         return policy.selects(dict(pair.split("=", 1) for pair in self.pairs))
 
+    def may_set(self, label: str) -> bool:
+        """Whether a label is ours to set: we have set it, or nobody has."""
+        return label in self.owned or label not in self.labels
+
+    @property
+    def own_labels(self) -> dict[str, str]:
+        return {key: value for key, value in self.labels.items() if key in self.owned}
+
     def has_taint(self, key: str) -> bool:
         return any(taint.get("key") == key for taint in self.taints)
-
-
-class _Manager(Model, frozen=True):
-    manager: str = ""
-    operation: str = ""
-    fields_v1: msgspec.Raw = msgspec.Raw(b"{}")
-
-
-class _Owner(Model, frozen=True):
-    uid: str
-    controller: bool = False
-
-
-class ObjectMeta(Metadata, frozen=True):
-    labels: dict[str, str] = msgspec.field(default_factory=dict)
-    annotations: dict[str, str] = msgspec.field(default_factory=dict)
-    owner_references: tuple[_Owner, ...] = ()
-    managed_fields: tuple[_Manager, ...] = ()
-    deletion_timestamp: str = ""
 
 
 class _NodeInfo(Model, frozen=True):
@@ -103,16 +89,6 @@ class _NodeInfo(Model, frozen=True):
     container_runtime_version: str = ""
     os_image: str = ""
     kernel_version: str = ""
-
-
-class AnyCondition(Model, frozen=True):
-    """Others may write a status that `Condition` would refuse."""
-
-    type: str
-    status: str = ""
-    reason: str = ""
-    message: str = ""
-    last_transition_time: str | None = None
 
 
 class _NodeStatus(Model, frozen=True):
@@ -133,20 +109,21 @@ class _Node(Model, frozen=True):
 
 
 def node_record(raw: Json) -> NodeRecord:
+    """Decode a Node."""
     node = msgspec.json.decode(raw, type=_Node)
     metadata, status = node.metadata, node.status
     applied = [
-        msgspec.json.decode(each.fields_v1).get("f:metadata", {})
-        for each in metadata.managed_fields
-        if (each.manager, each.operation) == (FIELD_MANAGER, "Apply")
+        msgspec.json.decode(entry.fields_v1).get("f:metadata", {})
+        for entry in metadata.managed_fields
+        if (entry.manager, entry.operation) == (FIELD_MANAGER, "Apply")
     ]
-    orders = [metadata.annotations.get(key, "") for key in _ORDERS]
+    maintenance = [metadata.annotations.get(key, "") for key in _MAINTENANCE_ANNOTATIONS]
     return NodeRecord(
         name=metadata.name,
         uid=metadata.uid,
         version=metadata.resource_version,
         linux=metadata.labels.get("kubernetes.io/os") == "linux",
-        ready=next((held.status for held in status.conditions if held.type == "Ready"), "True"),
+        ready=next((entry.status for entry in status.conditions if entry.type == "Ready"), "True"),
         boot_id=status.node_info.boot_id,
         runtime=status.node_info.container_runtime_version,
         os_image=sys.intern(status.node_info.os_image),
@@ -159,35 +136,23 @@ def node_record(raw: Json) -> NodeRecord:
             or names.is_descriptive(key)
         },
         owned=frozenset(
-            sys.intern(key[2:])
-            for each in applied
-            for key in each.get("f:labels", {})
+            sys.intern(key.removeprefix("f:"))
+            for fields in applied
+            for key in fields.get("f:labels", {})
             if key != "."
         ),
-        pairs=tuple(sys.intern("=".join(each)) for each in metadata.labels.items()),
+        pairs=tuple(sys.intern("=".join(label)) for label in metadata.labels.items()),
         absent_in_boot=metadata.annotations.get(names.ABSENT_IN_BOOT),
         annotations={
             key: value
             for key, value in metadata.annotations.items()
             if key in names.AGENT_ANNOTATIONS
-            and any(f"f:{key}" in each.get("f:annotations", {}) for each in applied)
+            and any(f"f:{key}" in fields.get("f:annotations", {}) for fields in applied)
         },
-        orders=MaintenanceRequest.parse(*orders) if any(orders) else _NO_ORDERS,
+        orders=MaintenanceRequest.parse(*maintenance) if any(maintenance) else _NO_MAINTENANCE,
         taints=node.spec.taints,
         conditions=tuple(
-            Condition(
-                each.type,
-                "True"
-                if each.status == "True"
-                else "False"
-                if each.status == "False"
-                else "Unknown",
-                each.reason,
-                each.message,
-                each.last_transition_time or "",
-            )
-            for each in status.conditions
-            if each.type in NODE_CONDITIONS
+            _condition(entry) for entry in status.conditions if entry.type in NODE_CONDITIONS
         ),
         counts={
             name: (count, status.allocatable.get(name, "0"))
@@ -202,98 +167,34 @@ def node_record(raw: Json) -> NodeRecord:
     )
 
 
-class _GPU(Model, frozen=True):
-    address: str = ""
-    vendor: str = ""
-    index: int = 0
-    mode: Mode | None = None
-    left_alone: str = ""
-    partition: PartitionStatus | None = None
-    repairs: Repairs | None = None
+def _condition(entry: AnyCondition) -> Condition:
+    known: dict[str, Literal["True", "False", "Unknown"]] = {"True": "True", "False": "False"}
+    status, since = known.get(entry.status, "Unknown"), entry.last_transition_time or ""
+    return Condition(entry.type, status, entry.reason, entry.message, since)
 
 
-class _Driver(Model, frozen=True):
-    digest: str = ""
-
-
-class _Step(Model, frozen=True):
-    action: str = ""
-    disruptive: bool = False
-    gpus: tuple[str, ...] = ()
-    operands: tuple[str, ...] = ()
-
-
-class Report(Model, frozen=True):
-    """A GPUNode's status in outline. An agent wrote it, so it is not to be trusted."""
-
-    boot_id: str = msgspec.field(default="", name="bootID")
-    observed_generation: int = 0
-    state: State | None = None
-    mode: Mode | None = None
-    ask: DisruptionRequest | None = None
-    orphans: tuple[str, ...] = ()
-    stranded: tuple[StrandedPod, ...] = ()
-    offering: Offering = Offering()
-    claimable: int = 0
-    operands: tuple[str, ...] | None = None
-    resources: tuple[ResourceStatus, ...] = ()
-    labels: dict[str, str] | None = None
-    annotations: dict[str, str] = msgspec.field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    news: tuple[GpuEvent, ...] = ()
-    conditions: tuple[Condition, ...] = ()
-    gpus: tuple[_GPU, ...] = ()
-    drivers: tuple[_Driver, ...] = ()
-    steps: tuple[_Step, ...] = ()
-
-    @property
-    def offers(self) -> bool:
-        return bool(self.claimable) or any(resource.allocatable for resource in self.resources)
-
-    def has(self, vendor: str) -> bool:
-        return any(gpu.vendor == vendor for gpu in self.gpus)
-
-    def has_none_for_containers(self, vendor: str) -> bool:
-        """Whether every GPU of the vendor is known to be for VMs, or is left alone."""
-        own = [gpu for gpu in self.gpus if gpu.vendor == vendor]
-        return bool(own) and all(
-            gpu.mode != CONTAINER and (gpu.mode or gpu.left_alone) for gpu in own
-        )
-
-
-class _OwnedMetadata(Model, frozen=True):
+class _GPUNodeMetadata(Model, frozen=True):
     uid: str = ""
     resource_version: str = ""
     generation: int = 0
     creation_timestamp: str = ""
-    owner_references: tuple[_Owner, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
 
 
 class GPUNodeRecord(Model, frozen=True):
-    metadata: _OwnedMetadata = _OwnedMetadata()
+    """A GPUNode, with its whole spec and a part of its status."""
+
+    metadata: _GPUNodeMetadata = _GPUNodeMetadata()
     spec: NodeSpec = NodeSpec()
     status: Report | None = None
 
     def belongs_to(self, node: NodeRecord) -> bool:
+        """Whether this Node owns it, rather than an earlier Node of the same name."""
         return any(owner.uid == node.uid for owner in self.metadata.owner_references)
 
     def is_answered(self, node: NodeRecord) -> bool:
-        """Whether the status is about this request, and from this boot."""
+        """Whether the status is about the present spec, and from the node's present boot."""
         wanted = self.metadata.generation, node.boot_id
         return bool(
             self.status and (self.status.observed_generation, self.status.boot_id) == wanted
         )
-
-
-class _ConfigMap(Model, frozen=True):
-    data: dict[str, str] = msgspec.field(default_factory=dict)
-    binary_data: dict[str, bytes] = msgspec.field(default_factory=dict)
-
-
-def config_data(raw: Json) -> dict[str, str]:
-    """kubectl puts a file under binaryData if it is not UTF-8, as one saved by PowerShell is."""
-    found = msgspec.json.decode(raw, type=_ConfigMap)
-    return found.data | {
-        key: content.decode(json.detect_encoding(content), "replace")
-        for key, content in found.binary_data.items()
-    }

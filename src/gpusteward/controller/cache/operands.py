@@ -1,4 +1,4 @@
-"""The little that the keeper remembers of DaemonSets, their pods and ConfigMaps."""
+"""The records that the controller keeps of its own DaemonSets and their pods."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,19 +10,16 @@ from msgspec import field
 from gpusteward.api import names
 from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Model
-from gpusteward.controller.cache.nodes import config_data
+from gpusteward.controller.cache.metadata import AnyCondition, Json
 from gpusteward.controller.operands.agent import AGENT, Gate
-from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo
+from gpusteward.controller.operands.driver_spec import BuildInfo
 from gpusteward.controller.operands.render import BUILD, PROVEN, REVISION, USE
 from gpusteward.vendors.common.pod_templates import Object
 
-# What `kubectl rollout restart` adds to a template. It is a request, so it is not put back.
-RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+Problem = Literal["", "starting", "pull", "config", "crash", "restarted"]
 
-Trouble = Literal["", "starting", "pull", "config", "crash", "restarted"]
-
-_NEVER_MADE = "ContainerStatusUnknown"
-_STUCK = (
+_NEVER_CREATED = "ContainerStatusUnknown"
+_STUCK_REASONS = (
     "ErrImagePull",
     "ImagePullBackOff",
     "ErrImageNeverPull",
@@ -64,9 +61,9 @@ class _PodSpec(Model, frozen=True):
     image_pull_secrets: tuple[dict[str, str], ...] = ()
 
     def gate(self) -> Gate:
-        """Return a gate that follows this pod, which is an agent's."""
+        """Return a gate with the image and the settings of this pod, which is an agent's."""
         main = self.containers[0]
-        secrets = tuple(each.get("name", "") for each in self.image_pull_secrets)
+        secrets = tuple(secret.get("name", "") for secret in self.image_pull_secrets)
         return Gate(main.image, main.image_pull_policy, secrets, main.resources)
 
 
@@ -98,6 +95,7 @@ class _ContainerStatus(Model, frozen=True):
 
 class _PodStatus(Model, frozen=True):
     phase: str = ""
+    conditions: tuple[AnyCondition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     init_container_statuses: tuple[_ContainerStatus, ...] = ()
 
@@ -113,7 +111,7 @@ class _DaemonSetSpec(Model, frozen=True):
 
 
 def use_of(annotations: Mapping[str, str]) -> OperandUse | None:
-    """None for a DaemonSet that is no operand of ours."""
+    """Return the operand that a DaemonSet's annotations describe; None if it is no operand."""
     try:
         return msgspec.json.decode(annotations.get(USE, ""), type=OperandUse)
     except msgspec.DecodeError:
@@ -121,7 +119,7 @@ def use_of(annotations: Mapping[str, str]) -> OperandUse | None:
 
 
 class DaemonSetRecord(Model, frozen=True):
-    """Two are equal unless somebody has changed more than the status."""
+    """A DaemonSet. Two records are equal unless more than the status has changed."""
 
     metadata: _Metadata
     spec: _DaemonSetSpec
@@ -131,124 +129,109 @@ class DaemonSetRecord(Model, frozen=True):
         return use_of(self.metadata.annotations)
 
     @property
-    def is_build(self) -> bool:
-        return BUILD in self.metadata.annotations
-
-    @property
     def ignores_keep_label(self) -> bool:
-        """Whether GPU pods depend on it, and an earlier release gave it only the deploy label."""
+        """Whether GPU pods depend on it, and the first release gave it only the deploy label."""
         use, labels = self.use, self.spec.template.spec.node_selector
         return bool(use and use.carries_pods and names.DEPLOY_PREFIX + use.name in labels)
 
     @property
-    def build(self) -> BuildInfo:
-        """What it is as a driver's build. An original has served, and so counts as proven."""
-        notes, template = self.metadata.annotations, self.spec.template
-        try:
-            info = msgspec.json.decode(notes.get(BUILD, ""), type=BuildInfo)
-        except msgspec.DecodeError:
-            id = template.metadata.labels.get(BUILD, ORIGINAL)
-            info = BuildInfo(id, image=template.spec.containers[0].image)
-        rank = notes.get(PROVEN, "")
-        proven = int(rank) if rank.isdecimal() else int(info.id == ORIGINAL)
-        return msgspec.structs.replace(info, proven=proven)
+    def build_id(self) -> str:
+        """The id of the driver's build that it runs; empty for any other DaemonSet."""
+        return self.spec.template.metadata.labels.get(BUILD, "")
 
     @property
-    def pod(self) -> Object:
-        pod: Object = msgspec.to_builtins(self.spec.template.spec)
-        return pod
+    def build(self) -> BuildInfo:
+        """The driver's build that it runs, as far as its annotations still tell."""
+        annotations = self.metadata.annotations
+        try:
+            build = msgspec.json.decode(annotations.get(BUILD, ""), type=BuildInfo)
+        except msgspec.DecodeError:
+            build = BuildInfo(self.build_id, image=self.spec.template.spec.containers[0].image)
+        rank = annotations.get(PROVEN, "")
+        return msgspec.structs.replace(build, proven=int(rank) if rank.isdecimal() else 0)
 
     @property
     def pod_annotations(self) -> dict[str, str]:
         return self.spec.template.metadata.annotations
 
 
-class _ConfigMap(Model, frozen=True):
-    metadata: _Metadata
-    binary_data: dict[str, bytes] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class ConfigMapRecord:
-    uid: str
-    labels: dict[str, str]
-    data: dict[str, str]  # every file, as text
-    binary: Mapping[str, bytes]  # those of them that are stored as bytes
-
-
 @dataclass(frozen=True, slots=True)
 class OperandPod:
+    """A pod of an operand or of the agent, or one that pulls a driver's images."""
+
     uid: str
-    component: str
+    component: str  # the operand's name, `agent`, or `pull.` and a driver's name
     node: str
     created: str
-    revision: str
-    gate: Gate | None  # only of an agent that is ready
+    revision: str  # the hash of the template that it was made from
+    build: str  # the id of a driver's build
+    gate: Gate | None  # only of an agent whose container is ready
+    is_ready_agent: bool  # an agent's pod that is Ready, and is not being deleted
     started: bool  # one of its main containers has run
-    stuck: str  # why a container cannot be made
-    build: str = ORIGINAL
-    ready: bool = False  # its first container is
-    running_since: str = ""  # likewise
-    trouble: Trouble = ""  # what keeps that container from being ready
-    why: str = ""  # the same, for people
-    ending: str = ""  # when its grace period runs out, if it has been told to end
-    forced: bool = False  # it has no grace period to cut short
-    pulled: bool = False  # the node has the images of all its main containers
-    failed: bool = False
+    stuck: str  # why a container cannot be created
+    ready: bool  # its first container is ready
+    running_since: str  # of that container
+    problem: Problem  # what keeps that container from being ready
+    why: str  # the same, for people
+    ending: str  # when its grace period runs out, if it is being deleted
+    forced: bool  # it has no grace period to cut short
+    pulled: bool  # the node has the images of all its main containers
+    failed: bool
 
 
-daemon_set = msgspec.json.Decoder(DaemonSetRecord).decode
-_pod = msgspec.json.Decoder(_Pod).decode
+daemon_set_record = msgspec.json.Decoder(DaemonSetRecord).decode
+_decode_pod = msgspec.json.Decoder(_Pod).decode
 
 
-def config_map(raw: msgspec.Raw) -> ConfigMapRecord:
-    found = msgspec.json.decode(raw, type=_ConfigMap)
-    return ConfigMapRecord(
-        found.metadata.uid, found.metadata.labels, config_data(raw), found.binary_data
-    )
-
-
-def operand_pod(raw: msgspec.Raw) -> OperandPod:
-    pod = _pod(raw)
-    metadata, main = pod.metadata, pod.status.container_statuses
+def operand_pod(raw: Json) -> OperandPod:
+    """Decode a pod."""
+    pod = _decode_pod(raw)
+    metadata, statuses = pod.metadata, pod.status.container_statuses
     component = metadata.labels.get(names.COMPONENT, "")
-    causes = (_stuck(each) for each in (*pod.status.init_container_statuses, *main))
-    first = next((each for each in main if each.name == pod.spec.containers[0].name), None)
-    run = first.state.running if first else None
-    trouble, why = _trouble(pod)
+    causes = map(_why_stuck, (*pod.status.init_container_statuses, *statuses))
+    main = next((status for status in statuses if status.name == pod.spec.containers[0].name), None)
+    run = main.state.running if main else None
+    is_ready = any(
+        (entry.type, entry.status) == ("Ready", "True") for entry in pod.status.conditions
+    )
+    problem, why = _problem(pod)
     return OperandPod(
         uid=metadata.uid,
         component=component,
         node=pod.spec.node_name,
         created=metadata.creation_timestamp or "",
         revision=metadata.annotations.get(REVISION, ""),
-        gate=pod.spec.gate() if component == AGENT and main and main[0].ready else None,
-        started=any(each.container_id or not each.state.waiting for each in main),
+        build=metadata.labels.get(BUILD, ""),
+        gate=pod.spec.gate() if component == AGENT and statuses and statuses[0].ready else None,
+        is_ready_agent=component == AGENT and is_ready and not metadata.deletion_timestamp,
+        started=any(status.container_id or not status.state.waiting for status in statuses),
         stuck="" if metadata.deletion_timestamp else next(filter(None, causes), ""),
-        build=metadata.labels.get(BUILD, ORIGINAL),
-        ready=bool(first and first.ready),
+        ready=bool(main and main.ready),
         running_since=(run.started_at or metadata.creation_timestamp or "") if run else "",
-        trouble=trouble,
+        problem=problem,
         why=why,
         ending=metadata.deletion_timestamp or "",
         forced=metadata.deletion_grace_period_seconds == 0,
-        pulled=len(main) == len(pod.spec.containers) and all(map(_has_image, main)),
+        pulled=len(statuses) == len(pod.spec.containers) and all(map(_has_image, statuses)),
         failed=pod.status.phase == "Failed",
     )
 
 
 def _has_image(status: _ContainerStatus) -> bool:
-    """The kubelet creates a container only after its pull. A rejected pod's are `terminated`."""
+    """Whether a container has got past its pull, after which the kubelet creates it.
+
+    The containers of a pod that the kubelet has rejected are `terminated`, and were never created.
+    """
     state, after_pull = status.state, ("CreateContainerError", "RunContainerError")
     if state.waiting:
         return state.waiting.reason in after_pull
-    return bool(state.running or (state.terminated and state.terminated.reason != _NEVER_MADE))
+    return bool(state.running or (state.terminated and state.terminated.reason != _NEVER_CREATED))
 
 
-def _trouble(pod: _Pod) -> tuple[Trouble, str]:
-    """Follow the containers in the order in which they start, up to the first main one."""
-    found = (*pod.status.init_container_statuses, *pod.status.container_statuses)
-    statuses, main = {each.name: each for each in found}, pod.spec.containers[0]
+def _problem(pod: _Pod) -> tuple[Problem, str]:
+    """Return the first problem of the init containers or the main one, with a message."""
+    all_statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    statuses, main = {status.name: status for status in all_statuses}, pod.spec.containers[0]
     for container in (*pod.spec.init_containers, main):
         if (status := statuses.get(container.name)) is None:
             break
@@ -256,12 +239,14 @@ def _trouble(pod: _Pod) -> tuple[Trouble, str]:
         done = container is not main and state.terminated and not state.terminated.exit_code
         if done or status.ready:
             continue
-        if reason in _STUCK:
-            return "config" if reason == "CreateContainerConfigError" else "pull", _stuck(status)
+        if reason in _STUCK_REASONS:
+            return "config" if reason == "CreateContainerConfigError" else "pull", _why_stuck(
+                status
+            )
         failing = f"container {container.name} of image {container.image} keeps failing"
         if reason in ("CrashLoopBackOff", "RunContainerError", "CreateContainerError"):
             return "crash", failing
-        # An init container that runs is waiting for something, which is no trouble.
+        # An init container that runs is waiting for something, which is no problem.
         if status.restart_count and (state.terminated or (state.running and container is main)):
             return "restarted", failing
         if state.waiting:
@@ -270,9 +255,9 @@ def _trouble(pod: _Pod) -> tuple[Trouble, str]:
     return "", ""
 
 
-def _stuck(status: _ContainerStatus) -> str:
+def _why_stuck(status: _ContainerStatus) -> str:
     waiting = status.state.waiting
-    if waiting is None or waiting.reason not in _STUCK:
+    if waiting is None or waiting.reason not in _STUCK_REASONS:
         return ""
     if waiting.reason == "CreateContainerConfigError":
         return f"a container cannot be made: {waiting.message}"

@@ -1,1 +1,1 @@
-"""The DaemonSets that the controller keeps: the operands, and the agent."""
+"""The DaemonSets that the controller runs: the operands and the agent."""

@@ -1,4 +1,4 @@
-"""The agent's pod, and the gate, which runs the agent's image in other pods."""
+"""The agent's pod template, and the gate container, which runs the agent's image in other pods."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,19 +16,19 @@ from gpusteward.vendors.common.pod_templates import (
     PodTemplate,
     field_env,
     object_name,
-    selector_labels,
     under_root,
 )
 
 AGENT = "agent"
-AGENT_LABELS = selector_labels(AGENT)
 GATE = "gpusteward-gate"
 
 _HOST = "/host"
+# One level up, so that a waiting gate survives the folder being made anew.
+_GATE_FOLDER = str(PurePosixPath(names.DRIVER_READY_FOLDER).parent)
 
 
 class AgentSettings(Model, frozen=True, forbid_unknown_fields=True):
-    """What the chart decides about the agent."""
+    """The chart's values for the agent, which the controller gets as --agent."""
 
     image: str
     pull_policy: str = "IfNotPresent"
@@ -40,7 +40,7 @@ class AgentSettings(Model, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Gate:
-    """What the gate takes from the agent."""
+    """The init container that waits until a driver is ready. Its settings are the agent's."""
 
     image: str
     pull_policy: str
@@ -48,6 +48,7 @@ class Gate:
     resources: Object
 
     def container(self, vendors: Sequence[str]) -> Object:
+        """Return a container that waits for these vendors' drivers."""
         return {
             "name": GATE,
             "image": self.image,
@@ -64,34 +65,10 @@ class Gate:
             "volumeMounts": [{"name": GATE, "mountPath": _GATE_FOLDER, "readOnly": True}],
         }
 
-    def network_container(self, place: str) -> Object:
-        """Return a gate that waits for the network's driver, on the host or in a container."""
-        mounts = [
-            {"name": name, "mountPath": _HOST + path, "readOnly": True}
-            for name, (path, _) in _NETWORK_FOLDERS.items()
-        ]
-        args = ["gate", f"--network={place}", f"--root={_HOST}"]
-        return self.container(()) | {"args": args, "volumeMounts": mounts}
-
-    @staticmethod
-    def network_volumes(paths: HostPaths) -> list[Object]:
-        return [
-            {"name": name, "hostPath": {"path": under_root(paths.root_fs, path), "type": type}}
-            for name, (path, type) in _NETWORK_FOLDERS.items()
-        ]
-
     @staticmethod
     def volume(paths: HostPaths) -> Object:
         folder = under_root(paths.root_fs, _GATE_FOLDER)
         return {"name": GATE, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
-
-
-# One level up, so that a waiting gate survives the folder being made anew.
-_GATE_FOLDER = str(PurePosixPath(names.DRIVER_READY_FOLDER).parent)
-_NETWORK_FOLDERS = {
-    f"{GATE}-sys": ("/sys", "Directory"),
-    f"{GATE}-network": ("/run/mellanox/drivers", "DirectoryOrCreate"),
-}
 
 
 def agent_template(settings: AgentSettings, paths: HostPaths, log_level: str) -> PodTemplate:

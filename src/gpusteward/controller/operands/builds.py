@@ -1,15 +1,25 @@
-"""Which build of one driver each node has, and which DaemonSets that takes. No I/O.
+"""Chooses the build of one driver for each node, and the DaemonSets that this takes. No I/O.
 
-The staged rollout says which revision a node is to run. This finds that revision's build for the
-node's system. Nodes that are alike are decided for together, which keeps the cost of a change from
-growing with the fleet.
+The staged rollout (`controller.rollout`) says which revision a node is to run. This module finds
+that revision's build for the node's system. Nodes that are alike are decided for together, so that
+the cost of a change does not grow with the fleet.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from gpusteward.controller.operands.driver_spec import ORIGINAL, BuildInfo, DriverSpec, build_for
-from gpusteward.controller.operands.operating_systems import System
+from gpusteward.api import names
+from gpusteward.api.change import Build
+from gpusteward.api.meta import find_condition
+from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.api.report import Report
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
+from gpusteward.controller.cache.operands import OperandPod
+from gpusteward.controller.node_spec import Role, is_paused, role
+from gpusteward.controller.operands import node_labels
+from gpusteward.controller.operands.driver_spec import BuildInfo, build_for
+from gpusteward.controller.operands.operating_systems import System, system_of
+from gpusteward.vendors.common.operands import DriverSpec
 
 _UNKNOWN_OS = (
     "its operating system to be known: set the labels system-os_release.ID and .VERSION_ID "
@@ -19,109 +29,187 @@ _UNKNOWN_OS = (
 
 @dataclass(frozen=True, slots=True)
 class DriverNode:
-    """A node that runs the driver, or is about to."""
+    """All that decides the build of a node that runs the driver, or is about to."""
 
     system: System
-    build: str = ""  # that it runs, or was last told that it would get
-    deployed: bool = False  # so its build must stay as it is
+    build: str = ""  # the id of the build that it runs, or was last told that it would get
+    deployed: bool = False  # it has the driver's label or pod, so its build must stay as it is
     loaded: bool = False  # it is not deployed, but pods use that build's modules
-    foreign: bool = False  # an administrator has labelled it, and its agent has no say
-    revision: str = ""  # that the rollout has given it; empty if none has been yet
+    pinned: bool = False  # an administrator has labelled it, and its agent has no say
+    revision: str = ""  # the one that the rollout has given it, if any yet
     last_good: str = ""  # the revision that it may have to return to
     read_only: bool = False
-    unpulled: bool = False  # its pod has never had its image
-    proves: bool = False  # it shows success, with GPUs proven on this build
+    proves_build: bool = False  # it shows success, with GPUs proven on this build
 
 
 @dataclass(frozen=True, slots=True)
 class BuildChoice:
+    """The build that a node has now, and the one that is to replace it."""
+
     build: str  # empty if there is none for the node
     successor: BuildInfo | None = None
     awaits: str = ""
 
 
+def driver_node(
+    operand: str,
+    node: NodeRecord,
+    gpu_node: GPUNodeRecord | None,
+    pods: Collection[OperandPod],
+    builds: Mapping[str, BuildInfo],
+) -> DriverNode | None:
+    """Return a node's state for one driver; None if it has no use for it, as with a host driver."""
+    if role(node, gpu_node) is not Role.MANAGED:
+        return None
+    stored = stored_build(operand, gpu_node)
+    spec, report = (gpu_node or GPUNodeRecord()).spec, (gpu_node and gpu_node.status) or Report()
+    labelled, listed = operand in node_labels.labelled(node), operand in (report.operands or ())
+    deployed = labelled or bool(pods) or (listed and operand in spec.deployed)
+    # Between two builds the agent lists neither, but it has a step left, or a disruption request.
+    planned = any(operand in step.operands for step in report.steps)
+    between = stored is not None and (report.ask is not None or report.operands is None)
+    in_spec = any(use.name == operand for use in spec.operands)
+    allowed = in_spec or not node_labels.opt_out(node, operand)
+    if not (labelled or (allowed and (deployed or listed or planned or between))):
+        return None
+
+    stored = stored or Build(operand)
+    label, build = node.labels.get(BUILD_PREFIX + operand), stored.id
+    if deployed and not (label and build and operand in spec.deployed):
+        build = label or next((pod.build for pod in pods), build)
+    loaded = "" if deployed else _loaded_build(stored, report, builds)
+    build = loaded or build
+    gpu_ready = find_condition(report.conditions, names.GPU_READY)
+    works = (
+        report.state == node.labels.get(names.STATE) == "success"
+        and any(pod.ready and pod.build == build and not pod.ending for pod in pods)
+        and (gpu_ready is not None and gpu_ready.holds)
+    )
+    answered = gpu_node is not None and gpu_node.is_answered(node) and stored.id == build
+    return DriverNode(
+        system_of(node, stored.os or (builds[build].os if build in builds else "")),
+        build,
+        deployed=deployed,
+        loaded=bool(loaded),
+        pinned=node_labels.is_pinned(node, operand),
+        revision=spec.rollout.drivers.get(operand, ""),
+        last_good=last_good_revision(operand, gpu_node),
+        read_only=is_paused(node) or spec.observe_only,
+        proves_build=answered and works and not spec.rollout.last_good,
+    )
+
+
+def stored_build(operand: str, gpu_node: GPUNodeRecord | None) -> Build | None:
+    """Return a driver's entry in the GPUNode's spec."""
+    builds = gpu_node.spec.builds if gpu_node else ()
+    return next((build for build in builds if build.operand == operand), None)
+
+
+def last_good_revision(operand: str, gpu_node: GPUNodeRecord | None) -> str:
+    """Return the revision of a driver that a canary would be rolled back to."""
+    last_good = gpu_node.spec.rollout.last_good if gpu_node else None
+    return last_good.revision.drivers.get(operand, "") if last_good else ""
+
+
 def revision_of(build: BuildInfo) -> str:
-    """An original whose settings are not known has no revision, and goes by its id."""
+    """Return a build's revision, or its id if its DaemonSet has lost the annotation."""
     return build.revision or build.id
 
 
+def _loaded_build(stored: Build, report: Report, builds: Mapping[str, BuildInfo]) -> str:
+    """Return the build whose modules are still loaded and in use, although its pod is gone.
+
+    Any other build would have to wait for the GPUs to be drained, with no driver pod meanwhile.
+    """
+    digests = {driver.digest for driver in report.drivers if driver.digest}
+    loaded = next((id for id, build in builds.items() if build.digest in digests), "")
+    in_use = report.ask is not None and not report.ask.begun
+    return loaded if in_use or (stored.id == loaded and not stored.successor) else ""
+
+
 class BuildPlanner:
+    """Holds the state of every node for one driver, and decides their builds."""
+
     def __init__(self) -> None:
-        self.builds: Mapping[str, BuildInfo] = {}  # those that have a DaemonSet
-        self._recipe: DriverSpec | None = None  # None: no build is made
+        self.builds: Mapping[str, BuildInfo] = {}  # those that have a DaemonSet, by id
+        self._spec: DriverSpec | None = None  # None: no new build is made
         self._revision = ""
         self._targets: dict[System, BuildInfo | None] = {}
-        self._members: dict[str, DriverNode] = {}
-        self._groups: dict[DriverNode, dict[str, None]] = {}
-        # A node cannot start a build before its DaemonSet is there, so that is news to it even
-        # when the decision is the same.
-        self._decided: dict[DriverNode, tuple[BuildChoice, BuildInfo | None]] = {}
-        self._proofs: set[str] = set()  # seen, and not on their DaemonSets yet
+        self._nodes: dict[str, DriverNode] = {}
+        self._groups: dict[DriverNode, dict[str, None]] = {}  # the names of nodes that are alike
+        # A node cannot start a build before its DaemonSet exists, so the DaemonSet's arrival
+        # concerns the node even when the choice is the same.
+        self._choices: dict[DriverNode, tuple[BuildChoice, BuildInfo | None]] = {}
+        self._new_proofs: set[str] = set()  # builds that have worked, and are not annotated yet
 
-    def aim(self, recipe: DriverSpec | None, builds: Mapping[str, BuildInfo]) -> None:
-        if recipe != self._recipe:
-            self._recipe, self._revision = recipe, recipe.revision if recipe else ""
+    def set_driver(self, spec: DriverSpec | None, builds: Mapping[str, BuildInfo]) -> None:
+        """Record what the policy asks for, and the builds that have a DaemonSet."""
+        if spec != self._spec:
+            self._spec, self._revision = spec, spec.revision if spec else ""
             self._targets = {}
         self.builds = builds
 
-    def note(self, node: str, member: DriverNode | None) -> bool:
-        """Return whether this is news."""
-        if (before := self._members.get(node)) == member:
+    def set_node(self, name: str, node: DriverNode | None) -> bool:
+        """Record a node's state, and return whether it has changed."""
+        if (before := self._nodes.get(name)) == node:
             return False
         if before:
-            del self._members[node], self._groups[before][node]
+            del self._nodes[name], self._groups[before][name]
             if not self._groups[before]:
                 del self._groups[before]
-        if member:
-            self._members[node] = member
-            self._groups.setdefault(member, {})[node] = None
+        if node:
+            self._nodes[name] = node
+            self._groups.setdefault(node, {})[name] = None
         return True
 
-    def member(self, node: str) -> DriverNode | None:
-        return self._members.get(node)
+    def node(self, name: str) -> DriverNode | None:
+        return self._nodes.get(name)
 
     def advance(self) -> set[str]:
-        """Take in what `aim` and `note` were told. Return the nodes that this has news for."""
-        self._proofs |= {member.build for member in self._groups if member.proves}
-        self._proofs = {id for id in self._proofs if id in self.builds and not self._proven(id)}
-        decisions = {member: self._decide(member) for member in self._groups}
-        before = self._decided
-        self._decided = {key: (it, self.builds.get(it.build)) for key, it in decisions.items()}
-        changed = (key for key, decided in self._decided.items() if before.get(key) != decided)
-        return {node for member in changed for node in self._groups[member]}
+        """Decide anew, and return the names of the nodes that must be reconciled."""
+        proofs = self._new_proofs | {node.build for node in self._groups if node.proves_build}
+        self._new_proofs = {id for id in proofs if id in self.builds and not self.builds[id].proven}
+        before, self._choices = self._choices, {}
+        for node in self._groups:
+            choice = self._choose(node)
+            self._choices[node] = choice, self.builds.get(choice.build)
+        changed = (node for node, choice in self._choices.items() if before.get(node) != choice)
+        return {name for node in changed for name in self._groups[node]}
 
-    def decision(self, node: str) -> BuildChoice:
-        return self._decide(self._members[node])
+    def choice(self, name: str) -> BuildChoice:
+        return self._choose(self._nodes[name])
 
-    def revision(self, node: str) -> str:
+    def revision(self, name: str) -> str:
         """Return the revision that a node runs, or is on its way to."""
-        member = self._members[node]
-        destination = self._destination(member)
-        return revision_of(destination) if destination else member.revision or self._revision
+        node = self._nodes[name]
+        destination = self._destination(node)
+        return revision_of(destination) if destination else node.revision or self._revision
 
-    def wanted(self) -> dict[str, BuildInfo]:
+    def builds_to_write(self) -> dict[str, BuildInfo]:
         """Return the builds of the present revision that nodes have or need."""
-        wanted = {}
-        for member in self._groups:
-            current = self._current(member)
-            if current:
-                wanted[current.id] = current
-            if not (current and member.deployed) and (target := self._target(member)):
-                wanted[target.id] = target
-        return wanted
+        builds = {}
+        for node in self._groups:
+            if current := self._current(node):
+                builds[current.id] = current
+            if not (current and node.deployed) and (target := self._target(node)):
+                builds[target.id] = target
+        return builds
 
-    def needed(self) -> set[str]:
-        """Return the builds whose DaemonSets must stay."""
-        needed = {member.build for member in self._groups} | self.wanted().keys()
-        for member in self._groups:
-            kept = [self._destination(member), self._older(member, member.last_good)]
-            if not self._proven(self._target(member)):
-                kept.append(self._last_proven(member))
-            needed |= {build.id for build in kept if build}
-        return needed
+    def builds_to_keep(self) -> set[str]:
+        """Return the ids of the builds whose DaemonSets must stay."""
+        ids = {node.build for node in self._groups} | self.builds_to_write().keys()
+        for node in self._groups:
+            builds = [self._destination(node), self._existing(node, node.last_good)]
+            if not self._is_proven(self._target(node)):
+                builds.append(self._last_proven(node))
+            ids |= {build.id for build in builds if build}
+        return ids
 
-    def proofs(self) -> dict[str, int]:
-        """Return the proofs to record. A revision that is gone back to is the last proven again."""
+    def proofs_to_record(self) -> dict[str, int]:
+        """Return the new value of `proven` for each build that needs one.
+
+        A revision that the policy has gone back to becomes the last proven one again.
+        """
         others = (build for build in self.builds.values() if build.revision != self._revision)
         newest = max((build.proven for build in others), default=0)
         outranked = (
@@ -129,85 +217,79 @@ class BuildPlanner:
             for build in self.builds.values()
             if build.revision == self._revision and 0 < build.proven <= newest
         )
-        return dict.fromkeys(sorted({*self._proofs, *outranked}), newest + 1)
+        return dict.fromkeys(sorted({*self._new_proofs, *outranked}), newest + 1)
 
     def progress(self) -> str:
-        """Say how far it has come; nothing once every node runs the present revision."""
-        groups = [(it, len(nodes)) for it, nodes in self._groups.items() if not it.foreign]
-        left = sum(size for member, size in groups if member.deployed and not self._current(member))
+        """Say how far the rollout has come; nothing once every node runs the present revision."""
+        groups = [(node, len(alike)) for node, alike in self._groups.items() if not node.pinned]
+        outdated = sum(size for node, size in groups if node.deployed and not self._current(node))
         total = sum(size for _, size in groups)
-        return f"{left} of {total} nodes run an older build" if self._recipe and left else ""
+        return f"{outdated} of {total} nodes run an older build" if self._spec and outdated else ""
 
-    def _decide(self, member: DriverNode) -> BuildChoice:
-        if member.loaded:
-            return BuildChoice(member.build)
-        destination = self._destination(member)
-        if not member.deployed or (member.foreign and member.build not in self.builds):
-            if destination is None:
-                return BuildChoice("", awaits=_UNKNOWN_OS if self._recipe else "")
-            return BuildChoice(destination.id)
+    def _choose(self, node: DriverNode) -> BuildChoice:
+        if node.loaded:
+            return BuildChoice(node.build)
+        destination = self._destination(node)
+        starts_anew = not node.deployed or (node.pinned and node.build not in self.builds)
         if destination is None:
-            return BuildChoice(member.build, awaits=_UNKNOWN_OS if self._recipe else "")
+            awaits = _UNKNOWN_OS if self._spec else ""
+            return BuildChoice("" if starts_anew else node.build, awaits=awaits)
+        if starts_anew:
+            return BuildChoice(destination.id)
         # If the DaemonSet is refused, the policy's status says so.
-        if member.foreign or destination.id == member.build or destination.id not in self.builds:
-            return BuildChoice(member.build)
-        return BuildChoice(member.build, destination)
+        if node.pinned or destination.id == node.build or destination.id not in self.builds:
+            return BuildChoice(node.build)
+        return BuildChoice(node.build, destination)
 
-    def _destination(self, member: DriverNode) -> BuildInfo | None:
+    def _destination(self, node: DriverNode) -> BuildInfo | None:
         """Return the build that the node is to run."""
-        target, held = self._target(member), self.builds.get(member.build)
-        revision = member.revision or (revision_of(held) if held and member.deployed else "")
-        if self._recipe and revision == self._revision:
-            return (self._current(member) if member.deployed else None) or target
-        if older := self._older(member, revision):
-            return older
-        # It is new, or has booted into a system that its revision was never built for.
-        if not self._recipe:
-            fitting = (build for build in self.builds.values() if build.fits(member.system))
-            best = max(fitting, key=lambda build: (build is held, build.proven), default=None)
-            return held if member.deployed else best
-        return target if self._proven(target) else self._last_proven(member) or target
+        target, running = self._target(node), self.builds.get(node.build)
+        revision = node.revision or (revision_of(running) if running and node.deployed else "")
+        if self._spec and revision == self._revision:
+            return (self._current(node) if node.deployed else None) or target
+        if existing := self._existing(node, revision):
+            return existing
+        # The node is new, or has booted into a system that its revision was never built for.
+        if not self._spec:
+            fitting = (build for build in self.builds.values() if build.fits(node.system))
+            best = max(fitting, key=lambda build: (build is running, build.proven), default=None)
+            return running if node.deployed else best
+        return target if self._is_proven(target) else self._last_proven(node) or target
 
-    def _target(self, member: DriverNode) -> BuildInfo | None:
-        if self._recipe and member.system not in self._targets:
-            self._targets[member.system] = build_for(self._recipe, member.system)
-        return self._targets.get(member.system)
+    def _target(self, node: DriverNode) -> BuildInfo | None:
+        """Return the build of the present revision for the node's system."""
+        if self._spec and node.system not in self._targets:
+            self._targets[node.system] = build_for(self._spec, node.system)
+        return self._targets.get(node.system)
 
-    def _current(self, member: DriverNode) -> BuildInfo | None:
+    def _current(self, node: DriverNode) -> BuildInfo | None:
         """Return the node's build if that is of the present revision, and right for its system."""
-        target, held = self._target(member), self.builds.get(member.build)
-        if target and target.id == member.build:
-            return held or target
-        if not (held and held.revision == self._revision and held.fits(member.system)):
-            return None
-        # The original has the tag as written, which may only exist with a suffix.
-        return None if member.unpulled and target and target.image != held.image else held
+        target, running = self._target(node), self.builds.get(node.build)
+        if target and target.id == node.build:
+            return running or target
+        if running and running.revision == self._revision and running.fits(node.system):
+            return running
+        return None
 
-    def _older(self, member: DriverNode, revision: str) -> BuildInfo | None:
-        """Return the DaemonSet that there is of a revision for the node, if any."""
-        fitting = (
+    def _existing(self, node: DriverNode, revision: str) -> BuildInfo | None:
+        """Return the build of a revision that suits the node, if it has a DaemonSet."""
+        builds = (build for build in self._suitable(node) if revision_of(build) == revision)
+        return max(builds, key=lambda build: build.id == node.build, default=None)
+
+    def _last_proven(self, node: DriverNode) -> BuildInfo | None:
+        """Return the most recently proven build of an earlier revision that suits the node."""
+        earlier = (
             build
-            for build in self.builds.values()
-            if revision_of(build) == revision and build.fits(member.system)
-            if build.id in (member.build, ORIGINAL) or build.os == member.system.os
-        )
-        return max(fitting, key=lambda build: build.id == member.build, default=None)
-
-    def _last_proven(self, member: DriverNode) -> BuildInfo | None:
-        def is_for_it(build: BuildInfo) -> bool:
-            if build.id != ORIGINAL:
-                return build.os == member.system.os or build.id == member.build
-            peers = (peer for peer in self._groups if peer.system.os == member.system.os)
-            return any(peer.build == ORIGINAL or peer.last_good for peer in peers)
-
-        older = (
-            build
-            for build in self.builds.values()
+            for build in self._suitable(node)
             if build.proven and build.revision != self._revision
-            if build.fits(member.system) and is_for_it(build)
         )
-        return max(older, key=lambda build: build.proven, default=None)
+        return max(earlier, key=lambda build: build.proven, default=None)
 
-    def _proven(self, build: BuildInfo | str | None) -> bool:
-        found = self.builds.get(build.id if isinstance(build, BuildInfo) else build or "")
-        return bool(found and found.proven)
+    def _suitable(self, node: DriverNode) -> Iterator[BuildInfo]:
+        for build in self.builds.values():
+            if build.fits(node.system) and (build.id == node.build or build.os == node.system.os):
+                yield build
+
+    def _is_proven(self, build: BuildInfo | None) -> bool:
+        existing = self.builds.get(build.id) if build else None
+        return bool(existing and existing.proven)

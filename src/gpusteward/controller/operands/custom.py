@@ -1,4 +1,4 @@
-"""An operand that a user has added."""
+"""The pod template of an operand that a user has added to the policy. No I/O."""
 
 from typing import Annotated
 
@@ -47,7 +47,8 @@ class _Template(Model, frozen=True):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
 
 
-def custom_blueprint(name: str, template: Object) -> PodTemplate:
+def custom_template(name: str, template: Object) -> PodTemplate:
+    """Check the shape of a user's template, and return it with its defaults."""
     try:
         main = msgspec.convert(template, _Template).spec.containers[0]
     except msgspec.ValidationError as error:

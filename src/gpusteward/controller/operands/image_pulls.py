@@ -1,4 +1,4 @@
-"""The pod that pulls a driver's images before anything is taken from a node. No I/O."""
+"""The pod that pulls a driver's next images before the node's GPUs are drained. No I/O."""
 
 import hashlib
 
@@ -7,7 +7,11 @@ import msgspec
 from gpusteward.controller.cache.operands import DaemonSetRecord
 from gpusteward.kube.kinds import DAEMON_SET, POD
 from gpusteward.vendors.common.pod_templates import Object, env_vars, object_name, selector_labels
+from gpusteward.vendors.registry import MANIFESTS
 
+RETRY_INTERVAL = 30  # seconds after which a pod that was refused or rejected is created again
+
+_NO_GPU_ENV = {name: value for vendor in MANIFESTS for name, value in vendor.no_gpu_env.items()}
 _UNPRIVILEGED = {
     "runAsNonRoot": True,
     "runAsUser": 65534,
@@ -23,14 +27,15 @@ def component(operand: str) -> str:
 
 
 def pull_pod(operand: str, daemon_set: DaemonSetRecord, node: str) -> Object:
-    """Return a pod that does nothing, in each image of a build.
+    """Return a pod with a container that does nothing for each image of a build.
 
-    It requests nothing and has no priority, so that it preempts no pod. It need not even start:
-    the kubelet tries that only once it has the image.
+    The pod requests nothing and has no priority, so that it preempts no pod. It need not even
+    start: the kubelet tries that only once it has the image.
     """
     template = daemon_set.spec.template.spec
     policies = {
-        c.image: c.image_pull_policy for c in (*template.init_containers, *template.containers)
+        container.image: container.image_pull_policy
+        for container in (*template.init_containers, *template.containers)
     }
     containers = [
         {
@@ -38,7 +43,7 @@ def pull_pod(operand: str, daemon_set: DaemonSetRecord, node: str) -> Object:
             "image": image,
             "imagePullPolicy": policy or "IfNotPresent",
             "command": ["true"],
-            "env": env_vars({"NVIDIA_VISIBLE_DEVICES": "void"}),
+            "env": env_vars(_NO_GPU_ENV),
             "securityContext": _UNPRIVILEGED,
         }
         for number, (image, policy) in enumerate(policies.items())

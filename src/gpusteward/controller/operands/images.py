@@ -15,22 +15,25 @@ _REFERENCE = re.compile(rf"({_HOST}/)?{_PART}(/{_PART})*(:{_TAG})?(@({_DIGEST}))
 
 
 def resolve(
-    given: Overrides, default: DefaultImage, registry: str, environ: Mapping[str, str]
+    settings: Overrides, default: DefaultImage, registry: str, environ: Mapping[str, str]
 ) -> str:
-    """`registry` moves every image but one whose place the policy spells out."""
-    repository = given.repository.rstrip("/")
-    own_place = repository not in ("", default.repository)
-    if given.version:
-        if "/" in given.image and not repository:  # a whole name that lacks only its version
-            return validated(_join("", given.image, given.version))
-        repository, image = repository or default.repository, given.image or default.image
+    """Return an operand's image reference. Raises OperandError if the settings give none.
+
+    `registry` replaces the host of every image, unless the policy names the image's own place.
+    """
+    repository = settings.repository.rstrip("/")
+    has_own_repository = repository not in ("", default.repository)
+    if settings.version:
+        if "/" in settings.image and not repository:  # a whole name that lacks only its version
+            return validated(_join("", settings.image, settings.version))
+        repository, image = repository or default.repository, settings.image or default.image
         if not image or not (repository or default.version):
             raise OperandError(f"version is set, but {'repository' if image else 'image'} is not")
-        reference = _join(repository, image, given.version)
-        return validated(reference if own_place else with_registry(reference, registry))
-    if given.image and not repository:
-        return validated(given.image)
-    if own_place or given.image not in ("", default.image):
+        reference = _join(repository, image, settings.version)
+        return validated(reference if has_own_repository else with_registry(reference, registry))
+    if settings.image and not repository:
+        return validated(settings.image)
+    if has_own_repository or settings.image not in ("", default.image):
         raise OperandError("repository is set, but version is not")
     if reference := environ.get(default.variable, ""):
         return validated(with_registry(reference, registry), f" (from {default.variable})")
@@ -46,7 +49,7 @@ def resolve(
 
 
 def as_default(variable: str, reference: str) -> DefaultImage:
-    """Take a reference apart, so that the policy can replace one piece of it."""
+    """Split a reference into its parts, so that the policy can replace one of them."""
     name, at, digest = reference.partition("@")
     repository, _, last = name.rpartition("/")
     image, _, tag = last.partition(":")
@@ -65,6 +68,7 @@ def with_registry(reference: str, registry: str) -> str:
 
 
 def validated(reference: str, origin: str = "") -> str:
+    """Return the reference, or raise OperandError if it is malformed."""
     if not _REFERENCE.fullmatch(reference):
         raise OperandError(f"{reference!r}{origin} is not a valid image reference")
     return reference

@@ -1,16 +1,16 @@
-"""Which nodes run an operand that GPU pods depend on: a driver, or the MPS daemon. No I/O.
+"""The node affinity of an operand that GPU pods depend on: a driver or a sharing daemon. No I/O.
 
 Kubernetes ends a DaemonSet's pod as soon as its node stops matching, and administrators edit the
 deploy label. So these DaemonSets also match the keep label, which only the controller removes.
 """
 
 import copy
-import hashlib
 
 import msgspec
 
 from gpusteward.api import names
 from gpusteward.api.meta import Model
+from gpusteward.vendors.common.operands import short_hash
 from gpusteward.vendors.common.pod_templates import Object, OperandError
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -48,18 +48,20 @@ def deployed_or_kept(affinity: Object, operand: str) -> Object:
     ]
     terms: list[Object] = []
     for term in required.get("nodeSelectorTerms") or [{}]:
-        own = term.get("matchExpressions", [])
-        if any(expression in own for expression in either):
+        existing = term.get("matchExpressions", [])
+        if any(expression in existing for expression in either):
             terms.append(term)
         else:
-            terms += [term | {"matchExpressions": [*copy.deepcopy(own), e]} for e in either]
+            terms += [
+                term | {"matchExpressions": [*copy.deepcopy(existing), expression]}
+                for expression in either
+            ]
     required["nodeSelectorTerms"] = terms
     return affinity
 
 
-def own_selection(template: Object | None) -> str:
-    """Return a digest of what a user's pod template requires of a node."""
+def selection_hash(template: Object | None) -> str:
+    """Return a hash of what a user's pod template requires of a node."""
     pod = (template or {}).get("spec", {})
     required = (pod.get("affinity") or {}).get("nodeAffinity", {}).get(_REQUIRED, {})
-    encoded = msgspec.json.encode((pod.get("nodeSelector", {}), required), order="sorted")
-    return hashlib.sha256(encoded).hexdigest()[:16]
+    return short_hash((pod.get("nodeSelector", {}), required))

@@ -25,6 +25,8 @@ _SUFFIX = re.compile(rf"-({'|'.join(_PRETTY_NAMES.values())}|fedora|flatcar|azur
 
 
 class System(NamedTuple):
+    """What a driver's image must match on a node."""
+
     os: str = ""  # such as ubuntu24.04; empty if it is not known
     kernel: str = ""
 
@@ -34,13 +36,16 @@ class System(NamedTuple):
 
 
 def system_of(node: NodeRecord, remembered_os: str = "") -> System:
-    """Discovery labels come and go, and lag an upgrade, so the kubelet's word comes first."""
-    os = _from_name(node.os_image) or _from_labels(node.labels) or remembered_os
+    """Return a node's system, from its status or else from Node Feature Discovery's labels.
+
+    The status comes first, since those labels come and go, and lag behind an upgrade.
+    """
+    os = _from_pretty_name(node.os_image) or _from_labels(node.labels) or remembered_os
     return System(os, re.sub(r"[^A-Za-z0-9_.-]", "_", node.kernel).strip("_.-"))
 
 
 def parse_system(os: str, kernel: str) -> System:
-    """`os` is a Node's osImage, or os-release's ID and VERSION_ID, as in rhel9.4."""
+    """Read a Node's osImage, or os-release's ID and VERSION_ID as in rhel9.4."""
     short = re.fullmatch(r"([a-z]+(?:-[a-z]+)*)[ -]?(\d+(?:\.\d+)*)", os.lower())
     labels = {OS_ID: short[1], OS_VERSION: short[2]} if short else {}
     return system_of(NodeRecord("", os_image=os, kernel=kernel, labels=labels))
@@ -50,10 +55,10 @@ def has_os_suffix(tag: str) -> bool:
     return _SUFFIX.search(tag) is not None
 
 
-def _from_name(pretty_name: str) -> str:
+def _from_pretty_name(pretty_name: str) -> str:
     for pattern, distribution in _PRETTY_NAMES.items():
-        if found := re.match(pattern, pretty_name):
-            return distribution + ".".join(filter(None, found.groups()))
+        if match := re.match(pattern, pretty_name):
+            return distribution + ".".join(filter(None, match.groups()))
     return ""
 
 

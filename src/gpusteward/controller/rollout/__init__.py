@@ -1,1 +1,4 @@
-"""Tries each edit, and each remedy, on one node before it spreads. No I/O."""
+"""Staged rollouts: each edit, and each repair, is tried on one node before it spreads. No I/O.
+
+`coordinator` is the entry point.
+"""

@@ -1,7 +1,6 @@
-"""Joins the three things that are staged: revisions, the selector and remedies. No I/O."""
+"""Runs the three staged rollouts together: of revisions, the selector and repairs. No I/O."""
 
 import dataclasses
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -25,23 +24,24 @@ from gpusteward.controller.rollout.settings import digest, with_revision
 
 @dataclass(frozen=True)
 class RolloutDirective:
-    """What staging makes of one node's request."""
+    """What the rollouts let one node have, and do."""
 
     assignment: Assignment | None = None  # None: the node is frozen, as there is no policy
-    held_remedies: tuple[RemedyHold, ...] = ()
+    held_repairs: tuple[RemedyHold, ...] = ()
     repair_awaits: str = ""
 
     def applied_to(self, spec: NodeSpec) -> NodeSpec:
-        spec = replace(spec, held_remedies=self.held_remedies)
+        """Return a requested spec with the assigned revision, and the node's rollout state."""
+        spec = replace(spec, held_remedies=self.held_repairs)
         if self.assignment is None:
             return spec
-        spec = with_revision(spec, self.assignment.revision)
-        rollout = self.assignment.rollout
-        builds = spec.builds if rollout.trial else tuple(replace(b, trial="") for b in spec.builds)
-        return replace(spec, rollout=rollout, builds=builds)
+        spec, rollout = with_revision(spec, self.assignment.revision), self.assignment.rollout
+        if not rollout.trial:
+            spec = replace(spec, builds=tuple(replace(build, trial="") for build in spec.builds))
+        return replace(spec, rollout=rollout)
 
     def grant_awaits(self, *, repair: bool) -> str:
-        """Say why the node's ask gets no place in the budget; nothing if it may have one."""
+        """Say why the node's disruption request gets no slot; nothing if it may have one."""
         if repair or self.assignment is None:
             return self.repair_awaits
         return self.assignment.grant_awaits
@@ -49,7 +49,7 @@ class RolloutDirective:
 
 @dataclass(frozen=True)
 class RolloutSummary:
-    """What the policy's status says of staging."""
+    """What the policy's status says of the rollouts."""
 
     trials: tuple[Trial, ...] = ()
     halts: tuple[Halt, ...] = ()
@@ -57,95 +57,96 @@ class RolloutSummary:
 
 
 class RolloutCoordinator:
+    """The state of all rollouts. Set the policy and the nodes, advance, and read the directives."""
+
     def __init__(self, stored: PolicyStatus) -> None:
         halts = stored.halts
         self._revisions = RevisionRollout(
             stored.proven_revisions, (halt for halt in halts if halt.kind == "Revision")
         )
         self._selector = SelectorGuard(halt for halt in halts if halt.kind == "Selector")
-        self._remedies = RepairRollout(halt for halt in halts if halt.kind == "Remedy")
+        self._repairs = RepairRollout(halt for halt in halts if halt.kind == "Remedy")
         self._policy: GPUPolicy | None = None
         self._selector_digest = ""
-        self._has_news = True
+        self._changed = True
 
     @property
     def next_due(self) -> float | None:
-        """Return when to advance again even if nothing has happened, on the wall clock."""
-        parts = self._revisions, self._selector, self._remedies
-        return min(filter(None, (part.next_due for part in parts)), default=None)
+        """When to advance again even if nothing has happened, on the wall clock."""
+        rollouts = self._revisions, self._selector, self._repairs
+        return min(filter(None, (rollout.next_due for rollout in rollouts)), default=None)
 
-    def follow(self, policy: GPUPolicy | None) -> None:
-        self._policy, self._has_news = policy, True
+    def set_policy(self, policy: GPUPolicy | None) -> None:
+        self._policy, self._changed = policy, True
         spec = policy.spec if policy else PolicySpec()
         self._selector_digest = digest(spec.node_selector, spec.node_selector_expressions)
 
-    def as_selected(
-        self, name: str, node: NodeRecord | None, gpu_node: GPUNodeRecord | None
+    def guard_selector(
+        self, name: str, node: NodeRecord | None, gpu_node: GPUNodeRecord | None, now: float
     ) -> NodeRecord | None:
-        """Take in whether a node matches the selector, and return it as it is to be treated."""
+        """Record whether a node matches the selector. Return it as selected if it is held."""
         spec = self._policy.spec if self._policy else None
         report = gpu_node.status if gpu_node else None
         guarded = spec is not None and spec.disruption.canary == "All"
         managed = node is not None and role(node, gpu_node) is Role.MANAGED
-        self._has_news |= self._selector.note(
+        offers = bool(report and (report.offers or self._selector.holds(name)))
+        self._changed |= self._selector.set_node(
             name,
             self._selector_digest,
-            time.time(),
+            now,
             selected=not (node and spec) or node.is_selected_by(spec),
-            in_use=guarded
-            and managed
-            and bool(report and (report.offers or self._selector.holds(name))),
+            in_use=guarded and managed and offers,
         )
-        held = node is not None and self._selector.holds(name)
-        return dataclasses.replace(node, stays_selected=True) if node and held else node
+        if node and self._selector.holds(name):
+            return dataclasses.replace(node, stays_selected=True)
+        return node
 
-    def note(
+    def set_node(
         self,
         name: str,
         node: NodeRecord | None,
         gpu_node: GPUNodeRecord | None,
         catalog: Catalog,
         drivers: Mapping[str, str],
+        now: float,
         *,
         agent_ready: bool,
     ) -> None:
-        """Take in a node as `as_selected` has returned it, with its drivers' revisions."""
-        member, troubles, policy, now = None, None, catalog.policy, time.time()
+        """Record a node as `guard_selector` has returned it, with its drivers' revisions."""
+        state, faults, policy = None, None, catalog.policy
         if node and policy and role(node, gpu_node, policy) is Role.MANAGED:
-            member = rollout_node(node, gpu_node, catalog, drivers, agent_ready=agent_ready)
-            troubles = node_faults(gpu_node, live=agent_ready) if policy.healing.canary else {}
-        self._has_news |= self._revisions.note(name, member, now)
-        self._has_news |= self._remedies.note(name, troubles, now)
+            state = rollout_node(node, gpu_node, catalog, drivers, now, agent_ready=agent_ready)
+            faults = node_faults(gpu_node, live=agent_ready) if policy.healing.canary else {}
+        self._changed |= self._revisions.set_node(name, state, now)
+        self._changed |= self._repairs.set_node(name, faults, now)
 
-    def advance(self) -> set[str] | None:
-        """Return the nodes that there is news for; None if nothing has happened at all."""
-        now, due = time.time(), self.next_due
-        if not (self._has_news or (due and now >= due)):
+    def advance(self, now: float) -> set[str] | None:
+        """Decide anew. Return the nodes that must be reconciled; None if nothing has happened."""
+        due = self.next_due
+        if not (self._changed or (due and now >= due)):
             return None
-        self._has_news = False
+        self._changed = False
         policy = self._policy
         resumed = ResumedHalts.read(policy.metadata.annotations if policy else {})
         stored = {halt.id for halt in policy.status.halts} if policy else set()
         return (
             self._revisions.advance(policy.spec if policy else PolicySpec(), resumed, stored, now)
             | self._selector.advance(resumed, now)
-            | self._remedies.advance(resumed, now)
+            | self._repairs.advance(resumed, now)
         )
 
     def directive(self, name: str) -> RolloutDirective:
         assignment = self._revisions.assignment(name)
-        for halt in self._selector.halts() if self._selector.holds(name) else ():
-            if assignment:
-                rollout = replace(assignment.rollout, awaits=clip(describe_halt(halt)), halted=True)
-                assignment = dataclasses.replace(assignment, rollout=rollout)
-        return RolloutDirective(
-            assignment, self._remedies.holds(name), self._remedies.grant_awaits(name)
-        )
+        if assignment and self._selector.holds(name) and (halts := self._selector.halts()):
+            rollout = replace(assignment.rollout, awaits=clip(describe_halt(halts[0])), halted=True)
+            assignment = dataclasses.replace(assignment, rollout=rollout)
+        repairs = self._repairs
+        return RolloutDirective(assignment, repairs.holds(name), repairs.grant_awaits(name))
 
-    def progress(self) -> RolloutSummary:
-        revisions, remedies = self._revisions, self._remedies
+    def summary(self) -> RolloutSummary:
+        revisions, repairs = self._revisions, self._repairs
         return RolloutSummary(
-            (*revisions.trials(), *remedies.trials()),
-            (*revisions.halts(), *self._selector.halts(), *remedies.halts()),
+            (*revisions.trials(), *repairs.trials()),
+            (*revisions.halts(), *self._selector.halts(), *repairs.halts()),
             tuple(revisions.proven),
         )

@@ -1,4 +1,4 @@
-"""Puts halts into words, and reads which of them an administrator has resumed. No I/O."""
+"""Describes halted rollouts, and reads which of them an administrator has resumed. No I/O."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from gpusteward.api.meta import Condition, clip, condition
 from gpusteward.api.rollout import Halt
 
 _RESUME = "`gpusteward rollout resume`"
-_LONGEST_CAUSE = 500  # so that the way on is never cut from a message
+_MAX_CAUSE_LENGTH = 500  # so that the advice is never cut from a message
 
 
 @dataclass(frozen=True)
 class ResumedHalts:
-    """The ids of halts in the policy's annotations."""
+    """The ids of the halts that the policy's annotations say to retry, or to accept."""
 
     retried: frozenset[str] = frozenset()
     accepted: frozenset[str] = frozenset()
@@ -28,18 +28,21 @@ class ResumedHalts:
 
 
 def is_blocking(halt: Halt) -> bool:
-    """A node's own label that was obeyed halts nothing, until a second node asks for the same."""
+    """Whether a halt keeps any node from what it asks for.
+
+    A node's own label that was obeyed blocks nothing, until a second node asks for the same.
+    """
     return bool(halt.waiting or halt.returned_to)
 
 
 def describe_halt(halt: Halt) -> str:
     """Say what is halted, why, and how to go on."""
-    what, cause = clip(halt.what, 200), clip(halt.cause, _LONGEST_CAUSE)
+    what, cause = clip(halt.what, 200), clip(halt.cause, _MAX_CAUSE_LENGTH)
     if halt.kind == "Selector":
         return f"{what} is halted, as {cause}; correct it, or run {_RESUME} to let them go"
     if halt.kind == "Remedy":
-        way_on = f"mend the cause, or run {_RESUME} to try it on another node"
-        return f"{what} is halted, as it has not helped on node {halt.node} ({cause}); {way_on}"
+        advice = f"mend the cause, or run {_RESUME} to try it on another node"
+        return f"{what} is halted, as it has not helped on node {halt.node} ({cause}); {advice}"
     undone = ", which was given its last good revision" if halt.returned_to else ""
     goal = "apply it anyway" if halt.as_asked else "try it again"
     return (
@@ -49,6 +52,7 @@ def describe_halt(halt: Halt) -> str:
 
 
 def halted_condition(halts: Sequence[Halt]) -> Condition:
+    """Return the policy's Halted condition."""
     active = [halt for halt in halts if is_blocking(halt)]
     if not active:
         return condition(names.HALTED, False, "NothingHalted", "no rollout or remedy is halted")

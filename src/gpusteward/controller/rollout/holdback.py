@@ -1,4 +1,4 @@
-"""Which of the settings that a group of nodes is asked for it gets now. No I/O.
+"""Decides which of its requested settings a group of nodes gets now. No I/O.
 
 A setting that is halted, or on trial on another node, is held back, and the other edits go on.
 """
@@ -23,16 +23,18 @@ NO_SETTINGS = settings_of(Revision())
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """The settings that a group gets now, and what holds back any others."""
+
     settings: Settings
     candidate: Settings | None = None  # these need a canary, and the node could be it
-    trial: CanaryTrial | None = None  # that it waits for
-    halt: str = ""  # the id of the one that holds it
+    trial: CanaryTrial | None = None  # the trial that it waits for
+    halt: str = ""  # the id of the halt that holds it
     may_disrupt: bool = True
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of revisions in the cluster."""
+    """What the cluster has learnt about revisions: the proven ones, and those in doubt."""
 
     proven: Container[str]  # keys, and the `acceptance` of changes
     blockers: Sequence[Halt | CanaryTrial]
@@ -42,6 +44,7 @@ class Evidence:
         return settings.key(group.hardware) in self.proven
 
     def is_staged(self, changes: Changes) -> bool:
+        """Whether these changes need a canary."""
         staged = bool(changes) and (self.stages_all or touches_drivers(changes))
         return staged and acceptance(changes) not in self.proven
 
@@ -52,6 +55,7 @@ def acceptance(changes: Changes) -> str:
 
 
 def decide(group: NodeGroup, evidence: Evidence) -> Decision:
+    """Return what a group gets, unless one of its nodes is made a canary."""
     if group.current is None:
         return Decision(_for_new_node(group.wanted, evidence.blockers))
     current, decision = group.current, Decision(group.wanted)
@@ -67,7 +71,7 @@ def decide(group: NodeGroup, evidence: Evidence) -> Decision:
     # Nobody has shown that these settings work here.
     if settings.id != current.id:
         return replace(decision, settings=current, candidate=settings)
-    if not group.asks or (group.granted and not group.last_good):
+    if not group.requests_disruption or (group.granted and not group.last_good):
         return decision
     blocked = decision.trial or decision.halt
     return replace(decision, candidate=None if blocked else settings, may_disrupt=False)
@@ -78,11 +82,12 @@ def changes_of(settings: Settings, group: NodeGroup) -> Changes:
     assert group.current
     if group.last_good:
         return settings.changes_from(group.last_good)
-    first = group.asks and settings.id == group.current.id
+    first = group.requests_disruption and settings.id == group.current.id
     return settings.changes_from(NO_SETTINGS if first else group.current)
 
 
 def _held_back(decision: Decision, group: NodeGroup, blocker: Halt | CanaryTrial) -> Decision:
+    """Take the changes that a halt or a trial has put in doubt out of a decision."""
     assert group.current
     settings, current = decision.settings, group.current
     changes = changes_of(settings, group)
@@ -92,7 +97,7 @@ def _held_back(decision: Decision, group: NodeGroup, blocker: Halt | CanaryTrial
             shared = dict(changes)
         elif shared != blocker.changes and not blocker.returned_to:
             return decision  # a label that was obeyed holds only those that ask for the same
-    elif current.has(shared) and not group.asks:
+    elif current.has(shared) and not group.requests_disruption:
         return decision  # it took them with nothing to lose, or they proved nothing here
     if not shared:
         return decision
@@ -104,7 +109,7 @@ def _held_back(decision: Decision, group: NodeGroup, blocker: Halt | CanaryTrial
 
 
 def _for_new_node(wanted: Settings, blockers: Sequence[Halt | CanaryTrial]) -> Settings:
-    """A node that joins gets the last good value of each setting that is in doubt."""
+    """Return a new node's settings, with the last good value of each that is in doubt."""
     for blocker in blockers:
         last_good = blocker.returned_to if isinstance(blocker, Halt) else blocker.last_good
         if last_good is None or not wanted.has(blocker.changes):

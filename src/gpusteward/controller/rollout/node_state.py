@@ -1,4 +1,4 @@
-"""Reads a node's part in rollouts from its Node and its GPUNode. No I/O."""
+"""Derives from a Node and its GPUNode what the rollout of revisions must know. No I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from gpusteward.api import names
-from gpusteward.api.meta import find_condition, timestamp
+from gpusteward.api.meta import find_condition, timestamp_at
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.report import Report
 from gpusteward.api.rollout import LastGood
-from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, Report
+from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, requested_spec
 from gpusteward.controller.operands.operating_systems import system_of
 from gpusteward.controller.rollout.settings import (
@@ -25,27 +26,27 @@ _DONE_BUT_PENDING = (names.AWAITING_ROLLOUT, names.ROLLOUT_HALTED, names.HELD)
 
 @dataclass(frozen=True, slots=True)
 class NodeGroup:
-    """All that decides which revision a node gets. Nodes that share it are decided for at once."""
+    """All that decides which revision a node gets. Equal nodes are decided for together."""
 
     hardware: str
     wanted: Settings
     current: Settings | None = None  # None: it has no GPUNode yet
     last_good: Settings | None = None  # until `current` has shown that it works
     at_stake: bool = False  # it has capacity or pods to lose
-    asks: bool = False  # for GPUs to be emptied, for a planned change that has not begun
-    granted: bool = False
+    requests_disruption: bool = False  # for a planned change that has not begun
+    granted: bool = False  # it holds a slot in the budget
     eligible: bool = True  # it is not paused, and its agent is there
-    idle: bool = True
+    idle: bool = True  # no pod holds its GPUs
     labelled: bool = False  # as a canary
 
     @property
     def is_settled(self) -> bool:
-        return self.wanted == self.current and not (self.last_good or self.asks)
+        return self.wanted == self.current and not (self.last_good or self.requests_disruption)
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What the node's present revision has come to."""
+    """The result, so far, of the revision that the node has."""
 
     done: bool = False  # it has been applied, for better or worse
     inconclusive: bool = False  # it is refused, or the node would offer nothing anyway
@@ -55,10 +56,10 @@ class Outcome:
     harm: str = ""  # why it may be harmful
     as_asked: bool = False  # nothing has failed, and that harm is what the request says
     flawless: bool = False  # no GPU fails, unless its hardware reports a fault
-    waiting: bool = False  # for a place or for pods, with nothing changed yet
+    waiting: bool = False  # for a slot or for pods, with nothing changed yet
     blocked: bool = False  # and that may take long
-    timed_out: bool = False
-    begun: bool = False
+    timed_out: bool = False  # it has released its slot for that
+    begun: bool = False  # its GPUs have been drained
     starting: bool = False  # it offers nothing yet, as after a boot
 
     @property
@@ -68,6 +69,8 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class RolloutNode:
+    """One node's state in the rollout of revisions."""
+
     group: NodeGroup
     outcome: Outcome = Outcome()
     trial: str = ""  # as in its GPUNode
@@ -79,7 +82,7 @@ class RolloutNode:
     fallback: LastGood = field(default_factory=LastGood)
 
     def as_if_offering(self) -> "RolloutNode":
-        """Return a node that is on its way back as one that has capacity to lose."""
+        """Return a copy that has capacity to lose, for a node that is starting up."""
         at_stake = not self.fallback.revision.observe_only
         fallback = structs.replace(self.fallback, offered=True)
         return replace(self, group=replace(self.group, at_stake=at_stake), fallback=fallback)
@@ -90,22 +93,23 @@ def rollout_node(
     gpu_node: GPUNodeRecord | None,
     catalog: Catalog,
     drivers: Mapping[str, str],
+    now: float,
     *,
     agent_ready: bool,
 ) -> RolloutNode | None:
-    """Return None without a policy. `drivers` has the revision of each that the node runs."""
-    asked = requested_spec(node, gpu_node, catalog)
-    if catalog.policy is None or asked is None:
+    """Return a node's state; None without a policy. `drivers` has its drivers' revisions."""
+    requested = requested_spec(node, gpu_node, catalog)
+    if catalog.policy is None or requested is None:
         return None
     stored = gpu_node.spec if gpu_node else NodeSpec()
     report = (gpu_node and gpu_node.status) or Report()
-    enabled = {use.name for use in asked.operands if use.role == "Driver" and not use.retired}
+    enabled = {use.name for use in requested.operands if use.role == "Driver" and not use.retired}
     # Settings that cannot be rendered have no revision, and leave a driver as it is.
     newest = {name: catalog.drivers.get(name) or drivers.get(name) or "-" for name in enabled}
-    labels = stored.rollout.labels if asked.refusal else labels_digest(node.labels)
-    wanted = settings_of(revision_of(asked, newest, labels))
+    labels = stored.rollout.labels if requested.refusal else labels_digest(node.labels)
+    wanted = settings_of(revision_of(requested, newest, labels))
     if gpu_node is None:
-        return RolloutNode(NodeGroup("", wanted), paused=asked.paused)
+        return RolloutNode(NodeGroup("", wanted), paused=requested.paused)
 
     running = {
         use.name: drivers.get(use.name) or newest.get(use.name) or "-"
@@ -115,10 +119,10 @@ def rollout_node(
     current = settings_of(revision_of(stored, running, stored.rollout.labels))
     live = agent_ready and report.boot_id == node.boot_id
     answered = live and gpu_node.is_answered(node)
-    outcome = _outcome(stored, report, running, answered=answered)
+    outcome = _outcome(stored, report, running, now, answered=answered)
     last_good = None if outcome.works else stored.rollout.last_good
-    offering, ask, grant = report.offering, report.ask, stored.grant
-    in_use = outcome.offers or offering.pods or ask or (last_good and last_good.offered)
+    offering, request, grant = report.offering, report.ask, stored.grant
+    in_use = outcome.offers or offering.pods or request or (last_good and last_good.offered)
     changes = any(step.disruptive and step.action != "Drain" for step in report.steps)
     degraded = find_condition(report.conditions, names.GPU_DEGRADED)
     group = NodeGroup(
@@ -127,9 +131,9 @@ def rollout_node(
         current=current,
         last_good=settings_of(last_good.revision) if last_good else None,
         at_stake=bool(in_use) and not stored.observe_only,
-        asks=bool(ask and changes and not (ask.repair or ask.begun)),
+        requests_disruption=bool(request and changes and not (request.repair or request.begun)),
         granted=bool(grant and grant.stage != "Queued"),
-        eligible=live and not asked.paused,
+        eligible=live and not requested.paused,
         idle=not offering.pods,
         labelled=node.labels.get(names.CANARY) == "true",
     )
@@ -138,22 +142,18 @@ def rollout_node(
         outcome,
         trial=stored.rollout.trial,
         pods=offering.pods,
-        healthy=outcome.offers and not (degraded and degraded.holds) and ask is None,
-        paused=asked.paused,
+        healthy=outcome.offers and not (degraded and degraded.holds) and request is None,
+        paused=requested.paused,
         drivers=tuple(drivers),
         fallback=last_good or LastGood(current.revision, offering.gpus, outcome.offers),
     )
 
 
 def _outcome(
-    spec: NodeSpec, report: Report, drivers: Mapping[str, str], *, answered: bool
+    spec: NodeSpec, report: Report, drivers: Mapping[str, str], now: float, *, answered: bool
 ) -> Outcome:
-    offering, ask, grant, last_good = (
-        report.offering,
-        report.ask,
-        spec.grant,
-        spec.rollout.last_good,
-    )
+    offering, request = report.offering, report.ask
+    grant, last_good = spec.grant, spec.rollout.last_good
     settled = find_condition(report.conditions, names.SETTLED)
     ready = find_condition(report.conditions, names.GPU_READY)
     reason, message = (settled.reason, settled.message) if settled else ("", "")
@@ -177,7 +177,7 @@ def _outcome(
         if not offers:
             as_asked = report.state != "failed" or reason == names.ROLLED_BACK
             harm = "it leaves the node with no device to offer" if as_asked else message or "?"
-    waiting = bool(ask and not ask.begun)
+    waiting = bool(request and not request.begun)
     queued = bool(grant and grant.stage == "Queued")
     return Outcome(
         done=done,
@@ -192,9 +192,9 @@ def _outcome(
         flawless=not (offering.failing or (offering.unchecked and spec.checks)),
         waiting=waiting,
         blocked=waiting and bool(grant and grant.blocked_by),
-        starting=report.state == "pending" and not (finished or offers or ask),
-        timed_out=bool(queued and grant and grant.since > timestamp()),
-        begun=bool(ask and ask.begun) or bool(grant and grant.stage == "Cleared"),
+        starting=report.state == "pending" and not (finished or offers or request),
+        timed_out=bool(queued and grant and grant.since > timestamp_at(now)),
+        begun=bool(request and request.begun) or bool(grant and grant.stage == "Cleared"),
     )
 
 
@@ -208,12 +208,12 @@ def _loss(
     offered = [gpu for gpu in report.gpus if gpu.address in last_good.gpus and gpu.mode]
     lost = [gpu for gpu in offered if gpu.address not in offering.gpus]
     for gpu in lost:
-        title, record = f"{gpu.vendor} GPU {gpu.index} ({gpu.address})", gpu.repairs
-        troubled = record is not None and not record.recovered
-        if record and troubled and not record.drained and before.drivers != drivers:
-            return f"{title} has {record.reason}", False  # a driver can cause any fault
+        title, repairs = f"{gpu.vendor} GPU {gpu.index} ({gpu.address})", gpu.repairs
+        faulty = repairs is not None and not repairs.recovered
+        if repairs and faulty and not repairs.drained and before.drivers != drivers:
+            return f"{title} has {repairs.reason}", False  # a driver can cause any fault
         others = (other for other in report.gpus if other.vendor == gpu.vendor)
         emptied = not any(other.address in offering.gpus for other in others)
-        if emptied and not troubled and before.purpose != spec.purpose:
+        if emptied and not faulty and before.purpose != spec.purpose:
             return f"it leaves the node with no {gpu.vendor} device to offer", True
     return "", False

@@ -14,34 +14,38 @@ from gpusteward.controller.rollout.halts import ResumedHalts
 from gpusteward.controller.rollout.revisions import GATHER_PERIOD
 from gpusteward.controller.rollout.settings import digest
 
-AT_ONCE = 600  # seconds; a second node that leaves within these is held
+_DEPARTURE_PERIOD = 600  # a second node that leaves within this many seconds is held
 
 
 class SelectorGuard:
+    """Holds the nodes that offer GPUs and no longer match the policy's selector."""
+
     def __init__(self, halts: Iterable[Halt] = ()) -> None:
-        self.next_due: float | None = None
+        self.next_due: float | None = None  # when to advance even if nothing has happened
         self._halt = next(iter(halts), None)
         self._selected_by: dict[str, str] = {}  # the selector that each node in use last matched
         self._held: dict[str, bool] = {}  # whether the node's own labels have changed
-        self._let_go: set[str] = set()
+        self._released: set[str] = set()
         self._last_arrival = 0.0
         self._last_departure: float | None = None
 
-    def note(self, name: str, selector: str, now: float, *, selected: bool, in_use: bool) -> bool:
-        """Take in a node's present state, and return whether it is news."""
+    def set_node(
+        self, name: str, selector: str, now: float, *, selected: bool, in_use: bool
+    ) -> bool:
+        """Record a node's state, and return whether `advance` is needed. `selector` is a digest."""
         matched = self._selected_by.pop(name, None)
         if selected and in_use:
             self._selected_by[name] = selector
         if selected or not in_use:
-            self._let_go.discard(name)
+            self._released.discard(name)
             return self._held.pop(name, None) is not None
-        if name in self._held or name in self._let_go:
+        if name in self._held or name in self._released:
             return False
         self._held[name], self._last_arrival = matched == selector, now
         return True
 
     def advance(self, resumed: ResumedHalts, now: float) -> set[str]:
-        """Return the nodes that this has news for."""
+        """Release the held nodes, or halt. Return the nodes that must be reconciled."""
         held, self.next_due = set(self._held), None
         if not held:
             self._halt = None
@@ -68,11 +72,11 @@ class SelectorGuard:
         return [replace(self._halt, waiting=len(self._held))] if self._halt and self._held else []
 
     def _may_leave(self, now: float) -> bool:
-        recent = self._last_departure is not None and now - self._last_departure < AT_ONCE
+        recent = self._last_departure is not None and now - self._last_departure < _DEPARTURE_PERIOD
         # An edit of the policy that leaves no node at all is a mistake on a cluster of one, too.
         deliberate = any(self._held.values()) or bool(self._selected_by)
         return len(self._held) == 1 and deliberate and not recent
 
     def _release(self, departure: float | None) -> None:
-        self._let_go |= self._held.keys()
+        self._released |= self._held.keys()
         self._held, self._halt, self._last_departure = {}, None, departure

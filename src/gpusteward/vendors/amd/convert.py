@@ -4,7 +4,7 @@ import itertools
 
 from gpusteward.api import operand
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Mode, Rule, Selector
-from gpusteward.config import formats, values
+from gpusteward.config import values
 from gpusteward.config.formats import Source
 from gpusteward.convert import pods
 from gpusteward.convert.converter import ConfigConverter, Converter, InexpressibleError
@@ -13,6 +13,7 @@ from gpusteward.convert.fields import Field
 from gpusteward.convert.inputs import Inputs
 from gpusteward.convert.report import CARRIED, Report, unneeded, unsupported
 from gpusteward.vendors.amd import configs
+from gpusteward.vendors.amd.config_format import PARTITIONS
 
 _MODES: dict[str, Mode | None] = {
     "container": None,
@@ -47,7 +48,7 @@ _OMITTED = (
 
 
 class _PartitionConverter(ConfigConverter):
-    format = formats.PARTITIONS
+    format = PARTITIONS
     noun = "partition"
     profile_prefix = "amd"
     config_map_name = "partition-config"

@@ -1,7 +1,21 @@
 """What shared code knows about Intel."""
 
+from msgspec.structs import replace
+
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.policy import Extras, PolicySpec
 from gpusteward.vendors.intel.snapshot import SNAPSHOT_RULES
 from gpusteward.vendors.manifest import VendorManifest
+
+
+def _apply_policy(desired: DesiredConfig, policy: PolicySpec) -> DesiredConfig:
+    allocation = desired.allocation | {"intel": policy.intel.allocation_policy}
+    return replace(desired, allocation=allocation, sriov_report=policy.intel.sriov_report)
+
+
+def _spec_fields(policy: PolicySpec) -> dict[str, Extras]:
+    return {"extras": Extras(*(getattr(policy.intel, name) for name in Extras.__struct_fields__))}
+
 
 MANIFEST = VendorManifest(
     name="intel",
@@ -13,4 +27,11 @@ MANIFEST = VendorManifest(
         r"gpu\.intel\.com/vf": "an Intel virtual function",
     },
     snapshot=SNAPSHOT_RULES,
+    apply_policy=_apply_policy,
+    spec_fields=_spec_fields,
+    setting_descriptions={
+        "extras": "the settings under intel",
+        "purpose.sriov_report": "intel.sriovReport",
+    },
+    nfd_pci_pattern="0380_8086",  # only with the class: most machines have some device of Intel's
 )

@@ -6,12 +6,11 @@ from msgspec.structs import replace
 
 from gpusteward.api import operand
 from gpusteward.api.profile import VGPU, Rule
-from gpusteward.config import formats
 from gpusteward.config.formats import Source
 from gpusteward.convert.converter import ConfigConverter, InexpressibleError
 from gpusteward.convert.draft import Draft
 from gpusteward.convert.report import Outcome, Report, unneeded
-from gpusteward.vendors.nvidia.configs import device_plugin
+from gpusteward.vendors.nvidia.configs import device_plugin, formats
 
 
 class MigConverter(ConfigConverter):

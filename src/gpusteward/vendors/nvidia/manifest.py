@@ -1,7 +1,19 @@
 """What shared code knows about NVIDIA."""
 
+from msgspec.structs import replace
+
+from gpusteward.api import names
+from gpusteward.api.change import DesiredConfig
+from gpusteward.api.policy import PolicySpec
 from gpusteward.vendors.manifest import VendorManifest
+from gpusteward.vendors.nvidia.configs.formats import MIG, SHARING, VGPU
+from gpusteward.vendors.nvidia.operands import NO_GPU_ENV, OPERANDS
 from gpusteward.vendors.nvidia.snapshot import SNAPSHOT_RULES
+
+
+def _apply_policy(desired: DesiredConfig, policy: PolicySpec) -> DesiredConfig:
+    return replace(desired, naming=desired.naming | {"nvidia": policy.nvidia.mig_strategy})
+
 
 MANIFEST = VendorManifest(
     name="nvidia",
@@ -16,4 +28,18 @@ MANIFEST = VendorManifest(
         r"nvidia\.com/(NVIDIA|GRID)_.+-\d+[ABCQ]\w*": "an NVIDIA vGPU type",
     },
     snapshot=SNAPSHOT_RULES,
+    mode_label=names.WORKLOAD_CONFIG,
+    config_formats=(VGPU, MIG, SHARING),
+    apply_policy=_apply_policy,
+    spec_fields=lambda policy: {"injection": policy.nvidia.injection, "rdma": policy.nvidia.rdma},
+    setting_descriptions={
+        "injection": "nvidia.injection",
+        "rdma": "nvidia.rdma",
+        "purpose.mps_opt_out": "the label that turns the MPS operand off",
+    },
+    nfd_pci_pattern="((03..|1200)_)?10de",  # by default the PCI class comes before the vendor
+    operands=OPERANDS,
+    os_tagged_images=("nvcr.io/nvidia/driver",),
+    taints=("nvidia.com/gpu",),
+    no_gpu_env=NO_GPU_ENV,
 )

@@ -1,4 +1,4 @@
-"""The config file of vgpu-device-manager for those who bring none: one config a vGPU type."""
+"""Generates the default config file of vgpu-device-manager, with a config for each vGPU type."""
 
 import functools
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ import yaml
 CONFIG_MAP = "default-vgpu-devices-config"
 CONFIG_KEY = "config.yaml"
 
-_MOST_VGPUS = 32
-_FEWER = {(141, 8): 16}  # by GB of the board and of the type, where fewer fit than divide
-_SMALLEST = {"Q": 1, "C": 4}  # GB, by series
+_MAX_VGPUS = 32
+_COUNT_EXCEPTIONS = {(141, 8): 16}  # by GB of board and type, where fewer fit than divide
+_MIN_SIZE = {"Q": 1, "C": 4}  # GB, by series
 
 
 class _Family(NamedTuple):
-    """Boards that are cut alike."""
+    """Boards that offer the same vGPU sizes."""
 
     series: str  # the first is the default's
     sizes: tuple[int, ...]  # GB, up to the whole board
@@ -61,7 +61,7 @@ _FAMILIES = (
 
 @functools.cache
 def default_config() -> str:
-    """`A10-4Q` fills every GPU with that type, and `default` cuts each known board in two."""
+    """Return the file. `A10-4Q` fills every GPU with that type, and `default` halves each board."""
     configs: dict[str, list[dict[str, object]]] = {"default": []}
     for family in _FAMILIES:
         for board, ids in family.boards.items():
@@ -76,9 +76,10 @@ def default_config() -> str:
 
 
 def _types(board: str, family: _Family) -> Iterator[tuple[str, int]]:
+    """Yield each vGPU type of a board, and how many of it fit."""
     whole = family.sizes[-1]
     for series in family.series:
         for size in family.sizes:
-            if size >= _SMALLEST[series]:
-                count = _FEWER.get((whole, size), min(whole // size, _MOST_VGPUS))
+            if size >= _MIN_SIZE[series]:
+                count = _COUNT_EXCEPTIONS.get((whole, size), min(whole // size, _MAX_VGPUS))
                 yield f"{board}-{size}{series}", count

@@ -1,0 +1,101 @@
+"""NVIDIA's three config formats: their labels, and what a chosen config asks of a node."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from gpusteward.api import names, profile
+from gpusteward.api.change import DesiredConfig, VgpuRequest
+from gpusteward.api.configs import MigRequest, SharingRequest
+from gpusteward.api.meta import clip
+from gpusteward.config.errors import InvalidConfig
+from gpusteward.config.formats import ConfigChoice, ConfigFormat, StateLabel
+from gpusteward.vendors.nvidia.configs import device_plugin, entries, mig_parted, vgpu
+
+_BUILT_IN_MIG_CONFIGS = ("all-disabled", "all-enabled", "all-balanced", "all-<profile>")
+
+
+def _vgpu_request(choice: ConfigChoice) -> VgpuRequest:
+    if choice.source is None:
+        return VgpuRequest(choice.name, labelled=choice.labelled)
+    named = dataclasses.replace(choice, name=choice.name or choice.format.usual_config)
+    if (rules := named.find()) is None:
+        rules = named.not_found()
+    if isinstance(rules, InvalidConfig):
+        return VgpuRequest(choice.name, problem=clip(rules.message), labelled=choice.labelled)
+    return VgpuRequest(named.name, rules, labelled=choice.labelled)
+
+
+def _mig_request(choice: ConfigChoice) -> MigRequest:
+    if not choice.name:
+        return MigRequest()
+    if (rules := choice.find()) is None:
+        if choice.name.lower().startswith(mig_parted.BUILT_IN_PREFIX):
+            return MigRequest(choice.name.lower(), choice.labelled)  # only the hardware can tell
+        rules = choice.not_found(_BUILT_IN_MIG_CONFIGS)
+    if isinstance(rules, InvalidConfig):
+        return MigRequest(choice.name, choice.labelled, clip(rules.message))
+    return MigRequest(choice.name, choice.labelled, rules=rules)
+
+
+def _apply_plugin_config(
+    desired: DesiredConfig, choice: ConfigChoice
+) -> tuple[DesiredConfig, list[str]]:
+    """Apply a config's sharing, and its flags, which win over the policy's settings."""
+    if not choice.name:
+        return replace(desired, sharing=SharingRequest()), []
+    config = choice.find() or choice.not_found()
+    if isinstance(config, InvalidConfig):
+        invalid = SharingRequest(choice.name, choice.labelled, clip(config.message))
+        return replace(desired, sharing=invalid), []
+    flags = config.settings
+    desired = replace(
+        desired,
+        sharing=SharingRequest(choice.name, choice.labelled, resources=config.resources),
+        naming=desired.naming | ({"nvidia": flags.naming} if flags.naming else {}),
+        allocation=({"nvidia": flags.allocation} if flags.allocation else {}) | desired.allocation,
+    )
+    return desired, [f"device plugin config {choice.name}: {note}" for note in flags.notes]
+
+
+VGPU = ConfigFormat(
+    vendor="nvidia",
+    kind="vGPU",
+    mode=profile.VGPU,
+    field="vgpu",
+    label=names.VGPU_CONFIG,
+    state_label=StateLabel(names.VGPU_CONFIG_STATE),
+    setting="nvidia.vgpuConfig",
+    chosen=lambda policy: policy.nvidia.vgpu_config,
+    usual_config="default",
+    key=entries.KEY,
+    sections=(vgpu.SECTION,),
+    parse=lambda text, _: (vgpu.load(text), ()),
+    apply=lambda desired, choice: (replace(desired, vgpu=_vgpu_request(choice)), ()),
+)
+MIG = ConfigFormat(
+    vendor="nvidia",
+    kind="MIG",
+    field="mig",
+    label=names.MIG_CONFIG,
+    state_label=StateLabel(names.MIG_CONFIG_STATE, rebooting="rebooting", off_config=names.MIG_OFF),
+    setting="nvidia.migConfig",
+    chosen=lambda policy: policy.nvidia.mig_config,
+    key=entries.KEY,
+    sections=(mig_parted.SECTION,),
+    parse=lambda text, _: (mig_parted.load(text), ()),
+    apply=lambda desired, choice: (replace(desired, mig=_mig_request(choice)), ()),
+)
+SHARING = ConfigFormat(
+    vendor="nvidia",
+    kind="device plugin",
+    field="sharing",
+    label=names.PLUGIN_CONFIG,
+    setting="nvidia.pluginConfig",
+    chosen=lambda policy: policy.nvidia.plugin_config,
+    key="",
+    sections=("sharing", "flags"),
+    sections_are_optional=True,
+    parse=lambda text, key: ({key: device_plugin.load(text, key)}, ()),
+    apply=_apply_plugin_config,
+)
