@@ -1,9 +1,27 @@
+import asyncio
+import contextlib
 import os
 
 import pytest
 
 from gpusteward_lab.lab import why_not_full
 from tests import nvidia_packages
+from tests.bench import running_bench
+from tests.virtual_time import VirtualTimeLoop
+
+
+def pytest_asyncio_loop_factories(item):
+    """Run the agent's scenarios on virtual time, but for those that are marked `real_time`."""
+    if "bench" in item.fixturenames and not item.get_closest_marker("real_time"):
+        return {"virtual": VirtualTimeLoop}
+    return {"real": asyncio.new_event_loop}
+
+
+@pytest.fixture
+async def bench():
+    """Return a function that starts a Bench for some hardware."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda *args, **options: stack.enter_async_context(running_bench(*args, **options))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Waiting for conditions, and finding the vendors' real files."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,15 +10,23 @@ from pathlib import Path
 
 import pytest
 
+from tests.virtual_time import VirtualTimeLoop
+
 CHECKOUT = Path(__file__).parent.parent
 PROGRAM = str(Path(sys.executable).with_name("gpusteward"))
 
 
-async def until(condition, timeout=20):
-    """Return the first true value of `condition`."""
-    async with asyncio.timeout(timeout):
+async def until(condition, timeout=None, also_at=None):
+    """Return the first true value of `condition`. Try it often, and whenever an event is set."""
+    is_virtual = isinstance(asyncio.get_running_loop(), VirtualTimeLoop)
+    event, interval = also_at or asyncio.Event(), 0.005
+    async with asyncio.timeout(timeout or (120 if is_virtual else 20)):
         while not (value := condition()):
-            await asyncio.sleep(0.005)
+            event.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    await event.wait()
+            interval = min(interval * 1.5, 0.25) if is_virtual else interval
     return value
 
 

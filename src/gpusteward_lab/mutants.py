@@ -21,8 +21,8 @@ MUTANTS = {
     "proof": [
         Edit(
             "agent/devices/allocatable.py",
-            "not (self.objection or self.withheld",
-            "not (self.withheld",
+            "not (self.objection or self.withdrawn",
+            "not (self.withdrawn",
         )
     ],
     "success": [
@@ -35,8 +35,8 @@ MUTANTS = {
     "workloads": [
         Edit(
             "agent/disruption.py",
-            "held = set().union(*_in_the_way(now, around.held).values())",
-            "held = set()",
+            "held = set().union(*_ids_in_the_way(node, plan, allocations,",
+            "held = set().intersection(*_ids_in_the_way(node, plan, allocations,",
         )
     ],
     "budget": [Edit("controller/budget.py", "self._size - len(self._holders)", "len(self._queue)")],
@@ -44,7 +44,7 @@ MUTANTS = {
         Edit("controller/rollout/holdback.py", "staged = bool(changes) and", "staged = False and")
     ],
     "evidence": [
-        Edit("agent/status/offering.py", "_cause(gpu, proof.finding.reason) in DEAD", "True")
+        Edit("agent/status/offering.py", "_cause(status, record.verdict.reason) in DEAD", "True")
     ],
     "jobs": [
         Edit("controller/gpu_pods.py", "if can_work and pod.job and", "if False and"),

@@ -28,41 +28,41 @@ def node_from_snapshot(name: str, file: Path) -> tuple[MachineSpec, list[str]]:
         context = replay_context(load(file))
     except SnapshotError as error:
         raise SpecError(str(error)) from error
-    functions = asyncio.run(discover(context)).cards
-    cards = sorted(
-        (card for card in functions if not card.gpu.function.virtual), key=lambda card: card.address
+    functions = asyncio.run(discover(context)).gpus
+    gpus = sorted(
+        (gpu for gpu in functions if not gpu.function.virtual), key=lambda gpu: gpu.address
     )
-    if len(cards) > MAX_GPUS:
-        raise SpecError(f"{file} has {len(cards)} GPUs, and a node holds up to {MAX_GPUS}")
-    models = [_nearest_model(card) for card in cards]
+    if len(gpus) > MAX_GPUS:
+        raise SpecError(f"{file} has {len(gpus)} GPUs, and a node holds up to {MAX_GPUS}")
+    models = [_nearest_model(gpu) for gpu in gpus]
     runs = itertools.groupby(model.name for model in models)
     terms = (f"{model}:{len(list(same))}" for model, same in runs)
     plain = parse_node(f"{name}={'+'.join(terms) or 'none'}")
-    places = [_place(card, model) for card, model in zip(cards, models, strict=True)]
-    versions = (card.gpu.driver_version for card in cards if card.vendor.name == "nvidia")
+    places = [_place(gpu, model) for gpu, model in zip(gpus, models, strict=True)]
+    versions = (gpu.driver_version for gpu in gpus if gpu.vendor.name == "nvidia")
     spec = dataclasses.replace(
         plain,
-        models=tuple(map(_adapted_model, cards, models)),
+        models=tuple(map(_adapted_model, gpus, models)),
         places=tuple(places),
-        driver=_host_driver(cards),
+        driver=_host_driver(gpus),
         nvidia_version=next(filter(re.compile(r"[0-9.]{3,20}").fullmatch, versions), ""),
-        iommu=not cards or any(card.wiring.iommu_group is not None for card in cards),
-        vfio=frozenset(n for n, card in enumerate(cards) if is_vfio(card.gpu.function.driver)),
+        iommu=not gpus or any(gpu.pci.iommu_group is not None for gpu in gpus),
+        vfio=frozenset(n for n, gpu in enumerate(gpus) if is_vfio(gpu.function.driver)),
         **_os_fields(context.host),  # type: ignore[arg-type]
     )
     differences = [
-        f"{card.title} {difference}"
-        for card, model, place in zip(cards, models, places, strict=True)
-        for difference in _differences(card, model, place)
+        f"{gpu.title} {difference}"
+        for gpu, model, place in zip(gpus, models, places, strict=True)
+        for difference in _differences(gpu, model, place)
     ]
-    if any(card.driver_root != "/" for card in cards):
+    if any(gpu.installation.root != "/" for gpu in gpus):
         differences.append("NVIDIA's driver is on the host, and not in a container")
     return spec, differences
 
 
-def _nearest_model(card: Gpu) -> Model:
+def _nearest_model(gpu: Gpu) -> Model:
     """Return the simulator's model that is most like a GPU."""
-    gpu, function = card.gpu, card.gpu.function
+    function = gpu.function
 
     def distance(model: Model) -> tuple[int, ...]:
         divides = bool(getattr(model, "mig", None) or getattr(model, "compute_modes", None))
@@ -74,16 +74,16 @@ def _nearest_model(card: Gpu) -> Model:
             abs(model.memory_mib - gpu.memory_mib),
         )
 
-    models = (model for model in catalogue().values() if model.vendor_id == card.vendor.pci_id)
+    models = (model for model in catalogue().values() if model.vendor_id == gpu.vendor.pci_id)
     return min(models, key=distance)
 
 
-def _adapted_model(card: Gpu, model: Model) -> Model:
+def _adapted_model(gpu: Gpu, model: Model) -> Model:
     """Give a model the GPU's product name, device ID and memory.
 
     A model with MIG keeps its own memory, since the names of its profiles depend on that.
     """
-    gpu, fixed = card.gpu, isinstance(model, NvidiaModel) and model.mig
+    fixed = isinstance(model, NvidiaModel) and model.mig
     return replace(
         model,
         product=gpu.model[:63] or model.product,
@@ -92,12 +92,12 @@ def _adapted_model(card: Gpu, model: Model) -> Model:
     )
 
 
-def _place(card: Gpu, model: Model) -> Place:
+def _place(gpu: Gpu, model: Model) -> Place:
     """Return a GPU's PCI position, with as much of its layout as the model can have."""
-    gpu, function = card.gpu, card.gpu.function
-    whole_route = function.route[-1:] == (card.address,) and function.route[0].startswith("pci")
+    function = gpu.function
+    whole_route = function.route[-1:] == (gpu.address,) and function.route[0].startswith("pci")
     place = Place(
-        route=function.route if whole_route else (f"pci{card.address[:-5]}", card.address),
+        route=function.route if whole_route else (f"pci{gpu.address[:-5]}", gpu.address),
         numa_node=-1 if function.numa_node is None else min(function.numa_node, 1),
         console=function.console,
     )
@@ -114,25 +114,24 @@ def _place(card: Gpu, model: Model) -> Place:
     return place._replace(vfs=function.enabled_vfs if own_vfs else 0)
 
 
-def _differences(card: Gpu, model: Model, place: Place) -> Iterator[str]:
+def _differences(gpu: Gpu, model: Model, place: Place) -> Iterator[str]:
     """Yield what the simulated GPU cannot reproduce."""
-    gpu = card.gpu
     if model.device_id != gpu.function.device_id:
         yield f"is no model that the lab knows; it behaves like the {model.name}"
-    if card.wiring.lost or (gpu.problem and gpu.problem.result == "Fault"):
+    if gpu.pci.lost or (gpu.problem and gpu.problem.result == "Fault"):
         yield "is broken in the snapshot, and works here; `lab fault` breaks it"
     partition = gpu.partition and gpu.partition.compute
     if (gpu.mig and len(gpu.slices) != len(place.instances)) or (partition and not place.compute):
         yield f"cannot have its layout here: {gpu.layout}"
-    if card.vgpus or gpu.function.enabled_vfs != place.vfs:
+    if gpu.vgpus or gpu.function.enabled_vfs != place.vfs:
         yield "begins without its vGPUs or virtual functions"
 
 
-def _host_driver(cards: Sequence[Gpu]) -> str:
+def _host_driver(gpus: Sequence[Gpu]) -> str:
     """Return the virtualization driver that the machine has on its host, if any."""
-    if any(card.gpu.driver_mode == VGPU for card in cards):
+    if any(gpu.driver_mode == VGPU for gpu in gpus):
         return "vgpu"
-    return "gim" if any(card.gpu.function.driver == "gim" for card in cards) else ""
+    return "gim" if any(gpu.function.driver == "gim" for gpu in gpus) else ""
 
 
 def _os_fields(host: Host) -> dict[str, str]:

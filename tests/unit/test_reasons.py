@@ -9,8 +9,8 @@ from gpusteward.vendors import reasons
 from tests.support import CHECKOUT
 
 # The calls that take a reason, and its place among their arguments.
-TAKERS = {"fault": 1, "unchecked": 1, "Finding": 2, "condition": 2, "Event": 1, "Headway": 1}
-TAKERS |= {"RefusalError": 0, "Wait": 0, "Unmet": 0, "_wait": 0}
+TAKERS = {"fault": 1, "unchecked": 1, "Finding": 2, "condition": 2, "Event": 1, "Progress": 1}
+TAKERS |= {"RefusalError": 0, "Reason": 0, "_waiting": 0}
 AMDS_OWN = "partition_events.py"  # these are on the page about the vendors' configs
 
 

@@ -1,396 +1,379 @@
-"""Takes a node through a change, a pass at a time: ask, see the GPUs emptied, act."""
+"""The state machine that takes GPUs out of service for a change or a repair. No I/O.
 
-import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+The agent asks with a DisruptionRequest in its status, and the controller answers with a
+DisruptionGrant in the spec. The phase is derived in every pass, and is never stored.
+
+| Phase       | `Settled` reason        | The node waits for                      | Next        |
+|-------------|-------------------------|-----------------------------------------|-------------|
+| IDLE        |                         | a plan with steps                       | QUEUED      |
+| QUEUED      | Queued                  | a slot in the disruption budget         | WITHDRAWING |
+| WITHDRAWING | Withdrawing             | the kubelet to stop handing out the GPUs| DRAINING    |
+| DRAINING    | Emptying, HeldByProcess | pods and processes to end, and Cleared  | APPLYING    |
+| APPLYING    | Changing, Repairing,    | its steps, and the operands that they   | VERIFYING   |
+|             | AwaitingOperands        | start or stop                           |             |
+| VERIFYING   | Proving, Offering       | the changed GPUs to pass and be offered | IDLE        |
+
+GPUs that no pod has or could get need no slot, and skip QUEUED. A plan that disrupts nothing is
+APPLYING at once. A plan that comes to disrupt more than was granted goes back to QUEUED, and a
+pause ends the request in any phase.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from gpusteward.agent.ask import is_granted, withhold
-from gpusteward.agent.checkpoint import AppliedConfig, Course, HealthRecord
-from gpusteward.agent.devices import ready_files
-from gpusteward.agent.devices.replicas import held_on, offered_slots, slots_among
-from gpusteward.agent.executor import ON_HARDWARE, Actor, Closed, Outcome
-from gpusteward.agent.health.probes import proof_of
+from gpusteward.agent.checkpoint import DisruptionState, Records, current_record
+from gpusteward.agent.devices.allocations import Allocations
+from gpusteward.agent.devices.replicas import held_on, offered_replicas, replicas_among
+from gpusteward.agent.health.state import RemediationState
 from gpusteward.agent.model import Gpu, NodeState
-from gpusteward.agent.observe.hardware import HardwareObserver
-from gpusteward.agent.observe.processes import processes_on
-from gpusteward.agent.plan.assign import Assignment, Tenancy
-from gpusteward.agent.plan.observe_only import as_found
-from gpusteward.agent.plan.planner import RESTORATIVE, operands_for, writing
-from gpusteward.agent.plan.rollback import assign_with_rollback
-from gpusteward.agent.turn import Occupancy, Wait, is_idle, turn
+from gpusteward.agent.observed import Observed, ProcessScan
+from gpusteward.agent.plan.planner import Plan, writing
+from gpusteward.agent.state import Reason
+from gpusteward.agent.status.gpus import is_as_asked
 from gpusteward.api import names
-from gpusteward.api.change import Step
+from gpusteward.api.actions import Trait
+from gpusteward.api.change import DisruptionGrant, DisruptionRequest, Step
 from gpusteward.api.meta import clip
-from gpusteward.api.node import NodeSpec
-from gpusteward.kubelet.podresources import KubeletView
-from gpusteward.vendors.check_result import CheckResult, unchecked
-from gpusteward.vendors.types import HostContext
+from gpusteward.api.node import GPUStatus, NodeSpec
+from gpusteward.host.vfio import is_vfio
+from gpusteward.vendors import reasons
 
-_LONG_WAITS = ("Paused", "Queued", "HeldByProcess", names.REBOOTING)
-# A repair that waits for one of these to work may never get its turn.
-_PRELUDES = ("StopDaemon", "RemoveVGPUs", "ClearDriver")
-_CARVING_TRIES = 3
+_AWAITED = {
+    "StopOperands": "the pod of operand {} to end",
+    "StopDriver": "the pod of operand {} to end",
+    "StartDriver": "operand {} to load its driver (see its pod's events and log)",
+    "AwaitDaemon": "operand {} (see its pod's events and log), to {}",
+    "StartOperands": "the controller to deploy operand {}",
+}
+
+
+class Phase(Enum):
+    IDLE = auto()
+    QUEUED = auto()
+    WITHDRAWING = auto()
+    DRAINING = auto()
+    APPLYING = auto()
+    VERIFYING = auto()
 
 
 @dataclass(frozen=True)
-class Circumstances:
-    """What the rest of the agent knows at the end of a pass."""
+class Occupancy:
+    """Who has, or could get, the GPUs that a plan disrupts."""
 
-    kubelet: KubeletView = field(default_factory=KubeletView)
-    # The resource of each device that a pod has, or is about to.
-    held: Mapping[str, str] = field(default_factory=dict)
-    confirmed: bool = True  # the kubelet has taken every list
-    surveying: Collection[str] = ()  # vendors whose GPUs a survey has open
-    rebooting: bool = False  # a reboot has been asked for, and has yet to happen
-    stranded: Collection[str] = ()  # pods whose GPUs are long dead
-    carvings: Sequence[Step] = ()  # these serve claims, so they wait for no grant and no pause
+    withdrawn: bool = True  # no further pod can get them
+    pods: Sequence[str] = ()
+    scan: ProcessScan | None = None  # how to find the processes, once no pod is left
+    # The address of the GPU that each process has open. None if they have not been looked for.
+    processes: Mapping[str, str] | None = field(default_factory=dict)
 
 
-class Changer:
-    """Call `begin_pass`, observe, `assign`, `withhold`, `advance`, save `course`, and `act`."""
-
-    def __init__(
-        self,
-        context: HostContext,
-        course: Course,
-        wake: Callable[[], None],
-        closed: Closed | None = None,
-    ) -> None:
-        self.course = course
-        self.wait: Wait | None = None
-        self.failure = ""
-        self.next_try = ""
-        self.warning = ""
-        self.block = ""  # what a repair cannot get past
-        self.outcomes: Sequence[Outcome] = ()  # of the steps that ended before this pass
-        self.taken: Sequence[Step] = ()  # the steps of this pass
-        self._context = context
-        self._actor = Actor(context, wake, closed)
-        self.tally = self._actor.tally
-        self._was_acting = False
-        self._to_take: list[Step] = []
-        self._has_posted = False
-        self._miscarved: dict[str, list[str]] = {}  # each GPU's failures in a row
-
-    @property
-    def in_progress(self) -> bool:
-        return self.wait is not None and self.wait.reason not in _LONG_WAITS
-
-    @property
-    def wants_to_act(self) -> bool:
-        return bool(self._to_take)
-
-    @property
-    def is_acting(self) -> bool:
-        return self._was_acting
-
-    @property
-    def uncarved(self) -> dict[str, CheckResult]:
-        """Return a finding for each GPU whose claims' partitions cannot be made or removed."""
-        return {
-            address: unchecked("driver", "CarvingFailed", failures[-1])
-            for address, failures in self._miscarved.items()
-            if len(failures) >= _CARVING_TRIES
-        }
-
-    def changing(self) -> set[str]:
-        """Return the vendors whose hardware is being written to."""
-        return {step.vendor for step in self._actor.under_way}
-
-    def begin_pass(self, observer: HardwareObserver) -> None:
-        self.outcomes = self._actor.collect()
-        for step, error in self.outcomes:
-            if step.action == "Restore" and not error:
-                self.course = replace(self.course, claimed=self.course.claimed - {step.gpus[0]})
-            if step.action == "Carve":
-                earlier = self._miscarved.pop(step.gpus[0], [])[-_CARVING_TRIES:]
-                if error:
-                    self._miscarved[step.gpus[0]] = [*earlier, str(error)]
-            if step.action in ("ReloadDriver", "Partition", "MendNodes", "ResetGPU"):
-                observer.outdate(step.vendor)
-        self._was_acting = bool(self._actor.under_way)
-
-    def assign(self, found: NodeState, spec: NodeSpec, tenancy: Tenancy) -> Assignment:
-        assignment = assign_with_rollback(found, spec, self.course, tenancy)
-        if spec.observe_only:
-            return as_found(assignment, self.course)
-        self.course = assignment.course
-        return assignment
-
-    def halt_for(self, vendors: Collection[str]) -> None:
-        """Take no further step of those under way, if any is on these vendors' GPUs."""
-        if not self.changing().isdisjoint(vendors):
-            self._actor.halt()
-
-    def withhold(
-        self,
-        now: Assignment,
-        spec: NodeSpec,
-        proofs: Mapping[str, HealthRecord],
-        held: Mapping[str, str],
-    ) -> None:
-        if spec.is_read_only:
-            self._actor.halt()
-            if not self._was_acting:
-                self.course = replace(self.course, ask=None, withheld=frozenset())
-        elif self._is_current(now):
-            keeps, before = now.plan.keeps, self.course.keeps
-            cards = _cards(now.picture, now.plan.disrupted)
-            narrowed = {
-                card.address
-                for card in _cards(now.found, self.course.withheld)
-                if any(keeps.get(each.id, 0) < before.get(each.id, 0) for each in card.gpu.devices)
-            }
-            ask, plan = self.course.ask, now.plan
-            if plan.ahead and ask and not (ask.repair or ask.begun):
-                self.course = replace(self.course, ask=None)
-            elif self.course.ahead and plan.disrupted and not plan.ahead:
-                self.finish()  # the change that waited must not go on in a repair's place
-            busy = {address for address, ids in _in_the_way(now, held).items() if ids}
-            if any(step.action == "Reboot" for step in plan.steps):
-                busy = set(plan.disrupted)  # it disturbs far more than GPUs, so it always asks
-            course = withhold(
-                self.course,
-                now.plan.disrupted,
-                spec.grant,
-                proven={card.address for card in cards if _loses_a_pass(card, proofs, keeps)},
-                held=busy,
-                narrowed=narrowed,
-                may_ask=plan.refusal is None
-                or any(s.action in RESTORATIVE for s in plan.steps)
-                or plan.repair,
-            )
-            self.course = replace(course, keeps=keeps)
-
-    async def advance(self, now: Assignment, spec: NodeSpec, around: Circumstances) -> None:
-        """Work out what may be done now. The course then holds all that must be saved first."""
-        self._to_take, self.taken = [], ()
-        self._actor.configure(spec.rdma)
-        if spec.observe_only:
-            self._only_observe(now, around)
-            return
-        if spec.operands or self._has_posted:  # or the files may be another operator's
-            self._has_posted = wanted = bool(spec.operands)
-            self.warning = await asyncio.to_thread(
-                ready_files.post, self._context.host, now.picture, wanted=wanted
-            )
-        if around.rebooting:
-            self.failure, self.wait = "", Wait(names.REBOOTING, _going_down(now))
-        if around.rebooting or not self._is_current(now):
-            return
-        plan, occupancy = now.plan, await self._occupancy(now, around)
-        self._update_ask(now, spec, occupancy, around.stranded)
-        ask, withheld = self.course.ask, self.course.withheld
-        due, self.wait = turn(plan, spec, ask, withheld, occupancy, now.found.drivers)
-        self._actor.review([*plan.steps, *around.carvings])
-        carved = {step.gpus[0] for step in around.carvings}
-        self._miscarved = {key: each for key, each in self._miscarved.items() if key in carved}
-        self.failure = "; ".join(filter(None, map(self._actor.failure, plan.steps)))
-        failing = filter(self._actor.failure, plan.steps)
-        self.next_try = min(map(self._actor.next_try, failing), default="")
-        preludes = (self._actor.failure(step) for step in plan.steps if step.action in _PRELUDES)
-        held_up = self.wait.message if self.wait and self.wait.reason == "HeldByProcess" else ""
-        self.block = next(filter(None, preludes), held_up)
-        if now.found.stopped_services and not (due or self.course.withheld):
-            # While it waits, a node runs as it did.
-            due = [step for step in plan.steps if step.action == "StartServices"]
-        due = [step for step in due if self._may_take(step, now, around)]
-        self._to_take = [step for step in due if step.action in ON_HARDWARE] or [
-            step for step in around.carvings if self._may_take(step, now, around)
-        ]
-        self.course, self.taken = _having_taken(self.course, now, due), due
-
-    def _only_observe(self, now: Assignment, around: Circumstances) -> None:
-        """Take no step, except to start the host's services that a change of ours has stopped."""
-        self.wait, self.failure, self.next_try, self.warning, self.block = None, "", "", "", ""
-        if self._is_current(now):
-            self.finish()
-            undoing = [step for step in now.plan.steps if step.action == "StartServices"]
-            self._actor.review(undoing)
-            if now.found.stopped_services:
-                self._to_take = [step for step in undoing if self._may_take(step, now, around)]
-
-    def operands(self, spec: NodeSpec) -> tuple[str, ...] | None:
-        """Return the operands to ask for. An observing agent keeps what runs, and adds none."""
-        asked = self.course.operands
-        if not spec.observe_only:
-            return asked
-        return tuple(name for name in spec.deployed if asked is None or name in asked)
-
-    def act(self, now: Assignment) -> None:
-        if self._to_take:
-            self._actor.start(self._to_take, now.found.cards)
-
-    def expected(self, quarantined: frozenset[str], drained: frozenset[str]) -> frozenset[str]:
-        """Return the changed GPUs that have to work for the change to count as good."""
-        ask = self.course.ask
-        if not (ask and ask.begun):
-            self.course = replace(self.course, kept_out=quarantined if ask else frozenset())
-        return self.course.changed - (self.course.kept_out & quarantined) - drained
-
-    def finish(self) -> None:
-        """Give the node's place in the budget back."""
-        self.course = replace(self.course, ask=None, changed=frozenset(), ahead=False)
-
-    def close(self) -> None:
-        self._actor.close()
-
-    def _is_current(self, now: Assignment) -> bool:
-        """A plan is only followed if no write or survey can have outdated it."""
-        return not (self._was_acting or now.found.stale)
-
-    def _may_take(self, step: Step, now: Assignment, around: Circumstances) -> bool:
-        if step.action == "Retire":  # or a claim's partition would be adopted as found
-            carved = (each for each in around.carvings if not self._actor.failure(each))
-            return not any(each.gpus == step.gpus for each in carved)
-        if step.action not in ON_HARDWARE:
-            return True
-        if step.action == "SetVGPUs" and now.plan.targets[step.gpus[0]].vgpus is None:
-            problems = (card.gpu.problem for card in _cards(now.found, step.gpus))
-            why = next((each.message for each in problems if each), "it has not started")
-            self.wait = Wait("AwaitingDriver", f"waiting for the vGPU driver's types: {why}")
-            return False
-        disturbed = step.vendor in around.surveying and step.action != "MendNodes"
-        return not disturbed and self._actor.may_try(step)
-
-    async def _occupancy(self, now: Assignment, around: Circumstances) -> Occupancy:
-        plan, kubelet, ask = now.plan, around.kubelet, self.course.ask
-        if not plan.disrupted:
-            return Occupancy()
-        keeps, listed = plan.keeps, kubelet.listed
-        held = set().union(*_in_the_way(now, around.held).values())
-        pods = sorted({kubelet.holders[each].pod for each in held & kubelet.holders.keys()})
-        on_their_way = held - kubelet.holders.keys()
-        shown = any(
-            _overviews(now, card) & listed
-            or not all(slot.is_kept(keeps) for slot in slots_among(card, listed))
-            for card in _cards(now.found, plan.disrupted)
-        )
-        # The controller publishes the smaller counts on this word, so they must be confirmed.
-        published = around.confirmed or ask is None or ask.withdrawn
-        withdrawn = self.course.withheld == plan.disrupted and published
-        withdrawn = withdrawn and not (kubelet.silent or shown or on_their_way)
-
-        written = writing(plan.steps)
-        processes = None
-        if withdrawn and not pods and not any(step.vendor in around.surveying for step in written):
-            cards = _cards(now.found, plan.written)
-            kept = {device for step in written for device in step.keeps}
-            leaving = [name for step in written for name in step.operands]
-            processes = await asyncio.to_thread(
-                processes_on, self._context.host, cards, leaving, kept
-            )
-        return Occupancy(withdrawn, pods, processes)
-
-    def _update_ask(
-        self, now: Assignment, spec: NodeSpec, occupancy: Occupancy, stranded: Collection[str]
-    ) -> None:
-        if ask := self.course.ask:
-            shrinking = (
-                card.resource(device)
-                for card in _cards(now.picture, ask.gpus)
-                for device in card.gpu.devices
-                if self.course.keeps.get(device.id, 0) < card.share(device).replicas
-            )
-            cause = "; ".join(step.text for step in now.plan.steps if step.disruptive)
-            granted = is_granted(ask, spec.grant)
-            ask = replace(
-                ask,
-                cause=ask.cause if ask.begun and ask.cause else clip(cause),
-                resources=tuple(sorted(set(shrinking))),
-                pods=tuple(occupancy.pods),
-                withdrawn=granted and occupancy.withdrawn,
-                idle=granted and is_idle(now.plan, occupancy),
-                repair=ask.repair if ask.begun else now.plan.repair,
-                stranded=tuple(pod for pod in occupancy.pods if pod in stranded),
-            )
-            self.course = replace(self.course, ask=ask)
+def phase_of(
+    plan: Plan, state: DisruptionState, occupancy: Occupancy, grant: DisruptionGrant | None
+) -> Phase:
+    """Return the phase that the node is in."""
+    due = plan.due
+    if not due:
+        return Phase.VERIFYING if state.request else Phase.IDLE
+    if not plan.disrupted or due[0].action == "MendNodes":  # which harms no running workload
+        return Phase.APPLYING
+    if state.withdrawn != plan.disrupted:
+        return Phase.QUEUED
+    if not occupancy.withdrawn:
+        return Phase.WITHDRAWING
+    if occupancy.pods:
+        return Phase.DRAINING
+    if due[0].has(Trait.STOPS_CLIENTS):  # the processes that are left may be theirs
+        return Phase.APPLYING
+    uncleared = grant is not None and _is_granted(state.request, grant) and grant.stage != "Cleared"
+    is_open = occupancy.processes is None or bool(occupancy.processes)
+    return Phase.DRAINING if is_open or uncleared else Phase.APPLYING
 
 
-def _going_down(now: Assignment) -> str:
-    goal = next((step.text for step in now.plan.steps if step.action == "Reboot"), "reboot")
-    return f"waiting for the host to {goal}"
+# IDLE to QUEUED to WITHDRAWING
 
 
-def _having_taken(course: Course, now: Assignment, steps: Sequence[Step]) -> Course:
-    node = now.inventory
-    operands = {each.name for each in node.operands if node.keeps(each)}
-    if not steps and not course.withheld:  # while it waits, a node runs as it did
-        modes = {card.address: card.mode for card in now.picture.cards if card.in_service}
-        harmless = (
-            e for e in operands_for(node, modes) if e.role != "Driver" and not e.creates_vgpus
-        )
-        operands |= {each.name for each in harmless}
-    for step in steps:
-        stops = step.action in ("StopOperands", "StopDriver")
-        operands = operands - set(step.operands) if stops else operands | set(step.operands)
+def withdraw(
+    state: DisruptionState,
+    node: NodeState,
+    plan: Plan,
+    spec: NodeSpec,
+    observed: Observed,
+    records: Records,
+    monitor_devices: Mapping[str, str],
+) -> DisruptionState:
+    """Decide which GPUs are kept from new pods now, and whether that needs a request."""
+    if spec.is_read_only and not observed.running_steps:
+        return replace(state, request=None, withdrawn=frozenset())
+    if spec.is_read_only or not observed.is_current:
+        return state
+    request, keeps = state.request, plan.keeps
+    if plan.resets_first and request and not (request.repair or request.begun):
+        state = replace(state, request=None)
+    elif state.resets_first and plan.disrupted and not plan.resets_first:
+        state = finish(state)  # the change that waited must not go on in a repair's slot
+    # Of these, less is to be kept than has been so far, so they must be drained afresh.
+    narrowed = {
+        gpu.address
+        for gpu in node.at(state.withdrawn)
+        if any(keeps.get(device.id, 0) < state.keeps.get(device.id, 0) for device in gpu.devices)
+    }
+    ids_in_the_way = _ids_in_the_way(node, plan, observed.allocations, monitor_devices)
+    held = {address for address, ids in ids_in_the_way.items() if ids}
+    if any(step.action == "Reboot" for step in plan.steps):
+        held = set(plan.disrupted)  # it disturbs far more than GPUs, so it always asks
+    offered = {
+        gpu.address for gpu in node.at(plan.disrupted) if _loses_capacity(gpu, records, keeps)
+    }
+    state = _with_request(state, plan, spec.grant, observed.random_id, held, offered, narrowed)
+    return replace(state, keeps=keeps)
 
-    taken = {address for step in steps if step.disruptive for address in step.gpus}
-    rebound = {step.gpus[0] for step in steps if step.action in ("Bind", "Restore")}
-    stopped = {name for step in steps if step.action == "StopDriver" for name in step.operands}
-    started = {name for step in steps if step.action == "StartDriver" for name in step.operands}
-    set_up_anew = any(step.disruptive and step.action not in RESTORATIVE for step in steps)
-    first = bool(taken) and course.ask is not None and not course.ask.begun
-    ahead = now.plan.ahead if first else course.ahead and course.ask is not None
-    return replace(
-        course,
-        spoilt=(course.spoilt | stopped if now.plan.repair else course.spoilt) - started,
-        served=_served_after(course.served, now, steps),
-        begun=now.plan.purpose if set_up_anew else course.begun,
-        claimed=course.claimed | rebound,
-        changed=course.changed | taken if course.ask else frozenset(),
-        ahead=ahead,
-        ask=replace(course.ask, begun=True) if course.ask and taken else course.ask,
-        operands=tuple(sorted(operands)),
+
+def _with_request(
+    state: DisruptionState,
+    plan: Plan,
+    grant: DisruptionGrant | None,
+    new_id: str,
+    held: Set[str],
+    offered: Set[str],
+    narrowed: Set[str],
+) -> DisruptionState:
+    """Withdraw the plan's GPUs if a grant covers those in use, or else ask for one."""
+    request, disrupted, gpus = state.request, plan.disrupted, tuple(sorted(plan.disrupted))
+    begun, granted = request is not None and request.begun, _is_granted(request, grant)
+    withdrawn = (state.withdrawn & disrupted) - narrowed
+    if request and not begun and (grant is None or grant.stage == "Queued"):
+        withdrawn = frozenset()
+    in_use = disrupted & (held | (offered - withdrawn))
+    # A grant covers the GPUs that were drained for it, and no others.
+    covered = request is not None and granted and in_use <= set(request.gpus) - narrowed
+    if covered or not in_use:  # the latter needs no grant, as nobody would notice
+        stands = begun or (covered and disrupted)
+        request = replace(request, gpus=gpus) if request and stands else None
+        return replace(state, request=request, withdrawn=disrupted)
+    # While the spec is refused, pods are evicted only for repairs and drains.
+    for_upkeep = plan.repair or any(step.has(Trait.KEEPS_LAYOUT) for step in plan.steps)
+    if plan.refusal and not (for_upkeep or begun):
+        return replace(state, request=None, withdrawn=frozenset())
+    id = request.id if request and not granted else new_id
+    request = DisruptionRequest(id, "", gpus, begun=begun, repair=bool(request and request.repair))
+    return replace(state, request=request, withdrawn=withdrawn)
+
+
+def _is_granted(request: DisruptionRequest | None, grant: DisruptionGrant | None) -> bool:
+    return bool(request and grant and grant.id == request.id and grant.stage != "Queued")
+
+
+def _loses_capacity(gpu: Gpu, records: Records, keeps: Mapping[str, int]) -> bool:
+    """Whether the plan takes away a device or a replica that has passed, and so is on offer."""
+    passed = {
+        target.key
+        for target in gpu.probe_targets
+        if (record := current_record(target, records)) and record.verdict.passed
+    }
+    if gpu.config.on_demand and gpu.probe_targets:  # it is on offer even without a device
+        return gpu.probe_targets[0].key in passed
+    going = (replica for replica in offered_replicas(gpu) if not replica.is_kept(keeps))
+    return any(device.id in passed for replica in going for device in replica.devices)
+
+
+# WITHDRAWING to DRAINING to APPLYING
+
+
+def occupancy_of(
+    state: DisruptionState,
+    node: NodeState,
+    plan: Plan,
+    observed: Observed,
+    monitor_devices: Mapping[str, str],
+    *,
+    confirmed: bool,
+) -> Occupancy:
+    """Say who is on the plan's GPUs. `confirmed`: the kubelet and the API server are up to date."""
+    if not plan.disrupted:
+        return Occupancy()
+    allocations, request, keeps = observed.allocations, state.request, plan.keeps
+    held = set().union(*_ids_in_the_way(node, plan, allocations, monitor_devices).values())
+    listed = allocations.kubelet.listed
+    still_listed = any(
+        _monitors_of(gpu, monitor_devices) & listed
+        or not all(replica.is_kept(keeps) for replica in replicas_among(gpu, listed))
+        for gpu in node.at(plan.disrupted)
     )
+    being_admitted = held - allocations.holders.keys()
+    # The controller publishes the smaller counts on this word, so they must be confirmed.
+    published = confirmed or request is None or request.withdrawn
+    withdrawn = state.withdrawn == plan.disrupted and published
+    withdrawn = withdrawn and not (allocations.kubelet.silent or still_listed or being_admitted)
+    pods, steps = allocations.pods_of(held), writing(plan.steps)
+    if not withdrawn or pods or any(step.vendor in observed.discovering for step in steps):
+        return Occupancy(withdrawn, pods, processes=None)
+    if not plan.written:
+        return Occupancy()
+    leaving = frozenset(operand for step in steps for operand in step.operands)
+    scan = ProcessScan(plan.written, leaving, frozenset(id for step in steps for id in step.keeps))
+    return Occupancy(scan=scan, processes=observed.processes if observed.scan == scan else None)
 
 
-def _served_after(
-    served: Mapping[str, AppliedConfig], now: Assignment, steps: Sequence[Step]
-) -> dict[str, AppliedConfig]:
-    after = dict(served)
-    for step in steps:
-        if step.action == "Share":
-            [card] = _cards(now.found, step.gpus)
-            terms = now.plan.targets[card.address].terms
-            after[card.address] = replace(
-                after[card.address],
-                shares={each.id: terms.share(each.names) for each in card.gpu.devices},
-                naming=terms.naming,
-                merged=terms.merges(card.gpu.slices),
-            )
-        elif step.disruptive and not (step.keeps or step.action in RESTORATIVE):
-            after = {address: each for address, each in after.items() if address not in step.gpus}
-    return after
+def describe_request(
+    state: DisruptionState,
+    node: NodeState,
+    plan: Plan,
+    grant: DisruptionGrant | None,
+    occupancy: Occupancy,
+    long_dead_pods: Collection[str],
+) -> DisruptionState:
+    """Tell the controller what the request is for, whom to evict, and how far the drain is."""
+    if (request := state.request) is None:
+        return state
+    shrinking = {
+        gpu.resource(device)
+        for gpu in node.at(request.gpus)
+        for device in gpu.devices
+        if state.keeps.get(device.id, 0) < gpu.share(device).replicas
+    }
+    cause = "; ".join(step.text for step in plan.steps if step.disruptive)
+    withdrawn = _is_granted(request, grant) and occupancy.withdrawn
+    clients_run = any(step.has(Trait.STOPS_CLIENTS) for step in plan.steps)
+    request = replace(
+        request,
+        cause=request.cause if request.begun and request.cause else clip(cause),
+        resources=tuple(sorted(shrinking)),
+        pods=tuple(occupancy.pods),
+        withdrawn=withdrawn,
+        idle=withdrawn and occupancy.processes == {} and not (occupancy.pods or clients_run),
+        repair=request.repair if request.begun else plan.repair,
+        stranded=tuple(pod for pod in occupancy.pods if pod in long_dead_pods),
+    )
+    return replace(state, request=request)
 
 
-def _cards(picture: NodeState, addresses: Collection[str]) -> list[Gpu]:
-    return [card for card in picture.cards if card.address in addresses]
+def runnable_steps(
+    state: DisruptionState, plan: Plan, spec: NodeSpec, occupancy: Occupancy
+) -> tuple[list[Step], Reason | None]:
+    """Return the steps that the phase allows, and what the node waits for, if anything is left."""
+    due, request, grant = plan.due, state.request, spec.grant
+    if due and spec.paused:
+        return [], _waiting("Paused", [f"the label {names.PAUSED} to be removed"], due)
+    goal = [step for step in plan.steps if step.disruptive]
+    told = grant.waiting_for if grant and request and grant.id == request.id else ()
+    match phase_of(plan, state, occupancy, grant):
+        case Phase.IDLE | Phase.VERIFYING:
+            return [], None
+        case Phase.QUEUED:
+            return [], _waiting("Queued", told or ["the controller to grant the change"], goal)
+        case Phase.WITHDRAWING:
+            return [], _waiting("Withdrawing", ["the kubelet to stop handing the GPUs out"], goal)
+        case Phase.DRAINING if occupancy.pods:
+            pods = [f"pod {pod} to end" for pod in occupancy.pods]
+            return [], _waiting("Emptying", told or pods, goal)
+        case Phase.DRAINING if occupancy.processes is None:
+            return [], _waiting("Emptying", ["the agent's own checks to end"], goal)
+        case Phase.DRAINING if occupancy.processes:
+            # Where no grant is needed, as after a reboot, a process holds up only its own GPU.
+            busy = set(occupancy.processes.values())
+            free = [step for step in due if step.has(Trait.PER_GPU) and busy.isdisjoint(step.gpus)]
+            return [] if request else free, _waiting("HeldByProcess", occupancy.processes, goal)
+        case Phase.DRAINING:
+            return [], _waiting("Emptying", told or ["the controller to see the GPUs free"], goal)
+        case Phase.APPLYING:
+            return due, _applying(due, plan)
 
 
-def _in_the_way(now: Assignment, held: Mapping[str, str]) -> dict[str, set[str]]:
-    """Return, for each GPU that the plan disrupts, the held ids that it must be emptied of."""
-    keeps, written = now.plan.keeps, now.plan.written
+def _applying(due: Sequence[Step], plan: Plan) -> Reason:
+    if all(step.operands for step in due):
+        starting = {name for step in due if step.action == "StartDriver" for name in step.operands}
+        stalled = any(build.stalled for build in plan.inputs.builds if build.operand in starting)
+        awaited = "; and for ".join(_awaited_operands(step, plan) for step in due)
+        return Reason(reasons.STALLED if stalled else "AwaitingOperands", f"waiting for {awaited}")
+    reason = "Repairing" if plan.repair or due[0].action == "MendNodes" else "Changing"
+    return Reason(reason, f"working to {'; '.join(step.text for step in due)}")
+
+
+def _awaited_operands(step: Step, plan: Plan) -> str:
+    operands, needs = ", ".join(step.operands), plan.inputs.driver(step.vendor).awaits
+    stalls = (build.stalled for build in plan.inputs.builds if build.operand in step.operands)
+    if step.action == "StartDriver" and (
+        cause := next(filter(None, stalls), needs and f"it needs {needs}")
+    ):
+        return f"operand {operands} to load its driver ({cause})"
+    return _AWAITED[step.action].format(operands, step.text)
+
+
+def _waiting(reason: str, things: Iterable[str], goal: Sequence[Step]) -> Reason:
+    more = " and more" if len(goal) > 1 else ""
+    return Reason(reason, f"waiting for {'; and for '.join(things)}, to {goal[0].text}{more}")
+
+
+def _ids_in_the_way(
+    node: NodeState, plan: Plan, allocations: Allocations, monitor_devices: Mapping[str, str]
+) -> dict[str, set[str]]:
+    """Return, for each GPU that the plan disrupts, the held ids that it must be drained of."""
+    keeps, written, held = plan.keeps, plan.written, allocations.held
     return {
-        card.address: held_on(now.found, card, held, keeps)
-        | (_overviews(now, card) & held.keys() if card.address in written else set())
-        for card in _cards(now.found, now.plan.disrupted)
+        gpu.address: held_on(node, gpu, held, keeps)
+        | (_monitors_of(gpu, monitor_devices) & held.keys() if gpu.address in written else set())
+        for gpu in node.at(plan.disrupted)
     }
 
 
-def _overviews(now: Assignment, card: Gpu) -> set[str]:
-    return {id for id, vendor in now.course.overviews.items() if vendor == card.vendor.name}
+def _monitors_of(gpu: Gpu, monitor_devices: Mapping[str, str]) -> set[str]:
+    return {id for id, vendor in monitor_devices.items() if vendor == gpu.vendor.name}
 
 
-def _loses_a_pass(card: Gpu, proofs: Mapping[str, HealthRecord], keeps: Mapping[str, int]) -> bool:
-    found = {subject.key: proof_of(subject, proofs) for subject in card.subjects}
-    if card.on_demand and card.subjects:  # it is on offer even without a device
-        return bool((proof := found[card.subjects[0].key]) and proof.verdict.passed)
-    going = (slot for slot in offered_slots(card) if not slot.is_kept(keeps))
-    return any(
-        (proof := found[each.id]) and proof.verdict.passed
-        for slot in going
-        for each in slot.devices
+# APPLYING to VERIFYING to IDLE
+
+
+def having_started(state: DisruptionState, plan: Plan, steps: Sequence[Step]) -> DisruptionState:
+    """Note which GPUs these steps change. From the first one on, the request has begun."""
+    if (request := state.request) is None:
+        return replace(state, changed=frozenset(), resets_first=False)
+    changing = {address for step in steps if step.disruptive for address in step.gpus}
+    if not changing:
+        return state
+    return replace(
+        state,
+        request=replace(request, begun=True),
+        changed=state.changed | changing,
+        resets_first=state.resets_first if request.begun else plan.resets_first,
     )
+
+
+def to_verify(
+    state: DisruptionState, node: NodeState, remediation: RemediationState
+) -> tuple[DisruptionState, frozenset[str]]:
+    """Return the changed GPUs that must work. One that was out before the change need not."""
+    quarantined = frozenset(gpu.address for gpu in node.gpus if remediation.of(gpu).quarantine)
+    if not (state.request and state.request.begun):
+        state = replace(state, quarantined_before=quarantined if state.request else frozenset())
+    return state, state.changed - (state.quarantined_before & quarantined) - remediation.drained
+
+
+def is_verified(
+    state: DisruptionState, node: NodeState, plan: Plan, gpus: Sequence[GPUStatus]
+) -> bool:
+    """Whether the change is complete, and has left one of these GPUs usable.
+
+    One that has left none keeps its slot, so that it spreads no further. A failed repair does not:
+    its GPUs were dead before, and other nodes need the slot.
+    """
+    if state.request is None or node.stale:
+        return False
+    if any(s.disruptive or not s.gpus or state.changed.intersection(s.gpus) for s in plan.steps):
+        return False
+    driverless = {driver.vendor for driver in node.drivers if not driver.ready}
+    serving = [
+        gpu
+        for gpu in gpus
+        if gpu.mode and not gpu.pci.lost
+        if is_vfio(gpu.driver) or gpu.vendor not in driverless  # which is what was asked for
+    ]
+    works = state.request.repair or any(is_as_asked(gpu, plan) for gpu in serving)
+    return not serving or (works and all(gpu.verdict for gpu in serving))
+
+
+def finish(state: DisruptionState) -> DisruptionState:
+    """End the request, which releases the node's slot in the disruption budget."""
+    return replace(state, request=None, changed=frozenset(), resets_first=False)

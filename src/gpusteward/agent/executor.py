@@ -1,199 +1,165 @@
-"""Act: carries out steps on the hardware, beside the loop, and paces those that fail."""
+"""Runs steps on the host, one after another, beside the loop."""
 
 import asyncio
 import logging
-import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 
 from gpusteward.agent.model import Gpu
-from gpusteward.agent.plan.reloads import UNBINDING
+from gpusteward.agent.observed import StepResult
+from gpusteward.api.actions import Trait
 from gpusteward.api.change import Step
-from gpusteward.api.meta import timestamp
-from gpusteward.api.policy import Rdma
+from gpusteward.api.node import NodeSpec
+from gpusteward.clock import Clock
 from gpusteward.host import pci, power, services, sriov, vfio
-from gpusteward.host.base import HostError
-from gpusteward.retry import RetryPolicy
+from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.types import HostContext
 
 log = logging.getLogger(__name__)
 
-ON_HARDWARE = frozenset(
-    {"RemoveVGPUs", "RemoveVFs", "ClearDriver", "Restore", "Bind", "SetVFs", "SetVGPUs"}
-    | {"ReloadDriver", "Partition", "StopServices", "StartServices", "StopDaemon", "StartDaemon"}
-    | {"MendNodes", "ResetGPU", "Reboot", "Carve"}
-)
-
-Closed = Callable[[str], Awaitable[None]]  # returns once we have a vendor's driver open no more
-
-_DEADLINE = 300.0
-# These may unload and load a driver, which stops and starts all its GPUs and may reset them.
-_LONGER_DEADLINES = {"ReloadDriver": 1500.0, "ResetGPU": 1500.0}
-_FIRST_RETRY, _LONGEST_RETRY = 1.0, 300.0
+_STEP_TIMEOUT, _SLOW_STEP_TIMEOUT = 300.0, 1500.0
 
 
-async def perform(context: HostContext, step: Step, cards: Sequence[Gpu]) -> None:
+async def perform(context: HostContext, step: Step, gpus: Sequence[Gpu]) -> None:
     """Take one step. Raises HostError."""
-    if step.action == "StopServices":
-        await services.stop(context.host, step.services)
-    elif step.action == "StartServices":
-        await services.restore(context.host)
-    elif step.action == "Reboot":
-        await power.reboot(context.host)
-    else:
-        await _on_gpu(context, step, cards)
+    match step.action:
+        case "StopServices":
+            await services.stop(context.host, step.services)
+        case "StartServices":
+            await services.restore(context.host)
+        case "Reboot":
+            await power.reboot(context.host)
+        case _:
+            await _on_gpu(context, step, [gpu for gpu in gpus if gpu.vendor.name == step.vendor])
 
 
-async def _on_gpu(context: HostContext, step: Step, cards: Sequence[Gpu]) -> None:
-    """A step is about the first of its GPUs."""
-    own = [card for card in cards if card.vendor.name == step.vendor]
-    card = next((each for each in own if each.address in step.gpus[:1]), own[0])
-    host, vendor, function = context.host, card.vendor, card.gpu.function
-    if step.action in UNBINDING and vendor.reloader is not None:
+async def _on_gpu(context: HostContext, step: Step, gpus: Sequence[Gpu]) -> None:
+    """Take a step on the first of its GPUs. `gpus` are all of its vendor's."""
+    gpu = next((gpu for gpu in gpus if gpu.address in step.gpus[:1]), gpus[0])
+    host, vendor = context.host, gpu.vendor
+    if step.has(Trait.UNBINDS) and vendor.reloader:
         # The driver may have taken a GPU since the plan was made.
         drivers = [pci.driver_of(host, address) for address in step.gpus]
         if vendor.reloader.module in drivers:
             await vendor.reloader.before_unbind(context)
     match step.action:
-        case "MendNodes" if vendor.repairer is not None:
-            ours = (each for each in own if each.address in step.gpus)
-            await vendor.repairer.mend_nodes(context, [each.gpu.function for each in ours])
-        case "ResetGPU" if vendor.repairer is not None:
-            await vendor.repairer.reset(context, card.gpu)
-        case "RemoveVGPUs" | "SetVGPUs" if vendor.vgpu_manager is not None:
-            await vendor.vgpu_manager.set_vgpus(context, card.gpu, step.vgpus)
-        case "ReloadDriver" | "Partition" if vendor.partitioner is not None:
-            await vendor.partitioner.partition(context, step)
-        case "Carve" if vendor.dynamic_partitioner is not None:
-            await vendor.dynamic_partitioner.set_partitions(context, card.address, step.slices)
-        case "RemoveVFs" | "SetVFs":
-            sriov.forget_vfs(host, card.address)
-            if step.vfs:
-                await sriov.let_drivers_probe(host, card.address)
-            await sriov.set_vfs(host, card.address, step.vfs)
-        case "StartDaemon" if vendor.sharing_daemon is not None:
-            await vendor.sharing_daemon.start_daemon(
-                context, card.gpu, card.discovery.common_edits, step.replicas
-            )
-        case "StopDaemon" if vendor.sharing_daemon is not None:
-            await vendor.sharing_daemon.stop_daemon(context, card.gpu)
-        case "ClearDriver" if vendor.driver_manager is not None:
-            await vendor.driver_manager.clear(context)
         case "Bind":
-            if vendor.driver_manager is not None and function.driver in vendor.drivers:
-                await vendor.driver_manager.release(context, function)
-            for address in (*card.wiring.companions, card.address):
+            if vendor.driver_manager and gpu.function.driver in vendor.drivers:
+                await vendor.driver_manager.release(context, gpu.function)
+            for address in (*gpu.pci.companions, gpu.address):
                 await vfio.bind(host, address)
         case "Restore":
             # A driver that awaits its reload may have no room for the GPU. The next load takes it.
-            await vfio.restore(host, card.address, probe=not card.discovery.needs_reload)
-            for address in card.wiring.companions:
+            await vfio.restore(host, gpu.address, probe=not gpu.discovery.needs_reload)
+            for address in gpu.pci.companions:
                 await vfio.restore(host, address)
-            if vendor.driver_manager is not None:
-                await vendor.driver_manager.adopt(context, function)
+            if vendor.driver_manager:
+                await vendor.driver_manager.adopt(context, gpu.function)
+        case "RemoveVFs" | "SetVFs":
+            sriov.forget_vfs(host, gpu.address)
+            if step.vfs:
+                await sriov.let_drivers_probe(host, gpu.address)
+            await sriov.set_vfs(host, gpu.address, step.vfs)
+        case "ReloadDriver" | "Partition" if vendor.partitioner:
+            await vendor.partitioner.partition(context, step)
+        case "Carve" if vendor.dynamic_partitioner:
+            await vendor.dynamic_partitioner.set_partitions(context, gpu.address, step.slices)
+        case "RemoveVGPUs" | "SetVGPUs" if vendor.vgpu_manager:
+            await vendor.vgpu_manager.set_vgpus(context, gpu, step.vgpus)
+        case "StartDaemon" if vendor.sharing_daemon:
+            edits = gpu.discovery.common_edits
+            await vendor.sharing_daemon.start_daemon(context, gpu, edits, step.replicas)
+        case "StopDaemon" if vendor.sharing_daemon:
+            await vendor.sharing_daemon.stop_daemon(context, gpu)
+        case "ClearDriver" if vendor.driver_manager:
+            await vendor.driver_manager.clear(context)
+        case "MendNodes" if vendor.repairer:
+            functions = [other.function for other in gpus if other.address in step.gpus]
+            await vendor.repairer.mend_nodes(context, functions)
+        case "ResetGPU" if vendor.repairer:
+            await vendor.repairer.reset(context, gpu)
         case _:
             raise HostError(f"{vendor.name} GPUs have no step {step.action}")
 
 
-class Outcome(NamedTuple):
-    step: Step
-    error: HostError | None
+class Executor:
+    """Runs one list of steps at a time, and collects their results."""
 
-
-@dataclass(frozen=True)
-class _Attempt:
-    count: int
-    error: str
-    retry_at: float
-    retry_time: str  # the same, for people
-
-
-class Actor:
     def __init__(
-        self, context: HostContext, wake: Callable[[], None], closed: Closed | None = None
+        self,
+        context: HostContext,
+        clock: Clock,
+        wake: Callable[[], None],
+        before_step: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
-        self.under_way: Sequence[Step] = ()
-        self.tally: Counter[tuple[str, str]] = Counter()  # by action and result
-        self._closed = closed
+        """`before_step` returns once the agent itself has a vendor's driver open no more."""
+        self.running: Sequence[Step] = ()  # the whole list, until its last step has ended
+        self.counts: Counter[tuple[str, str]] = Counter()  # by action and result
         self._context = context
+        self._clock = clock
         self._wake = wake
+        self._before_step = before_step
         self._task: asyncio.Task[None] | None = None
-        self._attempts: dict[str, _Attempt] = {}  # by the step's text
-        self._to_come: list[Step] = []
-        self._tried: list[Outcome] = []
+        self._queue: list[Step] = []
+        self._results: list[StepResult] = []
 
-    def configure(self, rdma: Rdma) -> None:
-        self._context = replace(self._context, rdma=rdma)
+    @property
+    def vendors(self) -> set[str]:
+        """Return the vendors whose hardware is being written to."""
+        return {step.vendor for step in self.running}
 
-    def collect(self) -> list[Outcome]:
-        """Return the steps that have been tried since the last call."""
-        tried, self._tried = self._tried, []
-        return tried
+    def take_results(self) -> list[StepResult]:
+        results, self._results = self._results, []
+        return results
 
-    def review(self, planned: Sequence[Step]) -> None:
-        """Forget the attempts at steps that are no longer needed."""
-        texts = {step.text for step in planned}
-        self._attempts = {text: each for text, each in self._attempts.items() if text in texts}
-
-    def may_try(self, step: Step) -> bool:
-        attempt = self._attempts.get(step.text)
-        return attempt is None or time.monotonic() >= attempt.retry_at
-
-    def failure(self, step: Step) -> str:
-        """Say why a step that is still needed is so, if it has been tried."""
-        attempt = self._attempts.get(step.text)
-        if attempt is None or (attempt.count == 1 and not attempt.error):
-            return ""
-        return f"cannot {step.text}: {attempt.error or 'the host accepts it, but nothing changes'}"
-
-    def next_try(self, step: Step) -> str:
-        attempt = self._attempts.get(step.text)
-        return attempt.retry_time if attempt else ""
-
-    def start(self, steps: Sequence[Step], cards: Sequence[Gpu]) -> None:
-        self.under_way, self._to_come = steps, list(steps)
-        self._task = asyncio.create_task(self._take(cards))
+    def start(self, steps: Sequence[Step], gpus: Sequence[Gpu], spec: NodeSpec) -> None:
+        if steps:
+            self.running, self._queue = steps, list(steps)
+            self._task = asyncio.create_task(
+                self._run(replace(self._context, rdma=spec.rdma), gpus)
+            )
 
     def halt(self) -> None:
         """Let the step that has begun end, and take no other."""
-        self._to_come.clear()
+        self._queue.clear()
 
     def close(self) -> None:
         if self._task:
             self._task.cancel()
 
-    async def _take(self, cards: Sequence[Gpu]) -> None:
-        while self._to_come:
-            step = self._to_come.pop(0)
+    async def _run(self, context: HostContext, gpus: Sequence[Gpu]) -> None:
+        while self._queue:
+            step = self._queue.pop(0)
             fields = {"action": step.action, "vendor": step.vendor, "addresses": step.gpus}
             log.info("going to %s", step.text, extra=fields)
-            if error := await self._try(step, cards):
+            if error := await self._try(context, step, gpus):
                 log.warning("cannot %s: %s", step.text, error, extra=fields)
-            self._tried.append(Outcome(step, error))
-            self.tally[step.action, "failed" if error else "done"] += 1
-            count = 1 + (self._attempts[step.text].count if step.text in self._attempts else 0)
-            pause = RetryPolicy(_FIRST_RETRY, _LONGEST_RETRY).delay(count)
-            attempt = _Attempt(
-                count, str(error or ""), time.monotonic() + pause, timestamp(later_by=pause)
+            needs_reboot = isinstance(error, RebootNeededError)
+            self._results.append(
+                StepResult(step, self._clock.now(), str(error or ""), needs_reboot)
             )
-            self._attempts[step.text] = attempt
-        self.under_way = ()
+            self.counts[step.action, "failed" if error else "done"] += 1
+        self.running = ()
         self._wake()
 
-    async def _try(self, step: Step, cards: Sequence[Gpu]) -> HostError | None:
-        deadline = _LONGER_DEADLINES.get(step.action, _DEADLINE)
+    async def _try(self, context: HostContext, step: Step, gpus: Sequence[Gpu]) -> HostError | None:
+        timeout = _SLOW_STEP_TIMEOUT if step.has(Trait.SLOW) else _STEP_TIMEOUT
         try:
-            async with asyncio.timeout(deadline):
-                if self._closed:
-                    await self._closed(step.vendor)
-                await perform(self._context, step, cards)
+            async with asyncio.timeout(timeout):
+                if self._before_step:
+                    await self._before_step(step.vendor)
+                await perform(context, step, gpus)
         except HostError as error:
             return error
         except TimeoutError:
-            return HostError(f"the kernel has not finished it within {deadline:g}s")
+            return HostError(f"the kernel has not finished it within {timeout:g}s")
         except Exception as error:  # the other GPUs must go on being served
             log.exception("a step ended unexpectedly")
             return HostError(repr(error))
         return None
+
+
+def to_rediscover(results: Iterable[StepResult]) -> set[str]:
+    """Return the vendors whose GPUs these steps may have changed in ways that no poll shows."""
+    return {result.step.vendor for result in results if result.step.has(Trait.REDISCOVER)}

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import msgspec
 
 from gpusteward.agent.checkpoint import Request
-from gpusteward.api.meta import stamp_conditions, timestamp
+from gpusteward.api.meta import stamp_conditions, timestamp_at
 from gpusteward.api.node import GPUNode, NodeStatus
+from gpusteward.clock import Clock
 from gpusteward.kube.api import Api
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import GPU_NODE
@@ -15,10 +16,11 @@ from gpusteward.kube.queue import KeyedQueue
 
 
 class GpuNodeClient:
-    def __init__(self, api: Api, node: str, wake: Callable[[], None]) -> None:
+    def __init__(self, api: Api, node: str, clock: Clock, wake: Callable[[], None]) -> None:
         self.has_reported = False
         self._api = api
         self._node = node
+        self._clock = clock
         self._wake = wake
         self._status: NodeStatus | None = None
         self._queue = KeyedQueue(self._write, "node", longest_retry=10)
@@ -30,6 +32,7 @@ class GpuNodeClient:
     def request(self) -> Request | None:
         return _request(self._informer.items.get(self._node))
 
+    @property
     def stored_status(self) -> NodeStatus | None:
         node = self._informer.items.get(self._node)
         return node.status if node else None
@@ -54,7 +57,7 @@ class GpuNodeClient:
             return
         before = stored.status.conditions if stored.status else ()
         conditions = stamp_conditions(
-            status.conditions, before, timestamp(), status.observed_generation
+            status.conditions, before, timestamp_at(self._clock.wall()), status.observed_generation
         )
         status = msgspec.structs.replace(status, conditions=conditions)
         if status != stored.status:

@@ -1,12 +1,18 @@
-"""Makes the picture: what was observed, joined with who is remembered. No I/O."""
+"""Builds the node's GPUs from what was observed and from the identities that are remembered.
+
+A GPU that has lost its driver, or has left the bus, cannot describe itself. It stays in the
+inventory under its last identity, so that it is reported as broken and not just missed. No I/O.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from gpusteward.agent.checkpoint import Identity
-from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, capabilities_of, digest, with_labels
-from gpusteward.agent.observe.hardware import HardwareObservation, PolledState, VendorObservation
+from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, capabilities_of, fingerprint
+from gpusteward.agent.observe.hardware import HardwareObservation, VendorObservation
 from gpusteward.api import names
 from gpusteward.api.node import PciStatus
 from gpusteward.api.profile import CONTAINER, VGPU
@@ -18,128 +24,153 @@ from gpusteward.vendors.driver import Driver
 from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu
 
 
-def assemble(observation: HardwareObservation, identities: Mapping[str, Identity]) -> NodeState:
-    boot_id, sightings = observation.boot_id, observation.sightings
-    cards = tuple(card for each in sightings for card in _cards(each, identities, boot_id))
-    picture = NodeState(
+def build(observation: HardwareObservation, identities: Mapping[str, Identity]) -> NodeState:
+    """Return the node as it is. No GPU has a serving config yet, and every device is a target."""
+    boot_id, vendors = observation.boot_id, observation.vendors
+    gpus = tuple(gpu for vendor in vendors for gpu in _gpus(vendor, identities, boot_id))
+    node = NodeState(
         boot_id,
-        cards,
-        installations={
-            each.vendor.name: each.installation for each in sightings if each.now.functions
-        },
-        stale=frozenset(each.vendor.name for each in sightings if each.now.outdates(each.surveyed)),
+        gpus,
+        installations={v.vendor.name: v.installation for v in vendors if v.polled.functions},
+        stale=frozenset(v.vendor.name for v in vendors if v.polled.outdates(v.discovered_at)),
         stopped_services=observation.stopped_services,
         unsure_services=observation.unsure_services,
         unsupported=observation.unsupported,
     )
-    if not all(each.surveyed for each in sightings):
-        return picture
-
-    labels = {key: value for each in sightings for key, value in each.discovery.labels.items()}
-    models = Counter(card.gpu.model for card in cards if card.gpu.model and not card.wiring.lost)
+    if not all(vendor.discovered_at for vendor in vendors):
+        return node
+    labels = {key: value for vendor in vendors for key, value in vendor.discovery.labels.items()}
+    models = Counter(gpu.model for gpu in gpus if gpu.model and not gpu.pci.lost)
     labels |= {_model_label(model): str(count) for model, count in models.items()}
     warnings = (
-        *(warning for card in cards for warning in _unknowns(card)),
-        *(warning for each in sightings for warning in each.discovery.warnings),
+        *(warning for gpu in gpus for warning in _unknowns(gpu)),
+        *(warning for vendor in vendors for warning in vendor.discovery.warnings),
     )
-    return with_labels(replace(picture, warnings=warnings), labels)
+    return replace(node, warnings=warnings).with_labels(labels)
 
 
-def remember(picture: NodeState) -> dict[str, Identity]:
-    """VFs come and go by design, so they are never missed."""
+def identities_of(node: NodeState) -> dict[str, Identity]:
+    """Return what to remember of each GPU. VFs come and go by design, so they are left out."""
     return {
-        card.gpu.function.address: Identity(
-            vendor=card.vendor.name,
-            boot_id=picture.boot_id,
-            device_id=card.gpu.function.device_id,
-            uuid=card.gpu.uuid,
-            model=card.gpu.model,
-            layout=card.gpu.layout if card.in_service else "",
-            devices={each.key: each.device.resource for each in card.subjects if each.device},
-            mixed_names={
-                each.key: each.device.resource_if_mixed
-                for each in card.subjects
-                if each.device and each.device.resource_if_mixed
-            },
-            vgpus=card.vgpus,
-            vgpu_types=card.vgpu_types,
-            description=card.description,
-            architecture=card.gpu.architecture,
-            former_uuid=card.former_uuid,
-        )
-        for card in picture.cards
-        if not card.gpu.function.virtual
+        gpu.address: _identity(gpu, node.boot_id) for gpu in node.gpus if not gpu.function.virtual
     }
+
+
+def without_missing(
+    identities: Mapping[str, Identity], observation: HardwareObservation
+) -> dict[str, Identity]:
+    """Forget the GPUs that are not on the bus, and what the others were seen to be capable of.
+
+    Deleting the GPUNode is how an administrator says that a missing GPU is gone for good.
+    """
+    present = {f.address for vendor in observation.vendors for f in vendor.polled.functions}
+    return {
+        address: structs.replace(identities[address], vgpu_types=None, capabilities=None)
+        for address in present & identities.keys()
+    }
+
+
+def _identity(gpu: Gpu, boot_id: str) -> Identity:
+    devices = [target.device for target in gpu.probe_targets if target.device]
+    return Identity(
+        vendor=gpu.vendor.name,
+        boot_id=boot_id,
+        device_id=gpu.function.device_id,
+        uuid=gpu.uuid,
+        model=gpu.model,
+        layout=gpu.layout if gpu.config.in_service else "",
+        devices={device.id: device.resource for device in devices},
+        mixed_names={d.id: d.resource_if_mixed for d in devices if d.resource_if_mixed},
+        vgpus=gpu.vgpus,
+        vgpu_types=gpu.known_vgpu_types,
+        capabilities=gpu.capabilities,
+        architecture=gpu.architecture,
+        former_uuid=gpu.former_uuid,
+    )
 
 
 def _model_label(model: str) -> str:
-    room = 63 - len(names.MODEL_PREFIX.partition("/")[2])
-    return names.MODEL_PREFIX + names.label_words(model)[:room].rstrip("-_.")
+    longest = 63 - len(names.MODEL_PREFIX.partition("/")[2])
+    return names.MODEL_PREFIX + names.label_words(model)[:longest].rstrip("-_.")
 
 
-def _unknowns(card: Gpu) -> Iterator[str]:
-    function = card.gpu.function
-    if function.device_id is None and not card.wiring.lost:
-        yield f"the PCI id of the GPU at {function.address} cannot be read"
-    if not card.gpu.model and card.gpu.devices:
-        yield f"the model of the GPU at {function.address} is unknown"
+def _unknowns(gpu: Gpu) -> Iterator[str]:
+    if gpu.function.device_id is None and not gpu.pci.lost:
+        yield f"the PCI id of the GPU at {gpu.address} cannot be read"
+    if not gpu.model and gpu.devices:
+        yield f"the model of the GPU at {gpu.address} is unknown"
 
 
-def _cards(
-    sighting: VendorObservation, identities: Mapping[str, Identity], boot_id: str
+def _gpus(
+    seen: VendorObservation, identities: Mapping[str, Identity], boot_id: str
 ) -> Iterator[Gpu]:
-    vendor = sighting.vendor
-    present = {each.address: each for each in sighting.now.functions}
-    surveyed = {gpu.function.address: gpu for gpu in sighting.discovery.gpus}
-    known = _still_expected(sighting, identities, boot_id)
-    live_ids = {device.id for gpu in surveyed.values() for device in gpu.devices}
-    functions = {
-        address: Function(address, device_id=each.device_id) for address, each in known.items()
-    }
-    functions |= present
-
-    def recalled(function: Function) -> DiscoveredGpu:
-        """Fill in what a GPU cannot say just now. Its old devices stay, listed as unhealthy."""
-        gpu = replace(surveyed.get(function.address, DiscoveredGpu(function)), function=function)
-        identity = known.get(function.address, Identity(vendor.name, boot_id))
-        # A rule that selects a model must go on doing so, so the driver's name outlasts VFIO.
-        model = (is_vfio(function.driver) and identity.model) or gpu.model or identity.model
-        uuid, architecture = gpu.uuid or identity.uuid, gpu.architecture or identity.architecture
-        gpu = replace(gpu, uuid=uuid, model=model, architecture=architecture)
-        if gpu.devices or gpu.layout or (gpu.driver_mode != CONTAINER and not gpu.problem):
-            return gpu
-        old = (
-            Device(key, name, resource_if_mixed=identity.mixed_names.get(key, ""))
-            for key, name in identity.devices.items()
-            if key not in live_ids
-        )
-        return replace(gpu, layout=identity.layout, devices=tuple(old))
-
-    ordered = sorted(functions.values(), key=lambda each: (each.virtual, each.address))
-    for index, gpu in enumerate(map(recalled, ordered)):
-        address = gpu.function.address
+    """Yield one vendor's GPUs: those on the bus, and those that should be."""
+    vendor = seen.vendor
+    present = {function.address: function for function in seen.polled.functions}
+    discovered = {gpu.function.address: gpu for gpu in seen.discovery.gpus}
+    known = _still_expected(seen, identities, boot_id)
+    live_ids = {device.id for gpu in discovered.values() for device in gpu.devices}
+    functions = {a: Function(a, device_id=identity.device_id) for a, identity in known.items()}
+    ordered = sorted((functions | present).values(), key=lambda f: (f.virtual, f.address))
+    for index, function in enumerate(ordered):
+        address = function.address
         identity = known.get(address, Identity(vendor.name, boot_id))
-        types, vgpus = identity.vgpu_types, _vgpus(gpu)
-        unnamed = address not in surveyed or (gpu.problem and not surveyed[address].devices)
-        if unnamed and gpu.devices and gpu.function.driver in vendor.drivers:
+        reported = discovered.get(address)
+        report = _with_identity(reported or DiscoveredGpu(function), function, identity, live_ids)
+        vgpus, vgpu_types = _count_vgpus(report), identity.vgpu_types
+        unnamed = reported is None or (report.problem and not reported.devices)
+        if unnamed and report.devices and function.driver in vendor.drivers:
             vgpus = identity.vgpus  # a driver that cannot name its vGPUs has not lost them
-        if gpu.driver_mode == VGPU and not gpu.problem and _has_started(sighting.surveyed):
-            types = dict(gpu.vgpu_types)
-        wiring = sighting.wiring.get(address, PciStatus(lost=True))
-        description = capabilities_of(gpu) or identity.description
-        card = Gpu(vendor, index, gpu, sighting.discovery, (), wiring, vgpus, types, description)
-        former_uuid = _former_uuid(identity, surveyed.get(address), surveyed.values())
-        root, env = sighting.installation.root, sighting.installation.env
-        card = replace(card, driver_root=root, driver_env=env, former_uuid=former_uuid)
-        early = _before_driver(vendor, gpu.function, listed=address in present)
+        has_started = seen.discovered_at is not None and seen.discovered_at.driver_ready
+        if report.driver_mode == VGPU and not report.problem and has_started:
+            vgpu_types = dict(report.vgpu_types)
+        gpu = Gpu(
+            **vars(report),
+            vendor=vendor,
+            index=index,
+            pci=seen.pci.get(address, PciStatus(lost=True)),
+            discovery=seen.discovery,
+            installation=seen.installation,
+            vgpus=vgpus,
+            known_vgpu_types=vgpu_types,
+            capabilities=capabilities_of(report) or identity.capabilities,
+            former_uuid=_former_uuid(identity, reported, discovered.values()),
+        )
+        bus_problem = _bus_problem(vendor, function, listed=address in present)
         devices: Sequence[Device | None] = gpu.devices or [None]
-        subjects = (_subject(card, each, early, sighting, boot_id) for each in devices)
-        card = replace(card, subjects=tuple(subjects))
-        yield _with_steady(card, sighting, boot_id) if gpu.placements and not early else card
+        targets = (_probe_target(gpu, device, bus_problem, seen, boot_id) for device in devices)
+        gpu = replace(gpu, probe_targets=tuple(targets))
+        yield (
+            _with_on_demand_targets(gpu, seen, boot_id)
+            if gpu.placements and not bus_problem
+            else gpu
+        )
+
+
+def _with_identity(
+    gpu: DiscoveredGpu, function: Function, identity: Identity, live_ids: Collection[str]
+) -> DiscoveredGpu:
+    """Fill in what a GPU cannot say just now. Its old devices stay, to be listed as unhealthy."""
+    gpu = replace(
+        gpu,
+        function=function,
+        uuid=gpu.uuid or identity.uuid,
+        # A rule that selects a model must go on doing so, so the driver's name outlasts VFIO.
+        model=(is_vfio(function.driver) and identity.model) or gpu.model or identity.model,
+        architecture=gpu.architecture or identity.architecture,
+    )
+    if gpu.devices or gpu.layout or (gpu.driver_mode != CONTAINER and not gpu.problem):
+        return gpu
+    old_devices = (
+        Device(id, resource, resource_if_mixed=identity.mixed_names.get(id, ""))
+        for id, resource in identity.devices.items()
+        if id not in live_ids
+    )
+    return replace(gpu, layout=identity.layout, devices=tuple(old_devices))
 
 
 def _former_uuid(
-    identity: Identity, gpu: DiscoveredGpu | None, surveyed: Iterable[DiscoveredGpu]
+    identity: Identity, gpu: DiscoveredGpu | None, discovered: Iterable[DiscoveredGpu]
 ) -> str | None:
     """Return the partition's id that a state file has for this GPU, so that nothing of it is lost.
 
@@ -150,98 +181,93 @@ def _former_uuid(
         return identity.former_uuid
     if gpu.uuid == identity.uuid:
         return identity.former_uuid or ""
-    modes = identity.description.partition if identity.description else None
+    modes = identity.capabilities.partition if identity.capabilities else None
     partitioned = modes is not None and modes.compute != "SPX"
-    moved = any(other.uuid == identity.uuid for other in surveyed)
+    moved = any(other.uuid == identity.uuid for other in discovered)
     return identity.uuid if identity.former_uuid is None and partitioned and not moved else ""
 
 
-def _vgpus(gpu: DiscoveredGpu) -> dict[str, int]:
-    guests = (device.vfio for device in gpu.devices if device.vfio)
-    return dict(Counter(guest.vgpu_type for guest in guests if guest.vgpu_type))
+def _count_vgpus(gpu: DiscoveredGpu) -> dict[str, int]:
+    return dict(Counter(d.vfio.vgpu_type for d in gpu.devices if d.vfio and d.vfio.vgpu_type))
 
 
-def _has_started(look: PolledState | None) -> bool:
-    return look is not None and look.driver_ready
-
-
-def _subject(
-    card: Gpu,
+def _probe_target(
+    gpu: Gpu,
     device: Device | None,
-    early: CheckResult | None,
-    sighting: VendorObservation,
+    bus_problem: CheckResult | None,
+    seen: VendorObservation,
     boot_id: str,
 ) -> ProbeTarget:
-    gpu, address = card.gpu, card.gpu.function.address
-    key = device.id if device else address
-    stamp = sighting.now.stamp(address)
-    survey_is_current = sighting.surveyed is not None and sighting.surveyed.stamp(address) == stamp
-    if not (survey_is_current or early):
+    """Return a device's target, with its fingerprint and what the cheap checks say of it."""
+    key, stamp = device.id if device else gpu.address, seen.polled.stamp(gpu.address)
+    is_current = seen.discovered_at is not None and seen.discovered_at.stamp(gpu.address) == stamp
+    if not (is_current or bus_problem):
         return ProbeTarget(key, device, fingerprint="")
-
-    access = card.access(device) if device else ContainerEdits()
-    needed = access.nodes
-    if gpu.problem and gpu.driver_mode == CONTAINER and not (device and device.edits.nodes):
-        needed = (
-            sighting.discovery.common_edits.nodes + gpu.nodes
-        )  # one of these may be why it has none
-    bad_node = next(filter(None, map(sighting.bad_nodes.get, needed)), None)
-    problem = early or bad_node or gpu.problem
-    if problem is None and not (device and device.edits.nodes):
-        problem = unchecked("nodes", "DriverNotReady", "the driver names no device for it")
-    libraries = sorted(set(access.view().libraries.values()))
-    fingerprint = digest(boot_id, stamp, gpu.uuid, gpu.layout, access.nodes, libraries, problem)
-    return ProbeTarget(key, device, fingerprint, problem)
+    edits = gpu.edits(device) if device else ContainerEdits()
+    has_nodes, needed = device and device.edits.nodes, edits.nodes
+    if gpu.problem and gpu.driver_mode == CONTAINER and not has_nodes:
+        needed = seen.discovery.common_edits.nodes + gpu.nodes  # one may be why it has none
+    bad_node = next(filter(None, map(seen.bad_nodes.get, needed)), None)
+    problem = bus_problem or bad_node or gpu.problem
+    if problem is None and not has_nodes:
+        problem = unchecked("nodes", reasons.NOT_READY, "the driver names no device for it")
+    facts = boot_id, stamp, gpu.uuid, gpu.layout, edits.nodes, _libraries(edits), problem
+    return ProbeTarget(key, device, fingerprint(*facts), problem)
 
 
-def _with_steady(card: Gpu, sighting: VendorObservation, boot_id: str) -> Gpu:
-    """One partition's coming or going leaves the proofs of the others, and of their GPU."""
-    gpu, then, now = card.gpu, sighting.surveyed, sighting.now
-    footing = now.footing(card.address)
-    if then is None or then.footing(card.address) != footing:
-        return card
-    own = None if gpu.problem and gpu.problem.reason == reasons.VACANT else gpu.problem
-    libraries = sorted(set(card.discovery.common_edits.view().libraries.values()))
+def _with_on_demand_targets(gpu: Gpu, seen: VendorObservation, boot_id: str) -> Gpu:
+    """Add targets that keep their verdicts when another partition of the GPU comes or goes."""
+    before, stamp = seen.discovered_at, seen.polled.binding_stamp(gpu.address)
+    if before is None or before.binding_stamp(gpu.address) != stamp:
+        return gpu
+    gpu_problem = None if gpu.problem and gpu.problem.reason == reasons.VACANT else gpu.problem
+    common = gpu.discovery.common_edits
+    libraries = _libraries(common)
 
-    def subject(key: str, device: Device | None) -> ProbeTarget:
-        nodes = card.discovery.common_edits.nodes + (device.edits.nodes if device else gpu.nodes)
-        problem = next(filter(None, map(sighting.bad_nodes.get, nodes)), own)
-        fingerprint = digest(boot_id, footing, gpu.uuid, nodes, libraries, problem)
-        return ProbeTarget(key, device, fingerprint, problem, overall=device is None)
+    def target(key: str, device: Device | None) -> ProbeTarget:
+        nodes = common.nodes + (device.edits.nodes if device else gpu.nodes)
+        problem = next(filter(None, map(seen.bad_nodes.get, nodes)), gpu_problem)
+        digest = fingerprint(boot_id, stamp, gpu.uuid, nodes, libraries, problem)
+        return ProbeTarget(key, device, digest, problem, overall=device is None)
 
-    steady = (subject(card.address, None), *(subject(each.id, each) for each in gpu.devices))
-    return replace(card, steady=steady, shifted=then.stamp(card.address) != now.stamp(card.address))
+    targets = (target(gpu.address, None), *(target(device.id, device) for device in gpu.devices))
+    changed = before.stamp(gpu.address) != seen.polled.stamp(gpu.address)
+    return replace(gpu, on_demand_targets=targets, only_layout_changed=changed)
+
+
+def _libraries(edits: ContainerEdits) -> list[str]:
+    return sorted(set(edits.view().libraries.values()))
 
 
 def _still_expected(
-    sighting: VendorObservation, identities: Mapping[str, Identity], boot_id: str
+    seen: VendorObservation, identities: Mapping[str, Identity], boot_id: str
 ) -> dict[str, Identity]:
     """Return the vendor's remembered GPUs, less those that have been moved or replaced."""
-    present = {each.address: each for each in sighting.now.functions if not each.virtual}
-    own = {key: each for key, each in identities.items() if each.vendor == sighting.vendor.name}
-    # The survey may be older than the bus, and still list a GPU that has just vanished.
-    surveyed = (gpu for gpu in sighting.discovery.gpus if gpu.function.address in present)
-    live_uuids = {gpu.uuid for gpu in surveyed if gpu.uuid}
+    present = {f.address: f for f in seen.polled.functions if not f.virtual}
+    remembered = {a: known for a, known in identities.items() if known.vendor == seen.vendor.name}
+    # The discovery may be older than the bus, and still list a GPU that has just vanished.
+    discovered = (gpu for gpu in seen.discovery.gpus if gpu.function.address in present)
+    live_uuids = {gpu.uuid for gpu in discovered if gpu.uuid}
 
-    def expected(address: str, identity: Identity) -> bool:
+    def is_expected(address: str, identity: Identity) -> bool:
         if address in present:
-            ids = {identity.device_id, present[address].device_id} - {None}
-            return len(ids) < 2
+            return len({identity.device_id, present[address].device_id} - {None}) < 2
         # Addresses can change between boots, as when a VM starts on another host.
-        renumbered = identity.boot_id != boot_id and len(present) >= len(own)
+        renumbered = identity.boot_id != boot_id and len(present) >= len(remembered)
         return not renumbered and identity.uuid not in live_uuids
 
-    return {address: each for address, each in own.items() if expected(address, each)}
+    return {a: identity for a, identity in remembered.items() if is_expected(a, identity)}
 
 
-def _before_driver(vendor: Driver, function: Function, *, listed: bool) -> CheckResult | None:
+def _bus_problem(vendor: Driver, function: Function, *, listed: bool) -> CheckResult | None:
+    """Say what is wrong with a GPU before its driver is asked anything."""
     if not listed:
         message = "it is gone from the PCI bus; if it was removed on purpose, delete the GPUNode"
-        return fault("bus", "OffBus", message)
+        return fault("bus", reasons.OFF_BUS, message)
     if not function.reachable:
-        return fault("bus", "OffBus", "it has fallen off the PCI bus")
+        return fault("bus", reasons.OFF_BUS, "it has fallen off the PCI bus")
     if function.driver not in vendor.drivers and not is_vfio(function.driver):
         holder = f"{function.driver} holds it" if function.driver else "no driver holds it"
         message = f"{holder}; it needs the {' or '.join(vendor.drivers)} module"
-        return unchecked("bus", "DriverNotLoaded", message)
+        return unchecked("bus", reasons.NOT_LOADED, message)
     return None

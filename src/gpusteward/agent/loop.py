@@ -1,371 +1,262 @@
-"""The loop. Each pass starts from the hardware, and all that Kubernetes sees is derived from it."""
+"""The agent's loop: observe, call `reconcile`, carry out its Decision, report, and wait.
+
+The order of a pass keeps three promises:
+
+- A device is refused to new pods before the pass's first `await`, and the held devices are read in
+  that same synchronous stretch. The kubelet's Allocate can arrive at any `await`.
+- A device is advertised only after its CDI spec and its links are written.
+- No step starts, and no claim is answered, before the checkpoint is saved.
+"""
 
 import asyncio
 import contextlib
-import dataclasses
-import time
-from collections.abc import Callable, Collection, Sequence
-
-from msgspec.structs import replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from gpusteward.agent import recovery
-from gpusteward.agent.checkpoint import Checkpoint, HealthRecord, Request
-from gpusteward.agent.checkpoint_store import CheckpointStore
-from gpusteward.agent.disruption import Changer, Circumstances
+from gpusteward.agent.checkpoint import CheckpointStore, Request
+from gpusteward.agent.devices import isolation
+from gpusteward.agent.devices.allocator import Allocator
+from gpusteward.agent.devices.injection import Injector
+from gpusteward.agent.dra.driver import DraDriver
+from gpusteward.agent.dra.metadata import MetadataFiles
 from gpusteward.agent.dra.publisher import SlicePublisher
-from gpusteward.agent.health.editor import Ledger
-from gpusteward.agent.health.errors import Intake
-from gpusteward.agent.health.remediation import Medic
-from gpusteward.agent.health.verdicts import Verifier
-from gpusteward.agent.inventory import assemble, remember
+from gpusteward.agent.executor import Executor
+from gpusteward.agent.health import transitions
+from gpusteward.agent.health.probe_runner import ProbeRunner
 from gpusteward.agent.metrics.exporter import Exporter
-from gpusteward.agent.metrics.page import Scene, Tallies
 from gpusteward.agent.metrics.telemetry import Sampler
-from gpusteward.agent.model import NodeState
-from gpusteward.agent.observe.hardware import HardwareObserver
-from gpusteward.agent.observe.vendor_dra import VendorDraDrivers
-from gpusteward.agent.observe.vendor_plugins import VendorPlugins
+from gpusteward.agent.observe.node import NodeObserver
+from gpusteward.agent.observe.processes import processes_on
+from gpusteward.agent.observed import Observed
 from gpusteward.agent.options import AgentOptions
-from gpusteward.agent.plan import postpone
-from gpusteward.agent.plan.assign import Assignment, Tenancy
-from gpusteward.agent.plan.pause import in_force
-from gpusteward.agent.serve import Moment, Server
-from gpusteward.agent.status.gpus import Facts
-from gpusteward.agent.status.node import is_at_rest, node_status
-from gpusteward.agent.status.progress import is_over, kept_place
-from gpusteward.api.change import Step
+from gpusteward.agent.reconcile import Decision, reconcile
+from gpusteward.agent.state import AgentState
+from gpusteward.agent.writer import NodeWriter
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.api.policy import seconds
-from gpusteward.host.base import Host
+from gpusteward.clock import Clock
+from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import boot_id
-from gpusteward.host.holders import live_pod_names
-from gpusteward.kubelet.checkpoint import DeviceCheckpoint
-from gpusteward.kubelet.device_plugin import KUBELET_SOCKET
-from gpusteward.kubelet.podresources import KubeletView, PodResources
-from gpusteward.retry import RetryPolicy
+from gpusteward.kubelet.plugin_manager import DevicePluginManager
+from gpusteward.vendors import reasons
 from gpusteward.vendors.drivers import DRIVERS
 from gpusteward.vendors.types import HostContext
 
-POLL = 2.0
-_CHANGING_POLL = 0.5  # a pod that ends, or a driver that loads, sends no event
-_LOG_POLL = 0.5
-REST = 30.0  # the longest time between two passes
+_NO_SPEC_INTERVAL = 2.0
+_LOG_POLL_INTERVAL = 0.5
+_MOST_ROUNDS = 4  # of one pass; a disk that fails now and then must not hold the pass up
+
+
+class SpecSource(Protocol):
+    """Where the spec comes from, and where the status goes: the node's GPUNode."""
+
+    @property
+    def request(self) -> Request | None:
+        """Return the latest spec. None while the API server is away, or has none."""
+
+    @property
+    def stored_status(self) -> NodeStatus | None:
+        """Return the status that the API server has."""
+
+    def report(self, status: NodeStatus) -> None: ...
 
 
 class Agent:
-    def __init__(self, options: AgentOptions, host: Host, cluster: SlicePublisher) -> None:
-        self.last_pass_at = time.monotonic()
-        self.paths_work = False
-        self._options = options
+    """Does the I/O around `reconcile`."""
+
+    def __init__(
+        self, options: AgentOptions, host: Host, publisher: SlicePublisher, clock: Clock
+    ) -> None:
+        self.last_pass_at = clock.monotonic()
         self._host = host
-        self._has_warnings = False  # of its own work, which each pass tries again
+        self._clock = clock
         self._woken = asyncio.Event()
         self.wake = self._woken.set
 
         self._store = CheckpointStore(options.state_dir)
-        self._memory, self._memory_warning = self._store.load()
+        checkpoint, self._checkpoint_warning = self._store.load()
+        self._state = AgentState(checkpoint)
+        self._decision: Decision | None = None  # the latest, for calls that come between passes
+        self._is_withdrawing = False
 
         context = HostContext(host, options.driver_root, may_write=True)
-        self._observer = HardwareObserver(context, DRIVERS.values(), self.wake)
-        self._sampler: Sampler = Sampler(context, lambda: self._changer.changing())
-        self._changer = Changer(context, self._memory.course, self.wake, self._sampler.finished)
-        self._verifier = Verifier(host, self._memory, self.wake)
-        self._ledger = Ledger(self._memory.book, options.node)
-        self._intake = Intake(host, self._ledger)
-        self._medic = Medic(self._ledger)
-        tallies = Tallies(
-            probes=self._verifier.tally,
-            repairs=self._ledger.tally,
-            errors=self._intake.tally,
-            last_errors=self._intake.last_codes,
-            steps=self._changer.tally,
+        injector = Injector(options.root_on_node, options.state_dir / "links", options.cdi_dir)
+        self.probes = ProbeRunner(host, clock, self.wake)
+        self.sampler: Sampler = Sampler(context, clock, lambda: self._executor.vendors)
+        self._executor = Executor(context, clock, self.wake, self.sampler.finished)
+        self._allocator = Allocator(injector, checkpoint.unstarted, self, clock, self.wake)
+        sockets = {name: s for d in DRIVERS.values() for name, s in d.plugin_sockets.items()}
+        self._plugins = DevicePluginManager(
+            options.plugin_dir, self._allocator, sockets, clock, self.wake
         )
-        self.exporter = Exporter(self._sampler, tallies)
-        self._kubelet = PodResources(
-            options.pod_resources_dir,
-            DeviceCheckpoint(options.plugin_dir).entries,
-            lambda: live_pod_names(host),
+        self.dra = DraDriver(options.registry_dir, publisher, self, clock, self.wake)
+        self.dra.restore(checkpoint)
+        self._writer = NodeWriter(
+            host, MetadataFiles(options.state_dir / "metadata", options.cdi_dir)
         )
-        self._kubelet_said = KubeletView()
-        self._vendor_plugins = VendorPlugins(options.plugin_dir)
-        self._vendor_dra = VendorDraDrivers(options.registry_dir)
-        self._rivals: postpone.Rivals = {}
-        self._server = Server(options, host, cluster, self._memory, self._yield_devices, self.wake)
-        self.dra = self._server.dra
+        self.observer = NodeObserver(
+            options, context, injector, self._executor, self._allocator, self.dra, clock, self.wake
+        )
+        self.exporter = Exporter(
+            options.node, self.sampler, self.probes.counts, self._executor.counts
+        )
 
-    async def run(
-        self,
-        requested: Callable[[], Request | None],
-        report: Callable[[NodeStatus], None],
-        reported: Callable[[], NodeStatus | None],
-    ) -> None:
-        """Serve the latest request, or the stored one while the API server is away.
-
-        `reported` returns the status that the API server has.
-        """
-        unconfirmed_passes = 0
+    async def run(self, source: SpecSource) -> None:
+        """Serve the latest spec, or the stored one while the API server is away."""
         try:
             while True:
                 self._woken.clear()
-                latest, rest = requested(), 0.0
+                latest = source.request
                 if latest and not self.dra.can_follow(latest.spec.purpose):
                     latest = None
-                if latest and self._memory.request is None and (last_status := reported()):
-                    self._recover(last_status, latest)
-                if request := latest or self._memory.request:
-                    status = await self._pass(request)
-                    if latest == requested():
-                        report(status)
-                    confirmed = all(each.confirmed for each in status.resources)
-                    unconfirmed_passes = 0 if confirmed else unconfirmed_passes + 1
-                    if is_at_rest(status) and self._is_quiet():
-                        rest = min(REST, seconds(request.spec.probe_interval) / 4)
-                self.last_pass_at = time.monotonic()
-                # The kubelet sends no word when it has taken a list, so ask again soon.
-                poll = min(POLL, _CHANGING_POLL) if self._changer.in_progress else POLL
-                pause = (
-                    RetryPolicy(0.02, poll).delay(unconfirmed_passes)
-                    if unconfirmed_passes
-                    else poll
-                )
-                await self._wait(pause, rest)
+                if latest and self._state.checkpoint.request is None and source.stored_status:
+                    self._recover(source.stored_status, latest)
+                requeue_after, idle_for = _NO_SPEC_INTERVAL, 0.0
+                if request := latest or self._state.checkpoint.request:
+                    decision = await self._pass(request)
+                    requeue_after, idle_for = decision.requeue_after, decision.idle_for
+                    if latest == source.request:
+                        source.report(decision.status)
+                self.last_pass_at = self._clock.monotonic()
+                await self._wait(requeue_after, idle_for)
         finally:
-            self._observer.close()
-            self._sampler.close()
-            self._changer.close()
-            self._verifier.close()
-            self._kubelet.close()
-            await self._server.close()
+            for part in (self.observer, self.sampler, self._executor, self.probes):
+                part.close()
+            await self._plugins.close()
+            await self.dra.plugin.close()
+
+    async def _pass(self, request: Request) -> Decision:
+        observed = await self.observer.observe(request, self._state.checkpoint)
+        observed = replace(
+            observed,
+            probe_results=self.probes.take_results(),
+            lists=self._plugins.statuses(observed.allocations.kubelet),
+            write_errors=self._writer.errors,
+            checkpoint_warning=self._checkpoint_warning,
+        )
+        observed, decision = await self._decide(request.spec, observed)
+        await self._publish(decision, observed)
+        checkpoint = decision.state.checkpoint
+        if not self._store.is_saved(checkpoint) and (
+            error := await asyncio.to_thread(self._store.save, checkpoint)
+        ):
+            decision = reconcile(request.spec, replace(observed, save_error=error), self._state)
+        self._commit(decision, observed)
+        return decision
+
+    async def _decide(self, spec: NodeSpec, observed: Observed) -> tuple[Observed, Decision]:
+        """Return a decision whose files are written.
+
+        A decision may depend on how its writes turn out, and on which processes have a GPU open.
+        If either is news, the same state is reconciled again with the answer.
+        """
+        for _ in range(_MOST_ROUNDS):
+            allocations = self._allocator.with_latest_calls(observed.allocations)
+            observed = replace(observed, allocations=allocations)
+            decision = self._decision = reconcile(spec, observed, self._state)
+            self._withdraw(decision)
+
+            errors = await asyncio.to_thread(self._writer.write, decision)
+            if decision.scan and decision.scan != observed.scan:
+                processes = await asyncio.to_thread(
+                    processes_on, self._host, observed.node, decision.scan
+                )
+                observed = replace(observed, scan=decision.scan, processes=processes)
+            elif errors == observed.write_errors:
+                break
+            observed = replace(observed, write_errors=errors)
+        return observed, decision
+
+    def _withdraw(self, decision: Decision) -> None:
+        """Stop at once whatever a decision no longer allows."""
+        health = decision.health
+        self._allocator.withdraw(decision.plugin)
+        self.probes.void(health.void)
+        self.probes.run(decision.probes, health.records)
+        closed = (
+            gpu.address for gpu in health.node.gpus if gpu.vendor.name in self.observer.hands_off
+        )
+        self.sampler.follow(
+            health.node,
+            health.effective,
+            decision.state.checkpoint.disruption.withdrawn.union(closed),
+        )
+        if decision.halt:
+            self._executor.halt()
+
+    async def _publish(self, decision: Decision, observed: Observed) -> None:
+        """Advertise a decision's devices to the kubelet and to the scheduler."""
+        spec, health, gate = decision.spec, decision.health, self._allocator.gate
+        allocations = self._allocator.with_latest_calls(observed.allocations)
+        interval = seconds(spec.probe_interval) if spec.between_tenants else None
+        searched, now = self.observer.searched, observed.now.monotonic
+        gate.update(health.node, health.effective, allocations.held, searched, interval, now)
+        if spec.observe_only:
+            gate.keep_only(())
+        elif observed.is_current and not allocations.kubelet.silent:
+            gate.keep_only(decision.plugin.devices.keys() | allocations.held_by_plugin)
+        self._allocator.publish(decision.plugin, spec.purpose.allocation)
+        if spec.observe_only:
+            self._is_withdrawing = await self._plugins.withdraw(allocations.kubelet)
+        else:
+            self._is_withdrawing = False
+            await self._plugins.publish(decision.plugin.lists, allocations.kubelet)
+        await self.dra.publish(decision.dra, observed.uid, observe_only=spec.observe_only)
+
+    def _commit(self, decision: Decision, observed: Observed) -> None:
+        """Take a decision's state as the agent's own, answer its claims, and start its steps."""
+        health, before = decision.health, self._state.checkpoint
+        self._state, self._decision = decision.state, decision
+        self.dra.claims.commit(observed.dra.prepared, decision.dra)
+        self._executor.start(decision.steps, health.node.gpus, decision.spec)
+        for error in health.logged_errors:
+            if error.reason == reasons.DRIVER_RESET:
+                with contextlib.suppress(HostError):  # then the counts ask for a reset of ours
+                    health.node.at([error.address])[0].vendor.forget_errors(
+                        self._host, error.address
+                    )
+        self.observer.leaks.forget(health.released)
+        if health.rediscover:
+            self.observer.hardware.invalidate(health.rediscover)
+            self.wake()
+        transitions.log_changes(health.node, before, decision.state.checkpoint)
+        self.exporter.follow(decision, observed.allocations, before.remediation)
+
+    def yield_devices(self, ids: Sequence[str]) -> None:
+        awaited = self._decision.awaited if self._decision else set()
+        self.probes.stop(set(ids) - awaited)  # another replica's pod needs those
+        self.observer.leaks.handed_out(ids)
+
+    async def clear_devices(self, ids: Sequence[str]) -> None:
+        if decision := self._decision:
+            await isolation.clear_for_tenant(self._host, decision.health.node, decision.spec, ids)
 
     def _recover(self, status: NodeStatus, request: Request) -> None:
-        """Take the lost state from the last status. With no stored request, no pass has run yet."""
-        if state := recovery.recover(status, request, boot_id(self._host)):
-            self._memory, self._ledger.book = state, state.book
-            self._changer.course = state.course
-            self._verifier.faults = dict(state.faults)
-            self.dra.restore(state)
+        """Take a lost checkpoint from the last status, before the first pass."""
+        if checkpoint := recovery.recover(status, request, boot_id(self._host)):
+            self._state = AgentState(checkpoint)
+            self.dra.restore(checkpoint)
 
-    def _is_quiet(self) -> bool:
-        busy = self._observer.surveying or self._server.is_busy
-        return self._verifier.is_quiet and not (busy or self._has_warnings)
+    async def _wait(self, interval: float, idle_for: float) -> None:
+        """Return after an interval. Within `idle_for`, wait on while a poll shows no change."""
+        until = self._clock.monotonic() + idle_for - interval
+        while await self._sleep(interval) and self._clock.monotonic() < until and self._is_idle():
+            if await self.observer.sees_change():
+                return
 
-    async def _wait(self, pause: float, rest: float) -> None:
-        """Return after a pause. Within `rest` seconds, pause again if a glance shows no change."""
-        until = time.monotonic() + rest - pause
-        while await self._sleep(pause) and time.monotonic() < until and self._is_quiet():
-            if await self._kubelet.read() != self._kubelet_said:
-                return
-            if self._vendor_dra.detect(self._kubelet_said) != self._rivals:
-                return
-            if not await asyncio.to_thread(self._observer.sees_no_change):
-                return
+    def _is_idle(self) -> bool:
+        serving = self._allocator.recent() or self.dra.claims.pending or self._is_withdrawing
+        return not (serving or self.probes.is_busy or self.observer.hardware.discovering)
 
     async def _sleep(self, duration: float) -> bool:
-        """Return False as soon as an event comes, or the kernel logs a GPU's error."""
-        end = time.monotonic() + duration
-        while (left := end - time.monotonic()) > 0:
+        """Return False as soon as the loop is woken, or the kernel logs a GPU's error."""
+        end = self._clock.monotonic() + duration
+        while (left := end - self._clock.monotonic()) > 0:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(left, _LOG_POLL)):
+                async with asyncio.timeout(min(left, _LOG_POLL_INTERVAL)):
                     await self._woken.wait()
-            if self._woken.is_set() or self._intake.has_news():
+            if self._woken.is_set() or self.observer.kernel_log.look_ahead():
                 return False
         return True
-
-    async def _pass(self, request: Request) -> NodeStatus:
-        request, postponed = in_force(request, self._memory.request)
-        spec, changer, medic = request.spec, self._changer, self._medic
-        asked_at, unstarted = time.monotonic(), set(self._server.gate.unstarted)
-        kubelet = self._kubelet_said = await self._kubelet.read()
-        if not kubelet.silent:
-            self._server.desk.shown(kubelet.holders, asked_at)
-        changer.begin_pass(self._observer)
-        hands_off = self._vendor_plugins.stopped(kubelet) if spec.observe_only else set()
-        found = await self._observe(request, changer.changing() | hands_off)
-        if found.boot_id and not kubelet.silent and not self.paths_work:
-            self.paths_work = (self._options.plugin_dir / KUBELET_SOCKET).exists()
-        rivals = self._follow_rivals(found, kubelet, spec)
-        kubelet = self.dra.with_claims(kubelet, found)
-        cdi_obstacle = await self._server.cdi_obstacle(found, spec)
-        tenancy = Tenancy(kubelet.pods, self.dra.claimed, self.dra.support_with(cdi_obstacle))
-        searches = spec.between_tenants and not kubelet.silent
-        searched = self._server.gate.to_search(found, unstarted) if searches else set()
-        now, proofs, cautions = await self._judge(found, spec, tenancy, kubelet, searched)
-        now, postponed_steps = self._with_repairs(now, spec, rivals)
-
-        changer.withhold(now, spec, proofs, self._server.held(kubelet))
-        closed = {card.address for card in found.cards if card.vendor.name in hands_off}
-        self._sampler.follow(found, proofs, changer.course.withheld | closed)
-        current = not (changer.is_acting or found.stale)
-        moment = Moment(
-            request,
-            now,
-            proofs,
-            changer.course,
-            self._kubelet_said,
-            kubelet,
-            current,
-            searched,
-            self._rivals,
-        )
-        if spec.observe_only:
-            facts = await self._server.observe(moment, hands_off, self._verifier.run)
-        else:
-            facts = await self._server.serve(moment, cdi_obstacle, self._verifier.run)
-
-        around = Circumstances(
-            kubelet,
-            self._server.held(kubelet),
-            confirmed=facts.delivered,
-            surveying=self._observer.surveying,
-            rebooting=medic.rebooting,
-            stranded=medic.stranded(now, spec),
-            carvings=facts.stock.carvings,
-        )
-        await changer.advance(now, spec, around)
-        facts = dataclasses.replace(
-            facts,
-            plan=now.plan,
-            dra=tenancy.dra,
-            wait=changer.wait or postponed,
-            failure=changer.failure,
-            next_try=changer.next_try,
-            spec=spec,
-            rival_gpus=postpone.rival_gpus(found, rivals),
-            postponed_steps=postponed_steps,
-        )
-        expected = changer.expected(medic.quarantined(now), self._ledger.book.drained)
-        ask = changer.course.ask
-        if ask and is_over(facts, changer.course.changed, expected, repair=ask.repair):
-            changer.finish()
-
-        unsaved = await self._record_and_act(request, now, facts)
-        if unsaved and changer.wants_to_act:
-            facts = dataclasses.replace(facts, failure=f"no change is made unrecorded: {unsaved}")
-        flaws = (
-            *spec.notes,
-            kept_place(facts, expected & changer.course.changed),
-            self._memory_warning,
-            unsaved,
-            changer.warning,
-            *facts.stock.orphans.values(),
-            *cautions,
-            *facts.warnings,
-        )
-        warnings = [each for each in flaws if each]
-        self._has_warnings = bool(warnings)
-        repairs = postpone.postpone_repairs(medic.repairs(now, spec), facts.rival_gpus)
-        facts = dataclasses.replace(facts, warnings=warnings, repairs=repairs)
-        course, news = changer.course, self._ledger.book.news
-        status = node_status(facts, request.generation)
-        self.exporter.scene = Scene(
-            self._options.node,
-            facts.picture.cards,
-            status.gpus,
-            kubelet.holders,
-            spec.deployed,
-            spec.observe_only,
-        )
-        return replace(
-            status,
-            ask=course.ask,
-            operands=changer.operands(spec),
-            news=news,
-            checkpoint=recovery.encode(self._memory),
-        )
-
-    async def _judge(
-        self,
-        found: NodeState,
-        spec: NodeSpec,
-        tenancy: Tenancy,
-        kubelet: KubeletView,
-        to_search: Collection[str],
-    ) -> tuple[Assignment, dict[str, HealthRecord], list[str]]:
-        """Return what is to be done, the proofs that stand, and some warnings."""
-        changer = self._changer
-        now = changer.assign(found, spec, tenancy)
-        seen = await self._intake.screen(now, spec, kubelet, changer.outcomes, to_search)
-        self._verifier.void({subject.key for card in seen.void for subject in card.subjects})
-        self._verifier.review(seen.now.picture, changer.uncarved)
-        # Only these are offered. A probe that ends meanwhile counts after the next look.
-        proofs = dict(self._verifier.proofs)
-        for vendor in seen.resurvey:
-            self._observer.outdate(vendor)
-            self.wake()
-        if not changer.is_acting:
-            self._medic.examine(seen, spec, proofs, changer.block)
-        proofs = self._medic.with_quarantines(seen.now, proofs)
-        return seen.now, proofs, seen.warnings
-
-    def _follow_rivals(
-        self, found: NodeState, kubelet: KubeletView, spec: NodeSpec
-    ) -> postpone.Rivals:
-        """Return the vendors' DRA drivers to stand back for. An observing agent does so anyway."""
-        before, self._rivals = self._rivals, self._vendor_dra.detect(kubelet)
-        self._changer.halt_for(self._rivals)
-        if gone := before.keys() - self._rivals.keys():  # their pods may have left processes
-            cards = (card for card in found.cards if card.vendor.name in gone)
-            self._intake.handed_out([device.id for card in cards for device in card.gpu.devices])
-        return {} if spec.observe_only else self._rivals
-
-    def _with_repairs(
-        self, now: Assignment, spec: NodeSpec, rivals: postpone.Rivals
-    ) -> tuple[Assignment, Sequence[Step]]:
-        """Return the assignment with the repairs that are due, and the steps left for later."""
-        if self._medic.rebooting:  # it cannot be called off
-            rivals = {}
-        ours = dataclasses.replace(now, picture=postpone.without_rivals(now.picture, rivals))
-        plan = self._medic.prescribe(ours, spec, self._changer.course.ask).plan
-        plan, postponed = postpone.postpone_steps(now, plan, rivals)
-        return dataclasses.replace(now, plan=plan), postponed
-
-    async def _record_and_act(self, request: Request, now: Assignment, facts: Facts) -> str:
-        """Return why the memory cannot be saved, in which case no hardware is touched."""
-        changer, untried = self._changer, self._ledger.book
-        self._medic.begin(now, changer.taken)
-        self._memory = Checkpoint(
-            request,
-            remember(now.picture),
-            dict(facts.proofs),
-            dict(self._verifier.faults),
-            changer.course,
-            self._server.listed,
-            self._ledger.book,
-            self.dra.support,
-            dict(self.dra.desk.records),
-            frozenset(self._server.gate.unstarted),
-        )
-        unsaved = await self._save()
-        self.dra.desk.answer(unsaved)
-        if not unsaved:
-            changer.act(now)
-        elif changer.wants_to_act:
-            self._ledger.book = untried
-        return unsaved
-
-    async def _observe(self, request: Request, hands_off: Collection[str]) -> NodeState:
-        spec = request.spec
-        self._observer.configure(spec.extras, spec.rdma, observe_only=spec.observe_only)
-        observation = await self._observer.observe(seconds(spec.probe_interval), hands_off)
-        identities, before = self._memory.identities, self._memory.request
-        if before and before.uid != request.uid:
-            # Deleting the GPUNode is how an administrator says that a missing GPU is gone for good.
-            present = {each.address for one in observation.sightings for each in one.now.functions}
-            identities = {
-                address: replace(identities[address], vgpu_types=None, description=None)
-                for address in present & identities.keys()
-            }
-        return assemble(observation, identities)
-
-    def _yield_devices(self, ids: Sequence[str]) -> None:
-        """This starts no pass, since the kubelet's next call would have to wait for it."""
-        self._verifier.stop(set(ids) - self._server.awaited)  # another replica's pod needs those
-        self._intake.handed_out(ids)
-
-    async def _save(self) -> str:
-        if not self._store.is_saved(self._memory):
-            try:
-                await asyncio.to_thread(self._store.save, self._memory)
-            except OSError as error:
-                return f"cannot write {self._store.path}: {error.strerror}"
-        return ""

@@ -1,7 +1,6 @@
 """`gpusteward agent`: ties the loop to the host, the API server and its sources of events."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 
 from gpusteward import logs, service
@@ -10,6 +9,7 @@ from gpusteward.agent.gpunode import GpuNodeClient
 from gpusteward.agent.loop import Agent
 from gpusteward.agent.observe import watches
 from gpusteward.agent.options import AgentOptions, parse
+from gpusteward.clock import Clock
 from gpusteward.host import oom
 from gpusteward.host.base import Host
 from gpusteward.host.local import LocalHost
@@ -34,24 +34,23 @@ async def _serve_in_container(options: AgentOptions) -> None:
 async def serve(options: AgentOptions, host: Host) -> None:
     dev_folders = ("dev", "dev/dri", f"{options.driver_root.strip('/')}/dev")
     folders = [options.plugin_dir, options.cdi_dir, *(options.root / each for each in dev_folders)]
+    clock = Clock()
     async with Api.connect(options.kubeconfig) as api:
-        agent = Agent(options, host, SlicePublisher(api, options.node))
-        reporter = GpuNodeClient(api, options.node, agent.wake)
+        agent = Agent(options, host, SlicePublisher(api, options.node), clock)
+        gpu_node = GpuNodeClient(api, options.node, clock, agent.wake)
         async with (
             service.probes(
                 options.health_address,
-                alive=lambda: time.monotonic() - agent.last_pass_at < _STUCK,
+                alive=lambda: clock.monotonic() - agent.last_pass_at < _STUCK,
                 # The controller believes the status only while the pod is ready. And an agent
                 # with wrong paths never is, which stops the DaemonSet from rolling them out.
-                ready=lambda: reporter.has_reported and agent.paths_work,
+                ready=lambda: gpu_node.has_reported and agent.observer.paths_work,
                 metrics=agent.exporter.render,
             ),
             asyncio.TaskGroup() as group,
         ):
-            group.create_task(reporter.run())
+            group.create_task(gpu_node.run())
             group.create_task(watches.watch_kernel(agent.wake))
             group.create_task(watches.watch_folders(folders, agent.wake))
             group.create_task(agent.dra.run())
-            group.create_task(
-                agent.run(lambda: reporter.request, reporter.report, reporter.stored_status)
-            )
+            group.create_task(agent.run(gpu_node))

@@ -1,8 +1,11 @@
-"""The one picture of a node's GPUs, from which all else is derived. No I/O."""
+"""The agent's model of a node and its GPUs. No I/O."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import msgspec
 
 from gpusteward.api import names
 from gpusteward.api.layout import DRA, PLUGIN, Allocation, Naming, Share
@@ -12,7 +15,7 @@ from gpusteward.api.profile import CONTAINER, Mode
 from gpusteward.vendors.abilities import Installation, MonitorDevice
 from gpusteward.vendors.check_result import CheckResult
 from gpusteward.vendors.driver import Driver
-from gpusteward.vendors.types import ContainerEdits, Device, DiscoveredGpu, Discovery
+from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, DiscoveredGpu, Discovery
 
 _UNSHARED = Share()
 
@@ -21,47 +24,54 @@ _UNSHARED = Share()
 class ProbeTarget:
     """What a verdict is about: a device, or a GPU that has none."""
 
-    key: str
+    key: str  # the device's id, or else the GPU's address
     device: Device | None
-    fingerprint: str  # empty while a survey is awaited
+    fingerprint: str  # of all that the verdict depends on; empty while a discovery is awaited
     problem: CheckResult | None = None  # known without a probe
     overall: bool = False  # it stands for a GPU whose devices come and go, and has their verdict
 
 
 @dataclass(frozen=True)
-class Gpu:
-    vendor: Driver
-    index: int
-    gpu: DiscoveredGpu
-    discovery: Discovery
-    subjects: tuple[ProbeTarget, ...] = ()
-    wiring: PciStatus = field(default_factory=PciStatus)
-    vgpus: dict[str, int] = field(default_factory=dict)
-    vgpu_types: dict[str, int] | None = None
-    description: LayoutCapabilities | None = None  # the latest, which outlasts its driver
-    driver_root: str = "/"
-    former_uuid: str | None = None  # as in Identity
-    driver_env: Mapping[str, str] = field(default_factory=dict)
-    # Its subjects if it is divided on demand. No fingerprint among them depends on its layout.
-    steady: tuple[ProbeTarget, ...] = ()
-    shifted: bool = False  # its layout is all that has changed since the survey
-    # The rest depends on the request, and is filled in by `assign`.
-    mode: Mode | None = None
-    in_service: bool = False
-    claimed: bool = False
-    left_alone: str = ""
+class ServingConfig:
+    """How a GPU is offered now. The default is that of a GPU which is left alone."""
+
+    mode: Mode | None = None  # what it serves, or is being changed to serve
+    in_service: bool = False  # it is set up for that mode, and is offered if it is proven
+    left_alone: str = ""  # why it is not managed
+    rebound: bool = False  # the agent has changed its driver binding, and will undo that
     allocation: Allocation = PLUGIN
-    on_demand: bool = False
+    on_demand: bool = False  # its partitions are made as they are claimed
     shares: Mapping[str, Share] = field(default_factory=dict)  # by device id
     naming: Naming = "auto"
     merged: bool = False  # its devices are offered as one
-    mixed: bool = False  # they are named after their sizes
+    mixed: bool = False  # its devices are named after their sizes
     alias: str = ""  # the policy's resource name for its model
-    checks: tuple[Check, ...] = ()
+    checks: tuple[Check, ...] = ()  # the administrator's own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(DiscoveredGpu):
+    """One GPU: what its vendor reports, what the node remembers of it, and how it is offered."""
+
+    vendor: Driver
+    index: int = 0  # among its vendor's GPUs, in address order
+    pci: PciStatus = field(default_factory=PciStatus)
+    discovery: Discovery = field(default_factory=Discovery)  # of all its vendor's GPUs
+    installation: Installation = field(default_factory=Installation)  # of its vendor's driver
+    vgpus: dict[str, int] = field(default_factory=dict)  # how many it has of each type
+    # These three are remembered, so they are known while its driver cannot tell them.
+    known_vgpu_types: dict[str, int] | None = None
+    capabilities: LayoutCapabilities | None = None
+    former_uuid: str | None = None  # as in Identity
+    probe_targets: tuple[ProbeTarget, ...] = ()
+    # Its targets if it is partitioned on demand. Their fingerprints do not depend on its layout.
+    on_demand_targets: tuple[ProbeTarget, ...] = ()
+    only_layout_changed: bool = False  # since its discovery
+    config: ServingConfig = ServingConfig()
 
     @property
     def address(self) -> str:
-        return self.gpu.function.address
+        return self.function.address
 
     @property
     def title(self) -> str:
@@ -73,128 +83,163 @@ class Gpu:
 
     @property
     def deepest(self) -> Depth:
-        """Only a guest's own driver can run anything on a device that is for a VM."""
-        if self.gpu.driver_mode != CONTAINER:
+        """Return the deepest check that a probe can make. Only a guest computes on a VM's GPU."""
+        if self.driver_mode != CONTAINER:
             return "driver"
         return "compute" if self.discovery.computes else self.vendor.deepest
 
-    def access(self, device: Device) -> ContainerEdits:
+    def with_config(self, **changes: Any) -> Self:
+        return replace(self, config=replace(self.config, **changes))
+
+    def edits(self, device: Device) -> ContainerEdits:
+        """Return all that a pod is given with one of its devices."""
         return device.edits if device.vfio else self.discovery.common_edits + device.edits
 
     def share(self, device: Device) -> Share:
-        return self.shares.get(device.id, _UNSHARED)
+        return self.config.shares.get(device.id, _UNSHARED)
 
-    def own_name(self, device: Device) -> str:
-        return device.names[-1] if self.mixed and not self.merged else device.resource
+    def vendor_name(self, device: Device) -> str:
+        """Return the resource name that the vendor's own plugin would give a device."""
+        by_size = self.config.mixed and not self.config.merged
+        return device.names[-1] if by_size else device.resource
 
     def resource(self, device: Device) -> str:
-        if self.allocation == DRA:
+        """Return the resource name, or the DeviceClass, by which pods ask for a device."""
+        if self.config.allocation == DRA:
             return names.VM_CLASS if device.vfio else names.GPU_CLASS
-        return self.share(device).resource_name or self.alias or self.own_name(device)
+        return self.share(device).resource_name or self.config.alias or self.vendor_name(device)
 
-    def described(self) -> GPUStatus:
-        """Return its status, less what the checks and the kubelet say."""
-        gpu, function = self.gpu, self.gpu.function
+    def to_status(self) -> GPUStatus:
+        """Return its entry in the GPUNode's status, without its devices, verdict and holders."""
+        config = self.config
         return GPUStatus(
-            address=function.address,
+            address=self.address,
             vendor=self.vendor.name,
             index=self.index,
-            device_id=function.device_hex,
-            uuid=gpu.uuid,
+            device_id=self.function.device_hex,
+            uuid=self.uuid,
             former_uuid=self.former_uuid or "",
-            model=gpu.model,
-            memory_mib=gpu.memory_mib,
-            unified_memory_mib=gpu.unified_memory_mib,
-            numa_node=function.numa_node,
-            driver=function.driver or "",
-            driver_version=gpu.driver_version,
-            pci=self.wiring,
-            mode=self.mode,
-            in_service=self.in_service,
-            allocation=self.allocation,
-            on_demand=self.on_demand,
-            claimed=self.claimed,
-            left_alone=self.left_alone,
-            layout=gpu.layout,
-            width=gpu.width,
-            slices=gpu.slices,
-            mig=gpu.mig,
-            partition=gpu.partition,
-            daemon=gpu.daemon,
-            recalled=None if capabilities_of(gpu) else self.description,
-            naming=self.naming,
-            mixed=self.mixed,
-            merged=self.merged,
+            model=self.model,
+            memory_mib=self.memory_mib,
+            unified_memory_mib=self.unified_memory_mib,
+            numa_node=self.function.numa_node,
+            driver=self.function.driver or "",
+            driver_version=self.driver_version,
+            pci=self.pci,
+            mode=config.mode,
+            in_service=config.in_service,
+            allocation=config.allocation,
+            on_demand=config.on_demand,
+            claimed=config.rebound,
+            left_alone=config.left_alone,
+            layout=self.layout,
+            width=self.width,
+            slices=self.slices,
+            mig=self.mig,
+            partition=self.partition,
+            daemon=self.daemon,
+            recalled=None if capabilities_of(self) else self.capabilities,
+            naming=config.naming,
+            mixed=config.mixed,
+            merged=config.merged,
             vgpus=self.vgpus,
-            vgpu_types=self.vgpu_types,
-            reset_with=gpu.reset_with,
+            vgpu_types=self.known_vgpu_types,
+            reset_with=self.reset_with,
         )
 
 
 @dataclass(frozen=True)
 class NodeState:
-    boot_id: str = ""
-    cards: tuple[Gpu, ...] = ()
-    labels: Mapping[str, str] | None = None  # None until every vendor has been surveyed
+    """A node's GPUs, their drivers and the host's services, at one moment."""
+
+    boot_id: str = ""  # empty if the host cannot be read at all
+    gpus: tuple[Gpu, ...] = ()
+    labels: Mapping[str, str] | None = None  # None until every vendor has been discovered
     warnings: tuple[str, ...] = ()
     installations: Mapping[str, Installation] = field(default_factory=dict)  # by vendor
-    stale: frozenset[str] = frozenset()  # vendors whose survey is behind their hardware
+    stale: frozenset[str] = frozenset()  # vendors whose discovery is behind their hardware
     stopped_services: tuple[str, ...] = ()
-    unsure_services: tuple[str, ...] = ()
-    unsupported: str = ""  # as in Observation
-    # These two depend on what is offered. Each overview comes with a GPU of its vendor.
+    unsure_services: tuple[str, ...] = ()  # of those, the ones that may be running
+    unsupported: str = ""  # names a GPU that is not a PCI device, if there is no other
+    # These two depend on what is offered. Each monitor device comes with a GPU of its vendor.
     annotations: Mapping[str, str] = field(default_factory=dict)
-    overviews: tuple[tuple[Gpu, MonitorDevice], ...] = ()
+    monitor_devices: tuple[tuple[Gpu, MonitorDevice], ...] = ()
 
     @property
     def drivers(self) -> tuple[DriverStatus, ...]:
-        surveys = {card.vendor.name: card.discovery for card in self.cards}
+        discoveries = {gpu.vendor.name: gpu.discovery for gpu in self.gpus}
         return tuple(
             DriverStatus(
                 vendor,
-                each.mode,
-                each.on_host,
-                each.ready,
-                each.in_the_way,
-                each.version,
-                each.digest,
-                each.awaits,
-                needs_reload=surveys.get(vendor, Discovery()).needs_reload,
-                cannot_reload=surveys.get(vendor, Discovery()).cannot_reload,
+                driver.mode,
+                driver.on_host,
+                driver.ready,
+                driver.in_the_way,
+                driver.version,
+                driver.digest,
+                driver.awaits,
+                needs_reload=discoveries.get(vendor, Discovery()).needs_reload,
+                cannot_reload=discoveries.get(vendor, Discovery()).cannot_reload,
             )
-            for vendor, each in self.installations.items()
+            for vendor, driver in self.installations.items()
         )
 
     @property
     def unsure(self) -> frozenset[str]:
-        """Return the stale vendors, less those that are so because a claim has come or gone."""
-        carved = (card.vendor.name for card in self.cards if card.on_demand and card.shifted)
-        return self.stale.difference(carved)
+        """Return the stale vendors, less those that are stale only from a claim's partition."""
+        return self.stale.difference(
+            gpu.vendor.name for gpu in self.gpus if gpu.config.on_demand and gpu.only_layout_changed
+        )
 
-    def subjects(self) -> Iterator[tuple[Gpu, ProbeTarget]]:
-        return ((card, subject) for card in self.cards for subject in card.subjects)
+    def at(self, addresses: Collection[str]) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if gpu.address in addresses]
 
-    def serving_for(self, card: Gpu) -> list[Gpu]:
-        """Return the managed GPUs that stand on this one's hardware: itself, and its VFs."""
-        own = (each for each in self.cards if card.address in (each.address, each.wiring.parent))
-        return [each for each in own if each.mode]
+    def without_vendors(self, vendors: Collection[str]) -> Self:
+        return replace(self, gpus=tuple(gpu for gpu in self.gpus if gpu.vendor.name not in vendors))
 
+    def all_targets(self) -> Iterator[tuple[Gpu, ProbeTarget]]:
+        return ((gpu, target) for gpu in self.gpus for target in gpu.probe_targets)
 
-def with_labels(picture: NodeState, labels: Mapping[str, str]) -> NodeState:
-    valid = {
-        key: value for key, value in sorted(labels.items()) if names.is_valid_label(key, value)
-    }
-    bad = (f"{key}={labels[key]} is not a valid label" for key in sorted(labels.keys() - valid))
-    return replace(picture, labels=valid, warnings=tuple(dict.fromkeys((*picture.warnings, *bad))))
+    def managed_on(self, gpu: Gpu) -> list[Gpu]:
+        """Return the managed GPUs that run on this one's hardware: itself, and its VFs."""
+        family = (other for other in self.gpus if gpu.address in (other.address, other.pci.parent))
+        return [other for other in family if other.config.mode]
 
-
-def digest(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    def with_labels(self, labels: Mapping[str, str]) -> Self:
+        """Return the node with those labels that are valid, and a warning for each other."""
+        valid = {k: v for k, v in sorted(labels.items()) if names.is_valid_label(k, v)}
+        bad = (f"{k}={labels[k]} is not a valid label" for k in sorted(labels.keys() - valid))
+        return replace(self, labels=valid, warnings=tuple(dict.fromkeys((*self.warnings, *bad))))
 
 
 def capabilities_of(gpu: DiscoveredGpu) -> LayoutCapabilities | None:
+    """Return what a GPU's driver says of its layouts now. None if it has no such driver."""
     if gpu.usable_memory_mib or gpu.mig or gpu.partition:
         return LayoutCapabilities(
             gpu.memory_mib, gpu.width, gpu.mig, gpu.partition, gpu.unified_memory_mib
         )
     return None
+
+
+def fingerprint(*facts: object) -> str:
+    """Return a digest of what a verdict depends on.
+
+    Fingerprints are stored, so the encoding has only values: renaming a class or a field must not
+    void every verdict at an upgrade.
+    """
+    return hashlib.sha256(msgspec.json.encode(_values(facts))).hexdigest()[:16]
+
+
+def _values(fact: object) -> object:
+    match fact:
+        case None | str() | int() | float():
+            return fact
+        case tuple() | list():
+            return [_values(item) for item in fact]
+        case DeviceNode():
+            return [fact.key, fact.path, fact.source, fact.numbers]
+        case CheckResult():
+            return [fact.result, fact.depth, fact.reason, fact.message, fact.deferred]
+        case Check():
+            return fact  # an API type, whose wire names are fixed
+    raise TypeError(f"a fingerprint cannot hold {fact!r}")

@@ -5,11 +5,21 @@ node is idle, so it causes no writes of its own.
 """
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.agent.checkpoint import AppliedConfig, Checkpoint, Course, Identity, Request
+from gpusteward.agent.checkpoint import (
+    AppliedConfig,
+    AppliedState,
+    Checkpoint,
+    Identity,
+    Request,
+    from_stored,
+    to_stored,
+)
 from gpusteward.agent.plan.pause import with_settings_of
 from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
@@ -20,34 +30,38 @@ log = logging.getLogger(__name__)
 class _Copy(Model, frozen=True):
     """All that the rest of the status does not say. Nothing in it grows with replicas."""
 
-    state: Checkpoint
+    state: dict[str, Any]  # part of a checkpoint, as it is stored
     settings: NodeSpec = NodeSpec()  # only those that a pause holds back
-    setups: dict[str, str] = msgspec.field(default_factory=dict)  # of the served GPUs, by address
+    setups: dict[str, str] = msgspec.field(default_factory=dict)  # of the GPUs in service
 
 
-def encode(state: Checkpoint) -> str:
+def encode(checkpoint: Checkpoint) -> str:
     """Return the value of `status.checkpoint`."""
-    course = Course(
-        reached=state.course.reached,
-        begun=state.course.begun,
-        refused=state.course.refused,
-        before_trial=state.course.before_trial,
-        mixed=state.course.mixed,
-        resource_names=state.course.resource_names,
-    )
-    book = replace(state.book, news=(), checks=None)
-    copy = _Copy(
-        Checkpoint(
-            faults=state.faults, course=course, book=book, dra=state.dra, claims=state.claims
+    applied, request = checkpoint.applied, checkpoint.request
+    part = Checkpoint(
+        faults=checkpoint.faults,
+        applied=AppliedState(
+            reached=applied.reached,
+            begun=applied.begun,
+            refused=applied.refused,
+            before_trial=applied.before_trial,
+            mixed=applied.mixed,
+            resource_names=applied.resource_names,
         ),
-        with_settings_of(state.request.spec, NodeSpec()) if state.request else NodeSpec(),
-        {address: service.setup for address, service in state.course.served.items()},
+        remediation=replace(checkpoint.remediation, events=(), checks=None),
+        dra=checkpoint.dra,
+        claims=checkpoint.claims,
+    )
+    copy = _Copy(
+        to_stored(part, order="deterministic"),
+        with_settings_of(request.spec, NodeSpec()) if request else NodeSpec(),
+        {address: config.setup for address, config in applied.gpus.items()},
     )
     return msgspec.json.encode(copy, order="deterministic").decode()
 
 
 def recover(status: NodeStatus, request: Request, boot_id: str) -> Checkpoint | None:
-    """Return the state that a status holds, if any. `request` is the latest.
+    """Return the checkpoint that a status holds, if any. `request` is the latest.
 
     One from another boot may be that of another machine with this name, so its GPUs are not
     expected here. Their records go by UUID, and what they served as counts only for a GPU that is
@@ -57,27 +71,30 @@ def recover(status: NodeStatus, request: Request, boot_id: str) -> Checkpoint | 
         return None
     try:
         copy = msgspec.json.decode(status.checkpoint, type=_Copy)
+        part = from_stored(copy.state)
         # Records go by UUID, which a GPU that is off the bus cannot tell.
         identities = {
-            gpu.address: _identity(gpu, status.boot_id) for gpu in status.gpus if not gpu.pci.parent
+            g.address: _identity(g, status.boot_id) for g in status.gpus if not g.pci.parent
         }
     except (ValueError, msgspec.DecodeError) as error:
         log.warning("the checkpoint in the GPUNode's status cannot be used: %s", error)
         return None
     log.warning("no state is on disk, so that in the GPUNode's status is used")
-    state = replace(
-        copy.state,
+    checkpoint = replace(
+        part,
         request=replace(request, spec=with_settings_of(copy.settings, request.spec)),
-        course=replace(copy.state.course, served=_served(status, copy.setups)),
-        book=replace(copy.state.book, news=status.news, checks=copy.settings.checks),
+        applied=replace(part.applied, gpus=_applied_configs(status, copy.setups)),
+        remediation=replace(part.remediation, events=status.news, checks=copy.settings.checks),
     )
     if status.boot_id != boot_id:
-        return state
-    claimed = frozenset(gpu.address for gpu in status.gpus if gpu.claimed)
-    return replace(state, identities=identities, course=replace(state.course, claimed=claimed))
+        return checkpoint
+    applied = replace(
+        checkpoint.applied, rebound=frozenset(g.address for g in status.gpus if g.claimed)
+    )
+    return replace(checkpoint, identities=identities, applied=applied)
 
 
-def _served(status: NodeStatus, setups: dict[str, str]) -> dict[str, AppliedConfig]:
+def _applied_configs(status: NodeStatus, setups: Mapping[str, str]) -> dict[str, AppliedConfig]:
     return {
         gpu.address: AppliedConfig(
             gpu.mode,
@@ -102,7 +119,7 @@ def _identity(gpu: GPUStatus, boot_id: str) -> Identity:
         uuid=gpu.uuid,
         model=gpu.model,
         layout=gpu.layout if gpu.in_service else "",
-        devices={device_id: own[0] for device_id, own in names.items()},
-        mixed_names={device_id: own[1] for device_id, own in names.items() if own[1:]},
+        devices={id: resource for id, (resource, *_) in names.items()},
+        mixed_names={id: by_size[0] for id, (_, *by_size) in names.items() if by_size},
         former_uuid=gpu.former_uuid,
     )

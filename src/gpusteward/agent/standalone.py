@@ -1,143 +1,149 @@
-"""The agent's own observing, changing and proving, for a host with no cluster."""
+"""Runs `reconcile` on a host with no cluster, for `inspect`, `validate`, `plan` and `apply`.
+
+No kubelet hands these GPUs out, so no step waits for a grant, and nothing is stored.
+"""
 
 import asyncio
 import contextlib
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
-from gpusteward.agent.checkpoint import Checkpoint, Course, Identity
-from gpusteward.agent.devices.allocatable import make_offers
-from gpusteward.agent.disruption import Changer, Circumstances
-from gpusteward.agent.health.probes import Probe, Situation, plan, proof_of
-from gpusteward.agent.health.verdicts import Verifier
-from gpusteward.agent.inventory import assemble, remember
+from gpusteward.agent import inventory
+from gpusteward.agent.checkpoint import current_record
+from gpusteward.agent.executor import Executor, to_rediscover
+from gpusteward.agent.health.probe_runner import ProbeRunner
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.observe import visibility
 from gpusteward.agent.observe.hardware import HardwareObservation, HardwareObserver
 from gpusteward.agent.observe.processes import processes_on
-from gpusteward.agent.plan.assign import Assignment, Tenancy, assign
-from gpusteward.agent.status.gpus import Facts
+from gpusteward.agent.observed import Observed, ProbeResult, ProcessScan
+from gpusteward.agent.plan.planner import Plan
+from gpusteward.agent.reconcile import Decision, reconcile
+from gpusteward.agent.state import AgentState
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER, Rule, Selector
+from gpusteward.clock import Clock
 from gpusteward.vendors.drivers import DRIVERS
 from gpusteward.vendors.types import HostContext
 
-# The hardware may change during a survey, if only because NVML loads a module.
-_TRIES = 3
-_POLL = 0.5  # a process that ends sends no event
+# The hardware may change during a discovery, if only because NVML loads a module.
+_DISCOVERY_TRIES = 3
+_POLL_INTERVAL = 0.5  # a process that ends sends no event, and nor does a probe that is stuck
 
 
-async def examine(context: HostContext, *, probe: bool) -> Facts:
+async def discover(context: HostContext) -> NodeState:
+    """Return the host's GPUs as they are."""
+    with contextlib.closing(HardwareObserver(context, DRIVERS.values(), Clock())) as observer:
+        return inventory.build(await _observe(observer), {})
+
+
+async def examine(context: HostContext, *, probe: bool) -> Decision:
     """Discover and make the cheap checks; with `probe`, also probe each device once.
 
     A device that is set up for a VM is shown as such, but never probed: it is someone else's.
     """
-    found = await _discover_visible(context)
-    now = assign(found, NodeSpec(purpose=_as_set_up(found)), Course())
-    if probe or now.plan.refusal or now.plan.steps:
-        now = assign(found, NodeSpec(), Course())
-    return await prove(context, now.picture, probe=probe)
+    observed = Observed(Clock().now(), await _discover_visible(context))
+    decision = reconcile(NodeSpec(purpose=_as_set_up(observed.node)), observed, AgentState())
+    if probe or decision.plan.refusal or decision.plan.steps:
+        decision = reconcile(NodeSpec(), observed, AgentState())
+    return await _prove(context, decision.spec, observed, AgentState()) if probe else decision
 
 
-async def prove(context: HostContext, picture: NodeState, *, probe: bool = True) -> Facts:
-    finished = asyncio.Event()
-    with contextlib.closing(Verifier(context.host, Checkpoint(), finished.set)) as verifier:
-        verifier.review(picture)
-        steps = plan(Situation(picture, verifier.proofs), (), math.inf) if probe else []
-        probes = [step for step in steps if isinstance(step, Probe)]
-        while probes := [each for each in probes if not proof_of(each.subject, verifier.proofs)]:
-            finished.clear()
-            verifier.run(probes)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):  # a stuck probe gives up its turn without a word
-                    await finished.wait()
-    return Facts(picture, verifier.proofs, make_offers(picture, verifier.proofs, {}, Course()))
-
-
-async def discover(context: HostContext) -> NodeState:
-    with contextlib.closing(
-        HardwareObserver(context, DRIVERS.values(), wake=lambda: None)
-    ) as observer:
-        return await _survey(observer, {})
-
-
-async def preview(context: HostContext, desired: DesiredConfig) -> tuple[Assignment, list[str]]:
+async def preview(context: HostContext, desired: DesiredConfig) -> tuple[Plan, list[str]]:
     """Return the plan, and the processes that it would wait for."""
-    now = assign(await discover(context), NodeSpec(purpose=desired), Course())
-    cards = [card for card in now.found.cards if card.address in now.plan.written]
-    return now, list(await asyncio.to_thread(processes_on, context.host, cards, (), now.plan.keeps))
+    node = await discover(context)
+    plan = reconcile(NodeSpec(purpose=desired), Observed(Clock().now(), node), AgentState()).plan
+    scan = ProcessScan(plan.written, frozenset(), frozenset(plan.keeps))
+    return plan, list(await asyncio.to_thread(processes_on, context.host, node, scan))
 
 
-async def change(
-    context: HostContext, desired: DesiredConfig, patience: float, tell: Callable[[str], None]
-) -> tuple[NodeState, str]:
-    """Take steps until none is left. Return the last picture, and why not if it fell short.
+async def apply(
+    context: HostContext, desired: DesiredConfig, timeout: float, report: Callable[[str], None]
+) -> tuple[Decision, str]:
+    """Take steps until none is left, and probe the GPUs. Also return why not, if it fell short.
 
-    No kubelet hands these GPUs out, so no grant is needed. A step that has begun is finished,
-    even once `patience` has run out.
+    A step that has begun is finished, even once the timeout is over.
     """
-    spec, woken, deadline = NodeSpec(purpose=desired), asyncio.Event(), time.monotonic() + patience
-    identities: Mapping[str, Identity] = {}
+    spec, state, clock, woken = NodeSpec(purpose=desired), AgentState(), Clock(), asyncio.Event()
+    deadline = clock.monotonic() + timeout
     with (
-        contextlib.closing(
-            HardwareObserver(context, DRIVERS.values(), wake=lambda: None)
-        ) as observer,
-        contextlib.closing(Changer(context, Course(), woken.set)) as changer,
+        contextlib.closing(HardwareObserver(context, DRIVERS.values(), clock)) as observer,
+        contextlib.closing(Executor(context, clock, woken.set)) as executor,
     ):
         while True:
-            changer.begin_pass(observer)
-            now = changer.assign(await _survey(observer, identities), spec, Tenancy())
-            identities = remember(now.picture)
-            if now.plan.refusal:
-                return now.picture, now.plan.refusal.message
-            if not (now.plan.steps or now.found.stale):
-                return now.picture, ""
-            changer.withhold(now, spec, {}, {})
-            await changer.advance(now, spec, Circumstances(surveying=observer.surveying))
-            if changer.failure:
-                return now.picture, changer.failure
-            doing = changer.wait.message if changer.wait else "waiting for the GPUs to settle"
-            if time.monotonic() > deadline:
-                return now.picture, f"not done within {patience:g}s: {doing}"
-            tell(doing)
+            results = executor.take_results()
+            observer.invalidate(to_rediscover(results))
+            node = inventory.build(await _observe(observer), state.checkpoint.identities)
+            observed = Observed(
+                clock.now(), node, discovering=observer.discovering, step_results=results
+            )
+            decision = reconcile(spec, observed, state)
+            if scan := decision.scan:
+                processes = await asyncio.to_thread(processes_on, context.host, node, scan)
+                decision = reconcile(spec, replace(observed, scan=scan, processes=processes), state)
+            plan, progress = decision.plan, decision.state.progress
+            if not (plan.refusal or plan.steps or node.stale):
+                report("proving the GPUs")
+                return await _prove(context, spec, observed, state), ""
+            if failure := plan.refusal.message if plan.refusal else progress.failure:
+                return decision, failure
+            doing = progress.wait.message if progress.wait else "waiting for the GPUs to settle"
+            if clock.monotonic() > deadline:
+                return decision, f"not done within {timeout:g}s: {doing}"
+            report(doing)
+            state = decision.state
             woken.clear()
-            changer.act(now)
-            await (woken.wait() if changer.wants_to_act else asyncio.sleep(_POLL))
+            executor.start(decision.steps, node.gpus, spec)
+            await (woken.wait() if decision.steps else asyncio.sleep(_POLL_INTERVAL))
 
 
-async def _survey(observer: HardwareObserver, identities: Mapping[str, Identity]) -> NodeState:
-    return assemble(await _observe(observer), identities)
+async def _prove(
+    context: HostContext, spec: NodeSpec, observed: Observed, state: AgentState
+) -> Decision:
+    """Probe each device that has no verdict, and return the decision that knows the results."""
+    finished, results = asyncio.Event(), list[ProbeResult]()
+    with contextlib.closing(ProbeRunner(context.host, Clock(), finished.set)) as runner:
+        while True:
+            results += runner.take_results()
+            decision = reconcile(spec, replace(observed, probe_results=results), state)
+            records = decision.health.records
+            probes = [
+                probe for probe in decision.probes if not current_record(probe.target, records)
+            ]
+            if not probes:
+                return decision
+            finished.clear()
+            runner.run(probes, records)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_INTERVAL):
+                    await finished.wait()
 
 
 async def _discover_visible(context: HostContext) -> NodeState:
     """Like `discover`, but in a container too, and with no sysfs or privileges."""
     unlisted, warnings = await visibility.enumerate_without_sysfs(context)
-    with contextlib.closing(
-        HardwareObserver(context, DRIVERS.values(), lambda: None, unlisted)
-    ) as observer:
+    observer = HardwareObserver(context, DRIVERS.values(), Clock(), unlisted=unlisted)
+    with contextlib.closing(observer):
         observation = await _observe(observer)
-    picture = assemble(await visibility.as_visible(context, observation), {})
-    return replace(picture, warnings=(*warnings, *picture.warnings))
+    node = inventory.build(await visibility.as_visible(context, observation), {})
+    return replace(node, warnings=(*warnings, *node.warnings))
 
 
 async def _observe(observer: HardwareObserver) -> HardwareObservation:
-    for _ in range(_TRIES):
+    """Return an observation whose discoveries are up to date, if the hardware holds still."""
+    for _ in range(_DISCOVERY_TRIES):
         await observer.observe(math.inf)
-        await observer.surveys_done()
+        await observer.discoveries_done()
         observation = await observer.observe(math.inf)
-        if not any(each.now.outdates(each.surveyed) for each in observation.sightings):
+        if not any(seen.polled.outdates(seen.discovered_at) for seen in observation.vendors):
             break
     return observation
 
 
-def _as_set_up(found: NodeState) -> DesiredConfig:
-    return DesiredConfig(
-        rules=tuple(
-            Rule(Selector(address=(card.address,)), card.gpu.driver_mode, vgpu=card.vgpus)
-            for card in found.cards
-            if card.gpu.driver_mode != CONTAINER and card.gpu.devices
-        )
-    )
+def _as_set_up(node: NodeState) -> DesiredConfig:
+    """Return the config under which the GPUs that are set up for VMs stay so."""
+    for_vms = (gpu for gpu in node.gpus if gpu.driver_mode != CONTAINER and gpu.devices)
+    rules = (Rule(Selector(address=(g.address,)), g.driver_mode, vgpu=g.vgpus) for g in for_vms)
+    return DesiredConfig(rules=tuple(rules))

@@ -47,6 +47,17 @@ MAX_WARNINGS = 32
 MAX_ORPHANS = 256
 
 
+# The fields of a NodeSpec that act without a step, each with its name in the policy.
+STEPLESS_SETTINGS = {
+    "checks": "validation.checks",
+    "isolate_tenants": "validation.isolateTenants",
+    "resource_names": "resourceNames",
+    "injection": "nvidia.injection",
+    "rdma": "nvidia.rdma",
+    "extras": "intel",
+}
+
+
 class NodeSpec(Model, frozen=True):
     """The request for this node. The controller resolves it from the policy, and undoes edits."""
 

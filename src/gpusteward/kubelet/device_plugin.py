@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from grpclib import GRPCError, Status
 from grpclib.client import Channel
@@ -16,6 +15,7 @@ from grpclib.server import Server, Stream
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.proto import deviceplugin_pb2 as wire
 from gpusteward.kubelet.proto.deviceplugin_grpc import DevicePluginBase, RegistrationStub
+from gpusteward.kubelet.types import AllocateResponse, ListedDevice
 
 KUBELET_SOCKET = "kubelet.sock"
 SOCKET_PREFIX = "gpusteward-"
@@ -23,27 +23,6 @@ SOCKET_PREFIX = "gpusteward-"
 _OPTIONS = wire.DevicePluginOptions(
     pre_start_required=True, get_preferred_allocation_available=True
 )
-
-
-class ListedDevice(NamedTuple):
-    id: str
-    healthy: bool
-    numa_node: int | None
-
-
-class Bind(NamedTuple):
-    path: str  # in the container
-    source: str  # as the runtime sees it
-    read_only: bool = False
-
-
-@dataclass(frozen=True)
-class AllocateResponse:
-    env: Mapping[str, str] = field(default_factory=dict)
-    nodes: tuple[Bind, ...] = ()
-    mounts: tuple[Bind, ...] = ()
-    cdi_devices: tuple[str, ...] = ()
-    permissions: str = "rw"  # on the nodes
 
 
 class Allocator(Protocol):
@@ -66,7 +45,7 @@ class DevicePlugin(DevicePluginBase):
         self, resource: str, folder: Path, allocator: Allocator, wake: Callable[[], None]
     ) -> None:
         self.resource = resource
-        self.listings: tuple[ListedDevice, ...] = ()
+        self.devices: tuple[ListedDevice, ...] = ()
         self.revision = ""  # new for each list and each registration
         self.ever_listed: set[str] = set()
         self.asked_for_foreign_ids = False  # the kubelet sends pods here with another's list
@@ -87,10 +66,10 @@ class DevicePlugin(DevicePluginBase):
         """A starting kubelet deletes every plugin's socket, as a sign to register again."""
         return bool(self._watchers) and self._socket.exists()
 
-    def publish(self, listings: tuple[ListedDevice, ...]) -> None:
-        if listings != self.listings:
-            self.listings, self.revision = listings, secrets.token_hex(4)
-            self.ever_listed.update(each.id for each in listings)
+    def publish(self, devices: tuple[ListedDevice, ...]) -> None:
+        if devices != self.devices:
+            self.devices, self.revision = devices, secrets.token_hex(4)
+            self.ever_listed.update(device.id for device in devices)
             for watcher in self._watchers:
                 watcher.set()
 
@@ -146,7 +125,7 @@ class DevicePlugin(DevicePluginBase):
         try:
             while server and server is self._server:
                 changed.clear()
-                devices = [_device(each) for each in self.listings]
+                devices = [_device(each) for each in self.devices]
                 await stream.send_message(wire.ListAndWatchResponse(devices=devices))
                 self._watched.set()
                 await changed.wait()

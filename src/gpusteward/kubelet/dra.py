@@ -1,39 +1,27 @@
 """The DRA plugin: the socket on which the kubelet has claims prepared and unprepared."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from grpclib.server import Server, Stream
 
 from gpusteward.api.names import DRA_DRIVER
+from gpusteward.clock import Clock
 from gpusteward.kubelet import health, rpc
 from gpusteward.kubelet.proto import dra_pb2 as wire
 from gpusteward.kubelet.proto import registration_pb2 as registry
 from gpusteward.kubelet.proto.dra_grpc import DRAPluginBase
 from gpusteward.kubelet.proto.registration_grpc import RegistrationBase
+from gpusteward.kubelet.types import ClaimRef, Prepared
 
 # With no endpoint named, the kubelet looks for the plugin on the socket of its registration.
 _INFO = registry.PluginInfo(
     type="DRAPlugin", name=DRA_DRIVER, supported_versions=["v1.DRAPlugin", *health.SERVICES]
 )
 # A kubelet that has not called within this time has missed the socket, or has refused it.
-_PATIENCE = 10.0
-
-
-class ClaimRef(NamedTuple):
-    namespace: str
-    name: str
-    uid: str
-
-
-class Prepared(NamedTuple):
-    request: str
-    pool: str
-    device: str
-    cdi_devices: Sequence[str]
+_REGISTRATION_TIMEOUT = 10.0
 
 
 class PrepareError(Exception):
@@ -63,24 +51,27 @@ class _Registration(RegistrationBase):
 
 
 class DraPlugin(DRAPluginBase):
-    def __init__(self, folder: Path, preparer: Preparer, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, preparer: Preparer, clock: Clock, wake: Callable[[], None]
+    ) -> None:
         self.registered = False
         self.error = ""  # why it is not, unless that is only a matter of moments
-        self.health = health.HealthService()
+        self.health = health.HealthService(clock)
         self._socket = folder / f"{DRA_DRIVER}-reg.sock"
         self._preparer = preparer
+        self._clock = clock
         self._wake = wake
         self._server: Server | None = None
         self._opened_at = 0.0
 
     async def keep_open(self) -> None:
         if self._server and self._socket.exists():
-            if self.registered or time.monotonic() - self._opened_at < _PATIENCE:
+            if self.registered or self._clock.monotonic() - self._opened_at < _REGISTRATION_TIMEOUT:
                 return
             self.error = self.error or f"it has not taken up {self._socket}"
         await self.close()
         server = Server([self, self.health, _Registration(self._hear)])
-        self._opened_at = time.monotonic()
+        self._opened_at = self._clock.monotonic()
         try:
             await server.start(path=str(self._socket))
         except OSError as error:

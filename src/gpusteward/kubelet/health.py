@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from grpclib.const import Handler
 from grpclib.server import Stream
 
+from gpusteward.clock import Clock
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.proto import health_alpha_grpc, health_grpc
 from gpusteward.kubelet.proto import health_pb2 as wire
+from gpusteward.kubelet.types import DeviceHealth
 
 SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 # The kubelet shows a device as Unknown once it has heard nothing of it for 30 seconds.
@@ -20,15 +20,9 @@ RESEND_INTERVAL = 10.0
 _STATUSES = {True: wire.HEALTHY, False: wire.UNHEALTHY, None: wire.UNKNOWN}
 
 
-class DeviceHealth(NamedTuple):
-    pool: str
-    device: str
-    healthy: bool | None  # None if that is not known
-    message: str = ""
-
-
 class HealthService(health_grpc.DRAResourceHealthBase, health_alpha_grpc.DRAResourceHealthBase):
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._devices: Sequence[DeviceHealth] = ()
         self._changed = asyncio.Event()  # replaced at each change, so that every stream sees it
 
@@ -47,17 +41,18 @@ class HealthService(health_grpc.DRAResourceHealthBase, health_alpha_grpc.DRAReso
     ) -> None:
         await rpc.receive(stream)
         while True:
-            changed, devices = self._changed, map(_message, self._devices)
+            changed, now = self._changed, self._clock.wall()
+            devices = (_message(device, now) for device in self._devices)
             await stream.send_message(wire.NodeWatchResourcesResponse(devices=devices))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RESEND_INTERVAL):
                     await changed.wait()
 
 
-def _message(health: DeviceHealth) -> wire.DeviceHealth:
+def _message(health: DeviceHealth, now: float) -> wire.DeviceHealth:
     return wire.DeviceHealth(
         device=wire.DeviceIdentifier(pool_name=health.pool, device_name=health.device),
         health=_STATUSES[health.healthy],
-        last_updated_time=int(time.time()),
+        last_updated_time=int(now),
         message=health.message,
     )

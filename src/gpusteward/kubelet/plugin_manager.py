@@ -1,49 +1,31 @@
-"""Keeps the kubelet in step with the device lists, and stands back for another plugin.
+"""Keeps the kubelet in step with the device lists, and stands back for another device plugin.
 
-The kubelet lets the last plugin to register win, and drops that one when an earlier one hangs
-up. So beside a rival we neither register nor disconnect: we only fall silent. A rival that has
+The kubelet lets the last plugin to register win, and drops that one when an earlier one hangs up.
+So beside another plugin we neither register nor disconnect: we only fall silent. A plugin that has
 our devices under another resource's name displaces nobody, so there we withdraw them.
 
-From 1.37 the kubelet falls back on us when the rival goes, but keeps the rival's list. So the
-list cannot tell whether a rival is still there. Only its socket can.
+From 1.37 the kubelet falls back on us when the other plugin goes, but keeps that plugin's list. So
+the list cannot tell whether the other plugin is still there. Only its socket can.
 """
 
 import contextlib
 import logging
-import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpusteward.api.names import is_gpu_resource
+from gpusteward.clock import Clock
 from gpusteward.kubelet import rpc
-from gpusteward.kubelet.device_plugin import (
-    KUBELET_SOCKET,
-    SOCKET_PREFIX,
-    Allocator,
-    DevicePlugin,
-    ListedDevice,
-)
-from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.kubelet.device_plugin import KUBELET_SOCKET, SOCKET_PREFIX, Allocator, DevicePlugin
+from gpusteward.kubelet.types import KubeletView, ListedDevice, ListStatus
 
 log = logging.getLogger(__name__)
 
 # A kubelet that stays on one outdated list for this long has lost track of us.
-_PATIENCE = 10.0
+_REREGISTER_AFTER = 10.0
 # A plugin registers within this time of making its socket.
 _REGISTRATION_LAG = 10.0
-
-
-@dataclass(frozen=True)
-class ListStatus:
-    """How far one resource's list has come."""
-
-    resource: str
-    listings: tuple[ListedDevice, ...]
-    confirmed: str = ""  # the list's revision, once the kubelet shows the same devices
-    serving: bool = False  # the kubelet can hand out a device that is healthy now
-    rival: str = ""  # the sockets of another plugin
-    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,91 +38,134 @@ class _Lag:
 
 
 class DevicePluginManager:
+    """Runs one device plugin for each resource."""
+
     def __init__(
         self,
         folder: Path,
         allocator: Allocator,
-        known_rivals: Mapping[str, str],
+        vendor_sockets: Mapping[str, str],
+        clock: Clock,
         wake: Callable[[], None],
     ) -> None:
+        """`vendor_sockets` has the socket of the vendors' own plugin for each resource."""
         self._folder = folder
         self._allocator = allocator
-        self._known_rivals = known_rivals
+        self._vendor_sockets = vendor_sockets
+        self._clock = clock
         self._wake = wake
-        self._endpoints: dict[str, DevicePlugin] = {}
-        # For each registered resource; None while the kubelet shows our list.
-        self._lags: dict[str, _Lag | None] = {}
-        # For each resource, when the kubelet last showed our list, on the clock of file times.
-        self._confirmed_at: dict[str, float] = {}
-        # For each resource that shows a rival's list, the sockets that cannot be the rival's.
+        self._plugins: dict[str, DevicePlugin] = {}
+        self._wanted: Collection[str] = ()  # the resources of the last `publish`
+        self._stands_back = False  # from another plugin, with devices of our own to offer
+        # The rest is by resource.
+        self._lags: dict[str, _Lag | None] = {}  # once registered; None while it shows our list
+        self._errors: dict[str, str] = {}  # of the last attempt to register
+        self._confirmed_at: dict[str, float] = {}  # on the clock of file times
+        # While the kubelet shows another plugin's list, the sockets that cannot be that plugin's.
         self._unrelated: dict[str, set[str]] = {}
 
-    async def sync(
-        self, wanted: Mapping[str, tuple[ListedDevice, ...]], kubelet: KubeletView
-    ) -> list[ListStatus]:
-        # A retired resource gets an empty list; merely hanging up leaves its capacity for minutes.
-        lists = dict.fromkeys(self._endpoints, ()) | dict(wanted)
-        rivals = {}
-        for resource, listings in lists.items():  # no waiting here: withdrawals must not queue
-            if resource not in self._endpoints:
-                endpoint = DevicePlugin(resource, self._folder, self._allocator, self._wake)
-                self._endpoints[resource] = endpoint
-            endpoint = self._endpoints[resource]
-            rivals[resource] = self._rival(endpoint, kubelet)
-            if not rivals[resource]:
-                rivals[resource] = self._rival_by_another_name(resource, kubelet)
-                endpoint.publish(() if rivals[resource] else listings)
+    def statuses(self, kubelet: KubeletView) -> dict[str, ListStatus]:
+        """Say how far each list that was last published has come."""
+        return {
+            resource: self._status(plugin, kubelet)
+            for resource, plugin in self._plugins.items()
+            if resource in self._wanted or plugin.connected
+        }
 
-        deliveries = []
-        for resource, listings in sorted(lists.items()):
-            if rivals[resource]:
-                self._lags.pop(resource, None)
-                deliveries += [ListStatus(resource, listings, rival=rivals[resource])] * bool(
-                    listings
-                )
-            elif resource in wanted or self._endpoints[resource].connected:
-                deliveries.append(await self._deliver(self._endpoints[resource], kubelet))
-        return deliveries
+    async def publish(
+        self, lists: Mapping[str, tuple[ListedDevice, ...]], kubelet: KubeletView
+    ) -> None:
+        """Send these lists, and an empty one for every other resource. Register where needed."""
+        others = await self._send(lists, kubelet)
+        self._stands_back = any(lists.get(resource) for resource in others)
+
+    async def withdraw(self, kubelet: KubeletView) -> bool:
+        """Empty every list, and hang up once the kubelet has that. Return whether that is to come.
+
+        Hanging up cuts off any plugin that has registered since we did, so it cannot be put off.
+        """
+        ours = [status for status in self.statuses(kubelet).values() if not status.other_plugin]
+        await self._send({}, kubelet)
+        if self._stands_back or not ours:
+            return False
+        if all(status.confirmed and not status.devices for status in ours):
+            await self.close()
+        return True
 
     async def close(self) -> None:
-        for endpoint in self._endpoints.values():
-            await endpoint.close()
+        for plugin in self._plugins.values():
+            await plugin.close()
 
-    async def _deliver(self, endpoint: DevicePlugin, kubelet: KubeletView) -> ListStatus:
-        resource, listings, now = endpoint.resource, endpoint.listings, time.monotonic()
-        if kubelet.silent:
-            return ListStatus(resource, listings, error=kubelet.silent)
-        healthy = {each.id for each in listings if each.healthy}
+    def _status(self, plugin: DevicePlugin, kubelet: KubeletView) -> ListStatus:
+        resource, devices = plugin.resource, plugin.devices
+        if other := self._competitor(plugin, kubelet) or self._competitor_by_other_name(
+            resource, kubelet
+        ):
+            return ListStatus(resource, devices, other_plugin=other)
+        if kubelet.silent or not (plugin.connected and resource in self._lags):
+            return ListStatus(
+                resource, devices, error=kubelet.silent or self._errors.get(resource, "")
+            )
         shown = kubelet.allocatable.get(resource, frozenset())
-        if endpoint.connected and resource in self._lags:
-            if shown == healthy:
-                self._lags[resource] = None
-                self._confirmed_at[resource] = time.time()
-                endpoint.asked_for_foreign_ids = False
-                return ListStatus(resource, listings, endpoint.revision, serving=bool(healthy))
+        revision = plugin.revision if shown == _healthy(devices) else ""
+        return ListStatus(resource, devices, revision, shown)
+
+    async def _send(
+        self, lists: Mapping[str, tuple[ListedDevice, ...]], kubelet: KubeletView
+    ) -> set[str]:
+        """Return the resources that another plugin serves."""
+        self._wanted, others = set(lists), set()
+        for resource in lists.keys() - self._plugins.keys():
+            self._plugins[resource] = DevicePlugin(
+                resource, self._folder, self._allocator, self._wake
+            )
+        for resource, plugin in self._plugins.items():  # no waiting: withdrawals must not queue
+            if self._competitor(plugin, kubelet):
+                others.add(resource)
+            elif self._competitor_by_other_name(resource, kubelet):
+                others.add(resource)
+                plugin.publish(())
+            else:
+                plugin.publish(lists.get(resource, ()))
+        for resource, plugin in sorted(self._plugins.items()):
+            if resource in others:
+                self._lags.pop(resource, None)
+            elif (resource in lists or plugin.connected) and not kubelet.silent:
+                await self._keep_registered(plugin, kubelet.allocatable.get(resource, frozenset()))
+        return others
+
+    async def _keep_registered(self, plugin: DevicePlugin, shown: frozenset[str]) -> None:
+        resource, now = plugin.resource, self._clock.monotonic()
+        if plugin.connected and resource in self._lags:
+            if shown == _healthy(plugin.devices):
+                self._lags[resource], self._confirmed_at[resource] = None, self._clock.wall()
+                plugin.asked_for_foreign_ids = False
+                return
             # Registering anew hangs up, and the kubelet fails every pod until it has a list again.
             # So neither a list that keeps changing nor a slow pass may count against it.
             lag = self._lags[resource]
             lag = lag if lag and lag.shown == shown else _Lag(shown, now, now)
             self._lags[resource] = _Lag(shown, lag.since, now)
-            if lag.checked_at - lag.since < _PATIENCE:
-                return ListStatus(resource, listings, serving=bool(shown & healthy))
+            if lag.checked_at - lag.since < _REREGISTER_AFTER:
+                return
         try:
-            await rpc.call(endpoint.register())
+            await rpc.call(plugin.register())
         except rpc.RpcError as error:
-            cause = f"cannot register at {self._folder / KUBELET_SOCKET}: {error}"
-            return ListStatus(resource, listings, error=cause)
+            self._errors[resource] = f"cannot register at {self._folder / KUBELET_SOCKET}: {error}"
+            return
         log.info("registered %s", resource)
-        self._lags[resource] = _Lag(shown, now, now)
-        return ListStatus(resource, listings)
+        self._lags[resource], self._errors[resource] = _Lag(shown, now, now), ""
 
-    def _rival(self, endpoint: DevicePlugin, kubelet: KubeletView) -> str:
-        """A socket does not tell what it serves, so go by its name or by the kubelet's list."""
-        resource = endpoint.resource
-        known = self._known_rivals.get(resource)
+    def _competitor(self, plugin: DevicePlugin, kubelet: KubeletView) -> str:
+        """Name the socket of another plugin for the same resource.
+
+        A socket does not tell what it serves, so this goes by its name or by the kubelet's list.
+        """
+        resource = plugin.resource
+        known = self._vendor_sockets.get(resource)
         if known and rpc.is_listening(self._folder / known):
             return known
-        if endpoint.asked_for_foreign_ids or not self._not_ours(resource, kubelet):
+        if plugin.asked_for_foreign_ids or not self._foreign_ids(resource, kubelet):
             self._unrelated.pop(resource, None)
             return ""
         sockets = self._other_sockets()
@@ -148,18 +173,16 @@ class DevicePluginManager:
             self._unrelated[resource] = _unrelated(sockets, self._confirmed_at.get(resource, 0.0))
         return _either(sockets.keys() - self._unrelated[resource])
 
-    def _rival_by_another_name(self, resource: str, kubelet: KubeletView) -> str:
+    def _competitor_by_other_name(self, resource: str, kubelet: KubeletView) -> str:
+        """Name the socket of a plugin that offers this resource's devices as another resource."""
         others = filter(is_gpu_resource, kubelet.allocatable.keys() - {resource})
-        theirs = {id for other in others for id in self._not_ours(other, kubelet)}
+        theirs = {id for other in others for id in self._foreign_ids(other, kubelet)}
         shared = theirs and self._allocator.shares_devices(resource, theirs)
         return _either(self._other_sockets()) if shared else ""
 
-    def _not_ours(self, resource: str, kubelet: KubeletView) -> frozenset[str]:
-        shown, endpoint = (
-            kubelet.allocatable.get(resource, frozenset()),
-            self._endpoints.get(resource),
-        )
-        return shown - endpoint.ever_listed if endpoint and endpoint.connected else shown
+    def _foreign_ids(self, resource: str, kubelet: KubeletView) -> frozenset[str]:
+        shown, plugin = kubelet.allocatable.get(resource, frozenset()), self._plugins.get(resource)
+        return shown - plugin.ever_listed if plugin and plugin.connected else shown
 
     def _other_sockets(self) -> dict[str, float]:
         """Return when each listening socket of another plugin was made, by its name."""
@@ -172,8 +195,12 @@ class DevicePluginManager:
         return sockets
 
 
+def _healthy(devices: Iterable[ListedDevice]) -> set[str]:
+    return {device.id for device in devices if device.healthy}
+
+
 def _unrelated(sockets: Mapping[str, float], confirmed_at: float) -> set[str]:
-    """Return the sockets that were there long before the rival came, such as KubeVirt's.
+    """Return the sockets that were there long before the other plugin came, such as KubeVirt's.
 
     If all were, one of them has sent its list again, and it could be any.
     """

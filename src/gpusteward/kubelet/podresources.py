@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from grpclib.client import Channel, UnaryUnaryMethod
 
@@ -13,51 +12,13 @@ from gpusteward.kubelet import rpc
 from gpusteward.kubelet.checkpoint import Entry
 from gpusteward.kubelet.proto import podresources_pb2 as wire
 from gpusteward.kubelet.proto.podresources_grpc import PodResourcesListerStub
+from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView
 from gpusteward.retry import RetryPolicy
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 _RETRIES = 8  # over about a second and a half
-
-
-class Holder(NamedTuple):
-    resource: str
-    pod: str  # namespace/name
-    container: str = ""
-    admin: bool = False  # by a claim with admin access, which keeps the device from nobody
-
-
-class ClaimUse(NamedTuple):
-    """A container that has a ResourceClaim."""
-
-    claim: str  # namespace/name
-    pod: str
-    container: str
-    devices: frozenset[tuple[str, str]]  # the pool and name of each of ours, once it is prepared
-
-
-@dataclass(frozen=True)
-class KubeletView:
-    allocatable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the healthy ids
-    holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
-    silent: str = ""  # why the kubelet did not answer; what pods have is then the last known
-    uses: tuple[ClaimUse, ...] = ()
-    other_drivers: frozenset[str] = frozenset()  # the DRA drivers whose devices pods have
-    # Every pod that it lists, with or without devices. None if that is not known.
-    live_pods: frozenset[str] | None = field(default=None, compare=False)
-
-    @property
-    def listed(self) -> set[str]:
-        return {device_id for each in self.allocatable.values() for device_id in each}
-
-    @property
-    def admin_ids(self) -> set[str]:
-        return {device_id for device_id, holder in self.holders.items() if holder.admin}
-
-    @property
-    def pods(self) -> dict[str, str]:
-        return {device_id: holder.pod for device_id, holder in self.holders.items()}
 
 
 class PodResources:

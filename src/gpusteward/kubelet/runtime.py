@@ -3,18 +3,18 @@
 import contextlib
 import os
 import re
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 from grpclib.client import Channel
 
+from gpusteward.clock import Clock
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.proto import cri_pb2 as wire
 from gpusteward.kubelet.proto.cri_grpc import RuntimeServiceStub
 
-_POLL = 30.0
+_RESYNC_PERIOD = 30.0
 _SOCKETS = (
     "/run/containerd/containerd.sock",
     "/run/k3s/containerd/containerd.sock",  # RKE2's too
@@ -32,7 +32,10 @@ class _Config(msgspec.Struct):
 class CdiSupport:
     """Asks the runtime now and then, and at once when the Node names another."""
 
-    def __init__(self, root: Path, is_on_host: Callable[[str], object], cdi_dir: Path) -> None:
+    def __init__(
+        self, root: Path, is_on_host: Callable[[str], object], cdi_dir: Path, clock: Clock
+    ) -> None:
+        self._clock = clock
         self._root = root
         self._is_on_host = is_on_host
         self._cdi_dir = cdi_dir
@@ -44,8 +47,8 @@ class CdiSupport:
         """Say why a CDI device would not reach a container. Empty if it would."""
         if runtime != self._runtime:
             self._runtime, self._answer, self._ask_at = runtime, None, 0.0
-        if time.monotonic() >= self._ask_at:
-            self._ask_at = time.monotonic() + _POLL
+        if self._clock.monotonic() >= self._ask_at:
+            self._ask_at = self._clock.monotonic() + _RESYNC_PERIOD
             sockets = [self._root / path.lstrip("/") for path in _SOCKETS if self._is_on_host(path)]
             answer = await _ask_containerd(runtime, sockets, self._cdi_dir)
             self._answer = self._answer if answer is None else answer
@@ -53,15 +56,6 @@ class CdiSupport:
             return ""
         verb = "is not known to read" if self._answer is None else "does not read"
         return f"the runtime ({runtime or 'unknown'}) {verb} CDI specs in {self._cdi_dir}"
-
-
-def takes_cdi_groups(runtime: str) -> bool:
-    """Whether it reads CDI 0.7.0, as containerd does from 1.7.16 and CRI-O from 1.30."""
-    match = re.match(r"(containerd|cri-o)://v?(\d+)\.(\d+)\.(\d+)", runtime)
-    if not match:
-        return False
-    first = (1, 7, 16) if match[1] == "containerd" else (1, 30, 0)
-    return tuple(map(int, match.groups()[1:])) >= first
 
 
 def _cdi_by_default(runtime: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.kubelet.types import KubeletView
 from gpusteward_lab.hardware.ground_truth import GroundTruth
 from gpusteward_lab.soak.fleet import gpu_of
 

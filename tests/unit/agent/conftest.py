@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from gpusteward.agent.dra import prepare as desk
+from gpusteward.agent.dra import claims
 from gpusteward.api.change import DesiredConfig
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward.kubelet.proto.dra_pb2 import Claim
-from gpusteward_lab.light import claims
 from gpusteward_lab.light.injection import container_view, mounted_files, with_cdi
 from gpusteward_lab.light.plugin import PluginError
 
@@ -35,7 +34,7 @@ class Shop:
     async def is_told(self, words, pod, *devices):
         """Have a pod's calls run out of time, until one gives this cause."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(desk, "PREPARE_TIMEOUT", 0.05)
+            patch.setattr(claims, "PREPARE_TIMEOUT", 0.05)
             async with asyncio.timeout(20):
                 while True:
                     with pytest.raises(PluginError) as refusal:
@@ -70,9 +69,8 @@ class Shop:
 
 
 @pytest.fixture
-async def shop(bench, monkeypatch):
+async def shop(bench):
     """Return a function that starts a Shop for some hardware and some rules."""
-    monkeypatch.setattr(claims, "POLL_INTERVAL", 0.01)
     tasks = []
 
     async def start(hardware, *rules, allocation="dra", **options):

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpusteward.agent import loop
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import PartitionRequest
 from gpusteward.api.node import NodeSpec
@@ -16,9 +15,9 @@ from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward_lab.hardware.host import SimulatedHost
-from gpusteward_lab.hardware.machine import Machine
+from tests.bench import Bench
 from tests.support import until
-from tests.unit.conftest import Bench
+from tests.virtual_time import VirtualTimeLoop
 
 GPU = "amd.com/gpu"
 SPX, DPX, CPX = (f"amd.com/{mode}_nps1" for mode in ("spx", "dpx", "cpx"))
@@ -328,7 +327,7 @@ def test_the_last_request_is_reached_from_wherever_earlier_ones_were_killed(hist
         await node.stop()
 
     async def run(folder):
-        node = Bench(folder, Machine("n=mi300x:2,services=gpuagent"), NodeSpec())
+        node = Bench(folder, "mi300x:2,services=gpuagent", (), NodeSpec())
         async with node.kubelet:
             for wishes, count in history:
                 await cut_short(node, wishes, count)
@@ -341,10 +340,11 @@ def test_the_last_request_is_reached_from_wherever_earlier_ones_were_killed(hist
             finally:
                 await node.stop()
 
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "POLL", 0.02)
-        patch.setattr(loop, "REST", 0)
-        asyncio.run(run(Path(folder)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        asyncio.Runner(loop_factory=VirtualTimeLoop) as runner,
+    ):
+        runner.run(run(Path(folder)))
 
 
 REFUSED = {

@@ -1,20 +1,19 @@
 """A GPU that goes straight from one pod to the next is still proven, and searched."""
 
 import asyncio
-import time
 from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent import serve
-from gpusteward.agent.devices import allocatable, prestart
-from gpusteward.agent.dra import prepare as desk
-from gpusteward.agent.health import probes, verdicts
+from gpusteward.agent.devices import allocator
+from gpusteward.agent.dra import claims
+from gpusteward.agent.health import probes
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.host.native import TaskTimeoutError
+from gpusteward.retry import RetryPolicy
 from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.plugin import PluginError
@@ -22,19 +21,6 @@ from tests.healing import GPU
 
 CHECK = Check("burn-in", ("burn-in",), timeout="10m")
 TWO_WAYS = DesiredConfig(rules=(Rule(replicas=2),))
-
-
-@pytest.fixture
-def an_hour_passes(monkeypatch):
-    """Return a function that makes every proof an hour older."""
-    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
-    for module in (prestart, serve, verdicts, desk):
-        monkeypatch.setattr(module, "time", clock)
-
-    def advance():
-        clock.ahead += 3600
-
-    return advance
 
 
 @pytest.fixture
@@ -77,34 +63,32 @@ def stranded(node):
     return [(each.pod, each.resource, each.dead) for each in node.status.stranded]
 
 
-async def test_a_gpu_that_breaks_behind_a_queue_starts_no_further_pod(bench, an_hour_passes):
+async def test_a_gpu_that_breaks_behind_a_queue_starts_no_further_pod(bench):
     node = await bench("t4")
     await node.settled()
     await start(node, "first")
     node.machine.fault("compute-broken")
-    an_hour_passes()
+    node.an_hour_passes()
     await hand_over(node, "first", "next")
     with pytest.raises(PluginError, match="values wrong"):
         await node.kubelet.pre_start("next")
     await node.until(lambda: stranded(node) == [("default/next", GPU, False)])
 
     node.machine.fault("compute-broken", clear=True)
-    an_hour_passes()
+    node.an_hour_passes()
     await node.finds("Proven")
     await node.kubelet.pre_start("next")
 
 
 @pytest.mark.parametrize(("hardware", "resource"), [("t4", GPU), ("mi210", "amd.com/gpu")])
-async def test_the_checks_run_between_pods_once_an_interval(
-    bench, an_hour_passes, burn_in, hardware, resource
-):
+async def test_the_checks_run_between_pods_once_an_interval(bench, burn_in, hardware, resource):
     node = await bench(hardware, checks=(CHECK,))
     await node.settled()
     await start(node, "pod-0", resource)
     runs = []
     for number in range(1, 5):
         if number % 2:
-            an_hour_passes()
+            node.an_hour_passes()
             await node.more_passes()  # in which a GPU with no kernel gets its shallow probe
         await hand_over(node, f"pod-{number - 1}", f"pod-{number}", resource)
         await node.kubelet.pre_start(f"pod-{number}")
@@ -115,22 +99,20 @@ async def test_the_checks_run_between_pods_once_an_interval(
 async def test_a_free_gpu_with_a_fresh_proof_is_answered_without_a_pass(bench, monkeypatch):
     node = await bench("t4")
     await node.settled()
-    monkeypatch.setattr(node.agent._kubelet, "read", asyncio.Event().wait)
-    monkeypatch.setattr(allocatable, "PRE_START_TIMEOUT", 0)
+    monkeypatch.setattr(node.agent.observer.kubelet, "read", asyncio.Event().wait)
+    monkeypatch.setattr(allocator, "PRE_START_TIMEOUT", 0)
     await node.kubelet.admit("pod", {GPU: 1})
     await node.kubelet.pre_start("pod")
     assert node.machine.launches == {0: 1}
 
 
-async def test_a_slow_check_runs_to_its_end_over_several_calls(
-    bench, an_hour_passes, burn_in, monkeypatch
-):
+async def test_a_slow_check_runs_to_its_end_over_several_calls(bench, burn_in, monkeypatch):
     node = await bench("t4", checks=(CHECK,))
     await node.settled()
     await start(node, "first")
-    an_hour_passes()
+    node.an_hour_passes()
     burn_in.may_end.clear()
-    monkeypatch.setattr(allocatable, "PRE_START_TIMEOUT", 0.01)
+    monkeypatch.setattr(allocator, "PRE_START_TIMEOUT", 0.01)
     await hand_over(node, "first", "next")
     for _ in range(3):
         with pytest.raises(PluginError, match="is being"):
@@ -140,52 +122,50 @@ async def test_a_slow_check_runs_to_its_end_over_several_calls(
     assert (stranded(node), node.offered()) == ([], {GPU: 1})
 
     burn_in.may_end.set()
-    await node.until(lambda: not node.agent._server.awaited)
-    an_hour_passes()  # however late the kubelet comes back
+    await node.until(lambda: not node.agent._decision.awaited)
+    node.an_hour_passes()  # however late the kubelet comes back
     await node.more_passes()
     await node.kubelet.pre_start("next")
     assert burn_in.runs == 2
 
 
-async def test_a_pod_that_waits_on_a_gpu_being_emptied_still_gets_its_proof(bench, an_hour_passes):
+async def test_a_pod_that_waits_on_a_gpu_being_emptied_still_gets_its_proof(bench):
     node = await bench("t4")
     await node.settled()
     await node.kubelet.admit("job", {GPU: 1})
     node.amend(purpose=DesiredConfig(PASSTHROUGH))
     await node.waits("Emptying")
-    an_hour_passes()
+    node.an_hour_passes()
     await node.kubelet.pre_start("job")
     assert node.machine.launches == {0: 2}
 
 
-async def test_an_agent_that_restarts_before_the_container_still_proves_the_gpu(
-    bench, an_hour_passes
-):
+async def test_an_agent_that_restarts_before_the_container_still_proves_the_gpu(bench):
     node = await bench("t4")
     await node.settled()
     await node.kubelet.admit("pod", {GPU: 1})
     await node.more_passes()
-    an_hour_passes()
+    node.an_hour_passes()
     await node.restart()
     await node.kubelet.pre_start("pod")
     assert node.machine.launches == {0: 2}
 
 
-async def test_only_a_pods_first_container_waits_for_a_kernel(bench, an_hour_passes):
+async def test_only_a_pods_first_container_waits_for_a_kernel(bench):
     node = await bench("t4")
     await node.settled()
     await node.kubelet.admit("pod", {GPU: 1}, "prepare", init=True)
     await node.kubelet.admit("pod", {GPU: 1})
-    an_hour_passes()
+    node.an_hour_passes()
     await node.kubelet.pre_start("pod", "prepare")
     for _ in range(2):  # its main container, and a restart of that
-        an_hour_passes()
+        node.an_hour_passes()
         await node.kubelet.pre_start("pod")
     await node.more_passes()
     assert node.machine.launches == {0: 2}
 
 
-async def test_a_full_time_sliced_gpu_that_breaks_starts_no_further_pod(bench, an_hour_passes):
+async def test_a_full_time_sliced_gpu_that_breaks_starts_no_further_pod(bench):
     node = await bench("t4", purpose=TWO_WAYS)
     await node.settled()
     for pod in ("one", "two"):
@@ -193,7 +173,7 @@ async def test_a_full_time_sliced_gpu_that_breaks_starts_no_further_pod(bench, a
     await node.more_passes()
     node.machine.fault("compute-broken")
     await hand_over(node, "two", "three")
-    an_hour_passes()
+    node.an_hour_passes()
     with pytest.raises(PluginError, match="values wrong"):
         await node.kubelet.pre_start("three")
     await node.until(lambda: ("default/three", GPU, False) in stranded(node))
@@ -203,7 +183,7 @@ async def test_a_full_time_sliced_gpu_that_breaks_starts_no_further_pod(bench, a
     ("hardware", "resource", "kernels"), [("t4", GPU, 1), ("mi210", "amd.com/gpu", 0)]
 )
 async def test_beside_other_tenants_a_kernel_runs_once_an_interval_and_no_check(
-    bench, an_hour_passes, burn_in, monkeypatch, hardware, resource, kernels
+    bench, burn_in, monkeypatch, hardware, resource, kernels
 ):
     async def starts(*pods):
         """Return how many kernels and checks have run for these pods."""
@@ -213,18 +193,18 @@ async def test_beside_other_tenants_a_kernel_runs_once_an_interval_and_no_check(
         return sum(node.machine.launches.values()) - before[0], burn_in.runs - before[1]
 
     # Or a routine probe could catch up on the checks in the moment that a replica is free.
-    monkeypatch.setattr(probes, "backoff", lambda *_: 3000)
+    monkeypatch.setattr(probes, "RetryPolicy", lambda *_: RetryPolicy(3000, 3000))
     node = await bench(hardware, purpose=TWO_WAYS, checks=(CHECK,))
     await node.settled()
     for pod in "ab":
         await node.kubelet.admit(pod, {resource: 1})
     await node.more_passes()
-    an_hour_passes()
+    node.an_hour_passes()
     assert await starts("a", "b") == (kernels, 1)
 
     await hand_over(node, "b", "c", resource)
     await node.more_passes()
-    an_hour_passes()
+    node.an_hour_passes()
     assert await starts("c") == (kernels, 0)
     await hand_over(node, "c", "d", resource)
     assert await starts("d") == (0, 0)
@@ -234,16 +214,14 @@ async def test_beside_other_tenants_a_kernel_runs_once_an_interval_and_no_check(
     assert await starts("e", "f") == (kernels, 1)
 
 
-async def test_a_pod_starts_with_no_kernel_beside_a_tenant_that_needs_the_memory(
-    bench, an_hour_passes
-):
+async def test_a_pod_starts_with_no_kernel_beside_a_tenant_that_needs_the_memory(bench):
     node = await bench("t4", purpose=TWO_WAYS)
     await node.settled()
     await start(node, "large")
     node.machine.start_process("train", 0, memory=13 << 30)
     await node.kubelet.admit("next", {GPU: 1})
     await node.more_passes()
-    an_hour_passes()
+    node.an_hour_passes()
     await node.kubelet.pre_start("next")
     await node.finds("Busy")
     assert node.machine.launches == {0: 1}
@@ -273,21 +251,21 @@ async def test_only_the_pods_that_cannot_start_on_a_drained_gpu_are_named(bench)
     assert stranded(node) == []
 
 
-async def test_without_the_setting_a_pod_starts_on_an_old_proof(bench, an_hour_passes):
+async def test_without_the_setting_a_pod_starts_on_an_old_proof(bench):
     node = await bench("t4", between_tenants=False)
     await node.settled()
     await start(node, "first")
     await hand_over(node, "first", "next")
-    an_hour_passes()
+    node.an_hour_passes()
     await node.kubelet.pre_start("next")
     assert node.machine.launches == {0: 1}
 
 
-async def test_a_pod_whose_gpu_hangs_in_its_probe_is_named(bench, an_hour_passes, monkeypatch):
+async def test_a_pod_whose_gpu_hangs_in_its_probe_is_named(bench, monkeypatch):
     node = await bench("t4")
     await node.settled()
     await node.kubelet.admit("pod", {GPU: 1})
-    an_hour_passes()
+    node.an_hour_passes()
 
     async def hang(*_):
         raise TaskTimeoutError("no answer")
@@ -308,7 +286,7 @@ async def test_a_waiting_pod_does_not_start_beside_a_dead_pods_process(
     pid = node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))
     await hand_over(node, "first", successor)
     with monkeypatch.context() as patch:
-        patch.setattr(allocatable, "PRE_START_TIMEOUT", 0.01)
+        patch.setattr(allocator, "PRE_START_TIMEOUT", 0.01)
         with pytest.raises(PluginError):
             await node.kubelet.pre_start(successor)
         await node.until(lambda: stranded(node) == [(f"default/{successor}", GPU, False)])
@@ -345,7 +323,7 @@ async def test_a_process_stops_counting_when_the_kubelet_lists_its_pod_again(ben
     await node.finds("Proven")
 
 
-async def test_a_gpu_that_only_an_init_container_has_is_held(bench, an_hour_passes):
+async def test_a_gpu_that_only_an_init_container_has_is_held(bench):
     node = await bench("t4")
     await node.settled()
     await node.kubelet.admit("pod", {GPU: 1}, "convert", init=True)
@@ -353,7 +331,7 @@ async def test_a_gpu_that_only_an_init_container_has_is_held(bench, an_hour_pass
     sandbox(node, "pod")
     await node.kubelet.pre_start("pod", "convert")
     await node.until(lambda: node.status.gpus[0].holders)
-    an_hour_passes()
+    node.an_hour_passes()
     await node.restart()
     await node.more_passes()
     assert (node.status.gpus[0].holders, node.machine.launches) == (("default/pod",), {0: 1})
@@ -391,23 +369,23 @@ async def test_a_completed_pod_that_is_still_listed_gives_up_its_init_containers
     await node.until(lambda: not node.status.gpus[0].holders)
 
 
-async def test_a_claim_with_admin_access_puts_off_no_routine_probe(shop, an_hour_passes):
+async def test_a_claim_with_admin_access_puts_off_no_routine_probe(shop):
     node = await shop("t4")
     await node.prepare("monitor", *node.api.shown, admin=True)
     await node.until(lambda: node.status.gpus[0].holders)
     assert node.status.gpus[0].verdict.deferred == ()
     node.machine.fault("compute-broken")
-    an_hour_passes()
+    node.an_hour_passes()
     await node.finds("WrongResult")
 
 
-async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(shop, an_hour_passes):
+async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(shop):
     node = await shop("t4")
     await node.prepare("monitor", *node.api.shown, admin=True)
     await node.prepare("first", *node.api.shown)
     await node.more_passes()
     node.machine.fault("compute-broken")
-    an_hour_passes()
+    node.an_hour_passes()
     await node.is_told("has yet to give its devices back", "next", *node.api.shown)
     assert node.machine.launches == {0: 1}
     await node.end("first")
@@ -415,13 +393,11 @@ async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(shop,
         await node.prepare("next")
 
 
-async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(
-    shop, an_hour_passes
-):
+async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(shop):
     node = await shop("t4")
     await node.prepare("first", *node.api.shown)
     node.machine.fault("compute-broken")
-    an_hour_passes()
+    node.an_hour_passes()
     await node.is_told("has yet to give its devices back", "next", *node.api.shown)
     await node.end("first")
     with pytest.raises(PluginError, match="values wrong"):
@@ -429,12 +405,10 @@ async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(
     await node.until(lambda: node.status.orphans == ("uid-next",))
 
 
-async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(
-    shop, an_hour_passes, burn_in
-):
+async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(shop, burn_in):
     node = await shop("t4", checks=(CHECK,))
     await node.prepare("first", *node.api.shown)
-    an_hour_passes()
+    node.an_hour_passes()
     burn_in.may_end.clear()
     await node.is_told("has yet to give its devices back", "next", *node.api.shown)
     await node.end("first")
@@ -455,18 +429,19 @@ async def test_a_claim_is_not_prepared_beside_a_dead_pods_process(shop, monkeypa
     await node.until(lambda: node.status.gpus[0].holders)
     node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))
     await node.is_told("has yet to give its devices back", "next", *node.api.shown)
-    preparing, screen = asyncio.create_task(node.prepare("next")), node.agent._intake.screen
+    preparing, cdi = asyncio.create_task(node.prepare("next")), node.agent.observer._cdi
+    obstacle = cdi.obstacle
 
     async def give_back_in_mid_pass(*arguments):
-        monkeypatch.setattr(node.agent._intake, "screen", screen)
+        monkeypatch.setattr(cdi, "obstacle", obstacle)
         await node.claims.unprepare("default/first")
         node.kubelet.release("first")
-        return await screen(*arguments)
+        return await obstacle(*arguments)
 
-    monkeypatch.setattr(node.agent._intake, "screen", give_back_in_mid_pass)
+    monkeypatch.setattr(cdi, "obstacle", give_back_in_mid_pass)
     await node.finds("ProcessesLeftBehind")
     assert not preparing.done()
-    monkeypatch.setattr(desk, "PREPARE_TIMEOUT", 0)
+    monkeypatch.setattr(claims, "PREPARE_TIMEOUT", 0)
     with pytest.raises(PluginError, match="left it in use"):
         await preparing
     await node.until(lambda: node.status.orphans == ("uid-next",))

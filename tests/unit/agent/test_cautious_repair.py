@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.agent.health import attempts as cases
+from gpusteward.agent.health import attempts
 from gpusteward.agent.health.reboots import after_boot
 from gpusteward.agent.health.state import GpuRemediation, RemediationState
 from gpusteward.api.change import DesiredConfig
@@ -95,12 +95,12 @@ async def test_a_gpu_kept_out_on_a_probes_word_returns_once_it_passes_steadily(b
 
 def test_probation_doubles_with_each_relapse():
     rules = Healing(stable_after="10m")
-    case = GpuRemediation(trouble=WRONG, quarantine="why", quarantines=1)
+    record = GpuRemediation(failure=WRONG, quarantine="why", quarantines=1)
 
     def after(*verdicts):
-        result = case
+        result = record
         for now, verdict in verdicts:
-            result = cases.examined(result, verdict, (), rules, now)
+            result = attempts.after_verdict(result, verdict, (), rules, now)
         return bool(result.quarantine)
 
     assert (after((0, PASS), (599, PASS)), after((0, PASS), (600, PASS))) == (True, False)
@@ -109,12 +109,12 @@ def test_probation_doubles_with_each_relapse():
 
 
 @pytest.mark.parametrize(
-    ("trouble", "rules"),
+    ("failure", "rules"),
     [(fault("bus", "OffBus", ""), Healing()), (WRONG, Healing(probation=False))],
 )
-def test_other_quarantines_outlast_any_run_of_passes(trouble, rules):
-    case = GpuRemediation(trouble=trouble, quarantine="why", passing_since=0)
-    assert cases.examined(case, PASS, (), rules, 1e9) == case
+def test_other_quarantines_outlast_any_run_of_passes(failure, rules):
+    record = GpuRemediation(failure=failure, quarantine="why", passing_since=0)
+    assert attempts.after_verdict(record, PASS, (), rules, 1e9) == record
 
 
 async def test_a_rollback_leaves_no_record_on_the_gpus_that_worked_before(bench):
@@ -187,9 +187,12 @@ async def test_a_busy_gpu_is_reset_ahead_of_a_change_that_waits_for_another_pod(
 
 def test_a_repair_that_worked_delays_none_at_the_next_boot():
     worked = {"RestartDriver": 9}
-    book = RemediationState(
-        "first", cases={"gpu": GpuRemediation(attempts=worked, worked=worked, tried_at=1000)}
+    state = RemediationState(
+        "first", gpus={"gpu": GpuRemediation(attempts=worked, worked=worked, tried_at=1000)}
     )
-    case, rules = after_boot(book, "second").cases["gpu"], Healing(canary=False)
+    record, rules = after_boot(state, "second").gpus["gpu"], Healing(canary=False)
     missing = fault("nodes", "DeviceNodeMissing", "")
-    assert cases.examined(case, missing, ("RestartDriver",), rules, 1001).order == "RestartDriver"
+    assert (
+        attempts.after_verdict(record, missing, ("RestartDriver",), rules, 1001).pending_action
+        == "RestartDriver"
+    )

@@ -7,8 +7,7 @@ from fnmatch import fnmatch
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent.dra import driver
-from gpusteward.agent.dra import prepare as desk
+from gpusteward.agent.dra import claims
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
@@ -241,13 +240,13 @@ async def test_a_claim_that_the_kubelet_has_forgotten_is_dropped_once_it_is_over
     node = await shop("t4")
     await node.prepare("pod", *names(node))
     node.kubelet.release("pod")
-    await node.agent.dra.desk.sweep(shown=())
+    await node.agent.dra.claims.sweep(shown=())
     await node.more_passes()
     assert node.status.gpus[0].holders == ("default/pod",)
     del node.api.claims["pod"]
     if moves:
         node.api.allocate("pod", *names(node), pool="another-node")
-    await node.agent.dra.desk.sweep(shown=())
+    await node.agent.dra.claims.sweep(shown=())
     await node.until(lambda: not node.status.gpus[0].holders)
 
 
@@ -311,7 +310,7 @@ async def test_a_device_that_cannot_be_checked_is_given_up_in_the_end_and_may_re
     waiting = asyncio.create_task(node.prepare("pod"))
     await node.more_passes(20)
     assert (waiting.done(), node.status.orphans) == (False, ())
-    monkeypatch.setattr(desk, "GIVE_UP_AFTER", 0)
+    monkeypatch.setattr(claims, "GIVE_UP_AFTER", 0)
     with pytest.raises(PluginError, match="libcuda"):
         await waiting
     await node.until(lambda: node.status.orphans)
@@ -328,7 +327,7 @@ async def test_claims_that_only_the_kubelet_remembers_are_known_in_full_again(sh
     node.lose_every_record()
     node.start()
     await node.settled()
-    await node.agent.dra.desk.sweep(shown=("default/pod", "default/monitor"))
+    await node.agent.dra.claims.sweep(shown=("default/pod", "default/monitor"))
     await node.prepare("job", second)
     node.machine.fault("off-bus", 0)
     await node.until(lambda: node.verdicts()[0] == "OffBus")
@@ -341,7 +340,6 @@ async def test_a_server_that_fails_every_dry_run_leaves_the_plugin_at_work(shop,
     async def failing(node):
         node.api.supported = ApiError(500, "the webhook is down")
 
-    monkeypatch.setattr(driver, "POLL", 0.01)
     node = await shop("t4", prepare=failing)
     assert node.offered() == {GPU: 1}
     assert "the webhook is down" in node.condition("DRAReady").message
@@ -357,7 +355,7 @@ async def test_claims_can_end_and_slices_go_when_the_server_begins_to_refuse(sho
         await node.restart()
         await node.until(lambda: node.status.state == "failed" and not names(node))
     assert node.offered() == {}
-    await node.until(lambda: node.agent.dra._plugin.registered)
+    await node.until(lambda: node.agent.dra.plugin.registered)
     await node.end("pod")
     await node.until(lambda: node.offered() == {GPU: 1})
 
@@ -389,7 +387,6 @@ async def test_a_lack_is_asked_about_only_while_it_matters(shop, monkeypatch):
     async def lacking(node):
         node.api.supported = DraSupport("there is no such API")
 
-    monkeypatch.setattr(driver, "POLL", 0.01)
     node = await shop("t4", prepare=lacking)
     await node.until(lambda: node.api.questions > 2)
     await node.switch()

@@ -1,4 +1,4 @@
-"""The planner, the book of proofs and the preferred allocation, as tables."""
+"""The planner, the state of proofs and the preferred allocation, as tables."""
 
 import itertools
 import json
@@ -12,24 +12,24 @@ from hypothesis import strategies as st
 from gpusteward.agent import checkpoint
 from gpusteward.agent.checkpoint import HealthRecord
 from gpusteward.agent.devices.topology import distance, prefer
-from gpusteward.agent.health.probes import Link, Situation, plan
-from gpusteward.agent.health.verdicts import judge, weigh
+from gpusteward.agent.health.probes import DeviceUsage, due
+from gpusteward.agent.health.verdicts import next_record, weigh
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
 from gpusteward.agent.observe.watches import concerns_gpus
 from gpusteward.host.pci import Function
 from gpusteward.vendors.check_result import busy, fault, proven, unchecked
 from gpusteward.vendors.nvidia.driver import Nvidia
-from gpusteward.vendors.types import Device, DiscoveredGpu, Discovery
+from gpusteward.vendors.types import Device, DiscoveredGpu
 
 PASSED, BUSY = proven("compute", "fine"), busy("in use")
 BROKEN, UNSURE = fault("compute", "WrongResult", "no"), unchecked("nodes", "ProbeCrashed", "?")
-SUBJECT = ProbeTarget("a", Device("a", "nvidia.com/gpu"), "print")
+TARGET = ProbeTarget("a", Device("a", "nvidia.com/gpu"), "print")
 
 
-def situation(verdict=None, *, subject=SUBJECT, fingerprint="print", setbacks=0, **others):
-    card = Gpu(Nvidia(), 0, DiscoveredGpu(Function("0000:01:00.0")), Discovery(), (subject,))
-    proofs = {"a": HealthRecord(fingerprint, verdict, "then", 0, setbacks)} if verdict else {}
-    return Situation(NodeState("boot", (card,)), proofs, **others)
+def situation(verdict=None, *, target=TARGET, fingerprint="print", failures=0, now=0, held=()):
+    gpu = Gpu(Function("0000:01:00.0"), vendor=Nvidia(), probe_targets=(target,))
+    records = {"a": HealthRecord(fingerprint, verdict, "then", 0, failures)} if verdict else {}
+    return NodeState("boot", (gpu,)), records, DeviceUsage(held), 300, now
 
 
 PLANS = {
@@ -39,22 +39,16 @@ PLANS = {
     "ignores a proof of something else": (situation(PASSED, fingerprint="old"), ["compute"]),
     "runs no kernel under a pod": (situation(PASSED, held={"a"}, now=900), []),
     "only starts the driver under a pod": (situation(held={"a"}), ["driver"]),
-    "retries a fault in full": (situation(BROKEN, setbacks=1, held={"a"}, now=2), ["compute"]),
-    "backs off from a fault": (situation(BROKEN, setbacks=5, now=31), []),
-    "waits for a survey": (situation(subject=replace(SUBJECT, fingerprint="")), []),
-    "does not probe a known problem": (situation(subject=replace(SUBJECT, problem=BROKEN)), []),
+    "retries a fault in full": (situation(BROKEN, failures=1, held={"a"}, now=2), ["compute"]),
+    "backs off from a fault": (situation(BROKEN, failures=5, now=31), []),
+    "waits for a survey": (situation(target=replace(TARGET, fingerprint="")), []),
+    "does not probe a known problem": (situation(target=replace(TARGET, problem=BROKEN)), []),
 }
 
 
 @pytest.mark.parametrize(("given", "depths"), PLANS.values(), ids=list(PLANS))
 def test_plan(given, depths):
-    assert [step.depth for step in plan(given, (), 300)] == depths
-
-
-def test_plan_writes_only_the_files_that_differ():
-    right, wrong = Link(Path("/a"), "/x"), Link(Path("/b"), "/y")
-    given = situation(PASSED, on_disk={right, Link(Path("/b"), "/old")})
-    assert plan(given, [right, wrong], 300) == [wrong]
+    assert [step.depth for step in due(*given)] == depths
 
 
 WEIGHINGS = {
@@ -78,7 +72,10 @@ def test_weigh(new, open_, counts, stays):
     [("print", PASSED, "then"), ("print", UNSURE, "today"), ("other", PASSED, "today")],
 )
 def test_only_the_same_verdict_keeps_its_date(fingerprint, new, since):
-    assert judge(HealthRecord("print", PASSED, "then"), fingerprint, new, 1, "today").since == since
+    assert (
+        next_record(HealthRecord("print", PASSED, "then"), fingerprint, new, 1, "today").since
+        == since
+    )
 
 
 def gpus(*routes, links=()):
@@ -141,10 +138,10 @@ def test_only_kernel_events_about_gpus_wake_the_loop():
 def test_state_of_format_1_opens_whole(tmp_path):
     sample = Path(__file__).with_name("state-format-1.json")
     loaded, warning = checkpoint.load(sample)
-    assert (warning, len(loaded.identities), len(loaded.proofs)) == ("", 2, 2)
+    assert (warning, len(loaded.identities), len(loaded.records)) == ("", 2, 2)
     checkpoint.save(tmp_path / "state.json", loaded)
     assert checkpoint.load(tmp_path / "state.json") == (loaded, "")
-    assert [proof.verdict.result for proof in loaded.proofs.values()] == ["Pass", "Fault"]
+    assert [proof.verdict.result for proof in loaded.records.values()] == ["Pass", "Fault"]
     assert (len(loaded.faults), loaded.identities["0000:97:00.0"].layout) == (1, "spx_nps1")
     assert loaded.request.spec.resource_names[0].name == "nvidia.com/t4"
 
@@ -164,18 +161,18 @@ def opened_whole(tmp_path, name):
 def test_state_with_claims_opens_whole(tmp_path):
     loaded = opened_whole(tmp_path, "claims")
     assert [each.key for each in loaded.claims.values()] == ["default/half", "default/whole"]
-    assert [each.on_demand for each in loaded.course.served.values()] == [True, False]
+    assert [each.on_demand for each in loaded.applied.gpus.values()] == [True, False]
 
 
 @pytest.mark.parametrize(("name", "pod"), [("changing", "default/vm"), ("divided", "default/c")])
 def test_state_from_the_middle_of_a_change_opens_whole(tmp_path, name, pod):
-    assert opened_whole(tmp_path, name).course.ask.pods == (pod,)
+    assert opened_whole(tmp_path, name).disruption.request.pods == (pod,)
 
 
 def test_state_with_a_quarantine_and_a_drain_opens_whole(tmp_path):
-    book = opened_whole(tmp_path, "healing").book
-    assert [case.attempts for case in book.cases.values() if case.quarantine] == [{"ResetGPU": 1}]
-    assert book.drained == {"0000:2f:00.0"}
+    state = opened_whole(tmp_path, "healing").remediation
+    assert [case.attempts for case in state.gpus.values() if case.quarantine] == [{"ResetGPU": 1}]
+    assert state.drained == {"0000:2f:00.0"}
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\x00", b'{"format": 2, "memory": {}}', b"[]"])
@@ -189,4 +186,4 @@ def test_unusable_state_is_set_aside(tmp_path, content):
 
 def test_state_with_every_field_set_opens_whole(tmp_path):
     """Unknown keys are skipped on reading, so a renamed attribute would lose its value unseen."""
-    assert opened_whole(tmp_path, "every-field").book.rollback == "a"
+    assert opened_whole(tmp_path, "every-field").remediation.rollback == "a"

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from gpusteward.agent.inventory import assemble
-from gpusteward.agent.observe.hardware import HardwareObserver
+from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.observe.leaked_processes import LeakedProcessScanner
-from gpusteward.api.layout import Share
+from gpusteward.agent.standalone import discover
 from gpusteward.api.node import DaemonStatus
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.kubelet.types import Holder, KubeletView
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -28,15 +27,16 @@ class CountingHost(SimulatedHost):
 
 
 class Node:
-    def __init__(self, host, picture):
-        self.host, self.machine, self.picture = host, host.machine, picture
-        self.devices = [subject.device for _, subject in picture.subjects()]
-        self.leftovers = LeakedProcessScanner()
+    def __init__(self, host, state):
+        self.host, self.machine, self.state = host, host.machine, state
+        self.devices = [target.device for _, target in state.all_targets()]
+        self.scanner = LeakedProcessScanner(host)
+        self.shared = ()
 
     def check(self, **held):
         """Each keyword is a pod, with the number of its device."""
-        pods = {self.devices[number].id: f"ml/{pod}" for pod, number in held.items()}
-        return self.leftovers.check(self.host, self.picture, pods)
+        pods = {self.devices[number].id: Holder("", f"ml/{pod}") for pod, number in held.items()}
+        return self.scanner.check(self.state, Allocations(KubeletView(holders=pods)), self.shared)
 
     def start(self, *paths, pod=None):
         """Start a process in a pod that is gone, unless one is named."""
@@ -51,14 +51,7 @@ class Node:
 
 async def start(hardware):
     host = CountingHost(Machine(f"n={hardware}"))
-    observer = HardwareObserver(
-        HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), lambda: None
-    )
-    await observer.observe(60)
-    await observer.surveys_done()
-    observation = await observer.observe(60)
-    observer.close()
-    return Node(host, assemble(observation, {}))
+    return Node(host, await discover(HostContext(host, "/run/nvidia/driver")))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +87,7 @@ async def test_forgetting_one_gpu_leaves_the_findings_of_another():
     node = await start("t4:2")
     node.start(0, 1)
     node.check()
-    node.leftovers.forget(node.picture.cards[0])
+    node.scanner.forget([device.id for device in node.state.gpus[0].devices])
     assert list(node.check()) == [node.devices[1].id]
 
 
@@ -132,11 +125,10 @@ async def test_no_pod_counts_as_gone_where_even_our_own_is_not_listed():
 async def test_a_shared_device_is_never_kept_out():
     node = await start("t4")
     node.start(0)
-    [card] = node.picture.cards
-    sliced = replace(card, shares={node.devices[0].id: Share(replicas=2)})
-    with_mps = replace(card, gpu=replace(card.gpu, daemon=DaemonStatus(replicas=2)))
-    for each, count in ((sliced, 0), (with_mps, 0), (card, 1)):
-        node.picture = replace(node.picture, cards=(each,))
+    [gpu] = node.state.gpus
+    with_mps = replace(gpu, daemon=DaemonStatus(replicas=2))
+    for each, shared, count in ((gpu, [node.devices[0].id], 0), (with_mps, (), 0), (gpu, (), 1)):
+        node.state, node.shared = replace(node.state, gpus=(each,)), shared
         assert len(node.check()) == count
 
 
@@ -157,7 +149,7 @@ async def test_a_finding_that_is_forgotten_returns_only_when_the_device_is_next_
     node = await start("flex-170")
     node.start(0)
     assert node.check()
-    node.leftovers.forget(node.picture.cards[0])
+    node.scanner.forget([device.id for device in node.state.gpus[0].devices])
     assert (node.check(), node.check(job=0)) == ({}, {})
     assert node.check()
 

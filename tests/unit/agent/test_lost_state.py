@@ -6,10 +6,14 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent import checkpoint as memory
 from gpusteward.agent import recovery
-from gpusteward.agent.checkpoint import AppliedConfig, Checkpoint, Course
-from gpusteward.agent.checkpoint_store import CheckpointStore
+from gpusteward.agent.checkpoint import (
+    AppliedConfig,
+    AppliedState,
+    Checkpoint,
+    CheckpointStore,
+    save,
+)
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.layout import Share
@@ -202,7 +206,7 @@ def test_the_copy_in_the_status_does_not_grow_with_devices_or_replicas():
         shares = {f"MIG-{number:036}": Share(replicas=256) for number in range(devices)}
         service = AppliedConfig("container", "7 x 1g.10gb", shares)
         served = {f"0000:{bus:02x}:00.0": service for bus in range(16)}
-        return len(recovery.encode(Checkpoint(course=Course(FOUR_WAYS, served=served))))
+        return len(recovery.encode(Checkpoint(applied=AppliedState(FOUR_WAYS, gpus=served))))
 
     assert size(1) == size(7) < 1024
 
@@ -248,7 +252,7 @@ async def test_a_checkpoint_that_cannot_be_read_costs_no_gpu(bench):
 def test_what_an_earlier_release_wrote_wins_over_the_backup_and_replaces_it(tmp_path):
     older, newer = (Checkpoint(listed=frozenset({name})) for name in ("older", "newer"))
     CheckpointStore(tmp_path).save(older)
-    memory.save(tmp_path / "state.json", newer)
+    save(tmp_path / "state.json", newer)
     store = CheckpointStore(tmp_path)
     assert (store.load(), store.is_saved(newer)) == ((newer, ""), False)
     store.save(newer)

@@ -7,15 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent.checkpoint import Checkpoint
 from gpusteward.agent.devices import replicas, topology
-from gpusteward.agent.health.probes import Probe
-from gpusteward.agent.health.verdicts import Verifier
+from gpusteward.agent.health.probe_runner import ProbeRunner
+from gpusteward.agent.observed import Probe
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.kubelet import plugin_manager
-from gpusteward.kubelet.device_plugin import ListedDevice
-from gpusteward.kubelet.podresources import KubeletView, PodResources
+from gpusteward.kubelet.podresources import PodResources
+from gpusteward.kubelet.types import KubeletView, ListedDevice
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.devices import Device, DeviceManager
 from tests.support import until
@@ -24,12 +23,18 @@ GPU, DEVICES = "nvidia.com/gpu", 8
 
 
 class SlowPasses:
-    """Runs an outlet in passes of a minute each, which read the kubelet before they publish."""
+    """Runs the plugins in passes of a minute each, which read the kubelet before they publish."""
 
     def __init__(self, folder, kubelet):
         self.now = 1.0
         self.kubelet = kubelet
-        self.outlet = plugin_manager.DevicePluginManager(folder, None, {}, lambda: None)
+        self.manager = plugin_manager.DevicePluginManager(
+            folder,
+            None,
+            {},
+            SimpleNamespace(monotonic=lambda: self.now, wall=lambda: self.now),
+            lambda: None,
+        )
         self.sockets = set()
         self._folder = folder
 
@@ -38,22 +43,20 @@ class SlowPasses:
         self.now += 60
         listings = tuple(ListedDevice(str(n), n < proven, None) for n in range(DEVICES))
         view = KubeletView({GPU: frozenset(healthy)})
-        [delivery] = await self.outlet.sync({GPU: listings}, view)
+        await self.manager.publish({GPU: listings}, view)
         await self.kubelet.until(lambda: len(self.kubelet.healthy(GPU)) == proven)
         self.sockets.update(self._folder.glob("gpusteward-*"))
-        return delivery
+        return self.manager.statuses(view)[GPU]
 
 
 @pytest.fixture
-async def passes(monkeypatch):
+async def passes():
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         plugins = Path(folder, "plugins")
         async with DeviceManager(plugins, Path(folder, "pod-resources")) as kubelet:
             slow = SlowPasses(plugins, kubelet)
-            clock = SimpleNamespace(monotonic=lambda: slow.now, time=lambda: slow.now)
-            monkeypatch.setattr(plugin_manager, "time", clock)
             yield slow
-            await slow.outlet.close()
+            await slow.manager.close()
 
 
 async def test_a_kubelet_that_follows_a_growing_list_is_never_hung_up_on(passes):
@@ -74,7 +77,7 @@ def test_choosing_a_replica_parses_one_id_for_each_device(monkeypatch):
     parsed, parse = [], topology._naturally
     monkeypatch.setattr(topology, "_naturally", lambda id: parsed.append(id) or parse(id))
     available = {
-        f"card{card}-{place}": topology.Replica(str(card), str(card), MAX_REPLICAS)
+        f"card{card}-{place}": topology.SharedDevice(str(card), str(card), MAX_REPLICAS)
         for card in (10, 9)
         for place in reversed(range(2, MAX_REPLICAS))
     }
@@ -87,8 +90,8 @@ async def test_a_pass_goes_through_the_replicas_only_once(bench, monkeypatch):
     node = await bench("t4", purpose=purpose)
     await node.settled()
     await node.kubelet.admit("x/a", {GPU: 1})
-    made, slot = [], replicas.Slot
-    monkeypatch.setattr(replicas, "Slot", lambda *fields: made.append(fields) or slot(*fields))
+    made, slot = [], replicas.Replica
+    monkeypatch.setattr(replicas, "Replica", lambda *fields: made.append(fields) or slot(*fields))
     first = node.passes
     await node.more_passes()
     assert len(made) / (node.passes - first) < 2 * MAX_REPLICAS
@@ -119,9 +122,9 @@ async def test_new_devices_are_proven_one_after_another_without_a_pass_for_each(
     node = await bench("h100,mig=1g.10gb:7")
     await node.settled()
     await node.stop()
-    cards = node.agent.exporter.scene.cards
-    probes = [Probe(card, subject, "compute") for card in cards for subject in card.subjects]
-    verifier = Verifier(SimulatedHost(node.machine), Checkpoint(), lambda: None)
-    verifier.run(probes)
-    await until(lambda: len(verifier.proofs) == 7)
-    assert verifier.tally.total() == 7
+    gpus = node.agent.exporter.snapshot.gpus
+    probes = [Probe(gpu, target, "compute") for gpu in gpus for target in gpu.probe_targets]
+    runner = ProbeRunner(SimulatedHost(node.machine), node.clock, lambda: None)
+    runner.run(probes, {})
+    await until(lambda: not runner.is_busy)
+    assert len(runner.take_results()) == runner.counts.total() == 7

@@ -2,25 +2,16 @@
 
 import pytest
 
-from gpusteward.agent import executor
 from gpusteward.api.change import DesiredConfig, VgpuRequest
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import VGPU, Rule, Selector
-from gpusteward.vendors.nvidia.mig import apply
 from gpusteward_lab.hardware.kernel import caps, mig
 from tests.unit.agent.deaths import until_despite_deaths
 
 GPU = "nvidia.com/gpu"
 SEVENTH, QUARTER, HALF = (f"nvidia.com/mig-{each}" for each in ("1g.10gb", "2g.20gb", "3g.40gb"))
 A100 = "NVIDIA-A100-SXM4-80GB"
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(apply, "_RETRY_DELAYS", (0, 0, 0))
-    monkeypatch.setattr(executor, "_FIRST_RETRY", 0.02)
-    monkeypatch.setattr(executor, "_LONGEST_RETRY", 0.2)
 
 
 def config(name, naming="auto"):

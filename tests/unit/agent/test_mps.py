@@ -2,12 +2,9 @@
 
 import asyncio
 import contextlib
-import time
-from types import SimpleNamespace
 
 import pytest
 
-from gpusteward.agent.devices import prestart
 from gpusteward.api.change import DesiredConfig, OperandUse
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
@@ -77,15 +74,14 @@ def threads(node):
     return dict(sorted(found.items()))
 
 
-async def test_no_kernel_runs_for_a_pod_that_joins_another(sharing, monkeypatch):
+async def test_no_kernel_runs_for_a_pod_that_joins_another(sharing):
     node = await sharing("t4", mps(2))
     await node.settled("1/1")
     for pod in ("first", "second"):
         await node.kubelet.admit(pod, {GPU: 1})
     await node.kubelet.pre_start("first")
     before = dict(node.machine.launches)
-    an_hour_later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
-    monkeypatch.setattr(prestart, "time", an_hour_later)
+    node.an_hour_passes()
     await node.kubelet.pre_start("second")
     assert node.machine.launches == before
 

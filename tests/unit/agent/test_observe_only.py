@@ -7,8 +7,9 @@ from gpusteward.api.change import Build, DesiredConfig, OperandUse
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import PASSTHROUGH, Rule
-from gpusteward.kubelet.device_plugin import SOCKET_PREFIX, ListedDevice
+from gpusteward.kubelet.device_plugin import SOCKET_PREFIX
 from gpusteward.kubelet.proto.podresources_pb2 import DynamicResource
+from gpusteward.kubelet.types import ListedDevice
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import DRIVER, GPU, eager
@@ -132,7 +133,7 @@ async def test_nor_to_see_whether_a_fault_has_ended(bench):
     await node.finds("WrongResult")
     await nvidias_plugin()(node)
     await node.until(lambda: node.status.gpus[0].holders)
-    probes, launches = node.agent._verifier.tally, node.machine.launches[0]
+    probes, launches = node.agent.probes.counts, node.machine.launches[0]
     before = probes.total()
     await node.until(lambda: probes.total() > before)
     assert (node.machine.launches[0], node.verdicts()) == (launches, ["WrongResult"])
@@ -146,7 +147,7 @@ async def test_a_device_for_vms_is_not_opened_until_it_is_offered(bench):
     node.amend(observe_only=True)
     node.start()
     [gpu] = (await node.settled("1/1")).gpus
-    assert (gpu.mode, gpu.verdict.depth, node.agent._verifier.tally) == (PASSTHROUGH, "nodes", {})
+    assert (gpu.mode, gpu.verdict.depth, node.agent.probes.counts) == (PASSTHROUGH, "nodes", {})
     node.amend(observe_only=False)
     assert (await node.settled("1/1")).gpus[0].verdict.depth == "driver"
 

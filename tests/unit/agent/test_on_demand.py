@@ -154,14 +154,14 @@ async def test_success_waits_until_the_trial_instance_is_gone(shop):
     beside_success = set()
 
     async def watch(node):
-        report = node._report
+        report = node.report
 
         def watched(status):
             if status.state == "success":
                 beside_success.add(len(node.machine.gpus[0].instances))
             report(status)
 
-        node._report = watched
+        node.report = watched
 
     node = await shop("a100", ON_DEMAND, prepare=watch)
     assert (beside_success, node.machine.launches[0]) == ({0}, 1)
@@ -299,7 +299,6 @@ async def test_a_gpu_whose_instance_cannot_be_destroyed_is_out_until_it_can(node
         raise HostError("it is held by dcgm")
 
     await node.prepare("pod", place(node, "1g-10gb-0"))
-    monkeypatch.setattr(executor, "_FIRST_RETRY", 0.01)
     with monkeypatch.context() as patch:
         patch.setattr(executor, "perform", refuse)
         await node.end("pod")
@@ -330,7 +329,7 @@ async def test_a_lack_that_is_new_changes_no_hardware_and_takes_no_place(node):
 async def test_with_no_cluster_it_is_refused_and_the_instances_stay():
     machine = Machine("n=a100,mig=3g.40gb:2")
     context = HostContext(SimulatedHost(machine), "/run/nvidia/driver")
-    _, failure = await standalone.change(context, DesiredConfig(rules=(ON_DEMAND,)), 10, print)
+    _, failure = await standalone.apply(context, DesiredConfig(rules=(ON_DEMAND,)), 10, print)
     assert ("needs a cluster" in failure, len(machine.gpus[0].instances)) == (True, 2)
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from gpusteward.api.policy import ResourceName
 from gpusteward.kubelet import device_plugin
-from gpusteward.kubelet.device_plugin import DevicePlugin, ListedDevice
+from gpusteward.kubelet.device_plugin import DevicePlugin
+from gpusteward.kubelet.types import ListedDevice
 from gpusteward.vendors.nvidia.userspace import MULTIARCH
 from gpusteward_lab.hardware.file_tree import Link
 

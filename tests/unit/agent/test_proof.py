@@ -5,7 +5,6 @@ import errno
 
 import pytest
 
-from gpusteward.agent.health import verdicts
 from gpusteward.host.native import TaskTimeoutError
 from gpusteward.vendors import types
 from gpusteward_lab.hardware.file_tree import CharDevice, File
@@ -330,7 +329,6 @@ async def test_one_gpus_trouble_does_not_rename_the_others_resources(bench, trou
 
 async def test_stuck_probes_do_not_hold_up_other_gpus(bench, monkeypatch):
     monkeypatch.setattr(types, "TASK_TIMEOUT", 1000)
-    monkeypatch.setattr(verdicts, "_OVERDUE", 0.01)
     node = await bench("t4:5", [f"compute-stalled@{gpu}" for gpu in range(3)])
     await node.until(lambda: len(node.kubelet.healthy(GPU)) == 2)
     assert node.status.state == "pending"

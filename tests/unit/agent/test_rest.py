@@ -1,37 +1,32 @@
-"""A settled agent only glances at its node, and still misses nothing that voids a proof."""
-
-import time
-from types import SimpleNamespace
+"""A settled agent only polls at its node, and still misses nothing that voids a proof."""
 
 import pytest
 
-from gpusteward.agent import loop
+from gpusteward.agent import reconcile
 from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.api.policy import Healing
-from gpusteward.kubelet import plugin_manager
 from tests.healing import GPU, OFF, listed_as
 from tests.support import until
 
 
 @pytest.fixture
 def resting(bench, monkeypatch):
-    """Return a function that starts a Bench, and waits for ten glances with no pass between."""
-    monkeypatch.setattr(loop, "REST", 3600)
-    glances, poll = [], HardwareObserver.sees_no_change
+    """Return a function that starts a Bench, and waits for ten polls with no pass between."""
+    polls, poll = [], HardwareObserver.sees_no_change
 
     async def start(hardware, pod=None):
         def counted(observer):
-            glances.append(node.passes)
+            polls.append(node.passes)
             return poll(observer)
 
         monkeypatch.setattr(HardwareObserver, "sees_no_change", counted)
         node = await bench(hardware, healing=Healing(), probe_interval="24h")
         await node.settled()
         if pod:
-            await until(lambda: glances.count(node.passes) >= 10)
+            await until(lambda: polls.count(node.passes) >= 10)
             await node.kubelet.admit(pod, {GPU: 1})
             await node.until(lambda: node.status.gpus[0].holders)
-        await until(lambda: glances.count(node.passes) >= 10)
+        await until(lambda: polls.count(node.passes) >= 10)
         return node
 
     return start
@@ -73,7 +68,7 @@ async def test_so_do_the_start_and_the_end_of_a_pod(resting):
 
 
 async def test_an_error_in_the_kernels_log_does_not_wait_for_the_poll(bench, monkeypatch):
-    monkeypatch.setattr(loop, "POLL", 3600)
+    monkeypatch.setattr(reconcile, "POLL_INTERVAL", 3600)
     node = await bench("t4", healing=OFF)
     await node.settled()
     node.machine.fault("xid:48")
@@ -81,12 +76,11 @@ async def test_an_error_in_the_kernels_log_does_not_wait_for_the_poll(bench, mon
     assert len(node.news("GPUError")) == 1
 
 
-async def test_a_fault_after_a_long_rest_does_not_interrupt_the_other_gpus(resting, monkeypatch):
+async def test_a_fault_after_a_long_rest_does_not_interrupt_the_other_gpus(resting):
     node = await resting("t4:2")
     [plugin], other = node.kubelet._plugins.values(), node.machine.gpus[1].uuid
     node.kubelet.history.clear()
-    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 30, time=lambda: time.time() + 30)
-    monkeypatch.setattr(plugin_manager, "time", later)
+    node.clock.ahead += 30
     node.machine.fault("off-bus", 0)
     await node.finds("OffBus", "Proven")
     assert list(node.kubelet._plugins.values()) == [plugin]

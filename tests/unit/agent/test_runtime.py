@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from grpclib.server import Server
 
+from gpusteward.clock import Clock
 from gpusteward.kubelet.proto import cri_pb2 as wire
 from gpusteward.kubelet.proto.cri_grpc import RuntimeServiceBase
 from gpusteward.kubelet.runtime import CdiSupport
@@ -43,7 +44,7 @@ async def containerd():
 
 
 async def test_it_is_asked_as_soon_as_a_new_node_names_it_and_not_at_every_pass(containerd):
-    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR)
+    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR, Clock())
     assert "(unknown) is not known to read" in await support.obstacle("")
     assert await support.obstacle(RUNTIME) == ""
     asked = containerd.asked
@@ -52,13 +53,13 @@ async def test_it_is_asked_as_soon_as_a_new_node_names_it_and_not_at_every_pass(
 
 
 async def test_its_answer_does_not_hold_for_another_runtime(containerd):
-    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR)
+    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR, Clock())
     assert await support.obstacle(RUNTIME) == ""
     assert "(docker://27.1.0) is not known to read" in await support.obstacle("docker://27.1.0")
 
 
 async def test_a_socket_that_the_host_does_not_show_is_left_alone(containerd):
-    support = CdiSupport(containerd.root, lambda path: None, CDI_DIR)
+    support = CdiSupport(containerd.root, lambda path: None, CDI_DIR, Clock())
     assert "is not known to read" in await support.obstacle(RUNTIME)
     assert containerd.asked == 0
 
@@ -75,6 +76,6 @@ async def test_a_socket_that_the_host_does_not_show_is_left_alone(containerd):
 )
 async def test_from_version_2_cdi_is_on_unless_it_is_turned_off(containerd, version, config, reads):
     containerd.version, containerd.config = version, config
-    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR)
+    support = CdiSupport(containerd.root, SOCKET.__eq__, CDI_DIR, Clock())
     obstacle = await support.obstacle(f"containerd://{version}")
     assert obstacle == "" if reads else "does not read" in obstacle

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.agent.devices.topology import Replica, prefer_replicas
+from gpusteward.agent.devices.topology import SharedDevice, prefer_replicas
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import SharedResource, SharingRequest
 from gpusteward.api.partition import Partition
@@ -222,5 +222,5 @@ FREE = ["card10-3", "card2-1", "card2-2", "card2-3", *(f"card3-{each}" for each 
     ],
 )
 def test_which_replicas_a_pod_gets(policy, required, expected):
-    available = {id: Replica(id[:-2], id[:-2], 4) for id in FREE}
+    available = {id: SharedDevice(id[:-2], id[:-2], 4) for id in FREE}
     assert prefer_replicas(available, required, 3, policy) == expected

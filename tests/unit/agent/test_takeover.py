@@ -7,12 +7,8 @@ import pytest
 
 from gpusteward.api.change import Build, DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
-from gpusteward.kubelet.device_plugin import (
-    SOCKET_PREFIX,
-    AllocateResponse,
-    DevicePlugin,
-    ListedDevice,
-)
+from gpusteward.kubelet.device_plugin import SOCKET_PREFIX, DevicePlugin
+from gpusteward.kubelet.types import AllocateResponse, ListedDevice
 from gpusteward_lab.light.devices import AdmissionError
 from tests.healing import DRIVER, GPU
 

@@ -31,15 +31,15 @@ def cleanings(node):
 
 
 async def hand_over(node, partition=0):
-    picture = NodeState(cards=node.agent.exporter.scene.cards)
-    ids = [picture.cards[0].gpu.devices[partition].id]
-    await isolation.clear_for_tenant(SimulatedHost(node.machine), picture, node.request.spec, ids)
+    state = NodeState(gpus=node.agent.exporter.snapshot.gpus)
+    ids = [state.gpus[0].devices[partition].id]
+    await isolation.clear_for_tenant(SimulatedHost(node.machine), state, node.request.spec, ids)
 
 
 async def test_a_partition_is_cleared_for_its_next_tenant_and_no_setting_changes(bench):
     node = await bench("mi300x,partition=qpx")
     await node.settled()
-    neighbour = node.agent.exporter.scene.cards[0].gpu.devices[0].edits.nodes[-1].path
+    neighbour = node.agent.exporter.snapshot.gpus[0].devices[0].edits.nodes[-1].path
     node.machine.start_process("tenant", neighbour, memory=1 << 30)
     await hand_over(node, 2)
     assert (cleanings(node), modes(node), node.machine.journal) == ({2: 1}, "0 0 0 0", [])
@@ -211,7 +211,7 @@ async def test_a_claims_gpu_is_cleared_if_the_agent_dies_once_it_has_recorded_th
         await asyncio.wait([call])
     node.start()
     await node.settled()
-    await node.until(lambda: node.agent.dra._plugin.registered)
+    await node.until(lambda: node.agent.dra.plugin.registered)
     await node.prepare("pod")
     assert cleanings(node) == {0: 1}
 

@@ -5,7 +5,6 @@ import socket
 
 import pytest
 
-from gpusteward.agent import loop
 from gpusteward.agent.observe import vendor_dra
 from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.api.change import Build, DesiredConfig, OperandUse
@@ -13,8 +12,9 @@ from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import Rule, Selector
-from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.clock import Clock
 from gpusteward.kubelet.proto.podresources_pb2 import DynamicResource
+from gpusteward.kubelet.types import KubeletView
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import DRIVER, GPU, eager, resets
 from tests.support import until
@@ -104,7 +104,7 @@ async def test_nor_while_a_pod_has_its_claim_or_the_kubelet_is_away(bench, drive
 
 
 def test_a_driver_that_restarts_keeps_its_gpus(tmp_path, monkeypatch):
-    drivers = vendor_dra.VendorDraDrivers(tmp_path)
+    drivers = vendor_dra.VendorDraDrivers(tmp_path, Clock())
     assert list(drivers.detect(KubeletView(other_drivers=frozenset({AMD})))) == ["amd"]
     assert "may be restarting" in drivers.detect(KubeletView())["amd"]
     monkeypatch.setattr(vendor_dra, "TAKEOVER_DELAY", 0)
@@ -208,7 +208,7 @@ async def test_no_kernel_runs_to_see_whether_a_fault_has_ended(bench, driver):
     await node.finds("WrongResult")
     await driver().listen(node)
     await node.waits("AnotherPlugin")
-    probes, launches = node.agent._verifier.tally, node.machine.launches[0]
+    probes, launches = node.agent.probes.counts, node.machine.launches[0]
     before = probes.total()
     await node.until(lambda: probes.total() > before)
     assert (node.machine.launches[0], node.verdicts()) == (launches, ["WrongResult"])
@@ -264,7 +264,6 @@ async def test_gpus_that_are_excluded_are_left_to_it(bench, driver):
 
 
 async def test_its_start_ends_the_agents_rest(bench, driver, monkeypatch):
-    monkeypatch.setattr(loop, "REST", 3600)
     polls, poll = [], HardwareObserver.sees_no_change
     node = await bench("t4", probe_interval="24h")
     monkeypatch.setattr(

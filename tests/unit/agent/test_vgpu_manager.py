@@ -1,7 +1,5 @@
 """The vGPU manager's container, which enables VFs some time after it has published its root."""
 
-import time
-
 import pytest
 
 from gpusteward.api.change import DesiredConfig
@@ -18,7 +16,7 @@ from tests.unit.agent.test_hard_changes import MANAGER
 @pytest.fixture
 def skip_ahead(monkeypatch):
     def skip(seconds):
-        monkeypatch.setattr(SimulatedHost, "clock", lambda _: time.monotonic() + seconds)
+        monkeypatch.setattr(SimulatedHost, "clock", lambda host: host.machine.clock() + seconds)
 
     return skip
 

@@ -54,8 +54,8 @@ async def test_each_request_of_a_template_has_a_file_where_each_kubevirt_looks(s
     node = await shop("t4:2", WHOLE)
     node.api.allocate("made-x7k", *sorted(node.api.shown))
     claim = node.api.claims["made-x7k"]
-    picks = (replace(claim.picks[0], request="left"), replace(claim.picks[1], request="right"))
-    node.api.claims["made-x7k"] = replace(claim, picks=picks, pod_claim_name="gpus")
+    picks = (replace(claim.devices[0], request="left"), replace(claim.devices[1], request="right"))
+    node.api.claims["made-x7k"] = replace(claim, devices=picks, pod_claim_name="gpus")
     await node.prepare("vm", claim="made-x7k")
 
     files = node.files("vm")

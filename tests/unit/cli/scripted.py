@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import structs
 
-from gpusteward.agent.status.progress import _rollout
+from gpusteward.agent.status.progress import awaiting_rollout
 from gpusteward.api import names
 from gpusteward.api.meta import Metadata, condition
 from gpusteward.api.node import GPUNode, NodeStatus
@@ -35,7 +35,7 @@ def view_of(fleet):
 
 def _status(stored, repairs):
     report = stored.status
-    done = report.state == "success" and _rollout(stored.spec)
+    done = report.state == "success" and awaiting_rollout(stored.spec)
     state, reason, message = done or (report.state, "Offered", "as the agent says")
     gpu = structs.replace(GPU, repairs=report.gpus[0].repairs if repairs else None)
     return NodeStatus(

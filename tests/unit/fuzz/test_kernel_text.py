@@ -8,6 +8,7 @@ import pytest
 from gpusteward.agent.metrics.telemetry import Sampler
 from gpusteward.agent.standalone import discover
 from gpusteward.cli import host
+from gpusteward.clock import Clock
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
@@ -40,7 +41,7 @@ class Garbling(SimulatedHost):
 
 
 async def sample(context):
-    sampler = Sampler(context, changing=tuple)
+    sampler = Sampler(context, Clock(), changing=tuple)
     sampler.follow(await discover(context), {}, ())
     await sampler.readings()
 

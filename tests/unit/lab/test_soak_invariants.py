@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.api import names
-from gpusteward.kubelet.podresources import ClaimUse, Holder, KubeletView
+from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView
 from gpusteward_lab.cluster.audit import ApiWrite
 from gpusteward_lab.errors import InvariantError
 from gpusteward_lab.hardware.ground_truth import GpuTruth, GroundTruth

@@ -8,6 +8,7 @@ from gpusteward.agent.devices.topology import prefer
 from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.agent.standalone import discover, examine
 from gpusteward.api import names
+from gpusteward.clock import Clock
 from gpusteward.host import ioctl, pci
 from gpusteward.vendors.amd import ioctls as amd_ioctls
 from gpusteward.vendors.drivers import DRIVERS
@@ -86,19 +87,19 @@ async def test_labels(hardware, expected):
     machine = Machine(f"n={hardware}")
     if machine.spec.driver_container:
         machine.start_driver("compute")
-    picture = await discover(context(machine))
-    assert {key: picture.labels.get(key) for key in expected} == expected
-    assert [key for key in picture.labels if not names.is_descriptive(key)] == []
-    assert picture.warnings == ()
+    node = await discover(context(machine))
+    assert {key: node.labels.get(key) for key in expected} == expected
+    assert [key for key in node.labels if not names.is_descriptive(key)] == []
+    assert node.warnings == ()
 
 
 async def test_labels_and_indices_do_not_depend_on_enumeration_order():
     seen, minors = set(), set()
     for seed in range(20):
         machine = Machine("n=arrow-lake+rtx-4090+t4:2+l40s+mi210+mi300x", shuffle=seed)
-        picture = await discover(context(machine))
-        cards = [(card.index, card.gpu.function.address, card.gpu.uuid) for card in picture.cards]
-        seen.add((*picture.labels.items(), *cards))
+        node = await discover(context(machine))
+        cards = [(card.index, card.function.address, card.uuid) for card in node.gpus]
+        seen.add((*node.labels.items(), *cards))
         minors.add(tuple(gpu.minor for gpu in machine.gpus))
     assert len(minors) > 5
     assert len(seen) == 1
@@ -115,23 +116,23 @@ async def test_a_console_card_does_not_give_the_node_its_product():
 async def test_an_unreadable_id_never_costs_the_gpu(hardware, file):
     machine = Machine(f"n={hardware}")
     machine.override(f"{path_of(machine, 0)}/{file}", None)
-    facts = await examine(context(machine), probe=True)
-    assert [offer.objection for offer in facts.offers.values()] == [""]
+    decision = await examine(context(machine), probe=True)
+    assert [offer.objection for offer in decision.plugin.devices.values()] == [""]
 
 
 async def test_an_unreadable_id_costs_its_label_and_a_warning():
-    picture = await discover(context(Machine("n=mi210", faults=["pci-id-unreadable"])))
-    assert "amd.com/gpu.device-id" not in picture.labels
-    assert picture.labels["amd.com/gpu.cu-count"] == "104"
-    assert "PCI id" in picture.warnings[0]
+    node = await discover(context(Machine("n=mi210", faults=["pci-id-unreadable"])))
+    assert "amd.com/gpu.device-id" not in node.labels
+    assert node.labels["amd.com/gpu.cu-count"] == "104"
+    assert "PCI id" in node.warnings[0]
 
 
 async def test_an_unknown_model_is_looked_up_on_the_host_or_costs_a_warning():
     machine = Machine("n=flex-170")
     machine.override(f"{path_of(machine, 0)}/device", "0xabcd\n")
-    picture = await discover(context(machine))
-    assert picture.cards[0].gpu.devices
-    assert "model" in picture.warnings[0]
+    node = await discover(context(machine))
+    assert node.gpus[0].devices
+    assert "model" in node.warnings[0]
     ids = "8086  Intel\n\t0001  First\n\t\t8086 abcd  Sub\n\tabcd  New GPU\n"
     ids += "9999  Other\n\tabcd  Wrong\n"
     machine.override("/usr/share/misc/pci.ids", ids)
@@ -141,10 +142,10 @@ async def test_an_unknown_model_is_looked_up_on_the_host_or_costs_a_warning():
 async def test_a_name_that_is_no_label_costs_only_that_label():
     machine = Machine("n=mi210")
     machine.override(f"{path_of(machine, 0)}/product_name", "Radeon™ Pro / Duo\n")
-    picture = await discover(context(machine))
-    assert "amd.com/gpu.product-name" not in picture.labels
-    assert picture.labels["amd.com/gpu.vram"] == "64G"
-    assert "not a valid label" in picture.warnings[0]
+    node = await discover(context(machine))
+    assert "amd.com/gpu.product-name" not in node.labels
+    assert node.labels["amd.com/gpu.vram"] == "64G"
+    assert "not a valid label" in node.warnings[0]
 
 
 async def test_a_radeon_is_named_from_libdrm():
@@ -160,11 +161,11 @@ async def test_a_radeon_is_named_from_libdrm():
 async def test_different_amd_layouts_get_different_resource_names():
     machine = Machine("n=mi300x:2,partition=dpx")
     machine.override(f"{path_of(machine, 1)}/current_compute_partition", "QPX\n")
-    facts = await examine(context(machine), probe=False)
-    offered = {(each.card.index, each.resource) for each in facts.offers.values()}
+    decision = await examine(context(machine), probe=False)
+    offered = {(each.gpu.index, each.resource) for each in decision.plugin.devices.values()}
     assert offered == {(0, "amd.com/dpx_nps1"), (1, "amd.com/qpx_nps1")}
     assert (
-        facts.picture.cards[1].gpu.shortfall
+        decision.health.node.gpus[1].shortfall
         == "QPX should give 4 partitions, but the kernel made 2"
     )
 
@@ -178,8 +179,8 @@ async def test_one_gpu_that_hangs_nvml_does_not_hide_the_others(monkeypatch):
         return await run(self, task, request, view, 0.05 if hangs else deadline)
 
     monkeypatch.setattr(SimulatedHost, "run", short_timeout_for_that_gpu)
-    facts = await examine(context(machine), probe=True)
-    reasons = [facts.proofs[gpu.uuid].verdict.reason for gpu in machine.gpus]
+    decision = await examine(context(machine), probe=True)
+    reasons = [decision.health.records[gpu.uuid].verdict.reason for gpu in machine.gpus]
     assert reasons == ["Proven", "DriverUnresponsive", "Proven"]
 
 
@@ -201,24 +202,24 @@ async def test_a_vgpu_guest_names_its_hosts_driver():
 async def test_a_gpu_without_its_driver_says_which_it_needs(driver):
     machine = Machine("n=t4")
     machine.override(f"{path_of(machine, 0)}/driver", driver)
-    picture = await discover(context(machine))
-    (subject,) = picture.cards[0].subjects
-    assert (subject.problem.result, subject.problem.reason) == ("CouldNotCheck", "DriverNotLoaded")
-    assert "nvidia.com/gpu.product" not in picture.labels
+    node = await discover(context(machine))
+    (target,) = node.gpus[0].probe_targets
+    assert (target.problem.result, target.problem.reason) == ("CouldNotCheck", "DriverNotLoaded")
+    assert "nvidia.com/gpu.product" not in node.labels
 
 
 async def test_a_function_divided_into_vfs_is_left_alone():
     machine = Machine("n=flex-170,vfs=2")
     assert (
         "2 virtual functions"
-        in (await examine(context(machine), probe=False)).picture.cards[0].left_alone
+        in (await examine(context(machine), probe=False)).health.node.gpus[0].config.left_alone
     )
 
 
 async def test_links_and_bridges_reach_the_preferred_allocation():
-    cards = (await discover(context(Machine("n=h100:8")))).cards
-    assert {tuple(card.gpu.links.values()) for card in cards} == {(18,) * 7}
-    available = {str(index): cards[index].gpu for index in (0, 2, 4, 6, 7)}
+    cards = (await discover(context(Machine("n=h100:8")))).gpus
+    assert {tuple(card.links.values()) for card in cards} == {(18,) * 7}
+    available = {str(index): cards[index] for index in (0, 2, 4, 6, 7)}
     assert sorted(prefer(available, [], 2)) == ["6", "7"]
 
 
@@ -251,11 +252,9 @@ async def test_a_vf_that_is_being_removed_is_not_taken_for_a_gpu(monkeypatch, mo
         machine.override(link, None)
     else:
         monkeypatch.setattr(host, "lstat", removing)
-    observer = HardwareObserver(
-        HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), wake=lambda: None
-    )
+    observer = HardwareObserver(HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), Clock())
     with contextlib.closing(observer):
         seen = [
-            each for one in (await observer.observe(60)).sightings for each in one.now.functions
+            each for one in (await observer.observe(60)).vendors for each in one.polled.functions
         ]
     assert [each.address for each in seen if not each.parent] == [machine.gpus[0].address]

@@ -42,26 +42,26 @@ async def host_around(capture, root, mode=None):
             (folder / "driver").symlink_to("../../drivers/amdgpu")
         write(folder / f"drm/card{minor - 128}/dev", f"226:{minor - 128}")
         write(folder / f"drm/renderD{minor}/dev", f"226:{minor}")
-    picture = await discover(HostContext(LocalHost(root), "/run/nvidia/driver"))
-    return picture, {first_nodes[card.gpu.function.address]: card.gpu for card in picture.cards}
+    node = await discover(HostContext(LocalHost(root), "/run/nvidia/driver"))
+    return node, {first_nodes[card.function.address]: card for card in node.gpus}
 
 
 async def test_eight_mi300x_in_cpx_have_63_partitions(tmp_path):
-    picture, gpus = await host_around("kfd-mi300x-cpx.tar.gz", tmp_path, "CPX")
+    node, gpus = await host_around("kfd-mi300x-cpx.tar.gz", tmp_path, "CPX")
     counts = {gpu.function.address[5:7]: len(gpu.devices) for gpu in gpus.values()}
     assert (len(counts), sum(counts.values()), counts["e5"]) == (8, 63, 7)
     assert (
         len({device.edits.nodes[-1].path for gpu in gpus.values() for device in gpu.devices}) == 63
     )
     assert [gpu.function.address for gpu in gpus.values() if gpu.shortfall] == ["0000:e5:00.0"]
-    assert picture.labels["amd.com/gpu.cu-count"] == "38"
-    assert picture.labels["beta.amd.com/gpu.cu-count.38"] == "63"
-    assert "amd.com/gpu.vram" not in picture.labels
+    assert node.labels["amd.com/gpu.cu-count"] == "38"
+    assert node.labels["beta.amd.com/gpu.cu-count.38"] == "63"
+    assert "amd.com/gpu.vram" not in node.labels
 
 
 async def test_three_mi210_are_taken_from_one_hive(tmp_path):
-    picture, gpus = await host_around("kfd-mi210.tar.gz", tmp_path)
-    assert picture.labels["beta.amd.com/gpu.cu-count.104"] == "8"
+    node, gpus = await host_around("kfd-mi210.tar.gz", tmp_path)
+    assert node.labels["beta.amd.com/gpu.cu-count.104"] == "8"
     assert set(gpus[2].links) == {gpus[node].function.address for node in (3, 4, 5)}
     chosen = prefer({str(node): gpus[node] for node in range(4, 10)}, [], 3)
     assert len(chosen) == 3

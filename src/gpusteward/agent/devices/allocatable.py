@@ -1,313 +1,213 @@
-"""Offer: the devices as the kubelet is to see them, and the answers to its questions."""
+"""The device plugin's side of a pass: its device lists, and how pods get those devices. No I/O."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from gpusteward.agent.checkpoint import Course, HealthRecord
-from gpusteward.agent.devices.injection import InjectionChoice, Injector, Linked
-from gpusteward.agent.devices.prestart import PreStartGate
-from gpusteward.agent.devices.replicas import Slot, offered_slots, slots_among
-from gpusteward.agent.devices.topology import Replica, prefer, prefer_replicas
-from gpusteward.agent.health.probes import proof_of
+from gpusteward.agent.checkpoint import DisruptionState, Records, current_record
+from gpusteward.agent.devices import injection
+from gpusteward.agent.devices.injection import InjectionChoice, Linked
+from gpusteward.agent.devices.replicas import Replica, offered_replicas, replicas_among
+from gpusteward.agent.dra.devices import name_prefix
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
-from gpusteward.agent.plan.postpone import Rivals
-from gpusteward.api.layout import PLUGIN, Packing, Share
-from gpusteward.kubelet.device_plugin import AllocateResponse, ListedDevice
+from gpusteward.agent.observed import Observed
+from gpusteward.api.layout import PLUGIN, Share
+from gpusteward.api.node import NodeSpec
+from gpusteward.kubelet.types import ListedDevice, ListStatus
 from gpusteward.vendors.abilities import MonitorDevice
 from gpusteward.vendors.types import Device
-
-# How long the kubelet may take to show a new allocation in its pod resources.
-_ALLOCATION_LAG = 5.0
-# The kubelet gives up after 30 seconds. After any error it leaves the container waiting, whatever
-# the pod's restart policy, and calls again about ten seconds later.
-PRE_START_TIMEOUT = 25.0
 
 
 @dataclass(frozen=True)
 class PluginDevice:
     """One entry of a device list."""
 
-    card: Gpu
+    gpu: Gpu
     devices: tuple[Device, ...]  # all that a pod is given with it
     resource: str
     wanted_resource: str  # differs while a pod holds it under an older name, or as no replica
-    objection: str  # empty if it is proven
-    withheld: bool = False  # it is being emptied: its pod may go on, but no other may have it
-    overview: bool = False  # the devices stay free
-    rival: str = ""  # why it is left to its vendor's DRA driver; a pod that runs on it may go on
+    objection: str  # why no pod may use it; empty if it is proven
+    withdrawn: bool = False  # its pod may go on, but no other may have it
+    monitor: bool = False  # it only gives a view of the devices, which stay free
+    vendor_dra: str = ""  # why it is left to its vendor's DRA driver; its running pod may go on
 
     @property
     def healthy(self) -> bool:
-        return not (self.objection or self.withheld or self.rival)
+        return not (self.objection or self.withdrawn or self.vendor_dra)
 
     @property
     def share(self) -> Share:
-        return self.card.share(self.devices[0])
+        return self.gpu.share(self.devices[0])
 
 
-def make_offers(
-    picture: NodeState,
-    proofs: Mapping[str, HealthRecord],
-    held_as: Mapping[str, str],
-    course: Course,
-    barred: Collection[str] = (),
-) -> dict[str, PluginDevice]:
-    """`barred` has the ids of devices that a claim has, or could get."""
-    objections = {subject.key: objection(subject, proofs) for _, subject in picture.subjects()}
-    offers: dict[str, PluginDevice] = {}
-    for card in picture.cards:
-        if card.allocation == PLUGIN:
-            offers |= _offers_of(card, objections, held_as, course, barred)
-    for card, overview in picture.overviews:
-        offers[overview.device.id] = _overview_offer(card, overview, picture, objections, course)
-    return offers
+@dataclass(frozen=True)
+class PluginDecision:
+    """What the device plugin offers."""
+
+    devices: Mapping[str, PluginDevice] = field(default_factory=dict)  # by the kubelet's id
+    lists: Mapping[str, tuple[ListedDevice, ...]] = field(default_factory=dict)  # by resource
+    statuses: Sequence[ListStatus] = ()  # how far each of those has come
+    injection: InjectionChoice | None = None
+    linked: Linked = ()
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether the kubelet has all that is offered, and no more."""
+        return all(status.confirmed or status.other_plugin for status in self.statuses)
+
+    @property
+    def listed(self) -> frozenset[str]:
+        """Return the resources that the kubelet may still count devices of."""
+        return frozenset(s.resource for s in self.statuses if s.devices or not s.confirmed)
 
 
-def with_rivals(offers: dict[str, PluginDevice], rivals: Rivals) -> dict[str, PluginDevice]:
-    """Mark the offers of each vendor whose own DRA driver is there."""
-    return offers | {
-        id: replace(offer, rival=rivals[offer.card.vendor.name])
-        for id, offer in (offers.items() if rivals else ())
-        if offer.card.vendor.name in rivals
-    }
+def decide(
+    node: NodeState,
+    records: Records,
+    spec: NodeSpec,
+    observed: Observed,
+    disruption: DisruptionState,
+    listed: Collection[str],
+) -> PluginDecision:
+    """Return the devices to advertise. `listed` has the resources that the kubelet knows."""
+    if spec.observe_only:
+        return PluginDecision(statuses=_statuses({}, observed))
+    held, errors = observed.allocations.held_by_plugin, observed.write_errors
+    objections = {target.key: objection(target, records) for _, target in node.all_targets()}
+    claimable = _claimable(node, observed)
+    devices: dict[str, PluginDevice] = {}
+    for gpu in node.gpus:
+        if gpu.config.allocation == PLUGIN:
+            vendor_dra = observed.vendor_dra.get(gpu.vendor.name, "")
+            devices |= _devices_of(gpu, objections, held, disruption, claimable, vendor_dra)
+    for gpu, monitor in node.monitor_devices:
+        device = _monitor_device(gpu, monitor, node, objections, disruption)
+        vendor_dra = observed.vendor_dra.get(gpu.vendor.name, "")
+        devices[monitor.device.id] = replace(device, vendor_dra=vendor_dra)
 
-
-def objection(subject: ProbeTarget, proofs: Mapping[str, HealthRecord]) -> str:
-    if proof := proof_of(subject, proofs):
-        return "" if proof.verdict.passed else proof.verdict.message
-    return "it is not proven yet"
-
-
-def _offers_of(
-    card: Gpu,
-    objections: Mapping[str, str],
-    held_as: Mapping[str, str],
-    course: Course,
-    barred: Collection[str],
-) -> Iterator[tuple[str, PluginDevice]]:
-    slots = {slot.id: slot for slot in offered_slots(card)}
-    # Under another plugin, a pod may have been given a device that is shared otherwise now.
-    strays = [slot for slot in slots_among(card, held_as) if slots and slot.id not in slots]
-    taken = {device.id for slot in strays for device in slot.devices}.union(barred)
-
-    is_emptying = card.address in course.withheld
-    alike: dict[
-        object, PluginDevice
-    ] = {}  # most replicas of a device are, and there may be thousands
-
-    def offered(slot: Slot) -> PluginDevice:
-        emptied = is_emptying and not slot.is_kept(course.keeps)
-        key = slot.devices[0].id, len(slot.devices), held_as.get(slot.id), emptied
-        if key not in alike:
-            alike[key] = new_offer(slot, emptied=emptied)
-        return alike[key]
-
-    def new_offer(slot: Slot, *, emptied: bool) -> PluginDevice:
-        wanted = card.resource(slot.devices[0])
-        reason = next(filter(None, (objections.get(each.id) for each in slot.devices)), "")
-        # Under a new name the kubelet would take a held device for a free one. Under the old
-        # one, its pod's successor must not get it, or it would never be renamed.
-        resource = held_as.get(slot.id, wanted)
-        withheld = emptied or resource != wanted or any(each.id in taken for each in slot.devices)
-        return PluginDevice(card, slot.devices, resource, wanted, reason, withheld)
-
-    yield from ((id, offered(slot)) for id, slot in slots.items())
-    yield from ((slot.id, replace(offered(slot), wanted_resource="")) for slot in strays)
-
-
-def _overview_offer(
-    card: Gpu,
-    overview: MonitorDevice,
-    picture: NodeState,
-    objections: Mapping[str, str],
-    course: Course,
-) -> PluginDevice:
-    """A monitor wants to see the broken devices too, as long as their nodes are there."""
-    seen = [
-        (each, subject.device)
-        for each, subject in picture.subjects()
-        if subject.device and subject.key in overview.covers and not subject.problem
-    ]
-    proven = any(not objections[device.id] for _, device in seen)
-    return PluginDevice(
-        card,
-        (overview.device, *(device for _, device in seen)),
-        overview.device.resource,
-        overview.device.resource,
-        objection="" if proven else "none of its GPUs is proven",
-        withheld=any(
-            each.vendor is card.vendor and each.address in course.withheld for each in picture.cards
-        ),
-        overview=True,
+    # A retired resource gets an empty list; merely hanging up leaves its capacity for minutes.
+    lists = dict.fromkeys(listed, ()) | _lists(devices, held)
+    toolkit = next((gpu.discovery.toolkit for gpu in node.gpus if gpu.discovery.toolkit), None)
+    cdi_obstacle = observed.cdi_obstacle or errors.cdi_specs
+    choice = None
+    if toolkit:
+        groups = injection.has_groups(node)
+        choice = injection.choose(spec.injection, toolkit, cdi_obstacle, groups=groups)
+    return PluginDecision(
+        devices,
+        lists,
+        _statuses(lists, observed),
+        choice,
+        injection.linkable(observed.runtime, links_written=not errors.links),
     )
 
 
-def listings(
-    offers: Mapping[str, PluginDevice], held: Collection[str]
+def objection(target: ProbeTarget, records: Records) -> str:
+    """Say why no pod may use a device. Empty if it is proven."""
+    if record := current_record(target, records):
+        return "" if record.verdict.passed else record.verdict.message
+    return "it is not proven yet"
+
+
+def _claimable(node: NodeState, observed: Observed) -> set[str]:
+    """Return the devices that a claim has, or could still get from a ResourceSlice."""
+    in_slices = (
+        gpu
+        for gpu in node.gpus
+        if gpu.config.allocation == PLUGIN
+        if any(name.startswith(name_prefix(gpu)) for name in observed.dra.shown)
+    )
+    return {*observed.allocations.claims, *(d.id for gpu in in_slices for d in gpu.devices)}
+
+
+def _devices_of(
+    gpu: Gpu,
+    objections: Mapping[str, str],
+    held_as: Mapping[str, str],
+    disruption: DisruptionState,
+    claimable: Collection[str],
+    vendor_dra: str,
+) -> Iterator[tuple[str, PluginDevice]]:
+    replicas = {replica.id: replica for replica in offered_replicas(gpu)}
+    # Under another plugin, a pod may have been given a device that is shared otherwise now.
+    strays = [r for r in replicas_among(gpu, held_as) if replicas and r.id not in replicas]
+    taken = {device.id for replica in strays for device in replica.devices}.union(claimable)
+    is_draining = gpu.address in disruption.withdrawn
+    alike: dict[object, PluginDevice] = {}  # most replicas of a device are; there may be thousands
+
+    def entry(replica: Replica) -> PluginDevice:
+        drained = is_draining and not replica.is_kept(disruption.keeps)
+        key = replica.devices[0].id, len(replica.devices), held_as.get(replica.id), drained
+        if key not in alike:
+            alike[key] = new_entry(replica, drained=drained)
+        return alike[key]
+
+    def new_entry(replica: Replica, *, drained: bool) -> PluginDevice:
+        devices, wanted = replica.devices, gpu.resource(replica.devices[0])
+        why = next(filter(None, (objections.get(device.id) for device in devices)), "")
+        # Under a new name the kubelet would take a held device for a free one. Under the old
+        # one, its pod's successor must not get it, or it would never be renamed.
+        resource = held_as.get(replica.id, wanted)
+        withdrawn = drained or resource != wanted or any(device.id in taken for device in devices)
+        return PluginDevice(gpu, devices, resource, wanted, why, withdrawn, vendor_dra=vendor_dra)
+
+    yield from ((id, entry(replica)) for id, replica in replicas.items())
+    yield from ((replica.id, replace(entry(replica), wanted_resource="")) for replica in strays)
+
+
+def _monitor_device(
+    gpu: Gpu,
+    monitor: MonitorDevice,
+    node: NodeState,
+    objections: Mapping[str, str],
+    disruption: DisruptionState,
+) -> PluginDevice:
+    """Return a monitor's entry. It sees broken devices too, as long as their nodes are there."""
+    seen = [
+        target.device
+        for _, target in node.all_targets()
+        if target.device and target.key in monitor.covers and not target.problem
+    ]
+    proven = any(not objections[device.id] for device in seen)
+    return PluginDevice(
+        gpu,
+        (monitor.device, *seen),
+        monitor.device.resource,
+        monitor.device.resource,
+        objection="" if proven else "none of its GPUs is proven",
+        withdrawn=any(other.vendor is gpu.vendor for other in node.at(disruption.withdrawn)),
+        monitor=True,
+    )
+
+
+def _lists(
+    devices: Mapping[str, PluginDevice], held: Collection[str]
 ) -> dict[str, tuple[ListedDevice, ...]]:
     """Return each resource's device list.
 
-    A rival may serve the same name as an extended resource. So its GPUs are listed only for the
-    pods that hold them, whose containers cannot restart without a plugin.
+    A vendor's DRA driver may serve the same name as an extended resource. So its GPUs are listed
+    only for the pods that hold them, whose containers cannot restart without a plugin.
     """
     lists: dict[str, list[ListedDevice]] = {}
-    for device_id, each in offers.items():
-        if each.rival and device_id not in held:
-            continue
-        numa_node = None if each.overview else each.card.gpu.function.numa_node
-        lists.setdefault(each.resource, []).append(ListedDevice(device_id, each.healthy, numa_node))
-    return {resource: tuple(each) for resource, each in lists.items()}
+    for id, device in devices.items():
+        if id in held or not device.vendor_dra:
+            numa_node = None if device.monitor else device.gpu.function.numa_node
+            lists.setdefault(device.resource, []).append(
+                ListedDevice(id, device.healthy, numa_node)
+            )
+    return {resource: tuple(listed) for resource, listed in lists.items()}
 
 
-class Desk:
-    """Where the kubelet is served: the `Allocator` behind every endpoint."""
-
-    def __init__(
-        self,
-        injector: Injector,
-        gate: PreStartGate,
-        on_allocate: Callable[[Sequence[str]], None],
-        wake: Callable[[], None],
-        clear: Callable[[Sequence[str]], Awaitable[None]],
-    ) -> None:
-        self.allocation: Mapping[str, Packing] = {}  # by vendor
-        self._offers: Mapping[str, PluginDevice] = {}
-        self._choice: InjectionChoice | None = None
-        self._linked: Linked = ()
-        self._injector = injector
-        self._on_allocate = on_allocate
-        self._allocated: dict[str, tuple[str, float]] = {}
-        self._shown: Collection[str] = ()
-        self._gate = gate
-        self._wake = wake
-        self._clear = clear
-        self._stocked = asyncio.Event()
-
-    def stock(
-        self, offers: Mapping[str, PluginDevice], choice: InjectionChoice | None, linked: Linked
-    ) -> None:
-        self._offers, self._choice, self._linked = offers, choice, linked
-        self._stocked.set()
-        self._stocked.clear()
-
-    def just_allocated(self) -> dict[str, str]:
-        """Return the resource of each device that was handed out a moment ago."""
-        since = time.monotonic() - _ALLOCATION_LAG
-        return {key: resource for key, (resource, at) in self._allocated.items() if at > since}
-
-    def shown(self, ids: Collection[str], asked_at: float) -> None:
-        """Note what the kubelet shows as held. From then on, its own word on those counts."""
-        self._shown = ids
-        self._allocated = {
-            id: each for id, each in self._allocated.items() if id not in ids or each[1] > asked_at
-        }
-
-    def objection(self, resource: str, ids: Sequence[str], *, held: bool) -> str:
-        for device_id in ids:
-            offered = self._offers.get(device_id)
-            if offered is None or offered.resource != resource:
-                return f"{device_id} is not a {resource} of this node"
-            if offered.objection:
-                return f"{device_id} cannot be used: {offered.objection}"
-            if offered.rival and (not held or device_id in self._gate.unstarted):
-                return f"{device_id} cannot be used: {offered.rival}"
-            if offered.withheld and not held:
-                return f"{device_id} is being emptied for a change"
-        return "" if held else _too_many(resource, [self._offers[each] for each in ids])
-
-    async def pre_start(self, resource: str, ids: Sequence[str]) -> str:
-        """Wait for a new pod's proof. A probe that takes longer goes on, for the next call."""
-        self._gate.called(ids)
-        if self._awaited(resource, ids):
-            self._wake()
-        try:
-            async with asyncio.timeout(PRE_START_TIMEOUT):
-                while awaited := self._awaited(resource, ids):
-                    await self._stocked.wait()
-        except TimeoutError:
-            return awaited
-        if objection := self.objection(resource, ids, held=True):
-            self._gate.refused.update(ids)
-            return objection
-        self._gate.refused.difference_update(ids)
-        if new := self._gate.unstarted.intersection(ids):
-            devices = [device for id in new for device in self._devices(id)]
-            self._on_allocate(devices)
-            await self._clear(devices)
-            self._gate.started(new, devices)
-            # What only an init container has shows no sooner than its pod's sandbox.
-            self._allocated |= {id: (resource, time.monotonic()) for id in new - set(self._shown)}
-            self._wake()
-        return ""
-
-    def _awaited(self, resource: str, ids: Sequence[str]) -> str:
-        offers = map(self._offers.get, ids)
-        if any(not offer or offer.resource != resource or offer.rival for offer in offers):
-            return ""
-        return next(filter(None, (self._gate.waits_for(id, self._devices(id)) for id in ids)), "")
-
-    def _devices(self, id: str) -> list[str]:
-        offered = self._offers[id]
-        return [] if offered.overview else [device.id for device in offered.devices]
-
-    def shares_devices(self, resource: str, ids: Collection[str]) -> bool:
-        ours = [each for each in self._offers.values() if each.resource == resource]
-        devices = {device.id for each in ours if not each.overview for device in each.devices}
-        cards = {each.card.address: each.card for each in ours}
-        slots = (slot for card in cards.values() for slot in slots_among(card, ids))
-        return any(device.id in devices for slot in slots for device in slot.devices)
-
-    def allocate(self, ids: Sequence[str]) -> AllocateResponse:
-        picks = [self._offers[each] for each in ids]
-        self._allocated |= {each: (picks[0].resource, time.monotonic()) for each in ids}
-        # Replicas of one device give it once.
-        devices = {device.id: (each.card, device) for each in picks for device in each.devices}
-        self._gate.allocated(ids)
-        self._on_allocate(() if picks[0].overview else list(devices))
-        if for_vm := [device for _, device in devices.values() if device.vfio]:
-            return self._injector.answer_for_vm(picks[0].resource, for_vm)
-        return self._injector.answer(list(devices.values()), self._choice, self._linked)
-
-    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        # The kubelet's list may be a moment behind, so a device in it can be gone or withdrawn.
-        asked = dict.fromkeys((*required, *available))
-        usable = {id: each for id in asked if (each := self._offers.get(id)) and each.healthy}
-        if size > 1:
-            usable = _combinable(usable, required, size)
-        if all(each.share.replicas == 1 for each in usable.values()):
-            gpus = {id: each.card.gpu for id, each in self._offers.items() if id in usable}
-            return prefer(gpus, required, size)
-        replicas = {
-            id: Replica(each.card.address, each.devices[0].id, each.share.replicas)
-            for id, each in usable.items()
-        }
-        policy = self.allocation.get(next(iter(usable.values())).card.vendor.name, "auto")
-        if any(each.share.strategy == "mps" for each in usable.values()) and size > 1:
-            policy = "packed"
-        strict = any(each.share.distinct for each in usable.values())
-        return prefer_replicas(replicas, required, size, "auto" if strict else policy)
-
-
-def _combinable(
-    usable: dict[str, PluginDevice], required: Sequence[str], size: int
-) -> dict[str, PluginDevice]:
-    """Keep to the devices that one container may have several of, if there are enough."""
-    several = {id: each for id, each in usable.items() if id in required or not each.share.one_only}
-    freely = {
-        id: each for id, each in several.items() if id in required or each.share.strategy != "mps"
-    }
-    return next((each for each in (freely, several) if len(each) >= size), usable)
-
-
-def _too_many(resource: str, picks: Sequence[PluginDevice]) -> str:
-    if len(picks) > 1 and any(each.share.one_only for each in picks):
-        return f"{resource} is shared, and a container may ask for only 1, not {len(picks)}"
-    several = len({each.card.address for each in picks}) > 1
-    if several and any(each.share.strategy == "mps" for each in picks):
-        return f"{resource} is shared by mps, and a container can reach only one GPU's daemon"
-    strict = [each.devices[0].id for each in picks if each.share.distinct]
-    if len(set(strict)) < len(strict):
-        return f"the node has no {len(picks)} replicas of {resource} free on different devices"
-    return ""
+def _statuses(
+    lists: Mapping[str, tuple[ListedDevice, ...]], observed: Observed
+) -> list[ListStatus]:
+    """Say how far each list has come. One that differs from the last published is unconfirmed."""
+    statuses = []
+    for resource in sorted(lists.keys() | observed.lists.keys()):
+        devices = lists.get(resource, ())
+        unsent = ListStatus(resource, devices, error=observed.allocations.kubelet.silent)
+        status = observed.lists.get(resource, unsent)
+        if status.devices != devices:
+            status = replace(status, devices=devices, confirmed="")
+        if devices or not status.other_plugin:
+            statuses.append(status)
+    return statuses

@@ -1,12 +1,12 @@
 """CDI specs: for the device plugin's answers, and for claims. No I/O."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from gpusteward.agent.dra.devices import AllocatableDevice
-from gpusteward.kubelet.runtime import takes_cdi_groups
 from gpusteward.vendors.types import ContainerEdits, Discovery, Mount
 
 OnNode = Callable[[str], str]  # turns a path on the host into the one that the runtime sees
@@ -47,7 +47,7 @@ def spec(
 
 
 def claim_specs(
-    wares: Iterable[AllocatableDevice], on_node: OnNode, runtime: str
+    allocatables: Iterable[AllocatableDevice], on_node: OnNode, runtime: str
 ) -> dict[str, bytes]:
     """Return them by kind. Only proven devices are in them.
 
@@ -55,19 +55,21 @@ def claim_specs(
     device that has left its spec.
     """
     kinds: dict[str, tuple[Discovery, dict[str, ContainerEdits]]] = {}
-    for ware in wares:
-        if ware.device and ware.usable:
-            discovery = Discovery() if ware.device.vfio else ware.card.discovery
-            kinds.setdefault(_kind(ware), (discovery, {}))[1][ware.name] = ware.device.edits
+    for allocatable in allocatables:
+        if allocatable.device and allocatable.usable:
+            discovery = Discovery() if allocatable.device.vfio else allocatable.gpu.discovery
+            kinds.setdefault(_kind(allocatable), (discovery, {}))[1][allocatable.name] = (
+                allocatable.device.edits
+            )
     return {kind: spec(kind, *each, on_node, runtime) for kind, each in kinds.items()}
 
 
-def claim_device(ware: AllocatableDevice) -> str:
-    return f"{_kind(ware)}={ware.name}"
+def claim_device(allocatable: AllocatableDevice) -> str:
+    return f"{_kind(allocatable)}={allocatable.name}"
 
 
-def _kind(ware: AllocatableDevice) -> str:
-    owner = "vm" if ware.device and ware.device.vfio else ware.card.vendor.name
+def _kind(allocatable: AllocatableDevice) -> str:
+    owner = "vm" if allocatable.device and allocatable.device.vfio else allocatable.gpu.vendor.name
     return f"{owner}.gpusteward.io/{CLAIM_CLASS}"
 
 
@@ -90,3 +92,12 @@ def _edits(access: ContainerEdits, on_node: OnNode, *, groups: bool) -> dict[str
 def _options(mount: Mount) -> list[str]:
     nodev = [] if mount.path.startswith("/dev/") else ["nodev"]
     return ["ro" if mount.read_only else "noexec", "nosuid", *nodev, "rbind", "rprivate"]
+
+
+def takes_cdi_groups(runtime: str) -> bool:
+    """Whether it reads CDI 0.7.0, as containerd does from 1.7.16 and CRI-O from 1.30."""
+    match = re.match(r"(containerd|cri-o)://v?(\d+)\.(\d+)\.(\d+)", runtime)
+    if not match:
+        return False
+    first = (1, 7, 16) if match[1] == "containerd" else (1, 30, 0)
+    return tuple(map(int, match.groups()[1:])) >= first

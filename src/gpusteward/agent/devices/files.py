@@ -1,13 +1,40 @@
-"""Act: keeps the agent's links, device nodes and CDI specs on the node as planned."""
+"""The agent's links, device nodes and CDI specs on the node: their types, and their I/O."""
 
 import contextlib
 import os
 import stat
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from gpusteward.agent.checkpoint import replace_file
-from gpusteward.agent.health.probes import File, Link, OpenNode, Write
+from gpusteward.host.devices import Numbers
+
+
+@dataclass(frozen=True)
+class Link:
+    """A symbolic link."""
+
+    path: Path
+    target: str
+
+
+@dataclass(frozen=True)
+class Write:
+    """A file with this content. With none, the file is removed."""
+
+    path: Path
+    content: bytes
+
+
+@dataclass(frozen=True)
+class OpenNode:
+    """A device node that any user may open, in a folder that only root may enter."""
+
+    path: Path
+    numbers: Numbers
+
+
+File = Link | Write | OpenNode
 
 
 def read(links: Path, nodes: Path, specs: Iterable[Path]) -> set[File]:
@@ -47,6 +74,22 @@ def write(files: Iterable[File]) -> dict[type[File], str]:
             sort = Write if isinstance(file, Write) else Link  # links lead to the nodes
             failures.setdefault(sort, f"cannot write {file.path}: {error.strerror}")
     return failures
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write so that a reader, or a power cut, finds either the old content or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # or a reboot that follows could undo the renaming
+    finally:
+        os.close(folder)
 
 
 def _replace_link(link: Link) -> None:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Literal
 
 from gpusteward.agent.devices import cdi
+from gpusteward.agent.devices.files import File, Link, OpenNode, Write
 from gpusteward.agent.dra.devices import AllocatableDevice
-from gpusteward.agent.health.probes import File, Link, OpenNode, Write
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.policy import Injection
 from gpusteward.api.profile import CONTAINER
-from gpusteward.kubelet.device_plugin import AllocateResponse, Bind
+from gpusteward.kubelet.types import AllocateResponse, Bind
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, Discovery, Mount, Toolkit
 
@@ -57,8 +57,8 @@ def choose(
     return InjectionChoice("native", f"{toolkit.hook_name} is not installed")
 
 
-def has_groups(picture: NodeState) -> bool:
-    accesses = (card.access(device) for card, device in _for_containers(picture))
+def has_groups(node_state: NodeState) -> bool:
+    accesses = (gpu.edits(device) for gpu, device in _for_containers(node_state))
     return any(node.group for access in accesses for node in access.nodes)
 
 
@@ -83,8 +83,8 @@ class Injector:
     def nodes(self) -> Path:
         return self.links.with_name("nodes")
 
-    def files(self, picture: NodeState, on_disk: Collection[File], runtime: str) -> list[File]:
-        parts = dict(part for each in _for_containers(picture) for part in _parts(*each))
+    def files(self, node_state: NodeState, on_disk: Collection[File], runtime: str) -> list[File]:
+        parts = dict(part for each in _for_containers(node_state) for part in _parts(*each))
         links: dict[Path, str] = {}
         nodes: list[OpenNode] = []
         for owner, access in parts.items():
@@ -94,13 +94,13 @@ class Injector:
                     nodes.append(node)
                     target = str(node.path)
                 links[self._link_path(owner, item)] = target
-        if picture.labels is None:  # more is yet to be found
+        if node_state.labels is None:  # more is yet to be found
             return [*nodes, *(Link(path, target) for path, target in links.items())]
         # An old answer that names a missing file would stop its container from starting.
         retired = {each.path: "/dev/null" for each in on_disk if isinstance(each, Link)}
-        specs = self._cdi_specs(picture, runtime)
-        served = (card for card in picture.cards if card.allocation == PLUGIN)
-        if not specs and not any(card.mode == CONTAINER for card in served):
+        specs = self._cdi_specs(node_state, runtime)
+        served = (gpu for gpu in node_state.gpus if gpu.config.allocation == PLUGIN)
+        if not specs and not any(gpu.config.mode == CONTAINER for gpu in served):
             specs = [Write(path, b"") for path in _specs_among(on_disk, for_claims=False)]
         return [*nodes, *(Link(path, target) for path, target in (retired | links).items()), *specs]
 
@@ -111,10 +111,10 @@ class Injector:
         return None
 
     def claim_files(
-        self, wares: Iterable[AllocatableDevice], on_disk: Collection[File], runtime: str
+        self, allocatables: Iterable[AllocatableDevice], on_disk: Collection[File], runtime: str
     ) -> list[File]:
         stale = dict.fromkeys(_specs_among(on_disk, for_claims=True), b"")
-        specs = cdi.claim_specs(wares, self._on_node, runtime)
+        specs = cdi.claim_specs(allocatables, self._on_node, runtime)
         wanted = stale | {self._spec_path(kind): content for kind, content in specs.items()}
         return [Write(path, content) for path, content in wanted.items()]
 
@@ -140,8 +140,8 @@ class Injector:
         def alias(owner: str, node: DeviceNode) -> Bind:
             return Bind(node.alias, source(owner, replace(node, source=node.alias)))
 
-        for card, device in picks:
-            toolkit = card.discovery.toolkit
+        for gpu, device in picks:
+            toolkit = gpu.discovery.toolkit
             method = choice.method if toolkit and choice else "native"
             env |= device.edits.env
             mounts |= {
@@ -149,14 +149,14 @@ class Injector:
                 for each in device.edits.folders
             }
             if toolkit:
-                ids = ",".join(each.id for other, each in picks if other.vendor is card.vendor)
+                ids = ",".join(each.id for other, each in picks if other.vendor is gpu.vendor)
                 env[toolkit.list_variable] = ids if method == "envvar" else toolkit.list_nothing
                 if method == "cdi":
                     cdi_devices.append(f"{toolkit.cdi_kind}={device.id}")
                     continue
                 if method == "native":
                     env |= toolkit.env_without_hooks
-            for owner, access in _parts(card, device):
+            for owner, access in _parts(gpu, device):
                 # Nodes go with envvar too: unlisted, a systemd reload would revoke them.
                 nodes |= {each.path: Bind(each.path, source(owner, each)) for each in access.nodes}
                 if method == "native":
@@ -185,13 +185,11 @@ class Injector:
     def _on_node(self, path: str) -> str:
         return self.root_on_node.rstrip("/") + path
 
-    def _cdi_specs(self, picture: NodeState, runtime: str) -> list[Write]:
+    def _cdi_specs(self, node_state: NodeState, runtime: str) -> list[Write]:
         kinds: dict[str, tuple[Discovery, dict[str, ContainerEdits]]] = {}
-        for card, device in _for_containers(picture):
-            if device.edits.nodes and (toolkit := card.discovery.toolkit):
-                kinds.setdefault(toolkit.cdi_kind, (card.discovery, {}))[1][device.id] = (
-                    device.edits
-                )
+        for gpu, device in _for_containers(node_state):
+            if device.edits.nodes and (toolkit := gpu.discovery.toolkit):
+                kinds.setdefault(toolkit.cdi_kind, (gpu.discovery, {}))[1][device.id] = device.edits
         return [
             Write(self._spec_path(kind), cdi.spec(kind, *each, self._on_node, runtime))
             for kind, each in kinds.items()
@@ -208,12 +206,12 @@ def _specs_among(files: Iterable[File], *, for_claims: bool) -> list[Path]:
     return [path for path in paths if path.stem.endswith(f"-{cdi.CLAIM_CLASS}") == for_claims]
 
 
-def _for_containers(picture: NodeState) -> list[tuple[Gpu, Device]]:
-    own = ((card, each) for card, each in picture.subjects() if card.allocation == PLUGIN)
-    devices = ((card, subject.device) for card, subject in own)
-    overviews = ((card, each.device) for card, each in picture.overviews)
-    return [(card, each) for card, each in (*devices, *overviews) if each and not each.vfio]
+def _for_containers(node_state: NodeState) -> list[tuple[Gpu, Device]]:
+    own = ((gpu, each) for gpu, each in node_state.all_targets() if gpu.config.allocation == PLUGIN)
+    devices = ((gpu, target.device) for gpu, target in own)
+    overviews = ((gpu, each.device) for gpu, each in node_state.monitor_devices)
+    return [(gpu, each) for gpu, each in (*devices, *overviews) if each and not each.vfio]
 
 
-def _parts(card: Gpu, device: Device) -> tuple[tuple[str, ContainerEdits], ...]:
-    return (card.vendor.name, card.discovery.common_edits), (device.id, device.edits)
+def _parts(gpu: Gpu, device: Device) -> tuple[tuple[str, ContainerEdits], ...]:
+    return (gpu.vendor.name, gpu.discovery.common_edits), (device.id, device.edits)

@@ -1,10 +1,10 @@
-"""Names the devices that are offered, and lets their vendors describe them. No I/O."""
+"""Chooses the devices' resource names, and has their vendors label the node. No I/O."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from gpusteward.agent.checkpoint import Course
-from gpusteward.agent.model import Gpu, NodeState, with_labels
+from gpusteward.agent.checkpoint import AppliedState
+from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.plan.inputs import model_resource
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.validate import vm_device_named
@@ -16,7 +16,7 @@ from gpusteward.vendors.abilities import AdvertisedDevice
 from gpusteward.vendors.types import Device
 
 
-def mixed_vendors(picture: NodeState, plan: Plan, course: Course) -> frozenset[str]:
+def mixed_vendors(node: NodeState, plan: Plan, applied: AppliedState) -> frozenset[str]:
     """Return the vendors whose devices are named after their sizes.
 
     Where sizes differ, pods must be able to choose. The names stay through a change, and a lost
@@ -24,72 +24,77 @@ def mixed_vendors(picture: NodeState, plan: Plan, course: Course) -> frozenset[s
     """
 
     def is_mixed(vendor: str) -> bool:
-        if vendor in picture.stale:
-            return vendor in course.mixed
-        addresses = [card.address for card in picture.cards if card.vendor.name == vendor]
-        is_new = not any(course.served[a].shares for a in addresses if a in course.served)
-        has_begun = course.begun is not None and course.begun == plan.purpose
-        if (is_new or has_begun) and any(plan.targets[each].terms.mixed for each in addresses):
+        if vendor in node.stale:
+            return vendor in applied.mixed
+        addresses = [gpu.address for gpu in node.gpus if gpu.vendor.name == vendor]
+        is_new = not any(applied.gpus[a].shares for a in addresses if a in applied.gpus)
+        has_begun = applied.begun is not None and applied.begun == plan.desired
+        if (is_new or has_begun) and any(plan.targets[a].sharing.mixed for a in addresses):
             return True  # so that no new device is first offered under a name that will not last
-        own = _for_containers(picture.cards, vendor)
-        sizes = {device.resource_if_mixed for card, device in own if not card.merged} - {""}
-        unsettled = plan.purpose is None or any(step.vendor == vendor for step in plan.steps)
-        stays = unsettled and vendor in course.mixed
-        return len(sizes) > 1 or stays or _in_force(picture, plan, vendor) == "mixed"
+        devices = _for_containers(node.gpus, vendor)
+        sizes = {device.resource_if_mixed for gpu, device in devices if not gpu.config.merged} - {
+            ""
+        }
+        unsettled = plan.desired is None or any(step.vendor == vendor for step in plan.steps)
+        stays = unsettled and vendor in applied.mixed
+        return len(sizes) > 1 or stays or _naming_in_force(node, plan, vendor) == "mixed"
 
-    return frozenset(filter(is_mixed, {card.vendor.name for card in picture.cards}))
+    return frozenset(filter(is_mixed, {gpu.vendor.name for gpu in node.gpus}))
 
 
-def present(picture: NodeState, plan: Plan, spec: NodeSpec, mixed: Collection[str]) -> NodeState:
-    cards = tuple(
-        replace(card, mixed=card.vendor.name in mixed, alias=_alias(card, spec.resource_names))
-        for card in picture.cards
+def with_names_and_labels(
+    node: NodeState, plan: Plan, spec: NodeSpec, mixed: Collection[str]
+) -> NodeState:
+    """Return the node with its devices' names settled, and with the labels that depend on them."""
+    gpus = tuple(
+        gpu.with_config(mixed=gpu.vendor.name in mixed, alias=_alias(gpu, spec.resource_names))
+        for gpu in node.gpus
     )
-    picture = replace(picture, cards=cards)
-    for name, first in {card.vendor.name: card for card in reversed(cards)}.items():
-        if first.vendor.labeler is None:
+    node = replace(node, gpus=gpus)
+    claimable = {gpu.address for gpu in gpus if gpu.config.allocation != PLUGIN}
+    for vendor, first in {gpu.vendor.name: gpu for gpu in reversed(gpus)}.items():
+        if (labeler := first.vendor.labeler) is None:
             continue
-        offerings = [
+        advertised = [
             AdvertisedDevice(
-                card.gpu, _as_named(card, device), card.resource(device), card.share(device)
+                gpu,
+                replace(device, resource=gpu.vendor_name(device)),
+                gpu.resource(device),
+                gpu.share(device),
             )
-            for card, device in _for_containers(cards, name)
+            for gpu, device in _for_containers(gpus, vendor)
         ]
-        naming = "mixed" if name in mixed else _in_force(picture, plan, name)
-        claimable = {card.address for card in cards if card.allocation != PLUGIN}
-        gpus = tuple(
-            each for each in first.discovery.gpus if each.function.address not in claimable
+        naming = "mixed" if vendor in mixed else _naming_in_force(node, plan, vendor)
+        by_plugin = tuple(g for g in first.discovery.gpus if g.function.address not in claimable)
+        shown = labeler.present(
+            replace(first.discovery, gpus=by_plugin), advertised, naming, spec.extras
         )
-        discovery = replace(first.discovery, gpus=gpus)
-        shown = first.vendor.labeler.present(discovery, offerings, naming, spec.extras)
-        picture = replace(
-            picture,
-            annotations={**picture.annotations, **shown.annotations},
-            overviews=(*picture.overviews, *((first, each) for each in shown.monitor_devices)),
+        node = replace(
+            node,
+            annotations={**node.annotations, **shown.annotations},
+            monitor_devices=(*node.monitor_devices, *((first, m) for m in shown.monitor_devices)),
         )
-        if picture.labels is not None:
-            others = {k: v for k, v in picture.labels.items() if k not in first.discovery.labels}
-            picture = with_labels(picture, {**others, **shown.labels})
-    return picture
+        if node.labels is not None:
+            others = {k: v for k, v in node.labels.items() if k not in first.discovery.labels}
+            node = node.with_labels({**others, **shown.labels})
+    return node
 
 
-def _in_force(picture: NodeState, plan: Plan, vendor: str) -> Naming:
-    """The one that is asked for comes into force once every GPU on offer has taken it."""
-    asked = plan.purpose.naming.get(vendor, "auto") if plan.purpose else "auto"
-    cards = (card for card, _ in _for_containers(picture.cards, vendor) if not card.wiring.lost)
-    return next((card.naming for card in cards if card.naming != asked), asked)
+def _naming_in_force(node: NodeState, plan: Plan, vendor: str) -> Naming:
+    """Return the strategy that is asked for, once every GPU on offer has taken it."""
+    asked = plan.desired.naming.get(vendor, "auto") if plan.desired else "auto"
+    configs = (gpu.config for gpu, _ in _for_containers(node.gpus, vendor) if not gpu.pci.lost)
+    return next((config.naming for config in configs if config.naming != asked), asked)
 
 
-def _for_containers(cards: Sequence[Gpu], vendor: str) -> Iterator[tuple[Gpu, Device]]:
-    for card in cards:
-        if card.vendor.name == vendor and card.mode == CONTAINER and card.allocation == PLUGIN:
-            yield from ((card, each.device) for each in card.subjects if each.device)
+def _for_containers(gpus: Sequence[Gpu], vendor: str) -> Iterator[tuple[Gpu, Device]]:
+    for gpu in gpus:
+        by_plugin = gpu.config.mode == CONTAINER and gpu.config.allocation == PLUGIN
+        if gpu.vendor.name == vendor and by_plugin:
+            yield from ((gpu, target.device) for target in gpu.probe_targets if target.device)
 
 
-def _as_named(card: Gpu, device: Device) -> Device:
-    return replace(device, resource=card.own_name(device))
-
-
-def _alias(card: Gpu, names: Sequence[ResourceName]) -> str:
-    name = model_resource(card.gpu.model, names) if card.mode == CONTAINER else ""
-    return "" if name and vm_device_named(name, [card.described()]) else name
+def _alias(gpu: Gpu, names: Sequence[ResourceName]) -> str:
+    """Return the policy's resource name for a GPU's model, unless VMs get a device by that name."""
+    name = model_resource(gpu.model, names) if gpu.config.mode == CONTAINER else ""
+    return "" if name and vm_device_named(name, [gpu.to_status()]) else name

@@ -10,11 +10,11 @@ from gpusteward.host.base import Host
 from gpusteward.vendors.drivers import DRIVERS
 
 
-def post(host: Host, picture: NodeState, *, wanted: bool) -> str:
+def write(host: Host, node_state: NodeState, *, wanted: bool) -> str:
     """Make the files say what is true now, or remove them all. Return what went wrong."""
     texts: dict[str, str | None] = {}
     links: dict[str, str] = {}
-    for name, installation in picture.installations.items():
+    for name, installation in node_state.installations.items():
         vendor = DRIVERS[name]
         own = f"{DRIVER_READY_FOLDER}/{name}"
         theirs = vendor.driver_manager.ready_file_paths if vendor.driver_manager is not None else ()
@@ -24,9 +24,9 @@ def post(host: Host, picture: NodeState, *, wanted: bool) -> str:
             links[link] = installation.libraries
         else:
             texts[link] = None
-        managed = [card for card in picture.cards if card.vendor is vendor and card.mode]
+        managed = [gpu for gpu in node_state.gpus if gpu.vendor is vendor and gpu.config.mode]
         # For an operand of passthrough, VFIO is the driver.
-        on_vfio = all(card.in_service and card.gpu.driver_mode == PASSTHROUGH for card in managed)
+        on_vfio = all(gpu.config.in_service and gpu.driver_mode == PASSTHROUGH for gpu in managed)
         if wanted and (installation.ready or (managed and on_vfio)):
             texts |= {**installation.ready_files, own: ""}
     try:

@@ -5,7 +5,7 @@ a number. A GPU whose devices are merged goes by its UUID.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from gpusteward.agent.model import Gpu, NodeState
@@ -15,104 +15,96 @@ from gpusteward.vendors.types import Device
 _ALIAS = re.compile(r"([a-z]*\d{1,3})(?:(?:/|::?)\w+)*")
 
 
-class Slot(NamedTuple):
+class Replica(NamedTuple):
+    """One id of the kubelet's. A device that is not shared is its own only replica."""
+
     id: str
-    devices: tuple[Device, ...]
-    place: int = 0  # among the replicas
+    devices: tuple[Device, ...]  # several, if a GPU's devices are merged
+    number: int = 0
 
     def is_kept(self, keeps: Mapping[str, int]) -> bool:
-        return all(self.place < keeps.get(device.id, 0) for device in self.devices)
+        """Whether it serves on, given how many replicas of each device a change keeps."""
+        return all(self.number < keeps.get(device.id, 0) for device in self.devices)
 
 
-def offered_slots(card: Gpu) -> Iterator[Slot]:
-    for id, group in _offered_groups(card):
-        replicas = card.share(group[0]).replicas
-        if replicas == 1:
-            yield Slot(id, group)
+def offered_replicas(gpu: Gpu) -> Iterator[Replica]:
+    """Yield what the device plugin lists of a GPU."""
+    for id, devices in _offered_groups(gpu):
+        count = gpu.share(devices[0]).replicas
+        if count == 1:
+            yield Replica(id, devices)
         else:
-            prefix = _replica_prefix(card, id)
-            yield from (Slot(f"{prefix}{place}", group, place) for place in range(replicas))
+            prefix = _replica_prefix(gpu, id)
+            yield from (Replica(f"{prefix}{number}", devices, number) for number in range(count))
 
 
-def _offered_groups(card: Gpu) -> list[tuple[str, tuple[Device, ...]]]:
-    """Return each id that is offered or replicated, with the devices that it stands for."""
-    devices = tuple(each.device for each in card.subjects if each.device)
-    if card.merged and devices:
-        return [(card.gpu.uuid, devices)]
-    return [(device.id, (device,)) for device in devices]
-
-
-def replica_id(card: Gpu, id: str, place: int) -> str:
-    return f"{_replica_prefix(card, id)}{place}"
-
-
-def _replica_prefix(card: Gpu, id: str) -> str:
-    return _split(card, id)[0] + card.vendor.replica_mark
-
-
-def slots_among(card: Gpu, ids: Iterable[str]) -> list[Slot]:
+def replicas_among(gpu: Gpu, ids: Collection[str]) -> list[Replica]:
     """Return those of these ids that are on a GPU, however it was shared when they were given."""
-    devices = card.gpu.devices
-    groups: dict[str, tuple[Device, ...]] = {card.gpu.uuid: devices} if card.gpu.slices else {}
-    groups |= {_split(card, each.id)[0]: (each,) for each in devices}
-    nodes = (node for each in devices for node in each.edits.nodes)
-    aliases = {str(card.index), *(node.path.rpartition("/")[2] for node in nodes)}
-    slots = []
+    if not ids:
+        return []
+    groups: dict[str, tuple[Device, ...]] = {gpu.uuid: gpu.devices} if gpu.slices else {}
+    groups |= {_split(gpu, device.id)[0]: (device,) for device in gpu.devices}
+    nodes = (node for device in gpu.devices for node in device.edits.nodes)
+    aliases = {str(gpu.index), *(node.path.rpartition("/")[2] for node in nodes)}
+    replicas = []
     for id in ids:
-        stem, place = _split(card, id)
-        if group := groups.get(stem):
-            slots.append(Slot(id, group, place))
-        elif devices and (alias := _ALIAS.fullmatch(id)) and alias[1] in aliases:
-            slots.append(Slot(id, devices))
-    return slots
+        stem, number = _split(gpu, id)
+        if devices := groups.get(stem):
+            replicas.append(Replica(id, devices, number))
+        elif gpu.devices and (alias := _ALIAS.fullmatch(id)) and alias[1] in aliases:
+            replicas.append(Replica(id, gpu.devices))
+    return replicas
 
 
-def device_holders(card: Gpu, pods: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """Given the pod that has each id, return the pods on each of a GPU's devices."""
-    found: dict[str, set[str]] = {}
-    for slot in slots_among(card, pods):
-        for device in slot.devices:
-            found.setdefault(device.id, set()).add(pods[slot.id])
-    return {device: tuple(sorted(each)) for device, each in found.items()}
-
-
-def held_replicas(card: Gpu, device: Device, pods: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
+def held_replicas(gpu: Gpu, device: Device, pods: Mapping[str, str]) -> dict[str, tuple[int, ...]]:
     """Given the pod that has each id, return which replicas of a shared device each pod has."""
-    found: dict[str, list[int]] = {}
-    for slot in slots_among(card, pods) if card.share(device).replicas > 1 else ():
-        if any(each.id == device.id for each in slot.devices):
-            found.setdefault(pods[slot.id], []).append(slot.place)
-    return {pod: tuple(sorted(places)) for pod, places in sorted(found.items())}
+    numbers: dict[str, list[int]] = {}
+    for replica in replicas_among(gpu, pods) if gpu.share(device).replicas > 1 else ():
+        if any(other.id == device.id for other in replica.devices):
+            numbers.setdefault(pods[replica.id], []).append(replica.number)
+    return {pod: tuple(sorted(held)) for pod, held in sorted(numbers.items())}
 
 
-def held_devices(picture: NodeState, held: Collection[str]) -> set[str]:
-    slots = (slot for card in picture.cards for slot in slots_among(card, held))
-    return {device.id for slot in slots for device in slot.devices}
+def held_devices(node: NodeState, held: Collection[str]) -> set[str]:
+    """Return the ids of the devices behind these ids of the kubelet's."""
+    replicas = (replica for gpu in node.gpus for replica in replicas_among(gpu, held))
+    return {device.id for replica in replicas for device in replica.devices}
 
 
-def open_devices(card: Gpu, held: Collection[str]) -> set[str]:
+def open_devices(gpu: Gpu, held: Collection[str]) -> set[str]:
     """Return the time-sliced devices with a free replica. A probe is only one more tenant there."""
     with_room: set[str] = set()
-    for id, group in _offered_groups(card):
-        share = card.share(group[0])
-        replica_ids = (replica_id(card, id, place) for place in range(share.replicas))
+    for id, devices in _offered_groups(gpu):
+        share, prefix = gpu.share(devices[0]), _replica_prefix(gpu, id)
         time_sliced = share.replicas > 1 and share.strategy == "time-slicing"
-        if time_sliced and any(replica not in held for replica in replica_ids):
-            with_room.update(device.id for device in group)
+        if time_sliced and any(f"{prefix}{n}" not in held for n in range(share.replicas)):
+            with_room.update(device.id for device in devices)
     return with_room
 
 
 def held_on(
-    picture: NodeState, card: Gpu, held: Mapping[str, str], keeps: Mapping[str, int]
+    node: NodeState, gpu: Gpu, held: Mapping[str, str], keeps: Mapping[str, int]
 ) -> set[str]:
-    """Of the ids that pods hold, each with its resource, return those that may be on a GPU."""
-    if card.gpu.devices or not card.gpu.problem:
-        return {slot.id for slot in slots_among(card, held) if not slot.is_kept(keeps)}
+    """Of the held ids, each with its resource, return those that a change takes from a GPU."""
+    if gpu.devices or not gpu.problem:
+        return {replica.id for replica in replicas_among(gpu, held) if not replica.is_kept(keeps)}
     # It cannot name its devices, so any of its vendor's that no other GPU has may be its own.
-    named = {slot.id for each in picture.cards for slot in slots_among(each, held)}
-    return {id for id in held.keys() - named if card.vendor.name in held[id].partition("/")[0]}
+    placed = {replica.id for other in node.gpus for replica in replicas_among(other, held)}
+    return {id for id in held.keys() - placed if gpu.vendor.name in held[id].partition("/")[0]}
 
 
-def _split(card: Gpu, id: str) -> tuple[str, int]:
-    stem, mark, place = id.rpartition(card.vendor.replica_mark)
-    return (stem, int(place)) if mark and place.isdecimal() else (id, 0)
+def _offered_groups(gpu: Gpu) -> list[tuple[str, tuple[Device, ...]]]:
+    """Return each id that is offered or replicated, with the devices that it stands for."""
+    devices = tuple(target.device for target in gpu.probe_targets if target.device)
+    if gpu.config.merged and devices:
+        return [(gpu.uuid, devices)]
+    return [(device.id, (device,)) for device in devices]
+
+
+def _replica_prefix(gpu: Gpu, id: str) -> str:
+    return _split(gpu, id)[0] + gpu.vendor.replica_mark
+
+
+def _split(gpu: Gpu, id: str) -> tuple[str, int]:
+    stem, mark, number = id.rpartition(gpu.vendor.replica_mark)
+    return (stem, int(number)) if mark and number.isdecimal() else (id, 0)

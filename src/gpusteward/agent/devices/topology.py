@@ -69,18 +69,18 @@ def _candidates(
         yield pick
 
 
-class Replica(NamedTuple):
+class SharedDevice(NamedTuple):
     gpu: str
     device: str
     of: int  # how many the device has
 
 
 def prefer_replicas(
-    available: Mapping[str, Replica], required: Sequence[str], size: int, policy: Packing
+    available: Mapping[str, SharedDevice], required: Sequence[str], size: int, policy: Packing
 ) -> list[str]:
     """Choose `size` ids of shared devices. `available` is in the kubelet's order."""
     chosen = [each for each in required if each in available]
-    free: dict[Replica, list[str]] = {}
+    free: dict[SharedDevice, list[str]] = {}
     for id, replica in available.items():
         if id not in chosen:
             free.setdefault(replica, []).append(id)
@@ -90,7 +90,7 @@ def prefer_replicas(
             ids.sort(key=len)
         free = dict(sorted(free.items(), key=lambda item: _naturally(item[1][0])))
 
-    def rank(replica: Replica) -> tuple[float, ...]:
+    def rank(replica: SharedDevice) -> tuple[float, ...]:
         mine = [available[each] for each in chosen]
         of_device, of_gpu = mine.count(replica), sum(each.gpu == replica.gpu for each in mine)
         left = len(free[replica])

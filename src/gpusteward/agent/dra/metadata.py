@@ -12,9 +12,9 @@ import msgspec
 
 from gpusteward.agent.checkpoint import Claim
 from gpusteward.agent.devices import files
+from gpusteward.agent.devices.files import Write
 from gpusteward.agent.dra.devices import AllocatableDevice
 from gpusteward.agent.dra.slices import Json, address_attributes
-from gpusteward.agent.health.probes import Write
 from gpusteward.api.names import DRA_DRIVER
 from gpusteward.host import selinux
 
@@ -29,16 +29,14 @@ def metadata_device(claim: Claim, request: str) -> str:
     return f"{_CDI_KIND}={_name(claim, request)}"
 
 
-def is_for_vm(ware: AllocatableDevice | None) -> bool:
-    return bool(ware and ware.device and ware.device.vfio)
-
-
 @dataclass(frozen=True)
 class MetadataFiles:
     folder: Path  # has the same path on the node
     cdi_dir: Path
 
-    def sync(self, claims: Mapping[str, Claim], wares: Mapping[str, AllocatableDevice]) -> str:
+    def sync(
+        self, claims: Mapping[str, Claim], allocatables: Mapping[str, AllocatableDevice]
+    ) -> str:
         """Write the files of these claims, given by UID, and remove all others. Return any error.
 
         A claim keeps the files that it has while they cannot be worked out, as when its device
@@ -49,7 +47,7 @@ class MetadataFiles:
         stale = (p for p in paths if not p.name.removeprefix(_SPEC_PREFIX).startswith(owners))
         wanted = dict.fromkeys(stale, b"")
         for uid, claim in claims.items():
-            for request, devices in _vm_requests(claim, wares):
+            for request, devices in _vm_requests(claim, allocatables):
                 name = _name(claim, request)
                 file = self.folder / f"{name}.json"
                 wanted[file] = _metadata(uid, claim, request, devices)
@@ -73,15 +71,17 @@ def _name(claim: Claim, request: str) -> str:
 
 
 def _vm_requests(
-    claim: Claim, wares: Mapping[str, AllocatableDevice]
+    claim: Claim, allocatables: Mapping[str, AllocatableDevice]
 ) -> Iterator[tuple[str, list[AllocatableDevice]]]:
-    for request in sorted({pick.request for pick in claim.picks if pick.request}):
-        devices = [wares.get(pick.name) for pick in claim.picks if pick.request == request]
-        if all(devices) and any(map(is_for_vm, devices)):
+    for request in sorted({pick.request for pick in claim.devices if pick.request}):
+        devices = [allocatables.get(pick.name) for pick in claim.devices if pick.request == request]
+        if all(devices) and any(device and device.is_for_vm for device in devices):
             yield request, list(filter(None, devices))
 
 
-def _metadata(uid: str, claim: Claim, request: str, wares: Iterable[AllocatableDevice]) -> bytes:
+def _metadata(
+    uid: str, claim: Claim, request: str, allocatables: Iterable[AllocatableDevice]
+) -> bytes:
     """Return one JSON object. The format allows one for each API version, but not KubeVirt 1.8."""
     namespace, _, name = claim.key.partition("/")
     content = {
@@ -89,15 +89,20 @@ def _metadata(uid: str, claim: Claim, request: str, wares: Iterable[AllocatableD
         "kind": "DeviceMetadata",
         "metadata": {"name": name, "namespace": namespace, "uid": uid, "generation": 1},
         **({"podClaimName": claim.pod_claim_name} if claim.pod_claim_name else {}),
-        "requests": [{"name": request, "devices": list(map(_device, wares))}],
+        "requests": [{"name": request, "devices": list(map(_device, allocatables))}],
     }
     return msgspec.json.encode(content)
 
 
-def _device(ware: AllocatableDevice) -> Json:
-    addresses = address_attributes(ware).items()
+def _device(allocatable: AllocatableDevice) -> Json:
+    addresses = address_attributes(allocatable).items()
     attributes = {name: {"string": address} for name, address in addresses if address}
-    return {"driver": DRA_DRIVER, "pool": ware.pool, "name": ware.name, "attributes": attributes}
+    return {
+        "driver": DRA_DRIVER,
+        "pool": allocatable.pool,
+        "name": allocatable.name,
+        "attributes": attributes,
+    }
 
 
 def _spec(claim: Claim, request: str, file: Path) -> bytes:

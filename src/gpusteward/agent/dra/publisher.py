@@ -18,7 +18,7 @@ from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import GPU_NODE, RESOURCE_CLAIM, RESOURCE_SLICE
 from gpusteward.kube.queue import KeyedQueue
-from gpusteward.kubelet.dra import ClaimRef
+from gpusteward.kubelet.types import ClaimRef
 
 _NO_API = f"the cluster does not serve {RESOURCE_SLICE.api_version}, as Kubernetes 1.34 does"
 _NO_COUNTERS = "the API server's feature gate DRAPartitionableDevices is off"

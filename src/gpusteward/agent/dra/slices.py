@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusteward.agent.dra.devices import AllocatableDevice, label, place_of
+from gpusteward.agent.dra.devices import AllocatableDevice, dns_label, partition_of
 from gpusteward.agent.model import Gpu
 from gpusteward.api.node import LayoutCapabilities
 
@@ -39,14 +39,14 @@ class Pool:
         return [counters | each for each in (slices[:1] if counters else slices)]
 
 
-def pools(wares: Iterable[AllocatableDevice], cards: Sequence[Gpu]) -> dict[str, Pool]:
+def pools(allocatables: Iterable[AllocatableDevice], gpus: Sequence[Gpu]) -> dict[str, Pool]:
     found: dict[str, Pool] = {}
-    fabrics = _fabrics(cards)
-    for ware in wares:
-        if ware.pool not in found:
-            room = {"name": _COUNTER_SET, "counters": _counters(ware.card.gpu.shared_counters)}
-            found[ware.pool] = Pool([], [room] if ware.shape else [])
-        found[ware.pool].devices.append(_device(ware, fabrics))
+    fabrics = _fabrics(gpus)
+    for allocatable in allocatables:
+        if allocatable.pool not in found:
+            room = {"name": _COUNTER_SET, "counters": _counters(allocatable.gpu.shared_counters)}
+            found[allocatable.pool] = Pool([], [room] if allocatable.placement else [])
+        found[allocatable.pool].devices.append(_device(allocatable, fabrics))
     return found
 
 
@@ -57,21 +57,21 @@ def trial_pool() -> Pool:
     return Pool([device], [{"name": _COUNTER_SET, "counters": one}])
 
 
-def _device(ware: AllocatableDevice, fabrics: Mapping[str, str]) -> Json:
-    card, gpu, function = ware.card, ware.card.gpu, ware.card.gpu.function
-    kind, profile, memory_mib = _nature(ware)
-    parent = function.parent or card.address
+def _device(allocatable: AllocatableDevice, fabrics: Mapping[str, str]) -> Json:
+    gpu, function = allocatable.gpu, allocatable.gpu.function
+    kind, profile, memory_mib = _nature(allocatable)
+    parent = function.parent or gpu.address
     strings = {
-        "vendor": card.vendor.name,
+        "vendor": gpu.vendor.name,
         "model": gpu.model,
         "architecture": gpu.architecture,
-        "mode": card.mode or "",
+        "mode": gpu.config.mode or "",
         "kind": kind,
         "profile": profile,
         "parent": parent,
         "parentUUID": gpu.uuid,
         "fabric": fabrics.get(parent, parent),
-        **address_attributes(ware),
+        **address_attributes(allocatable),
         f"{_STANDARD}/pcieRoot": function.route[0] if function.route else "",
     }
     attributes: Json = {name: {"string": _clipped(value)} for name, value in strings.items()}
@@ -79,54 +79,58 @@ def _device(ware: AllocatableDevice, fabrics: Mapping[str, str]) -> Json:
     if function.numa_node is not None:  # Kubernetes forbids -1: such devices would match each other
         attributes[f"{_STANDARD}/numaNode"] = {"int": function.numa_node}
     attributes["driverVersion"] = {"version": _semantic(gpu.driver_version)}
-    device = {"name": ware.name, "attributes": attributes}
+    device = {"name": allocatable.name, "attributes": attributes}
     device["capacity"] = {"memory": {"value": _quantity(memory_mib)}}
-    if ware.shape:
-        needs = {"counterSet": _COUNTER_SET, "counters": _counters(ware.shape.counters)}
+    if allocatable.placement:
+        needs = {"counterSet": _COUNTER_SET, "counters": _counters(allocatable.placement.counters)}
         return device | {"consumesCounters": [needs]}
     return device
 
 
-def address_attributes(ware: AllocatableDevice) -> dict[str, str]:
+def address_attributes(allocatable: AllocatableDevice) -> dict[str, str]:
     """Return the attributes by which KubeVirt finds a device."""
-    guest = ware.device.vfio if ware.device else None
-    pci_address = guest.address if guest and not guest.mediated else ware.card.address
+    guest = allocatable.device.vfio if allocatable.device else None
+    pci_address = guest.address if guest and not guest.mediated else allocatable.gpu.address
     return {
         "mdevUUID": guest.address if guest and guest.mediated else "",
         f"{_STANDARD}/pciBusID": pci_address,
     }
 
 
-def _nature(ware: AllocatableDevice) -> tuple[str, str, int]:
+def _nature(allocatable: AllocatableDevice) -> tuple[str, str, int]:
     """Return its kind, its profile, and its memory."""
-    card, device = ware.card, ware.device
-    if ware.shape:
-        return card.vendor.layout_field, ware.shape.partition.profile, ware.shape.memory_mib
+    gpu, device = allocatable.gpu, allocatable.device
+    if allocatable.placement:
+        return (
+            gpu.vendor.layout_field,
+            allocatable.placement.partition.profile,
+            allocatable.placement.memory_mib,
+        )
     assert device
     # On VFIO a GPU cannot tell its memory.
-    recalled = card.description or LayoutCapabilities()
-    memory = card.gpu.usable_memory_mib or recalled.unified_memory_mib or recalled.memory_mib
+    recalled = gpu.capabilities or LayoutCapabilities()
+    memory = gpu.usable_memory_mib or recalled.unified_memory_mib or recalled.memory_mib
     if device.vfio and device.vfio.vgpu_type:
         return "vgpu", device.vfio.vgpu_type, 0
     if device.vfio:
         return "passthrough", "", memory
-    if place := place_of(card, device):
-        return card.vendor.layout_field, place.profile, device.memory_mib
-    return "vf" if card.gpu.function.virtual else "gpu", "", memory
+    if place := partition_of(gpu, device):
+        return gpu.vendor.layout_field, place.profile, device.memory_mib
+    return "vf" if gpu.function.virtual else "gpu", "", memory
 
 
-def _fabrics(cards: Sequence[Gpu]) -> dict[str, str]:
+def _fabrics(gpus: Sequence[Gpu]) -> dict[str, str]:
     """Name each group of linked GPUs after its first. One with no links is a group by itself."""
     groups: list[set[str]] = []
-    for card in cards:
-        own = {card.address, *card.gpu.links}
+    for gpu in gpus:
+        own = {gpu.address, *gpu.links}
         apart = [each for each in groups if each.isdisjoint(own)]
         groups = [*apart, own.union(*(each for each in groups if each not in apart))]
     return {address: min(group) for group in groups for address in group}
 
 
 def _counters(counts: Mapping[str, int]) -> Json:
-    return {label(name): {"value": str(count)} for name, count in counts.items()}
+    return {dns_label(name): {"value": str(count)} for name, count in counts.items()}
 
 
 def _quantity(mib: int) -> str:

@@ -1,9 +1,11 @@
-"""Which remedies suit a GPU's trouble, gentlest first. No I/O."""
+"""Which repairs suit a GPU's failure, gentlest first. No I/O."""
 
 from collections.abc import Collection, Mapping
 
-from gpusteward.agent.model import Gpu
-from gpusteward.agent.plan.assign import Assignment
+from gpusteward.agent.model import Gpu, NodeState
+from gpusteward.agent.plan.planner import Plan
+from gpusteward.agent.plan.repairs import reload_scope, reset_scope
+from gpusteward.api.change import Step
 from gpusteward.api.health import RepairAction
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing
@@ -61,108 +63,106 @@ _FOR_UNCHECKED: Mapping[str, Escalation] = {
 }
 
 
-def remedies(verdict: CheckResult) -> Escalation:
-    """Return those that could help, whether or not they are possible here."""
+def suitable_repairs(verdict: CheckResult) -> Escalation:
+    """Return the repairs that could help, whether or not they are possible here."""
     return (_FOR_FAULTS if verdict.result == "Fault" else _FOR_UNCHECKED).get(verdict.reason, ())
 
 
-def ladder(
-    verdict: CheckResult, card: Gpu, now: Assignment, spec: NodeSpec, failing: Collection[str]
+def possible_repairs(
+    verdict: CheckResult,
+    gpu: Gpu,
+    node: NodeState,
+    plan: Plan,
+    spec: NodeSpec,
+    failing: Collection[str],
 ) -> Escalation:
-    """Return those that are allowed and possible. `failing` has the GPUs known not to work."""
-    if not remedies(verdict):
+    """Return the suitable repairs that are allowed and possible. `failing` has the broken GPUs."""
+    if not (spec.healing and suitable_repairs(verdict)):
         return ()
-    installation = now.found.installations.get(card.vendor.name)
-    brought = card.vendor.driver_manager is not None and not is_vfio(card.gpu.function.driver)
-    there = installation and installation.mode and (installation.on_host or installation.ready)
-    absent = brought and not there
-    if absent and verdict.reason not in (reasons.OFF_BUS, reasons.STALLED):
+    driver = node.installations.get(gpu.vendor.name)
+    needs_installing = gpu.vendor.driver_manager and not is_vfio(gpu.function.driver)
+    installed = driver and driver.mode and (driver.on_host or driver.ready)
+    if (
+        needs_installing
+        and not installed
+        and verdict.reason not in (reasons.OFF_BUS, reasons.STALLED)
+    ):
         return ()  # somebody is still installing or starting the driver
-    if installation and installation.awaits and verdict.result != "Fault":
+    if driver and driver.awaits and verdict.result != "Fault":
         return ()  # attempts would be spent before they could work
     possible: Mapping[RepairAction, bool] = {
-        "MendNodes": _may_mend(verdict, card, now),
-        "RestartDriver": _may_restart(verdict, card, now, spec, failing),
-        "ResetGPU": _may_reset(card, now),
+        "MendNodes": _may_mend(verdict, gpu, plan),
+        "RestartDriver": _may_restart(verdict, gpu, node, plan, failing),
+        "ResetGPU": _may_reset(gpu, node, plan),
         "Reboot": True,
     }
-    allowed = (each for each in remedies(verdict) if spec.healing and allows(spec.healing, each))
-    return tuple(each for each in allowed if possible[each])
+    return tuple(a for a in suitable_repairs(verdict) if allows(spec.healing, a) and possible[a])
 
 
-def allows(rules: Healing, remedy: RepairAction) -> bool:
+def allows(rules: Healing, action: RepairAction) -> bool:
     return {
         "MendNodes": rules.device_nodes,
         "RestartDriver": rules.driver_restart,
         "ResetGPU": rules.reset,
         "Reboot": rules.reboot,
-    }[remedy]
+    }[action]
 
 
-def driver_operands(now: Assignment, vendor: str) -> list[str]:
-    """Return the operands that bring this vendor's driver now."""
-    node = now.inventory
-    drivers = (each for each in node.operands if each.role == "Driver" and each.concerns(vendor))
-    return [each.name for each in drivers if node.keeps(each)]
+def repair_begun_by(step: Step, gpu: Gpu) -> RepairAction | None:
+    """Return the repair that a step is, or starts, for a GPU."""
+    match step.action:
+        case "StopDriver" if step.vendor == gpu.vendor.name:
+            return "RestartDriver"
+        case "ReloadDriver" if gpu.address in step.gpus:
+            return "RestartDriver"
+        case "MendNodes" | "ResetGPU" | "Reboot" if gpu.address in step.gpus:
+            return None if gpu.address in step.bystanders else step.action
+    return None
 
 
-def reset_scope(card: Gpu, now: Assignment) -> list[Gpu]:
-    """Return the GPU, and after it all that its reset disturbs."""
-    others = [each for each in now.picture.cards if each.address in card.gpu.reset_with]
-    physical = [card, *(each for each in others if each is not card)]
-    addresses = {each.address for each in physical}
-    return physical + [each for each in now.picture.cards if each.wiring.parent in addresses]
-
-
-def reload_scope(card: Gpu, now: Assignment) -> list[Gpu]:
-    """Return the GPUs that a reload of this one's driver stops; none if it is not on its driver."""
-    driver = card.gpu.function.driver
-    on_driver = (other for other in now.picture.cards if other.gpu.function.driver == driver)
-    return list(on_driver) if driver in card.vendor.drivers else []
-
-
-def _may_mend(verdict: CheckResult, card: Gpu, now: Assignment) -> bool:
+def _may_mend(verdict: CheckResult, gpu: Gpu, plan: Plan) -> bool:
     # A change may have taken the driver away on purpose.
-    changing = verdict.reason == reasons.NOT_LOADED and card.address in now.plan.touched
-    return card.vendor.repairer is not None and card.gpu.driver_mode == CONTAINER and not changing
+    changing = verdict.reason == reasons.NOT_LOADED and gpu.address in plan.touched
+    return gpu.vendor.repairer is not None and gpu.driver_mode == CONTAINER and not changing
 
 
 def _may_restart(
-    verdict: CheckResult, card: Gpu, now: Assignment, spec: NodeSpec, failing: Collection[str]
+    verdict: CheckResult, gpu: Gpu, node: NodeState, plan: Plan, failing: Collection[str]
 ) -> bool:
-    """A restart takes every GPU of the driver, so none is made while one of them may work."""
+    """Whether the driver may be restarted. That takes all its GPUs, so none of them may work."""
     served = {
-        each.address
-        for each in now.picture.cards
-        if each.vendor is card.vendor and not is_vfio(each.gpu.function.driver)
-        if each.mode or not card.gpu.function.virtual
+        other.address
+        for other in node.gpus
+        if other.vendor is gpu.vendor and not is_vfio(other.function.driver)
+        if other.config.mode or not gpu.function.virtual
     }
-    operands = driver_operands(now, card.vendor.name)
-    if verdict.reason == reasons.KFD_LOCKED:  # then no GPU works, whatever proof a held one has
-        scope = reload_scope(card, now)
-        may_reload = not card.discovery.cannot_reload and _may_disturb(scope, now)
+    operands = plan.inputs.running_drivers(gpu.vendor.name)
+    if verdict.reason == reasons.KFD_LOCKED:  # then no GPU works, whatever verdict a held one has
+        scope = reload_scope(gpu, node)
+        may_reload = not gpu.discovery.cannot_reload and _may_disturb(scope, plan)
         return bool(scope) and (bool(operands) or may_reload)
     if verdict.reason == reasons.STALLED:  # the controller recreates the pod, which costs nothing
         # Only a crash can be the loaded modules' doing. Pods are not evicted for a registry.
-        builds = (each for each in spec.builds if each.operand in operands)
-        futile = any(each.recreations and each.crashing for each in builds)
-        operands = operands if futile and now.inventory.driver(card.vendor.name).version else []
-    return bool(operands) and card.address in served and served <= set(failing)
+        builds = (build for build in plan.inputs.builds if build.operand in operands)
+        futile = any(build.recreations and build.crashing for build in builds)
+        operands = operands if futile and plan.inputs.driver(gpu.vendor.name).version else []
+    return bool(operands) and gpu.address in served and served <= set(failing)
 
 
-def _may_reset(card: Gpu, now: Assignment) -> bool:
-    driven = card.gpu.driver_mode == CONTAINER and card.gpu.function.driver in card.vendor.drivers
-    able = card.vendor.repairer is not None and driven and not card.wiring.lost
-    return able and not card.gpu.cannot_reset and _may_disturb(reset_scope(card, now), now)
+def _may_reset(gpu: Gpu, node: NodeState, plan: Plan) -> bool:
+    on_own_driver = gpu.driver_mode == CONTAINER and gpu.function.driver in gpu.vendor.drivers
+    able = gpu.vendor.repairer is not None and on_own_driver and not gpu.pci.lost
+    return able and not gpu.cannot_reset and _may_disturb(reset_scope(gpu, node), plan)
 
 
-def _may_disturb(cards: Collection[Gpu], now: Assignment) -> bool:
-    rules = now.plan.purpose.rules if now.plan.purpose else ()
+def _may_disturb(gpus: Collection[Gpu], plan: Plan) -> bool:
+    """Whether all these GPUs are managed, and none has a console or VFs without `allowReset`."""
+    rules = plan.desired.rules if plan.desired else ()
 
-    def may_disturb(each: Gpu) -> bool:
-        rule = first_rule(rules, each.described()) or Rule()
-        guarded = each.wiring.console or each.wiring.vfs
-        ours = each.mode or now.plan.targets[each.address].unreported
-        return bool(ours) and not rule.exclude and (rule.allow_reset or not guarded)
+    def may_disturb(gpu: Gpu) -> bool:
+        rule = first_rule(rules, gpu.to_status()) or Rule()
+        guarded = gpu.pci.console or gpu.pci.vfs
+        managed = gpu.config.mode or plan.targets[gpu.address].unreported
+        return bool(managed) and not rule.exclude and (rule.allow_reset or not guarded)
 
-    return all(map(may_disturb, cards))
+    return all(map(may_disturb, gpus))

@@ -46,16 +46,18 @@ class KernelLogReader:
             return [], cursor
         self.warning = ""
         if cursor is None:
-            worn = [incident for _, incident in found if incident.reason == BAD_PAGE_LIMIT]
+            worn = [
+                logged_error for _, logged_error in found if logged_error.reason == BAD_PAGE_LIMIT
+            ]
             return worn, self._read[1]
-        return [incident for _, incident in found], found[-1][0] if found else cursor
+        return [logged_error for _, logged_error in found], found[-1][0] if found else cursor
 
     def _fetch(self, boot_id: str, after: int) -> list[tuple[int, HealthEvent]]:
         lines = self._host.kernel_log(after)
         self._read = boot_id, lines[-1][0] if lines else after
         return [
-            (number, incident)
+            (number, logged_error)
             for number, line in lines
             for healer in self._healers
-            if (incident := healer.parse_log_line(line))
+            if (logged_error := healer.parse_log_line(line))
         ]

@@ -1,15 +1,18 @@
-"""Lays over the picture what keeps a GPU out whatever a probe would say. No I/O."""
+"""What keeps a GPU out whatever a probe would say: a drain, a quarantine, or its driver. No I/O."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
+from gpusteward.agent.checkpoint import HealthRecord
 from gpusteward.agent.health.attempts import is_on_probation
 from gpusteward.agent.health.escalation import NEEDING_REPLACEMENT
-from gpusteward.agent.health.state import GpuRemediation
-from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, digest
-from gpusteward.api.gpu_ids import named_gpu
+from gpusteward.agent.health.state import GpuRemediation, RemediationState, record_key
+from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, fingerprint
+from gpusteward.api.meta import timestamp_at
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.policy import Healing
+from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
@@ -17,122 +20,138 @@ from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 
 
 @dataclass(frozen=True)
-class Bars:
-    """What stands against one GPU."""
+class HealthOverrides:
+    """The verdicts that stand against one GPU without a probe."""
 
-    decided: CheckResult | None = None  # it is drained or quarantined
-    driver: CheckResult | None = None
-    incident: CheckResult | None = None
+    kept_out: CheckResult | None = None  # it is drained or quarantined
+    driver: CheckResult | None = None  # its driver's pod is not as it should be
+    logged_error: CheckResult | None = None
 
     @property
-    def hereditary(self) -> CheckResult | None:
-        """Return what stands against its VFs too."""
-        quarantined = self.decided and self.decided.reason == reasons.QUARANTINED
-        return self.decided if quarantined else self.incident
+    def for_vfs(self) -> CheckResult | None:
+        """Return what stands against the GPU's VFs too."""
+        quarantined = self.kept_out and self.kept_out.reason == reasons.QUARANTINED
+        return self.kept_out if quarantined else self.logged_error
 
-    def against(self, own: CheckResult | None) -> CheckResult | None:
-        """Return the finding that counts. What must be put right first comes first."""
-        is_fault = own is not None and own.result == "Fault"
-        lost = own if is_fault and own and own.depth == "bus" else None
-        nodes = own if is_fault and own and own.depth == "nodes" else None
-        return self.decided or lost or self.driver or nodes or self.incident or own
-
-
-def case_key(card: Gpu) -> str:
-    return card.gpu.uuid or card.address
+    def over(self, problem: CheckResult | None) -> CheckResult | None:
+        """Return the verdict that counts, given a target's own: the one to put right first."""
+        failed_at = problem.depth if problem and problem.result == "Fault" else None
+        lost = problem if failed_at == "bus" else None
+        bad_nodes = problem if failed_at == "nodes" else None
+        return self.kept_out or lost or self.driver or bad_nodes or self.logged_error or problem
 
 
-def named(cards: Collection[Gpu], id: str) -> list[Gpu]:
-    """Return the GPU that an administrator means, if the id fits exactly one."""
-    gpu = named_gpu(id, [card.described() for card in cards])
-    return [card for card in cards if gpu and card.address == gpu.address]
+def collect(
+    node: NodeState, state: RemediationState, spec: NodeSpec, node_name: str
+) -> dict[str, HealthOverrides]:
+    """Return each GPU's overrides, by address."""
+    direct = {
+        gpu.address: HealthOverrides(
+            _kept_out(gpu, state, spec, node_name),
+            _driver_problem(gpu, node, spec),
+            state.of(gpu).logged_error,
+        )
+        for gpu in node.gpus
+    }
+    overrides = dict(direct)
+    for gpu in node.gpus:  # The kernel logs an error for a PF, and its VFs go down with it.
+        if cause := direct.get(gpu.pci.parent, HealthOverrides()).for_vfs:
+            message = f"its physical function {gpu.pci.parent}: {cause.message}"
+            inherited = fault(cause.depth, cause.reason, message)
+            overrides[gpu.address] = replace(direct[gpu.address], logged_error=inherited)
+    return overrides
 
 
-def bars_of(
-    card: Gpu, case: GpuRemediation, picture: NodeState, spec: NodeSpec, node: str, *, drained: bool
-) -> Bars:
-    decided = None
-    if drained:
-        message = f"it is drained for maintenance; {_release_hint(card, node)}"
-        causes = (card.gpu.problem, case.incident)
-        worn = next((c for c in causes if c and c.reason in NEEDING_REPLACEMENT), None)
-        if worn:  # a drain is how such a card is made ready to be pulled, and must not hide why
-            decided = fault(worn.depth, worn.reason, f"{worn.message}; it is drained")
-        else:
-            decided = unchecked("bus", reasons.DRAINED, message)
-    elif case.quarantine and not is_on_probation(case, spec.healing or Healing()):
-        decided = quarantine_of(card, case, node)
-    return Bars(decided, _of_driver(card, picture, spec), case.incident)
-
-
-def quarantine_of(card: Gpu, case: GpuRemediation, node: str) -> CheckResult:
-    return fault("bus", reasons.QUARANTINED, f"{case.quarantine}; {_release_hint(card, node)}")
-
-
-def _release_hint(card: Gpu, node: str) -> str:
-    return f"`gpusteward release {node} --gpu {case_key(card)}` puts it back"
-
-
-def inherited(bars: Mapping[str, Bars], picture: NodeState) -> dict[str, Bars]:
-    """The kernel logs an error for a physical function, and its VFs go down with it."""
-    found = dict(bars)
-    for card in picture.cards:
-        if cause := bars.get(card.wiring.parent, Bars()).hereditary:
-            message = f"its physical function {card.wiring.parent}: {cause.message}"
-            theirs = fault(cause.depth, cause.reason, message)
-            found[card.address] = replace(bars[card.address], incident=theirs)
-    return found
-
-
-def barred(
-    picture: NodeState,
-    bars: Mapping[str, Bars],
-    leftovers: Mapping[str, CheckResult],
-    spec: NodeSpec,
+def apply(
+    node: NodeState,
+    overrides: Mapping[str, HealthOverrides],
+    leaked: Mapping[str, CheckResult],
+    checks: Sequence[Check],
 ) -> NodeState:
-    """`bars` is by address, and `leftovers` by subject."""
-    # The GPUs of one IOMMU group are one subject, and what bars one of them bars it.
+    """Make the overrides the problems of the probe targets, and add the administrator's checks.
+
+    Either changes a target's fingerprint, which voids its verdict. `leaked` is by device id.
+    """
+    # The GPUs of one IOMMU group are one target, and what stands against one of them counts.
     verdicts = {
-        subject.key: verdict
-        for card, subject in picture.subjects()
-        if (verdict := bars[card.address].against(subject.problem or leftovers.get(subject.key)))
-        if verdict != subject.problem
+        target.key: verdict
+        for gpu, target in node.all_targets()
+        if (verdict := overrides[gpu.address].over(target.problem or leaked.get(target.key)))
+        if verdict != target.problem
     }
 
-    def marked(card: Gpu) -> Gpu:
-        checks = tuple(
-            each
-            for each in spec.checks
-            if card.gpu.driver_mode == CONTAINER
-            and card.vendor.name in (each.vendors or [card.vendor.name])
-        )
-        subjects = (_marked(each, verdicts.get(each.key), checks) for each in card.subjects)
-        return replace(card, subjects=tuple(subjects), checks=checks)
+    def overridden(gpu: Gpu) -> Gpu:
+        vendor = gpu.vendor.name
+        for_vendor = (check for check in checks if vendor in (check.vendors or [vendor]))
+        due = tuple(for_vendor) if gpu.driver_mode == CONTAINER else ()
+        targets = (_overridden(t, verdicts.get(t.key), due) for t in gpu.probe_targets)
+        return replace(gpu, probe_targets=tuple(targets), config=replace(gpu.config, checks=due))
 
-    return replace(picture, cards=tuple(map(marked, picture.cards)))
+    return replace(node, gpus=tuple(map(overridden, node.gpus))) if verdicts or checks else node
 
 
-def _marked(
-    subject: ProbeTarget, verdict: CheckResult | None, checks: Iterable[object]
+def with_quarantines(
+    records: Mapping[str, HealthRecord], node: NodeState, state: RemediationState, node_name: str
+) -> dict[str, HealthRecord]:
+    """Return the records to offer by. A GPU on probation is still probed, but is not offered."""
+    result = dict(records)
+    for gpu, target in node.all_targets():
+        remediation, record = state.of(gpu), records.get(target.key)
+        if remediation.quarantine and record and gpu.address not in state.drained:
+            verdict = _quarantine(gpu, remediation, node_name)
+            since = timestamp_at(remediation.quarantined_at)
+            result[target.key] = structs.replace(record, verdict=verdict, since=since)
+    return result
+
+
+def _overridden(
+    target: ProbeTarget, verdict: CheckResult | None, checks: Sequence[Check]
 ) -> ProbeTarget:
     if verdict:
-        return replace(subject, fingerprint=digest(verdict), problem=verdict)
-    if checks and subject.fingerprint:
-        return replace(subject, fingerprint=digest(subject.fingerprint, checks))
-    return subject
+        return replace(target, fingerprint=fingerprint(verdict), problem=verdict)
+    if checks and target.fingerprint:
+        return replace(target, fingerprint=fingerprint(target.fingerprint, checks))
+    return target
 
 
-def _of_driver(card: Gpu, picture: NodeState, spec: NodeSpec) -> CheckResult | None:
-    """Modules and nodes outlive a driver's pod, but its daemons and libraries do not."""
-    installation = picture.installations.get(card.vendor.name)
-    if installation is None or installation.on_host or is_vfio(card.gpu.function.driver):
+def _kept_out(
+    gpu: Gpu, state: RemediationState, spec: NodeSpec, node_name: str
+) -> CheckResult | None:
+    record = state.of(gpu)
+    if gpu.address in state.drained:
+        # A drain is how a worn card is made ready to be pulled, and must not hide why.
+        for cause in (gpu.problem, record.logged_error):
+            if cause and cause.reason in NEEDING_REPLACEMENT:
+                return fault(cause.depth, cause.reason, f"{cause.message}; it is drained")
+        message = f"it is drained for maintenance; {_release_hint(gpu, node_name)}"
+        return unchecked("bus", reasons.DRAINED, message)
+    if record.quarantine and not is_on_probation(record, spec.healing or Healing()):
+        return _quarantine(gpu, record, node_name)
+    return None
+
+
+def _quarantine(gpu: Gpu, record: GpuRemediation, node_name: str) -> CheckResult:
+    message = f"{record.quarantine}; {_release_hint(gpu, node_name)}"
+    return fault("bus", reasons.QUARANTINED, message)
+
+
+def _release_hint(gpu: Gpu, node_name: str) -> str:
+    return f"`gpusteward release {node_name} --gpu {record_key(gpu)}` puts it back"
+
+
+def _driver_problem(gpu: Gpu, node: NodeState, spec: NodeSpec) -> CheckResult | None:
+    """Say what is wrong with the pod that brings a GPU's driver.
+
+    Modules and device nodes outlive that pod, but its daemons and libraries do not.
+    """
+    installation = node.installations.get(gpu.vendor.name)
+    if installation is None or installation.on_host or is_vfio(gpu.function.driver):
         return None
     for operand in spec.operands:
-        if operand.role != "Driver" or not operand.concerns(card.vendor.name):
+        is_driver = operand.role == "Driver" and operand.concerns(gpu.vendor.name)
+        if not (is_driver and operand.name in spec.deployed):
             continue
-        if operand.name not in spec.deployed:
-            continue
-        build = next((each for each in spec.builds if each.operand == operand.name), None)
+        build = next((build for build in spec.builds if build.operand == operand.name), None)
         if not installation.ready and build and build.stalled:
             return unchecked("bus", reasons.STALLED, f"operand {operand.name}: {build.stalled}")
         if not installation.ready:

@@ -1,141 +1,127 @@
-"""Plan: the files to write and the probes to run now. No I/O.
+"""Decides which devices are due for a probe, and how deep it may go. No I/O.
 
-An empty plan means settled. Nothing records progress, so a restart just plans again.
+A kernel takes memory and time from whoever has the GPU. So a device that a pod holds is probed
+only as far as its driver, unless it has a fault or a new pod is waiting for it.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Set
 from dataclasses import dataclass
-from pathlib import Path
 
-from gpusteward.agent.checkpoint import HealthRecord
+from gpusteward.agent.checkpoint import DisruptionState, Records, current_record
+from gpusteward.agent.devices import prestart
+from gpusteward.agent.devices.replicas import held_devices, open_devices
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
-from gpusteward.api.node import Depth
+from gpusteward.agent.observed import Observed, Probe
+from gpusteward.agent.plan.observe_only import devices_in_use
+from gpusteward.api.node import Depth, NodeSpec
+from gpusteward.api.policy import seconds
 from gpusteward.api.profile import CONTAINER
-from gpusteward.host.devices import Numbers
 from gpusteward.retry import RetryPolicy
 
-
-@dataclass(frozen=True)
-class Link:
-    """Point a symbolic link at a target."""
-
-    path: Path
-    target: str
+_FIRST_RETRY = 2.0  # of a probe that did not fully pass; the longest is the probe interval
 
 
 @dataclass(frozen=True)
-class Write:
-    """Give a file this content. With none, remove it."""
+class DeviceUsage:
+    """How the devices are used, as far as probes care. The collections hold device ids."""
 
-    path: Path
-    content: bytes
-
-
-@dataclass(frozen=True)
-class OpenNode:
-    """Make a device node that any user may open, in a folder that only root may enter."""
-
-    path: Path
-    numbers: Numbers
-
-
-@dataclass(frozen=True)
-class Probe:
-    """Check a device in a child process."""
-
-    card: Gpu
-    subject: ProbeTarget
-    depth: Depth
-    idle: bool = True  # or it has a fault that only a full probe can clear
-
-
-File = Link | Write | OpenNode
-Chore = File | Probe
-
-
-@dataclass(frozen=True)
-class Situation:
-    picture: NodeState
-    proofs: Mapping[str, HealthRecord]
-    held: Collection[str] = ()  # the ids of devices that pods have to themselves, or are about to
-    on_disk: Collection[File] = ()
-    now: float = 0.0
-    withheld: Collection[str] = ()  # the addresses of GPUs that are being emptied
-    kept: Collection[str] = ()  # the ids of their devices that serve on
-    awaited: Collection[str] = ()  # the ids of devices that a new pod needs a kernel on
-    spares_held: bool = False  # not even a fault gets a held device a kernel
+    held: Collection[str] = ()  # pods have them to themselves, or are about to
+    awaited: Collection[str] = ()  # a new pod waits for a full probe of them
     beside_tenants: Collection[str] = ()  # those of the awaited ones that other pods run on
+    withdrawn: Collection[str] = ()  # the addresses of GPUs that are being drained
+    watched: Collection[str] = ()  # the devices of those GPUs that are probed all the same
+    spares_held: bool = False  # not even a fault gets a held device a kernel
 
 
-def plan(situation: Situation, files: Collection[File], interval: float) -> list[Chore]:
-    chores: list[Chore] = [file for file in files if file not in situation.on_disk]
+def schedule(
+    node: NodeState,
+    records: Records,
+    spec: NodeSpec,
+    observed: Observed,
+    disruption: DisruptionState,
+    *,
+    repairing: bool,
+    claims_await: Set[str],
+) -> tuple[list[Probe], set[str]]:
+    """Return the probes that should run, most urgent first, and the devices that pods wait for."""
+    allocations, interval, now = observed.allocations, seconds(spec.probe_interval), observed.now
+    # The kubelet does not show all the claims of a vendor's own DRA driver.
+    theirs = tuple(gpu for gpu in node.gpus if gpu.vendor.name in observed.vendor_dra)
+    their_devices = {target.key for gpu in theirs for target in gpu.probe_targets}
+    if spec.observe_only:
+        usage = DeviceUsage(devices_in_use(node, allocations) | their_devices, spares_held=True)
+        node = node.without_vendors(observed.stopped_plugins)
+        return due(node, records, usage, interval, now.monotonic), set()
+
+    taken = held_devices(node, allocations.tenants)
+    full = taken.difference(*(open_devices(gpu, allocations.tenants) for gpu in node.gpus))
+    awaited = (
+        prestart.to_prove(node, records, allocations, interval) if spec.between_tenants else set()
+    )
+    beside_tenants = awaited & prestart.in_use(node, allocations.held, allocations.unstarted)
+    awaited |= claims_await - taken
+    # While a repair waits for a pod, the GPU may yet recover by itself.
+    watched = {*disruption.keeps, *(held_devices(node, allocations.held) if repairing else ())}
+    usage = DeviceUsage(
+        full - (awaited - beside_tenants), awaited, beside_tenants, disruption.withdrawn, watched
+    )
+    probes = due(node.without_vendors(observed.vendor_dra), records, usage, interval, now.monotonic)
+    # Beside a vendor's DRA driver, no kernel runs and no VM's device is opened.
+    for_containers = NodeState(gpus=tuple(gpu for gpu in theirs if gpu.driver_mode == CONTAINER))
+    usage = DeviceUsage(their_devices, spares_held=True)
+    return probes + due(for_containers, records, usage, interval, now.monotonic), awaited
+
+
+def due(
+    node: NodeState, records: Records, usage: DeviceUsage, interval: float, now: float
+) -> list[Probe]:
+    """Return the probes that are due, most urgent first. `now` is on the monotonic clock."""
     probes = [
-        Probe(card, subject, depth, _is_fair_game(subject, situation))
-        for card, subject in situation.picture.subjects()
-        if card.address not in situation.withheld
-        or subject.key in situation.kept
-        or subject.key in situation.awaited
-        if (depth := _due(card, subject, situation, interval))
+        Probe(gpu, target, depth, _may_probe_fully(target, records, usage))
+        for gpu, target in node.all_targets()
+        if gpu.address not in usage.withdrawn
+        or target.key in usage.watched
+        or target.key in usage.awaited
+        if (depth := _due_depth(gpu, target, records, usage, interval, now))
     ]
-    return chores + sorted(probes, key=lambda probe: _urgency(probe.subject, situation))
+    return sorted(probes, key=lambda probe: _urgency(probe.target, records, usage))
 
 
-def _urgency(subject: ProbeTarget, situation: Situation) -> tuple[int, float]:
-    """First capacity that is going to waste, then what is on offer, and last what has failed."""
-    proof = proof_of(subject, situation.proofs)
-    if proof is None or (proof.verdict.passed and subject.key in situation.awaited):
+def _urgency(target: ProbeTarget, records: Records, usage: DeviceUsage) -> tuple[int, float]:
+    """Rank first capacity that is going to waste, then what is on offer, and last what failed."""
+    record = current_record(target, records)
+    if record is None or (record.verdict.passed and target.key in usage.awaited):
         return 0, 0
-    return 1 if proof.verdict.passed else 2, proof.checked_at
+    return 1 if record.verdict.passed else 2, record.checked_at
 
 
-def proof_of(subject: ProbeTarget, proofs: Mapping[str, HealthRecord]) -> HealthRecord | None:
-    proof = proofs.get(subject.key)
-    return proof if proof and proof.fingerprint == subject.fingerprint else None
+def _may_probe_fully(target: ProbeTarget, records: Records, usage: DeviceUsage) -> bool:
+    record = current_record(target, records)
+    if record and record.verdict.passed and target.key in usage.beside_tenants:
+        return False  # an administrator's check may be a burn-in
+    is_faulty = record is not None and record.verdict.result == "Fault"
+    return target.key not in usage.held or (is_faulty and not usage.spares_held)
 
 
-def is_fresh(
-    proof: HealthRecord | None, asked_at: float, interval: float, *, beside_tenants: bool = False
-) -> bool:
-    """Whether a pod that has waited since `asked_at` may start on this proof.
-
-    If the GPU itself is too busy for a kernel, one try for that pod is all that can be done.
-    """
-    if proof is None or not proof.verdict.passed:
-        return False
-    if beside_tenants and proof.lacks_only_checks:
-        return proof.checked_at > asked_at - interval
-    most_age = 0 if proof.verdict.deferred else interval
-    return not proof.shallow and proof.checked_at > asked_at - most_age
-
-
-def _is_fair_game(subject: ProbeTarget, situation: Situation) -> bool:
-    proof = proof_of(subject, situation.proofs)
-    if proof and proof.verdict.passed and subject.key in situation.beside_tenants:
-        return False  # a check may be a burn-in
-    is_faulty = proof is not None and proof.verdict.result == "Fault"
-    return subject.key not in situation.held or (is_faulty and not situation.spares_held)
-
-
-def _due(card: Gpu, subject: ProbeTarget, situation: Situation, interval: float) -> Depth | None:
-    if subject.problem or subject.overall or not subject.fingerprint:
+def _due_depth(
+    gpu: Gpu, target: ProbeTarget, records: Records, usage: DeviceUsage, interval: float, now: float
+) -> Depth | None:
+    """Return the depth of the probe that a target is due for. None if it needs none now."""
+    if target.problem or target.overall or not target.fingerprint:
         return None
-    proof, depth = proof_of(subject, situation.proofs), card.deepest
-    if subject.key in situation.held and subject.key not in situation.awaited:
-        # A kernel takes memory and time from whoever has the GPU; only a fault is worth that.
-        # And a VM cannot start while a probe has its group open.
+    record, depth = current_record(target, records), gpu.deepest
+    if target.key in usage.held and target.key not in usage.awaited:
+        # A VM cannot start while a probe has its IOMMU group open.
         if (
-            proof
-            and proof.verdict.passed
-            and (depth == "compute" or card.gpu.driver_mode != CONTAINER)
+            record
+            and record.verdict.passed
+            and (depth == "compute" or gpu.driver_mode != CONTAINER)
         ):
             return None
-        if not _is_fair_game(subject, situation):
+        if not _may_probe_fully(target, records, usage):
             depth = "driver"
-    if proof is None or (proof.verdict.passed and subject.key in situation.awaited):
+    if record is None or (record.verdict.passed and target.key in usage.awaited):
         return depth
-    wait = (
-        RetryPolicy(min(interval, 2), interval).delay(proof.setbacks)
-        if proof.setbacks
-        else interval
-    )
-    return None if 0 <= situation.now - proof.checked_at < wait else depth
+    if record.consecutive_failures:
+        return depth if RetryPolicy(_FIRST_RETRY, interval).is_due(record.retry, now) else None
+    return None if 0 <= now - record.checked_at < interval else depth

@@ -1,64 +1,70 @@
-"""The one reboot that a change may need, and how long any reboot may take to begin. No I/O."""
+"""The one reboot that a change may need, and what any reboot does to the records. No I/O."""
 
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from gpusteward.agent.health.state import GpuRemediation, PendingReboot, RemediationState
-from gpusteward.agent.plan.assign import Assignment
+from gpusteward.agent.model import NodeState
+from gpusteward.agent.plan.planner import Plan
 from gpusteward.api.policy import Healing, seconds
 
-_PATIENCE = 10  # times healing.stallAfter
+_SHUTDOWN_TIMEOUT = 10  # times healing.stallAfter
 
 
-def after_boot(book: RemediationState, boot_id: str) -> RemediationState:
-    """Return the book less all that held only for an earlier boot."""
-    made = book.reboot_asked_at is not None
+def after_boot(state: RemediationState, boot_id: str) -> RemediationState:
+    """Return the state less all that held only for an earlier boot."""
     return replace(
-        book,
+        state,
         boot_id=boot_id,
-        log_cursor=-1 if book.boot_id else None,
-        cases={key: _case_after_boot(each) for key, each in book.cases.items()},
-        errands={
-            address: replace(each, done=each.done or made) for address, each in book.errands.items()
+        log_cursor=state.cursor_in(boot_id),
+        gpus={key: _record_after_boot(record) for key, record in state.gpus.items()},
+        pending_reboots={
+            address: replace(pending, done=pending.done or state.is_rebooting)
+            for address, pending in state.pending_reboots.items()
         },
         reboot_asked_at=None,
     )
 
 
-def _case_after_boot(case: GpuRemediation) -> GpuRemediation:
-    """Each boot has modules and nodes of its own to mend. A reset may have crashed the host."""
-    attempts = {remedy: count for remedy, count in case.attempts.items() if remedy != "MendNodes"}
-    tried_at = case.tried_at if case.trouble else 0.0  # a repair that worked delays no later boot's
-    return replace(
-        case, incident=None, order=None, attempts=attempts, tried_at=tried_at, unfinished_resets=0
-    )
-
-
-def requested(book: RemediationState, now: float) -> RemediationState:
-    errands = {
-        address: replace(each, requests=each.requests + 1, requested_at=now)
-        for address, each in book.errands.items()
+def requested(state: RemediationState, now: float) -> RemediationState:
+    """Return the state once the host has been asked to reboot."""
+    pending_reboots = {
+        address: replace(pending, requests=pending.requests + 1, requested_at=now)
+        for address, pending in state.pending_reboots.items()
     }
-    return replace(book, reboot_asked_at=now, errands=errands)
+    return replace(state, reboot_asked_at=now, pending_reboots=pending_reboots)
 
 
 def is_overdue(asked_at: float, rules: Healing, now: float) -> bool:
-    return abs(now - asked_at) > _PATIENCE * seconds(rules.stall_after)
+    """Whether the host has had long enough to go down."""
+    return abs(now - asked_at) > _SHUTDOWN_TIMEOUT * seconds(rules.stall_after)
 
 
-def open_errands(errands: Mapping[str, PendingReboot], now: Assignment) -> dict[str, PendingReboot]:
-    """An errand ends only when the GPU's own driver shows that nothing is left to change."""
-    settled = {
-        card.address
-        for card in now.found.cards
-        if card.gpu.usable_memory_mib
-        and card.address not in now.plan.touched
-        and not now.found.stale
-    }
-    return {address: each for address, each in errands.items() if address not in settled}
+def still_needed(
+    pending: Mapping[str, PendingReboot], node: NodeState, plan: Plan
+) -> dict[str, PendingReboot]:
+    """Drop each pending reboot whose GPU's own driver shows that nothing is left to change."""
+    described = {gpu.address for gpu in node.gpus if gpu.usable_memory_mib and not node.stale}
+    settled = described - plan.touched
+    return {address: reboot for address, reboot in pending.items() if address not in settled}
 
 
-def is_due(errand: PendingReboot, rules: Healing, now: float) -> bool:
-    resting = 0 <= now - errand.requested_at < rules.retry_policy.delay(errand.requests)
-    return rules.reboot and not (errand.done or resting) and errand.requests < rules.attempts
+def is_due(pending: PendingReboot, rules: Healing, now: float) -> bool:
+    allowed = rules.reboot and not pending.done and pending.requests < rules.attempts
+    return allowed and rules.retry_policy.is_due(pending.retry, now)
+
+
+def _record_after_boot(record: GpuRemediation) -> GpuRemediation:
+    """Forget the attempts to mend nodes, which each boot makes anew, and the kernel's errors.
+
+    An unfinished reset counts as an attempt from now on: it may have crashed the host.
+    """
+    return replace(
+        record,
+        logged_error=None,
+        pending_action=None,
+        attempts={action: n for action, n in record.attempts.items() if action != "MendNodes"},
+        tried_at=record.tried_at if record.failure else 0.0,  # one that worked delays no later one
+        unfinished_resets=0,
+    )

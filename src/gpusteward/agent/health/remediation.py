@@ -1,226 +1,265 @@
-"""Goes through the GPUs' verdicts in each pass, and puts the repairs that are due into the plan."""
+"""Chooses the repairs: moves each GPU's record on by its verdict, and says what is due. No I/O.
+
+`escalation` knows which repairs suit a failure, and `attempts` when the next one is due.
+"""
 
 import dataclasses
-import time
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.agent.checkpoint import HealthRecord
-from gpusteward.agent.health import attempts as cases
-from gpusteward.agent.health import reboots
-from gpusteward.agent.health.editor import Ledger
-from gpusteward.agent.health.errors import Screening
+from gpusteward.agent.checkpoint import Records, current_record
+from gpusteward.agent.health import attempts, reboots
 from gpusteward.agent.health.escalation import (
+    NEEDING_RESET,
     PROBE_FAULTS,
     REPORTED,
     Escalation,
     allows,
-    ladder,
-    remedies,
+    possible_repairs,
+    repair_begun_by,
+    suitable_repairs,
 )
-from gpusteward.agent.health.overrides import quarantine_of
-from gpusteward.agent.health.state import GpuRemediation
-from gpusteward.agent.health.symptoms import begins, stranded_pods, symptom
-from gpusteward.agent.model import Gpu
-from gpusteward.agent.plan.assign import Assignment
-from gpusteward.agent.plan.repairs import with_repairs
-from gpusteward.api.change import DisruptionRequest, Step
+from gpusteward.agent.health.events import RemediationEditor
+from gpusteward.agent.health.overrides import HealthOverrides
+from gpusteward.agent.health.state import GpuRemediation, RemediationState, record_key
+from gpusteward.agent.model import Gpu, NodeState
+from gpusteward.agent.observed import Observed
+from gpusteward.agent.plan.planner import Plan
+from gpusteward.agent.plan.repairs import DueRepairs
+from gpusteward.agent.state import RemediationTimers
+from gpusteward.api.change import Step
 from gpusteward.api.health import Repairs
 from gpusteward.api.meta import clip, timestamp_at
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing, seconds
 from gpusteward.vendors.check_result import CheckResult
 
+_DRIVER_SWAP = frozenset({"StopDriver", "ClearDriver", "StartDriver"})
 
-class Medic:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._ladders: dict[str, Escalation] = {}  # by address, for the latest trouble
-        self._blocked_since: float | None = None
 
-    @property
-    def rebooting(self) -> bool:
-        return self._ledger.book.reboot_asked_at is not None
+def follow_gpus(state: RemediationState, node: NodeState) -> RemediationState:
+    """Keep each record with its GPU. Of a GPU that has left, only a quarantine is kept.
 
-    def examine(
-        self, seen: Screening, spec: NodeSpec, proofs: Mapping[str, HealthRecord], block: str
-    ) -> None:
-        """Move every case on. `block` is what keeps a repair from going ahead."""
-        ledger, rules, now, clock = self._ledger, spec.healing, seen.now, time.time()
-        if rules is None or not seen.bars:
-            return
-        asked_at = ledger.book.reboot_asked_at
-        if asked_at is not None and not reboots.is_overdue(asked_at, rules, clock):
-            return
-        if asked_at is not None:
-            ledger.reboot_failed(seen.cards, "the node has not gone down")
-        ledger.book = replace(ledger.book, errands=reboots.open_errands(ledger.book.errands, now))
+    None counts as gone while a GPU has yet to tell its UUID, as before its driver has started.
+    """
+    if node.boot_id != state.boot_id:
+        state = reboots.after_boot(state, node.boot_id)
+    is_unsure = any(not (gpu.uuid or gpu.function.virtual) for gpu in node.gpus)
+    kept = {
+        key: record
+        for key, record in state.gpus.items()
+        if record.quarantine or (is_unsure and ":" not in key)  # only a PCI address has colons
+    }
+    for gpu in node.gpus:  # its UUID may have become known, or have replaced a partition's
+        keys = [k for k in (gpu.former_uuid, record_key(gpu), gpu.address) if k and k in state.gpus]
+        kept = {key: record for key, record in kept.items() if key not in keys}
+        if records := [state.gpus[key] for key in keys]:
+            kept[record_key(gpu)] = max(records, key=lambda record: bool(record.quarantine))
+    return replace(state, gpus=kept)
 
-        stalled = any(each.stalled for each in spec.builds)
-        blocked = (block or stalled) and not spec.paused
-        self._blocked_since = (self._blocked_since or clock) if blocked else None
-        stuck = clock - (self._blocked_since or clock) >= seconds(rules.stall_after)
-        found = {
-            card.address: symptom(
-                card, seen.bars[card.address], proofs, at_once=bool(ledger.case(card).quarantine)
+
+def update(
+    state: RemediationState,
+    timers: RemediationTimers,
+    node: NodeState,
+    plan: Plan,
+    spec: NodeSpec,
+    observed: Observed,
+    verdicts: Mapping[str, CheckResult | None],
+    overrides: Mapping[str, HealthOverrides],
+    blocker: str,
+) -> tuple[RemediationState, RemediationTimers]:
+    """Move every GPU's record on. `blocker` is what keeps a repair from going ahead."""
+    editor, rules, now = RemediationEditor(state, observed), spec.healing, observed.now.wall
+    if rules is None:
+        return state, timers
+    if state.reboot_asked_at is not None:
+        if not reboots.is_overdue(state.reboot_asked_at, rules, now):
+            return state, timers
+        editor.reboot_failed(node.gpus, "the node has not gone down")
+    editor.update(pending_reboots=reboots.still_needed(state.pending_reboots, node, plan))
+
+    blocked = (blocker or any(build.stalled for build in spec.builds)) and not spec.paused
+    blocked_since = (timers.blocked_since or now) if blocked else None
+    stuck = now - (blocked_since or now) >= seconds(rules.stall_after)
+    verdicts, escalations, holds = dict(verdicts), dict(timers.escalations), _holds(spec, now)
+    for gpu in node.gpus:
+        record, managed = editor.get(gpu), node.managed_on(gpu)
+        if not (gpu.config.mode or verdicts[gpu.address]):  # only its VFs can show that it works
+            of_vfs = (verdicts[vf.address] for vf in managed)
+            verdicts[gpu.address] = next((v for v in of_vfs if v and v.passed), None)
+        action, parent = record.pending_action, overrides.get(gpu.pci.parent)
+        if (
+            not managed
+            or gpu.address in state.drained
+            or (parent and parent.for_vfs)  # the failure is its physical function's
+            or (action and not allows(rules, action))
+            or (attempts.disrupts(action) and record.reason in holds)
+        ):
+            editor.put(gpu, replace(record, pending_action=None))
+        elif attempts.starts_over(record, escalations.get(gpu.address), rules, now):
+            editor.clear(gpu, "starts over, after healing.retryAfter")
+        elif stuck and blocker and action:
+            blocked_since = None
+            editor.put(gpu, attempts.attempted(record, now, blocker))
+        elif diagnosis := _diagnose(gpu, record, node, plan, spec, verdicts, stuck=stuck):
+            verdict, escalation = diagnosis
+            escalations[gpu.address], held = escalation, verdict.reason in holds
+            editor.put(
+                gpu, attempts.after_verdict(record, verdict, escalation, rules, now, held=held)
             )
-            for card in seen.cards
-        }
-        holds = _holds(spec, clock)
-        for card in seen.cards:
-            case, serving = ledger.case(card), now.picture.serving_for(card)
-            if not (card.mode or found[card.address]):  # only its VFs can show that it works
-                shown = (found[each.address] for each in serving)
-                found[card.address] = next((each for each in shown if each and each.passed), None)
-            unwanted = not serving or card.address in ledger.book.drained
-            parent = seen.bars.get(card.wiring.parent)  # whose case it is, if that has failed
-            if (
-                unwanted
-                or (parent and parent.hereditary)
-                or (case.order and not allows(rules, case.order))
-                or (cases.disrupts(case.order) and case.reason in holds)
-            ):
-                ledger.set(card, replace(case, order=None))
-            elif cases.starts_over(case, self._ladders.get(card.address), rules, clock):
-                ledger.forgive(card, "starts over, after healing.retryAfter")
-            elif stuck and block and case.order:
-                self._blocked_since = None
-                ledger.set(card, cases.attempted(case, clock, block))
-            elif judged := _verdict(card, case, now, spec, found, stuck=stuck):
-                verdict, self._ladders[card.address] = judged
-                held = verdict.reason in holds
-                ledger.set(card, cases.examined(case, verdict, judged[1], rules, clock, held=held))
+    return editor.state, dataclasses.replace(
+        timers, escalations=escalations, blocked_since=blocked_since
+    )
 
-    def with_quarantines(
-        self, now: Assignment, proofs: Mapping[str, HealthRecord]
-    ) -> dict[str, HealthRecord]:
-        """Return the proofs to offer by. A GPU on probation is still probed, and is not offered."""
-        ledger, result = self._ledger, dict(proofs)
-        for card, subject in now.picture.subjects():
-            case, proof = ledger.case(card), proofs.get(subject.key)
-            if case.quarantine and proof and card.address not in ledger.book.drained:
-                verdict = quarantine_of(card, case, ledger.node)
-                since = timestamp_at(case.quarantined_at)
-                result[subject.key] = replace(proof, verdict=verdict, since=since)
-        return result
 
-    def prescribe(
-        self, now: Assignment, spec: NodeSpec, ask: DisruptionRequest | None
-    ) -> Assignment:
-        """Return the assignment with repairs and drains in its plan."""
-        ledger, rules = self._ledger, spec.healing
-        ordered = ((card.address, ledger.case(card).order) for card in now.picture.cards)
-        orders = {address: order for address, order in ordered if order and rules}
-        reboot_for = self._reboot_for(now, rules) if rules else ""
-        begun = ask is not None and ask.begun and not ask.repair
-        plan = with_repairs(now, orders, ledger.book.drained, reboot_for, change_begun=begun)
-        return dataclasses.replace(now, plan=plan)
+def gpu_verdict(
+    gpu: Gpu, overrides: HealthOverrides, records: Records, *, at_once: bool
+) -> CheckResult | None:
+    """Return the worst verdict of a GPU's devices. None while that is not sure.
 
-    def begin(self, now: Assignment, steps: Sequence[Step]) -> None:
-        """Count these steps as tried. The book must be saved before they are taken."""
-        ledger, clock = self._ledger, time.time()
-        for card in now.picture.cards:
-            case = ledger.case(card)
-            if case.order and any(begins(step, card) == case.order for step in steps):
-                unfinished = case.unfinished_resets + (case.order == "ResetGPU")
-                case = replace(case, unfinished_resets=unfinished)
-                ledger.set(card, cases.attempted(case, clock))
-        if any(step.action == "Reboot" for step in steps):
-            ledger.book = reboots.requested(ledger.book, clock)
-            for card in now.picture.cards:
-                if card.address in ledger.book.errands:
-                    ledger.tell(card, "GPURepair", "needs a reboot for its new layout; rebooting")
+    One failed probe may only have met a driver that was going. So unless `at_once`, it takes two.
+    """
+    if not gpu.probe_targets:  # it is being reconfigured, and this may be why
+        problem = gpu.problem
+        return overrides.over(problem if problem and problem.reason in NEEDING_RESET else None)
+    current = [(target, current_record(target, records)) for target in gpu.probe_targets]
+    failed = [
+        record.verdict
+        for target, record in current
+        if record and not record.verdict.passed
+        if at_once or target.problem or record.consecutive_failures > 1
+    ]
+    if failed:
+        return min(failed, key=lambda verdict: verdict.result != "Fault")
+    passes = [record.verdict for _, record in current if record and record.verdict.passed]
+    return passes[0] if len(passes) == len(current) else None
 
-    def quarantined(self, now: Assignment) -> frozenset[str]:
-        cards = now.picture.cards
-        return frozenset(card.address for card in cards if self._ledger.case(card).quarantine)
 
-    def stranded(self, now: Assignment, spec: NodeSpec) -> list[str]:
-        each = [(card, self._ledger.case(card)) for card in now.picture.cards]
-        return stranded_pods(each, self._ledger.pods, spec.healing or Healing(), time.time())
+def due_repairs(
+    state: RemediationState, node: NodeState, plan: Plan, rules: Healing | None, now: float
+) -> DueRepairs:
+    """Return what the planner is to add to the plan."""
+    if rules is None:
+        return DueRepairs({}, state.drained, "")
 
-    def repairs(self, now: Assignment, spec: NodeSpec) -> dict[str, Repairs]:
-        """Return the status of each GPU that has a record, by address."""
-        ledger = self._ledger
-        return {
-            card.address: self._status(card, spec, drained=card.address in ledger.book.drained)
-            for card in now.picture.cards
-            if ledger.case(card) != GpuRemediation() or card.address in ledger.book.drained
-        }
+    def needs_reboot(gpu: Gpu) -> bool:
+        pending, record = state.pending_reboots.get(gpu.address), state.of(gpu)
+        if state.is_rebooting:
+            return pending is not None or bool(record.failure and "Reboot" in record.attempts)
+        is_due = pending is not None and reboots.is_due(pending, rules, now)
+        return is_due and gpu.address in plan.touched
 
-    def _status(self, card: Gpu, spec: NodeSpec, *, drained: bool) -> Repairs:
-        case, rules, clock = self._ledger.case(card), spec.healing or Healing(), time.time()
-        steps, hold = self._ladders.get(card.address, ()), _holds(spec, clock).get(case.reason, "")
-        # Other nodes wait for a remedy that is under way, and none is on a GPU that is left alone.
-        tended = case.quarantine or not (drained or (card.left_alone and not card.wiring.vfs))
-        stage = cases.stage(case, steps, rules, clock) if tended else None
-        outlook = cases.outlook(case, steps, rules, clock, hold)
-        if case.trouble and "ResetGPU" in remedies(case.trouble) and card.gpu.cannot_reset:
-            outlook += f"; {card.gpu.cannot_reset}"
-        if spec.is_read_only and case.order:
-            why = "the policy has observeOnly" if spec.observe_only else "the node is paused"
-            outlook = f"nothing is done, as {why}; the remedy would be to {cases.DEEDS[case.order]}"
-        return Repairs(
-            attempts=case.attempts,
-            outlook="it stays out until it is released" if drained else clip(outlook),
-            flaps=case.flaps,
-            quarantined=bool(case.quarantine),
-            drained=drained,
-            reason=case.reason,
-            since=timestamp_at(case.since) if case.since else "",
-            recovered=case.trouble is None and bool(case.last_reason or case.flaps),
-            reported=case.reason in REPORTED,
-            stage=stage,
-        )
+    actions = {gpu.address: action for gpu in node.gpus if (action := state.of(gpu).pending_action)}
+    titles = ", ".join(gpu.title for gpu in node.gpus if needs_reboot(gpu))
+    return DueRepairs(actions, state.drained, titles or ("its GPUs" if state.is_rebooting else ""))
 
-    def _reboot_for(self, now: Assignment, rules: Healing) -> str:
-        def needs(card: Gpu) -> bool:
-            errand, case = self._ledger.book.errands.get(card.address), self._ledger.case(card)
-            if self.rebooting:
-                return errand is not None or bool(case.trouble and "Reboot" in case.attempts)
-            due = errand is not None and reboots.is_due(errand, rules, time.time())
-            return due and card.address in now.plan.touched
 
-        titles = ", ".join(card.title for card in now.picture.cards if needs(card))
-        return titles or ("its GPUs" if self.rebooting else "")
+def count_attempts(
+    state: RemediationState, node: NodeState, steps: Sequence[Step], observed: Observed
+) -> RemediationState:
+    """Count these steps as tried. The state must be saved before they start."""
+    editor = RemediationEditor(state, observed)
+    for gpu in node.gpus:
+        record = editor.get(gpu)
+        action = record.pending_action
+        if action and any(repair_begun_by(step, gpu) == action for step in steps):
+            unfinished = record.unfinished_resets + (action == "ResetGPU")
+            record = replace(record, unfinished_resets=unfinished)
+            editor.put(gpu, attempts.attempted(record, editor.now))
+    if any(step.action == "Reboot" for step in steps):
+        editor.state = reboots.requested(editor.state, editor.now)
+        for gpu in node.at(state.pending_reboots):
+            editor.emit(gpu, "GPURepair", "needs a reboot for its new layout; rebooting")
+    return editor.state
+
+
+def long_dead_pods(
+    state: RemediationState, node: NodeState, rules: Healing | None, observed: Observed
+) -> set[str]:
+    """Return the pods of the GPUs that have been dead for healing.forceAfter."""
+    force_after = (rules or Healing()).force_after
+    if force_after is None:
+        return set()
+    latest = observed.now.wall - seconds(force_after)
+    return {
+        pod
+        for gpu in node.gpus
+        if (record := state.of(gpu)).failure
+        if record.failure.result == "Fault" and record.since <= latest
+        for pod in observed.allocations.all_pods_on(gpu)
+    }
+
+
+def repair_status(
+    gpu: Gpu, state: RemediationState, timers: RemediationTimers, spec: NodeSpec, now: float
+) -> Repairs | None:
+    """Return what has been done about a GPU, and what happens next. None if it has no record."""
+    record, drained, rules = state.of(gpu), gpu.address in state.drained, spec.healing or Healing()
+    if record == GpuRemediation() and not drained:
+        return None
+    escalation = timers.escalations.get(gpu.address, ())
+    hold = _holds(spec, now).get(record.reason, "")
+    outlook = attempts.outlook(record, escalation, rules, now, hold)
+    if record.failure and "ResetGPU" in suitable_repairs(record.failure) and gpu.cannot_reset:
+        outlook += f"; {gpu.cannot_reset}"
+    if spec.is_read_only and record.pending_action:
+        why = "the policy has observeOnly" if spec.observe_only else "the node is paused"
+        repair = attempts.REPAIR_TEXTS[record.pending_action]
+        outlook = f"nothing is done, as {why}; the remedy would be to {repair}"
+    # Other nodes wait for a repair that is under way, and none is on a GPU that is left alone.
+    managed = record.quarantine or not (drained or (gpu.config.left_alone and not gpu.pci.vfs))
+    return Repairs(
+        attempts=record.attempts,
+        outlook="it stays out until it is released" if drained else clip(outlook),
+        flaps=record.flaps,
+        quarantined=bool(record.quarantine),
+        drained=drained,
+        reason=record.reason,
+        since=timestamp_at(record.since) if record.since else "",
+        recovered=record.failure is None and bool(record.last_reason or record.flaps),
+        reported=record.reason in REPORTED,
+        stage=attempts.stage(record, escalation, rules, now) if managed else None,
+    )
 
 
 def _holds(spec: NodeSpec, now: float) -> dict[str, str]:
-    """Return what each held trouble waits for. With no controller to renew it, a hold ends."""
+    """Return, by reason, what each held repair waits for. A hold ends unless it is renewed."""
     today = timestamp_at(now)
     return {hold.reason: hold.awaits for hold in spec.held_remedies if hold.until > today}
 
 
-def _verdict(
-    card: Gpu,
-    case: GpuRemediation,
-    now: Assignment,
+def _diagnose(
+    gpu: Gpu,
+    record: GpuRemediation,
+    node: NodeState,
+    plan: Plan,
     spec: NodeSpec,
-    found: Mapping[str, CheckResult | None],
+    verdicts: Mapping[str, CheckResult | None],
     *,
     stuck: bool,
 ) -> tuple[CheckResult, Escalation] | None:
-    """Return the finding to go by, and what can be done about it. None: it is too soon to say."""
-    verdict, vendor, trouble = found[card.address], card.vendor.name, case.trouble
-    own = {step.action for step in now.plan.steps if step.vendor == vendor}
-    swapping = not card.subjects and bool(own & {"StopDriver", "ClearDriver", "StartDriver"})
-    if vendor in now.found.stale:
+    """Return the verdict to go by, and the repairs for it. None if it is too soon to say."""
+    verdict, vendor, failure = verdicts[gpu.address], gpu.vendor.name, record.failure
+    if vendor in node.stale:
         return None
-    swapping = swapping and not case.quarantine
-    if swapping and trouble and trouble.result == "Fault" and "RestartDriver" in case.attempts:
+    swapping = not (gpu.probe_targets or record.quarantine) and any(
+        step.vendor == vendor and step.action in _DRIVER_SWAP for step in plan.steps
+    )
+    if swapping and failure and failure.result == "Fault" and "RestartDriver" in record.attempts:
         # If the driver does not come back, there will never be a verdict.
-        last = spec.healing and spec.healing.reboot and "Reboot" in remedies(trouble)
-        return (trouble, ("Reboot",) if last else ()) if stuck else None
+        may_reboot = spec.healing and spec.healing.reboot and "Reboot" in suitable_repairs(failure)
+        return (failure, ("Reboot",) if may_reboot else ()) if stuck else None
     if verdict is None:
         return None
-    if case.quarantine:
+    if record.quarantine:
         return verdict, ()
     siblings = [
-        found[e.address] for e in now.picture.cards if e.vendor is card.vendor and e.subjects
+        verdicts[g.address] for g in node.gpus if g.vendor is gpu.vendor and g.probe_targets
     ]
-    alone = any(each and each.passed for each in siblings)
-    if verdict.reason in PROBE_FAULTS and not (alone or all(siblings)):
+    fails_alone = any(sibling and sibling.passed for sibling in siblings)
+    if verdict.reason in PROBE_FAULTS and not (fails_alone or all(siblings)):
         return None  # whether it is the driver's fault or the GPU's shows in the others
-    failing = {address for address, each in found.items() if each and not each.passed}
-    return verdict, ladder(verdict, card, now, spec, failing)
+    failing = {address for address, other in verdicts.items() if other and not other.passed}
+    return verdict, possible_repairs(verdict, gpu, node, plan, spec, failing)

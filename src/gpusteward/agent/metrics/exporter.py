@@ -1,12 +1,16 @@
 """Answers a scrape from the last pass and a sample of the sensors. The loop never waits for it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 
-from gpusteward.agent.metrics.page import Scene, Tallies, page
+from gpusteward.agent.devices.allocations import Allocations
+from gpusteward.agent.health.state import RemediationState
+from gpusteward.agent.metrics.page import Counters, Counts, NodeSnapshot, page
 from gpusteward.agent.metrics.telemetry import Sampler
+from gpusteward.agent.reconcile import Decision
 
 
 @dataclass(frozen=True)
@@ -18,13 +22,38 @@ class _Gathered:
 
 
 class Exporter:
-    def __init__(self, sampler: Sampler, tallies: Tallies) -> None:
-        self.scene = Scene()
+    """Serves the agent's /metrics."""
+
+    def __init__(self, node_name: str, sampler: Sampler, probes: Counts, steps: Counts) -> None:
+        self.snapshot = NodeSnapshot(node_name)
         self._sampler = sampler
-        self._tallies = tallies
+        self._counters = Counters(probes, steps)
         self._process = ProcessCollector(registry=None)
+
+    def follow(
+        self, decision: Decision, allocations: Allocations, before: RemediationState
+    ) -> None:
+        """Take the node as a pass has left it, and count that pass's errors and repairs."""
+        health, spec, counters = decision.health, decision.spec, self._counters
+        self.snapshot = NodeSnapshot(
+            self.snapshot.name,
+            health.node.gpus,
+            decision.status.gpus,
+            allocations,
+            spec.deployed,
+            spec.observe_only,
+        )
+        for error in health.logged_errors:
+            counters.errors[error.address, error.severity] += 1
+            if error.code:
+                counters.last_errors[error.address] = error.code
+        for gpu in health.node.gpus:
+            now, earlier = health.remediation.of(gpu), before.of(gpu)
+            if now.tried_at != earlier.tried_at:
+                for action, count in (Counter(now.attempts) - Counter(earlier.attempts)).items():
+                    counters.repairs[gpu.address, action] += count
 
     async def render(self) -> bytes:
         readings = await self._sampler.readings()
-        families = (*self._process.collect(), *page(self.scene, readings, self._tallies))
+        families = (*self._process.collect(), *page(self.snapshot, readings, self._counters))
         return generate_latest(_Gathered(families))

@@ -7,11 +7,11 @@ from typing import get_args
 
 from prometheus_client import Metric
 
-from gpusteward.agent.devices.replicas import slots_among
+from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.model import Gpu
 from gpusteward.api.health import RepairAction, Repairs
 from gpusteward.api.node import GPUStatus, Result
-from gpusteward.kubelet.podresources import Holder
+from gpusteward.kubelet.types import Holder
 from gpusteward.vendors.abilities import Severity
 from gpusteward.vendors.common.telemetry import Measured, Reading, Series
 
@@ -19,31 +19,31 @@ Counts = Counter[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Tallies:
+class Counters:
     """What has happened since the agent started. All but the steps are by a GPU's address."""
 
     probes: Counts  # and result
-    repairs: Counts  # and remedy
-    errors: Counts  # and severity
-    last_errors: Mapping[str, int]
     steps: Counts  # by action and result
+    repairs: Counts = field(default_factory=Counter)  # and repair action
+    errors: Counts = field(default_factory=Counter)  # and severity
+    last_errors: dict[str, int] = field(default_factory=dict)  # the driver's codes
 
 
 @dataclass(frozen=True)
-class Scene:
+class NodeSnapshot:
     """The node at the end of a pass."""
 
-    node: str = ""
-    cards: Sequence[Gpu] = ()
-    gpus: Sequence[GPUStatus] = ()  # one for each card
-    holders: Mapping[str, Holder] = field(default_factory=dict)  # by the kubelet's id
+    name: str
+    gpus: Sequence[Gpu] = ()
+    statuses: Sequence[GPUStatus] = ()  # one for each GPU
+    allocations: Allocations = field(default_factory=Allocations)
     operands: Collection[str] = ()
     observe_only: bool = False  # the vendors' operators run their exporters
 
 
-def page(scene: Scene, readings: Mapping[str, Reading], tallies: Tallies) -> list[Metric]:
+def page(node: NodeSnapshot, readings: Mapping[str, Reading], counters: Counters) -> list[Metric]:
     families: dict[str, Metric] = {}
-    for name, help, labels, value in _series(scene, readings, tallies):
+    for name, help, labels, value in _series(node, readings, counters):
         if value is not None:
             if name not in families:
                 counts = name.endswith("_total") and name.startswith("gpusteward_")
@@ -53,27 +53,29 @@ def page(scene: Scene, readings: Mapping[str, Reading], tallies: Tallies) -> lis
     return list(families.values())
 
 
-def _series(scene: Scene, readings: Mapping[str, Reading], tallies: Tallies) -> Iterator[Series]:
-    for (action, result), count in tallies.steps.items():
-        labels = {"node": scene.node, "action": action, "result": result}
+def _series(
+    node: NodeSnapshot, readings: Mapping[str, Reading], counters: Counters
+) -> Iterator[Series]:
+    for (action, result), count in counters.steps.items():
+        labels = {"node": node.name, "action": action, "result": result}
         yield Series("gpusteward_steps_total", "Steps taken on the hardware.", labels, count)
-    for card, gpu in zip(scene.cards, scene.gpus, strict=True):
-        reading, held = readings.get(card.address, Reading()), _holders(card, scene.holders)
+    for gpu, status in zip(node.gpus, node.statuses, strict=True):
+        reading, held = readings.get(gpu.address, Reading()), node.allocations.holders_on(gpu)
         own = (
-            *_standing(gpu, {each for holders in held.values() for each in holders}),
+            *_standing(status, {each for holders in held.values() for each in holders}),
             *_sensors(reading),
-            *_counts(card.address, tallies),
+            *_counts(gpu.address, counters),
         )
         for name, help, more, value in own:
-            labels = {"node": scene.node, **card.log_fields, **more}
+            labels = {"node": node.name, **gpu.log_fields, **more}
             yield Series(f"gpusteward_gpu_{name}", help, labels, value)
         # Where the vendor's own exporter runs, its series would be there twice.
-        vendor = card.vendor
-        if not (scene.observe_only or vendor.exporter in scene.operands):
+        vendor = gpu.vendor
+        if not (node.observe_only or vendor.exporter in node.operands):
             who = {id: [_who(each) for each in holders] for id, holders in held.items()}
-            last_error = tallies.last_errors.get(card.address, 0)
+            last_error = counters.last_errors.get(gpu.address, 0)
             yield from vendor.compat_metrics(
-                Measured(scene.node, card.gpu, gpu, reading, who, last_error)
+                Measured(node.name, gpu, status, reading, who, last_error)
             )
 
 
@@ -110,23 +112,21 @@ def _sensors(reading: Reading) -> Iterator[Series]:
         yield Series("ecc_errors_total", "Memory errors, as it counts them.", {"kind": kind}, count)
 
 
-def _counts(address: str, tallies: Tallies) -> Iterator[Series]:
+def _counts(address: str, counters: Counters) -> Iterator[Series]:
     """Each begins at 0, or Prometheus would not see its first rise."""
     for name, help, label, words, counts in (
-        ("probes_total", "Probes that have ended.", "result", Result, tallies.probes),
-        ("repairs_total", "Repairs that have been tried.", "remedy", RepairAction, tallies.repairs),
-        ("errors_total", "Errors that its driver has logged.", "kind", Severity, tallies.errors),
+        ("probes_total", "Probes that have ended.", "result", Result, counters.probes),
+        (
+            "repairs_total",
+            "Repairs that have been tried.",
+            "remedy",
+            RepairAction,
+            counters.repairs,
+        ),
+        ("errors_total", "Errors that its driver has logged.", "kind", Severity, counters.errors),
     ):
         for word in get_args(words):
             yield Series(name, help, {label: word}, counts[address, word])
-
-
-def _holders(card: Gpu, holders: Mapping[str, Holder]) -> dict[str, list[Holder]]:
-    found: dict[str, list[Holder]] = {}
-    for slot in slots_among(card, holders):
-        for device in slot.devices:
-            found.setdefault(device.id, []).append(holders[slot.id])
-    return found
 
 
 def _who(holder: Holder) -> dict[str, str]:

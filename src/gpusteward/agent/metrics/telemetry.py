@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpusteward.agent.checkpoint import HealthRecord
 from gpusteward.agent.model import Gpu, NodeState
+from gpusteward.clock import Clock
 from gpusteward.host.native import TaskError
 from gpusteward.vendors.abilities import Telemetry
 from gpusteward.vendors.common import telemetry
@@ -41,24 +41,27 @@ class _Dial:
 
 
 class Sampler:
-    def __init__(self, context: HostContext, changing: Callable[[], Collection[str]]) -> None:
+    def __init__(
+        self, context: HostContext, clock: Clock, changing: Callable[[], Collection[str]]
+    ) -> None:
         """`changing` returns the vendors whose hardware is being written to."""
         self._context = context
+        self._clock = clock
         self._changing = changing
         self._dials: dict[str, _Dial] = {}
 
     def follow(
-        self, picture: NodeState, proofs: Mapping[str, HealthRecord], withheld: Collection[str]
+        self, node_state: NodeState, records: Mapping[str, HealthRecord], withheld: Collection[str]
     ) -> None:
         """Leave out each GPU that is being emptied, and any that would hang a sample."""
         chosen: dict[str, dict[str, DiscoveredGpu]] = {name: {} for name in self._dials}
-        for card in picture.cards:
-            name, driver = card.vendor.name, picture.installations.get(card.vendor.name)
-            free = card.address not in withheld and name not in picture.stale
-            if card.vendor.telemetry is not None and driver and driver.ready and free:
-                self._dials.setdefault(name, _Dial(card.vendor.telemetry))
-                if _answers(card, proofs):
-                    chosen.setdefault(name, {})[card.address] = card.gpu
+        for gpu in node_state.gpus:
+            name, driver = gpu.vendor.name, node_state.installations.get(gpu.vendor.name)
+            free = gpu.address not in withheld and name not in node_state.stale
+            if gpu.vendor.telemetry is not None and driver and driver.ready and free:
+                self._dials.setdefault(name, _Dial(gpu.vendor.telemetry))
+                if _answers(gpu, records):
+                    chosen.setdefault(name, {})[gpu.address] = gpu
         for name, gpus in chosen.items():
             dial = self._dials[name]
             if dial.task and dial.gpus.keys() - gpus.keys():
@@ -67,7 +70,7 @@ class Sampler:
 
     async def readings(self) -> dict[str, Reading]:
         """Return the newest of each GPU, by address."""
-        now, changing = time.monotonic(), self._changing()
+        now, changing = self._clock.monotonic(), self._changing()
         for name, dial in self._dials.items():
             due = dial.gpus and now >= dial.due_at and name not in changing
             if due and (dial.task is None or dial.task.done()):
@@ -77,7 +80,7 @@ class Sampler:
         return {
             address: reading
             for dial in self._dials.values()
-            if time.monotonic() - dial.due_at < _TOO_OLD
+            if self._clock.monotonic() - dial.due_at < _TOO_OLD
             for address, reading in dial.readings.items()
             if address in dial.gpus
         }
@@ -93,14 +96,14 @@ class Sampler:
                 dial.task.cancel()
 
     async def _sample(self, name: str, dial: _Dial, gpus: Sequence[DiscoveredGpu]) -> None:
-        began = time.monotonic()
+        began = self._clock.monotonic()
         try:
             found, dial.failure = await dial.meter.sample(self._context, gpus), ""
         except TaskError as error:  # It is for the probes to judge the GPUs.
             if str(error) != dial.failure:
                 log.warning("cannot read the sensors: %s", error, extra={"vendor": name})
             found, dial.failure = {}, str(error)
-        now = time.monotonic()
+        now = self._clock.monotonic()
         dial.readings = {
             address: telemetry.with_rates(
                 each, dial.readings.get(address, Reading()), now - dial.read_at
@@ -111,10 +114,10 @@ class Sampler:
         dial.due_at = now + min(max(SAMPLE_INTERVAL, PAUSE_FACTOR * (now - began)), _LONGEST_PAUSE)
 
 
-def _answers(card: Gpu, proofs: Mapping[str, HealthRecord]) -> bool:
+def _answers(gpu: Gpu, records: Mapping[str, HealthRecord]) -> bool:
     verdicts = [
-        card.gpu.problem,
-        *(proofs[e.key].verdict for e in card.subjects if e.key in proofs),
+        gpu.problem,
+        *(records[e.key].verdict for e in gpu.probe_targets if e.key in records),
     ]
     hangs = any(each and each.reason == "DriverUnresponsive" for each in verdicts)
-    return bool(working(card.vendor, [card.gpu.function])) and not hangs
+    return bool(working(gpu.vendor, [gpu.function])) and not hangs

@@ -6,7 +6,7 @@ The next pod would get a GPU whose memory is partly taken, so the device waits f
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpusteward.agent.devices.replicas import device_holders
+from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.api.profile import CONTAINER
 from gpusteward.host.base import Host
@@ -22,17 +22,18 @@ _MOST_NAMED = 3
 class _Exclusive(NamedTuple):
     """A device that only one pod can have at a time."""
 
-    card: Gpu
+    gpu: Gpu
     device: Device
     numbers: frozenset[Numbers]  # of the nodes that no other device has
 
     def memory_users(self, host: Host) -> set[int]:
-        vendor = self.card.vendor
+        vendor = self.gpu.vendor
         return vendor.memory_users(host, self.device)
 
 
 class LeakedProcessScanner:
-    def __init__(self) -> None:
+    def __init__(self, host: Host) -> None:
+        self._host = host
         # All by device id.
         self._former: dict[str, tuple[str, ...]] = {}  # the pods that held it last
         self._scanned: dict[str, frozenset[Numbers]] = {}  # since it was freed
@@ -42,19 +43,20 @@ class LeakedProcessScanner:
 
     def check(
         self,
-        host: Host,
-        picture: NodeState,
-        pods: Mapping[str, str],
-        live_pods: Collection[str] | None = None,
+        node: NodeState,
+        allocations: Allocations,
+        shared: Collection[str] = (),
         unstarted: Collection[str] = (),
     ) -> dict[str, CheckResult]:
         """Return the findings by subject key. It blocks.
 
-        `pods` has the pod of each id. The `unstarted` devices are searched in any case: their new
+        The `shared` devices are never searched. The `unstarted` devices are always searched:
+        their new
         pods have yet to run, and may have the names of the old ones.
         """
-        held = {id: who for card in picture.cards for id, who in device_holders(card, pods).items()}
-        devices = {each.device.id: each for card in picture.cards for each in _exclusive(card)}
+        host, live_pods = self._host, allocations.kubelet.live_pods
+        held = {id: pods for gpu in node.gpus for id, pods in allocations.pods_on(gpu).items()}
+        devices = {each.device.id: each for gpu in node.gpus for each in _exclusive(gpu, shared)}
         free = {id: each for id, each in devices.items() if id not in held}
         due = [each for id, each in free.items() if self._scanned.get(id) != each.numbers]
         # A pod that was waiting gets a device before it is ever seen free.
@@ -96,10 +98,10 @@ class LeakedProcessScanner:
         """A pod may come and go between two checks."""
         self._scanned = {id: each for id, each in self._scanned.items() if id not in ids}
 
-    def forget(self, card: Gpu) -> None:
-        """Drop a GPU's findings. Their processes count again when a device is next freed."""
-        for device in card.gpu.devices:
-            self._found.pop(device.id, None)
+    def forget(self, ids: Collection[str]) -> None:
+        """Drop these devices' leaks. Their processes count again when a device is next freed."""
+        for id in ids:
+            self._found.pop(id, None)
 
     def _scan(
         self,
@@ -145,23 +147,22 @@ class LeakedProcessScanner:
         return found
 
 
-def _exclusive(card: Gpu) -> Iterator[_Exclusive]:
-    gpu = card.gpu
+def _exclusive(gpu: Gpu, shared: Collection[str]) -> Iterator[_Exclusive]:
     if gpu.driver_mode != CONTAINER or (gpu.daemon and gpu.daemon.replicas):
         return
     for device in gpu.devices:
-        if card.share(device).replicas == 1:
+        if device.id not in shared:
             siblings = (each for each in gpu.devices if each is not device)
             common = {node.numbers for each in siblings for node in each.edits.nodes}
             own = {node.numbers for node in device.edits.nodes if node.numbers}
             if numbers := frozenset(each for each in own if each not in common):
-                yield _Exclusive(card, device, numbers)
+                yield _Exclusive(gpu, device, numbers)
 
 
 def _with_memory(host: Host, devices: Sequence[_Exclusive]) -> Iterator[tuple[_Exclusive, Process]]:
     """One that has ended, and whose memory the driver still holds, has no name."""
     users = [(each, pid) for each in devices for pid in sorted(each.memory_users(host))]
-    shared = (node for each, _ in users for node in each.card.discovery.common_edits.nodes)
+    shared = (node for each, _ in users for node in each.gpu.discovery.common_edits.nodes)
     running = holders(host, {node.numbers for node in shared if node.numbers})
     by_pid = {process.pid: process for process in running}
     for each, pid in users:

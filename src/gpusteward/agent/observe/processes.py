@@ -1,60 +1,51 @@
-"""Names the processes that keep GPUs busy when no pod has been given them."""
+"""Names the processes that keep GPUs busy although no pod has been given those GPUs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from gpusteward.agent.model import Gpu
+from gpusteward.agent.model import Gpu, NodeState
+from gpusteward.agent.observed import ProcessScan
 from gpusteward.host.base import Host
 from gpusteward.host.devices import Numbers
 from gpusteward.host.holders import holders, pod_names
 from gpusteward.vendors.common.drm import drm_nodes
 
-_OF_EVERY_VM = ("container", "iommufd")
+_OF_EVERY_VM = ("container", "iommufd")  # the keys of VFIO nodes that belong to no one device
 
 
-def processes_on(
-    host: Host, cards: Iterable[Gpu], leaving: Collection[str], kept: Collection[str] = ()
-) -> dict[str, str]:
-    """Return a sentence for each process, with its GPU's address.
+def processes_on(host: Host, node: NodeState, scan: ProcessScan) -> dict[str, str]:
+    """Return a sentence for each process that has one of the GPUs open, with that GPU's address.
 
-    Those of the `leaving` operands end with their pods.
+    It blocks.
     """
-    numbers = [(card, _numbers(host, card, kept)) for card in cards]
-    keepers = (
-        card.vendor.driver_manager for card, _ in numbers if card.vendor.driver_manager is not None
-    )
-    releasing_processes = {name for vendor in keepers for name in vendor.releasing_processes}
+    numbers = [(gpu, _device_numbers(host, gpu, scan.kept)) for gpu in node.at(scan.addresses)]
+    managers = (gpu.vendor.driver_manager for gpu, _ in numbers if gpu.vendor.driver_manager)
+    releasing = {name for manager in managers for name in manager.releasing_processes}
     # Reading every process's files is slow, so look for all of the GPUs at once first.
-    everyone = holders(host, {each for _, own in numbers for each in own})
-    if all(process.name in releasing_processes for process in everyone):
+    everyone = holders(host, {number for _, of_gpu in numbers for number in of_gpu})
+    if all(process.name in releasing for process in everyone):
         return {}
-    pods, own_pods = pod_names(host), tuple(f"gpusteward-{operand}-" for operand in leaving)
+    pods, leaving = pod_names(host), tuple(f"gpusteward-{operand}-" for operand in scan.leaving)
     sentences = {}
-    for card, own in numbers:
-        ours = releasing_processes | _daemon_processes(card)
-        for process in holders(host, own):
-            pod = process.pod(pods)
-            if process.name not in ours and not pod.partition("/")[2].startswith(own_pods):
-                who = process.described(pods)
-                sentences[f"{who} to close {card.described().title}"] = card.address
+    for gpu, of_gpu in numbers:
+        ours = releasing | _daemon_processes(gpu)
+        for process in holders(host, of_gpu):
+            pod_name = process.pod(pods).partition("/")[2]
+            if process.name not in ours and not pod_name.startswith(leaving):
+                sentences[f"{process.described(pods)} to close {gpu.title}"] = gpu.address
     return sentences
 
 
-def _daemon_processes(card: Gpu) -> set[str]:
-    """Those of a daemon that we ordered end with the first step. Any that stay are named then."""
-    ordered = card.gpu.daemon is not None and card.gpu.daemon.replicas > 0
-    vendor = card.vendor
-    return (
-        set(vendor.sharing_daemon.daemon_processes)
-        if ordered and vendor.sharing_daemon is not None
-        else set()
-    )
+def _daemon_processes(gpu: Gpu) -> set[str]:
+    """Return the names of our own sharing daemon's processes, which end with the first step."""
+    daemon, ordered = gpu.vendor.sharing_daemon, gpu.daemon is not None and gpu.daemon.replicas > 0
+    return set(daemon.daemon_processes) if daemon and ordered else set()
 
 
-def _numbers(host: Host, card: Gpu, kept: Collection[str]) -> set[Numbers]:
-    """The users of a device that is kept have some of the GPU's nodes open, and may go on."""
-    nodes = [node for device in card.gpu.devices for node in device.edits.nodes]
-    staying = [node for each in card.gpu.devices if each.id in kept for node in each.edits.nodes]
+def _device_numbers(host: Host, gpu: Gpu, kept: Collection[str]) -> set[Numbers]:
+    """Return the nodes that must be closed. The users of a `kept` device may keep theirs open."""
+    nodes = [node for device in gpu.devices for node in device.edits.nodes]
+    staying = [node for device in gpu.devices if device.id in kept for node in device.edits.nodes]
     if not staying:
-        nodes += (*card.gpu.nodes, *drm_nodes(host, card.gpu.function.path))
-    own = (node for node in nodes if node not in staying and not node.key.startswith(_OF_EVERY_VM))
-    return {node.numbers for node in own if node.numbers}
+        nodes += (*gpu.nodes, *drm_nodes(host, gpu.function.path))
+    closing = (n for n in nodes if n not in staying and not n.key.startswith(_OF_EVERY_VM))
+    return {node.numbers for node in closing if node.numbers}

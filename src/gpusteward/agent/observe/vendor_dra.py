@@ -1,11 +1,11 @@
 """Detects a vendor's own DRA driver, which hands out the same GPUs under names of its own."""
 
 import os
-import time
 from pathlib import Path
 
+from gpusteward.clock import Clock
 from gpusteward.kubelet import rpc
-from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.kubelet.types import KubeletView
 from gpusteward.vendors.drivers import DRIVERS
 
 # The kubelet keeps a driver's ResourceSlices for 30 seconds, in case it is only restarting.
@@ -13,7 +13,8 @@ TAKEOVER_DELAY = 35.0
 
 
 class VendorDraDrivers:
-    def __init__(self, registry_dir: Path) -> None:
+    def __init__(self, registry_dir: Path, clock: Clock) -> None:
+        self._clock = clock
         self._folder = registry_dir
         self._seen_at: dict[str, float] = {}  # by vendor
 
@@ -22,7 +23,7 @@ class VendorDraDrivers:
 
         Where there is no such driver, this costs one listing of a folder.
         """
-        now, files, rivals = time.monotonic(), self._files(), {}
+        now, files, rivals = self._clock.monotonic(), self._files(), {}
         for vendor in DRIVERS.values():
             driver = vendor.dra_driver
             sockets = (self._folder / name for name in files if _is_socket_of(driver, name))

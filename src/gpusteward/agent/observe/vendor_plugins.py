@@ -4,11 +4,11 @@ An operator stops its plugin before it changes a MIG layout or unloads a driver.
 any process has the GPU open.
 """
 
-import time
 from pathlib import Path
 
+from gpusteward.clock import Clock
 from gpusteward.kubelet.device_plugin import KUBELET_SOCKET, SOCKET_PREFIX
-from gpusteward.kubelet.podresources import KubeletView
+from gpusteward.kubelet.types import KubeletView
 from gpusteward.vendors.drivers import DRIVERS
 
 # A plugin that stays away for longer may be down because of a GPU, which then needs its verdict.
@@ -16,7 +16,8 @@ LONGEST_CHANGE = 900.0
 
 
 class VendorPlugins:
-    def __init__(self, plugin_dir: Path) -> None:
+    def __init__(self, plugin_dir: Path, clock: Clock) -> None:
+        self._clock = clock
         self._folder = plugin_dir
         self._sockets: dict[str, set[str]] = {}  # by vendor: all that were there while it served
         self._stopped_at: dict[str, float] = {}
@@ -26,7 +27,7 @@ class VendorPlugins:
 
         One that only lists its devices as unhealthy keeps its socket.
         """
-        now, sockets = time.monotonic(), self._other_sockets()
+        now, sockets = self._clock.monotonic(), self._other_sockets()
         domains = [name.partition("/")[0] for name, ids in kubelet.allocatable.items() if ids]
         for vendor in (vendor.name for vendor in DRIVERS.values() if not kubelet.silent):
             earlier = self._sockets.get(vendor, set())

@@ -44,20 +44,20 @@ async def enumerate_without_sysfs(context: HostContext) -> tuple[list[pci.Functi
 
 async def as_visible(context: HostContext, observation: HardwareObservation) -> HardwareObservation:
     """Leave out what this container was not given, and say what a missing node means here."""
-    sightings = [await _as_visible(context, sighting) for sighting in observation.sightings]
-    return replace(observation, sightings=tuple(sightings))
+    sightings = [await _as_visible(context, seen) for seen in observation.vendors]
+    return replace(observation, vendors=tuple(sightings))
 
 
-async def _as_visible(context: HostContext, sighting: VendorObservation) -> VendorObservation:
-    host, vendor = context.host, sighting.vendor
+async def _as_visible(context: HostContext, seen: VendorObservation) -> VendorObservation:
+    host, vendor = context.host, seen.vendor
     in_container = platforms.is_container(host)
-    if vendor.enumerator is not None and sighting.discovery.gpus:
-        sighting = replace(
-            sighting, discovery=await vendor.enumerator.unprivileged(context, sighting.discovery)
+    if vendor.enumerator is not None and seen.discovery.gpus:
+        seen = replace(
+            seen, discovery=await vendor.enumerator.unprivileged(context, seen.discovery)
         )
-    if in_container and sighting.now.functions:
-        sighting = await asyncio.to_thread(_only_given, context, sighting)
-    bad_nodes = await asyncio.to_thread(check_nodes, host, sighting.discovery)
+    if in_container and seen.polled.functions:
+        seen = await asyncio.to_thread(_only_given, context, seen)
+    bad_nodes = await asyncio.to_thread(check_nodes, host, seen.discovery)
     if not character_majors(host):  # as in gVisor: there is nothing to hold the numbers against
         bad_nodes = {n: f for n, f in bad_nodes.items() if f.reason != reasons.NODE_STALE}
     if in_container:
@@ -66,7 +66,7 @@ async def _as_visible(context: HostContext, sighting: VendorObservation) -> Vend
         bad_nodes = {
             node: vendor.enumerator.explain_node(node, found) for node, found in bad_nodes.items()
         }
-    return replace(sighting, bad_nodes=bad_nodes)
+    return replace(seen, bad_nodes=bad_nodes)
 
 
 def _in_container(bad_nodes: dict[DeviceNode, CheckResult]) -> dict[DeviceNode, CheckResult]:
@@ -80,11 +80,11 @@ def _in_container(bad_nodes: dict[DeviceNode, CheckResult]) -> dict[DeviceNode, 
     }
 
 
-def _only_given(context: HostContext, sighting: VendorObservation) -> VendorObservation:
-    host, discovery = context.host, sighting.discovery
-    functions = tuple(each for each in sighting.now.functions if _is_given(context, sighting, each))
+def _only_given(context: HostContext, seen: VendorObservation) -> VendorObservation:
+    host, discovery = context.host, seen.discovery
+    functions = tuple(each for each in seen.polled.functions if _is_given(context, seen, each))
     given = {function.address for function in functions}
-    others = [each.address for each in sighting.now.functions if each.address not in given]
+    others = [each.address for each in seen.polled.functions if each.address not in given]
     gpus = tuple(
         # The kernel hides the partitions that a container may not open, which is no shortfall.
         replace(gpu, devices=_given_devices(host, gpu), shortfall="")
@@ -93,21 +93,21 @@ def _only_given(context: HostContext, sighting: VendorObservation) -> VendorObse
     )
     warnings = [text for text in discovery.warnings if not any(other in text for other in others)]
     if others:
-        listed = f"{sighting.vendor.name} GPUs at {', '.join(others)}"
+        listed = f"{seen.vendor.name} GPUs at {', '.join(others)}"
         warnings.append(f"this container was not given the host's {listed}")
     return replace(
-        sighting,
-        now=replace(sighting.now, functions=functions),
-        surveyed=sighting.surveyed and replace(sighting.surveyed, functions=functions),
+        seen,
+        polled=replace(seen.polled, functions=functions),
+        discovered_at=seen.discovered_at and replace(seen.discovered_at, functions=functions),
         discovery=replace(
             discovery if functions else Discovery(), gpus=gpus, warnings=tuple(warnings)
         ),
     )
 
 
-def _is_given(context: HostContext, sighting: VendorObservation, function: pci.Function) -> bool:
+def _is_given(context: HostContext, seen: VendorObservation, function: pci.Function) -> bool:
     """A GPU that is lost, or that its driver does not describe, is judged by its own nodes."""
-    host, discovery, vendor = context.host, sighting.discovery, sighting.vendor
+    host, discovery, vendor = context.host, seen.discovery, seen.vendor
     if not host.find(function.path):  # its driver has listed it to this very process
         return True
     gpu = next((gpu for gpu in discovery.gpus if gpu.function == function), DiscoveredGpu(function))

@@ -1,21 +1,13 @@
 """Whether a GPU is to be offered by the device plugin or through DRA. No I/O."""
 
-from typing import NamedTuple
-
 from msgspec.structs import replace
 
+from gpusteward.agent.state import Reason
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.layout import DRA, PLUGIN, Allocation
 from gpusteward.api.node import DraSupport, GPUStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
-
-
-class Unmet(NamedTuple):
-    """A part of a request that the cluster cannot serve. The rest is followed all the same."""
-
-    reason: str
-    message: str
 
 
 def asks_for_dra(desired: DesiredConfig) -> bool:
@@ -32,7 +24,7 @@ def named_by(rule: Rule) -> Allocation | None:
 
 def possible(
     gpu: GPUStatus, asked: Allocation, support: DraSupport | None
-) -> tuple[Allocation, Unmet | None]:
+) -> tuple[Allocation, Reason | None]:
     """`support` is None where there is no cluster. No pod is evicted for a lack that is new."""
     if asked == PLUGIN or support is None:
         return PLUGIN, None
@@ -40,13 +32,13 @@ def possible(
         return DRA, None
     message = f"allocation is dra, but {support.obstacle}"
     if gpu.on_demand or (gpu.allocation == DRA and any(each.claim for each in gpu.devices)):
-        return DRA, Unmet("DRAUnavailable", f"{message}; {gpu.title} takes no new claim")
-    return PLUGIN, Unmet("DRAUnavailable", f"{message}; the device plugin serves meanwhile")
+        return DRA, Reason("DRAUnavailable", f"{message}; {gpu.title} takes no new claim")
+    return PLUGIN, Reason("DRAUnavailable", f"{message}; the device plugin serves meanwhile")
 
 
 def possible_rule(
     gpu: GPUStatus, rule: Rule, support: DraSupport | None
-) -> tuple[Rule, Unmet | None]:
+) -> tuple[Rule, Reason | None]:
     """A GPU that cannot be divided on demand stays as it is. Raises RefusalError."""
     if not asks_on_demand(rule):
         return rule, None
@@ -57,4 +49,6 @@ def possible_rule(
         return rule, None
     then = f"{gpu.title} takes no new claim" if gpu.on_demand else "GPUs keep their layouts"
     message = f"mig.onDemand is set, but {why}; {then}, and mig.devices works"
-    return rule if gpu.on_demand else replace(rule, mig=None), Unmet("OnDemandUnavailable", message)
+    return rule if gpu.on_demand else replace(rule, mig=None), Reason(
+        "OnDemandUnavailable", message
+    )

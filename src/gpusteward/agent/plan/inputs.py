@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from gpusteward.agent.plan.allocation import Unmet
 from gpusteward.agent.plan.sharing import SharingConfig
 from gpusteward.agent.plan.vgpus import Counts
+from gpusteward.agent.state import Reason
 from gpusteward.api.change import Build, OperandUse, Step
 from gpusteward.api.layout import PLUGIN, Allocation
 from gpusteward.api.node import DraSupport, DriverStatus, GPUStatus
@@ -29,10 +29,10 @@ class Target:
     unreported: bool = False  # it is left alone because its parent, or its VFs, serve instead
     vfs: int | None = None  # None: those that it has are kept
     rule: Rule = field(default_factory=Rule)  # the profile's, if it is for containers
-    terms: SharingConfig = field(default_factory=SharingConfig)
+    sharing: SharingConfig = field(default_factory=SharingConfig)
     allocation: Allocation = PLUGIN
     on_demand: bool = False
-    unmet: Unmet | None = None
+    unmet: Reason | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class PlanInput:
     stopped_services: Sequence[str] = ()
     unsure_services: Sequence[str] = ()  # of those, the ones that may be running
     builds: Sequence[Build] = ()
-    spoilt: Collection[str] = ()  # driver operands whose loaded modules must not be adopted
+    needs_unload: Collection[str] = ()  # driver operands whose loaded modules must not be adopted
     restarts: Mapping[str, str] = field(default_factory=dict)  # why a repair stops each of these
     repairs: Sequence[Step] = ()  # to be taken as well
     dra: DraSupport | None = None
@@ -66,7 +66,7 @@ class PlanInput:
             for each in self.builds
             if each.operand == operand
         )
-        fresh = operand not in self.spoilt and not self.why_replaced(operand)
+        fresh = operand not in self.needs_unload and not self.why_replaced(operand)
         return fresh and bool(loaded.digest) and any(same)
 
     def keeps(self, operand: OperandUse) -> bool:
@@ -77,6 +77,11 @@ class PlanInput:
         asked_for = self.running is None or operand.name in self.running
         return operand.pinned or (operand.name in self.deployed and asked_for)
 
+    def running_drivers(self, vendor: str) -> list[str]:
+        """Return the operands that bring this vendor's driver now."""
+        drivers = (o for o in self.operands if o.role == "Driver" and o.concerns(vendor))
+        return [operand.name for operand in drivers if self.keeps(operand)]
+
     def driver(self, vendor: str) -> DriverStatus:
         return next((each for each in self.drivers if each.vendor == vendor), DriverStatus(vendor))
 
@@ -86,7 +91,7 @@ class PlanInput:
         ours = {
             each.name for each in self.operands if each.role == "Driver" and each.concerns(vendor)
         }
-        started = ours & {*self.deployed, *self.spoilt}
+        started = ours & {*self.deployed, *self.needs_unload}
         return bool(ours) and driver.ready and not (driver.on_host or started)
 
     def has_other_driver(self, vendor: str) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from gpusteward.agent.plan.allocation import Unmet
 from gpusteward.agent.plan.inputs import PlanInput, Target
+from gpusteward.agent.state import Reason
 from gpusteward.api.change import OperandUse, Step
 from gpusteward.api.layout import Share
 from gpusteward.api.node import DaemonStatus, GPUStatus
@@ -35,7 +35,7 @@ def wanted_clients(gpu: GPUStatus, target: Target, layouts: LayoutPlan) -> int:
     whole = whole_name(vendor)
     present = (each.names[-1] for each in gpu.devices if each.names)
     sizes = layouts.names.get(gpu.address, set(present) or {whole})
-    count = clients([target.terms.share((whole, each or whole)) for each in sizes])
+    count = clients([target.sharing.share((whole, each or whole)) for each in sizes])
     if not count:
         return 0
 
@@ -67,13 +67,13 @@ def with_operand(node: PlanInput, gpu: GPUStatus, target: Target, opt_out: str) 
         message = f"{asked}, but {why}; remove the label, or end MPS"
         if gpu.in_service and not clients([device.share for device in gpu.devices]):
             raise RefusalError(_NO_OPERAND, message)
-        return Target(why_not=why, excluded=True, warning=why, unmet=Unmet(_NO_OPERAND, message))
+        return Target(why_not=why, excluded=True, warning=why, unmet=Reason(_NO_OPERAND, message))
     if operand is None:
         message = f"{asked}; enable operands.{name} in the GPUPolicy"
         raise RefusalError(_NO_OPERAND, f"{message}, and see that it is valid")
     if operand.retired:
         message = f"operand {name} is disabled, but stays while {asked}; end MPS, or enable it"
-        return replace(target, unmet=Unmet(_NO_OPERAND, message))
+        return replace(target, unmet=Reason(_NO_OPERAND, message))
     return target
 
 

@@ -1,73 +1,68 @@
-"""The GPUs as `observeOnly` checks them: as they are, whatever the request asks for. No I/O."""
+"""The GPUs as `observeOnly` checks them: as they are, whatever the spec asks for. No I/O."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from gpusteward.agent.checkpoint import Course
-from gpusteward.agent.devices.replicas import held_devices, slots_among
-from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, digest
-from gpusteward.agent.plan.assign import Assignment
+from gpusteward.agent.checkpoint import AppliedState
+from gpusteward.agent.devices.allocations import Allocations
+from gpusteward.agent.devices.replicas import held_devices, replicas_among
+from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, fingerprint
 from gpusteward.agent.plan.inputs import Target
+from gpusteward.agent.plan.planner import Plan
 from gpusteward.api.names import MODEL_PREFIX
 from gpusteward.api.profile import CONTAINER
-from gpusteward.kubelet.podresources import KubeletView
 from gpusteward.vendors.check_result import proven
 
 _NOT_OPENED = proven("nodes", "its nodes are right; it is not opened, as a VM may be starting")
 
 
-def as_found(planned: Assignment, course: Course) -> Assignment:
-    """Keep the plan, which is only reported, and the course from before it was made."""
-    found, targets = planned.found, planned.plan.targets
-    labels = found.labels and {
-        key: value for key, value in found.labels.items() if key.startswith(MODEL_PREFIX)
-    }
-    cards = tuple(
-        _as_found(replace(card, claimed=card.address in course.claimed), targets[card.address])
-        for card in found.cards
+def as_found(node: NodeState, plan: Plan, applied: AppliedState) -> NodeState:
+    """Return the observed node with each GPU in the mode that it has. The plan is only reported."""
+    labels = node.labels and {k: v for k, v in node.labels.items() if k.startswith(MODEL_PREFIX)}
+    gpus = tuple(
+        _as_found(
+            gpu.with_config(rebound=gpu.address in applied.rebound), plan.targets[gpu.address]
+        )
+        for gpu in node.gpus
     )
-    warnings = (*planned.plan.warnings, *found.warnings)
-    picture = replace(found, cards=cards, labels=labels, warnings=warnings)
-    return replace(planned, picture=picture, course=course)
+    return replace(node, gpus=gpus, labels=labels, warnings=(*plan.warnings, *node.warnings))
 
 
-def _as_found(card: Gpu, target: Target) -> Gpu:
-    gpu = card.gpu
-    if target.excluded or (target.unreported and (card.wiring.vfs or card.wiring.parent)):
-        return replace(card, subjects=(), left_alone=target.why_not)
+def _as_found(gpu: Gpu, target: Target) -> Gpu:
+    if target.excluded or (target.unreported and (gpu.pci.vfs or gpu.pci.parent)):
+        return replace(gpu.with_config(left_alone=target.why_not), probe_targets=())
     if gpu.driver_mode == CONTAINER:
-        return replace(card, mode=CONTAINER, in_service=True)
+        return gpu.with_config(mode=CONTAINER, in_service=True)
     if not (gpu.devices or gpu.problem):
-        return replace(card, subjects=(), left_alone="it has no device for VMs")
-    subjects = tuple(map(_unopened, card.subjects))
-    return replace(card, mode=gpu.driver_mode, in_service=True, subjects=subjects)
+        return replace(gpu.with_config(left_alone="it has no device for VMs"), probe_targets=())
+    gpu = gpu.with_config(mode=gpu.driver_mode, in_service=True)
+    return replace(gpu, probe_targets=tuple(map(_unopened, gpu.probe_targets)))
 
 
-def _unopened(subject: ProbeTarget) -> ProbeTarget:
-    """Pass a VM's device on the cheap checks, under a fingerprint that no probe's proof has."""
-    if subject.problem or not subject.fingerprint:
-        return subject
-    return replace(
-        subject, fingerprint=digest(subject.fingerprint, "unopened"), problem=_NOT_OPENED
-    )
+def _unopened(target: ProbeTarget) -> ProbeTarget:
+    """Pass a VM's device on the cheap checks, under a fingerprint that no probe's verdict has."""
+    if target.problem or not target.fingerprint:
+        return target
+    digest = fingerprint(target.fingerprint, "unopened")
+    return replace(target, fingerprint=digest, problem=_NOT_OPENED)
 
 
-def devices_in_use(picture: NodeState, kubelet: KubeletView) -> set[str]:
+def devices_in_use(node: NodeState, allocations: Allocations) -> set[str]:
     """Return the ids of the devices that pods have, or may have for all that the kubelet says."""
-    known = {slot.id for card in picture.cards for slot in slots_among(card, kubelet.holders)}
-    unknown = {id: each.resource for id, each in kubelet.holders.items() if id not in known}
+    kubelet = allocations.kubelet
+    known = {replica.id for gpu in node.gpus for replica in replicas_among(gpu, kubelet.holders)}
+    unknown = [holder.resource for id, holder in kubelet.holders.items() if id not in known]
     doubtful = (
-        subject.key
-        for card, subject in picture.subjects()
-        if kubelet.silent or _may_be_among(card, unknown, kubelet.other_drivers)
+        target.key
+        for gpu, target in node.all_targets()
+        if kubelet.silent or _may_be_among(gpu, unknown, kubelet.other_drivers)
     )
-    return held_devices(picture, kubelet.holders).union(doubtful)
+    return held_devices(node, allocations.held).union(doubtful)
 
 
-def _may_be_among(card: Gpu, unknown: Mapping[str, str], dra_drivers: Collection[str]) -> bool:
-    """`unknown` has the resource of each held id that names no GPU."""
-    vendor = card.vendor.name
-    resources = (resource.partition("/") for resource in unknown.values())
-    return card.vendor.dra_driver in dra_drivers or any(
-        vendor in domain and name.startswith(("gpu", "mig")) for domain, _, name in resources
+def _may_be_among(gpu: Gpu, resources: Iterable[str], dra_drivers: Collection[str]) -> bool:
+    """Whether a pod may have the GPU through one of these DRA drivers, or as one of `resources`."""
+    parts = (resource.partition("/") for resource in resources)
+    return gpu.vendor.dra_driver in dra_drivers or any(
+        gpu.vendor.name in domain and name.startswith(("gpu", "mig")) for domain, _, name in parts
     )

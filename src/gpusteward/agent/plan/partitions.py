@@ -83,7 +83,7 @@ def named(
     def settled(address: str) -> Target:
         target = replace(wanted[address], empty=address in layouts.empty)
         if target.allocation == PLUGIN:
-            return replace(target, terms=replace(target.terms, mixed=mixed, naming=naming))
+            return replace(target, sharing=replace(target.sharing, mixed=mixed, naming=naming))
         on_demand = address in layouts.on_demand
         return replace(target, on_demand=on_demand, empty=target.empty and not on_demand)
 
@@ -101,7 +101,7 @@ def check_sharing_kept(
     Pods that ask for the shared resource would find it gone from a GPU that nobody changed.
     """
     for gpu in gpus:
-        terms = wanted[gpu.address].terms
+        terms = wanted[gpu.address].sharing
         present = terms.before_renaming(gpu.naming, mixed=gpu.mixed)
         sizes = {device.names[-1] for device in gpu.devices if device.names}
         if not gpu.in_service or layouts.names.get(gpu.address, sizes) != sizes:
@@ -126,7 +126,9 @@ def unused_sharing(
 ) -> list[str]:
     """Warn of a vendor's sharing config that fits nothing, or of an entry that ceases to fit."""
     request, whole = desired.sharing, whole_name(DRIVERS[gpus[0].vendor])
-    terms = {gpu.address: wanted[gpu.address].terms for gpu in gpus if gpu.vendor == request.vendor}
+    terms = {
+        gpu.address: wanted[gpu.address].sharing for gpu in gpus if gpu.vendor == request.vendor
+    }
     fits = [
         terms[address].entry((whole, name)) or terms[address].rule.replicas
         for address, names in layouts.names.items()

@@ -5,8 +5,8 @@ so a restart or a new request in mid-change just plans again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
 from gpusteward.agent.plan.mps import daemon_operands, daemon_steps, wanted_clients, with_operand
@@ -16,7 +16,8 @@ from gpusteward.agent.plan.sharing import share_step
 from gpusteward.agent.plan.targets import as_served, targets
 from gpusteward.agent.plan.validate import check_resource_names
 from gpusteward.agent.plan.vgpus import describe, only_adds
-from gpusteward.api.actions import Action
+from gpusteward.agent.state import Reason
+from gpusteward.api.actions import ACTIONS, Action, Trait
 from gpusteward.api.change import DesiredConfig, OperandUse, Step
 from gpusteward.api.layout import DRA
 from gpusteward.api.names import MIG_OFF
@@ -27,18 +28,7 @@ from gpusteward.api.refusal import RefusalError
 from gpusteward.host.vfio import is_vfio, leaves_group_viable
 from gpusteward.vendors.drivers import DRIVERS
 
-# These end the processes that would keep GPUs busy, so they come before anything else.
-CLEARING = ("StopOperands", "StopServices")
-# These need no process to let go of a GPU.
-_ON_PAPER = ("Retire", "Share", "Drain", "Reboot")
-# Nothing else is done beside one of these.
-_ALONE = ("MendNodes", *CLEARING, "Reboot")
-# These leave a GPU set up as it was.
-RESTORATIVE = ("ResetGPU", "Reboot", "Drain")
-# These concern only the GPUs that they name, so one that is stuck holds up no other GPU.
-SELF_CONTAINED = ("ResetGPU", "Partition", "SetVFs", "StartDaemon")
-
-_ORDER = get_args(Action)
+_ORDER = tuple(ACTIONS)
 
 
 @dataclass(frozen=True)
@@ -46,26 +36,28 @@ class Plan:
     targets: Mapping[str, Target]
     steps: tuple[Step, ...] = ()
     mode: Mode | None = None  # the node's
-    purpose: DesiredConfig | None = None  # the one that is followed
+    desired: DesiredConfig | None = None  # the one that is followed
     refusal: RefusalError | None = None  # if set, the rest is about an earlier request
     warnings: tuple[str, ...] = ()
     repair: bool = False  # a repair is among the steps that disrupt
-    ahead: bool = False  # it has only resets; all else waits for them
+    resets_first: bool = False  # it has only resets; all else waits for them
+    postponed: tuple[Step, ...] = ()  # they wait for a vendor's own DRA driver to go
+    inputs: PlanInput = field(default_factory=lambda: PlanInput(()))  # what it was planned from
 
-    @property
+    @cached_property
     def touched(self) -> frozenset[str]:
         return frozenset(address for step in self.steps for address in step.gpus)
 
-    @property
+    @cached_property
     def disrupted(self) -> frozenset[str]:
         return frozenset(gpu for step in self.steps if step.disruptive for gpu in step.gpus)
 
-    @property
+    @cached_property
     def written(self) -> frozenset[str]:
         steps = writing(self.steps)
         return frozenset(gpu for step in steps for gpu in step.gpus if gpu not in step.bystanders)
 
-    @property
+    @cached_property
     def keeps(self) -> dict[str, int]:
         """Return the devices of disrupted GPUs that serve on, and how many replicas of each."""
         return {
@@ -74,10 +66,10 @@ class Plan:
             for device, count in (_keeps(self.steps, address) or {}).items()
         }
 
-    @property
+    @cached_property
     def due(self) -> list[Step]:
         """Return the steps that wait for no other. Vendors do not wait for each other."""
-        if self.steps and self.steps[0].action in _ALONE:
+        if self.steps and self.steps[0].has(Trait.ALONE):
             return [self.steps[0]]
         return [
             step
@@ -86,16 +78,21 @@ class Plan:
             if not any(_waits_for(step, earlier) for earlier in self.steps[:place])
         ]
 
+    @property
+    def unmet(self) -> Reason | None:
+        """Return a part of the config that the cluster cannot serve. The rest is followed."""
+        return next((target.unmet for target in self.targets.values() if target.unmet), None)
+
 
 def writing(steps: Sequence[Step]) -> list[Step]:
     """Return the steps that disrupt GPUs by more than what the kubelet is told."""
-    return [step for step in steps if step.disruptive and step.action not in _ON_PAPER]
+    return [step for step in steps if step.disruptive and not step.has(Trait.NO_IDLE_GPU)]
 
 
 def _waits_for(step: Step, earlier: Step) -> bool:
     if earlier.vendor != step.vendor or earlier.action == step.action:
         return False
-    return earlier.action not in SELF_CONTAINED or bool(set(step.gpus) & set(earlier.gpus))
+    return not earlier.has(Trait.PER_GPU) or bool(set(step.gpus) & set(earlier.gpus))
 
 
 def plan_change(
@@ -136,7 +133,9 @@ def plan_change(
     steps += _operand_steps(node, [*operands, *daemon_operands(node, clients)], steps)
     mode = _node_mode(node, desired, wanted)
     warnings = [*(each.warning for each in wanted.values() if each.warning), *warnings]
-    return Plan(wanted, in_order(steps), mode, desired, warnings=tuple(dict.fromkeys(warnings)))
+    return Plan(
+        wanted, in_order(steps), mode, desired, warnings=tuple(dict.fromkeys(warnings)), inputs=node
+    )
 
 
 def in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -159,7 +158,7 @@ def plan_or_fall_back(
         if earlier:
             return replace(plan_or_fall_back(node, earlier[0], "", earlier[1:]), refusal=refusal)
         served = {gpu.address: as_served(gpu) for gpu in node.gpus}
-        return Plan(served, tuple(_service_steps(node, ())), refusal=refusal)
+        return Plan(served, tuple(_service_steps(node, ())), refusal=refusal, inputs=node)
 
 
 def operands_for(node: PlanInput, modes: Mapping[str, Mode | None]) -> list[OperandUse]:
@@ -337,7 +336,7 @@ def _offer_steps(
             yield Step("Retire", text, gpu.vendor, (gpu.address,), disruptive=True)
         elif gpu.mode == CONTAINER:
             staying = [each for each in gpu.devices if keeps is None or each.id in keeps]
-            if step := share_step(gpu, staying, target.terms):
+            if step := share_step(gpu, staying, target.sharing):
                 yield step
 
 

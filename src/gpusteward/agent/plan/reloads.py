@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpusteward.agent.plan.inputs import PlanInput, Target
+from gpusteward.api.actions import Trait
 from gpusteward.api.change import DesiredConfig, OperandUse, Step
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.partition import Partition
@@ -17,9 +18,6 @@ from gpusteward.api.refusal import RefusalError
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.common.reloads import Obstacle, reload_obstacles
 from gpusteward.vendors.drivers import DRIVERS
-
-# These take the functions that they name off their driver, or remove them.
-UNBINDING = ("Bind", "RemoveVFs", "SetVFs")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def plan_reload(
     if reloader is None:
         return Reload()
     module, gpus = reloader.module, [gpu for gpu in node.gpus if gpu.vendor == vendor]
-    unbound = {address for step in steps if step.action in UNBINDING for address in step.gpus}
+    unbound = {address for step in steps if step.has(Trait.UNBINDS) for address in step.gpus}
     leaving = [gpu for gpu in gpus if gpu.driver == module and gpu.address in unbound]
     if not (leaving or driver.needs_reload):
         return Reload()

@@ -4,15 +4,16 @@ A request that names no layout leaves a GPU as it is found. Returning to such a 
 the harmful layout in place, so the old layouts are noted when the trial begins.
 """
 
-import dataclasses
 from collections import Counter
 
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.agent.checkpoint import BeforeTrial, Course
+from gpusteward.agent.checkpoint import AppliedState, BeforeTrial
 from gpusteward.agent.model import NodeState
-from gpusteward.agent.plan.assign import Assignment, Tenancy, assign
+from gpusteward.agent.observed import Observed
+from gpusteward.agent.plan.assign import assign
+from gpusteward.agent.plan.planner import Plan
 from gpusteward.api.change import DesiredConfig
 from gpusteward.api.mig import Mig
 from gpusteward.api.node import GPUStatus, NodeSpec
@@ -23,28 +24,28 @@ from gpusteward.vendors.drivers import DRIVERS
 
 
 def assign_with_rollback(
-    found: NodeState, spec: NodeSpec, course: Course, tenancy: Tenancy
-) -> Assignment:
+    spec: NodeSpec, observed: Observed, applied: AppliedState
+) -> tuple[NodeState, Plan, AppliedState]:
     """Do as `assign`, but first restore the layouts that an abandoned trial has changed."""
-    before, last_good = course.before_trial, spec.rollout.last_good
-    if before and spec.purpose == before.purpose and not spec.refusal:
+    before, last_good, stale = applied.before_trial, spec.rollout.last_good, observed.node.stale
+    if before and spec.purpose == before.desired and not spec.refusal:
         pinned = replace(spec.purpose, rules=(*before.layouts, *spec.purpose.rules))
-        now = assign(found, replace(spec, purpose=pinned), course, tenancy)
-        if found.stale or (now.plan.steps and not now.plan.refusal):
-            return now
+        node, plan, restoring = assign(replace(spec, purpose=pinned), observed, applied)
+        if stale or (plan.steps and not plan.refusal):
+            return node, plan, restoring
         before = None
-    now = assign(found, spec, course, tenancy)
+    node, plan, applied = assign(spec, observed, applied)
     if last_good is None:
         # A label that leaves no device is obeyed, and taking it off is to undo it all the same.
-        emptied = found.stale or any(target.empty for target in now.plan.targets.values())
+        emptied = stale or any(target.empty for target in plan.targets.values())
         before = before if emptied else None
     elif last_good.revision.purpose == spec.purpose:
         before = None
-    elif not found.stale and (before is None or before.purpose != last_good.revision.purpose):
+    elif not stale and (before is None or before.desired != last_good.revision.purpose):
         desired = last_good.revision.purpose
-        rules = (_as_it_is(gpu, desired) for gpu in now.inventory.gpus)
+        rules = (_as_it_is(gpu, desired) for gpu in plan.inputs.gpus)
         before = BeforeTrial(desired, tuple(filter(None, rules)))
-    return dataclasses.replace(now, course=replace(now.course, before_trial=before))
+    return node, plan, replace(applied, before_trial=before)
 
 
 def _as_it_is(gpu: GPUStatus, desired: DesiredConfig) -> Rule | None:

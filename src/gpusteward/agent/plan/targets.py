@@ -60,7 +60,7 @@ def _allocated(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: 
     """Add to a target how pods are to get the GPU. Only the device plugin shares and renames."""
     if target.mode is None:
         return target
-    own, terms = first_rule(desired.rules, gpu) or Rule(), target.terms
+    own, terms = first_rule(desired.rules, gpu) or Rule(), target.sharing
     shared = (terms.rule.replicas or 1) > 1 or terms.rule.resource_name or terms.by_resource
     inherited = named_by(physical_rule(node.gpus, desired, gpu))
     asked = named_by(own) or (PLUGIN if shared else inherited or desired.default_allocation)
@@ -70,7 +70,7 @@ def _allocated(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: 
     if allocation == DRA and shared:
         config = f"device plugin config {desired.sharing.config}"
         warning = f"profile {desired.profile} offers GPUs through DRA, where {config} is ignored"
-        return replace(target, terms=SharingConfig(), warning=warning)
+        return replace(target, sharing=SharingConfig(), warning=warning)
     return target
 
 
@@ -100,7 +100,9 @@ def _divided_target(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> 
         return Target(why_not=why_not, vfs=vfs, unreported=True)
     rule = first_rule(desired.rules, gpu) or inherited
     terms = sharing_for(gpu, rule, desired)
-    return replace(target, vfs=vfs, rule=rule, terms=terms, warning=target.warning or terms.warning)
+    return replace(
+        target, vfs=vfs, rule=rule, sharing=terms, warning=target.warning or terms.warning
+    )
 
 
 def _target(

@@ -76,9 +76,9 @@ def check_resource_names(
         if target.mode != CONTAINER or target.allocation != PLUGIN:
             continue
         config = f"device plugin config {desired.sharing.config}"
-        given = [(config, entry.rule.resource_name) for entry in target.terms.by_resource]
+        given = [(config, entry.rule.resource_name) for entry in target.sharing.by_resource]
         given.append(("the policy's resourceNames", model_resource(gpu.model, model_names)))
-        if name := target.terms.rule.resource_name:
+        if name := target.sharing.rule.resource_name:
             given = [(f"profile {desired.profile}", name)]
         for source, name in given:
             if taken := name and vm_device_named(name, gpus):

@@ -1,141 +1,102 @@
-"""What a pass has found and done, and each GPU's status by that. No I/O."""
-
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+"""Builds each GPU's entry in the status: its verdict, its devices and their holders. No I/O."""
 
 from msgspec.structs import replace
 
-from gpusteward.agent.checkpoint import HealthRecord
-from gpusteward.agent.devices.allocatable import PluginDevice, objection
-from gpusteward.agent.devices.injection import InjectionChoice
-from gpusteward.agent.devices.replicas import device_holders, held_replicas, open_devices
-from gpusteward.agent.dra.stock import Stock
-from gpusteward.agent.health.probes import proof_of
-from gpusteward.agent.model import Gpu, NodeState
-from gpusteward.agent.plan.allocation import Unmet
+from gpusteward.agent.checkpoint import Records, current_record
+from gpusteward.agent.devices.allocatable import PluginDecision, objection
+from gpusteward.agent.devices.allocations import Allocations
+from gpusteward.agent.devices.replicas import held_replicas, open_devices
+from gpusteward.agent.health.remediation import repair_status
+from gpusteward.agent.health.update import Health
+from gpusteward.agent.model import Gpu
+from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.agent.turn import Wait
-from gpusteward.api.change import Step
 from gpusteward.api.health import Repairs
 from gpusteward.api.meta import clip
-from gpusteward.api.node import (
-    DeviceStatus,
-    DraSupport,
-    GPUStatus,
-    NodeSpec,
-    Verdict,
-)
-from gpusteward.kubelet.plugin_manager import ListStatus
+from gpusteward.api.node import DeviceStatus, GPUStatus, NodeSpec, Verdict
 from gpusteward.vendors.types import Device
 
-
-@dataclass(frozen=True)
-class Facts:
-    picture: NodeState
-    proofs: Mapping[str, HealthRecord]
-    offers: Mapping[str, PluginDevice]
-    pods: Mapping[str, str] = field(default_factory=dict)  # by the id that each holds
-    deliveries: Sequence[ListStatus] = ()
-    choice: InjectionChoice | None = None
-    warnings: Sequence[str] = ()
-    plan: Plan = field(default_factory=lambda: Plan({}))
-    wait: Wait | None = None  # what the plan waits for
-    failure: str = ""  # why one of its steps does not work
-    next_try: str = ""
-    repairs: Mapping[str, Repairs] = field(default_factory=dict)  # by address
-    spec: NodeSpec = field(default_factory=NodeSpec)
-    stock: Stock = field(default_factory=Stock)
-    dra: DraSupport | None = None
-    # Why each GPU, by its address, is left to its vendor's DRA driver, and the steps that wait.
-    rival_gpus: Mapping[str, str] = field(default_factory=dict)
-    postponed_steps: Sequence[Step] = ()
-    # Of the ids in `pods`: those held with admin access, and those whose container waits.
-    admin_ids: Collection[str] = ()
-    waiting_ids: Collection[str] = ()
-
-    @property
-    def delivered(self) -> bool:
-        """Whether the kubelet and the API server have all that is offered, and no more."""
-        lists = all(each.confirmed or each.rival for each in self.deliveries)
-        return lists and self.stock.confirmed
-
-    @property
-    def unmet(self) -> Unmet | None:
-        return next((each.unmet for each in self.plan.targets.values() if each.unmet), None)
+_WORST_FIRST = ("Fault", "CouldNotCheck", "Pass")
 
 
-def is_as_asked(facts: Facts, gpu: GPUStatus) -> bool:
-    """A GPU that is to have no devices has nothing to prove."""
-    target = facts.plan.targets.get(gpu.address)
+def gpu_statuses(
+    health: Health, plugin: PluginDecision, spec: NodeSpec, observed: Observed
+) -> tuple[GPUStatus, ...]:
+    """Return the status of every GPU, in the order of the node's."""
+    return tuple(_gpu_status(gpu, health, plugin, spec, observed) for gpu in health.node.gpus)
+
+
+def is_as_asked(gpu: GPUStatus, plan: Plan) -> bool:
+    """Whether a GPU is usable, or is asked to have no devices and so has nothing to prove."""
+    target = plan.targets.get(gpu.address)
     blameless = gpu.verdict is not None and gpu.verdict.result != "Fault"
     return gpu.usable or bool(target and target.empty and blameless and not gpu.devices)
 
 
-def gpu_statuses(facts: Facts) -> tuple[GPUStatus, ...]:
-    return tuple(_gpu_status(card, facts) for card in facts.picture.cards)
-
-
-def _gpu_status(card: Gpu, facts: Facts) -> GPUStatus:
-    holders = _holders(card, facts.pods)
-    devices = tuple(
-        _device_status(
-            card, each.device, facts, holders.get(each.key, ()), objection(each, facts.proofs)
-        )
-        for each in card.subjects
-        if each.device
+def _gpu_status(
+    gpu: Gpu, health: Health, plugin: PluginDecision, spec: NodeSpec, observed: Observed
+) -> GPUStatus:
+    allocations, records = observed.allocations, health.effective
+    holders = allocations.holders_on(gpu)
+    devices, taken = [], set()
+    for target in gpu.probe_targets:
+        if device := target.device:
+            # GPUs that share an IOMMU group all show the one device that they are offered as.
+            on_device = holders.get(device.id) or allocations.holders.get(device.id, ())
+            pods = tuple(sorted({holder.pod for holder in on_device}))
+            status = _device_status(gpu, device, plugin, allocations)
+            devices.append(replace(status, healthy=not objection(target, records), holders=pods))
+            taken |= {device.id} if any(not holder.admin for holder in on_device) else set()
+    monitors = (
+        m.device.id for owner, m in health.node.monitor_devices if owner.vendor is gpu.vendor
     )
-    pods = {pod for each in devices for pod in each.holders}
-    tenants = holders
-    if facts.admin_ids:
-        own = {id: pod for id, pod in facts.pods.items() if id not in facts.admin_ids}
-        tenants = _holders(card, own)
-    taken = {each.id for each in devices if each.id in tenants}
-    views = {view.device.id for own, view in facts.picture.overviews if own.vendor is card.vendor}
     return replace(
-        card.described(),
-        verdict=_verdict(card, facts.proofs, held=bool(taken - open_devices(card, facts.pods))),
-        repairs=facts.repairs.get(card.address),
-        devices=devices,
-        holders=tuple(sorted(pods)),
-        monitors=tuple(sorted({facts.pods[id] for id in views & facts.pods.keys()})),
+        gpu.to_status(),
+        verdict=_verdict(gpu, records, held=bool(taken - open_devices(gpu, allocations.holders))),
+        repairs=_repairs(gpu, health, spec, observed),
+        devices=tuple(devices),
+        holders=tuple(sorted({pod for device in devices for pod in device.holders})),
+        monitors=allocations.pods_of(monitors),
     )
-
-
-def _holders(card: Gpu, pods: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """GPUs that share an IOMMU group all show the one device that they are offered as."""
-    return {id: (pod,) for id, pod in pods.items()} | device_holders(card, pods)
 
 
 def _device_status(
-    card: Gpu, device: Device, facts: Facts, holders: tuple[str, ...], why: str
+    gpu: Gpu, device: Device, plugin: PluginDecision, allocations: Allocations
 ) -> DeviceStatus:
-    offer, guest = facts.offers.get(device.id), device.vfio
-    resource = offer.resource if offer else card.resource(device)
-    claim = facts.stock.claimed.get(device.id, "")
-    status = DeviceStatus(device.id, resource, not why, holders=holders, claim=claim)
-    if guest:
-        return replace(status, selector=guest.selector, mediated=guest.mediated)
-    replicas = held_replicas(card, device, facts.pods)
-    return replace(status, names=device.names, share=card.share(device), held_replicas=replicas)
+    listed = plugin.devices.get(device.id)
+    resource = listed.resource if listed else gpu.resource(device)
+    status = DeviceStatus(device.id, resource, False, claim=allocations.claims.get(device.id, ""))
+    if device.vfio:
+        return replace(status, selector=device.vfio.selector, mediated=device.vfio.mediated)
+    replicas = held_replicas(gpu, device, allocations.kubelet.pods)
+    return replace(status, names=device.names, share=gpu.share(device), held_replicas=replicas)
 
 
-def _verdict(card: Gpu, proofs: Mapping[str, HealthRecord], *, held: bool) -> Verdict | None:
-    """A partitioned GPU shows its worst device."""
-    subjects = [each for each in card.subjects if each.overall] or card.subjects
-    found = {each.key: proof for each in subjects if (proof := proof_of(each, proofs))}
-    if not found or len(found) < len(subjects):
+def _repairs(gpu: Gpu, health: Health, spec: NodeSpec, observed: Observed) -> Repairs | None:
+    repairs = repair_status(gpu, health.remediation, health.timers, spec, observed.now.wall)
+    vendor_dra = "" if spec.observe_only else observed.vendor_dra.get(gpu.vendor.name)
+    if repairs and vendor_dra and repairs.stage in ("Pending", "Trying"):
+        # Its repair is postponed, and no other node must wait for that.
+        return replace(repairs, stage=None, outlook=clip(f"nothing is done, as {vendor_dra}"))
+    return repairs
+
+
+def _verdict(gpu: Gpu, records: Records, *, held: bool) -> Verdict | None:
+    """Return the verdict of a GPU's worst device. None until every device has one."""
+    targets = [target for target in gpu.probe_targets if target.overall] or gpu.probe_targets
+    current = {t.key: record for t in targets if (record := current_record(t, records))}
+    if not current or len(current) < len(targets):
         return None
-    order = ("Fault", "CouldNotCheck", "Pass")
-    key, proof = min(found.items(), key=lambda item: order.index(item[1].verdict.result))
-    verdict = proof.verdict
-    one_of_many = any(each.verdict != verdict for each in found.values()) and not verdict.passed
-    put_off = held and verdict.passed and card.deepest == "compute"
+    key, record = min(current.items(), key=lambda item: _WORST_FIRST.index(item[1].verdict.result))
+    worst = record.verdict
+    one_of_many = not worst.passed and any(other.verdict != worst for other in current.values())
+    put_off = held and worst.passed and gpu.deepest == "compute"
     return Verdict(
-        result=verdict.result,
-        depth=verdict.depth,
-        reason=verdict.reason,
-        message=clip(f"partition {key}: {verdict.message}" if one_of_many else verdict.message),
-        deferred=("compute",) if put_off else verdict.deferred,
-        fingerprint=proof.fingerprint,
-        since=proof.since,
+        result=worst.result,
+        depth=worst.depth,
+        reason=worst.reason,
+        message=clip(f"partition {key}: {worst.message}" if one_of_many else worst.message),
+        deferred=("compute",) if put_off else worst.deferred,
+        fingerprint=record.fingerprint,
+        since=record.since,
     )

@@ -1,132 +1,154 @@
-"""Words the picture as a GPUNode status. No I/O."""
+"""Builds the GPUNode's status, with its conditions, from what a pass has decided. No I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from gpusteward.agent import recovery
+from gpusteward.agent.checkpoint import Checkpoint
+from gpusteward.agent.health.update import Health
 from gpusteward.agent.model import NodeState
-from gpusteward.agent.status.gpus import Facts, gpu_statuses, is_as_asked
-from gpusteward.agent.status.offering import offering, stranded
-from gpusteward.agent.status.progress import SHORTFALL, Headway, progress_of
+from gpusteward.agent.state import Reason
+from gpusteward.agent.status.gpus import is_as_asked
+from gpusteward.agent.status.offering import offering, stranded_pods
+from gpusteward.agent.status.progress import SHORTFALL, PassResult, Progress, progress_of
+from gpusteward.agent.steps import operands_to_run
 from gpusteward.api import names
 from gpusteward.api.layout import DRA
 from gpusteward.api.meta import Condition, clip, condition
-from gpusteward.api.node import (
-    MAX_ORPHANS,
-    MAX_WARNINGS,
-    GPUStatus,
-    NodeStatus,
-    ResourceStatus,
-)
+from gpusteward.api.node import MAX_ORPHANS, MAX_WARNINGS, GPUStatus, NodeStatus, ResourceStatus
 from gpusteward.api.profile import PASSTHROUGH
 
 
-def node_status(facts: Facts, generation: int) -> NodeStatus:
-    picture, choice = facts.picture, facts.choice
-    gpus = gpu_statuses(facts)
-    managed = [gpu for gpu in gpus if gpu.mode]
-    flaws = _flaws(facts, gpus)
-    usable = sum(gpu.usable for gpu in managed)
-    tally = f"{usable} of {len(managed)} GPUs usable"
-    progress = progress_of(facts, managed, flaws, tally)
-
-    steps = (*facts.plan.steps, *facts.postponed_steps)
-    observing = facts.spec.observe_only
-    serving = facts.stock.serving or any(each.serving for each in facts.deliveries)
-    if serving or (observing and usable):
-        ready = condition(names.GPU_READY, True, "Proven", tally)
-    else:
-        ready = condition(names.GPU_READY, False, *_why_not_ready(progress, managed, flaws))
+def node_status(result: PassResult, checkpoint: Checkpoint, warnings: Sequence[str]) -> NodeStatus:
+    node, plan, spec, plugin = result.node, result.plan, result.spec, result.plugin
+    flaws = _flaws(result)
+    progress = progress_of(result, flaws)
     return NodeStatus(
-        boot_id=picture.boot_id,
-        observed_generation=generation,
+        boot_id=node.boot_id,
+        observed_generation=result.observed.generation,
         state=progress.state,
-        mode=None if observing else facts.plan.mode,
-        summary=f"{usable}/{len(managed)}",
-        injection=clip(str(choice)) if choice else "",
-        gpus=gpus,
-        drivers=picture.drivers,
-        steps=tuple(replace(step, text=clip(step.text)) for step in steps),
+        mode=None if spec.observe_only else plan.mode,
+        summary=f"{sum(gpu.usable for gpu in result.managed)}/{len(result.managed)}",
+        injection=clip(str(plugin.injection)) if plugin.injection else "",
+        gpus=tuple(result.gpus),
+        drivers=node.drivers,
+        steps=tuple(replace(step, text=clip(step.text)) for step in (*plan.steps, *plan.postponed)),
+        ask=checkpoint.disruption.request,
+        operands=operands_to_run(checkpoint.applied, spec),
         resources=tuple(
             ResourceStatus(
-                name=each.resource,
-                capacity=len(each.listings),
-                allocatable=sum(listing.healthy for listing in each.listings),
-                confirmed=each.confirmed,
+                name=status.resource,
+                capacity=len(status.devices),
+                allocatable=sum(device.healthy for device in status.devices),
+                confirmed=status.confirmed,
             )
-            for each in facts.deliveries
-            if not each.rival
+            for status in plugin.statuses
+            if not status.other_plugin
         ),
-        dra=facts.dra,
-        claimable=facts.stock.listed,
-        orphans=tuple(facts.stock.orphans)[:MAX_ORPHANS],
-        stranded=() if observing else tuple(stranded(facts, gpus))[:MAX_ORPHANS],
-        offering=offering(facts, gpus),
-        labels=None if picture.labels is None else dict(picture.labels),
-        annotations=dict(picture.annotations),
-        stopped_services=picture.stopped_services,
-        warnings=tuple(map(clip, (*facts.warnings, *picture.warnings)))[:MAX_WARNINGS],
+        dra=plan.inputs.dra,
+        claimable=result.dra.listed,
+        orphans=tuple(result.dra.orphans)[:MAX_ORPHANS],
+        stranded=() if spec.observe_only else tuple(stranded_pods(result))[:MAX_ORPHANS],
+        offering=offering(result),
+        labels=None if node.labels is None else dict(node.labels),
+        annotations=dict(node.annotations),
+        stopped_services=node.stopped_services,
+        warnings=tuple(map(clip, (*warnings, *node.warnings)))[:MAX_WARNINGS],
+        news=checkpoint.remediation.events,
+        checkpoint=recovery.encode(checkpoint),
         conditions=(
-            ready,
-            _degraded(flaws, tally),
-            condition(names.SETTLED, progress.state == "success", *progress[1:]),
-            _driver_ready(picture),
-            *_dra_ready(facts),
+            _gpu_ready(result, progress, flaws),
+            _degraded(flaws, result.tally),
+            condition(
+                names.SETTLED, progress.state == "success", progress.reason, progress.message
+            ),
+            _driver_ready(node),
+            *_dra_ready(result),
         ),
     )
 
 
-def _why_not_ready(
-    progress: Headway, managed: Sequence[GPUStatus], flaws: Sequence[tuple[str, str]]
-) -> tuple[str, str]:
-    """If every GPU has failed, that is the reason, whatever is being done about it."""
-    all_failed = flaws and all(gpu.verdict and not gpu.usable for gpu in managed)
-    if all_failed and progress.state != "failed" and progress.reason != names.KUBELET_UNREACHABLE:
-        return flaws[0]
-    return progress.reason, progress.message
+def pass_warnings(result: PassResult, health: Health, changed: Collection[str]) -> list[str]:
+    """Return the flaws of the agent's own work, which each pass tries again.
 
-
-def is_at_rest(status: NodeStatus) -> bool:
-    """Whether nothing is awaited, tried again or counted down."""
-    troubled = any(gpu.repairs or (gpu.mode and not gpu.usable) for gpu in status.gpus)
-    return status.state == "success" and not (troubled or status.ask)
-
-
-def _flaws(facts: Facts, gpus: Sequence[GPUStatus]) -> list[tuple[str, str]]:
-    """Return a reason and a message for each flaw. GPUs with the same flaw share one."""
-    sufferers: dict[tuple[str, str], list[str]] = {}
-    for card, gpu in zip(facts.picture.cards, gpus, strict=True):
-        if gpu.verdict and not is_as_asked(facts, gpu):
-            sufferers.setdefault((gpu.verdict.reason, gpu.verdict.message), []).append(gpu.title)
-        elif gpu.mode and card.gpu.shortfall:
-            sufferers.setdefault((SHORTFALL, card.gpu.shortfall), []).append(gpu.title)
-    return [
-        (reason, f"{', '.join(titles)}: {text}") for (reason, text), titles in sufferers.items()
+    `changed` has the GPUs that must work before the node releases its slot.
+    """
+    observed, errors = result.observed, result.observed.write_errors
+    warnings = [
+        *result.spec.notes,
+        _kept_slot([gpu for gpu in result.gpus if gpu.address in changed], result),
+        observed.checkpoint_warning,
+        observed.save_error,
+        errors.ready_files,
+        *result.dra.orphans.values(),
+        *health.warnings,
+        errors.links,
+        errors.host_setup,
     ]
+    warnings += (
+        f"the device plugin of {vendor} has stopped, perhaps for a change by its operator, "
+        "so its GPUs are not opened for now"
+        for vendor in sorted(observed.stopped_plugins)
+    )
+    if result.spec.observe_only and (silent := observed.allocations.kubelet.silent):
+        warnings.append(f"no kernel is run, as {silent}")
+    return [warning for warning in warnings if warning]
 
 
-def _degraded(flaws: Sequence[tuple[str, str]], tally: str) -> Condition:
+def _kept_slot(changed: Sequence[GPUStatus], result: PassResult) -> str:
+    """Warn of a change that is not over although nothing is left to do."""
+    if changed and all(gpu.verdict and not is_as_asked(gpu, result.plan) for gpu in changed):
+        return (
+            "the last change left none of its GPUs usable, so the node keeps its place in the "
+            "disruption budget; repair one, relabel the node or pause it"
+        )
+    return ""
+
+
+def _flaws(result: PassResult) -> list[Reason]:
+    """Return what is wrong with the GPUs. Those with the same flaw share one entry."""
+    titles: dict[tuple[str, str], list[str]] = {}
+    for gpu, status in zip(result.node.gpus, result.gpus, strict=True):
+        if status.verdict and not is_as_asked(status, result.plan):
+            titles.setdefault((status.verdict.reason, status.verdict.message), []).append(gpu.title)
+        elif status.mode and gpu.shortfall:
+            titles.setdefault((SHORTFALL, gpu.shortfall), []).append(gpu.title)
+    return [Reason(reason, f"{', '.join(gpus)}: {text}") for (reason, text), gpus in titles.items()]
+
+
+def _gpu_ready(result: PassResult, progress: Progress, flaws: Sequence[Reason]) -> Condition:
+    serving = result.dra.serving or any(status.serving for status in result.plugin.statuses)
+    if serving or (result.spec.observe_only and any(gpu.usable for gpu in result.managed)):
+        return condition(names.GPU_READY, True, "Proven", result.tally)
+    # If every GPU has failed, that is the reason, whatever is being done about it.
+    all_failed = flaws and all(gpu.verdict and not gpu.usable for gpu in result.managed)
+    if all_failed and progress.state != "failed" and progress.reason != names.KUBELET_UNREACHABLE:
+        return condition(names.GPU_READY, False, *flaws[0])
+    return condition(names.GPU_READY, False, progress.reason, progress.message)
+
+
+def _degraded(flaws: Sequence[Reason], tally: str) -> Condition:
     if not flaws:
         return condition(names.GPU_DEGRADED, False, "NoFlawFound", "no managed GPU has a flaw")
-    message = "; ".join([tally, *(message for _, message in flaws)])
-    return condition(names.GPU_DEGRADED, True, flaws[0][0], message)
+    message = "; ".join([tally, *(flaw.message for flaw in flaws)])
+    return condition(names.GPU_DEGRADED, True, flaws[0].reason, message)
 
 
-def _driver_ready(picture: NodeState) -> Condition:
-    cards = (card for card in picture.cards if card.mode and card.gpu.driver_mode != PASSTHROUGH)
-    needed = {card.vendor.name for card in cards}
+def _driver_ready(node: NodeState) -> Condition:
+    needed = {g.vendor.name for g in node.gpus if g.config.mode and g.driver_mode != PASSTHROUGH}
     if not needed:
         return condition(names.DRIVER_READY, False, "NotNeeded", "no GPU needs a vendor's driver")
-    if missing := needed - {each.vendor for each in picture.drivers if each.ready}:
+    if missing := needed - {driver.vendor for driver in node.drivers if driver.ready}:
         message = f"waiting for the driver of {', '.join(sorted(missing))}"
         return condition(names.DRIVER_READY, False, "NotLoaded", message)
     return condition(names.DRIVER_READY, True, "Loaded", f"loaded: {', '.join(sorted(needed))}")
 
 
-def _dra_ready(facts: Facts) -> Iterator[Condition]:
-    unmet = facts.unmet if facts.unmet and facts.unmet.reason != "NoMPSOperand" else None
-    if trouble := unmet or facts.stock.wait:
-        yield condition(names.DRA_READY, False, *trouble)
-    elif any(card.allocation == DRA for card in facts.picture.cards):
-        message = f"devices in the node's ResourceSlices: {facts.stock.listed}"
+def _dra_ready(result: PassResult) -> Iterator[Condition]:
+    unmet = result.plan.unmet
+    if why_not := (unmet if unmet and unmet.reason != "NoMPSOperand" else result.dra.wait):
+        yield condition(names.DRA_READY, False, *why_not)
+    elif any(gpu.config.allocation == DRA for gpu in result.node.gpus):
+        message = f"devices in the node's ResourceSlices: {result.dra.listed}"
         yield condition(names.DRA_READY, True, "Published", message)

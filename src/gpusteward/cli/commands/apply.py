@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 
 from gpusteward.agent import standalone
-from gpusteward.agent.status.gpus import gpu_statuses
 from gpusteward.api import names
 from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.configs import SharingRequest
@@ -153,8 +152,8 @@ async def _plan(
     context: HostContext, desired: DesiredConfig, warnings: tuple[str, ...]
 ) -> ApplyResult:
     """Dry-run the planner on the host, and return a result that is planned or refused."""
-    assignment, awaited = await standalone.preview(context, desired)
-    plan, gpus = assignment.plan, assignment.inventory.gpus
+    plan, awaited = await standalone.preview(context, desired)
+    gpus = plan.inputs.gpus
     if plan.refusal or not gpus:
         why = plan.refusal.message if plan.refusal else f"this host has no {host.any_vendor()} GPU"
         return ApplyResult("refused", why, warnings=warnings)
@@ -191,14 +190,12 @@ async def _carry_out(
         def report(message: str) -> None:
             display.show({socket.gethostname(): ("pending", message)})
 
-        node, failure = await standalone.change(context, desired, timeout, report)
-        if failure:
-            display.clear()
-            message = f"{failure}. Steps already taken stay; apply again to go on or to go back"
-            return replace(planned, state="failed", message=message, awaited=())
-        report("proving the GPUs")
-        gpus = gpu_statuses(await standalone.prove(context, node))
+        decision, failure = await standalone.apply(context, desired, timeout, report)
         display.clear()
+    if failure:
+        message = f"{failure}. Steps already taken stay; apply again to go on or to go back"
+        return replace(planned, state="failed", message=message, awaited=())
+    gpus = decision.status.gpus
     managed = [gpu for gpu in gpus if gpu.mode]
     passed = sum(gpu.usable for gpu in managed)
     return replace(

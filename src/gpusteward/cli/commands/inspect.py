@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 from rich.text import Text
 
+from gpusteward.agent.reconcile import Decision
 from gpusteward.agent.standalone import examine
-from gpusteward.agent.status.gpus import Facts, gpu_statuses
 from gpusteward.api.node import GPUStatus
 from gpusteward.cli import host, output
 from gpusteward.cli.output import CAUTION, Format, FormatOption, section, text
@@ -27,18 +27,18 @@ def inspect(
 ) -> None:
     """Show this host's GPUs and the labels that they would give it. Runs nothing on them."""
     if snapshot is None:
-        facts = asyncio.run(examine(host.open_host(root, driver_root), probe=False))
-        print_host(facts, format, with_labels=True)
+        decision = asyncio.run(examine(host.open_host(root, driver_root), probe=False))
+        print_host(decision, format, with_labels=True)
         return
     saved = host.open_snapshot(snapshot, root, driver_root)
-    facts = asyncio.run(examine(replay_context(saved), probe=False))
+    decision = asyncio.run(examine(replay_context(saved), probe=False))
     print_host(
-        facts, format, with_labels=True, report=_saved_report(saved), past=read_history(saved)
+        decision, format, with_labels=True, report=_saved_report(saved), past=read_history(saved)
     )
 
 
 def print_host(
-    facts: Facts,
+    decision: Decision,
     format: Format,
     *,
     with_labels: bool,
@@ -49,11 +49,9 @@ def print_host(
 
     Programs always get the labels. People get them only `with_labels`.
     """
-    gpus, node = gpu_statuses(facts), facts.picture
+    gpus, node = decision.status.gpus, decision.health.node
     shortfalls = (
-        f"the GPU at {card.gpu.function.address}: {card.gpu.shortfall}"
-        for card in node.cards
-        if card.gpu.shortfall
+        f"the GPU at {gpu.function.address}: {gpu.shortfall}" for gpu in node.gpus if gpu.shortfall
     )
     labels = node.labels or {}
     warnings = [*node.warnings, *shortfalls, *filter(None, [node.unsupported])]

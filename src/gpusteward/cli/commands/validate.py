@@ -40,16 +40,16 @@ def validate(
     context, report = host.open_host(root, driver_root), None
     if save:
         with output.new_file(save) as file:
-            facts, report = asyncio.run(run_cross_check(context))
+            decision, report = asyncio.run(run_cross_check(context))
             file.write(
                 dumps(asyncio.run(take_snapshot(context, None, msgspec.to_builtins(report))))
             )
     elif cross_check:
-        facts, report = asyncio.run(run_cross_check(context))
+        decision, report = asyncio.run(run_cross_check(context))
     else:
-        facts = asyncio.run(examine(context, probe=True))
+        decision = asyncio.run(examine(context, probe=True))
 
-    gpus = print_host(facts, format, with_labels=False, report=report)
+    gpus = print_host(decision, format, with_labels=False, report=report)
     managed = [gpu for gpu in gpus if gpu.mode]
     passed = sum(gpu.usable for gpu in managed)
     if format is Format.table:

@@ -47,8 +47,8 @@ def layout_changes(node: PlanInput, plan: Plan) -> Iterator[LayoutChange]:
     }
     functions = [function for gpu in node.gpus for function in _functions_after(gpu, plan)]
     desired = dict(plan.targets)
-    if plan.purpose and functions != list(node.gpus):
-        with_new_vfs = targets(replace(node, gpus=functions), plan.purpose)
+    if plan.desired and functions != list(node.gpus):
+        with_new_vfs = targets(replace(node, gpus=functions), plan.desired)
         desired |= {vf.address: with_new_vfs[vf.address] for vf in functions if vf.pci.parent}
     predictor = _LayoutPredictor(plan, desired, functions)
     for gpu in node.gpus:
@@ -145,7 +145,9 @@ class _LayoutPredictor:
         if target.mode is None:
             return structs.replace(segment, state="withheld")
         if target.mode == CONTAINER:
-            share = target.terms.share(device.names if device else self._device_names(gpu, segment))
+            share = target.sharing.share(
+                device.names if device else self._device_names(gpu, segment)
+            )
             segment = structs.replace(segment, replicas=share.replicas, mps=share.strategy == "mps")
         is_disrupted = gpu.address in self.plan.disrupted
         kept = device and (self.plan.keeps.get(device.id, 0) if is_disrupted else MAX_REPLICAS)
@@ -160,6 +162,6 @@ class _LayoutPredictor:
         generic = next((device.names[:1] for device in peers if device.names), ())
         if segment.profile in (WHOLE, PF, VF):
             return generic
-        shared = (rule.resource for rule in self.desired[gpu.address].terms.by_resource)
+        shared = (rule.resource for rule in self.desired[gpu.address].sharing.by_resource)
         suffix = f"-{segment.profile.replace('+', '.')}"
         return (*generic, next((name for name in shared if name.endswith(suffix)), ""))
