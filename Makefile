@@ -32,8 +32,8 @@ soak-reboots: setup ## Reboot nodes and recreate driver pods at random. ARGS="--
 # Unit tests share the cores. Those with a lab have the machine to themselves.
 test: setup ## Test every feature, end to end included
 ifeq ($(ARGS),)
-	$(BIN)/pytest -m "not release" tests/unit $(PARALLEL)
-	$(BIN)/pytest -m "not release" --ignore=tests/unit --durations=20
+	$(BIN)/pytest -m "not release" tests/unit tests/scenarios $(PARALLEL)
+	$(BIN)/pytest -m "not release" --ignore=tests/unit --ignore=tests/scenarios --durations=20
 else
 	$(BIN)/pytest -m "not release" $(ARGS)
 endif

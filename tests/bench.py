@@ -20,7 +20,7 @@ from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light.claims import ClaimManager
 from gpusteward_lab.light.devices import DeviceManager
-from tests.claims import Ledger
+from tests.claims import FakeApiServer
 from tests.support import until
 from tests.virtual_time import LoopClock
 
@@ -39,7 +39,7 @@ class Bench:
         self.request = Request("uid", 1, spec)
         flags = ("state-dir", "cdi-dir", "plugin-dir", "pod-resources-dir", "registry-dir")
         self.options = parse(["--node=n", *(f"--{flag}={folder / flag}" for flag in flags)])
-        self.api = Ledger()
+        self.api = FakeApiServer()
         self.claims = ClaimManager(self.options.registry_dir, lambda: asyncio.sleep(0))
         self.kubelet = DeviceManager(
             self.options.plugin_dir, self.options.pod_resources_dir, self.claims.resources

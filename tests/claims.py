@@ -13,7 +13,7 @@ needs_dra = pytest.mark.skipif(not pins.has_dra(), reason="this Kubernetes has n
 ON_DEMAND = {"mig": {"onDemand": True}}
 
 
-class Ledger:
+class FakeApiServer:
     """Stands where the API server would, for an agent on the bench. It decides nothing."""
 
     def __init__(self):

@@ -98,9 +98,9 @@ async def test_a_gpu_that_has_left_the_bus_is_still_missed_and_its_pod_named(ben
 
 
 @LOSSES
-async def test_an_instance_that_the_kubelet_does_not_show_is_kept(shop, lose):
+async def test_an_instance_that_the_kubelet_does_not_show_is_kept(dra_bench, lose):
     """It shows no claim of an init container, and on 1.34 none for an extended resource."""
-    node = await shop("h100", Rule(mig=Mig(on_demand=True)))
+    node = await dra_bench("h100", Rule(mig=Mig(on_demand=True)))
     await node.prepare("pod", next(name for name in node.api.shown if name.endswith("3g-40gb-4")))
     node.kubelet.release("pod")
     await node.more_passes()
@@ -145,8 +145,8 @@ async def test_a_paused_node_goes_on_holding_an_edit_back(bench, edit, reboots):
     assert node.offered() == {GPU: 8}
 
 
-async def test_a_paused_node_goes_on_serving_claims(shop):
-    node = (await shop("t4")).node
+async def test_a_paused_node_goes_on_serving_claims(dra_bench):
+    node = (await dra_bench("t4")).node
     node.amend(paused=True, purpose=DesiredConfig())
     await node.waits("Paused")
     await wipe(node, reboots=False)

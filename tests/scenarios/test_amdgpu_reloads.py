@@ -11,7 +11,7 @@ from gpusteward.vendors.amd import ioctls
 from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward_lab.hardware.host import SimulatedHost
 from tests.healing import eager
-from tests.unit.agent.test_amd_partitions import GPU, POD, die_after, modes, reach, writes
+from tests.scenarios.test_amd_partitions import GPU, POD, die_after, modes, reach, writes
 from tests.unit.cli.test_plan_layouts import previewed
 
 FOR_VMS = "amd.com/gpu_pf"

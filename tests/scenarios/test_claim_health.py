@@ -44,9 +44,9 @@ async def hears(stream, status):
 
 
 @pytest.mark.parametrize("service", STUBS)
-async def test_a_claimed_device_is_reported_again_and_again(shop, monkeypatch, service):
+async def test_a_claimed_device_is_reported_again_and_again(dra_bench, monkeypatch, service):
     monkeypatch.setattr(health, "RESEND_INTERVAL", 0.01)
-    node = await shop("t4:2")
+    node = await dra_bench("t4:2")
     name = min(node.api.shown)
     await node.prepare("train", name)
     async with watching(node, service) as stream:
@@ -64,8 +64,10 @@ async def test_a_claimed_device_is_reported_again_and_again(shop, monkeypatch, s
         ("library-missing", None, "UNKNOWN", "libcuda"),
     ],
 )
-async def test_only_a_fault_of_the_gpu_makes_it_unhealthy(shop, rule, fault, gpu, status, words):
-    node = await shop("h100", rule, healing=OFF)
+async def test_only_a_fault_of_the_gpu_makes_it_unhealthy(
+    dra_bench, rule, fault, gpu, status, words
+):
+    node = await dra_bench("h100", rule, healing=OFF)
     await node.prepare("train", min(node.api.shown))
     async with watching(node) as stream:
         await hears(stream, "HEALTHY")
@@ -74,8 +76,8 @@ async def test_only_a_fault_of_the_gpu_makes_it_unhealthy(shop, rule, fault, gpu
             pass
 
 
-async def test_a_device_that_is_being_emptied_stays_healthy(shop):
-    node = await shop("t4")
+async def test_a_device_that_is_being_emptied_stays_healthy(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("train", *node.api.shown)
     node.amend(purpose=DesiredConfig(PASSTHROUGH, default_allocation="dra"))
     await node.waits("Emptying")

@@ -65,8 +65,8 @@ async def test_triton_is_told_of_libcuda_unless_the_linker_cache_is_refreshed(
     assert refreshed or f"{given.envs[TRITON]}/libcuda.so.1" in paths
 
 
-async def test_triton_is_told_of_libcuda_with_a_claim(shop):
-    node = await shop("t4", prepare=without_hook)
+async def test_triton_is_told_of_libcuda_with_a_claim(dra_bench):
+    node = await dra_bench("t4", prepare=without_hook)
     await node.prepare("pod", *node.api.devices())
     assert node.view("pod").env[TRITON] == MULTIARCH
 
@@ -121,8 +121,8 @@ async def test_cdi_adds_a_pod_to_the_groups_of_its_nodes(bench, runtime, version
     assert owned == ({CARD} if gids else set())
 
 
-async def test_a_claim_gets_a_group_that_udev_sets_late(shop):
-    node = await shop("t4")
+async def test_a_claim_gets_a_group_that_udev_sets_late(dra_bench):
+    node = await dra_bench("t4")
     assert spec_of(node)["cdiVersion"] == "0.5.0"
     close_to_group(node, CARD)
     await node.until(lambda: spec_of(node)["cdiVersion"] == "0.7.0")
@@ -178,9 +178,9 @@ async def test_graphics_files_are_found_where_nvidias_installers_put_them(bench)
 
 
 @pytest.mark.parametrize("host", [*LAYOUTS, "rhcos,driver=container"])
-async def test_on_each_clouds_host_a_gpu_is_divided_proven_and_given_to_a_pod(shop, host):
+async def test_on_each_clouds_host_a_gpu_is_divided_proven_and_given_to_a_pod(dra_bench, host):
     """Setting MIG mode takes the driver's own nvidia-smi."""
-    node = await shop(f"a100,host={host}", Rule(mig=Mig(devices={"3g.40gb": 2})))
+    node = await dra_bench(f"a100,host={host}", Rule(mig=Mig(devices={"3g.40gb": 2})))
     assert (node.status.state, node.status.gpus[0].verdict.depth) == ("success", "compute")
     await node.prepare("pod", next(iter(node.api.devices())))
     library = node.view("pod").libraries["libcuda.so.1"]

@@ -369,8 +369,8 @@ async def test_a_completed_pod_that_is_still_listed_gives_up_its_init_containers
     await node.until(lambda: not node.status.gpus[0].holders)
 
 
-async def test_a_claim_with_admin_access_puts_off_no_routine_probe(shop):
-    node = await shop("t4")
+async def test_a_claim_with_admin_access_puts_off_no_routine_probe(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("monitor", *node.api.shown, admin=True)
     await node.until(lambda: node.status.gpus[0].holders)
     assert node.status.gpus[0].verdict.deferred == ()
@@ -379,8 +379,8 @@ async def test_a_claim_with_admin_access_puts_off_no_routine_probe(shop):
     await node.finds("WrongResult")
 
 
-async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(shop):
-    node = await shop("t4")
+async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("monitor", *node.api.shown, admin=True)
     await node.prepare("first", *node.api.shown)
     await node.more_passes()
@@ -393,8 +393,8 @@ async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(shop)
         await node.prepare("next")
 
 
-async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(shop):
-    node = await shop("t4")
+async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("first", *node.api.shown)
     node.machine.fault("compute-broken")
     node.an_hour_passes()
@@ -405,8 +405,8 @@ async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(
     await node.until(lambda: node.status.orphans == ("uid-next",))
 
 
-async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(shop, burn_in):
-    node = await shop("t4", checks=(CHECK,))
+async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(dra_bench, burn_in):
+    node = await dra_bench("t4", checks=(CHECK,))
     await node.prepare("first", *node.api.shown)
     node.an_hour_passes()
     burn_in.may_end.clear()
@@ -423,8 +423,8 @@ async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(shop, bur
     assert burn_in.runs == 2
 
 
-async def test_a_claim_is_not_prepared_beside_a_dead_pods_process(shop, monkeypatch):
-    node = await shop("t4")
+async def test_a_claim_is_not_prepared_beside_a_dead_pods_process(dra_bench, monkeypatch):
+    node = await dra_bench("t4")
     await node.prepare("first", *node.api.shown)
     await node.until(lambda: node.status.gpus[0].holders)
     node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))

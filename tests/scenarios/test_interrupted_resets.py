@@ -14,7 +14,7 @@ from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.userspace import nvidia_driver
 from tests.healing import GPU, eager
-from tests.unit.agent.deaths import until_despite_deaths
+from tests.scenarios.deaths import until_despite_deaths
 
 XE = "gpu.intel.com/xe"
 MAY_RESET = DesiredConfig(rules=(Rule(allow_reset=True),))

@@ -39,8 +39,8 @@ def leftovers(node):
         ),
     ],
 )
-async def test_each_vm_starts_on_the_device_of_its_own_claim(shop, hardware, rule, attribute):
-    node = await shop(hardware, rule)
+async def test_each_vm_starts_on_the_device_of_its_own_claim(dra_bench, hardware, rule, attribute):
+    node = await dra_bench(hardware, rule)
     devices = node.api.devices()
     assert len(devices) == 2
     for pod, (name, device) in zip("ab", devices.items(), strict=True):
@@ -50,8 +50,8 @@ async def test_each_vm_starts_on_the_device_of_its_own_claim(shop, hardware, rul
         assert f"claim={pod}/gpu={device['attributes'][attribute]['string']} " in output
 
 
-async def test_each_request_of_a_template_has_a_file_where_each_kubevirt_looks(shop):
-    node = await shop("t4:2", WHOLE)
+async def test_each_request_of_a_template_has_a_file_where_each_kubevirt_looks(dra_bench):
+    node = await dra_bench("t4:2", WHOLE)
     node.api.allocate("made-x7k", *sorted(node.api.shown))
     claim = node.api.claims["made-x7k"]
     picks = (replace(claim.devices[0], request="left"), replace(claim.devices[1], request="right"))
@@ -80,16 +80,16 @@ async def test_each_request_of_a_template_has_a_file_where_each_kubevirt_looks(s
     assert (await launch(node, "vm", "template=gpus/left", "template=gpus/right"))[0] == 0
 
 
-async def test_the_stand_in_fails_without_the_file(shop):
-    node = await shop("t4", WHOLE)
+async def test_the_stand_in_fails_without_the_file(dra_bench):
+    node = await dra_bench("t4", WHOLE)
     await node.prepare("vm", *node.api.shown)
     code, output = await vm(node.machine, node.view("vm"), ["claim=vm/gpu"], None)
     assert (code, "0 files match" in output) == (1, True)
 
 
 @pytest.mark.parametrize("state_is_lost", [False, True])
-async def test_the_file_outlasts_the_agent_and_goes_with_the_claim(shop, state_is_lost):
-    node = await shop("t4:2", WHOLE)
+async def test_the_file_outlasts_the_agent_and_goes_with_the_claim(dra_bench, state_is_lost):
+    node = await dra_bench("t4:2", WHOLE)
     for pod, name in zip(("stays", "goes"), sorted(node.api.shown), strict=True):
         await node.prepare(pod, name)
     await node.stop()
@@ -106,8 +106,8 @@ async def test_the_file_outlasts_the_agent_and_goes_with_the_claim(shop, state_i
     await node.until(lambda: not leftovers(node))
 
 
-async def test_a_spec_that_is_lost_with_the_run_folder_is_written_again(shop):
-    node = await shop("t4", WHOLE)
+async def test_a_spec_that_is_lost_with_the_run_folder_is_written_again(dra_bench):
+    node = await dra_bench("t4", WHOLE)
     await node.prepare("vm", *node.api.shown)
     await node.stop()
     shutil.rmtree(node.options.cdi_dir)
@@ -118,8 +118,8 @@ async def test_a_spec_that_is_lost_with_the_run_folder_is_written_again(shop):
     assert (await launch(node, "vm", "claim=vm/gpu"))[0] == 0
 
 
-async def test_a_claim_is_not_prepared_until_its_file_is_written(shop):
-    node = await shop("t4", WHOLE)
+async def test_a_claim_is_not_prepared_until_its_file_is_written(dra_bench):
+    node = await dra_bench("t4", WHOLE)
     in_the_way = node.options.state_dir / "metadata"
     in_the_way.touch()
     await node.is_told(f"cannot write {in_the_way}", "vm", *node.api.shown)
@@ -128,20 +128,20 @@ async def test_a_claim_is_not_prepared_until_its_file_is_written(shop):
     assert (await launch(node, "vm", "claim=vm/gpu"))[0] == 0
 
 
-async def test_a_containers_claim_gets_no_file(shop):
-    node = await shop("t4")
+async def test_a_containers_claim_gets_no_file(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("train", *node.api.shown)
     assert (node.files("train"), leftovers(node)) == ({}, [])
 
 
-async def test_under_selinux_the_folder_is_labelled_before_a_file_is_made(shop, monkeypatch):
+async def test_under_selinux_the_folder_is_labelled_before_a_file_is_made(dra_bench, monkeypatch):
     def label(folder, name, value):
         labelled.append((folder, name, value, os.listdir(folder)))
 
     labelled = []
     monkeypatch.setattr(selinux, "is_enabled", lambda: True)
     monkeypatch.setattr(os, "setxattr", label)
-    node = await shop("t4", WHOLE)
+    node = await dra_bench("t4", WHOLE)
     await node.prepare("vm", *node.api.shown)
     await node.more_passes()
     [folder] = {file.parent for file in node.files("vm").values()}

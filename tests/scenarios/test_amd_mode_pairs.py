@@ -4,7 +4,7 @@ import pytest
 
 from gpusteward.host.pci import DEVICES
 from gpusteward_lab.hardware.file_tree import File
-from tests.unit.agent.test_amd_partitions import profile
+from tests.scenarios.test_amd_partitions import profile
 from tests.unit.vendors.conftest import Rig
 
 EVERY = ("SPX", "DPX", "QPX", "CPX")

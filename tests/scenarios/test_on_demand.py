@@ -23,8 +23,8 @@ ON_DEMAND = Rule(Selector(index=(0,)), mig=Mig(on_demand=True))
 
 
 @pytest.fixture
-async def node(shop):
-    started = await shop("a100:2", ON_DEMAND, allocation="devicePlugin", healing=eager())
+async def node(dra_bench):
+    started = await dra_bench("a100:2", ON_DEMAND, allocation="devicePlugin", healing=eager())
     await started.until(lambda: not started.instances())
     return started
 
@@ -71,8 +71,8 @@ async def test_the_counters_admit_what_the_gpu_does_and_fill_it_in_any_order(nod
     assert not first_fit(pool, ["1g.10gb", "7g.80gb"])
 
 
-async def test_suffixed_profiles_are_claimed_by_name_and_share_the_media_engines(shop):
-    node = await shop("rtx-pro-6000", ON_DEMAND, allocation="devicePlugin")
+async def test_suffixed_profiles_are_claimed_by_name_and_share_the_media_engines(dra_bench):
+    node = await dra_bench("rtx-pro-6000", ON_DEMAND, allocation="devicePlugin")
     await node.until(lambda: not node.instances())
     [pool] = node.api.pools.values()
     assert len({device["name"] for device in pool.devices}) == len(pool.devices) == 30
@@ -150,7 +150,7 @@ async def test_an_agent_killed_at_each_write_of_a_prepare_leaks_no_instance(node
     assert (len(node.instances()), node.records()) == (pod_stays, {"pod"} if pod_stays else set())
 
 
-async def test_success_waits_until_the_trial_instance_is_gone(shop):
+async def test_success_waits_until_the_trial_instance_is_gone(dra_bench):
     beside_success = set()
 
     async def watch(node):
@@ -163,7 +163,7 @@ async def test_success_waits_until_the_trial_instance_is_gone(shop):
 
         node.report = watched
 
-    node = await shop("a100", ON_DEMAND, prepare=watch)
+    node = await dra_bench("a100", ON_DEMAND, prepare=watch)
     assert (beside_success, node.machine.launches[0]) == ({0}, 1)
 
 
@@ -202,8 +202,8 @@ async def test_a_restart_keeps_the_instances_of_running_claims(node, loses_memor
 
 
 @pytest.mark.parametrize("hardware", ["a100", "h100"])
-async def test_after_a_reboot_a_claim_gets_its_place_again(shop, hardware):
-    node = await shop(hardware, ON_DEMAND)
+async def test_after_a_reboot_a_claim_gets_its_place_again(dra_bench, hardware):
+    node = await dra_bench(hardware, ON_DEMAND)
     await node.prepare("pod", place(node, "3g-40gb-4"))
     node.claims.restart()
     await node.reboot()
@@ -249,9 +249,9 @@ async def test_claims_are_served_while_the_node_is_paused_or_waits_for_another_c
     assert len(node.instances()) == 2
 
 
-async def test_going_to_and_from_a_static_layout_empties_the_gpu(shop):
+async def test_going_to_and_from_a_static_layout_empties_the_gpu(dra_bench):
     static = DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2}), allocation="dra"),))
-    node = await shop("a100", purpose=static)
+    node = await dra_bench("a100", purpose=static)
     await node.prepare("old", place(node, "3g-40gb-4"))
     node.amend(purpose=DesiredConfig(rules=(ON_DEMAND,)))
     assert "pod default/old to end" in await node.waits("Emptying")
@@ -266,12 +266,12 @@ async def test_going_to_and_from_a_static_layout_empties_the_gpu(shop):
     assert (node.instances(), node.api.shown) == ((), set())
 
 
-async def test_without_the_feature_status_says_so_and_static_layouts_work(shop):
+async def test_without_the_feature_status_says_so_and_static_layouts_work(dra_bench):
     async def lacking(node):
         node.api.supported = DraSupport(on_demand_obstacle="the gate is off")
 
     static = Rule(Selector(index=(1,)), mig=Mig(devices={"3g.40gb": 2}))
-    node = await shop("a100:2", ON_DEMAND, static, prepare=lacking)
+    node = await dra_bench("a100:2", ON_DEMAND, static, prepare=lacking)
     settled = node.condition("Settled")
     assert (node.status.state, settled.reason) == ("failed", "OnDemandUnavailable")
     assert "the gate is off" in settled.message
@@ -279,8 +279,8 @@ async def test_without_the_feature_status_says_so_and_static_layouts_work(shop):
     await node.prepare("pod", place(node, "3g-40gb-0"))
 
 
-async def test_a_gpu_without_mig_is_refused(shop):
-    node = await shop("t4", ON_DEMAND)
+async def test_a_gpu_without_mig_is_refused(dra_bench):
+    node = await dra_bench("t4", ON_DEMAND)
     assert node.condition("Settled").reason == "NoMIG"
 
 

@@ -222,8 +222,8 @@ async def test_an_observing_agent_runs_no_kernel_and_no_check_on_its_gpus(bench,
     assert node.machine.launches == {0: 0}
 
 
-async def test_the_slices_are_emptied_and_no_instance_is_made_or_destroyed(shop, driver):
-    node = await shop("h100", Rule(mig=Mig(on_demand=True)), prepare=driver().attach)
+async def test_the_slices_are_emptied_and_no_instance_is_made_or_destroyed(dra_bench, driver):
+    node = await dra_bench("h100", Rule(mig=Mig(on_demand=True)), prepare=driver().attach)
     first, second = (name for name in node.api.shown if "3g-40gb" in name)
     await node.prepare("pod", first)
     node.api.allocate("late", second)

@@ -13,7 +13,7 @@ from gpusteward.kubelet.types import ListedDevice
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import DRIVER, GPU, eager
-from tests.unit.agent.test_takeover import theirs
+from tests.scenarios.test_takeover import theirs
 
 HALVES = DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),))
 EXPORTER = OperandUse("exporter", "DriverClient", ("nvidia",))
@@ -227,8 +227,8 @@ async def test_turning_it_on_withdraws_the_devices_and_leaves_pods_and_the_drive
     assert node.offered() == {GPU: 2}
 
 
-async def test_turning_it_on_empties_the_slices_and_lets_claims_end(shop):
-    node = await shop("h100", Rule(mig=Mig(on_demand=True)))
+async def test_turning_it_on_empties_the_slices_and_lets_claims_end(dra_bench):
+    node = await dra_bench("h100", Rule(mig=Mig(on_demand=True)))
     first, second = (name for name in node.api.shown if "3g-40gb" in name)
     await node.prepare("pod", first)
     node.api.allocate("late", second)

@@ -10,7 +10,7 @@ from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.state import DRIVER_ROOT
 from gpusteward_lab.hardware.userspace.driver_container import CONTROL_FILE
-from tests.unit.agent.test_hard_changes import MANAGER
+from tests.scenarios.test_hard_changes import MANAGER
 
 
 @pytest.fixture

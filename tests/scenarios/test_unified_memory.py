@@ -24,7 +24,7 @@ async def test_a_mig_layout_is_refused_and_not_waited_for(bench):
     assert node.condition("Settled").reason == "NoMIG"
 
 
-async def test_a_claim_can_select_it_by_the_hosts_memory(shop):
-    node = await shop("gb10")
+async def test_a_claim_can_select_it_by_the_hosts_memory(dra_bench):
+    node = await dra_bench("gb10")
     [pool] = node.api.pools.values()
     assert pool.devices[0]["capacity"]["memory"]["value"] == f"{HOST_MIB}Mi"

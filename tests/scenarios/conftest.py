@@ -12,7 +12,7 @@ from gpusteward_lab.light.injection import container_view, mounted_files, with_c
 from gpusteward_lab.light.plugin import PluginError
 
 
-class Shop:
+class DraBench:
     """A bench whose GPUs are for claims. The test plays the scheduler."""
 
     def __init__(self, node):
@@ -69,7 +69,7 @@ class Shop:
 
 
 @pytest.fixture
-async def shop(bench):
+async def dra_bench(bench):
     """Return a function that starts a Shop for some hardware and some rules."""
     tasks = []
 
@@ -79,7 +79,7 @@ async def shop(bench):
         node = await bench(hardware, **options)
         tasks.append(asyncio.create_task(node.claims.run()))
         await node.settled()
-        return Shop(node)
+        return DraBench(node)
 
     yield start
     for task in tasks:

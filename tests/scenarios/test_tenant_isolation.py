@@ -187,8 +187,8 @@ async def test_a_gpu_is_cleared_before_each_new_pod_and_not_for_a_restart(bench)
         node.kubelet.release(pod)
 
 
-async def test_a_gpu_is_cleared_before_each_new_claim(shop):
-    node = await shop("mi210")
+async def test_a_gpu_is_cleared_before_each_new_claim(dra_bench):
+    node = await dra_bench("mi210")
     [name] = node.api.devices()
     for count, pod in enumerate(("first", "second"), 1):
         await node.prepare(pod, name)
@@ -196,11 +196,11 @@ async def test_a_gpu_is_cleared_before_each_new_claim(shop):
         await node.end(pod)
 
 
-async def test_a_claims_gpu_is_cleared_if_the_agent_dies_once_it_has_recorded_the_claim(shop):
+async def test_a_claims_gpu_is_cleared_if_the_agent_dies_once_it_has_recorded_the_claim(dra_bench):
     async def hang(*_):
         await asyncio.Event().wait()
 
-    node = await shop("mi210")
+    node = await dra_bench("mi210")
     [name] = node.api.devices()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(isolation, "clear_for_tenant", hang)

@@ -45,9 +45,9 @@ def names(node):
     ],
 )
 async def test_every_kind_of_device_is_described_alike_and_can_be_claimed(
-    shop, hardware, rule, count, expected
+    dra_bench, hardware, rule, count, expected
 ):
-    node = await shop(hardware, rule)
+    node = await dra_bench(hardware, rule)
     devices = node.api.devices()
     assert (node.status.state, len(devices), node.offered()) == ("success", count, {})
     for device in devices.values():
@@ -65,8 +65,8 @@ async def test_every_kind_of_device_is_described_alike_and_can_be_claimed(
     await node.until(lambda: sum(len(gpu.holders) for gpu in node.status.gpus) == count)
 
 
-async def test_a_gpu_on_vfio_is_described_as_its_driver_last_did(shop):
-    node = await shop("h100")
+async def test_a_gpu_on_vfio_is_described_as_its_driver_last_did(dra_bench):
+    node = await dra_bench("h100")
     await node.switch(PASSTHROUGH, default_allocation="dra")
     [device] = node.api.devices().values()
     assert (attributes(device)["architecture"], attributes(device)["mode"]) == (
@@ -76,15 +76,15 @@ async def test_a_gpu_on_vfio_is_described_as_its_driver_last_did(shop):
     assert device["capacity"]["memory"]["value"] == "80Gi"
 
 
-async def test_linked_gpus_share_a_fabric_and_others_do_not(shop):
-    node = await shop("mi300x:2+t4:2")
+async def test_linked_gpus_share_a_fabric_and_others_do_not(dra_bench):
+    node = await dra_bench("mi300x:2+t4:2")
     fabrics = [attributes(each)["fabric"] for _, each in sorted(node.api.devices().items())]
     assert fabrics[0] == fabrics[1]
     assert len(set(fabrics)) == 3
 
 
-async def test_a_rule_overrides_the_policy_and_a_shared_gpu_stays_with_the_plugin(shop):
-    node = await shop("t4:3", Rule(FIRST, allocation="devicePlugin"), Rule(SECOND, replicas=4))
+async def test_a_rule_overrides_the_policy_and_a_shared_gpu_stays_with_the_plugin(dra_bench):
+    node = await dra_bench("t4:3", Rule(FIRST, allocation="devicePlugin"), Rule(SECOND, replicas=4))
     assert [gpu.allocation for gpu in node.status.gpus] == ["devicePlugin", "devicePlugin", "dra"]
     assert (node.offered(), len(names(node))) == ({GPU: 5}, 1)
 
@@ -96,8 +96,8 @@ async def test_a_rule_overrides_the_policy_and_a_shared_gpu_stays_with_the_plugi
     assert "device plugin config two is ignored" in node.status.warnings[0]
 
 
-async def test_moving_a_gpu_waits_for_its_pod_and_never_offers_it_both_ways(shop):
-    node, both = await shop("t4", allocation="devicePlugin"), []
+async def test_moving_a_gpu_waits_for_its_pod_and_never_offers_it_both_ways(dra_bench):
+    node, both = await dra_bench("t4", allocation="devicePlugin"), []
     node.kubelet.on_listing = lambda _: both.append(node.kubelet.healthy(GPU) and node.api.shown)
     publish = node.api.publish
 
@@ -124,8 +124,8 @@ async def test_moving_a_gpu_waits_for_its_pod_and_never_offers_it_both_ways(shop
     assert not [each for each in node.machine.journal if "dev/char" not in each.path]
 
 
-async def test_a_gpu_is_not_moved_while_its_slice_cannot_be_withdrawn(shop):
-    node = await shop("t4")
+async def test_a_gpu_is_not_moved_while_its_slice_cannot_be_withdrawn(dra_bench):
+    node = await dra_bench("t4")
     node.api.reachable = False
     node.amend(purpose=DesiredConfig())
     await node.waits("Withdrawing")
@@ -134,8 +134,8 @@ async def test_a_gpu_is_not_moved_while_its_slice_cannot_be_withdrawn(shop):
     await node.until(lambda: node.offered() == {GPU: 1})
 
 
-async def test_a_gpu_that_a_pod_has_from_a_plugin_is_not_listed_by_a_new_agent(shop):
-    node = await shop("t4:2", allocation="devicePlugin")
+async def test_a_gpu_that_a_pod_has_from_a_plugin_is_not_listed_by_a_new_agent(dra_bench):
+    node = await dra_bench("t4:2", allocation="devicePlugin")
     await node.kubelet.admit("old", {GPU: 1})
     await node.stop()
     node.lose_every_record()
@@ -145,8 +145,8 @@ async def test_a_gpu_that_a_pod_has_from_a_plugin_is_not_listed_by_a_new_agent(s
     assert len(names(node)) == 1
 
 
-async def test_a_claim_is_shared_and_prepared_once_and_every_pod_is_a_holder(shop):
-    node = await shop("t4:2")
+async def test_a_claim_is_shared_and_prepared_once_and_every_pod_is_a_holder(dra_bench):
+    node = await dra_bench("t4:2")
     await node.prepare("one", names(node)[1], claim="both")
     await node.prepare("two", claim="both")
     await node.until(lambda: node.status.gpus[1].holders == ("default/one", "default/two"))
@@ -163,8 +163,8 @@ async def test_a_claim_is_shared_and_prepared_once_and_every_pod_is_a_holder(sho
 
 
 @pytest.mark.parametrize("loses_memory", [False, True])
-async def test_a_restart_changes_nothing_and_prepares_the_same_again(shop, loses_memory):
-    node = await shop("t4:2")
+async def test_a_restart_changes_nothing_and_prepares_the_same_again(dra_bench, loses_memory):
+    node = await dra_bench("t4:2")
     await node.prepare("pod", names(node)[0])
     view, changes = node.view("pod"), len(node.api.history)
     assert node.records() == {"pod"}
@@ -180,8 +180,8 @@ async def test_a_restart_changes_nothing_and_prepares_the_same_again(shop, loses
     assert loses_memory or len(node.api.history) == changes
 
 
-async def test_after_a_reboot_a_claims_partition_is_rebuilt_and_runs_a_kernel_first(shop):
-    node = await shop("h100", Rule(mig=Mig(devices={"3g.40gb": 2})))
+async def test_after_a_reboot_a_claims_partition_is_rebuilt_and_runs_a_kernel_first(dra_bench):
+    node = await dra_bench("h100", Rule(mig=Mig(devices={"3g.40gb": 2})))
     await node.prepare("pod", names(node)[1])
     node.claims.restart()
     await node.reboot()
@@ -191,8 +191,8 @@ async def test_after_a_reboot_a_claims_partition_is_rebuilt_and_runs_a_kernel_fi
     await node.until(lambda: node.status.gpus[0].holders == ("default/pod",))
 
 
-async def test_a_broken_gpu_leaves_its_slice_and_its_spec_and_returns_after_its_repair(shop):
-    node = await shop("t4:2", healing=eager())
+async def test_a_broken_gpu_leaves_its_slice_and_its_spec_and_returns_after_its_repair(dra_bench):
+    node = await dra_bench("t4:2", healing=eager())
     first, second = names(node)
     await node.prepare("pod", first)
     node.machine.fault("xid:48", 0)
@@ -208,8 +208,8 @@ async def test_a_broken_gpu_leaves_its_slice_and_its_spec_and_returns_after_its_
     assert all(second in each for each in node.api.history[2:])
 
 
-async def test_a_claim_whose_device_is_gone_or_broken_is_refused_and_its_pod_named(shop):
-    node = await shop("t4")
+async def test_a_claim_whose_device_is_gone_or_broken_is_refused_and_its_pod_named(dra_bench):
+    node = await dra_bench("t4")
     with pytest.raises(PluginError, match="does not offer nvidia-0000-00-00-0 through DRA"):
         await node.prepare("gone", "nvidia-0000-00-00-0", pool="n")
     node.api.allocate("broken", *names(node))
@@ -224,8 +224,8 @@ async def test_a_claim_whose_device_is_gone_or_broken_is_refused_and_its_pod_nam
     assert node.records() == set()
 
 
-async def test_a_device_waits_for_its_last_claim_unless_it_is_for_an_administrator(shop):
-    node = await shop("t4")
+async def test_a_device_waits_for_its_last_claim_unless_it_is_for_an_administrator(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("old", *names(node))
     await node.prepare("monitor", *names(node), admin=True)
     await node.is_told("default/old has yet to give its devices back", "new", *names(node))
@@ -236,8 +236,8 @@ async def test_a_device_waits_for_its_last_claim_unless_it_is_for_an_administrat
 
 
 @pytest.mark.parametrize("moves", [False, True])
-async def test_a_claim_that_the_kubelet_has_forgotten_is_dropped_once_it_is_over(shop, moves):
-    node = await shop("t4")
+async def test_a_claim_that_the_kubelet_has_forgotten_is_dropped_once_it_is_over(dra_bench, moves):
+    node = await dra_bench("t4")
     await node.prepare("pod", *names(node))
     node.kubelet.release("pod")
     await node.agent.dra.claims.sweep(shown=())
@@ -250,8 +250,8 @@ async def test_a_claim_that_the_kubelet_has_forgotten_is_dropped_once_it_is_over
     await node.until(lambda: not node.status.gpus[0].holders)
 
 
-async def test_no_claim_is_answered_that_cannot_be_recorded(shop):
-    node = await shop("t4")
+async def test_no_claim_is_answered_that_cannot_be_recorded(dra_bench):
+    node = await dra_bench("t4")
     (node.options.state_dir / ".state.json.tmp").mkdir()
     await node.is_told("cannot write", "pod", *names(node))
 
@@ -264,13 +264,15 @@ async def test_no_claim_is_answered_that_cannot_be_recorded(shop):
     ],
 )
 async def test_without_dra_or_cdi_the_plugin_serves_and_status_says_why(
-    shop, support, runtime, cause
+    dra_bench, support, runtime, cause
 ):
     async def lacking(node):
         node.api.supported = support
 
     rule = Rule(FIRST, allocation="dra")
-    node = await shop("t4:2", rule, allocation="devicePlugin", runtime=runtime, prepare=lacking)
+    node = await dra_bench(
+        "t4:2", rule, allocation="devicePlugin", runtime=runtime, prepare=lacking
+    )
     assert (node.status.state, node.offered(), names(node)) == ("failed", {GPU: 2}, [])
     for each in map(node.condition, ("Settled", "DRAReady")):
         assert (each.holds, each.reason) == (False, "DRAUnavailable")
@@ -278,8 +280,8 @@ async def test_without_dra_or_cdi_the_plugin_serves_and_status_says_why(
     assert node.condition("GPUReady").holds
 
 
-async def test_a_lack_that_is_new_evicts_no_claim(shop):
-    node = await shop("t4:2")
+async def test_a_lack_that_is_new_evicts_no_claim(dra_bench):
+    node = await dra_bench("t4:2")
     await node.prepare("pod", names(node)[0])
     node.amend(runtime="containerd://1.6.0")
     await node.until(lambda: node.offered() == {GPU: 1} and node.status.state == "failed")
@@ -287,13 +289,13 @@ async def test_a_lack_that_is_new_evicts_no_claim(shop):
     assert (names(node), node.status.gpus[0].holders) == ([], ("default/pod",))
 
 
-async def test_a_node_that_is_never_asked_for_dra_does_not_touch_it(shop):
-    node = await shop("t4", allocation="devicePlugin")
+async def test_a_node_that_is_never_asked_for_dra_does_not_touch_it(dra_bench):
+    node = await dra_bench("t4", allocation="devicePlugin")
     assert (node.status.dra, node.condition("DRAReady"), node.claims.driver) == (None, None, "")
 
 
-async def test_gpus_of_one_iommu_group_cannot_go_different_ways(shop):
-    node = await shop("t4:2,group=pairs", Rule(mode=PASSTHROUGH))
+async def test_gpus_of_one_iommu_group_cannot_go_different_ways(dra_bench):
+    node = await dra_bench("t4:2,group=pairs", Rule(mode=PASSTHROUGH))
     assert len(names(node)) == 1
     rules = (Rule(FIRST, PASSTHROUGH, allocation="devicePlugin"), Rule(mode=PASSTHROUGH))
     node.amend(purpose=replace(node.request.spec.purpose, rules=rules))
@@ -301,9 +303,9 @@ async def test_gpus_of_one_iommu_group_cannot_go_different_ways(shop):
 
 
 async def test_a_device_that_cannot_be_checked_is_given_up_in_the_end_and_may_return(
-    shop, monkeypatch
+    dra_bench, monkeypatch
 ):
-    node = await shop("t4")
+    node = await dra_bench("t4")
     node.api.allocate("pod", *names(node))
     node.machine.fault("library-missing")
     await node.finds("LibraryMissing")
@@ -318,8 +320,8 @@ async def test_a_device_that_cannot_be_checked_is_given_up_in_the_end_and_may_re
     await node.until(lambda: not node.status.orphans)
 
 
-async def test_claims_that_only_the_kubelet_remembers_are_known_in_full_again(shop):
-    node = await shop("t4:2")
+async def test_claims_that_only_the_kubelet_remembers_are_known_in_full_again(dra_bench):
+    node = await dra_bench("t4:2")
     first, second = names(node)
     await node.prepare("pod", first)
     await node.prepare("monitor", second, admin=True)
@@ -336,19 +338,19 @@ async def test_claims_that_only_the_kubelet_remembers_are_known_in_full_again(sh
     await node.until(lambda: not node.status.gpus[0].holders)
 
 
-async def test_a_server_that_fails_every_dry_run_leaves_the_plugin_at_work(shop, monkeypatch):
+async def test_a_server_that_fails_every_dry_run_leaves_the_plugin_at_work(dra_bench, monkeypatch):
     async def failing(node):
         node.api.supported = ApiError(500, "the webhook is down")
 
-    node = await shop("t4", prepare=failing)
+    node = await dra_bench("t4", prepare=failing)
     assert node.offered() == {GPU: 1}
     assert "the webhook is down" in node.condition("DRAReady").message
     node.api.supported = DraSupport()
     await node.until(lambda: names(node) and node.status.state == "success")
 
 
-async def test_claims_can_end_and_slices_go_when_the_server_begins_to_refuse(shop):
-    node = await shop("t4")
+async def test_claims_can_end_and_slices_go_when_the_server_begins_to_refuse(dra_bench):
+    node = await dra_bench("t4")
     await node.prepare("pod", *names(node))
     node.api.supported = DraSupport("it is forbidden")
     for _ in range(2):  # the second start remembers the refusal
@@ -360,8 +362,8 @@ async def test_claims_can_end_and_slices_go_when_the_server_begins_to_refuse(sho
     await node.until(lambda: node.offered() == {GPU: 1})
 
 
-async def test_a_snapshot_names_no_pod_and_no_claim(shop):
-    node = await shop("t4", healing=OFF)
+async def test_a_snapshot_names_no_pod_and_no_claim(dra_bench):
+    node = await dra_bench("t4", healing=OFF)
     await node.prepare("secret-pod", *names(node), claim="secret-claim")
     await node.until(lambda: node.status.gpus[0].holders)
     node.machine.fault("xid:48", 0)
@@ -371,8 +373,8 @@ async def test_a_snapshot_names_no_pod_and_no_claim(shop):
     assert "secret" not in str(redact.agent_state(json.loads(state)))
 
 
-async def test_a_restart_leaves_the_slices_until_it_has_seen_them(shop, monkeypatch):
-    node = await shop("t4")
+async def test_a_restart_leaves_the_slices_until_it_has_seen_them(dra_bench, monkeypatch):
+    node = await dra_bench("t4")
     await node.stop()
     monkeypatch.setattr(DraPlugin, "keep_open", lambda _: asyncio.sleep(0))  # a slow kubelet
     node.api.synced = False
@@ -383,11 +385,11 @@ async def test_a_restart_leaves_the_slices_until_it_has_seen_them(shop, monkeypa
     assert len(names(node)) == 1
 
 
-async def test_a_lack_is_asked_about_only_while_it_matters(shop, monkeypatch):
+async def test_a_lack_is_asked_about_only_while_it_matters(dra_bench, monkeypatch):
     async def lacking(node):
         node.api.supported = DraSupport("there is no such API")
 
-    node = await shop("t4", prepare=lacking)
+    node = await dra_bench("t4", prepare=lacking)
     await node.until(lambda: node.api.questions > 2)
     await node.switch()
     asked = node.api.questions
@@ -397,8 +399,8 @@ async def test_a_lack_is_asked_about_only_while_it_matters(shop, monkeypatch):
 
 @pytest.mark.parametrize(("hardware", "expected"), [("t4", [None]), ("t4:8", [0] * 4 + [1] * 4)])
 async def test_the_standard_numa_attribute_is_there_only_where_the_machine_tells(
-    shop, hardware, expected
+    dra_bench, hardware, expected
 ):
-    node = await shop(hardware)
+    node = await dra_bench(hardware)
     devices = [attributes(device) for _, device in sorted(node.api.devices().items())]
     assert [device.get("resource.kubernetes.io/numaNode") for device in devices] == expected

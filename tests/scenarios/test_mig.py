@@ -7,7 +7,7 @@ from gpusteward.api.configs import MigRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.profile import VGPU, Rule, Selector
 from gpusteward_lab.hardware.kernel import caps, mig
-from tests.unit.agent.deaths import until_despite_deaths
+from tests.scenarios.deaths import until_despite_deaths
 
 GPU = "nvidia.com/gpu"
 SEVENTH, QUARTER, HALF = (f"nvidia.com/mig-{each}" for each in ("1g.10gb", "2g.20gb", "3g.40gb"))

@@ -7,7 +7,7 @@ from gpusteward.api.configs import MigRequest, SharedResource, SharingRequest
 from gpusteward.api.mig import Mig
 from gpusteward.api.partition import Partition
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
-from tests.unit.agent.test_mps import sharing  # noqa: F401
+from tests.scenarios.test_mps import sharing  # noqa: F401
 
 GPU, HALF = "nvidia.com/gpu", "nvidia.com/mig-3g.40gb"
 FIRST, SECOND = Selector(index=(0,)), Selector(index=(1,))

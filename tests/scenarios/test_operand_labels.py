@@ -6,7 +6,7 @@ from gpusteward.api.change import DesiredConfig
 from gpusteward.api.configs import MigRequest
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.profile import PASSTHROUGH, Rule
-from tests.unit.agent.test_mps import GPU, mps, profile, sharing, threads
+from tests.scenarios.test_mps import GPU, mps, profile, sharing, threads
 
 __all__ = ["sharing"]
 
