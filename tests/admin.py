@@ -45,7 +45,7 @@ class Cluster:
         self.lab = lab
         self.kubectl = lab.kubectl
         self.faults = set()
-        self._reader = lab.reader()
+        self._reader = lab.api()
 
     def get(self, *args):
         """Answer as `kubectl get` does. Polling with kubectl itself takes half a core."""

@@ -138,8 +138,8 @@ class Lab:
         argv, env = self.client("kubectl", args)
         return run(argv, env=env, input=input)
 
-    def reader(self) -> clients.ApiReader:
-        return clients.ApiReader(self._home)
+    def api(self) -> clients.ApiClient:
+        return clients.ApiClient(self._home)
 
     def sign_in(self, kubeconfig: Path, *account: str) -> None:
         """Write a kubeconfig for a service account, which is given as to `kubectl create token`."""

@@ -12,7 +12,7 @@ from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward_lab.hardware.host import SimulatedHost
 from tests.healing import eager
 from tests.scenarios.test_amd_partitions import GPU, POD, die_after, modes, reach, writes
-from tests.unit.cli.test_plan_layouts import previewed
+from tests.scenarios.test_plan_layouts import previewed
 
 FOR_VMS = "amd.com/gpu_pf"
 UNBIND = "/sys/bus/pci/drivers/amdgpu/unbind"

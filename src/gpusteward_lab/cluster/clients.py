@@ -28,7 +28,7 @@ def environment(home: Home) -> dict[str, str]:
     }
 
 
-class ApiReader:
+class ApiClient:
     """A blocking client for polling, where starting kubectl each time would take a whole core."""
 
     def __init__(self, home: Home) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
 from gpusteward_lab.cluster import readiness, service_manager
-from gpusteward_lab.cluster.clients import ApiReader
+from gpusteward_lab.cluster.clients import ApiClient
 from gpusteward_lab.cluster.control_plane import NAMESPACE
 from gpusteward_lab.cluster.home import Home
 from gpusteward_lab.cluster.polling import DeadlineError, wait
@@ -26,7 +26,7 @@ class ClusterWaiter:
     def __init__(self, home: Home, report: Report | None = None) -> None:
         self._report = report
         self._home = home
-        self._api = ApiReader(home)
+        self._api = ApiClient(home)
 
     def until(self, awaited: Callable[[], str | None], interval: float = 0.1) -> None:
         """Call `awaited` until it returns None, and report its answer now and then."""
