@@ -6,7 +6,7 @@ import json
 import pytest
 
 from gpusteward.agent.dra.publisher import SlicePublisher
-from gpusteward.agent.dra.slices import Pool, trial_pool
+from gpusteward.agent.dra.slices import Pool, dry_run_pool
 from gpusteward.api.node import DraSupport
 from gpusteward.kube.kinds import GPU_NODE, RESOURCE_SLICE
 from gpusteward_lab.tools import pins
@@ -49,9 +49,9 @@ async def test_support_is_found_without_storing_anything(api):
 @needs_dra
 async def test_a_pool_grows_over_slices_and_shrinks_and_no_other_is_rewritten(node):
     _, publish = node
-    [counted] = await publish({"s/gpu": trial_pool()})
+    [counted] = await publish({"s/gpu": dry_run_pool()})
     for generation, (count, sizes) in enumerate(((2, [2]), (200, [72, 128]), (1, [1])), 1):
-        found = await publish({"s/gpu": trial_pool(), "s": pool(count)})
+        found = await publish({"s/gpu": dry_run_pool(), "s": pool(count)})
         found.remove(counted)
         assert sorted(len(each["spec"]["devices"]) for each in found) == sizes
         described = {"name": "s", "generation": generation, "resourceSliceCount": len(sizes)}

@@ -22,9 +22,9 @@ async def client():
 
 async def test_a_call_over_the_limit_is_made_again_and_is_no_outage(client):
     views = await asyncio.gather(*(client.read() for _ in range(2 * RateLimit.BURST)))
-    assert {view.silent for view in views} == {""}
+    assert {view.error for view in views} == {""}
 
 
 async def test_a_kubelet_that_refuses_every_call_is_reported(client, monkeypatch):
     monkeypatch.setattr(RateLimit, "BURST", 0)
-    assert "rejected by rate limit" in (await client.read()).silent
+    assert "rejected by rate limit" in (await client.read()).error

@@ -74,8 +74,8 @@ async def test_a_kubelet_that_has_stopped_following_is_registered_with_again(pas
 
 
 def test_choosing_a_replica_parses_one_id_for_each_device(monkeypatch):
-    parsed, parse = [], topology._naturally
-    monkeypatch.setattr(topology, "_naturally", lambda id: parsed.append(id) or parse(id))
+    parsed, parse = [], topology._natural_key
+    monkeypatch.setattr(topology, "_natural_key", lambda id: parsed.append(id) or parse(id))
     available = {
         f"card{card}-{place}": topology.SharedDevice(str(card), str(card), MAX_REPLICAS)
         for card in (10, 9)

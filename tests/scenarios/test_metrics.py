@@ -142,7 +142,7 @@ async def test_a_change_goes_through_under_ceaseless_scraping(bench):
 
     def note(path, data):
         if path.endswith("unbind"):
-            opened_meanwhile.append(node.agent.sampler._dials["nvidia"].task.done())
+            opened_meanwhile.append(node.agent.sampler._vendors["nvidia"].task.done())
         record(path, data)
 
     async def scrape_on():

@@ -174,7 +174,7 @@ async def test_no_gpu_is_opened_while_the_vendors_plugin_is_stopped(bench, monke
     if returns:
         await node.rival.register()
     else:
-        monkeypatch.setattr(vendor_plugins, "LONGEST_CHANGE", 0)
+        monkeypatch.setattr(vendor_plugins, "CHANGE_TIMEOUT", 0)
     await node.until(lambda: node.machine.launches[0] and not node.status.warnings)
 
 

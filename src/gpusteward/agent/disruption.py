@@ -30,7 +30,7 @@ from gpusteward.agent.devices.replicas import held_on, offered_replicas, replica
 from gpusteward.agent.health.state import RemediationState
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.observed import Observed, ProcessScan
-from gpusteward.agent.plan.planner import Plan, writing
+from gpusteward.agent.plan.planner import Plan, needing_idle_gpus
 from gpusteward.agent.state import Reason
 from gpusteward.agent.status.gpus import is_as_asked
 from gpusteward.api import names
@@ -206,8 +206,8 @@ def occupancy_of(
     # The controller publishes the smaller counts on this word, so they must be confirmed.
     published = confirmed or request is None or request.withdrawn
     withdrawn = state.withdrawn == plan.disrupted and published
-    withdrawn = withdrawn and not (allocations.kubelet.silent or still_listed or being_admitted)
-    pods, steps = allocations.pods_of(held), writing(plan.steps)
+    withdrawn = withdrawn and not (allocations.kubelet.error or still_listed or being_admitted)
+    pods, steps = allocations.pods_of(held), needing_idle_gpus(plan.steps)
     if not withdrawn or pods or any(step.vendor in observed.discovering for step in steps):
         return Occupancy(withdrawn, pods, processes=None)
     if not plan.written:

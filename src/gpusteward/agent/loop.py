@@ -195,7 +195,7 @@ class Agent:
         gate.update(health.node, health.effective, allocations.held, searched, interval, now)
         if spec.observe_only:
             gate.keep_only(())
-        elif observed.is_current and not allocations.kubelet.silent:
+        elif observed.is_current and not allocations.kubelet.error:
             gate.keep_only(decision.plugin.devices.keys() | allocations.held_by_plugin)
         self._allocator.publish(decision.plugin, spec.purpose.allocation)
         if spec.observe_only:

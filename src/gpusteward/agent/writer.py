@@ -1,7 +1,7 @@
 """Writes what a Decision needs on the node before its devices are advertised."""
 
 from gpusteward.agent.devices import dev_char, files, isolation, ready_files
-from gpusteward.agent.devices.files import Link, Write
+from gpusteward.agent.devices.files import RegularFile, Symlink
 from gpusteward.agent.dra.metadata import MetadataFiles
 from gpusteward.agent.observed import WriteErrors
 from gpusteward.agent.reconcile import Decision
@@ -32,8 +32,8 @@ class NodeWriter:
             self._has_ready_files = bool(spec.operands)
             ready_error = ready_files.write(host, node, wanted=self._has_ready_files)
         return WriteErrors(
-            cdi_specs=failures.get(Write, ""),
-            links=failures.get(Link, ""),
+            cdi_specs=failures.get(RegularFile, ""),
+            links=failures.get(Symlink, ""),
             claim_metadata=self._metadata.sync(dra.prepared, dra.devices)
             if dra.serves_claims
             else "",

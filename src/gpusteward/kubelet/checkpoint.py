@@ -7,7 +7,7 @@ import msgspec
 _NAME = "kubelet_internal_checkpoint"
 
 
-class Entry(msgspec.Struct, frozen=True):
+class CheckpointEntry(msgspec.Struct, frozen=True):
     """One container's devices of one resource. It outlasts its pod until the next write."""
 
     pod_uid: str = msgspec.field(name="PodUID")
@@ -21,7 +21,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class _Data(msgspec.Struct):
-    entries: list[Entry] | None = msgspec.field(default=None, name="PodDeviceEntries")
+    entries: list[CheckpointEntry] | None = msgspec.field(default=None, name="PodDeviceEntries")
 
 
 class _File(msgspec.Struct):
@@ -34,9 +34,9 @@ class DeviceCheckpoint:
     def __init__(self, plugin_dir: Path) -> None:
         self._path = plugin_dir / _NAME
         self._version: tuple[int, int, int] | None = None
-        self._entries: list[Entry] = []
+        self._entries: list[CheckpointEntry] = []
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CheckpointEntry]:
         """Return none if the file is missing, or has a format that is not known."""
         try:
             file = self._path.stat()

@@ -14,7 +14,7 @@ from gpusteward.kubelet.proto import dra_pb2 as wire
 from gpusteward.kubelet.proto import registration_pb2 as registry
 from gpusteward.kubelet.proto.dra_grpc import DRAPluginBase
 from gpusteward.kubelet.proto.registration_grpc import RegistrationBase
-from gpusteward.kubelet.types import ClaimRef, Prepared
+from gpusteward.kubelet.types import ClaimRef, PreparedDevice
 
 # With no endpoint named, the kubelet looks for the plugin on the socket of its registration.
 _INFO = registry.PluginInfo(
@@ -29,7 +29,7 @@ class PrepareError(Exception):
 
 
 class Preparer(Protocol):
-    async def prepare(self, ref: ClaimRef) -> Sequence[Prepared]:
+    async def prepare(self, ref: ClaimRef) -> Sequence[PreparedDevice]:
         """Raises PrepareError."""
 
     def unprepare(self, ref: ClaimRef) -> None: ...

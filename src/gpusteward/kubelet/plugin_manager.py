@@ -102,9 +102,9 @@ class DevicePluginManager:
             resource, kubelet
         ):
             return ListStatus(resource, devices, other_plugin=other)
-        if kubelet.silent or not (plugin.connected and resource in self._lags):
+        if kubelet.error or not (plugin.connected and resource in self._lags):
             return ListStatus(
-                resource, devices, error=kubelet.silent or self._errors.get(resource, "")
+                resource, devices, error=kubelet.error or self._errors.get(resource, "")
             )
         shown = kubelet.allocatable.get(resource, frozenset())
         revision = plugin.revision if shown == _healthy(devices) else ""
@@ -130,7 +130,7 @@ class DevicePluginManager:
         for resource, plugin in sorted(self._plugins.items()):
             if resource in others:
                 self._lags.pop(resource, None)
-            elif (resource in lists or plugin.connected) and not kubelet.silent:
+            elif (resource in lists or plugin.connected) and not kubelet.error:
                 await self._keep_registered(plugin, kubelet.allocatable.get(resource, frozenset()))
         return others
 

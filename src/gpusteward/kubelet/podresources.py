@@ -9,7 +9,7 @@ from grpclib.client import Channel, UnaryUnaryMethod
 
 from gpusteward.api.names import DRA_DRIVER, is_gpu_resource
 from gpusteward.kubelet import rpc
-from gpusteward.kubelet.checkpoint import Entry
+from gpusteward.kubelet.checkpoint import CheckpointEntry
 from gpusteward.kubelet.proto import podresources_pb2 as wire
 from gpusteward.kubelet.proto.podresources_grpc import PodResourcesListerStub
 from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView
@@ -25,7 +25,7 @@ class PodResources:
     def __init__(
         self,
         folder: Path,
-        checkpoint: Callable[[], Iterable[Entry]] = list,
+        checkpoint: Callable[[], Iterable[CheckpointEntry]] = list,
         pod_names: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
         """`pod_names` returns the pods that have not completed, as namespace/name by UID.
@@ -50,7 +50,7 @@ class PodResources:
             silent = f"{self._socket} does not answer: {error}"
             return KubeletView(
                 holders=self._holders,
-                silent=silent,
+                error=silent,
                 uses=self._uses,
                 other_drivers=self._other_drivers,
             )

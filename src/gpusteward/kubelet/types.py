@@ -26,7 +26,7 @@ class ClaimUse(NamedTuple):
 class KubeletView:
     allocatable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the healthy ids
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
-    silent: str = ""  # why the kubelet did not answer; what pods have is then the last known
+    error: str = ""  # why the kubelet did not answer; what pods have is then the last known
     uses: tuple[ClaimUse, ...] = ()
     other_drivers: frozenset[str] = frozenset()  # the DRA drivers whose devices pods have
     # Every pod that it lists, with or without devices. None if that is not known.
@@ -64,7 +64,7 @@ class ListStatus:
         return any(device.healthy and device.id in self.shown for device in self.devices)
 
 
-class Bind(NamedTuple):
+class PathMapping(NamedTuple):
     path: str  # in the container
     source: str  # as the runtime sees it
     read_only: bool = False
@@ -73,8 +73,8 @@ class Bind(NamedTuple):
 @dataclass(frozen=True)
 class AllocateResponse:
     env: Mapping[str, str] = field(default_factory=dict)
-    nodes: tuple[Bind, ...] = ()
-    mounts: tuple[Bind, ...] = ()
+    nodes: tuple[PathMapping, ...] = ()
+    mounts: tuple[PathMapping, ...] = ()
     cdi_devices: tuple[str, ...] = ()
     permissions: str = "rw"  # on the nodes
 
@@ -85,7 +85,7 @@ class ClaimRef(NamedTuple):
     uid: str
 
 
-class Prepared(NamedTuple):
+class PreparedDevice(NamedTuple):
     request: str
     pool: str
     device: str

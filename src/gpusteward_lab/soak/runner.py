@@ -118,7 +118,7 @@ class Runner:
                 with contextlib.closing(PodResources(folder / "pod-resources")) as kubelet:
                     view = await kubelet.read()
                 after = await asyncio.to_thread(read_hardware)
-                if not view.silent and same_setup(before, after):
+                if not view.error and same_setup(before, after):
                     return Sample(time.monotonic(), after, view, self._slice_devices(node))
         return None
 

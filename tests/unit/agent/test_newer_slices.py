@@ -7,7 +7,7 @@ import pytest
 
 from gpusteward.agent.dra import publisher as cluster_module
 from gpusteward.agent.dra.publisher import SlicePublisher
-from gpusteward.agent.dra.slices import trial_pool
+from gpusteward.agent.dra.slices import dry_run_pool
 from gpusteward.api.node import DraSupport
 from gpusteward.kube.api import ApiError
 from gpusteward.kube.informer import Informer
@@ -37,7 +37,7 @@ class Newer:
 
 
 async def test_counters_get_a_slice_of_their_own_where_the_server_wants_that():
-    api, pool = Newer(), trial_pool()
+    api, pool = Newer(), dry_run_pool()
     cluster = SlicePublisher(api, "n")
     assert await cluster.support() == DraSupport()
     cluster.publish({"n/gpu": pool}, "uid")
@@ -57,11 +57,11 @@ async def test_stored_slices_are_split_after_the_control_plane_is_upgraded(monke
         informer.synced.set()
 
     monkeypatch.setattr(Informer, "run", list_nothing)
-    monkeypatch.setattr(cluster_module, "VERSION_POLL", 0.01)
+    monkeypatch.setattr(cluster_module, "VERSION_POLL_INTERVAL", 0.01)
     api = Newer("34")
     cluster = SlicePublisher(api, "n")
     await cluster.support()
-    cluster.publish({"n/gpu": trial_pool()}, "uid")
+    cluster.publish({"n/gpu": dry_run_pool()}, "uid")
     keeping = asyncio.create_task(cluster.keep_slices(lambda: None))
     try:
         await until(lambda: api.version_requests > 2)

@@ -204,7 +204,7 @@ def _statuses(
     statuses = []
     for resource in sorted(lists.keys() | observed.lists.keys()):
         devices = lists.get(resource, ())
-        unsent = ListStatus(resource, devices, error=observed.allocations.kubelet.silent)
+        unsent = ListStatus(resource, devices, error=observed.allocations.kubelet.error)
         status = observed.lists.get(resource, unsent)
         if status.devices != devices:
             status = replace(status, devices=devices, confirmed="")

@@ -124,9 +124,9 @@ class Allocator:
         self.gate.allocated(ids)
         self._handover.yield_devices(() if chosen[0].monitor else list(devices))
         if for_vm := [device for _, device in devices.values() if device.vfio]:
-            return self._injector.answer_for_vm(resource, for_vm)
+            return self._injector.vm_response(resource, for_vm)
         decision = self._decision
-        return self._injector.answer(list(devices.values()), decision.injection, decision.linked)
+        return self._injector.response(list(devices.values()), decision.injection, decision.linked)
 
     async def pre_start(self, resource: str, ids: Sequence[str]) -> str:
         """Say why a container may not start. A new pod's first waits for its devices' probes.

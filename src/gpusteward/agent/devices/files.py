@@ -11,7 +11,7 @@ from gpusteward.host.devices import Numbers
 
 
 @dataclass(frozen=True)
-class Link:
+class Symlink:
     """A symbolic link."""
 
     path: Path
@@ -19,7 +19,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Write:
+class RegularFile:
     """A file with this content. With none, the file is removed."""
 
     path: Path
@@ -27,33 +27,33 @@ class Write:
 
 
 @dataclass(frozen=True)
-class OpenNode:
+class DeviceFile:
     """A device node that any user may open, in a folder that only root may enter."""
 
     path: Path
     numbers: Numbers
 
 
-File = Link | Write | OpenNode
+File = Symlink | RegularFile | DeviceFile
 
 
 def read(links: Path, nodes: Path, specs: Iterable[Path]) -> set[File]:
     found: set[File] = set()
     for path in links.glob("*/*"):
         with contextlib.suppress(OSError):
-            found.add(Link(path, os.readlink(path)))
+            found.add(Symlink(path, os.readlink(path)))
     for path in nodes.glob("[0-9]*"):
         with contextlib.suppress(OSError):
             device = path.lstat().st_rdev
-            found.add(OpenNode(path, (os.major(device), os.minor(device))))
+            found.add(DeviceFile(path, (os.major(device), os.minor(device))))
     return found | contents(specs)
 
 
-def contents(paths: Iterable[Path]) -> set[Write]:
+def contents(paths: Iterable[Path]) -> set[RegularFile]:
     readable = set()
     for path in paths:
         with contextlib.suppress(OSError):
-            readable.add(Write(path, path.read_bytes()))
+            readable.add(RegularFile(path, path.read_bytes()))
     return readable
 
 
@@ -62,16 +62,18 @@ def write(files: Iterable[File]) -> dict[type[File], str]:
     failures: dict[type[File], str] = {}
     for file in files:
         try:
-            if isinstance(file, Link):
+            if isinstance(file, Symlink):
                 _replace_link(file)
-            elif isinstance(file, OpenNode):
+            elif isinstance(file, DeviceFile):
                 _replace_node(file)
             elif file.content:
                 replace_file(file.path, file.content)
             else:
                 file.path.unlink(missing_ok=True)
         except OSError as error:
-            sort = Write if isinstance(file, Write) else Link  # links lead to the nodes
+            sort = (
+                RegularFile if isinstance(file, RegularFile) else Symlink
+            )  # links lead to the nodes
             failures.setdefault(sort, f"cannot write {file.path}: {error.strerror}")
     return failures
 
@@ -92,7 +94,7 @@ def replace_file(path: Path, content: bytes) -> None:
         os.close(folder)
 
 
-def _replace_link(link: Link) -> None:
+def _replace_link(link: Symlink) -> None:
     link.path.parent.mkdir(parents=True, exist_ok=True)
     draft = link.path.parent.with_name(".link.tmp")
     draft.unlink(missing_ok=True)
@@ -100,7 +102,7 @@ def _replace_link(link: Link) -> None:
     draft.replace(link.path)
 
 
-def _replace_node(node: OpenNode) -> None:
+def _replace_node(node: DeviceFile) -> None:
     node.path.parent.mkdir(0o700, parents=True, exist_ok=True)
     draft = node.path.with_name(".node.tmp")
     draft.unlink(missing_ok=True)

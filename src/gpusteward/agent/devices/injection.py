@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Literal
 
 from gpusteward.agent.devices import cdi
-from gpusteward.agent.devices.files import File, Link, OpenNode, Write
+from gpusteward.agent.devices.files import DeviceFile, File, RegularFile, Symlink
 from gpusteward.agent.dra.devices import AllocatableDevice
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.api.layout import PLUGIN
 from gpusteward.api.policy import Injection
 from gpusteward.api.profile import CONTAINER
-from gpusteward.kubelet.types import AllocateResponse, Bind
+from gpusteward.kubelet.types import AllocateResponse, PathMapping
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, Discovery, Mount, Toolkit
 
@@ -86,7 +86,7 @@ class Injector:
     def files(self, node_state: NodeState, on_disk: Collection[File], runtime: str) -> list[File]:
         parts = dict(part for each in _for_containers(node_state) for part in _parts(*each))
         links: dict[Path, str] = {}
-        nodes: list[OpenNode] = []
+        nodes: list[DeviceFile] = []
         for owner, access in parts.items():
             for item in access.items:
                 target = self._on_node(item.source)
@@ -95,19 +95,23 @@ class Injector:
                     target = str(node.path)
                 links[self._link_path(owner, item)] = target
         if node_state.labels is None:  # more is yet to be found
-            return [*nodes, *(Link(path, target) for path, target in links.items())]
+            return [*nodes, *(Symlink(path, target) for path, target in links.items())]
         # An old answer that names a missing file would stop its container from starting.
-        retired = {each.path: "/dev/null" for each in on_disk if isinstance(each, Link)}
+        retired = {each.path: "/dev/null" for each in on_disk if isinstance(each, Symlink)}
         specs = self._cdi_specs(node_state, runtime)
         served = (gpu for gpu in node_state.gpus if gpu.config.allocation == PLUGIN)
         if not specs and not any(gpu.config.mode == CONTAINER for gpu in served):
-            specs = [Write(path, b"") for path in _specs_among(on_disk, for_claims=False)]
-        return [*nodes, *(Link(path, target) for path, target in (retired | links).items()), *specs]
+            specs = [RegularFile(path, b"") for path in _specs_among(on_disk, for_claims=False)]
+        return [
+            *nodes,
+            *(Symlink(path, target) for path, target in (retired | links).items()),
+            *specs,
+        ]
 
-    def _open_node(self, item: DeviceNode | Mount) -> OpenNode | None:
+    def _open_node(self, item: DeviceNode | Mount) -> DeviceFile | None:
         """Allocate cannot add a pod to a node's group, but the runtime copies the node's mode."""
         if isinstance(item, DeviceNode) and item.group and item.numbers:
-            return OpenNode(_joined(self.nodes, "{}-{}".format(*item.numbers)), item.numbers)
+            return DeviceFile(_joined(self.nodes, "{}-{}".format(*item.numbers)), item.numbers)
         return None
 
     def claim_files(
@@ -116,7 +120,7 @@ class Injector:
         stale = dict.fromkeys(_specs_among(on_disk, for_claims=True), b"")
         specs = cdi.claim_specs(allocatables, self._on_node, runtime)
         wanted = stale | {self._spec_path(kind): content for kind, content in specs.items()}
-        return [Write(path, content) for path, content in wanted.items()]
+        return [RegularFile(path, content) for path, content in wanted.items()]
 
     def specs(self) -> Iterable[Path]:
         return self.cdi_dir.glob("*.gpusteward.io-*.json")
@@ -124,28 +128,28 @@ class Injector:
     def _spec_path(self, kind: str) -> Path:
         return self.cdi_dir / f"{kind.replace('/', '-')}.json"
 
-    def answer(
+    def response(
         self, picks: Sequence[tuple[Gpu, Device]], choice: InjectionChoice | None, linked: Linked
     ) -> AllocateResponse:
         env: dict[str, str] = {}
         cdi_devices: list[str] = []
-        nodes: dict[str, Bind] = {}
-        mounts: dict[str, Bind] = {}
+        nodes: dict[str, PathMapping] = {}
+        mounts: dict[str, PathMapping] = {}
 
         def source(owner: str, item: DeviceNode | Mount) -> str:
             if type(item) in linked:
                 return str(self._link_path(owner, item))
             return self._on_node(item.source)
 
-        def alias(owner: str, node: DeviceNode) -> Bind:
-            return Bind(node.alias, source(owner, replace(node, source=node.alias)))
+        def alias(owner: str, node: DeviceNode) -> PathMapping:
+            return PathMapping(node.alias, source(owner, replace(node, source=node.alias)))
 
         for gpu, device in picks:
             toolkit = gpu.discovery.toolkit
             method = choice.method if toolkit and choice else "native"
             env |= device.edits.env
             mounts |= {
-                each.path: Bind(each.path, self._on_node(each.source), each.read_only)
+                each.path: PathMapping(each.path, self._on_node(each.source), each.read_only)
                 for each in device.edits.folders
             }
             if toolkit:
@@ -158,21 +162,23 @@ class Injector:
                     env |= toolkit.env_without_hooks
             for owner, access in _parts(gpu, device):
                 # Nodes go with envvar too: unlisted, a systemd reload would revoke them.
-                nodes |= {each.path: Bind(each.path, source(owner, each)) for each in access.nodes}
+                nodes |= {
+                    each.path: PathMapping(each.path, source(owner, each)) for each in access.nodes
+                }
                 if method == "native":
                     nodes |= {node.alias: alias(owner, node) for node in access.nodes if node.alias}
                     mounts |= {
-                        each.path: Bind(each.path, source(owner, each), each.read_only)
+                        each.path: PathMapping(each.path, source(owner, each), each.read_only)
                         for each in access.mounts
                     }
         return AllocateResponse(
             env, tuple(nodes.values()), tuple(mounts.values()), tuple(cdi_devices)
         )
 
-    def answer_for_vm(self, resource: str, devices: Sequence[Device]) -> AllocateResponse:
+    def vm_response(self, resource: str, devices: Sequence[Device]) -> AllocateResponse:
         """A VM's pod is never restarted, so this answer is never replayed and needs no links."""
         nodes = {
-            node.path: Bind(node.path, self._on_node(node.source))
+            node.path: PathMapping(node.path, self._on_node(node.source))
             for device in devices
             for node in device.edits.nodes
         }
@@ -185,13 +191,13 @@ class Injector:
     def _on_node(self, path: str) -> str:
         return self.root_on_node.rstrip("/") + path
 
-    def _cdi_specs(self, node_state: NodeState, runtime: str) -> list[Write]:
+    def _cdi_specs(self, node_state: NodeState, runtime: str) -> list[RegularFile]:
         kinds: dict[str, tuple[Discovery, dict[str, ContainerEdits]]] = {}
         for gpu, device in _for_containers(node_state):
             if device.edits.nodes and (toolkit := gpu.discovery.toolkit):
                 kinds.setdefault(toolkit.cdi_kind, (gpu.discovery, {}))[1][device.id] = device.edits
         return [
-            Write(self._spec_path(kind), cdi.spec(kind, *each, self._on_node, runtime))
+            RegularFile(self._spec_path(kind), cdi.spec(kind, *each, self._on_node, runtime))
             for kind, each in kinds.items()
         ]
 
@@ -202,7 +208,7 @@ def _joined(folder: Path, *names: str) -> Path:
 
 
 def _specs_among(files: Iterable[File], *, for_claims: bool) -> list[Path]:
-    paths = (each.path for each in files if isinstance(each, Write))
+    paths = (each.path for each in files if isinstance(each, RegularFile))
     return [path for path in paths if path.stem.endswith(f"-{cdi.CLAIM_CLASS}") == for_claims]
 
 

@@ -88,7 +88,7 @@ def prefer_replicas(
         for ids in free.values():  # these differ only in a last number, and may be thousands
             ids.sort()
             ids.sort(key=len)
-        free = dict(sorted(free.items(), key=lambda item: _naturally(item[1][0])))
+        free = dict(sorted(free.items(), key=lambda item: _natural_key(item[1][0])))
 
     def rank(replica: SharedDevice) -> tuple[float, ...]:
         mine = [available[each] for each in chosen]
@@ -106,5 +106,5 @@ def prefer_replicas(
     return chosen
 
 
-def _naturally(id: str) -> tuple[str, ...]:
+def _natural_key(id: str) -> tuple[str, ...]:
     return tuple(part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", id))

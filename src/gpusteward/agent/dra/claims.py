@@ -16,7 +16,7 @@ from gpusteward.agent.health.escalation import STUCK
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.observed import Observed, PendingClaim
 from gpusteward.agent.state import ClaimProgress
-from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView, Prepared
+from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView, PreparedDevice
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult
 
@@ -34,7 +34,7 @@ class ClaimReply(NamedTuple):
     refused: bool = False  # the kubelet is told now, and tries again
     hopeless: bool = False  # waiting will not help, so its pods are better off elsewhere
     record: Claim | None = None  # once it has been given its devices
-    devices: Sequence[Prepared] = ()
+    devices: Sequence[PreparedDevice] = ()
 
 
 class _Obstacle(NamedTuple):
@@ -172,7 +172,7 @@ def _admit(
         # The device comes first, since a pod's status names it by its first CDI device.
         metadata = [metadata_device(record, given.request)] if entry.is_for_vm else []
         devices.append(
-            Prepared(given.request, given.pool, given.name, (claim_device(entry), *metadata))
+            PreparedDevice(given.request, given.pool, given.name, (claim_device(entry), *metadata))
         )
     return ClaimReply(pending, record=record, devices=devices)
 

@@ -75,7 +75,7 @@ def decide(
     if dra.support is None or not dra.active:
         return replace(unused, devices=devices)
     if not dra.adopted:
-        wait = Reason(names.KUBELET_UNREACHABLE, f"waiting for the kubelet: {kubelet.silent}")
+        wait = Reason(names.KUBELET_UNREACHABLE, f"waiting for the kubelet: {kubelet.error}")
         return replace(unused, devices=devices, confirmed=False, wait=wait)
 
     claimable = ClaimableNode(node, records, devices, plan.touched, observed.is_current)
@@ -104,7 +104,7 @@ def decide(
         pools=pools,
         replies=decided.replies,
         health=_claimed_health(claims.in_boot(decided.prepared, node.boot_id), claimable),
-        steps=() if kubelet.silent else tuple(partition_steps(devices.values(), decided.claimed)),
+        steps=() if kubelet.error else tuple(partition_steps(devices.values(), decided.claimed)),
         to_prove=decided.to_prove,
         listed=len(listed),
         confirmed=not dra.shown if dra.support.obstacle else confirmed,

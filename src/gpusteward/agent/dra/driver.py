@@ -13,7 +13,7 @@ from gpusteward.agent.checkpoint import Checkpoint
 from gpusteward.agent.devices.allocator import Handover
 from gpusteward.agent.dra.decision import DraDecision
 from gpusteward.agent.dra.prepare import ClaimStore
-from gpusteward.agent.dra.publisher import SlicePublisher, refused
+from gpusteward.agent.dra.publisher import SlicePublisher, support_after_refusal
 from gpusteward.agent.dra.slices import Pool
 from gpusteward.agent.observed import DraObserved
 from gpusteward.agent.plan.allocation import asks_for_dra, asks_on_demand
@@ -50,7 +50,7 @@ class DraDriver:
         self._support: DraSupport | None = None
         self._desired = DesiredConfig()
         self._needed = asyncio.Event()
-        self._kubelet = KubeletView(silent="it has not been asked")
+        self._kubelet = KubeletView(error="it has not been asked")
         self._published: tuple[Mapping[str, Pool], str] | None = None
         self._adopted = False
         # Once active it stays so, since no pod with a claim can end without the plugin.
@@ -73,7 +73,7 @@ class DraDriver:
 
     def observe(self, kubelet: KubeletView, boot_id: str) -> DraObserved:
         self._kubelet = kubelet
-        if not (self._adopted or kubelet.silent) and boot_id:
+        if not (self._adopted or kubelet.error) and boot_id:
             self._adopted = True
             self.claims.adopt(kubelet.uses, boot_id)
             if self.claims.prepared:
@@ -123,7 +123,7 @@ class DraDriver:
                 await asyncio.sleep(RESYNC_PERIOD)
                 if self._publisher.error or self._lacks_something():
                     await self._ask_for_support()
-                if not self._kubelet.silent:
+                if not self._kubelet.error:
                     await self.claims.sweep({use.claim for use in self._kubelet.uses})
 
     def _lacks_something(self) -> bool:
@@ -140,7 +140,9 @@ class DraDriver:
             except ApiError as error:
                 log.warning("cannot ask about DRA: %s", error)
                 if error.code and failures >= _TRIES and self._support is None:
-                    self._support = refused(error)  # or the node would serve nothing meanwhile
+                    self._support = support_after_refusal(
+                        error
+                    )  # or the node would serve nothing meanwhile
                     self._wake()
                 await asyncio.sleep(_RETRY.delay(failures))
             else:

@@ -12,7 +12,7 @@ import msgspec
 
 from gpusteward.agent.checkpoint import Claim
 from gpusteward.agent.devices import files
-from gpusteward.agent.devices.files import Write
+from gpusteward.agent.devices.files import RegularFile
 from gpusteward.agent.dra.devices import AllocatableDevice
 from gpusteward.agent.dra.slices import Json, address_attributes
 from gpusteward.api.names import DRA_DRIVER
@@ -53,16 +53,16 @@ class MetadataFiles:
                 wanted[file] = _metadata(uid, claim, request, devices)
                 wanted[self.cdi_dir / f"{_SPEC_PREFIX}{name}.json"] = _spec(claim, request, file)
         on_disk = files.contents(paths)
-        writes = (Write(path, content) for path, content in wanted.items())
+        writes = (RegularFile(path, content) for path, content in wanted.items())
         return self._write([write for write in writes if write not in on_disk])
 
-    def _write(self, writes: Collection[Write]) -> str:
+    def _write(self, writes: Collection[RegularFile]) -> str:
         try:
             if any(write.content for write in writes):
                 selinux.share_folder(self.folder)
         except OSError as error:
             return f"cannot write {self.folder}: {error.strerror}"
-        return files.write(writes).get(Write, "")
+        return files.write(writes).get(RegularFile, "")
 
 
 def _name(claim: Claim, request: str) -> str:

@@ -21,7 +21,7 @@ from gpusteward.agent.observed import PendingClaim
 from gpusteward.clock import Clock
 from gpusteward.kube.api import ApiError
 from gpusteward.kubelet.dra import PrepareError
-from gpusteward.kubelet.types import ClaimRef, ClaimUse, Prepared
+from gpusteward.kubelet.types import ClaimRef, ClaimUse, PreparedDevice
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,10 @@ class _Waiting:
     """A pending claim, and the kubelet's calls that wait for it."""
 
     pending: PendingClaim
-    calls: list[asyncio.Future[Sequence[Prepared]]] = field(default_factory=list)
+    calls: list[asyncio.Future[Sequence[PreparedDevice]]] = field(default_factory=list)
     waits_for: str = "the agent has yet to look at the GPUs"
 
-    def open_calls(self) -> list[asyncio.Future[Sequence[Prepared]]]:
+    def open_calls(self) -> list[asyncio.Future[Sequence[PreparedDevice]]]:
         return [call for call in self.calls if not call.done()]
 
     def refuse(self, message: str) -> None:
@@ -78,13 +78,13 @@ class ClaimStore:
                 devices = tuple(AllocatedDevice("", *device) for device in sorted(use.devices))
                 self.prepared[use.claim] = Claim(use.claim, devices, boot_id=boot_id)
 
-    async def prepare(self, ref: ClaimRef) -> Sequence[Prepared]:
+    async def prepare(self, ref: ClaimRef) -> Sequence[PreparedDevice]:
         """Return a claim's devices once a pass has given them. Raises PrepareError."""
         claim = await self._fetch(ref)
         new = PendingClaim(next(self._numbers), ref.uid, claim, self._clock.monotonic())
         waiting = self._waiting.setdefault(ref.uid, _Waiting(new))
         waiting.pending = waiting.pending._replace(claim=claim)
-        call: asyncio.Future[Sequence[Prepared]] = asyncio.get_running_loop().create_future()
+        call: asyncio.Future[Sequence[PreparedDevice]] = asyncio.get_running_loop().create_future()
         waiting.calls.append(call)
         self._wake()
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from gpusteward.agent.checkpoint import AllocatedDevice, Claim
-from gpusteward.agent.dra.slices import Json, Pool, trial_pool
+from gpusteward.agent.dra.slices import Json, Pool, dry_run_pool
 from gpusteward.api.meta import Metadata, Model, clip
 from gpusteward.api.names import DRA_DRIVER
 from gpusteward.api.node import DraSupport
@@ -26,10 +26,10 @@ _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSA
 _LAST_MINOR_WITH_MIXED_SLICES = 34
 _POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 
-VERSION_POLL = 30.0
+VERSION_POLL_INTERVAL = 30.0
 
 
-def refused(error: ApiError) -> DraSupport:
+def support_after_refusal(error: ApiError) -> DraSupport:
     return DraSupport(clip(f"the API server refuses ResourceSlices: {error}", 800))
 
 
@@ -116,7 +116,7 @@ class SlicePublisher:
             if error.code == HTTPStatus.NOT_FOUND:
                 return DraSupport(_NO_API)
             if error.code in _REFUSALS:
-                return refused(error)
+                return support_after_refusal(error)
             raise
         self._queue.add(self._node)  # the counters may belong in other slices now
         return DraSupport(on_demand_obstacle="" if kept else _NO_COUNTERS)
@@ -184,7 +184,7 @@ class SlicePublisher:
         It goes on serving a stored slice that has both, but its scheduler ignores the devices.
         """
         while True:
-            await asyncio.sleep(VERSION_POLL)
+            await asyncio.sleep(VERSION_POLL_INTERVAL)
             has_counters = any(pool.counters for pool in (self._pools or {}).values())
             if has_counters and not self._counters_apart:
                 with contextlib.suppress(ApiError, msgspec.DecodeError):
@@ -197,7 +197,7 @@ class SlicePublisher:
         self._wake()
 
     async def _keeps_counters(self, *, apart: bool) -> bool:
-        content = trial_pool().contents(counters_apart=apart)[0]
+        content = dry_run_pool().contents(counters_apart=apart)[0]
         body = self._body(self._spec(self._node, 1, 1, content), owned=False)
         raw = await self._api.send("POST", RESOURCE_SLICE.path(), body, params={"dryRun": "All"})
         return bool(msgspec.json.decode(raw)["spec"].get("sharedCounters"))

@@ -50,7 +50,7 @@ def pools(allocatables: Iterable[AllocatableDevice], gpus: Sequence[Gpu]) -> dic
     return found
 
 
-def trial_pool() -> Pool:
+def dry_run_pool() -> Pool:
     """Return the least that shows whether an API server keeps counters."""
     one = _counters({"part": 1})
     device = {"name": "part", "consumesCounters": [{"counterSet": _COUNTER_SET, "counters": one}]}

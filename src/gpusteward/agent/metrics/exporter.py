@@ -8,7 +8,7 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 
 from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.health.state import RemediationState
-from gpusteward.agent.metrics.page import Counters, Counts, NodeSnapshot, page
+from gpusteward.agent.metrics.series import Counters, Counts, NodeSnapshot, metric_families
 from gpusteward.agent.metrics.telemetry import Sampler
 from gpusteward.agent.reconcile import Decision
 
@@ -55,5 +55,8 @@ class Exporter:
 
     async def render(self) -> bytes:
         readings = await self._sampler.readings()
-        families = (*self._process.collect(), *page(self.snapshot, readings, self._counters))
+        families = (
+            *self._process.collect(),
+            *metric_families(self.snapshot, readings, self._counters),
+        )
         return generate_latest(_Gathered(families))

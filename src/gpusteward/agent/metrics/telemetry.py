@@ -48,22 +48,22 @@ class Sampler:
         self._context = context
         self._clock = clock
         self._changing = changing
-        self._dials: dict[str, _Dial] = {}
+        self._vendors: dict[str, _Dial] = {}
 
     def follow(
         self, node_state: NodeState, records: Mapping[str, HealthRecord], withheld: Collection[str]
     ) -> None:
         """Leave out each GPU that is being emptied, and any that would hang a sample."""
-        chosen: dict[str, dict[str, DiscoveredGpu]] = {name: {} for name in self._dials}
+        chosen: dict[str, dict[str, DiscoveredGpu]] = {name: {} for name in self._vendors}
         for gpu in node_state.gpus:
             name, driver = gpu.vendor.name, node_state.installations.get(gpu.vendor.name)
             free = gpu.address not in withheld and name not in node_state.stale
             if gpu.vendor.telemetry is not None and driver and driver.ready and free:
-                self._dials.setdefault(name, _Dial(gpu.vendor.telemetry))
+                self._vendors.setdefault(name, _Dial(gpu.vendor.telemetry))
                 if _answers(gpu, records):
                     chosen.setdefault(name, {})[gpu.address] = gpu
         for name, gpus in chosen.items():
-            dial = self._dials[name]
+            dial = self._vendors[name]
             if dial.task and dial.gpus.keys() - gpus.keys():
                 dial.task.cancel()
             dial.gpus = gpus
@@ -71,15 +71,15 @@ class Sampler:
     async def readings(self) -> dict[str, Reading]:
         """Return the newest of each GPU, by address."""
         now, changing = self._clock.monotonic(), self._changing()
-        for name, dial in self._dials.items():
+        for name, dial in self._vendors.items():
             due = dial.gpus and now >= dial.due_at and name not in changing
             if due and (dial.task is None or dial.task.done()):
                 dial.task = asyncio.create_task(self._sample(name, dial, list(dial.gpus.values())))
-        if tasks := [dial.task for dial in self._dials.values() if dial.task]:
+        if tasks := [dial.task for dial in self._vendors.values() if dial.task]:
             await asyncio.wait(tasks, timeout=SCRAPE_TIMEOUT)
         return {
             address: reading
-            for dial in self._dials.values()
+            for dial in self._vendors.values()
             if self._clock.monotonic() - dial.due_at < _TOO_OLD
             for address, reading in dial.readings.items()
             if address in dial.gpus
@@ -87,11 +87,11 @@ class Sampler:
 
     async def finished(self, vendor: str) -> None:
         """Return once no sample has this vendor's driver open."""
-        if (dial := self._dials.get(vendor)) and dial.task:
+        if (dial := self._vendors.get(vendor)) and dial.task:
             await asyncio.wait([dial.task])
 
     def close(self) -> None:
-        for dial in self._dials.values():
+        for dial in self._vendors.values():
             if dial.task:
                 dial.task.cancel()
 

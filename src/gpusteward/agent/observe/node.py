@@ -81,7 +81,7 @@ class NodeObserver:
         spec, _ = pause.in_force(request.spec, checkpoint.request)
         asked_at, unstarted = self._clock.monotonic(), set(self._allocator.gate.unstarted)
         kubelet = self._kubelet_view = await self.kubelet.read()
-        if not kubelet.silent:
+        if not kubelet.error:
             self._allocator.note_shown(kubelet.holders, asked_at)
 
         # A step that ends from here on may have changed what is observed, so it counts as running.
@@ -89,14 +89,14 @@ class NodeObserver:
         self.hardware.invalidate(to_rediscover(step_results))
         self.hands_off = self._vendor_plugins.stopped(kubelet) if spec.observe_only else ()
         node = await self._observe_hardware(spec, request.uid, checkpoint)
-        if node.boot_id and not kubelet.silent and not self.paths_work:
+        if node.boot_id and not kubelet.error and not self.paths_work:
             self.paths_work = (self._options.plugin_dir / KUBELET_SOCKET).exists()
         self._detect_vendor_dra(node, kubelet)
 
         # A claim that is given back from here on counts as held, since its search is yet to come.
         dra = self._dra.observe(kubelet, node.boot_id)
         allocations = allocations_of(kubelet, dra.prepared, node)
-        searches = spec.between_tenants and not kubelet.silent
+        searches = spec.between_tenants and not kubelet.error
         self.searched = self._allocator.gate.to_search(node, unstarted) if searches else ()
         # A Node that is made anew names no runtime until its kubelet reports.
         self._runtime = (

@@ -12,7 +12,7 @@ from gpusteward.kubelet.types import KubeletView
 from gpusteward.vendors.drivers import DRIVERS
 
 # A plugin that stays away for longer may be down because of a GPU, which then needs its verdict.
-LONGEST_CHANGE = 900.0
+CHANGE_TIMEOUT = 900.0
 
 
 class VendorPlugins:
@@ -29,14 +29,14 @@ class VendorPlugins:
         """
         now, sockets = self._clock.monotonic(), self._other_sockets()
         domains = [name.partition("/")[0] for name, ids in kubelet.allocatable.items() if ids]
-        for vendor in (vendor.name for vendor in DRIVERS.values() if not kubelet.silent):
+        for vendor in (vendor.name for vendor in DRIVERS.values() if not kubelet.error):
             earlier = self._sockets.get(vendor, set())
             if any(vendor in domain for domain in domains):
                 is_back = self._stopped_at.pop(vendor, None) is not None
                 self._sockets[vendor] = sockets if is_back else earlier | sockets
             elif earlier - sockets:
                 self._stopped_at.setdefault(vendor, now)
-        return {vendor for vendor, at in self._stopped_at.items() if now - at < LONGEST_CHANGE}
+        return {vendor for vendor, at in self._stopped_at.items() if now - at < CHANGE_TIMEOUT}
 
     def _other_sockets(self) -> set[str]:
         names = (path.name for path in self._folder.glob("*") if path.is_socket())

@@ -11,18 +11,18 @@ from gpusteward.api.refusal import RefusalError
 
 
 def asks_for_dra(desired: DesiredConfig) -> bool:
-    return desired.default_allocation == DRA or DRA in map(named_by, desired.rules)
+    return desired.default_allocation == DRA or DRA in map(rule_allocation, desired.rules)
 
 
 def asks_on_demand(rule: Rule) -> bool:
     return rule.mig is not None and rule.mig.on_demand
 
 
-def named_by(rule: Rule) -> Allocation | None:
+def rule_allocation(rule: Rule) -> Allocation | None:
     return rule.allocation or (DRA if asks_on_demand(rule) else None)
 
 
-def possible(
+def possible_allocation(
     gpu: GPUStatus, asked: Allocation, support: DraSupport | None
 ) -> tuple[Allocation, Reason | None]:
     """`support` is None where there is no cluster. No pod is evicted for a lack that is new."""

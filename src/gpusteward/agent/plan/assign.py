@@ -15,11 +15,11 @@ from gpusteward.agent.devices.naming import mixed_vendors, with_names_and_labels
 from gpusteward.agent.model import Gpu, NodeState, ServingConfig
 from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.inputs import PlanInput, Target
-from gpusteward.agent.plan.mps import is_set_up
+from gpusteward.agent.plan.mps import daemon_fits
 from gpusteward.agent.plan.partitions import SHARING_LOST
 from gpusteward.agent.plan.planner import Plan, plan_or_fall_back
 from gpusteward.agent.plan.validate import NAME_TAKEN
-from gpusteward.agent.plan.vgpus import describe
+from gpusteward.agent.plan.vgpus import describe_vgpus
 from gpusteward.api.change import DesiredConfig, Step
 from gpusteward.api.node import DeviceStatus, DraSupport, GPUStatus, NodeSpec
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU
@@ -148,7 +148,7 @@ def _setup(gpu: Gpu) -> str:
     if is_vfio(gpu.function.driver):
         return "VFIO"
     if gpu.vgpus or gpu.driver_mode == VGPU:
-        return describe(gpu.vgpus) if gpu.vgpus else ""
+        return describe_vgpus(gpu.vgpus) if gpu.vgpus else ""
     # Until a driver has described it, nobody knows whether it is laid out as it should be.
     layout = gpu.layout or ("" if gpu.devices else "unknown")
     return f"{layout} with {gpu.pci.vfs} VFs" if gpu.pci.vfs else layout
@@ -255,7 +255,9 @@ def _while_reconfigured(gpu: Gpu, target: Target) -> Gpu:
     """Hide a GPU's devices while it is reconfigured. Report vGPUs that differ from its target's."""
     if not gpu.vgpus or target.vgpus in (None, gpu.vgpus):
         return replace(gpu, probe_targets=())
-    message = f"it has {describe(gpu.vgpus)}, and should have {describe(target.vgpus or {})}"
+    message = (
+        f"it has {describe_vgpus(gpu.vgpus)}, and should have {describe_vgpus(target.vgpus or {})}"
+    )
     problem = fault("driver", "WrongVGPUs", message)
     wrong = (
         replace(t, fingerprint=f"{t.fingerprint}-wrong", problem=problem) for t in gpu.probe_targets
@@ -308,7 +310,7 @@ def _unproven_without_daemon(gpu: Gpu) -> Gpu:
 
     A reboot ends a daemon, and a GPU that passed without it would be shared with no limits.
     """
-    if gpu.config.mode != CONTAINER or is_set_up(gpu.daemon, gpu.config.shares.values()):
+    if gpu.config.mode != CONTAINER or daemon_fits(gpu.daemon, gpu.config.shares.values()):
         return gpu
     targets = (t if t.problem else replace(t, fingerprint="") for t in gpu.probe_targets)
     return replace(gpu, probe_targets=tuple(targets))

@@ -20,7 +20,7 @@ class Target:
     mode: Mode | None = None  # None: it is left alone
     why_not: str = ""  # why it is left alone
     on_vfio: bool = False
-    own_vgpus: bool = False  # the agent makes its vGPUs
+    manages_vgpus: bool = False  # the agent makes its vGPUs
     vgpus: Counts | None = None  # None until they are known, or if they are not the agent's
     excluded: bool = False
     as_found: bool = False  # nothing asks for a mode
@@ -104,7 +104,7 @@ class PlanInput:
         drivers = (each for each in self.operands if each.role == "Driver")
         return next((each for each in drivers if each.fits(vendor, mode)), None)
 
-    def vgpu_maker(self, vendor: str) -> OperandUse | None:
+    def vgpu_operand(self, vendor: str) -> OperandUse | None:
         makers = (each for each in self.operands if each.creates_vgpus)
         return next((each for each in makers if each.fits(vendor, VGPU)), None)
 

@@ -23,7 +23,7 @@ def clients(shares: Collection[Share]) -> int:
     return max((each.replicas for each in shares if each.strategy == "mps"), default=0)
 
 
-def is_set_up(daemon: DaemonStatus | None, shares: Collection[Share]) -> bool:
+def daemon_fits(daemon: DaemonStatus | None, shares: Collection[Share]) -> bool:
     return (daemon or _NONE).replicas == clients(shares)
 
 

@@ -55,7 +55,7 @@ def devices_in_use(node: NodeState, allocations: Allocations) -> set[str]:
     doubtful = (
         target.key
         for gpu, target in node.all_targets()
-        if kubelet.silent or _may_be_among(gpu, unknown, kubelet.other_drivers)
+        if kubelet.error or _may_be_among(gpu, unknown, kubelet.other_drivers)
     )
     return held_devices(node, allocations.held).union(doubtful)
 

@@ -13,9 +13,9 @@ from gpusteward.agent.plan.mps import daemon_operands, daemon_steps, wanted_clie
 from gpusteward.agent.plan.partitions import check_sharing_kept, named, plan_layouts, unused_sharing
 from gpusteward.agent.plan.reloads import plan_reload
 from gpusteward.agent.plan.sharing import share_step
-from gpusteward.agent.plan.targets import as_served, targets
+from gpusteward.agent.plan.targets import resolve_targets, unchanged_target
 from gpusteward.agent.plan.validate import check_resource_names
-from gpusteward.agent.plan.vgpus import describe, only_adds
+from gpusteward.agent.plan.vgpus import describe_vgpus, only_adds
 from gpusteward.agent.state import Reason
 from gpusteward.api.actions import ACTIONS, Action, Trait
 from gpusteward.api.change import DesiredConfig, OperandUse, Step
@@ -54,7 +54,7 @@ class Plan:
 
     @cached_property
     def written(self) -> frozenset[str]:
-        steps = writing(self.steps)
+        steps = needing_idle_gpus(self.steps)
         return frozenset(gpu for step in steps for gpu in step.gpus if gpu not in step.bystanders)
 
     @cached_property
@@ -84,7 +84,7 @@ class Plan:
         return next((target.unmet for target in self.targets.values() if target.unmet), None)
 
 
-def writing(steps: Sequence[Step]) -> list[Step]:
+def needing_idle_gpus(steps: Sequence[Step]) -> list[Step]:
     """Return the steps that disrupt GPUs by more than what the kubelet is told."""
     return [step for step in steps if step.disruptive and not step.has(Trait.NO_IDLE_GPU)]
 
@@ -99,7 +99,7 @@ def plan_change(
     node: PlanInput, desired: DesiredConfig, model_names: Sequence[ResourceName] = ()
 ) -> Plan:
     """Raises RefusalError. The policy's `model_names` take no step, and are only checked."""
-    wanted = targets(node, desired)
+    wanted = resolve_targets(node, desired)
     check_resource_names(node.gpus, desired, wanted, model_names)
     operands = operands_for(node, {address: each.mode for address, each in wanted.items()})
     steps: list[Step] = []
@@ -157,7 +157,7 @@ def plan_or_fall_back(
     except RefusalError as refusal:
         if earlier:
             return replace(plan_or_fall_back(node, earlier[0], "", earlier[1:]), refusal=refusal)
-        served = {gpu.address: as_served(gpu) for gpu in node.gpus}
+        served = {gpu.address: unchanged_target(gpu) for gpu in node.gpus}
         return Plan(served, tuple(_service_steps(node, ())), refusal=refusal, inputs=node)
 
 
@@ -206,7 +206,7 @@ def _vendor_steps(
     swapping = any(step.disruptive for step in driver_steps)
     for gpu in gpus:
         yield from _gpu_steps(gpu, gpus, wanted[gpu.address], swapping=swapping)
-    maker = node.vgpu_maker(vendor)
+    maker = node.vgpu_operand(vendor)
     awaiting = [gpu for gpu in gpus if wanted[gpu.address].mode == VGPU and makes_vgpus(gpu)]
     if maker and awaiting and not any(gpu.vgpus for gpu in awaiting):
         text = f"let operand {maker.name} create vGPUs"
@@ -289,9 +289,9 @@ def _gpu_steps(
     elif gpu.claimed or (not target.as_found and _meant_for_vfio(gpu)):
         yield step("Restore", f"give {gpu.title} back to its own driver", group)
 
-    if target.own_vgpus and (swapping or target.vgpus != gpu.vgpus):
+    if target.manages_vgpus and (swapping or target.vgpus != gpu.vgpus):
         counts = target.vgpus or {}
-        what = "its vGPUs" if target.vgpus is None else describe(counts)
+        what = "its vGPUs" if target.vgpus is None else describe_vgpus(counts)
         yield Step(
             "SetVGPUs",
             f"give {gpu.title} {what}",
@@ -305,7 +305,7 @@ def _gpu_steps(
 def _operand_steps(
     node: PlanInput, wanted: Sequence[OperandUse], others: Sequence[Step]
 ) -> Iterator[Step]:
-    changing = {step.vendor for step in writing(others)}
+    changing = {step.vendor for step in needing_idle_gpus(others)}
     stop, start = [], []
     for each in node.operands:
         if each.role == "Driver" or each.pinned:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from gpusteward.agent.model import NodeState
-from gpusteward.agent.plan.planner import Plan, writing
+from gpusteward.agent.plan.planner import Plan, needing_idle_gpus
 from gpusteward.api.change import Step
 from gpusteward.vendors.drivers import DRIVERS
 
@@ -26,7 +26,7 @@ def postpone_steps(plan: Plan, without_repairs: Plan, vendors: Mapping[str, str]
         return plan
     postponed = [step for step in plan.steps if _must_wait(step, without_repairs, vendors)]
     steps = [step for step in plan.steps if step not in postponed]
-    changing = {step.vendor for step in writing(steps)}
+    changing = {step.vendor for step in needing_idle_gpus(steps)}
     waiting = {s.vendor for s in without_repairs.steps if _must_wait(s, without_repairs, vendors)}
     # The steps for operands and services belong to no vendor. Drop what only postponed ones need.
     unchanged = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpusteward.agent.plan.allocation import named_by, possible, possible_rule
+from gpusteward.agent.plan.allocation import possible_allocation, possible_rule, rule_allocation
 from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
 from gpusteward.agent.plan.sharing import SharingConfig, sharing_for
 from gpusteward.agent.plan.sriov import physical_rule, wanted_vfs, why_unreported
@@ -24,7 +24,7 @@ from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.drivers import DRIVERS
 
 
-def targets(node: PlanInput, desired: DesiredConfig) -> dict[str, Target]:
+def resolve_targets(node: PlanInput, desired: DesiredConfig) -> dict[str, Target]:
     """Return each GPU's target, by address. Raises RefusalError."""
     found: dict[str, Target] = {}
     for gpu in sorted(node.gpus, key=lambda each: bool(each.pci.parent)):
@@ -49,7 +49,7 @@ def targets(node: PlanInput, desired: DesiredConfig) -> dict[str, Target]:
     return found
 
 
-def as_served(gpu: GPUStatus) -> Target:
+def unchanged_target(gpu: GPUStatus) -> Target:
     """Return the target that changes nothing, for when no request can be followed."""
     if not gpu.in_service:
         return Target(why_not="the node's request is refused")
@@ -62,9 +62,9 @@ def _allocated(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: 
         return target
     own, terms = first_rule(desired.rules, gpu) or Rule(), target.sharing
     shared = (terms.rule.replicas or 1) > 1 or terms.rule.resource_name or terms.by_resource
-    inherited = named_by(physical_rule(node.gpus, desired, gpu))
-    asked = named_by(own) or (PLUGIN if shared else inherited or desired.default_allocation)
-    allocation, unmet = possible(gpu, asked, node.dra)
+    inherited = rule_allocation(physical_rule(node.gpus, desired, gpu))
+    asked = rule_allocation(own) or (PLUGIN if shared else inherited or desired.default_allocation)
+    allocation, unmet = possible_allocation(gpu, asked, node.dra)
     rule, unmet_layout = possible_rule(gpu, target.rule, node.dra)
     target = replace(target, allocation=allocation, rule=rule, unmet=unmet or unmet_layout)
     if allocation == DRA and shared:
@@ -190,13 +190,13 @@ def _awaits_identity(desired: DesiredConfig, gpu: GPUStatus) -> bool:
 
 def _with_vgpus(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Target:
     own = profile_vgpus(gpu, desired)
-    if maker := node.vgpu_maker(gpu.vendor):
+    if maker := node.vgpu_operand(gpu.vendor):
         if own:
             message = f"profile {desired.profile} sets vgpu, but operand {maker.name} makes them"
             raise RefusalError("VGPUsNotOurs", f"{message}; remove the field or disable it")
         return Target(VGPU)
     counts = wanted_vgpus(gpu, own, desired.vgpu)
-    return Target(VGPU, own_vgpus=True, vgpus=counts, warning=precedence_warning(gpu, desired))
+    return Target(VGPU, manages_vgpus=True, vgpus=counts, warning=precedence_warning(gpu, desired))
 
 
 def _check_something_switches(

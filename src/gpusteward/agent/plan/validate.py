@@ -52,7 +52,7 @@ def check_vgpu_config(node: PlanInput, desired: DesiredConfig, found: Mapping[st
     gpus = [
         gpu
         for gpu in node.gpus
-        if found[gpu.address].own_vgpus
+        if found[gpu.address].manages_vgpus
         if desired.yields_to(desired.vgpu) or not (first_rule(desired.rules, gpu) or Rule()).vgpu
     ]
     if rules is not None and gpus and not any(first_rule(rules, gpu) for gpu in gpus):
@@ -107,7 +107,7 @@ def check_driver(node: PlanInput, vendor: str, found: Mapping[str, Target]) -> N
         raise RefusalError("DriversConflict", f"{mix}, which need different host drivers; {hint}")
 
     spared = [gpu for gpu in own if found[gpu.address].excluded and not is_vfio(gpu.driver)]
-    if VGPU in needs and spared and (maker := node.vgpu_maker(vendor)):
+    if VGPU in needs and spared and (maker := node.vgpu_operand(vendor)):
         message = f"{spared[0].title} is excluded, but operand {maker.name} would divide it too"
         raise RefusalError("ExcludedGPU", message)
 

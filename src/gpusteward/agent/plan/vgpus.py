@@ -14,7 +14,7 @@ from gpusteward.vendors.drivers import DRIVERS
 Counts = dict[str, int]
 
 
-def describe(counts: Mapping[str, int]) -> str:
+def describe_vgpus(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in sorted(counts.items())) or "no vGPUs"
 
 
@@ -80,7 +80,7 @@ def _maker(gpu: GPUStatus) -> VgpuManager:
 
 
 def _check(gpu: GPUStatus, types: Mapping[str, int], source: str, counts: Counts) -> None:
-    asked = f"{source} asks for {describe(counts)} on {gpu.title}"
+    asked = f"{source} asks for {describe_vgpus(counts)} on {gpu.title}"
     if unknown := sorted(counts.keys() - types.keys()):
         valid = ", ".join(sorted(types, key=lambda name: (name[-1], _gigabytes(name))))
         raise RefusalError("UnknownVGPUType", f"{asked}, which has no {unknown[0]}; valid: {valid}")

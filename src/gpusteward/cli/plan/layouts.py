@@ -7,7 +7,7 @@ from msgspec import field, structs
 
 from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.agent.plan.targets import targets
+from gpusteward.agent.plan.targets import resolve_targets
 from gpusteward.api.actions import Trait
 from gpusteward.api.change import Step
 from gpusteward.api.layout import Slice
@@ -48,7 +48,7 @@ def layout_changes(node: PlanInput, plan: Plan) -> Iterator[LayoutChange]:
     functions = [function for gpu in node.gpus for function in _functions_after(gpu, plan)]
     desired = dict(plan.targets)
     if plan.desired and functions != list(node.gpus):
-        with_new_vfs = targets(replace(node, gpus=functions), plan.desired)
+        with_new_vfs = resolve_targets(replace(node, gpus=functions), plan.desired)
         desired |= {vf.address: with_new_vfs[vf.address] for vf in functions if vf.pci.parent}
     predictor = _LayoutPredictor(plan, desired, functions)
     for gpu in node.gpus:

@@ -128,7 +128,7 @@ def plan_warnings(plan: Plan, gpus: Sequence[GPUStatus], spec: NodeSpec) -> Iter
     yield from dict.fromkeys(t.unmet.message for t in plan.targets.values() if t.unmet)
     if desired.rules and not any(first_rule(desired.rules, gpu) for gpu in gpus):
         yield f"profile {desired.profile} selects none of its GPUs"
-    if any(plan.targets[gpu.address].own_vgpus and gpu.vgpu_types is None for gpu in gpus):
+    if any(plan.targets[gpu.address].manages_vgpus and gpu.vgpu_types is None for gpu in gpus):
         yield "vGPU types and counts can only be checked once the vGPU host driver has the GPUs"
     for gpu in gpus:
         if is_on_probation(gpu, spec.healing):

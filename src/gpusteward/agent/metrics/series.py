@@ -41,7 +41,9 @@ class NodeSnapshot:
     observe_only: bool = False  # the vendors' operators run their exporters
 
 
-def page(node: NodeSnapshot, readings: Mapping[str, Reading], counters: Counters) -> list[Metric]:
+def metric_families(
+    node: NodeSnapshot, readings: Mapping[str, Reading], counters: Counters
+) -> list[Metric]:
     families: dict[str, Metric] = {}
     for name, help, labels, value in _series(node, readings, counters):
         if value is not None:
