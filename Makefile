@@ -58,7 +58,7 @@ format: setup ## Fix what ruff can
 	$(BIN)/ruff format .
 
 generate: setup ## Rewrite the CRDs, the values schema, the references and the gRPC bindings
-	$(BIN)/python -m gpusteward.api.generate charts/gpusteward
+	$(BIN)/python -m gpusteward_lab.chart_files charts/gpusteward
 	$(BIN)/python -m gpusteward_lab.manual docs/reference
 	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -Isrc \
 		--python_out=src --pyi_out=src --grpclib_python_out=src $(PROTO)/*.proto

@@ -21,8 +21,9 @@ from benchmarks.harness import (
     put_profiles,
     temporary_lab,
 )
-from gpusteward.api import names
-from gpusteward.api.policy import Validation, seconds
+from gpusteward.api.labels import COMPONENT_LABEL, PROFILE_LABEL
+from gpusteward.api.meta import parse_duration
+from gpusteward.api.policy import Validation
 from gpusteward.kubelet.device_plugin import SOCKET_PREFIX
 from gpusteward.kubelet.proto import deviceplugin_pb2 as wire
 from gpusteward.kubelet.proto.deviceplugin_grpc import DevicePluginStub
@@ -65,18 +66,18 @@ def claims() -> list[Figure]:
 def _apply_rule(lab: Lab, rule: Object) -> None:
     """Give the node a profile with this rule, and wait until it is applied."""
     put_profiles(lab, {"wanted": rule})
-    lab.kubectl("label", "node", "node", f"{names.PROFILE}=wanted")
+    lab.kubectl("label", "node", "node", f"{PROFILE_LABEL}=wanted")
     applied = r"jsonpath={.metadata.labels.gpusteward\.io/applied-profile}=wanted"
     lab.kubectl("wait", "node/node", f"--for={applied}", "--timeout=3m")
 
 
 def _measure_idle(lab: Lab, title: str) -> list[Figure]:
     """Measure the agent's memory and CPU over one validation interval."""
-    pods = lab.kubectl("get", "pods", IN_NAMESPACE, f"--selector={names.COMPONENT}=agent", "-ojson")
+    pods = lab.kubectl("get", "pods", IN_NAMESPACE, f"--selector={COMPONENT_LABEL}=agent", "-ojson")
     pid = lab.process_of(json.loads(pods)["items"][0]["metadata"]["name"])
     if pid is None:
         raise LabError("the agent does not run")
-    window = seconds(Validation().interval)  # every GPU is proven again in it
+    window = parse_duration(Validation().interval)  # every GPU is proven again in it
     progress(f"Watching an idle agent for {window:.0f} s")
     time.sleep(_WARM_UP_PERIOD)
     started, before, sizes = time.monotonic(), cpu_seconds(pid), []

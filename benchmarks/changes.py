@@ -18,7 +18,13 @@ from benchmarks.harness import (
     stop_controller,
     temporary_lab,
 )
-from gpusteward.api import names
+from gpusteward.api.conditions import GPU_READY, SETTLED
+from gpusteward.api.labels import (
+    APPLIED_PROFILE_LABEL,
+    PROFILE_LABEL,
+    RELEASE_ANNOTATION,
+    STATE_LABEL,
+)
 from gpusteward.kube.kinds import POD
 from gpusteward_lab import workloads
 from gpusteward_lab.cluster.readiness import condition
@@ -87,11 +93,11 @@ async def _relabel(view: ClusterView, node: str, profile: str) -> float:
 
     def applied() -> bool:
         labels = view.nodes.items[node]["metadata"]["labels"]
-        shown = labels.get(names.STATE), labels.get(names.APPLIED_PROFILE), view.offered(node)
+        shown = labels.get(STATE_LABEL), labels.get(APPLIED_PROFILE_LABEL), view.offered(node)
         return shown == ("success", profile, _DEVICES[profile])
 
     started = time.monotonic()
-    await view.patch_metadata(node, labels={names.PROFILE: profile})
+    await view.patch_metadata(node, labels={PROFILE_LABEL: profile})
     await view.until(applied)
     return time.monotonic() - started
 
@@ -117,8 +123,8 @@ async def _break_and_repair(lab: Lab, node: str) -> tuple[float, float]:
         return {event["id"] for event in events if event["reason"] == "GPURepaired"}
 
     def is_healthy() -> bool:
-        settled = condition(view.gpu_nodes.items[node], names.SETTLED)
-        ready = condition(view.nodes.items[node], names.GPU_READY)
+        settled = condition(view.gpu_nodes.items[node], SETTLED)
+        ready = condition(view.nodes.items[node], GPU_READY)
         return (settled["status"], ready["status"], view.offered(node)) == ("True", "True", 1)
 
     async with cluster_view(lab) as view:
@@ -137,7 +143,7 @@ async def _break_and_repair(lab: Lab, node: str) -> tuple[float, float]:
 
             hardware.fault("xid:48", clear=True)
             release = f"{hardware.gpus()[0].address}@{number}"
-            await view.patch_metadata(node, annotations={names.RELEASE: release})
+            await view.patch_metadata(node, annotations={RELEASE_ANNOTATION: release})
             await view.until(is_healthy)
     return statistics.median(withdrawn), statistics.median(repaired)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 
 from benchmarks.harness import IN_NAMESPACE, Object, stop_controller, temporary_lab
-from gpusteward.api import names
+from gpusteward.api.labels import COMPONENT_LABEL
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import GPU_NODE, NODE, POD
 from gpusteward_lab.cluster.control_plane import NAMESPACE
@@ -74,7 +74,7 @@ def fake_fleet(size: int) -> Iterator[FakeFleet]:
         def get(*arguments: str) -> Object:
             return dict(json.loads(lab.kubectl("get", *arguments, "--output=json")))
 
-        [pod] = get("pods", IN_NAMESPACE, f"--selector={names.COMPONENT}=agent")["items"]
+        [pod] = get("pods", IN_NAMESPACE, f"--selector={COMPONENT_LABEL}=agent")["items"]
         node, status = _busy_node(get("node", "real")), get("gpunode", "real")["status"]
         if not status.get("offering", {}).get("gpus"):
             raise LabError("the real agent offers no GPU, so no copy of it could pass as a canary")

@@ -13,7 +13,8 @@ import msgspec
 from benchmarks.fake_fleet import FakeFleet, fake_fleet, for_each
 from benchmarks.figures import Figure
 from benchmarks.harness import Object, cpu_seconds, local_controller, mebibytes, progress
-from gpusteward.api import names
+from gpusteward.api.conditions import SETTLED
+from gpusteward.api.labels import MODE_LABEL, PRESENT_LABEL, PRESENT_UNKNOWN, STATE_LABEL
 from gpusteward.kube.api import MERGE, Api
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, NODE
 from gpusteward_lab.cluster import audit, readiness
@@ -21,7 +22,7 @@ from gpusteward_lab.cluster import audit, readiness
 SMALL, LARGE = 500, 5000
 _CHANGES = 12
 _QUIET_RENEWALS = 15  # of the Lease
-_NEW_LABEL = {"metadata": {"labels": {names.MODE: "container"}}}
+_NEW_LABEL = {"metadata": {"labels": {MODE_LABEL: "container"}}}
 _STATUS_DELAY = 0.7  # The policy's status follows after half a second.
 _TIMEOUT = 120
 
@@ -136,7 +137,7 @@ async def _bare_sync(nodes: FakeFleet, spec: Object) -> float:
         await api.apply(
             GPU_NODE.path(name), {**GPU_NODE.header, "metadata": metadata, "spec": spec}
         )
-        labelled = {"name": name, "labels": {names.PRESENT: names.UNSEEN}}
+        labelled = {"name": name, "labels": {PRESENT_LABEL: PRESENT_UNKNOWN}}
         await api.apply(NODE.path(name), {**NODE.header, "metadata": labelled})
 
     async with Api.connect(nodes.lab.kubeconfig) as api:
@@ -169,7 +170,7 @@ async def _change(api: Api, nodes: FakeFleet, name: str, pid: int) -> float:
     """Return the CPU time from a new label, through pending, to success in the policy's status."""
 
     async def state_becomes(state: str) -> None:
-        while state != msgspec.json.decode(await api.get(path))["metadata"]["labels"][names.STATE]:
+        while state != msgspec.json.decode(await api.get(path))["metadata"]["labels"][STATE_LABEL]:
             await asyncio.sleep(0.01)
 
     before, path = cpu_seconds(pid), NODE.path(name)
@@ -186,7 +187,7 @@ async def _await_settled(api: Api, size: int) -> None:
     async with asyncio.timeout(900):
         while True:
             policy = msgspec.json.decode(await api.get(GPU_POLICY.path("default")))
-            settled = readiness.condition(policy, names.SETTLED).get("status") == "True"
+            settled = readiness.condition(policy, SETTLED).get("status") == "True"
             if settled and policy["status"]["readyNodes"] == size:
                 return
             await asyncio.sleep(1)

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from gpusteward.agent import loop
 from gpusteward.agent.checkpoint import Request
 from gpusteward.agent.options import parse
-from gpusteward.api.change import DesiredConfig, DisruptionGrant
-from gpusteward.api.meta import find_condition
+from gpusteward.api.conditions import find_condition
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.steps import DisruptionGrant
 from gpusteward.host.pci import DEVICES
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine

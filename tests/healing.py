@@ -1,6 +1,7 @@
 """What the tests of repairs share."""
 
-from gpusteward.api.change import DesiredConfig, OperandUse
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import CONTAINER, Rule
 

@@ -19,8 +19,10 @@ from typing import Any
 import msgspec
 from rich.console import Console
 
-from gpusteward.api import names
+from gpusteward.api.conditions import GPU_READY
+from gpusteward.api.labels import APPLIED_MODE_LABEL, MODE_LABEL
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH
+from gpusteward.api.vendor_settings import MIG_CONFIG_LABEL, PARTITION_CONFIG_LABEL
 from gpusteward.cli import output
 from gpusteward.cli.commands.status import read_summaries
 from gpusteward.cli.output import BAD, GOOD, table, text
@@ -95,20 +97,20 @@ def _switch_back(demo: _Demo) -> None:
 
 def _partition_amd(demo: _Demo) -> None:
     """AMD's own label halves every MI300X, and the counts and labels follow by themselves"""
-    request = f"{names.PARTITION_CONFIG}=dpx-nps1"
-    _relabel(demo, "amd", request, {f"{names.PARTITION_CONFIG}-state": "success"})
+    request = f"{PARTITION_CONFIG_LABEL}=dpx-nps1"
+    _relabel(demo, "amd", request, {f"{PARTITION_CONFIG_LABEL}-state": "success"})
 
 
 def _apply_mig(demo: _Demo) -> None:
     """NVIDIA's own label cuts every H100 into MIG instances, and a pod computes on one"""
-    request = f"{names.MIG_CONFIG}=all-balanced"
-    _relabel(demo, "nvidia", request, {f"{names.MIG_CONFIG}.state": "success"})
+    request = f"{MIG_CONFIG_LABEL}=all-balanced"
+    _relabel(demo, "nvidia", request, {f"{MIG_CONFIG_LABEL}.state": "success"})
     printed = _run_pod(demo.lab, "on-a-slice", VECTORADD, "nvidia.com/mig-2g.20gb").splitlines()[0]
     demo.console.print("", text(f"on-a-slice: {printed}", "dim"), sep="\n")
 
 
 def _switch_mode(demo: _Demo, node: str, mode: str) -> None:
-    _relabel(demo, node, f"{names.MODE}={mode}", {names.APPLIED_MODE: mode})
+    _relabel(demo, node, f"{MODE_LABEL}={mode}", {APPLIED_MODE_LABEL: mode})
 
 
 def _relabel(demo: _Demo, node: str, request: str, until: dict[str, str]) -> None:
@@ -167,10 +169,10 @@ async def _follow_repair(demo: _Demo, node: str, fault: str) -> None:
 
     def on_node(name: str, old: Any, new: Any) -> None:
         if name == node and old and new:
-            before, after = (condition(version, names.GPU_READY) for version in (old, new))
+            before, after = (condition(version, GPU_READY) for version in (old, new))
             if after["status"] != before["status"]:
                 style = GOOD if after["status"] == "True" else BAD
-                show(f"{names.GPU_READY}={after['status']}: {after['message']}", style)
+                show(f"{GPU_READY}={after['status']}: {after['message']}", style)
 
     def on_event(_: str, old: Any, new: Any) -> None:
         if new and new["involvedObject"]["name"] == node and new["reason"] in unseen:
@@ -185,7 +187,7 @@ async def _follow_repair(demo: _Demo, node: str, fault: str) -> None:
             async with asyncio.timeout(120):
                 await nodes.synced.wait()
                 demo.lab.hardware(node).fault(fault)
-                while unseen or condition(nodes.items[node], names.GPU_READY)["status"] != "True":
+                while unseen or condition(nodes.items[node], GPU_READY)["status"] != "True":
                     changed.clear()
                     await changed.wait()
         except TimeoutError:

@@ -6,7 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import STATE_LABEL
+from gpusteward.vendors.names import is_gpu_resource
 from gpusteward_lab.lab import Lab
 
 
@@ -38,9 +39,9 @@ def gather(lab: Lab) -> Summary:
     statuses = {gpu_node["metadata"]["name"]: gpu_node.get("status", {}) for gpu_node in gpu_nodes}
     nodes = []
     for name, hardware in lab.nodes.items():
-        state = by_name[name]["metadata"]["labels"].get(names.STATE, "no GPU")
+        state = by_name[name]["metadata"]["labels"].get(STATE_LABEL, "no GPU")
         allocatable = by_name[name]["status"].get("allocatable", {})
-        gpus = {key: int(count) for key, count in allocatable.items() if names.is_gpu_resource(key)}
+        gpus = {key: int(count) for key, count in allocatable.items() if is_gpu_resource(key)}
         claimable = statuses.get(name, {}).get("claimable", 0)
         nodes.append(NodeSummary(name, hardware, state, gpus, claimable))
     kind: Literal["full", "light"] = "light" if lab.light else "full"

@@ -10,9 +10,17 @@ import json
 import msgspec
 import pytest
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
+from gpusteward.api.conditions import AWAITING_ROLLOUT, GPU_READY, SETTLED
+from gpusteward.api.labels import (
+    CHANGING_TAINT,
+    COMPONENT_LABEL,
+    DEPLOY_PREFIX,
+    KEEP_PREFIX,
+    PAUSED_LABEL,
+    STATE_LABEL,
+)
 from gpusteward.api.node import GPUNode
+from gpusteward.api.node_operands import Build
 from gpusteward.clock import Clock
 from gpusteward.controller.manager import Manager
 from gpusteward.controller.operands.agent import AgentSettings
@@ -26,8 +34,8 @@ __all__ = ["as_controller"]
 
 UBUNTU, RHEL = "Ubuntu 24.04.2 LTS", "Red Hat Enterprise Linux 9.4 (Plow)"
 OLD, NEW, BAD = "570.1.1", "580.2.2", "590.3.99"
-DEPLOY, BUILD = names.DEPLOY_PREFIX + DRIVER, f"gpusteward.io/build.{DRIVER}"
-KEEP = names.KEEP_PREFIX + DRIVER
+DEPLOY, BUILD = DEPLOY_PREFIX + DRIVER, f"gpusteward.io/build.{DRIVER}"
+KEEP = KEEP_PREFIX + DRIVER
 KINDS = (NODE, GPU_NODE, GPU_POLICY, POD, DAEMON_SET, EVENT)
 
 
@@ -82,7 +90,7 @@ class World:
             pod
             for pod in self.all(POD).values()
             if pod["spec"].get("nodeName") == node
-            and pod["metadata"]["labels"][names.COMPONENT] == component
+            and pod["metadata"]["labels"][COMPONENT_LABEL] == component
         ]
 
     def images(self, node):
@@ -148,7 +156,7 @@ class World:
 
     async def settled(self, *nodes):
         def is_settled():
-            shown = all(self.labels(node).get(names.STATE) == "success" for node in nodes)
+            shown = all(self.labels(node).get(STATE_LABEL) == "success" for node in nodes)
             return shown and self.readiness[-1:] == [(self.generation, True)]
 
         await until(is_settled, 60)
@@ -181,7 +189,7 @@ class World:
             pulled = main["image"] not in self.missing
             state = {"running": {}} if pulled else {"waiting": {"reason": "ImagePullBackOff"}}
             status = {"imageID": "", "restartCount": 0, "state": state, "ready": pulled}
-            pulls = pod["metadata"]["labels"][names.COMPONENT].startswith("pull.")
+            pulls = pod["metadata"]["labels"][COMPONENT_LABEL].startswith("pull.")
             statuses = [
                 status | {"name": container["name"], "image": container["image"]}
                 for container in (pod["spec"]["containers"] if pulls else [main])
@@ -216,7 +224,7 @@ class World:
             ask = {"id": "clear", "cause": "remove the old driver", "gpus": []}
         ready = node in self.host_drivers or (loaded and not ask)
         done = ready and not (build.successor or build.awaits or spec.rollout.awaits)
-        reason = names.AWAITING_ROLLOUT if ready and not build.successor else "Changing"
+        reason = AWAITING_ROLLOUT if ready and not build.successor else "Changing"
         status = {
             "bootID": "boot",
             "observedGeneration": request.metadata.generation,
@@ -225,8 +233,8 @@ class World:
             "operands": [DRIVER] if wanted else [],
             "drivers": [{"vendor": "nvidia", "digest": digest}] if digest else [],
             "conditions": [
-                {"type": names.GPU_READY, "status": str(bool(ready))},
-                {"type": names.SETTLED, "status": str(bool(done)), "reason": reason},
+                {"type": GPU_READY, "status": str(bool(ready))},
+                {"type": SETTLED, "status": str(bool(done)), "reason": reason},
             ],
         } | ({"ask": ask} if ask else {})
         if status != found.get("status"):
@@ -264,13 +272,13 @@ async def test_a_version_reaches_every_system_and_settled_is_false_until_the_las
     await started(world, "u1", "u2", "host")
     await world.settled("r1", "r2")
     bystander = world.all(GPU_NODE)["host"]["metadata"]["generation"]
-    await world.label("u2", {names.PAUSED: "true"})
+    await world.label("u2", {PAUSED_LABEL: "true"})
 
     await world.set(NEW)
     await until(lambda: all(len(world.images(each)) == 2 for each in ("u1", "r1", "r2")), 60)
     await until(lambda: tagged(NEW) in world.build("u2").successor)
     assert (world.generation, True) not in world.readiness
-    await world.label("u2", {names.PAUSED: None})
+    await world.label("u2", {PAUSED_LABEL: None})
     await world.settled("u1", "u2", "r1", "r2")
 
     for node, os in {"u1": "ubuntu24.04", "u2": "ubuntu24.04", "r1": "rhel9"}.items():
@@ -316,10 +324,10 @@ async def test_a_node_gets_its_grant_only_once_it_has_pulled_the_image(world):
     await until(lambda: world.grant("a").get("waitingFor") == [f"image {tagged(NEW)} to be pulled"])
 
     await world.lead()
-    await world.label("a", {names.STATE: None})
-    await until(lambda: names.STATE in world.labels("a"))  # so the new leader has had a pass
+    await world.label("a", {STATE_LABEL: None})
+    await until(lambda: STATE_LABEL in world.labels("a"))  # so the new leader has had a pass
     assert world.grant("a")["stage"] == "Queued"
-    assert names.CHANGING_TAINT not in str(world.all(NODE)["a"]["spec"])
+    assert CHANGING_TAINT not in str(world.all(NODE)["a"]["spec"])
     assert not terminating(world.pods("a")[0])
 
     world.finish_pulls()
@@ -331,7 +339,7 @@ async def test_a_node_gets_its_grant_only_once_it_has_pulled_the_image(world):
 async def test_a_node_made_anew_behind_the_controllers_back_gets_the_build_that_is_loaded(world):
     await started(world, "a", "b", "c")
     for node in "bc":
-        await world.label(node, {names.PAUSED: "true"})
+        await world.label(node, {PAUSED_LABEL: "true"})
     await until(lambda: all(world.all(GPU_NODE)[node]["spec"].get("paused") for node in "bc"))
     await world.set(NEW)
     await until(lambda: world.build("b").successor and len(world.images("a")) == 2, 60)
@@ -343,7 +351,7 @@ async def test_a_node_made_anew_behind_the_controllers_back_gets_the_build_that_
     await until(lambda: "b" not in world.all(NODE))
     await world.join("b")
     await until(lambda: not world.pods("b"))  # Kubernetes ends it
-    await world.label("b", {names.PAUSED: "true"})
+    await world.label("b", {PAUSED_LABEL: "true"})
     await world.lead()
     await until(lambda: len(world.images("b")) == 2)
     assert world.images("b") == [tagged(OLD)] * 2
@@ -351,7 +359,7 @@ async def test_a_node_made_anew_behind_the_controllers_back_gets_the_build_that_
 
 async def test_an_earlier_releases_old_build_learns_the_keep_label_and_keeps_its_pod(world):
     await started(world, "a")
-    await world.label("a", {names.PAUSED: "true"})
+    await world.label("a", {PAUSED_LABEL: "true"})
     await world.resign()
     (name,) = world.daemon_sets()
     nodes = {"affinity": None, "nodeSelector": {DEPLOY: "true"}}
@@ -444,7 +452,7 @@ async def test_a_settled_fleet_is_not_written_to_even_when_discovery_labels_blip
 
     async def after_a_pass():
         """Return the writes so far, once the controller has put back a label of its own."""
-        body = {"metadata": {"labels": {names.STATE: None}}}
+        body = {"metadata": {"labels": {STATE_LABEL: None}}}
         answer = await world.admin.send("PATCH", NODE.path("odd"), body, MERGE)
         removed = int(json.loads(answer)["metadata"]["resourceVersion"])
         await until(lambda: int(world.all(NODE)["odd"]["metadata"]["resourceVersion"]) > removed)

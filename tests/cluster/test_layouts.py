@@ -4,7 +4,15 @@ import json
 
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.labels import APPLIED_PROFILE_LABEL, PROFILE_LABEL, STATE_LABEL
+from gpusteward.api.vendor_settings import (
+    MIG_CONFIG_LABEL,
+    PARTITION_CONFIG_LABEL,
+    PLUGIN_CONFIG_LABEL,
+)
+from gpusteward.vendors.amd.config_format import PARTITION_STATE_LABEL
+from gpusteward.vendors.names import REQUEST_LABELS
+from gpusteward.vendors.nvidia.configs.formats import MIG_STATE_LABEL
 from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.lab import Lab
 from tests.admin import Cluster
@@ -32,7 +40,7 @@ def cluster(lab):
     cluster.set_policy({"nvidia": configs})
     yield cluster
     cluster.kubectl("delete", "pods,events", "--all", "--grace-period=1")
-    cluster.label("--all", *(f"{key}-" for key in names.REQUEST_LABELS))
+    cluster.label("--all", *(f"{key}-" for key in REQUEST_LABELS))
     for node in NODES:
         cluster.reaches(node, "container")
     cluster.settle()
@@ -51,24 +59,24 @@ def test_amds_label_is_answered_by_its_state_and_its_events(cluster):
         (message,) = eventually(lambda: cluster.events("amd", reason))
         return json.loads(message)
 
-    cluster.label("amd t4", f"{names.PARTITION_CONFIG}=dpx-nps1")
-    shows(cluster, "amd", names.PARTITION_CONFIG_STATE, "success")
+    cluster.label("amd t4", f"{PARTITION_CONFIG_LABEL}=dpx-nps1")
+    shows(cluster, "amd", PARTITION_STATE_LABEL, "success")
     assert cluster.offered("amd") == {"amd.com/gpu": 4}
     gpus = told("SuccessfullyPartitioned")["GPUStatus"]
     assert [each["PartitionType"] for each in gpus] == ["DPX-NPS1"] * 2
 
     save(cluster, AMD.read_text())
-    cluster.label("amd t4", f"{names.PARTITION_CONFIG}=two-splat")
-    shows(cluster, "amd", names.PARTITION_CONFIG_STATE, "failure")
+    cluster.label("amd t4", f"{PARTITION_CONFIG_LABEL}=two-splat")
+    shows(cluster, "amd", PARTITION_STATE_LABEL, "failure")
     assert "valid: two-split" in told("NonExistentProfile")["Reason"]
     assert cluster.offered("amd") == {"amd.com/gpu": 4}
-    shows(cluster, "t4", names.STATE, "success")
-    assert names.PARTITION_CONFIG_STATE not in cluster.labels("t4")
+    shows(cluster, "t4", STATE_LABEL, "success")
+    assert PARTITION_STATE_LABEL not in cluster.labels("t4")
 
     cluster.kubectl("delete", "events", "--all")
-    cluster.label("amd", f"{names.PARTITION_CONFIG}=two-split")
+    cluster.label("amd", f"{PARTITION_CONFIG_LABEL}=two-split")
     assert told("RequestedPartitionConfigAlreadyExists")["SelectedProfile"] == "two-split"
-    assert cluster.labels("amd")[names.PARTITION_CONFIG_STATE] == "success"
+    assert cluster.labels("amd")[PARTITION_STATE_LABEL] == "success"
 
 
 def test_a_mig_config_is_planned_applied_and_kept_through_a_bad_edit(cluster):
@@ -78,23 +86,23 @@ def test_a_mig_config_is_planned_applied_and_kept_through_a_bad_edit(cluster):
     assert (tried.returncode, "3g." in tried.stdout) == (0, True), tried.stdout + tried.stderr
 
     save(cluster, MIG.read_text())
-    cluster.label("mig", f"{names.MIG_CONFIG}=halves")
-    shows(cluster, "mig", names.MIG_CONFIG_STATE, "success")
+    cluster.label("mig", f"{MIG_CONFIG_LABEL}=halves")
+    shows(cluster, "mig", MIG_STATE_LABEL, "success")
     assert cluster.offered("mig") == {GPU: 2}
     writes = cluster.lab.hardware("mig").journal()
 
     save(cluster, MIG.read_text().replace("mig-devices", "mig_devices"))
-    shows(cluster, "mig", names.MIG_CONFIG_STATE, "failed")
+    shows(cluster, "mig", MIG_STATE_LABEL, "failed")
     assert "halves[0].mig_devices; did you mean mig-devices?" in cluster.waiting("mig")
     assert (cluster.offered("mig"), cluster.lab.hardware("mig").journal()) == ({GPU: 2}, writes)
 
-    cluster.label("mig", f"{names.MIG_CONFIG}-")
-    eventually(lambda: names.MIG_CONFIG_STATE not in cluster.labels("mig"))
+    cluster.label("mig", f"{MIG_CONFIG_LABEL}-")
+    eventually(lambda: MIG_STATE_LABEL not in cluster.labels("mig"))
 
 
 def test_replicas_follow_an_edit_and_outlast_a_mistake(cluster):
     save(cluster, SHARING.read_text())
-    cluster.label("t4", f"{names.PLUGIN_CONFIG}=quarters")
+    cluster.label("t4", f"{PLUGIN_CONFIG_LABEL}=quarters")
     eventually(lambda: cluster.offered("t4"), {GPU: 4})
     cluster.hold("tenant", {GPU: 1}, "t4")
     save(cluster, SHARING.read_text().replace("replicas: 4", "replicas: 8"))
@@ -102,7 +110,7 @@ def test_replicas_follow_an_edit_and_outlast_a_mistake(cluster):
 
     save(cluster, SHARING.read_text().replace("    sharing:", "    flags:"))
     cluster.awaits("t4", "key quarters: unknown field flags.timeSlicing")
-    cluster.label("t4", f"{names.PLUGIN_CONFIG}=quarter")
+    cluster.label("t4", f"{PLUGIN_CONFIG_LABEL}=quarter")
     cluster.awaits("t4", "valid: quarters, first-for-notebooks")
     assert (cluster.offered("t4"), cluster.phase("tenant")) == ({GPU: 8}, "Running")
 
@@ -128,9 +136,9 @@ def test_an_edit_of_a_profile_reaches_one_node_at_a_time(cluster):
 
     old, new = "nvidia.com/old", "nvidia.com/new"
     save_profile(old)
-    cluster.label("mig t4", f"{names.PROFILE}=named")
+    cluster.label("mig t4", f"{PROFILE_LABEL}=named")
     for node in ("mig", "t4"):
-        shows(cluster, node, names.APPLIED_PROFILE, "named")
+        shows(cluster, node, APPLIED_PROFILE_LABEL, "named")
         cluster.hold(f"on-{node}", {old: 1}, node)
 
     save_profile(new)

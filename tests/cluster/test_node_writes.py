@@ -8,11 +8,11 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.meta import condition
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import condition
 from gpusteward.api.node import ResourceStatus
 from gpusteward.api.policy import PolicySpec
-from gpusteward.api.report import Report
+from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, PARTITION_CONFIG_LABEL
 from gpusteward.clock import Clock
 from gpusteward.controller.cache.nodes import GPUNodeRecord, node_record
 from gpusteward.controller.events import EventRecorder
@@ -20,9 +20,10 @@ from gpusteward.controller.node import NodeContext, NodeReconciler
 from gpusteward.controller.node_spec import Catalog
 from gpusteward.kube.api import MERGE, ApiError
 from gpusteward.kube.kinds import GPU_NODE, NODE
+from gpusteward.vendors.amd.config_format import PARTITION_STATE_LABEL
 
 GPU = "nvidia.com/gpu"
-REPORT = Report(
+REPORT = AgentReport(
     boot_id="boot",
     observed_generation=1,
     state="success",
@@ -120,25 +121,25 @@ async def test_only_our_own_marks_are_lifted(scene):
 
 
 async def test_a_state_that_the_vendors_manager_left_goes_once_we_take_the_request(scene):
-    await scene.patch({"metadata": {"labels": {names.PARTITION_CONFIG_STATE: "success"}}})
-    amd = msgspec.convert(msgspec.to_builtins(REPORT) | {"gpus": [{"vendor": "amd"}]}, Report)
+    await scene.patch({"metadata": {"labels": {PARTITION_STATE_LABEL: "success"}}})
+    amd = msgspec.convert(msgspec.to_builtins(REPORT) | {"gpus": [{"vendor": "amd"}]}, AgentReport)
     node = await patiently(lambda: scene.reconcile(amd))
-    assert node.labels[names.PARTITION_CONFIG_STATE] == "success"
+    assert node.labels[PARTITION_STATE_LABEL] == "success"
 
-    await scene.patch({"metadata": {"labels": {names.PARTITION_CONFIG: "dpx-nps1"}}})
+    await scene.patch({"metadata": {"labels": {PARTITION_CONFIG_LABEL: "dpx-nps1"}}})
     await patiently(lambda: scene.reconcile_afresh(amd))
-    assert names.PARTITION_CONFIG_STATE not in (await scene.read()).labels
+    assert PARTITION_STATE_LABEL not in (await scene.read()).labels
 
 
 async def test_the_agents_annotation_comes_and_goes_and_is_written_once(scene):
     async def annotations(report):
         node = await patiently(lambda: scene.reconcile(report))
         found = json.loads(await scene.api.get(NODE.path(scene.name)))["metadata"]
-        return node, found.get("annotations", {}).keys() & {names.INTEL_REGISTER, "other"}
+        return node, found.get("annotations", {}).keys() & {INTEL_REGISTER_ANNOTATION, "other"}
 
-    report = replace(REPORT, annotations={names.INTEL_REGISTER: "igpu,card0", "other": "x"})
+    report = replace(REPORT, annotations={INTEL_REGISTER_ANNOTATION: "igpu,card0", "other": "x"})
     node, keys = await annotations(report)
-    assert keys == {names.INTEL_REGISTER}
+    assert keys == {INTEL_REGISTER_ANNOTATION}
     await scene.reconcile(
         report, dataclasses.replace(node, version="1")
     )  # any write would conflict

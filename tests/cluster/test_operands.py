@@ -12,13 +12,13 @@ import msgspec
 import pytest
 import yaml
 
-from gpusteward.api import names
-from gpusteward.api.change import OperandUse
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.labels import BUILD_PREFIX, COMPONENT_LABEL, DEPLOY_PREFIX, PRESENT_LABEL
 from gpusteward.api.meta import AnnotatedMetadata
-from gpusteward.api.operand import BUILD_PREFIX, BUILT_IN
+from gpusteward.api.node_operands import OperandUse
+from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.api.report import Report
 from gpusteward.controller.cache.informers import Cache
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.operands.agent import AgentSettings
@@ -104,7 +104,7 @@ class Rig:
 
     async def ask_for(self, *drivers):
         """Have a node list the drivers, and return the label that each one's build selects."""
-        gpu_node = GPUNodeRecord(status=Report(operands=drivers))
+        gpu_node = GPUNodeRecord(status=AgentReport(operands=drivers))
         self.operands.drivers.set_node(NODE_NAME, NodeRecord(NODE_NAME), gpu_node)
         self.operands.set_all_nodes_known()
         await until(lambda: set(drivers) <= self.operands._deployed().keys())
@@ -176,7 +176,7 @@ class Rig:
         await self.wait(DAEMON_SET, self.named(name), lambda found: found is None)
 
     async def label(self, *operands):
-        labels = {names.DEPLOY_PREFIX + n: "true" if n in operands else None for n in BUILT_IN}
+        labels = {DEPLOY_PREFIX + n: "true" if n in operands else None for n in BUILT_IN}
         labels |= self.builds
         await self.admin.send(
             "PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE
@@ -188,7 +188,7 @@ class Rig:
             return [
                 pod
                 for pod in found["items"]
-                if pod["metadata"]["labels"][names.COMPONENT] == name
+                if pod["metadata"]["labels"][COMPONENT_LABEL] == name
                 and pod["spec"].get("nodeName")
                 and holds(pod)
             ]
@@ -228,7 +228,7 @@ async def rig(api, as_controller):
 
 @pytest.fixture
 async def node(api, register):
-    register(NODE_NAME, {names.PRESENT: "true"})
+    register(NODE_NAME, {PRESENT_LABEL: "true"})
     yield
     await api.send("DELETE", NODE.path(NODE_NAME))
 
@@ -484,7 +484,7 @@ async def test_a_users_driver_gets_a_new_selector_only_as_a_new_build(rig, node)
     mine = ON | {"template": TEMPLATE, "role": "Driver"}
     rig.set({"mine": mine})
     await rig.ask_for("mine")
-    labels = {names.DEPLOY_PREFIX + "mine": "true", **rig.builds}
+    labels = {DEPLOY_PREFIX + "mine": "true", **rig.builds}
     await rig.admin.send("PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE)
     await until(lambda: rig.operands.index.operands_on(NODE_NAME) == {"mine"})
     before = await rig.daemon_set("mine")
@@ -601,7 +601,7 @@ def test_the_server_keeps_what_a_policy_says(control_plane):
         ({"operands": {EXPORTER: {"secretEnv": "s"}}}, "take repoConfig, certConfig and secretEnv"),
         ({"operands": {EXPORTER: {"config": {"default": "a.csv"}}}}, "config.name"),
         ({"operands": {"nvidia-container-toolkit": {"config": {}}}}, "reads no ConfigMap"),
-        ({"operands": {EXPORTER: {"labels": {names.COMPONENT: "x"}}}}, "gpusteward's to set"),
+        ({"operands": {EXPORTER: {"labels": {COMPONENT_LABEL: "x"}}}}, "gpusteward's to set"),
         ({"operands": {"nvidia-mps-control-daemon": {"config": {}}}}, "reads no ConfigMap"),
         ({"agent": {"config": {"name": "x"}}}, "reads no ConfigMap"),
         (

@@ -11,8 +11,8 @@ import yaml
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from gpusteward.api import names
-from gpusteward.api.health import Repairs
+from gpusteward.api.health import RepairStatus
+from gpusteward.api.labels import DRAIN_ANNOTATION, PAUSED_LABEL
 from gpusteward.api.node import GPUNode, GPUStatus, NodeStatus, Verdict
 from gpusteward.cli import maintenance
 from gpusteward.cli.app import build
@@ -26,7 +26,7 @@ PASS = Verdict("Pass", "compute", "Proven", "fine")
 SERVING = {"mode": "container", "in_service": True, "verdict": PASS}
 FIRST = GPUStatus("0000:3b:00.0", "nvidia", 0, uuid="GPU-aa", **SERVING)
 SECOND = GPUStatus("0000:5e:00.0", "nvidia", 1, uuid="GPU-bb", **SERVING)
-OUT = replace(FIRST, repairs=Repairs(drained=True))
+OUT = replace(FIRST, repairs=RepairStatus(drained=True))
 
 
 class Scene:
@@ -115,7 +115,7 @@ async def test_bad_input_writes_nothing(scene):
 async def test_a_drain_waits_for_the_spec_the_answer_and_the_last_pod(scene):
     await scene.start("drain", "--gpu", "3B:00.0")
     await scene.says("waiting for the controller")
-    assert await scene.annotations() == {names.DRAIN: "GPU-aa"}
+    assert await scene.annotations() == {DRAIN_ANNOTATION: "GPU-aa"}
     await scene.take_up()
     await scene.says("waiting for the agent to report")
     await scene.report(replace(OUT, holders=("team/[/train]",)), SECOND)
@@ -129,7 +129,7 @@ async def test_a_drain_waits_for_the_spec_the_answer_and_the_last_pod(scene):
 
 
 async def test_a_release_fails_with_the_reason_of_the_new_verdict(scene):
-    await scene.edit(annotations={names.DRAIN: "0000:3B:00.0 GPU-bb"})
+    await scene.edit(annotations={DRAIN_ANNOTATION: "0000:3B:00.0 GPU-bb"})
     await scene.start("release", "--gpu", "0")
     await scene.says("waiting for the controller")
     await scene.take_up()
@@ -138,7 +138,7 @@ async def test_a_release_fails_with_the_reason_of_the_new_verdict(scene):
     await scene.report(replace(FIRST, verdict=Verdict("Fault", "bus", "OffBus", "gone")), SECOND)
     code, said = await scene.ends()
     assert (code, "failed: OffBus: gone" in said) == (1, True)
-    assert (await scene.annotations())[names.DRAIN] == "GPU-bb"
+    assert (await scene.annotations())[DRAIN_ANNOTATION] == "GPU-bb"
 
 
 async def test_revalidate_does_not_take_the_old_verdicts(scene):
@@ -164,7 +164,7 @@ async def test_every_run_has_a_fresh_token_and_a_gpu_keeps_one_entry(scene):
 
 
 async def test_the_last_entry_takes_the_annotation_along_even_if_its_gpu_is_gone(scene):
-    await scene.edit(annotations={names.DRAIN: "GPU-old", "theirs": "x"})
+    await scene.edit(annotations={DRAIN_ANNOTATION: "GPU-old", "theirs": "x"})
     answer = await scene.run("release", "--gpu", "gpu-old", "--no-wait", "-o", "yaml")
     (outcome,) = yaml.safe_load(answer.stdout)["gpus"]
     assert (outcome["id"], outcome["state"]) == ("GPU-old", "annotated")
@@ -172,12 +172,12 @@ async def test_the_last_entry_takes_the_annotation_along_even_if_its_gpu_is_gone
 
 
 async def test_a_drain_that_runs_out_of_time_stays_and_a_pause_is_told(scene):
-    await scene.edit(labels={names.PAUSED: "true"})
+    await scene.edit(labels={PAUSED_LABEL: "true"})
     result = await scene.run("drain", "--gpu", "1", "--timeout", "1s", "-o", "json", code=1)
     assert "is paused: it withdraws the GPU, but evicts nobody" in result.stderr
     assert f"{SECOND.title} is still pending after 1s" in result.stderr
     assert [each["state"] for each in json.loads(result.stdout)["gpus"]] == ["pending"]
-    assert await scene.annotations() == {names.DRAIN: "GPU-bb"}
+    assert await scene.annotations() == {DRAIN_ANNOTATION: "GPU-bb"}
 
 
 async def test_an_entry_that_is_written_between_reading_and_writing_is_kept(scene, monkeypatch):
@@ -186,9 +186,9 @@ async def test_an_entry_that_is_written_between_reading_and_writing_is_kept(scen
     async def overtaken(path):
         found = await get(path)
         if rivals:
-            await scene.edit(annotations={names.DRAIN: rivals.pop()})
+            await scene.edit(annotations={DRAIN_ANNOTATION: rivals.pop()})
         return found
 
     monkeypatch.setattr(scene.api, "get", overtaken)
     await annotate(scene.api, scene.name, maintenance.Drain([FIRST, SECOND], {"GPU-aa": FIRST}))
-    assert await scene.annotations() == {names.DRAIN: "GPU-bb,GPU-aa"}
+    assert await scene.annotations() == {DRAIN_ANNOTATION: "GPU-bb,GPU-aa"}

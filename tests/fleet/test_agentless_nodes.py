@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.labels import MODE_LABEL, PRESENT_LABEL
 from gpusteward_lab.workloads import SHELL, pod
 from tests.support import eventually
 
@@ -40,7 +40,7 @@ def test_fargate_and_dead_nodes_hold_up_neither_the_policy_nor_the_agents_update
     )
     eventually(lambda: cluster.policy_condition("Settled")["message"], passed_over)
     assert cluster.policy_condition("Ready")["status"] == "True"
-    assert names.PRESENT not in cluster.labels("fargate")
+    assert PRESENT_LABEL not in cluster.labels("fargate")
 
     def updated():
         agents = cluster.operator_pods("agent")
@@ -60,10 +60,10 @@ def test_a_look_for_gpus_preempts_no_pod(cluster, register):
     cluster.label("full", "kubernetes.io/os=linux")
     [message] = eventually(lambda: cluster.events("full", "NoRoomForAgent"))
     assert "(pods)" in message
-    assert names.PRESENT not in cluster.labels("full")
+    assert PRESENT_LABEL not in cluster.labels("full")
     assert "deletionTimestamp" not in cluster.get("pod/tenant")["metadata"]
 
-    cluster.label("full", f"{names.MODE}=container")  # now it is meant for GPUs
+    cluster.label("full", f"{MODE_LABEL}=container")  # now it is meant for GPUs
     eventually(lambda: cluster.events("tenant", "Preempted"))
 
 

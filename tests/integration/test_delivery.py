@@ -9,7 +9,7 @@ import msgspec
 import pytest
 import yaml
 
-from gpusteward.api import names
+from gpusteward.api.labels import CHANGING_TAINT
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.gpu_pods import GpuPod, protection
 from gpusteward.controller.operands.agent import AgentSettings, agent_template
@@ -117,7 +117,7 @@ def test_the_autoscalers_are_told_to_spare_a_node_that_is_being_changed():
     pool = yaml.safe_load((EXAMPLES / "gitops/karpenter.yaml").read_text())
     assert pool["spec"]["disruption"]["consolidateAfter"] != "0s"
     advice = (EXAMPLES / "gitops/cluster-autoscaler.yaml").read_text()
-    assert f"--status-taint={names.CHANGING_TAINT}\n" in advice
+    assert f"--status-taint={CHANGING_TAINT}\n" in advice
 
 
 def test_argo_cd_leaves_the_namespace_and_somebody_elses_runtime_class():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpusteward.agent.dra import claims
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward.kubelet.proto.dra_pb2 import Claim
 from gpusteward_lab.light.injection import container_view, mounted_files, with_cdi

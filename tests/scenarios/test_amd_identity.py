@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.partition import Partition
+from gpusteward.api.layouts import Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.host.pci import DEVICES
 from gpusteward.vendors.amd import kfd

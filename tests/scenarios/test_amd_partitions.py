@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import PartitionRequest
+from gpusteward.api.desired_config import DesiredConfig, PartitionRequest
+from gpusteward.api.layouts import Partition, PartitionGroup
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.vendors.amd import partition as amd_partition
 from gpusteward_lab.hardware.host import SimulatedHost
@@ -41,7 +40,7 @@ def profile(*wishes, **more):
 
 
 def config(wish, count=None, services=()):
-    groups = (Group(partition(wish), count),)
+    groups = (PartitionGroup(partition(wish), count),)
     return DesiredConfig(partitions=PartitionRequest("c", True, groups=groups, services=services))
 
 

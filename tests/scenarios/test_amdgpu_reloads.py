@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig, OperandUse
-from gpusteward.api.configs import PartitionRequest
-from gpusteward.api.partition import Partition
+from gpusteward.api.desired_config import DesiredConfig, PartitionRequest
+from gpusteward.api.layouts import Partition
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
 from gpusteward.host.base import HostError
 from gpusteward.vendors.amd import ioctls

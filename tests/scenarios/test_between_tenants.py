@@ -8,7 +8,7 @@ import pytest
 from gpusteward.agent.devices import allocator
 from gpusteward.agent.dra import claims
 from gpusteward.agent.health import probes
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule

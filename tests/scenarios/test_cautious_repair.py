@@ -5,8 +5,8 @@ import pytest
 from gpusteward.agent.health import attempts
 from gpusteward.agent.health.reboots import after_boot
 from gpusteward.agent.health.state import GpuRemediation, RemediationState
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.health import MaintenanceRequest, RemedyHold
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.health import MaintenanceRequest, RepairHold
 from gpusteward.api.meta import timestamp
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
@@ -47,7 +47,7 @@ async def test_repairs_that_worked_use_up_no_attempts(bench):
 
 async def test_a_held_remedy_is_not_begun_and_device_nodes_are_still_mended(bench):
     holds = tuple(
-        RemedyHold(reason, "node a to try it", timestamp(later_by=600))
+        RepairHold(reason, "node a to try it", timestamp(later_by=600))
         for reason in ("WrongResult", "DeviceNodeMissing")
     )
     node = await bench("t4", healing=eager(), probe_interval="1s", held_remedies=holds)
@@ -62,7 +62,7 @@ async def test_a_held_remedy_is_not_begun_and_device_nodes_are_still_mended(benc
     assert "waits for node a to try it" in repairs.outlook
 
     # Nobody renews it, as when the API server is away.
-    node.amend(held_remedies=(RemedyHold("WrongResult", "", timestamp(later_by=-1)),))
+    node.amend(held_remedies=(RepairHold("WrongResult", "", timestamp(later_by=-1)),))
     [gpu] = (await node.finds("Quarantined")).gpus
     assert (gpu.repairs.stage, len(resets(node))) == ("Failed", 2)
 

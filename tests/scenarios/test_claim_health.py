@@ -6,8 +6,8 @@ import contextlib
 import pytest
 from grpclib.client import Channel
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.kubelet import health
 from gpusteward.kubelet.proto import health_alpha_grpc, health_grpc, registration_pb2

@@ -8,11 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpusteward.agent.dra import claims
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import SharedResource, SharingRequest
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig, SharedResource, SharingRequest
+from gpusteward.api.layouts import Mig, Partition
 from gpusteward.api.node import DraSupport
-from gpusteward.api.partition import Partition
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector, Sriov
 from gpusteward.kube.api import ApiError
 from gpusteward.kubelet.dra import DraPlugin

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host import pci
 from gpusteward_lab.hardware.file_tree import Folder

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig, OperandUse
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH
 from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from gpusteward.agent import executor
 from gpusteward.agent.plan.inputs import PlanInput
 from gpusteward.agent.plan.planner import plan_change
-from gpusteward.api.change import DesiredConfig, OperandUse
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import GPUStatus, PciStatus
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule, Selector
 from gpusteward.host.pci import DEVICES

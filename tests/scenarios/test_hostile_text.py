@@ -5,16 +5,20 @@ The API server refuses some of it. The agent does not rely on that.
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig, VgpuRequest
-from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
+from gpusteward.api.desired_config import (
+    DesiredConfig,
+    MigRequest,
+    PartitionRequest,
+    SharingRequest,
+    VgpuRequest,
+)
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Group, Partition
+from gpusteward.api.layouts import Mig, Partition, PartitionGroup
 from gpusteward.api.profile import VGPU, Rule, Selector
 from gpusteward_lab.hardware.host import SimulatedHost
 
 EVIL = "../../evil; $(id)"
-CPX = (Group(Partition("CPX")),)
+CPX = (PartitionGroup(Partition("CPX")),)
 REQUESTS = {
     "profile": ("t4", DesiredConfig(profile=EVIL, rules=(Rule(replicas=2),)), "success"),
     "selector": ("t4", DesiredConfig(rules=(Rule(Selector(uuid=(EVIL,), model=EVIL)),)), "success"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import Rule, Sriov
 from gpusteward.host import pci
 from gpusteward.vendors.common.telemetry import with_rates

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from gpusteward.agent.health import attempts
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import VGPU, Rule, Sriov
 from gpusteward.host import pci, sriov
 from gpusteward.vendors.nvidia import gpu_reset, repair

@@ -2,10 +2,8 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import MigRequest, SharedResource, SharingRequest
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Partition
+from gpusteward.api.desired_config import DesiredConfig, MigRequest, SharedResource, SharingRequest
+from gpusteward.api.layouts import Mig, Partition
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
 from tests.scenarios.test_mps import sharing  # noqa: F401
 

@@ -14,10 +14,9 @@ from gpusteward.agent.checkpoint import (
     CheckpointStore,
     save,
 )
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.layout import Share
-from gpusteward.api.mig import Mig
+from gpusteward.api.layouts import Mig, Share
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.api.rollout import LastGood, NodeRollout, Revision

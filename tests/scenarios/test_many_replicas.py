@@ -10,7 +10,7 @@ import pytest
 from gpusteward.agent.devices import replicas, topology
 from gpusteward.agent.health.probe_runner import ProbeRunner
 from gpusteward.agent.observed import Probe
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.kubelet import plugin_manager
 from gpusteward.kubelet.podresources import PodResources

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpusteward.agent.metrics import telemetry
-from gpusteward.api.change import OperandUse
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import Rule
 from gpusteward.vendors.common.telemetry import Reading, with_rates

@@ -2,9 +2,8 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig, VgpuRequest
-from gpusteward.api.configs import MigRequest
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig, MigRequest, VgpuRequest
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import VGPU, Rule, Selector
 from gpusteward_lab.hardware.kernel import caps, mig
 from tests.scenarios.deaths import until_despite_deaths

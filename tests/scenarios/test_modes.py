@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig, OperandUse, VgpuRequest
+from gpusteward.api.desired_config import DesiredConfig, VgpuRequest
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER, MODES, PASSTHROUGH, VGPU, Rule, Selector
 from gpusteward.host.pci import DEVICES
 from gpusteward_lab.hardware.host import SimulatedHost

@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig, OperandUse
-from gpusteward.api.configs import SharedResource, SharingRequest
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig, SharedResource, SharingRequest
+from gpusteward.api.layouts import Mig
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, Rule, Selector
 from gpusteward.vendors.registry import BUILT_IN_OPERANDS

@@ -3,9 +3,9 @@
 import pytest
 
 from gpusteward.agent.observe import vendor_plugins
-from gpusteward.api.change import Build, DesiredConfig, OperandUse
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Partition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig, Partition
+from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from gpusteward.kubelet.device_plugin import SOCKET_PREFIX
 from gpusteward.kubelet.proto.podresources_pb2 import DynamicResource

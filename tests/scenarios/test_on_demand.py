@@ -7,9 +7,9 @@ import itertools
 import pytest
 
 from gpusteward.agent import executor, standalone
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.mig import Mig
+from gpusteward.api.layouts import Mig
 from gpusteward.api.node import DraSupport
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.host.base import HostError

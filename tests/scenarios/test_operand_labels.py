@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import MigRequest
+from gpusteward.api.desired_config import DesiredConfig, MigRequest
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward.api.profile import PASSTHROUGH, Rule
 from tests.scenarios.test_mps import GPU, mps, profile, sharing, threads

@@ -2,9 +2,10 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.policy import Check, Extras, ResourceName
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.policy import Check, ResourceName
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
+from gpusteward.api.vendor_settings import IntelNodeSettings
 
 GPU, I915 = "nvidia.com/gpu", "gpu.intel.com/i915"
 SPARING = DesiredConfig(profile="p", rules=(Rule(Selector(index=(1,)), exclude=True),))
@@ -78,7 +79,7 @@ async def test_a_paused_node_follows_its_hardware_by_the_request_from_before(ben
 
 SETTINGS = {
     "resourceNames": {"resource_names": (ResourceName("*", "gpusteward.io/any"),)},
-    "intel": {"extras": Extras(monitoring="single")},
+    "intel": {"extras": IntelNodeSettings(monitoring="single")},
     "validation.checks": {"checks": (Check("absent", ("/no/such/program",)),)},
 }
 

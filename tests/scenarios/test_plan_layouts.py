@@ -5,14 +5,14 @@ import json
 import pytest
 from msgspec import structs
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.labels import PROFILE_LABEL
+from gpusteward.api.layouts import Mig, Partition
 from gpusteward.api.meta import Metadata
-from gpusteward.api.mig import Mig
 from gpusteward.api.node import GPUNode
-from gpusteward.api.partition import Partition
-from gpusteward.api.policy import Disruption, Extras, PolicySpec
+from gpusteward.api.policy import Disruption, PolicySpec
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector, Sriov
+from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.cli.layouts import gpu_layouts
 from gpusteward.cli.plan.evictions import affected_pods, decode_pod
 from gpusteward.cli.plan.preview import preview_node
@@ -36,7 +36,7 @@ def mig(replicas=None, **counts):
 
 
 def previewed(node, rule):
-    record = NodeRecord("n", boot_id=node.status.boot_id, labels={names.PROFILE: "p"})
+    record = NodeRecord("n", boot_id=node.status.boot_id, labels={PROFILE_LABEL: "p"})
     gpu_node = GPUNode(Metadata("n"), node.request.spec, node.status)
     view = ClusterView({"n": record}, {"n": gpu_node}, Catalog(PolicySpec(), {"p": (rule,)}))
     return preview_node(view, "n")
@@ -107,7 +107,7 @@ CHANGES = {
     ("hardware", "old", "new", "pods", "count"), CHANGES.values(), ids=list(CHANGES)
 )
 async def test_plan_predicts_the_layout_and_the_evictions(bench, hardware, old, new, pods, count):
-    node = await running(bench, hardware, old, pods, extras=Extras(monitoring="single"))
+    node = await running(bench, hardware, old, pods, extras=IntelNodeSettings(monitoring="single"))
     preview = previewed(node, new)
     expected = evicted(node, preview, pods)
     assert len(expected) == count

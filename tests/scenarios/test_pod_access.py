@@ -7,9 +7,9 @@ import stat
 
 import pytest
 
-from gpusteward.api.change import OperandUse
-from gpusteward.api.mig import Mig
-from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER
+from gpusteward.api.layouts import Mig
+from gpusteward.api.node_operands import OperandUse
+from gpusteward.api.paths import DRIVER_LIBRARIES_FOLDER
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import CONTAINER, Rule
 from gpusteward.vendors.nvidia.userspace import MULTIARCH

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.mig import Mig
+from gpusteward.api.layouts import Mig
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule
 from gpusteward_lab.hardware.file_tree import Folder

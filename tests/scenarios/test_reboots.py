@@ -1,7 +1,7 @@
 """A node is rebooted only if the policy allows it, through the budget, and never for ever."""
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import Rule
 from tests.healing import GPU, eager
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig, OperandUse
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
 from gpusteward_lab.hardware.host import SimulatedHost

@@ -2,9 +2,8 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Partition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig, Partition
 from gpusteward.api.profile import Rule, Sriov
 from gpusteward.api.rollout import LastGood, NodeRollout, Revision
 

@@ -2,9 +2,8 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import SharedResource, SharingRequest
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig, SharedResource, SharingRequest
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import Rule, Selector
 
 GPU, HALF, SMALL = "nvidia.com/gpu", "nvidia.com/mig-3g.40gb", "nvidia.com/mig-1g.10gb"

@@ -3,9 +3,8 @@
 import pytest
 
 from gpusteward.agent.devices.topology import SharedDevice, prefer_replicas
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import SharedResource, SharingRequest
-from gpusteward.api.partition import Partition
+from gpusteward.api.desired_config import DesiredConfig, SharedResource, SharingRequest
+from gpusteward.api.layouts import Partition
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector
 from gpusteward_lab.light.devices import AdmissionError
 

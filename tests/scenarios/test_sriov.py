@@ -5,10 +5,9 @@ import os
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.names import INTEL_REGISTER
-from gpusteward.api.policy import Extras
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH, Rule, Selector, Sriov
+from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, IntelNodeSettings
 from gpusteward.host.pci import DEVICES, virtual_functions
 from gpusteward_lab.hardware.host import SimulatedHost
 
@@ -375,32 +374,38 @@ async def test_a_fault_on_a_card_takes_out_its_vfs(bench):
 @pytest.mark.parametrize("report", COUNTS)
 async def test_the_annotation_lists_the_cards_on_offer_once_each(bench, report):
     purpose = profile(replicas=2, report=report)
-    node = await bench("arrow-lake,vfs=2", purpose=purpose, extras=Extras(node_annotation=True))
+    node = await bench(
+        "arrow-lake,vfs=2", purpose=purpose, extras=IntelNodeSettings(node_annotation=True)
+    )
     await reach(node)
     cards = sorted({id.partition("-")[0] for id in node.kubelet.healthy(I915)})
     records = (f"igpu,{each},i915,Intel® Graphics,Xe-LPG,Arrow Lake-S,0" for each in cards)
-    assert node.status.annotations == {INTEL_REGISTER: ":".join(records)}
+    assert node.status.annotations == {INTEL_REGISTER_ANNOTATION: ":".join(records)}
     assert len(cards) == COUNTS[report]
 
 
 async def test_a_card_whose_id_cannot_be_read_is_offered_and_listed(bench):
-    node = await bench("flex-170", ["pci-id-unreadable"], extras=Extras(node_annotation=True))
+    node = await bench(
+        "flex-170", ["pci-id-unreadable"], extras=IntelNodeSettings(node_annotation=True)
+    )
     assert await reach(node) == {I915: 1}
-    assert node.status.annotations == {INTEL_REGISTER: f"dgpu,card1,i915,,,,{14248 << 20}"}
+    assert node.status.annotations == {
+        INTEL_REGISTER_ANNOTATION: f"dgpu,card1,i915,,,,{14248 << 20}"
+    }
 
 
 async def test_the_annotation_and_the_monitor_follow_the_setting_and_the_last_card(bench):
     node = await bench("flex-170")
     assert (await reach(node), node.status.annotations) == ({I915: 1}, {})
-    extras = Extras(monitoring="single", node_annotation=True)
+    extras = IntelNodeSettings(monitoring="single", node_annotation=True)
     assert await reach(node, extras=extras) == {I915: 1, MONITOR: 1}
-    assert node.status.annotations.keys() == {INTEL_REGISTER}
+    assert node.status.annotations.keys() == {INTEL_REGISTER_ANNOTATION}
     assert await reach(node, DesiredConfig(PASSTHROUGH)) == {"gpu.intel.com/pf": 1}
     assert not node.status.annotations
 
 
 async def test_a_monitor_gets_every_offered_card_and_leaves_them_free(bench):
-    purpose, extras = DesiredConfig(sriov_report="pf"), Extras(monitoring="single")
+    purpose, extras = DesiredConfig(sriov_report="pf"), IntelNodeSettings(monitoring="single")
     node = await bench("flex-170+arc-b60,vfs=2", purpose=purpose, extras=extras)
     assert await reach(node) == {I915: 1, XE: 1, MONITOR: 1}
     assert node.kubelet.healthy(MONITOR) == ["all"]
@@ -411,7 +416,7 @@ async def test_a_monitor_gets_every_offered_card_and_leaves_them_free(bench):
 
 
 async def test_a_split_monitor_gets_only_its_drivers_cards(bench):
-    node = await bench("flex-170+arc-b60", extras=Extras(monitoring="split"))
+    node = await bench("flex-170+arc-b60", extras=IntelNodeSettings(monitoring="split"))
     assert await reach(node) == {I915: 1, XE: 1, f"{I915}_monitoring": 1, f"{XE}_monitoring": 1}
     nodes, _ = await given(node, "xpumd", f"{XE}_monitoring")
     assert {path for path in nodes if "mei" not in path} == nodes_of(node.machine.gpus[1])
@@ -419,7 +424,7 @@ async def test_a_split_monitor_gets_only_its_drivers_cards(bench):
 
 
 async def test_a_monitor_is_asked_to_leave_before_its_cards_change(bench):
-    node = await bench("flex-170,vfs=2", extras=Extras(monitoring="single"))
+    node = await bench("flex-170,vfs=2", extras=IntelNodeSettings(monitoring="single"))
     await reach(node)
     await given(node, "xpumd", MONITOR)
     node.amend(purpose=profile(vfs=0))
@@ -440,7 +445,7 @@ async def test_by_path_changes_for_new_pods_with_no_disruption(bench):
         "single": {f"{links}-card": card, f"{links}-render": render},
     }
     for mode, mounts in modes.items():
-        await reach(node, extras=Extras(by_path=mode))
+        await reach(node, extras=IntelNodeSettings(by_path=mode))
         assert (await given(node, "p"))[1] == mounts
         node.kubelet.release("p")
     assert not node.asks

@@ -5,7 +5,8 @@ import socket
 
 import pytest
 
-from gpusteward.api.change import Build, DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.node_operands import Build
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.kubelet.device_plugin import SOCKET_PREFIX, DevicePlugin
 from gpusteward.kubelet.types import AllocateResponse, ListedDevice

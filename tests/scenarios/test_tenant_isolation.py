@@ -6,7 +6,7 @@ import pytest
 
 from gpusteward.agent.devices import isolation
 from gpusteward.agent.model import NodeState
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.vendors.amd import isolation as amd_isolation

@@ -1,7 +1,7 @@
 """A GB10 uses the host's memory, and NVML gives no size for it."""
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import Rule
 
 HOST_MIB = 122564

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Build, DesiredConfig, OperandUse, VgpuRequest
-from gpusteward.api.policy import Rdma
+from gpusteward.api.desired_config import DesiredConfig, VgpuRequest
+from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
+from gpusteward.api.vendor_settings import RdmaSettings
 from tests.healing import DRIVER, FIVE_WAYS, GPU, eager
 
 OLD = Build(DRIVER.name, "old", "570.10.01", "d-old")
@@ -165,7 +166,7 @@ async def test_with_rdma_the_driver_waits_by_name_and_peer_memory_is_loaded(benc
         faults=["network-driver-late"],
         operands=(DRIVER,),
         healing=eager(),
-        rdma=Rdma(enabled=True, method="peermem"),
+        rdma=RdmaSettings(enabled=True, method="peermem"),
     )
     await node.finds("PeerMemoryMissing")
     node.machine.fault("network-driver-late", clear=True)

@@ -7,9 +7,9 @@ import pytest
 
 from gpusteward.agent.observe import vendor_dra
 from gpusteward.agent.observe.hardware import HardwareObserver
-from gpusteward.api.change import Build, DesiredConfig, OperandUse
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Partition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig, Partition
+from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.clock import Clock

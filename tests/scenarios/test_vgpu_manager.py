@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import VGPU
 from gpusteward.vendors.nvidia import driver_lifecycle, nvml
 from gpusteward.vendors.types import HostContext

@@ -2,8 +2,7 @@
 
 import pytest
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import SharedResource, SharingRequest
+from gpusteward.api.desired_config import DesiredConfig, SharedResource, SharingRequest
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Rule, Selector
 from gpusteward.host.pci import Function

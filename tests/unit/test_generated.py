@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from gpusteward.api.generate import chart_files
-from gpusteward.api.policy import seconds
+from gpusteward.api.meta import parse_duration
+from gpusteward_lab.chart_files import chart_files
 from tests.support import CHECKOUT
 
 PROTO = "gpusteward/kubelet/proto"
@@ -27,4 +27,4 @@ def test_the_grpc_messages_are_not_stale(tmp_path):
 
 
 def test_durations():
-    assert [seconds(each) for each in ("45s", "5m", "1h30m")] == [45, 300, 5400]
+    assert [parse_duration(each) for each in ("45s", "5m", "1h30m")] == [45, 300, 5400]

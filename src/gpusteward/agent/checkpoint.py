@@ -15,12 +15,13 @@ from msgspec import field
 from gpusteward.agent.devices.files import replace_file
 from gpusteward.agent.health.state import RemediationState
 from gpusteward.agent.model import ProbeTarget
-from gpusteward.api.change import DesiredConfig, DisruptionRequest
-from gpusteward.api.layout import PLUGIN, Allocation, Naming, Share
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import DEVICE_PLUGIN, AllocationMethod, NamingStrategy, Share
 from gpusteward.api.meta import Model
 from gpusteward.api.node import DraSupport, LayoutCapabilities, NodeSpec
 from gpusteward.api.policy import ResourceNames
 from gpusteward.api.profile import Mode, Rule
+from gpusteward.api.steps import DisruptionRequest
 from gpusteward.retry import Retry
 from gpusteward.vendors.check_result import CheckResult
 
@@ -86,9 +87,9 @@ class AppliedConfig(Model, frozen=True):
     mode: Mode
     setup: str = ""  # its binding, its vGPUs or its partitions
     shares: dict[str, Share] = field(default_factory=dict)  # by device id
-    naming: Naming = "auto"
+    naming: NamingStrategy = "auto"
     merged: bool = False
-    allocation: Allocation = PLUGIN
+    allocation: AllocationMethod = DEVICE_PLUGIN
     on_demand: bool = False
 
 

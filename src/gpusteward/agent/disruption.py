@@ -33,11 +33,11 @@ from gpusteward.agent.observed import Observed, ProcessScan
 from gpusteward.agent.plan.planner import Plan, needing_idle_gpus
 from gpusteward.agent.state import Reason
 from gpusteward.agent.status.gpus import is_as_asked
-from gpusteward.api import names
 from gpusteward.api.actions import Trait
-from gpusteward.api.change import DisruptionGrant, DisruptionRequest, Step
+from gpusteward.api.labels import PAUSED_LABEL
 from gpusteward.api.meta import clip
 from gpusteward.api.node import GPUStatus, NodeSpec
+from gpusteward.api.steps import DisruptionGrant, DisruptionRequest, Step
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
 
@@ -256,7 +256,7 @@ def runnable_steps(
     """Return the steps that the phase allows, and what the node waits for, if anything is left."""
     due, request, grant = plan.due, state.request, spec.grant
     if due and spec.paused:
-        return [], _waiting("Paused", [f"the label {names.PAUSED} to be removed"], due)
+        return [], _waiting("Paused", [f"the label {PAUSED_LABEL} to be removed"], due)
     goal = [step for step in plan.steps if step.disruptive]
     told = grant.waiting_for if grant and request and grant.id == request.id else ()
     match phase_of(plan, state, occupancy, grant):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from gpusteward.agent.model import Gpu
 from gpusteward.agent.observed import StepResult
 from gpusteward.api.actions import Trait
-from gpusteward.api.change import Step
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.steps import Step
 from gpusteward.clock import Clock
 from gpusteward.host import pci, power, services, sriov, vfio
 from gpusteward.host.base import HostError, RebootNeededError

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import msgspec
 
 from gpusteward.agent.checkpoint import Request
-from gpusteward.api.meta import stamp_conditions, timestamp_at
+from gpusteward.api.conditions import stamp_conditions
+from gpusteward.api.meta import timestamp_at
 from gpusteward.api.node import GPUNode, NodeStatus
 from gpusteward.clock import Clock
 from gpusteward.kube.api import Api

@@ -13,7 +13,7 @@ from msgspec import structs
 from gpusteward.agent.checkpoint import Identity
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, capabilities_of, fingerprint
 from gpusteward.agent.observe.hardware import HardwareObservation, VendorObservation
-from gpusteward.api import names
+from gpusteward.api.labels import MODEL_PREFIX, to_label_value
 from gpusteward.api.node import PciStatus
 from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.host.pci import Function
@@ -90,8 +90,8 @@ def _identity(gpu: Gpu, boot_id: str) -> Identity:
 
 
 def _model_label(model: str) -> str:
-    longest = 63 - len(names.MODEL_PREFIX.partition("/")[2])
-    return names.MODEL_PREFIX + names.label_words(model)[:longest].rstrip("-_.")
+    longest = 63 - len(MODEL_PREFIX.partition("/")[2])
+    return MODEL_PREFIX + to_label_value(model)[:longest].rstrip("-_.")
 
 
 def _unknowns(gpu: Gpu) -> Iterator[str]:

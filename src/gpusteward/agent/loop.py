@@ -34,8 +34,8 @@ from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.reconcile import Decision, reconcile
 from gpusteward.agent.state import AgentState
 from gpusteward.agent.writer import NodeWriter
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec, NodeStatus
-from gpusteward.api.policy import seconds
 from gpusteward.clock import Clock
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import boot_id
@@ -190,7 +190,7 @@ class Agent:
         """Advertise a decision's devices to the kubelet and to the scheduler."""
         spec, health, gate = decision.spec, decision.health, self._allocator.gate
         allocations = self._allocator.with_latest_calls(observed.allocations)
-        interval = seconds(spec.probe_interval) if spec.between_tenants else None
+        interval = parse_duration(spec.probe_interval) if spec.between_tenants else None
         searched, now = self.observer.searched, observed.now.monotonic
         gate.update(health.node, health.effective, allocations.held, searched, interval, now)
         if spec.observe_only:

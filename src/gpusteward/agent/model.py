@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import msgspec
 
-from gpusteward.api import names
-from gpusteward.api.layout import DRA, PLUGIN, Allocation, Naming, Share
+from gpusteward.api.labels import is_valid_label
+from gpusteward.api.layouts import DEVICE_PLUGIN, DRA, AllocationMethod, NamingStrategy, Share
 from gpusteward.api.node import Depth, DriverStatus, GPUStatus, LayoutCapabilities, PciStatus
 from gpusteward.api.policy import Check
 from gpusteward.api.profile import CONTAINER, Mode
+from gpusteward.api.resources import GPU_CLASS, VM_CLASS
 from gpusteward.vendors.abilities import Installation, MonitorDevice
 from gpusteward.vendors.check_result import CheckResult
 from gpusteward.vendors.driver import Driver
@@ -39,10 +40,10 @@ class ServingConfig:
     in_service: bool = False  # it is set up for that mode, and is offered if it is proven
     left_alone: str = ""  # why it is not managed
     rebound: bool = False  # the agent has changed its driver binding, and will undo that
-    allocation: Allocation = PLUGIN
+    allocation: AllocationMethod = DEVICE_PLUGIN
     on_demand: bool = False  # its partitions are made as they are claimed
     shares: Mapping[str, Share] = field(default_factory=dict)  # by device id
-    naming: Naming = "auto"
+    naming: NamingStrategy = "auto"
     merged: bool = False  # its devices are offered as one
     mixed: bool = False  # its devices are named after their sizes
     alias: str = ""  # the policy's resource name for its model
@@ -106,7 +107,7 @@ class Gpu(DiscoveredGpu):
     def resource(self, device: Device) -> str:
         """Return the resource name, or the DeviceClass, by which pods ask for a device."""
         if self.config.allocation == DRA:
-            return names.VM_CLASS if device.vfio else names.GPU_CLASS
+            return VM_CLASS if device.vfio else GPU_CLASS
         return self.share(device).resource_name or self.config.alias or self.vendor_name(device)
 
     def to_status(self) -> GPUStatus:
@@ -207,7 +208,7 @@ class NodeState:
 
     def with_labels(self, labels: Mapping[str, str]) -> Self:
         """Return the node with those labels that are valid, and a warning for each other."""
-        valid = {k: v for k, v in sorted(labels.items()) if names.is_valid_label(k, v)}
+        valid = {k: v for k, v in sorted(labels.items()) if is_valid_label(k, v)}
         bad = (f"{k}={labels[k]} is not a valid label" for k in sorted(labels.keys() - valid))
         return replace(self, labels=valid, warnings=tuple(dict.fromkeys((*self.warnings, *bad))))
 

@@ -10,8 +10,8 @@ from gpusteward.agent.devices.files import File
 from gpusteward.agent.devices.injection import Injector
 from gpusteward.agent.dra.slices import Pool
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
-from gpusteward.api.change import Step
 from gpusteward.api.node import Depth, DraSupport
+from gpusteward.api.steps import Step
 from gpusteward.clock import Instant
 from gpusteward.kubelet.types import ListStatus
 from gpusteward.vendors.abilities import HealthEvent

@@ -26,17 +26,17 @@ from gpusteward.agent.state import AgentState
 from gpusteward.agent.status.gpus import gpu_statuses
 from gpusteward.agent.status.node import node_status, pass_warnings
 from gpusteward.agent.status.progress import PassResult
-from gpusteward.api import names
-from gpusteward.api.change import Step
+from gpusteward.api.conditions import REBOOTING
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec, NodeStatus
-from gpusteward.api.policy import seconds
+from gpusteward.api.steps import Step
 from gpusteward.retry import Retry, RetryPolicy
 
 POLL_INTERVAL = 2.0
 _CHANGING_POLL_INTERVAL = 0.5  # a pod that ends, or a driver that loads, sends no event
 _FIRST_CONFIRMATION_POLL = 0.02  # nor does a kubelet that has taken a list
 RESYNC_PERIOD = 30.0  # the longest time between two passes
-_LONG_WAITS = ("Paused", "Queued", "HeldByProcess", names.REBOOTING)
+_LONG_WAITS = ("Paused", "Queued", "HeldByProcess", REBOOTING)
 
 
 @dataclass(frozen=True)
@@ -205,4 +205,4 @@ def _idle_for(status: NodeStatus, state: AgentState, spec: NodeSpec) -> float:
         or state.unconfirmed.failures
     ):
         return 0.0
-    return min(RESYNC_PERIOD, seconds(spec.probe_interval) / 4)
+    return min(RESYNC_PERIOD, parse_duration(spec.probe_interval) / 4)

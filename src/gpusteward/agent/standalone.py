@@ -21,7 +21,7 @@ from gpusteward.agent.observed import Observed, ProbeResult, ProcessScan
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.reconcile import Decision, reconcile
 from gpusteward.agent.state import AgentState
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER, Rule, Selector
 from gpusteward.clock import Clock

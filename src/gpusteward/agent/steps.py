@@ -15,11 +15,11 @@ from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed, ProcessScan, StepResult
 from gpusteward.agent.plan.planner import Plan, operands_for
 from gpusteward.agent.state import AgentState, ChangeProgress, Reason, StepRetries
-from gpusteward.api import names
 from gpusteward.api.actions import Trait
-from gpusteward.api.change import Step
+from gpusteward.api.conditions import REBOOTING
 from gpusteward.api.meta import timestamp_at
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.steps import Step
 from gpusteward.retry import Retry, RetryPolicy
 
 RETRY = RetryPolicy(first=1.0, longest=300.0)
@@ -74,7 +74,7 @@ def advance(
         return _restore_services(before, node, plan, observed)
     if health.remediation.is_rebooting:
         goal = next((step.text for step in plan.steps if step.action == "Reboot"), "reboot")
-        rebooting = Reason(names.REBOOTING, f"waiting for the host to {goal}")
+        rebooting = Reason(REBOOTING, f"waiting for the host to {goal}")
         progress = dataclasses.replace(before.progress, wait=rebooting, failure="")
         return dataclasses.replace(before, progress=progress)
     if not observed.is_current:

@@ -18,7 +18,7 @@ def matching(id: str, gpus: Sequence[GPUStatus]) -> list[GPUStatus]:
         gpu
         for gpu in gpus
         if id in (str(gpu.index), f"{gpu.vendor}/{gpu.index}", *gpu.uuids)
-        or spells(id, gpu.address)
+        or is_spelling_of(id, gpu.address)
     ]
 
 
@@ -55,7 +55,7 @@ def short_id(gpu: GPUStatus, gpus: Sequence[GPUStatus]) -> str:
     return f"{gpu.vendor}/{gpu.index}" if is_mixed else str(gpu.index)
 
 
-def spells(word: str, full: str) -> bool:
+def is_spelling_of(word: str, full: str) -> bool:
     """Whether a word is this name in any letter case, or a short form of this PCI address."""
     given, whole = _ADDRESS.fullmatch(word.lower()), _ADDRESS.fullmatch(full.lower())
     if not (given and whole):

@@ -8,7 +8,7 @@ from gpusteward.api.meta import Message, Model, Time, doc, schema
 
 # Gentlest first.
 RepairAction = Literal["MendNodes", "RestartDriver", "ResetGPU", "Reboot"]
-RemedyStage = Literal["Pending", "Trying", "Helped", "Failed"]
+RepairStage = Literal["Pending", "Trying", "Helped", "Failed"]
 EventReason = Literal[
     "GPUFault",
     "GPUError",
@@ -24,7 +24,7 @@ MAX_EVENTS = 32
 MAX_EVENT_PODS = 64
 
 
-class Repairs(Model, frozen=True):
+class RepairStatus(Model, frozen=True):
     """What has been done about the GPU. Absent once it has been well for healing.stableAfter."""
 
     attempts: Annotated[dict[str, int], doc("How often each remedy has been tried.")] = field(
@@ -39,11 +39,11 @@ class Repairs(Model, frozen=True):
     recovered: Annotated[bool, doc("It has passed its checks since.")] = False
     reported: Annotated[bool, doc("The hardware or its driver reported it, not a probe.")] = False
     stage: Annotated[
-        RemedyStage | None, doc("How far the remedies that disrupt have come, if it has any.")
+        RepairStage | None, doc("How far the remedies that disrupt have come, if it has any.")
     ] = None
 
 
-class RemedyHold(Model, frozen=True):
+class RepairHold(Model, frozen=True):
     """No remedy that disrupts is begun for this trouble. Device nodes are still mended."""
 
     reason: Annotated[str, doc("The trouble's reason.")]

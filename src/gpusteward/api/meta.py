@@ -1,9 +1,10 @@
 """What all kinds share: the base model, metadata and conditions."""
 
+import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -78,44 +79,6 @@ class AnnotatedMetadata(Metadata, frozen=True):
     annotations: dict[str, str] = msgspec.field(default_factory=dict)
 
 
-class Condition(Model, frozen=True):
-    """One aspect of the object's state."""
-
-    type: Annotated[str, doc("What the condition is about."), schema(maxLength=64)]
-    status: Annotated[Literal["True", "False", "Unknown"], doc("Whether it holds.")]
-    reason: Annotated[str, doc("The cause, as one word."), schema(maxLength=64)] = ""
-    message: Annotated[Message, doc("The cause, for people.")] = ""
-    last_transition_time: Annotated[Time, doc("When the status last changed.")] = ""
-    observed_generation: Annotated[int, doc("The generation that it answers.")] = 0
-
-    @property
-    def holds(self) -> bool:
-        return self.status == "True"
-
-
-Conditions = Annotated[
-    tuple[Condition, ...], doc("The standard conditions."), keyed_by("type"), schema(maxItems=16)
-]
-
-
-def condition(type: str, holds: bool, reason: str, message: str) -> Condition:
-    return Condition(type, "True" if holds else "False", reason, clip(message))
-
-
-def find_condition(conditions: Iterable[Condition], type: str) -> Condition | None:
-    return next((each for each in conditions if each.type == type), None)
-
-
-def stamp_conditions(
-    wanted: Iterable[Condition], before: Iterable[Condition], now: str, generation: int = 0
-) -> tuple[Condition, ...]:
-    """Date the conditions. One whose status is unchanged keeps its time, so it causes no write."""
-    since = {(each.type, each.status): each.last_transition_time for each in before}
-    return tuple(
-        msgspec.structs.replace(
-            each,
-            last_transition_time=since.get((each.type, each.status)) or now,
-            observed_generation=generation,
-        )
-        for each in wanted
-    )
+def parse_duration(duration: str) -> int:
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))

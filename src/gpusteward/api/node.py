@@ -4,40 +4,33 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from gpusteward.api import names
-from gpusteward.api.change import (
-    Build,
-    DesiredConfig,
-    DisruptionGrant,
-    DisruptionRequest,
-    OperandUse,
-    Step,
-)
+from gpusteward.api.conditions import Conditions
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import (
     MAX_EVENTS,
     GpuEvent,
     MaintenanceRequest,
-    RemedyHold,
-    Repairs,
+    RepairHold,
+    RepairStatus,
     StrandedPod,
 )
-from gpusteward.api.layout import PLUGIN, Allocation, Naming, Share, Slice
-from gpusteward.api.meta import Conditions, Message, Metadata, Model, Time, doc, keyed_by, schema
-from gpusteward.api.mig import MigStatus
-from gpusteward.api.partition import PartitionStatus
-from gpusteward.api.policy import (
-    Checks,
-    Duration,
-    Extras,
-    Healing,
-    Injection,
-    Rdma,
-    ResourceNames,
-    TaintKey,
-    Validation,
+from gpusteward.api.labels import STARTUP_TAINT
+from gpusteward.api.layouts import (
+    DEVICE_PLUGIN,
+    AllocationMethod,
+    MigStatus,
+    NamingStrategy,
+    PartitionStatus,
+    Share,
+    Slice,
 )
+from gpusteward.api.meta import Message, Metadata, Model, Time, doc, keyed_by, schema
+from gpusteward.api.node_operands import Build, OperandUse
+from gpusteward.api.policy import Checks, Duration, Healing, ResourceNames, TaintKey, Validation
 from gpusteward.api.profile import Mode
 from gpusteward.api.rollout import NodeRollout, Offering
+from gpusteward.api.steps import DisruptionGrant, DisruptionRequest, Step
+from gpusteward.api.vendor_settings import Injection, IntelNodeSettings, RdmaSettings
 
 Result = Literal["Pass", "Fault", "CouldNotCheck"]
 Depth = Literal["bus", "nodes", "driver", "compute"]
@@ -66,19 +59,19 @@ class NodeSpec(Model, frozen=True):
     probe_interval: Annotated[Duration, doc("How often an idle GPU is proven again.")] = (
         Validation().interval
     )
-    startup_taint: Annotated[TaintKey, doc("The taint to lift.")] = names.STARTUP_TAINT
+    startup_taint: Annotated[TaintKey, doc("The taint to lift.")] = STARTUP_TAINT
     keep_tainted: Annotated[bool, doc("Set it whenever no GPU is usable.")] = False
     between_tenants: Annotated[bool, doc("Prove a GPU again before a new pod starts.")] = True
     isolate_tenants: Annotated[bool, doc("Have the driver clear what a process leaves.")] = True
     checks: Checks = ()
     healing: Healing | None = None
     held_remedies: Annotated[
-        tuple[RemedyHold, ...], doc("Troubles whose remedy is tried on another node first.")
+        tuple[RepairHold, ...], doc("Troubles whose remedy is tried on another node first.")
     ] = ()
     orders: MaintenanceRequest = MaintenanceRequest()
-    rdma: Rdma = Rdma()
+    rdma: RdmaSettings = RdmaSettings()
     resource_names: ResourceNames = ()
-    extras: Extras = Extras()
+    extras: IntelNodeSettings = IntelNodeSettings()
     purpose: DesiredConfig = DesiredConfig()
     refusal: Annotated[Message, doc("Why the node's labels cannot be followed.")] = ""
     notes: Annotated[tuple[Message, ...], doc("Labels that others have overridden.")] = ()
@@ -192,7 +185,9 @@ class GPUStatus(Model, frozen=True):
     in_service: Annotated[bool, doc("It is set up for that mode, and is offered if proven.")] = (
         False
     )
-    allocation: Annotated[Allocation, doc("How pods get it. Absent: devicePlugin.")] = PLUGIN
+    allocation: Annotated[AllocationMethod, doc("How pods get it. Absent: devicePlugin.")] = (
+        DEVICE_PLUGIN
+    )
     on_demand: Annotated[bool, doc("Its partitions are made as they are claimed.")] = False
     claimed: Annotated[bool, doc("gpusteward changed its binding, and will undo that.")] = False
     left_alone: Annotated[Message, doc("Why the GPU is not managed.")] = ""
@@ -202,7 +197,7 @@ class GPUStatus(Model, frozen=True):
     mig: MigStatus | None = None
     partition: PartitionStatus | None = None
     recalled: LayoutCapabilities | None = None
-    naming: Annotated[Naming, doc("The strategy that its devices are named by.")] = "auto"
+    naming: Annotated[NamingStrategy, doc("The strategy that its devices are named by.")] = "auto"
     mixed: Annotated[bool, doc("By that, they are named after their sizes.")] = False
     merged: Annotated[bool, doc("Its devices are offered as one, under its UUID.")] = False
     daemon: DaemonStatus | None = None
@@ -214,7 +209,7 @@ class GPUStatus(Model, frozen=True):
         tuple[str, ...], doc("The other GPUs that a reset of this one takes with it.")
     ] = ()
     verdict: Verdict | None = None
-    repairs: Repairs | None = None
+    repairs: RepairStatus | None = None
     devices: Annotated[tuple[DeviceStatus, ...], doc("What it offers.")] = ()
     holders: Annotated[tuple[str, ...], doc("The pods that hold it, as namespace/name.")] = ()
     monitors: Annotated[tuple[str, ...], doc("The pods that monitor its vendor's GPUs.")] = ()

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import field
 
-from gpusteward.api import names
-from gpusteward.api.change import Role
+from gpusteward.api.labels import APP_LABEL, COMPONENT_LABEL
 from gpusteward.api.meta import Model, doc, rule, schema
+from gpusteward.api.node_operands import OperandRole
 from gpusteward.api.profile import Mode, VendorName
 
 NVIDIA_DRIVER = "nvidia-driver"
@@ -21,9 +21,6 @@ BUILT_IN = (
     *(NVIDIA_DRIVER, VGPU_MANAGER, TOOLKIT, DCGM_EXPORTER, AMD_EXPORTER),
     *(VGPU_DEVICE_MANAGER, MPS_DAEMON),
 )
-
-# With a driver's name, the node label that says which of its builds the node runs.
-BUILD_PREFIX = "gpusteward.io/build."
 
 
 def _rules(*pairs: tuple[str, str]) -> msgspec.Meta:
@@ -75,7 +72,7 @@ class UpdateStrategy(Model, frozen=True):
     rolling_update: RollingUpdate | None = None
 
 
-class Config(Model, frozen=True):
+class OperandConfig(Model, frozen=True):
     """The operand's own configuration."""
 
     name: Annotated[_Piece, doc("A ConfigMap in gpusteward's namespace.")] = ""
@@ -116,8 +113,8 @@ class PodSettings(Model, frozen=True):
         dict[str, str],
         doc("Added to the pods."),
         rule(
-            f"!('{names.APP}' in self) && !('{names.COMPONENT}' in self)",
-            f"{names.APP} and {names.COMPONENT} are gpusteward's to set",
+            f"!('{APP_LABEL}' in self) && !('{COMPONENT_LABEL}' in self)",
+            f"{APP_LABEL} and {COMPONENT_LABEL} are gpusteward's to set",
         ),
     ] = field(default_factory=dict)
     annotations: Annotated[dict[str, str], doc("Added to the pods.")] = field(default_factory=dict)
@@ -158,7 +155,7 @@ class Overrides(PodSettings, frozen=True):
         tuple[str, ...], doc("Replace the main container's. The agent's replace flag by flag.")
     ] = ()
     env: Annotated[tuple[EnvVar, ...], doc("Set on the main container, by name.")] = ()
-    config: Config | None = None
+    config: OperandConfig | None = None
 
 
 class Operand(Overrides, frozen=True):
@@ -188,7 +185,7 @@ class Operand(Overrides, frozen=True):
         _Verbatim | None, doc("A pod template. Its first container is the main one.")
     ] = None
     role: Annotated[
-        Role | None,
+        OperandRole | None,
         doc(
             "A Driver is stopped only once the node's GPUs are free. A DriverClient, the default, "
             "waits for the driver and is paused while a change needs a GPU free."

@@ -1,16 +1,24 @@
 """The GPUPolicy's spec: the settings of the whole cluster."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import field
 
-from gpusteward.api import names
-from gpusteward.api.layout import PLUGIN, Allocation, Naming, Packing, SriovReport
-from gpusteward.api.meta import Model, doc, keyed_by, rule, schema
+from gpusteward.api.labels import (
+    DEPLOY_PREFIX,
+    LABEL_KEY_PATTERN,
+    LABEL_VALUE_PATTERN,
+    MODEL_PREFIX,
+    STARTUP_TAINT,
+    STATE_LABELS,
+)
+from gpusteward.api.layouts import DEVICE_PLUGIN, AllocationMethod
+from gpusteward.api.meta import Model, doc, keyed_by, parse_duration, rule, schema
 from gpusteward.api.operand import AgentOverrides, OperandDefaults, Operands, Overrides
 from gpusteward.api.profile import Mode, VendorName
+from gpusteward.api.resources import RESOURCE_PATTERN
+from gpusteward.api.vendor_settings import AmdSettings, IntelSettings, NvidiaSettings
 from gpusteward.retry import RetryPolicy
 
 POLICY_NAME = "default"
@@ -18,7 +26,6 @@ POLICY_NAME = "default"
 _NAME = schema(maxLength=253)
 
 Handling = Literal["Evict", "Wait"]
-Injection = Literal["auto", "cdi", "native", "envvar"]
 Folder = Annotated[
     str,
     schema(maxLength=512, pattern="^/"),
@@ -37,17 +44,12 @@ Duration = Annotated[
 ]
 TaintKey = Annotated[
     str,
-    schema(maxLength=317, pattern=names.LABEL_KEY_PATTERN),
+    schema(maxLength=317, pattern=LABEL_KEY_PATTERN),
     rule(
         "!self.matches('^node(-role|[.]cloudprovider)?[.]kubernetes[.]io/')",
         "must not be one of Kubernetes' own taints, which are not gpusteward's to lift",
     ),
 ]
-
-
-def seconds(duration: str) -> int:
-    units = {"h": 3600, "m": 60, "s": 1}
-    return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
 
 
 class HostPaths(Model, frozen=True):
@@ -75,108 +77,6 @@ class HostPaths(Model, frozen=True):
     @property
     def plugin_registry(self) -> str:
         return f"{self.kubelet_root.rstrip('/')}/plugins_registry"
-
-
-class VendorConfig(Model, frozen=True):
-    """Named configs in the vendor's own format."""
-
-    name: Annotated[str, doc("A ConfigMap in gpusteward's namespace."), _NAME] = ""
-    default: Annotated[str, doc("The config of a node whose label names none."), _NAME] = ""
-
-
-class Rdma(Model, frozen=True):
-    """GPUDirect RDMA. With it, a GPU is offered only if a network card can reach its memory."""
-
-    enabled: Annotated[bool, doc("The driver waits for the network's, and RDMA is checked.")] = (
-        False
-    )
-    use_host_mofed: Annotated[
-        bool, doc("The network driver is installed on the host, and not brought by a container.")
-    ] = False
-    method: Annotated[
-        Literal["auto", "peermem", "dmabuf"],
-        doc("What must work: the nvidia-peermem module, DMA-BUF, or with auto either."),
-    ] = "auto"
-
-
-class Nvidia(Model, frozen=True):
-    """Settings for NVIDIA GPUs."""
-
-    injection: Annotated[
-        Injection,
-        doc(
-            "How a container is given its GPUs. auto takes cdi if the runtime has it and either "
-            "nvidia-cdi-hook is installed or a device node has a group, and otherwise native. "
-            "envvar needs NVIDIA's runtime."
-        ),
-    ] = "auto"
-    vgpu_config: Annotated[
-        VendorConfig, doc(f"vGPU layouts, which the label {names.VGPU_CONFIG} chooses from.")
-    ] = VendorConfig()
-    mig_strategy: Annotated[
-        Naming,
-        doc(
-            "single: every instance is an nvidia.com/gpu. mixed: each is named after its profile. "
-            "auto: single where all are alike, else mixed. none: a pod gets all of a GPU's."
-        ),
-    ] = "auto"
-    mig_config: Annotated[
-        VendorConfig, doc(f"MIG layouts, which the label {names.MIG_CONFIG} chooses from.")
-    ] = VendorConfig()
-    plugin_config: Annotated[
-        VendorConfig, doc(f"Sharing configs, which the label {names.PLUGIN_CONFIG} chooses from.")
-    ] = VendorConfig()
-    rdma: Rdma = Rdma()
-
-
-class Amd(Model, frozen=True):
-    """Settings for AMD GPUs."""
-
-    resource_naming: Annotated[
-        Literal["auto", "single", "mixed"],
-        doc(
-            "single: every partition is an amd.com/gpu. mixed: each is named after its modes. "
-            "auto: single where all are alike, else mixed."
-        ),
-    ] = "auto"
-    partition_config: Annotated[
-        VendorConfig,
-        doc(
-            f"Partition profiles, which the label {names.PARTITION_CONFIG} chooses from. "
-            "With no name: default-dcm-config, if it exists."
-        ),
-    ] = VendorConfig()
-
-
-class Extras(Model, frozen=True):
-    """What goes with Intel GPUs, besides their device nodes."""
-
-    by_path: Annotated[
-        Literal["single", "all", "none"],
-        doc("What a container gets of /dev/dri/by-path: its own entries, the folder, or nothing."),
-    ] = "single"
-    monitoring: Annotated[
-        Literal["none", "single", "split"],
-        doc("A resource that gives every card to a monitor: one in all, or one for each driver."),
-    ] = "none"
-    node_annotation: Annotated[
-        bool, doc(f"Describe the offered cards in the annotation {names.INTEL_REGISTER}.")
-    ] = False
-
-
-class Intel(Extras, frozen=True):
-    """Settings for Intel GPUs."""
-
-    sriov_report: Annotated[
-        SriovReport, doc("Of a GPU that has virtual functions, offer these, itself, or all.")
-    ] = "vfs"
-    allocation_policy: Annotated[
-        Packing,
-        doc(
-            "Which replicas a pod gets. balanced: of the least used card. packed: of the fullest. "
-            "none: in the kubelet's order. auto: as balanced, but of different cards if it can."
-        ),
-    ] = "auto"
 
 
 class Check(Model, frozen=True):
@@ -216,7 +116,7 @@ class Validation(Model, frozen=True):
     interval: Annotated[Duration, doc("How often an idle GPU is proven again.")] = "5m"
     taint_key: Annotated[
         TaintKey, doc("The key of the start-up taint that is lifted once a node is proven.")
-    ] = names.STARTUP_TAINT
+    ] = STARTUP_TAINT
     taint: Annotated[bool, doc("Also set that taint whenever a node has no usable GPU.")] = False
     between_tenants: Annotated[
         bool, doc("Prove a GPU before a new pod starts on it, if its proof is older than interval.")
@@ -280,7 +180,7 @@ class Healing(Model, frozen=True):
 
     @property
     def retry_policy(self) -> RetryPolicy:
-        first = seconds(self.backoff)
+        first = parse_duration(self.backoff)
         return RetryPolicy(first, first * _LONGEST_PAUSE)
 
 
@@ -327,7 +227,7 @@ class ResourceName(Model, frozen=True):
     name: Annotated[
         str,
         doc("A name under nvidia.com, amd.com, gpu.intel.com or gpusteward.io."),
-        schema(pattern=names.RESOURCE_PATTERN),
+        schema(pattern=RESOURCE_PATTERN),
     ]
 
 
@@ -341,19 +241,19 @@ ResourceNames = Annotated[
 def _is_not_ours(key: str) -> str:
     """Return CEL that is true unless `key` names a label that gpusteward sets."""
     return (
-        f"!({key} in {sorted(names.STATE_LABELS)}) && !{key}.startsWith("
-        f"'{names.MODEL_PREFIX}') && !{key}.startsWith('{names.DEPLOY_PREFIX}')"
+        f"!({key} in {sorted(STATE_LABELS)}) && !{key}.startsWith("
+        f"'{MODEL_PREFIX}') && !{key}.startsWith('{DEPLOY_PREFIX}')"
     )
 
 
-_LabelValue = Annotated[str, schema(maxLength=63, pattern=names.LABEL_VALUE_PATTERN)]
+_LabelValue = Annotated[str, schema(maxLength=63, pattern=LABEL_VALUE_PATTERN)]
 
 NodeSelector = Annotated[
     dict[str, _LabelValue],
     doc("Labels that a node must have to be managed. Empty: every Linux node."),
     schema(maxProperties=16),
     rule(
-        f"self.all(key, key.matches(r'{names.LABEL_KEY_PATTERN}'))",
+        f"self.all(key, key.matches(r'{LABEL_KEY_PATTERN}'))",
         "each key must be a label's, such as example.com/pool",
     ),
     rule(
@@ -369,7 +269,7 @@ class LabelExpression(Model, frozen=True):
     key: Annotated[
         str,
         doc("A label's key."),
-        schema(maxLength=317, pattern=names.LABEL_KEY_PATTERN),
+        schema(maxLength=317, pattern=LABEL_KEY_PATTERN),
         rule(_is_not_ours("self"), "cannot be a label that gpusteward sets"),
     ]
     operator: Annotated[
@@ -414,8 +314,9 @@ class PolicySpec(Model, frozen=True):
         str, doc("The GPUProfile of a node with no profile label."), schema(maxLength=63)
     ] = ""
     allocation: Annotated[
-        Allocation, doc("How pods get a GPU whose rule does not say: by resource, or by claim.")
-    ] = PLUGIN
+        AllocationMethod,
+        doc("How pods get a GPU whose rule does not say: by resource, or by claim."),
+    ] = DEVICE_PLUGIN
     host_paths: Annotated[
         HostPaths,
         rule(
@@ -426,9 +327,9 @@ class PolicySpec(Model, frozen=True):
             "state, cdi and devicePlugins must be three different folders, none of them /",
         ),
     ] = HostPaths()
-    nvidia: Nvidia = Nvidia()
-    amd: Amd = Amd()
-    intel: Intel = Intel()
+    nvidia: NvidiaSettings = NvidiaSettings()
+    amd: AmdSettings = AmdSettings()
+    intel: IntelSettings = IntelSettings()
     validation: Validation = Validation()
     healing: Healing = Healing()
     disruption: Disruption = Disruption()

@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from gpusteward.api.meta import AnnotatedMetadata, Conditions, Model, doc
+from gpusteward.api.conditions import Conditions
+from gpusteward.api.meta import AnnotatedMetadata, Model, doc
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.rollout import Halt, Trial
 

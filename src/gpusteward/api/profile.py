@@ -4,11 +4,17 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from gpusteward.api import names
-from gpusteward.api.layout import DRA, Allocation, SriovReport, Strategy
-from gpusteward.api.meta import Conditions, Metadata, Model, doc, rule, schema
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Partition
+from gpusteward.api.conditions import Conditions
+from gpusteward.api.layouts import (
+    DRA,
+    AllocationMethod,
+    Mig,
+    Partition,
+    SharingStrategy,
+    SriovReport,
+)
+from gpusteward.api.meta import Metadata, Model, doc, rule, schema
+from gpusteward.api.resources import RESOURCE_PATTERN
 
 Mode = Literal["container", "vm-passthrough", "vm-vgpu"]
 VendorName = Literal["nvidia", "amd", "intel"]
@@ -82,11 +88,13 @@ class Rule(Model, frozen=True):
         Annotated[int, schema(minimum=1, maximum=MAX_REPLICAS)] | None,
         doc("How many pods can share each GPU, partition or virtual function."),
     ] = None
-    sharing: Annotated[Strategy | None, doc("How they share it. Absent: time-slicing.")] = None
+    sharing: Annotated[SharingStrategy | None, doc("How they share it. Absent: time-slicing.")] = (
+        None
+    )
     resource_name: Annotated[
         str,
         doc("What containers ask for, under nvidia.com, amd.com, gpu.intel.com or gpusteward.io."),
-        schema(maxLength=128, pattern=names.RESOURCE_PATTERN),
+        schema(maxLength=128, pattern=RESOURCE_PATTERN),
     ] = ""
     fail_requests_greater_than_one: Annotated[
         bool | None, doc("Refuse a container that asks for several replicas. Absent: only for mps.")
@@ -98,7 +106,7 @@ class Rule(Model, frozen=True):
         bool, doc("A repair may reset these GPUs even if they have the console, or VFs.")
     ] = False
     allocation: Annotated[
-        Allocation | None,
+        AllocationMethod | None,
         doc(
             "How pods get these GPUs. Absent: dra with mig.onDemand, devicePlugin if they are "
             "shared or renamed, and otherwise as the policy says."

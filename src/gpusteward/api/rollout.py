@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.meta import Message, Model, Time, doc, schema
-from gpusteward.api.policy import Checks, Extras, Injection, Rdma, ResourceNames
+from gpusteward.api.policy import Checks, ResourceNames
+from gpusteward.api.vendor_settings import Injection, IntelNodeSettings, RdmaSettings
 
 DriverRevisions = Annotated[dict[str, str], doc("The revision of each driver operand, by name.")]
 LabelsDigest = Annotated[str, doc("A digest of the node's labels that ask for settings.")]
@@ -19,8 +20,8 @@ class Revision(Model, frozen=True):
     checks: Checks = ()
     resource_names: ResourceNames = ()
     injection: Annotated[Injection, doc("How containers are given NVIDIA GPUs.")] = "auto"
-    rdma: Rdma = Rdma()
-    extras: Extras = Extras()
+    rdma: RdmaSettings = RdmaSettings()
+    extras: IntelNodeSettings = IntelNodeSettings()
     observe_only: Annotated[bool, doc("Check and report, and do nothing else.")] = False
     drivers: DriverRevisions = field(default_factory=dict)
     labels: LabelsDigest = ""

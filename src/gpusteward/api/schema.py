@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.conditions import GPU_DEGRADED, HALTED, SETTLED
 from gpusteward.api.meta import GROUP, VERSION, schema
 from gpusteward.api.node import GPUNode, NodeSpec, NodeStatus
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
@@ -117,16 +117,16 @@ def crds() -> list[Schema]:
         _column("Ready", _condition("Ready")),
         _column("Nodes", ".status.nodes", "integer"),
         _column("Ready-Nodes", ".status.readyNodes", "integer"),
-        _column("Settled", _condition(names.SETTLED)),
-        _column("Halted", _condition(names.HALTED)),
+        _column("Settled", _condition(SETTLED)),
+        _column("Halted", _condition(HALTED)),
     ]
     node_columns = [
         _column("State", ".status.state"),
         _column("Mode", ".status.mode"),
         _column("Usable", ".status.summary"),
         _column("Model", ".status.gpus[0].model"),
-        _column("Degraded", _condition(names.GPU_DEGRADED)),
-        _column("Message", _condition(names.SETTLED, "message"), wide=True),
+        _column("Degraded", _condition(GPU_DEGRADED)),
+        _column("Message", _condition(SETTLED, "message"), wide=True),
     ]
     profile_columns = [
         _column("Nodes", ".status.nodes", "integer"),

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import httpx2
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import PRESENT_LABEL
 from gpusteward.api.meta import AnnotatedMetadata, Metadata, Model
 from gpusteward.api.node import GPUNode
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
@@ -182,7 +182,7 @@ def check_gpu_nodes(
         check_node_exists(name, nodes, gpu_nodes)
         if name not in gpu_nodes:
             output.abort(
-                f"node {name} has no GPUNode: it has no GPU, or is labelled {names.PRESENT}=false"
+                f"node {name} has no GPUNode: it has no GPU, or is labelled {PRESENT_LABEL}=false"
             )
 
 

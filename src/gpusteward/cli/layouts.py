@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gpusteward.api.layout import Slice
+from gpusteward.api.layouts import Slice
 from gpusteward.api.meta import Model
 from gpusteward.api.node import DeviceStatus, GPUStatus
 

@@ -4,16 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpusteward.api import names
+from gpusteward.api.conditions import (
+    AWAITING_REPORT,
+    NO_GPU,
+    ROLLOUT_HALTED,
+    SETTLED,
+    find_condition,
+)
 from gpusteward.api.gpu_ids import (
     annotation_id,
+    is_spelling_of,
     matching_with_devices,
     named_gpu,
     short_id,
-    spells,
 )
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.meta import Model, find_condition
+from gpusteward.api.labels import DRAIN_ANNOTATION, RELEASE_ANNOTATION, REVALIDATE_ANNOTATION
+from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
 from gpusteward.api.policy import Healing
 from gpusteward.cli.view import AWAITING_CONTROLLER, ClusterView, Progress, is_queued_behind_halt
@@ -85,7 +92,7 @@ class Operation(ABC):
             if _is_left_alone(gpu, status):
                 return Progress("success", "LeftAlone", "it is left alone, so it is not checked")
             if is_queued_behind_halt(spec):
-                return Progress("failed", names.ROLLOUT_HALTED, spec.rollout.awaits)
+                return Progress("failed", ROLLOUT_HALTED, spec.rollout.awaits)
             return Progress("pending", "Proving", f"waiting for its checks{_other_work(status)}")
         if gpu.usable:
             deferred = "".join(
@@ -102,10 +109,10 @@ class Drain(Operation):
     effect_while_paused = "it withdraws the GPU, but evicts nobody"
 
     def annotations(self, before: Annotations) -> dict[str, str]:
-        entries = annotation_entries(before, names.DRAIN)
+        entries = annotation_entries(before, DRAIN_ANNOTATION)
         present = {entry.lower() for entry in entries}
         missing = [entry for entry in self.chosen if entry.lower() not in present]
-        return _changed_annotations(self, before, {names.DRAIN: [*entries, *missing]})
+        return _changed_annotations(self, before, {DRAIN_ANNOTATION: [*entries, *missing]})
 
     def is_requested(self, request: MaintenanceRequest) -> bool:
         return all(_is_drained(gpu, request, self.gpus) for gpu in self.chosen.values())
@@ -119,7 +126,7 @@ class Drain(Operation):
         if spec.paused:
             return Progress("pending", "Paused", f"{held}; the node is paused, so none is evicted")
         if is_queued_behind_halt(spec):
-            return Progress("failed", names.ROLLOUT_HALTED, f"{held}; {spec.rollout.awaits}")
+            return Progress("failed", ROLLOUT_HALTED, f"{held}; {spec.rollout.awaits}")
         waits = spec.grant.waiting_for if spec.grant else ()
         why = f"; waiting for {'; and for '.join(waits)}" if waits else ""
         return Progress("pending", "Emptying", held + why)
@@ -135,9 +142,9 @@ class Release(Operation):
         return set(self._new_entries()) <= set(request.release)
 
     def _entry_lists(self, before: Annotations) -> dict[str, list[str]]:
-        entries = annotation_entries(before, names.RELEASE)
+        entries = annotation_entries(before, RELEASE_ANNOTATION)
         others = [entry for entry in entries if not self._covers(entry.partition("@")[0])]
-        return {names.RELEASE: [*others, *self._new_entries()]}
+        return {RELEASE_ANNOTATION: [*others, *self._new_entries()]}
 
     def _new_entries(self) -> list[str]:
         return [f"{entry}@{self.token}" for entry in self.chosen]
@@ -155,16 +162,16 @@ class ReleaseAndUndrain(Release):
         return super().is_requested(request) and not any(map(self._covers, request.drain))
 
     def _entry_lists(self, before: Annotations) -> dict[str, list[str]]:
-        entries = annotation_entries(before, names.DRAIN)
+        entries = annotation_entries(before, DRAIN_ANNOTATION)
         drains = [entry for entry in entries if not self._covers(entry)]
-        return {names.DRAIN: drains, **super()._entry_lists(before)}
+        return {DRAIN_ANNOTATION: drains, **super()._entry_lists(before)}
 
 
 class Revalidate(Operation):
     """Has every GPU of a node checked again, including those that appear meanwhile."""
 
     def annotations(self, before: Annotations) -> dict[str, str]:
-        return {names.REVALIDATE: self.token}
+        return {REVALIDATE_ANNOTATION: self.token}
 
     def is_requested(self, request: MaintenanceRequest) -> bool:
         return request.revalidate == self.token
@@ -174,7 +181,7 @@ class Revalidate(Operation):
             entry = annotation_id(gpu, status.gpus)
             yield GpuResult(gpu.title, entry, *self._gpu_progress(gpu, spec, status)[:3])
         if not status.gpus:
-            no_gpu = Progress("failed", names.NO_GPU, "the agent reports no GPU")
+            no_gpu = Progress("failed", NO_GPU, "the agent reports no GPU")
             yield GpuResult(_EVERY_GPU, "", *(_awaiting_discovery(status) or no_gpu)[:3])
 
 
@@ -192,7 +199,7 @@ def release(view: ClusterView, node: str, ids: Sequence[str], token: str) -> Ope
     gpus = _gpus(view, node)
     stale = [entry for entry in view.nodes[node].orders.drain if not named_gpu(entry, gpus)]
     unknown = [id.strip() for id in ids if len(matching_with_devices(id, gpus)) != 1]
-    stale_by_id = {id: [entry for entry in stale if spells(id, entry)] for id in unknown}
+    stale_by_id = {id: [entry for entry in stale if is_spelling_of(id, entry)] for id in unknown}
     unmatched = tuple(dict.fromkeys(entry for entries in stale_by_id.values() for entry in entries))
     hint = f"; also drained, but not there: {', '.join(stale)}" if stale else ""
     chosen = _choose(node, gpus, [id for id in ids if not stale_by_id.get(id.strip())], hint)
@@ -234,7 +241,7 @@ def next_results(
     if lag := view.status_lag(node):
         # Each write by the controller leaves the agent a moment behind, which is not worth showing.
         has_reported = any(result.reason in ("Emptying", "Proving") for result in before)
-        if has_reported and lag.reason == names.NO_REPORT:
+        if has_reported and lag.reason == AWAITING_REPORT:
             return list(before)
         return operation.uniform_results(*lag[:3])
     return list(operation.results(gpu_node.spec, gpu_node.status or NodeStatus()))
@@ -277,7 +284,9 @@ def _changed_annotations(
         if entries != annotation_entries(before, key)
     }
     after = {**before, **values}
-    request = MaintenanceRequest.parse(after.get(names.DRAIN, ""), after.get(names.RELEASE, ""), "")
+    request = MaintenanceRequest.parse(
+        after.get(DRAIN_ANNOTATION, ""), after.get(RELEASE_ANNOTATION, ""), ""
+    )
     if not operation.is_requested(request):
         raise MaintenanceError(
             f"the annotation {list(lists)[-1]} has more entries than are read; "
@@ -340,7 +349,7 @@ def _awaiting_discovery(status: NodeStatus) -> Progress | None:
 
 def _other_work(status: NodeStatus) -> str:
     """Say, in brackets, what the node is busy with other than checks. Empty if nothing."""
-    settled = find_condition(status.conditions, names.SETTLED)
+    settled = find_condition(status.conditions, SETTLED)
     if settled and status.state != "success" and settled.reason != "Proving":
         return f" ({settled.message})"
     return ""

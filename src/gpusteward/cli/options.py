@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from gpusteward.api import names
-from gpusteward.api.policy import seconds
+from gpusteward.api.labels import MODE_LABEL, PROFILE_LABEL, is_valid_label
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.profile import MODES, Mode
+from gpusteward.api.vendor_settings import MIG_CONFIG_LABEL
 from gpusteward.cli import inputs, output
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import values
@@ -52,7 +53,7 @@ Configs = Annotated[
 ]
 VendorLabels = Annotated[
     list[str] | None,
-    typer.Option("--label", help=f"A vendor's label, such as {names.MIG_CONFIG}=all-1g.10gb."),
+    typer.Option("--label", help=f"A vendor's label, such as {MIG_CONFIG_LABEL}=all-1g.10gb."),
 ]
 Timeout = Annotated[str, typer.Option(help="How long to wait, such as 90s or 1h30m.")]
 
@@ -75,7 +76,7 @@ def label_changes(
 ) -> dict[str, str | None]:
     """Return the labels to set, and None for those to remove."""
     changes: dict[str, str | None] = {}
-    given = ((Label.mode, names.MODE, parse_mode(mode)), (Label.profile, names.PROFILE, profile))
+    given = ((Label.mode, MODE_LABEL, parse_mode(mode)), (Label.profile, PROFILE_LABEL, profile))
     for label, key, value in given:
         if label in (unset or ()) and value is not None:
             output.abort(f"--{label} and --unset {label} contradict each other")
@@ -97,7 +98,7 @@ def vendor_labels(
         key, _, value = pair.partition("=")
         if key not in valid:
             output.abort(str(values.invalid("--label", key, f"one of {', '.join(valid)}", valid)))
-        if not (value and names.is_valid_label(key, value)):
+        if not (value and is_valid_label(key, value)):
             output.abort(f"--label must be {key}=NAME, with a name that fits a label: {pair!r}")
         if labels.setdefault(key, value) != value:
             output.abort(f"{key} is given as both {labels[key]} and {value}")
@@ -106,9 +107,9 @@ def vendor_labels(
 
 def parse_timeout(duration: str) -> int:
     """Return --timeout in seconds."""
-    if not (re.fullmatch("([0-9]{1,6}[hms])+", duration) and seconds(duration)):
+    if not (re.fullmatch("([0-9]{1,6}[hms])+", duration) and parse_duration(duration)):
         output.abort(f"--timeout must be a duration such as 90s, 5m or 1h30m, not {duration!r}")
-    return seconds(duration)
+    return parse_duration(duration)
 
 
 def _flag(metavar: str | None, help: str, *spellings: str) -> Any:

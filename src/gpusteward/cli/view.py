@@ -6,12 +6,19 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpusteward.api import names
-from gpusteward.api.change import Build, VgpuRequest
-from gpusteward.api.configs import MigRequest, PartitionRequest, SharingRequest
-from gpusteward.api.meta import find_condition
-from gpusteward.api.names import NO_AGENT, NO_REPORT
+from gpusteward.api.conditions import (
+    AGENT_NOT_READY,
+    AWAITING_REPORT,
+    AWAITING_ROLLOUT,
+    GPU_READY,
+    ROLLOUT_HALTED,
+    SETTLED,
+    find_condition,
+)
+from gpusteward.api.desired_config import MigRequest, PartitionRequest, SharingRequest, VgpuRequest
+from gpusteward.api.labels import APPLIED_MODE_LABEL, APPLIED_PROFILE_LABEL, STATE_LABEL
 from gpusteward.api.node import GPUNode, NodeSpec, NodeStatus, State
+from gpusteward.api.node_operands import Build
 from gpusteward.api.policy_status import PolicyStatus
 from gpusteward.api.profile import CONTAINER
 from gpusteward.api.rollout import Halt
@@ -37,7 +44,7 @@ class Progress(NamedTuple):
 
 
 AWAITING_CONTROLLER = Progress("pending", NO_CONTROLLER, "waiting for the controller to take it up")
-_AWAITING_REPORT = Progress("pending", NO_REPORT, "waiting for the agent to report")
+_AWAITING_REPORT = Progress("pending", AWAITING_REPORT, "waiting for the agent to report")
 # These settings come from ConfigMaps or from the controller's environment, which may be unreadable.
 _UNCOMPARED_SETTINGS = (
     "driver.",
@@ -102,23 +109,23 @@ class ClusterView:
         """
         node, gpu_node = self.nodes[name], self.gpu_nodes[name]
         spec, status = gpu_node.spec, gpu_node.status or NodeStatus()
-        settled = find_condition(status.conditions, names.SETTLED)
+        settled = find_condition(status.conditions, SETTLED)
         if lag := self._spec_lag(name) or self.status_lag(name):
             return lag
         if not (settled and status.state):
             return _AWAITING_REPORT
         if status.state != "pending" and not _is_published(node, spec, status):
             return Progress("pending", NO_CONTROLLER, "waiting for the controller to publish it")
-        reason = names.ROLLOUT_HALTED if is_queued_behind_halt(spec) else settled.reason
+        reason = ROLLOUT_HALTED if is_queued_behind_halt(spec) else settled.reason
         return Progress(status.state, reason, settled.message, settled.last_transition_time)
 
     def status_lag(self, name: str) -> Progress | None:
         """Say why a GPUNode's status does not answer its spec. None if it does."""
         node, gpu_node = self.nodes[name], self.gpu_nodes[name]
         status = gpu_node.status or NodeStatus()
-        ready = find_condition(node.conditions, names.GPU_READY)
-        if ready and ready.reason == NO_AGENT:
-            return Progress("pending", NO_AGENT, ready.message, ready.last_transition_time)
+        ready = find_condition(node.conditions, GPU_READY)
+        if ready and ready.reason == AGENT_NOT_READY:
+            return Progress("pending", AGENT_NOT_READY, ready.message, ready.last_transition_time)
         reported = status.observed_generation, status.boot_id or node.boot_id
         is_current = reported == (gpu_node.metadata.generation, node.boot_id)
         return None if is_current else _AWAITING_REPORT
@@ -159,11 +166,11 @@ class ClusterView:
         if any(touches_purpose(halt.changes) for halt in halts):
             return None
         if rollout.halted:  # for another setting
-            waiting = Progress("pending", names.AWAITING_ROLLOUT, "waiting for a canary")
+            waiting = Progress("pending", AWAITING_ROLLOUT, "waiting for a canary")
             return waiting if self.policy_status.trials else AWAITING_CONTROLLER
         if gpu_node.status and gpu_node.status.state == "pending":
             return None
-        return Progress("pending", names.AWAITING_ROLLOUT, f"waiting for {rollout.awaits}")
+        return Progress("pending", AWAITING_ROLLOUT, f"waiting for {rollout.awaits}")
 
     def _with_successor(self, build: Build, node: NodeRecord, spec: NodeSpec) -> Build:
         """Set `successor` to the image that the policy would replace this driver build by."""
@@ -203,11 +210,11 @@ def _comparable(spec: NodeSpec) -> object:
 
 def _is_published(node: NodeRecord, spec: NodeSpec, status: NodeStatus) -> bool:
     """Whether the Node's labels and capacity show what the agent has reported."""
-    if node.labels.get(names.STATE) != status.state:
+    if node.labels.get(STATE_LABEL) != status.state:
         return False
     if spec.observe_only:  # nothing is applied or offered
         return True
-    applied = node.labels.get(names.APPLIED_MODE), node.labels.get(names.APPLIED_PROFILE, "")
+    applied = node.labels.get(APPLIED_MODE_LABEL), node.labels.get(APPLIED_PROFILE_LABEL, "")
     return status.state == "failed" or (
         applied == (status.mode or CONTAINER, spec.purpose.profile)
         and not any(counts_differ(node, resource) for resource in status.resources)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from gpusteward.api.change import DesiredConfig, VgpuRequest
-from gpusteward.api.configs import VendorRequest
-from gpusteward.api.policy import PolicySpec, VendorConfig
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.desired_config import DesiredConfig, VendorRequest, VgpuRequest
+from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import CONTAINER, Mode
-from gpusteward.api.report import Report
+from gpusteward.api.vendor_settings import VendorConfig
 from gpusteward.config import values, vendor_files
 from gpusteward.config.errors import ConfigError, InvalidConfig
 
@@ -33,11 +33,11 @@ class ConfigEvent(NamedTuple):
 class ConfigEventSource(Protocol):
     """Makes a vendor's events about one node's config. The controller keeps one for each node."""
 
-    def observe_request(self, desired: DesiredConfig, earlier: Report | None) -> None:
+    def observe_request(self, desired: DesiredConfig, earlier: AgentReport | None) -> None:
         """Learn of the stored request. `earlier` is the report, unless it answers this spec."""
 
     def events(
-        self, desired: DesiredConfig, report: Report, old_state: str | None, state: str
+        self, desired: DesiredConfig, report: AgentReport, old_state: str | None, state: str
     ) -> list[ConfigEvent]:
         """Return the new events, once the state label has been written."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpusteward.api import names
+from gpusteward.api.desired_config import MAX_CONFIG_NAME
 from gpusteward.config import values
 from gpusteward.config.documents import parse
 from gpusteward.config.errors import ConfigError
@@ -46,8 +46,8 @@ def named_configs(sections: Iterable[Any], path: str) -> dict[str, Any]:
         for name, config in section.items():
             if name in configs:
                 raise ConfigError(f"{values.child_path(path, name)} is given twice")
-            if not 0 < len(name) <= names.MAX_CONFIG_NAME:
-                valid = f"1 to {names.MAX_CONFIG_NAME} characters long"
+            if not 0 < len(name) <= MAX_CONFIG_NAME:
+                valid = f"1 to {MAX_CONFIG_NAME} characters long"
                 raise values.invalid(f"a name in {path}", name, valid)
             configs[name] = config
     if not configs:

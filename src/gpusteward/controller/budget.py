@@ -9,9 +9,9 @@ from itertools import islice
 
 from prometheus_client import Counter
 
-from gpusteward.api import names
-from gpusteward.api.change import DisruptionGrant
+from gpusteward.api.labels import CHANGING_TAINT
 from gpusteward.api.policy import Disruption
+from gpusteward.api.steps import DisruptionGrant
 from gpusteward.clock import Instant
 from gpusteward.controller import disruption
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
@@ -194,7 +194,7 @@ class DisruptionCoordinator:
         facts = NodeFacts(
             ready=node.ready == "True",
             agent_live=agent_ready and report.boot_id == node.boot_id,
-            tainted=node.has_taint(names.CHANGING_TAINT),
+            tainted=node.has_taint(CHANGING_TAINT),
             counts_published=not any(counts_differ(node, resource) for resource in shrinking),
             request_is_current=gpu_node.is_answered(node) and not superseded,
             hold=hold,

@@ -31,10 +31,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpusteward.api.change import MAX_WAITS, DisruptionGrant, DisruptionRequest, Stage
 from gpusteward.api.health import StrandedPod
-from gpusteward.api.meta import clip, parse_timestamp, timestamp_at
-from gpusteward.api.policy import Disruption, seconds
+from gpusteward.api.meta import clip, parse_duration, parse_timestamp, timestamp_at
+from gpusteward.api.policy import Disruption
+from gpusteward.api.steps import MAX_WAITS, DisruptionGrant, DisruptionRequest, GrantStage
 from gpusteward.clock import Instant
 from gpusteward.controller.events import Event
 from gpusteward.controller.gpu_pods import TERMINATING, Eviction, GpuPod, is_work, protection
@@ -131,7 +131,7 @@ def phase(
             return Phase.FROZEN if request.begun else Phase.REVOKED
         # Were the GPUs offered again, the next job would take them, and so on for ever.
         awaits_work = current.blocked_by == "Work" and node.ready
-        overdue = now - parse_timestamp(current.since) >= seconds(rules.timeout)
+        overdue = now - parse_timestamp(current.since) >= parse_duration(rules.timeout)
         if overdue and not (request.begun or awaits_work):
             return Phase.TIMED_OUT
         if not node.agent_live:
@@ -246,7 +246,7 @@ def _time_out(
     blockers = "; and for ".join(current.waiting_for) or "the agent to see the GPUs free"
     message = f"its next turn; it gave up its place after {rules.timeout}, waiting for {blockers}"
     event = Event(True, "GPUChangeTimedOut", f"to {request.cause}, the node waits for {message}")
-    since = timestamp_at(now + min(seconds(rules.timeout), _MAX_BACK_OFF_PERIOD))
+    since = timestamp_at(now + min(parse_duration(rules.timeout), _MAX_BACK_OFF_PERIOD))
     return GrantDecision(_grant(request, "Queued", since, [message]), state, events=(event,))
 
 
@@ -324,6 +324,6 @@ def _successors_would_return(leaving: Iterable[GpuPod], rules: Disruption) -> bo
 
 
 def _grant(
-    request: DisruptionRequest, stage: Stage, since: str, waits: Iterable[str] = ()
+    request: DisruptionRequest, stage: GrantStage, since: str, waits: Iterable[str] = ()
 ) -> DisruptionGrant:
     return DisruptionGrant(request.id, stage, since, tuple(map(clip, waits))[:MAX_WAITS])

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpusteward.api import names
 from gpusteward.api.meta import Model, parse_timestamp
 from gpusteward.api.policy import Disruption
 from gpusteward.controller.cache.metadata import AnyCondition, Json, ObjectMeta
+from gpusteward.vendors.names import is_gpu_resource
 
 TERMINATING = "it is terminating"
 
@@ -213,4 +213,4 @@ def uid_of_rejected_pod(raw: Json) -> str:
 
 def _gpu_resources(containers: tuple[_Container, ...]) -> frozenset[str]:
     limits = (name for container in containers for name in container.resources.limits)
-    return frozenset(filter(names.is_gpu_resource, limits))
+    return frozenset(filter(is_gpu_resource, limits))

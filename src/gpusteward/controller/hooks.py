@@ -13,7 +13,7 @@ import msgspec
 
 from gpusteward import service
 from gpusteward.api import schema
-from gpusteward.api.change import OperandUse
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.clock import Clock
 from gpusteward.controller.cache.nodes import NodeRecord, node_record
 from gpusteward.controller.cache.operands import daemon_set_record

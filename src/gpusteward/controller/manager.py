@@ -12,7 +12,8 @@ import asyncio
 import logging
 from collections import Counter
 
-from gpusteward.api.meta import Condition, Metadata, condition
+from gpusteward.api.conditions import Condition, condition
+from gpusteward.api.meta import Metadata
 from gpusteward.api.policy import POLICY_NAME
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile

@@ -14,10 +14,17 @@ from prometheus_client import (
 )
 from prometheus_client.core import GaugeMetricFamily
 
-from gpusteward.api import names
-from gpusteward.api.change import DisruptionGrant
-from gpusteward.api.meta import clip, find_condition, parse_timestamp
+from gpusteward.api.conditions import (
+    AGENT_NOT_READY,
+    AWAITING_REPORT,
+    GPU_READY,
+    NO_MANAGED_GPU,
+    SETTLED,
+    find_condition,
+)
+from gpusteward.api.meta import clip, parse_timestamp
 from gpusteward.api.rollout import Halt
+from gpusteward.api.steps import DisruptionGrant
 from gpusteward.clock import Clock
 from gpusteward.controller.budget import CHANGES, Budget
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
@@ -31,8 +38,8 @@ from gpusteward.kube.queue import KeyedQueue
 MAX_NAMED_NODES = 100
 _MAX_LABEL_LENGTH = 250
 # The reasons of GPUReady that need no alert. With none, the node is not yet known to have a GPU.
-_AS_INTENDED = ("", names.NO_MANAGED_GPU, "Drained")
-_UNANSWERED = (names.NO_AGENT, names.NO_REPORT)
+_AS_INTENDED = ("", NO_MANAGED_GPU, "Drained")
+_UNANSWERED = (AGENT_NOT_READY, AWAITING_REPORT)
 
 
 @dataclass(frozen=True)
@@ -143,7 +150,7 @@ def _nodes(leader: LeaderState) -> Iterator[Metric]:
 
 
 def _why_unready(node: NodeRecord) -> str:
-    ready = find_condition(node.conditions, names.GPU_READY)
+    ready = find_condition(node.conditions, GPU_READY)
     return ready.reason if ready else ""
 
 
@@ -151,8 +158,8 @@ def _why_unsettled(node: NodeRecord, gpu_node: GPUNodeRecord | None) -> str:
     if (reason := _why_unready(node)) in _UNANSWERED:
         return reason
     report = gpu_node.status if gpu_node and gpu_node.is_answered(node) else None
-    settled = find_condition(report.conditions, names.SETTLED) if report else None
-    return settled.reason if settled and not settled.holds else names.NO_REPORT
+    settled = find_condition(report.conditions, SETTLED) if report else None
+    return settled.reason if settled and not settled.holds else AWAITING_REPORT
 
 
 def _halts(halts: Sequence[Halt]) -> Metric:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpusteward.api import names
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.labels import PRESENT_LABEL
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import PolicySpec
-from gpusteward.api.report import Report
 from gpusteward.clock import Clock, Instant
 from gpusteward.controller import events, node_status, preemption, stranded, vendor_configs
 from gpusteward.controller.budget import DisruptionCoordinator
@@ -207,7 +207,7 @@ class NodeReconciler:
             state.config_events.observe_request(node, gpu_node)
         managed = gpu_node if node_role is Role.MANAGED else None
         report, observe_only = (
-            (gpu_node and gpu_node.status) or Report(),
+            (gpu_node and gpu_node.status) or AgentReport(),
             bool(spec and spec.observe_only),
         )
 
@@ -242,7 +242,7 @@ class NodeReconciler:
             await self._recorder.emit(name, *state.config_events.events(unlabelled, node, managed))
         node = await writer.remove_labels(node, desired.config_state_keys - desired.labels.keys())
         if node_role is Role.UNSELECTED:  # whoever else has set it, it would bring an agent
-            node = await writer.remove_labels(node, [names.PRESENT])
+            node = await writer.remove_labels(node, [PRESENT_LABEL])
 
         # 4. Pods on failed GPUs, which the counts must exclude first, and then the taints.
         changing, stranded_poll = decision.taint, None
@@ -307,7 +307,7 @@ class NodeReconciler:
         if lacking and state.agent_fits:
             message = (
                 f"the agent waits for room ({', '.join(lacking)}) to look for GPUs; "
-                f"if the node has any, label it {names.PRESENT}=true to preempt a pod"
+                f"if the node has any, label it {PRESENT_LABEL}=true to preempt a pod"
             )
             await self._recorder.emit(node.name, Event(False, "NoRoomForAgent", message))
         state.agent_fits = not lacking
@@ -329,7 +329,12 @@ class NodeReconciler:
         return bool(pods)
 
     async def _evict_stranded(
-        self, node: NodeRecord, report: Report, policy: PolicySpec, state: _NodeState, now: Instant
+        self,
+        node: NodeRecord,
+        report: AgentReport,
+        policy: PolicySpec,
+        state: _NodeState,
+        now: Instant,
     ) -> float | None:
         """Evict the pods of failed devices. Return the seconds until the next look, if any."""
         if not stranded.has_stranded_pods(report, state.stranded_pods):
@@ -344,7 +349,7 @@ class NodeReconciler:
         return decision.requeue_after
 
     async def _emit_agent_events(
-        self, name: str, report: Report, state: _NodeState, now: Instant
+        self, name: str, report: AgentReport, state: _NodeState, now: Instant
     ) -> None:
         """Record the agent's new warnings and events, also on the pods that had the GPU."""
         warnings = [warning for warning in report.warnings if warning not in state.warnings]

@@ -6,10 +6,18 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig, OperandUse
-from gpusteward.api.meta import clip, find_condition
+from gpusteward.api.conditions import GPU_READY, NO_GPU, find_condition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.labels import (
+    DEPLOY_PREFIX,
+    MODE_LABEL,
+    PAUSED_LABEL,
+    PRESENT_LABEL,
+    PROFILE_LABEL,
+)
+from gpusteward.api.meta import clip
 from gpusteward.api.node import NodeSpec
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import MODES, Mode, Rule
 from gpusteward.config.formats import Sources, unknown_name
@@ -52,8 +60,8 @@ def role(
     node: NodeRecord, gpu_node: GPUNodeRecord | None, policy: PolicySpec | None = None
 ) -> Role:
     """Return a node's role. Without `policy`, the nodeSelector is not taken into account."""
-    marked_absent = node.labels.get(names.PRESENT) == "false"
-    if not node.linux or node.is_virtual or (marked_absent and names.PRESENT not in node.owned):
+    marked_absent = node.labels.get(PRESENT_LABEL) == "false"
+    if not node.linux or node.is_virtual or (marked_absent and PRESENT_LABEL not in node.owned):
         return Role.EXCLUDED
     if policy and not node.is_selected_by(policy):
         return Role.UNSELECTED
@@ -61,8 +69,8 @@ def role(
         return Role.WITHOUT_GPU
     report = gpu_node.status if gpu_node else None
     if report and report.boot_id == node.boot_id:
-        ready = find_condition(report.conditions, names.GPU_READY)
-        if ready and ready.reason == names.NO_GPU:
+        ready = find_condition(report.conditions, GPU_READY)
+        if ready and ready.reason == NO_GPU:
             return Role.WITHOUT_GPU
     return Role.MANAGED
 
@@ -118,12 +126,12 @@ def requested_spec(
 
 
 def is_paused(node: NodeRecord) -> bool:
-    return node.labels.get(names.PAUSED, "false").lower() != "false"
+    return node.labels.get(PAUSED_LABEL, "false").lower() != "false"
 
 
 def profile_of(labels: Mapping[str, str], policy: PolicySpec) -> str:
     """Return the name of a node's GPUProfile; empty if it has none."""
-    return labels.get(names.PROFILE) or policy.default_profile
+    return labels.get(PROFILE_LABEL) or policy.default_profile
 
 
 def _desired_config(node: NodeRecord, policy: PolicySpec, profiles: Profiles) -> DesiredConfig:
@@ -132,7 +140,7 @@ def _desired_config(node: NodeRecord, policy: PolicySpec, profiles: Profiles) ->
     Raises _BadLabelError.
     """
     labels = node.labels
-    mode = _mode(labels, names.MODE)
+    mode = _mode(labels, MODE_LABEL)
     vendor_modes = {
         vendor.name: vendor_mode
         for vendor in MANIFESTS
@@ -140,7 +148,7 @@ def _desired_config(node: NodeRecord, policy: PolicySpec, profiles: Profiles) ->
     }
     profile = profile_of(labels, policy)
     if profile and profile not in profiles:
-        source = names.PROFILE if labels.get(names.PROFILE) else "the policy's defaultProfile"
+        source = PROFILE_LABEL if labels.get(PROFILE_LABEL) else "the policy's defaultProfile"
         raise _BadLabelError(unknown_name(source, profile, "GPUProfile", profiles))
     opt_outs = (node_labels.opt_out(node, name) for name in _SHARING_DAEMONS)
     desired = DesiredConfig(
@@ -148,7 +156,7 @@ def _desired_config(node: NodeRecord, policy: PolicySpec, profiles: Profiles) ->
         vendor_modes=vendor_modes,
         profile=profile,
         rules=profiles.get(profile, ()),
-        profile_is_default=bool(profile) and not labels.get(names.PROFILE),
+        profile_is_default=bool(profile) and not labels.get(PROFILE_LABEL),
         default_allocation=policy.allocation,
         mps_opt_out=next(filter(None, opt_outs), ""),
     )
@@ -174,9 +182,9 @@ def _operands(
     is part of the DesiredConfig. Either way it makes a new revision, and so is staged.
     """
     for use in operands:
-        if node.may_set(names.DEPLOY_PREFIX + use.name):
+        if node.may_set(DEPLOY_PREFIX + use.name):
             yield use
-        elif use.carries_pods and node_labels.is_pinned(node, use.name):
+        elif use.is_needed_by_pods and node_labels.is_pinned(node, use.name):
             yield replace(use, pinned=True)
         elif use.runs_daemons:
             yield use
@@ -187,9 +195,9 @@ def _operands(
 def _overridden_modes(labels: Mapping[str, str]) -> Iterator[str]:
     """Yield a note for each vendor's mode label that our own mode label overrides."""
     for vendor in MANIFESTS:
-        ours, theirs = labels.get(names.MODE), labels.get(vendor.mode_label)
+        ours, theirs = labels.get(MODE_LABEL), labels.get(vendor.mode_label)
         if ours and theirs and ours != theirs:
-            yield f"{names.MODE}={ours} overrides {vendor.mode_label}={theirs}"
+            yield f"{MODE_LABEL}={ours} overrides {vendor.mode_label}={theirs}"
 
 
 def _drivers_turned_off(node: NodeRecord, policy: PolicySpec) -> Iterator[str]:

@@ -4,14 +4,39 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpusteward.api import names
-from gpusteward.api.meta import GROUP, Condition, condition, find_condition
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import (
+    AGENT_NOT_READY,
+    AWAITING_REPORT,
+    AWAITING_ROLLOUT,
+    GPU_DEGRADED,
+    GPU_READY,
+    HOST_UNREADABLE,
+    KUBELET_UNREACHABLE,
+    NO_MANAGED_GPU,
+    SETTLED,
+    Condition,
+    condition,
+    find_condition,
+)
+from gpusteward.api.labels import (
+    APPLIED_MODE_LABEL,
+    APPLIED_PROFILE_LABEL,
+    CHANGING_TAINT,
+    NO_USABLE_GPU,
+    PRESENT_LABEL,
+    PRESENT_UNKNOWN,
+    READY_LABEL,
+    STATE_LABEL,
+    is_valid_label,
+)
+from gpusteward.api.meta import GROUP
 from gpusteward.api.node import NodeSpec, ResourceStatus, State
-from gpusteward.api.report import Report
 from gpusteward.controller import vendor_configs
 from gpusteward.controller.cache.nodes import NODE_CONDITIONS, GPUNodeRecord, NodeRecord
 from gpusteward.controller.events import Event
 from gpusteward.controller.node_spec import Role
+from gpusteward.vendors.names import AGENT_ANNOTATIONS, is_gpu_resource, is_hardware_label
 
 Taint = dict[str, Any]
 
@@ -39,24 +64,24 @@ def from_report(
     if role in (Role.EXCLUDED, Role.UNSELECTED):
         return DesiredNode()
     if role is Role.WITHOUT_GPU:
-        return DesiredNode({names.PRESENT: "false"}, node.boot_id, lift_startup_taint=True)
+        return DesiredNode({PRESENT_LABEL: "false"}, node.boot_id, lift_startup_taint=True)
 
     any_report = gpu_node.status if gpu_node else None
     report = any_report if any_report and any_report.boot_id in ("", node.boot_id) else None
-    has_shown_gpus = node.labels.get(names.PRESENT) == "true"
+    has_shown_gpus = node.labels.get(PRESENT_LABEL) == "true"
     if not (report or has_shown_gpus):  # most nodes will turn out to have no GPU
-        return DesiredNode({names.PRESENT: names.UNSEEN} if gpu_node else {})
+        return DesiredNode({PRESENT_LABEL: PRESENT_UNKNOWN} if gpu_node else {})
     labels = _descriptive_labels(node, report)
-    labels[names.PRESENT] = (
-        "true" if has_shown_gpus or (report and report.boot_id) else names.UNSEEN
+    labels[PRESENT_LABEL] = (
+        "true" if has_shown_gpus or (report and report.boot_id) else PRESENT_UNKNOWN
     )
     source = report if report and report.labels is not None else node
     annotations = {
-        key: value for key, value in source.annotations.items() if key in names.AGENT_ANNOTATIONS
+        key: value for key, value in source.annotations.items() if key in AGENT_ANNOTATIONS
     }
     config_state_keys = vendor_configs.state_keys(node, gpu_node)
     if not (gpu_node and report and agent_ready):
-        labels |= {names.READY: "false"} | _state_labels(node, gpu_node, "pending")
+        labels |= {READY_LABEL: "false"} | _state_labels(node, gpu_node, "pending")
         return DesiredNode(
             labels,
             conditions=_conditions_without_report(node, report, agent_ready=agent_ready),
@@ -66,19 +91,19 @@ def from_report(
         )
 
     conditions = tuple(entry for entry in report.conditions if entry.type in NODE_CONDITIONS)
-    resources = [resource for resource in report.resources if names.is_gpu_resource(resource.name)]
+    resources = [resource for resource in report.resources if is_gpu_resource(resource.name)]
     state: State = report.state or "pending"
     if report.observed_generation != gpu_node.metadata.generation:
         state = "pending"
     if state == "success" and any(counts_differ(node, resource) for resource in resources):
         state = "pending"
-    ready = find_condition(conditions, names.GPU_READY)
+    ready = find_condition(conditions, GPU_READY)
     is_ready = ready is not None and ready.holds
-    labels |= {names.READY: str(is_ready).lower()} | _state_labels(node, gpu_node, state)
-    nothing_to_prove = ready is not None and ready.reason == names.NO_MANAGED_GPU
-    settled = find_condition(report.conditions, names.SETTLED)
+    labels |= {READY_LABEL: str(is_ready).lower()} | _state_labels(node, gpu_node, state)
+    nothing_to_prove = ready is not None and ready.reason == NO_MANAGED_GPU
+    settled = find_condition(report.conditions, SETTLED)
     # A driver that is yet to come keeps no node from its first pods.
-    only_awaits_rollout = settled is not None and settled.reason == names.AWAITING_ROLLOUT
+    only_awaits_rollout = settled is not None and settled.reason == AWAITING_ROLLOUT
     is_set_up = state != "pending" or (only_awaits_rollout and gpu_node.is_answered(node))
     return DesiredNode(
         labels,
@@ -93,7 +118,7 @@ def from_report(
 
 def for_observer(desired: DesiredNode) -> DesiredNode:
     """Return what may be shown beside another operator: verdicts, and nothing of the vendors'."""
-    applied = (names.APPLIED_MODE, names.APPLIED_PROFILE)
+    applied = (APPLIED_MODE_LABEL, APPLIED_PROFILE_LABEL)
     labels = {
         key: value
         for key, value in desired.labels.items()
@@ -109,12 +134,12 @@ def desired_taints(
 ) -> list[Taint]:
     """Return a Node's taints. Only ours and the start-up taint are ever removed."""
     startup_key = spec.startup_taint if spec else ""
-    ours = [_no_schedule(names.CHANGING_TAINT)] * changing
+    ours = [_no_schedule(CHANGING_TAINT)] * changing
     if spec and spec.keep_tainted and desired.unusable:
-        ours.append(_no_schedule(startup_key) | {"value": names.NO_USABLE_GPU})
+        ours.append(_no_schedule(startup_key) | {"value": NO_USABLE_GPU})
 
     def stays(taint: Taint) -> bool:
-        if taint["key"] == names.CHANGING_TAINT or taint.get("value") == names.NO_USABLE_GPU:
+        if taint["key"] == CHANGING_TAINT or taint.get("value") == NO_USABLE_GPU:
             return taint in ours
         return not (taint["key"] == startup_key and desired.lift_startup_taint)
 
@@ -133,26 +158,26 @@ def condition_events(before: Sequence[Condition], after: Sequence[Condition]) ->
     for new in after:
         old = find_condition(before, new.type)
         held = old is not None and old.holds
-        if new.type == names.GPU_READY and new.holds != held:
+        if new.type == GPU_READY and new.holds != held:
             yield Event(held, "GPUNotReady" if held else "GPUReady", new.message)
-        elif new.type == names.GPU_DEGRADED and new.holds:
+        elif new.type == GPU_DEGRADED and new.holds:
             if old is None or old.message != new.message:
                 yield Event(True, "GPUDegraded", new.message)
-        elif new.type == names.GPU_DEGRADED and held:
+        elif new.type == GPU_DEGRADED and held:
             yield Event(False, "GPURecovered", new.message)
 
 
 def _state_labels(node: NodeRecord, gpu_node: GPUNodeRecord | None, state: State) -> dict[str, str]:
     """Return the labels that say how far the node has come with its request."""
-    labels = {names.STATE: state, **vendor_configs.state_labels(node, gpu_node, state)}
+    labels = {STATE_LABEL: state, **vendor_configs.state_labels(node, gpu_node, state)}
     if state == "success" and gpu_node and gpu_node.status:
         mode, profile = gpu_node.status.mode, gpu_node.spec.purpose.profile
-        applied = {names.APPLIED_MODE: mode, names.APPLIED_PROFILE: profile}
+        applied = {APPLIED_MODE_LABEL: mode, APPLIED_PROFILE_LABEL: profile}
         labels |= {key: value for key, value in applied.items() if value}
     return labels
 
 
-def _descriptive_labels(node: NodeRecord, report: Report | None) -> dict[str, str]:
+def _descriptive_labels(node: NodeRecord, report: AgentReport | None) -> dict[str, str]:
     """Return the labels that describe the GPUs.
 
     Until the agent reports them anew they stay, as a restart must not make selectors flicker.
@@ -161,24 +186,24 @@ def _descriptive_labels(node: NodeRecord, report: Report | None) -> dict[str, st
     return {
         key: value
         for key, value in labels.items()
-        if names.is_descriptive(key) and names.is_valid_label(key, value) and node.may_set(key)
+        if is_hardware_label(key) and is_valid_label(key, value) and node.may_set(key)
     }
 
 
 def _conditions_without_report(
-    node: NodeRecord, report: Report | None, *, agent_ready: bool
+    node: NodeRecord, report: AgentReport | None, *, agent_ready: bool
 ) -> tuple[Condition, ...]:
     """Return the conditions of a node whose agent is not ready, or is silent in this boot."""
-    reported = find_condition(report.conditions, names.GPU_READY) if report else None
-    if reported and reported.reason in (names.HOST_UNREADABLE, names.KUBELET_UNREACHABLE):
+    reported = find_condition(report.conditions, GPU_READY) if report else None
+    if reported and reported.reason in (HOST_UNREADABLE, KUBELET_UNREACHABLE):
         reason, message = reported.reason, reported.message  # the very reason that it is not ready
     elif agent_ready:
-        reason, message = names.NO_REPORT, "waiting for the agent to report on this boot"
+        reason, message = AWAITING_REPORT, "waiting for the agent to report on this boot"
     else:
-        reason = names.NO_AGENT
+        reason = AGENT_NOT_READY
         message = "waiting for this node's gpusteward-agent pod to be ready; see its events and log"
-    degraded = find_condition(node.conditions, names.GPU_DEGRADED)
-    return condition(names.GPU_READY, False, reason, message), *filter(None, [degraded])
+    degraded = find_condition(node.conditions, GPU_DEGRADED)
+    return condition(GPU_READY, False, reason, message), *filter(None, [degraded])
 
 
 def _no_schedule(key: str) -> Taint:

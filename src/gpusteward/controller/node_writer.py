@@ -9,11 +9,12 @@ from typing import Any
 
 import msgspec
 
-from gpusteward.api import names
-from gpusteward.api.change import OperandUse
-from gpusteward.api.meta import Condition, find_condition, stamp_conditions, timestamp_at
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import SETTLED, Condition, find_condition, stamp_conditions
+from gpusteward.api.labels import ABSENT_IN_BOOT_ANNOTATION, STARTUP_TAINT, STATE_LABEL
+from gpusteward.api.meta import timestamp_at
 from gpusteward.api.node import NodeSpec, ResourceStatus
-from gpusteward.api.report import Report
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.clock import Clock
 from gpusteward.controller import node_status, vendor_configs
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, node_record
@@ -75,7 +76,7 @@ class NodeWriter:
         return node
 
     async def write_labels(
-        self, node: NodeRecord, desired: DesiredNode, report: Report
+        self, node: NodeRecord, desired: DesiredNode, report: AgentReport
     ) -> NodeRecord:
         """Apply our labels and annotations. Those that we set earlier and no longer want go."""
         before, labels = node.own_labels, dict(desired.labels)
@@ -84,10 +85,10 @@ class NodeWriter:
             return node
         annotations = dict(desired.annotations)
         if desired.absent_in_boot is not None:
-            annotations = {names.ABSENT_IN_BOOT: desired.absent_in_boot}
+            annotations = {ABSENT_IN_BOOT_ANNOTATION: desired.absent_in_boot}
         node = await self._apply(node, labels, annotations)
-        has_failed = labels.get(names.STATE) == "failed" != before.get(names.STATE)
-        if has_failed and (settled := find_condition(report.conditions, names.SETTLED)):
+        has_failed = labels.get(STATE_LABEL) == "failed" != before.get(STATE_LABEL)
+        if has_failed and (settled := find_condition(report.conditions, SETTLED)):
             await self._recorder.emit(node.name, Event(True, "GPUSetupFailed", settled.message))
         # A label that a vendor's manager once set to the same value outlives our claim to it.
         dropped = vendor_configs.TAKEN_OVER_LABELS & (before.keys() - labels)
@@ -124,11 +125,9 @@ class NodeWriter:
         """
         node = await self.write_status(node, ())
         labels = node_labels.labels_to_keep(node, node_labels.needed_by_pods(node, operands))
-        node = await self.write_labels(node, DesiredNode(labels), Report())
+        node = await self.write_labels(node, DesiredNode(labels), AgentReport())
         taints = node_status.desired_taints(node.taints, None, DesiredNode(), changing=False)
-        await self.write_taints(
-            node, [taint for taint in taints if taint["key"] != names.STARTUP_TAINT]
-        )
+        await self.write_taints(node, [taint for taint in taints if taint["key"] != STARTUP_TAINT])
 
     async def _apply(
         self, node: NodeRecord, labels: Mapping[str, str], annotations: Mapping[str, str]

@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from itertools import islice
 
-from gpusteward.api import names
-from gpusteward.api.meta import (
+from gpusteward.api.conditions import (
+    ROLLOUT_HALTED,
+    SETTLED,
     Condition,
     condition,
-    parse_timestamp,
     stamp_conditions,
-    timestamp_at,
 )
+from gpusteward.api.labels import PRESENT_LABEL, READY_LABEL, STATE_LABEL
+from gpusteward.api.meta import parse_timestamp, timestamp_at
 from gpusteward.api.node import State
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import GPUProfile, ProfileStatus
@@ -27,7 +28,7 @@ def first_report_due_in(
     node: NodeRecord, gpu_node: GPUNodeRecord | None, now: float
 ) -> float | None:
     """Return the seconds left for a node to show a GPU, or None if none is awaited."""
-    if node.labels.get(names.PRESENT) == "true" or gpu_node is None:
+    if node.labels.get(PRESENT_LABEL) == "true" or gpu_node is None:
         return None
     if node.ready == "Unknown":
         return 0
@@ -110,9 +111,9 @@ class FleetCounts:
         if node and node_role is Role.MANAGED:
             state = _state(node, gpu_node, catalog)
             self._by_state[state].add(name)
-            if node.labels.get(names.READY) == "true":
+            if node.labels.get(READY_LABEL) == "true":
                 self._ready.add(name)
-            if node.labels.get(names.PRESENT) == "true":
+            if node.labels.get(PRESENT_LABEL) == "true":
                 self._with_gpus.add(name)
             if overdue := first_report_due_in(node, gpu_node, now) == 0:
                 self._overdue.add(name)
@@ -140,7 +141,7 @@ class FleetCounts:
         generation, halted = policy.metadata.generation, halted_condition(rollouts.halts)
         settled = self._settled_condition([ready, operands_valid], driver_progress)
         if any(halt.kind != "Remedy" and is_blocking(halt) for halt in rollouts.halts):
-            settled = condition(names.SETTLED, False, names.ROLLOUT_HALTED, halted.message)
+            settled = condition(SETTLED, False, ROLLOUT_HALTED, halted.message)
         conditions, before = [ready, settled, operands_valid, halted], policy.status.conditions
         return PolicyStatus(
             observed_generation=generation,
@@ -169,18 +170,18 @@ class FleetCounts:
 
     def _settled_condition(self, required: Sequence[Condition], driver_progress: str) -> Condition:
         if unmet := next((entry for entry in required if not entry.holds), None):
-            return condition(names.SETTLED, False, unmet.reason, unmet.message)
+            return condition(SETTLED, False, unmet.reason, unmet.message)
         if driver_progress and not self._by_state["failed"]:
-            return condition(names.SETTLED, False, "DriverRollout", driver_progress)
+            return condition(SETTLED, False, "DriverRollout", driver_progress)
         for state in ("failed", "pending"):
             if nodes := self._by_state[state] - self.ignored_nodes:
                 message = f"{len(nodes)} {state} ({_sample(nodes)}); `gpusteward status` says why"
-                return condition(names.SETTLED, False, f"Nodes{state.title()}", message)
+                return condition(SETTLED, False, f"Nodes{state.title()}", message)
         message = "every node has reached its request"
         if ignored := self.ignored_nodes:
             message += f", but for {len(ignored)} with no agent and no known GPU"
             message += f" ({_sample(ignored)})"
-        return condition(names.SETTLED, True, "Settled", message)
+        return condition(SETTLED, True, "Settled", message)
 
 
 def _sample(nodes: Set[str]) -> str:
@@ -196,5 +197,5 @@ def _state(node: NodeRecord, gpu_node: GPUNodeRecord | None, catalog: Catalog) -
     ):
         return "pending"
     state = gpu_node.status.state
-    shown = gpu_node.is_answered(node) and node.labels.get(names.STATE) == state
+    shown = gpu_node.is_answered(node) and node.labels.get(STATE_LABEL) == state
     return state if state and shown else "pending"

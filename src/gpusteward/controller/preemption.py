@@ -12,11 +12,11 @@ from decimal import Decimal
 import msgspec
 from msgspec import field
 
-from gpusteward.api import names
 from gpusteward.api.meta import Model
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.kube.api import Api
 from gpusteward.kube.kinds import POD
+from gpusteward.vendors.names import REQUEST_LABELS, is_hardware_label
 from gpusteward.vendors.registry import MANIFESTS
 
 _SUFFIXES = {
@@ -90,7 +90,7 @@ def is_meant_for_gpus(node: NodeRecord, startup_taint: str) -> bool:
     return (
         node.has_taint(startup_taint)
         or bool(node.counts)
-        or any(key in names.REQUEST_LABELS or names.is_descriptive(key) for key in node.labels)
+        or any(key in REQUEST_LABELS or is_hardware_label(key) for key in node.labels)
         or any(map(_GPU_LABEL.match, node.pairs))
     )
 

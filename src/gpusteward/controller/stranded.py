@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gpusteward.api import names
+from gpusteward.api.agent_report import AgentReport
 from gpusteward.api.health import StrandedPod
-from gpusteward.api.policy import Disruption, seconds
-from gpusteward.api.report import Report
+from gpusteward.api.labels import CHANGING_TAINT
+from gpusteward.api.meta import parse_duration
+from gpusteward.api.policy import Disruption
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.disruption import ADMISSION_POLL_INTERVAL, POD_POLL_INTERVAL
 from gpusteward.controller.gpu_pods import Eviction, GpuPod, protection
@@ -56,13 +57,13 @@ class _Candidate(NamedTuple):
     protection: str
 
 
-def has_stranded_pods(report: Report, state: StrandedState) -> bool:
+def has_stranded_pods(report: AgentReport, state: StrandedState) -> bool:
     return bool(report.stranded or report.orphans or state.leaving)
 
 
 def stranded_evictions(
     node: NodeRecord,
-    report: Report,
+    report: AgentReport,
     pods: Sequence[GpuPod],
     rules: Disruption,
     state: StrandedState,
@@ -80,7 +81,7 @@ def stranded_evictions(
     candidates = list(_candidates(node, report, pods, rules, state, now))
     going = [pod for pod, _, protected in candidates if pod.ending or not protected]
     state = replace(state, leaving=frozenset(pod.uid for pod in going if pod.shares_claims))
-    if state.needs_taint and not node.has_taint(names.CHANGING_TAINT):
+    if state.needs_taint and not node.has_taint(CHANGING_TAINT):
         return StrandedDecision(state, (), ADMISSION_POLL_INTERVAL)
     evictions = tuple(Eviction(pod, why) for pod, why, protected in candidates if not protected)
     starting = any(pod.key in named and not pod.running for pod in pods)
@@ -90,7 +91,7 @@ def stranded_evictions(
 
 def _candidates(
     node: NodeRecord,
-    report: Report,
+    report: AgentReport,
     pods: Sequence[GpuPod],
     rules: Disruption,
     state: StrandedState,
@@ -109,12 +110,14 @@ def _candidates(
             yield _Candidate(pod, f"as {stranded.cause}", protected)
         elif stranded and pod.refused and not (pod.has_run and rules.dead_gpus == "Wait"):
             # A false alarm may end soon, so what a pod has done already is kept for a while.
-            can_work = pod.has_run and now - state.refused_at[pod.uid] < seconds(rules.timeout)
+            can_work = pod.has_run and now - state.refused_at[pod.uid] < parse_duration(
+                rules.timeout
+            )
             protected = protection(pod, rules, can_work=can_work)
             yield _Candidate(pod, f"as it cannot start: {stranded.cause}", protected)
 
 
-def _is_withdrawn(pod: StrandedPod, node: NodeRecord, report: Report) -> bool:
+def _is_withdrawn(pod: StrandedPod, node: NodeRecord, report: AgentReport) -> bool:
     """Whether the Node shows the smaller count, which an evicted pod's successor must find."""
     return all(
         resource.confirmed and not counts_differ(node, resource)

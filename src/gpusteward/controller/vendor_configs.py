@@ -9,13 +9,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.meta import clip, find_condition
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import REBOOTING, SETTLED, find_condition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.meta import clip
 from gpusteward.api.node import NodeSpec, State
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import VGPU
-from gpusteward.api.report import Report
 from gpusteward.config.formats import ConfigChoice, ConfigFormat, Sources
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.events import Event
@@ -95,9 +95,9 @@ class ConfigEvents:
 
 def _layout_states(node: NodeRecord, gpu_node: GPUNodeRecord, state: State) -> dict[str, str]:
     """Return the state label of each layout config that applies here. Empty: to be removed."""
-    report, labels = gpu_node.status or Report(), {}
-    settled = find_condition(report.conditions, names.SETTLED)
-    rebooting = settled is not None and settled.reason == names.REBOOTING
+    report, labels = gpu_node.status or AgentReport(), {}
+    settled = find_condition(report.conditions, SETTLED)
+    rebooting = settled is not None and settled.reason == REBOOTING
     for format, label in _LAYOUT_STATES:
         asked, config = node.labels.get(format.label), format.request(gpu_node.spec.purpose).config
         # Until the GPUs are known, a label that is already there is the only sign of them.
@@ -134,7 +134,7 @@ def _config_state(
     format: ConfigFormat, node: NodeRecord, gpu_node: GPUNodeRecord, state: State
 ) -> str:
     """Return the state of one format's config, given the node's state. Empty: it has none."""
-    spec, report = gpu_node.spec, gpu_node.status or Report()
+    spec, report = gpu_node.spec, gpu_node.status or AgentReport()
     request, asked = format.request(spec.purpose), node.labels.get(format.label, "")
     # Without a policy the spec is frozen, and no longer follows the label.
     is_current = asked.lower() == request.config.lower() if asked else not request.labelled

@@ -1,11 +1,11 @@
 """Carries over the settings of pods and rollouts, which the vendors spell much as we do."""
 
-from gpusteward.api import names
+from gpusteward.api.labels import APP_LABEL, COMPONENT_LABEL
 from gpusteward.convert.draft import Draft
 from gpusteward.convert.fields import Field
 from gpusteward.convert.report import unneeded, unsupported
 
-_OWNER_LABELS = (names.APP, names.COMPONENT, "app.kubernetes.io/managed-by", "helm.sh/chart")
+_OWNER_LABELS = (APP_LABEL, COMPONENT_LABEL, "app.kubernetes.io/managed-by", "helm.sh/chart")
 
 
 def carry_map(draft: Draft, source: Field, target: str) -> None:

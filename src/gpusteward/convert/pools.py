@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 
-from gpusteward.api import names
+from gpusteward.api.labels import PROFILE_LABEL
 from gpusteward.api.profile import Rule
 from gpusteward.convert.draft import Draft, NodePool
 from gpusteward.convert.fields import Field
@@ -31,7 +31,7 @@ def add_profiles(draft: Draft, gpu_node_labels: Collection[str]) -> None:
             name = draft.add_profile(f"{pool.vendor}-{pool.name}", pool.rules)
             terms = ",".join(f"{key}={_as_text(label)}" for key, label in selector.items())
             nodes = f"--selector '{terms}'" if terms else "NODE"
-            draft.todo.append(f"Run: kubectl label nodes {nodes} {names.PROFILE}={name}")
+            draft.todo.append(f"Run: kubectl label nodes {nodes} {PROFILE_LABEL}={name}")
         for label in selector.values():
             label.mark(unsupported("the policy's one nodeSelector is for all vendors' nodes"))
     if default_rules:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from grpclib.server import Server, Stream
 
-from gpusteward.api.names import DRA_DRIVER
+from gpusteward.api.resources import DRA_DRIVER
 from gpusteward.clock import Clock
 from gpusteward.kubelet import health, rpc
 from gpusteward.kubelet.proto import dra_pb2 as wire

@@ -14,11 +14,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpusteward.api.names import is_gpu_resource
 from gpusteward.clock import Clock
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.device_plugin import KUBELET_SOCKET, SOCKET_PREFIX, Allocator, DevicePlugin
 from gpusteward.kubelet.types import KubeletView, ListedDevice, ListStatus
+from gpusteward.vendors.names import is_gpu_resource
 
 log = logging.getLogger(__name__)
 

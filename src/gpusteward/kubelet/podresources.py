@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from grpclib.client import Channel, UnaryUnaryMethod
 
-from gpusteward.api.names import DRA_DRIVER, is_gpu_resource
+from gpusteward.api.resources import DRA_DRIVER
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.checkpoint import CheckpointEntry
 from gpusteward.kubelet.proto import podresources_pb2 as wire
 from gpusteward.kubelet.proto.podresources_grpc import PodResourcesListerStub
 from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView
 from gpusteward.retry import RetryPolicy
+from gpusteward.vendors.names import is_gpu_resource
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")

@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from gpusteward.api.change import DesiredConfig, Step
-from gpusteward.api.layout import Naming, Share, Slice
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import NamingStrategy, Share, Slice
 from gpusteward.api.node import GPUStatus
-from gpusteward.api.policy import Extras
 from gpusteward.api.profile import Mode, Rule
+from gpusteward.api.steps import Step
+from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher
 from gpusteward.host.pci import Function
@@ -130,8 +131,8 @@ class Labeler(Protocol):
         self,
         discovery: Discovery,
         offerings: Sequence[AdvertisedDevice],
-        naming: Naming,
-        extras: Extras,
+        naming: NamingStrategy,
+        extras: IntelNodeSettings,
     ) -> NodeLabels:
         """Return the vendor's labels for these advertised devices. No I/O.
 

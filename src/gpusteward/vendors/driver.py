@@ -48,6 +48,7 @@ class Driver(ABC):
     # Other kernel drivers that take a GPU by default, and not by anyone's choice.
     unfit_drivers: tuple[str, ...] = ()
     deepest: Depth  # the deepest check that a probe can make with no runtime on the host
+    whole_gpu_resource: str  # the resource name of an undivided GPU
     plugin_sockets: Mapping[str, str]  # the sockets of the vendor's device plugin, by resource
     dra_driver: str = ""  # the name of the vendor's own DRA driver for GPUs
     control_device: str = ""  # a device file that shows the driver even where there is no /sys
@@ -134,11 +135,6 @@ class Driver(ABC):
     def tool(self, context: HostContext) -> Tool | None:
         """Find the vendor's own command-line tool, for `validate --cross-check`. It blocks."""
         return None
-
-
-def whole_name(vendor: Driver) -> str:
-    """Return what an undivided GPU is called: the first resource of the vendor's own plugin."""
-    return next(iter(vendor.plugin_sockets))
 
 
 def working(vendor: Driver, functions: Sequence[Function]) -> list[Function]:

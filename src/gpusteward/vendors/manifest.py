@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.config.formats import ConfigFormat
 from gpusteward.vendors.common.operands import BuiltInOperand

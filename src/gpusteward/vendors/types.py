@@ -3,12 +3,10 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from gpusteward.api.layout import Slice
-from gpusteward.api.mig import MigStatus
+from gpusteward.api.layouts import MigStatus, PartitionStatus, Slice
 from gpusteward.api.node import DaemonStatus
-from gpusteward.api.partition import PartitionStatus
-from gpusteward.api.policy import Extras, Rdma
 from gpusteward.api.profile import CONTAINER, Mode
+from gpusteward.api.vendor_settings import IntelNodeSettings, RdmaSettings
 from gpusteward.host.base import Host
 from gpusteward.host.devices import Numbers
 from gpusteward.host.native import TaskError, TaskTimeoutError, View
@@ -200,8 +198,8 @@ class HostContext:
 
     host: Host
     driver_root: str  # where a driver container mounts its root on the host
-    extras: Extras = field(default_factory=Extras)
-    rdma: Rdma = field(default_factory=Rdma)
+    extras: IntelNodeSettings = field(default_factory=IntelNodeSettings)
+    rdma: RdmaSettings = field(default_factory=RdmaSettings)
     # Whether discovery may write, to query a driver or to clean up after an interrupted step.
     may_write: bool = False
 

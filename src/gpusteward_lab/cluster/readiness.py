@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpusteward.api import names
+from gpusteward.api.conditions import SETTLED
+from gpusteward.api.labels import ABSENT_IN_BOOT_ANNOTATION, PRESENT_LABEL, STATE_LABEL
 
 Object = Mapping[str, Any]
 
@@ -31,22 +32,22 @@ def awaits_operator(node: Object, gpu_node: Object | None, agent: Object | None)
     Labels outlive a reboot for a moment, so they count only if they are about this boot.
     """
     labels = node["metadata"].get("labels", {})
-    if labels.get(names.PRESENT) == "false":
-        absent_in_boot = node["metadata"].get("annotations", {}).get(names.ABSENT_IN_BOOT)
+    if labels.get(PRESENT_LABEL) == "false":
+        absent_in_boot = node["metadata"].get("annotations", {}).get(ABSENT_IN_BOOT_ANNOTATION)
         if absent_in_boot not in (None, boot_id(node)):
             return "the controller to notice the reboot"
         return "its agent pod to go" if agent else None
     status = (gpu_node or {}).get("status", {})
     is_current = status.get("bootID") == boot_id(node)
-    state = labels.get(names.STATE)
+    state = labels.get(STATE_LABEL)
     if state in ("success", "failed") and is_current and status.get("state") == state:
         return _awaits_counts(node, status) if state == "success" else None
     if agent is None:
         return "the controller to give it an agent"
     if not is_current:
         return f"its agent to report ({describe_pod(agent)})"
-    settled = condition(gpu_node or {}, names.SETTLED)
-    return _with_message(f"{names.STATE} to be success or failed", settled)
+    settled = condition(gpu_node or {}, SETTLED)
+    return _with_message(f"{STATE_LABEL} to be success or failed", settled)
 
 
 def _awaits_counts(node: Object, status: Object) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpusteward.api.names import is_valid_label
+from gpusteward.api.labels import is_valid_label
 from gpusteward_lab.errors import UsageError
 
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import COMPONENT_LABEL
 from gpusteward.api.policy import PolicySpec
 from gpusteward_lab.cluster import readiness, service_manager
 from gpusteward_lab.cluster.clients import ApiClient
@@ -96,7 +96,7 @@ def _pods_of(pods: dict[str, Any], component: str) -> list[Any]:
     return [
         pod
         for pod in pods.values()
-        if pod["metadata"].get("labels", {}).get(names.COMPONENT) == component
+        if pod["metadata"].get("labels", {}).get(COMPONENT_LABEL) == component
     ]
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpusteward.api import names
+from gpusteward.api.paths import DRIVER_READY_FOLDER
 from gpusteward.cli.commands import supervise as supervisor
 from gpusteward.host import pci
 from gpusteward.kube.api import Api
@@ -27,7 +27,7 @@ _MELLANOX = 0x15B3
 async def gate(machine: Machine, vendors: Sequence[str], set_ready: SetReady) -> Exit:
     """Wait until a driver of one of these vendors, or of any, is ready."""
     host = SimulatedHost(machine)
-    while not any(not vendors or name in vendors for name in host.names(names.DRIVER_READY_FOLDER)):
+    while not any(not vendors or name in vendors for name in host.names(DRIVER_READY_FOLDER)):
         await asyncio.sleep(_POLL_INTERVAL)
     return 0, ""
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from gpusteward.api import schema
-from gpusteward.api.chart import Values
+from gpusteward.api.chart_values import Values
 from gpusteward.api.meta import GROUP, VERSION
 from gpusteward.api.schema import Schema
 from gpusteward_lab import checkout

@@ -9,7 +9,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
-from gpusteward.api import names
+from gpusteward.api.conditions import HALTED
+from gpusteward.api.labels import PROFILE_LABEL
 from gpusteward.api.policy import POLICY_NAME
 from gpusteward.kube.api import MERGE
 from gpusteward.kube.kinds import GPU_NODE, GPU_POLICY, GPU_PROFILE, NODE, POD
@@ -158,13 +159,13 @@ class _Player:
             case "false-alarm":
                 await self._false_alarm(nodes)
             case "empty-profile":
-                profile = self._kinds[nodes[0]].initial_labels[names.PROFILE]
+                profile = self._kinds[nodes[0]].initial_labels[PROFILE_LABEL]
                 edit = {"spec": {"gpus": [{"mig": {"enabled": True}}]}}  # with no `devices`
                 await self._injector.send("PATCH", GPU_PROFILE.path(profile), edit, MERGE)
                 await self._await_halt(restored=True)
                 await self._injector.put_profile(profile)
             case "harmful-label":
-                label, harmful = self._injector.label, {names.PROFILE: fleet.EXCLUDING_PROFILE}
+                label, harmful = self._injector.label, {PROFILE_LABEL: fleet.EXCLUDING_PROFILE}
                 await asyncio.gather(*(label(node, harmful) for node in nodes))
                 await self._await_halt(restored=False)  # One node obeys its own label.
                 await asyncio.gather(*(label(n, self._kinds[n].initial_labels) for n in nodes))
@@ -248,7 +249,7 @@ class _Player:
 
         def spreading() -> str:
             if not self._halt():
-                return f"{ONE_NODE}: the policy does not say {names.HALTED}"
+                return f"{ONE_NODE}: the policy does not say {HALTED}"
             return (self._not_restored() if restored else "") or self._still_writing()
 
         await self._until(lambda: "" if radius.nodes or self._halt() else spreading())
@@ -265,7 +266,7 @@ class _Player:
 
     def _halt(self) -> Mapping[str, str] | None:
         """Return the policy's Halted condition, if it is true."""
-        halt = condition(self._policies.items.get(POLICY_NAME, {}), names.HALTED)
+        halt = condition(self._policies.items.get(POLICY_NAME, {}), HALTED)
         return halt if halt.get("status") == "True" else None
 
     def _still_writing(self) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, NamedTuple
 
-from gpusteward.api import names
+from gpusteward.api.labels import PROFILE_LABEL
 from gpusteward.kube.kinds import DAEMON_SET, DEPLOYMENT, GPU_PROFILE
 from gpusteward_lab import workloads
 from gpusteward_lab.tools import pins
@@ -74,7 +74,7 @@ class NodeKind:
 
     @property
     def initial_labels(self) -> dict[str, str]:
-        return {names.PROFILE: self.profile(SLOTS[0])} if self.layouts else {}
+        return {PROFILE_LABEL: self.profile(SLOTS[0])} if self.layouts else {}
 
     @property
     def initial_layouts(self) -> dict[str, Layout]:

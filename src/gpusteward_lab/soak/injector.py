@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import COMPONENT_LABEL, PROFILE_LABEL
 from gpusteward.api.policy import HostPaths
 from gpusteward.kube.api import JSON, MERGE, Api, ApiError
 from gpusteward.kube.kinds import GPU_PROFILE, NODE, POD
@@ -43,14 +43,14 @@ class Injector:
         lab, node = self._lab, step.target
         match step.action:
             case "relabel":
-                await self.label(node, {names.PROFILE: step.detail})
+                await self.label(node, {PROFILE_LABEL: step.detail})
             case "edit-profile":
                 await self.put_profile(step.target, fleet.kind_of(step.target).layouts[step.detail])
             case "delete-profile":
                 await self.send("DELETE", GPU_PROFILE.path(step.target))
                 return _after(step.duration, partial(self.put_profile, step.target))
             case "fault" if step.detail == "driver-pod":
-                await self._delete_pods(NAMESPACE, node, f"{names.COMPONENT}={operands.DRIVER}")
+                await self._delete_pods(NAMESPACE, node, f"{COMPONENT_LABEL}={operands.DRIVER}")
             case "fault":
                 gpu = None if step.detail in fleet.NODE_WIDE_FAULTS else 0
                 with contextlib.suppress(FaultError):  # The GPU's present state rules it out.
@@ -140,7 +140,7 @@ class Injector:
         labels = {
             key: value
             for key, value in old["metadata"]["labels"].items()
-            if "kubernetes.io/" in key or key in (names.PROFILE, *fleet.FOREIGN_LABELS)
+            if "kubernetes.io/" in key or key in (PROFILE_LABEL, *fleet.FOREIGN_LABELS)
         }
         taints = [taint for taint in old["spec"]["taints"] if taint["key"] == fleet.FOREIGN_TAINT]
         new = {"metadata": {"name": name, "labels": labels}, "spec": {"taints": taints}}
@@ -154,7 +154,7 @@ class Injector:
 
     async def _agent_pod(self, node: str) -> str:
         selectors = {
-            "labelSelector": f"{names.COMPONENT}=agent",
+            "labelSelector": f"{COMPONENT_LABEL}=agent",
             "fieldSelector": f"spec.nodeName={node}",
         }
         pods = await _retry(partial(self._api.get, POD.path(namespace=NAMESPACE), selectors))

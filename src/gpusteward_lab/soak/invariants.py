@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from gpusteward.api import names
+from gpusteward.api.conditions import SETTLED
+from gpusteward.api.labels import APPLIED_PROFILE_LABEL, READY_LABEL, STATE_LABEL
 from gpusteward_lab.cluster.audit import ApiWrite
 from gpusteward_lab.cluster.readiness import boot_id, condition
 from gpusteward_lab.errors import InvariantError
@@ -182,8 +183,8 @@ class FleetChecker:
         taints = [taint["key"] for taint in new["spec"].get("taints", ())]
         if not (fleet.FOREIGN_LABELS.items() <= labels.items() and fleet.FOREIGN_TAINT in taints):
             _fail(OWN_MARKS, f"{name} has lost a foreign label or taint")
-        applied, before = labels.get(names.APPLIED_PROFILE), old and old["metadata"]["labels"]
-        just_applied = applied and before and before.get(names.APPLIED_PROFILE) != applied
+        applied, before = labels.get(APPLIED_PROFILE_LABEL), old and old["metadata"]["labels"]
+        just_applied = applied and before and before.get(APPLIED_PROFILE_LABEL) != applied
         count = _allocatable(new)[0]
         excused = count in self._counts.get(applied, ()) or self._expected[name].disturbed
         if just_applied and not excused:
@@ -193,7 +194,7 @@ class FleetChecker:
         """Check the budget, and that the changed GPUNode says what it waits for."""
         self._check_budget(gpu_nodes)
         if (new := gpu_nodes.get(name)) and new.get("status", {}).get("state") == "pending":
-            settled = condition(new, names.SETTLED)
+            settled = condition(new, SETTLED)
             message = settled.get("message", "")
             explains_halt = " is halted, as " in message and "rollout resume" in message
             if not (message.startswith(("waiting for ", "working to ")) or explains_halt):
@@ -260,22 +261,22 @@ class FleetChecker:
         kind, labels, gpus = self._kinds[name], node["metadata"]["labels"], sample.hardware.gpus
         healthy = len(sample.healthy(0)), len(sample.healthy(1))
         offered = tuple(count + sample.claimable(index) for index, count in enumerate(healthy))
-        says = f"; it says: {condition(gpu_node, names.SETTLED).get('message')}"
+        says = f"; it says: {condition(gpu_node, SETTLED).get('message')}"
         repairing = any("repairs" in gpu for gpu in gpu_node.get("status", {}).get("gpus", ()))
         if "grant" in gpu_node["spec"] or repairing:
             return f"a change or a repair is not over{says}"
         if not (all(gpu.usable for gpu in gpus) and all(offered[: len(gpus)])):
             return f"a GPU is broken, or is not offered{says}"
-        if _allocatable(node) != healthy or labels.get(names.READY) != "true":
+        if _allocatable(node) != healthy or labels.get(READY_LABEL) != "true":
             return f"the Node does not show the {healthy} devices that the kubelet has{says}"
         for index, claimants in enumerate((kind.sharers, 1)):
             if sample.claimable(index) and len(sample.claimants(index)) != claimants:
                 return f"a pod with a claim has not started, or has not ended{says}"
         if profile and profile not in self.layouts:
             _, culprit = kind.impossible or ({}, "")
-            refused = labels.get(names.STATE) == "failed" and culprit in says.lower()
+            refused = labels.get(STATE_LABEL) == "failed" and culprit in says.lower()
             return "" if refused else f"it has not refused {culprit}{says}"
-        if (labels.get(names.STATE), labels.get(names.APPLIED_PROFILE, "")) != ("success", profile):
+        if (labels.get(STATE_LABEL), labels.get(APPLIED_PROFILE_LABEL, "")) != ("success", profile):
             return f"its labels do not say success{says}"
         layout = self.layouts.get(profile, Layout({}, 1))
         actual = offered, gpus[0].parts, gpus[0].driver == "vfio-pci", bool(sample.claimable(0))

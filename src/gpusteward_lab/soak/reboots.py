@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpusteward.api import names
+from gpusteward.api.conditions import GPU_READY
+from gpusteward.api.labels import COMPONENT_LABEL, PROFILE_LABEL
 from gpusteward.kube.api import ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import NODE, POD
@@ -64,7 +65,7 @@ def schedule(seed: int, count: int, size: int, *, together: bool = False) -> Sch
     """Return the schedule of `count` events in all, on `size` nodes."""
     nodes = {f"{REBOOT_KIND.name}-{number + 1}": REBOOT_KIND for number in range(size)}
     events = reboot_events(seed, count, list(nodes), together=together)
-    profile = fleet.profile(REBOOT_KIND.initial_labels[names.PROFILE], _LAYOUT.rule)
+    profile = fleet.profile(REBOOT_KIND.initial_labels[PROFILE_LABEL], _LAYOUT.rule)
     return Schedule(nodes, [profile], partial(_play, list(nodes), events))
 
 
@@ -166,8 +167,8 @@ class _Node:
                 return "no new driver container has started"
             if self.checker.offered != _LAYOUT.devices:
                 return f"the kubelet has {self.checker.offered} healthy devices"
-            if boot_id(node) != epoch.boot or not _is_true(node, names.GPU_READY):
-                return f"the Node is not {names.GPU_READY} in this boot"
+            if boot_id(node) != epoch.boot or not _is_true(node, GPU_READY):
+                return f"the Node is not {GPU_READY} in this boot"
             if (count := node["status"]["allocatable"].get(_RESOURCE, "0")) != str(_LAYOUT.devices):
                 return f"the Node has {count} allocatable"
             if not any(map(self._is_ready_driver_pod, self.pods.items.values())):
@@ -179,7 +180,7 @@ class _Node:
     def _is_ready_driver_pod(self, pod: Object) -> bool:
         return (
             pod["spec"].get("nodeName") == self.name
-            and pod["metadata"].get("labels", {}).get(names.COMPONENT) == operands.DRIVER
+            and pod["metadata"].get("labels", {}).get(COMPONENT_LABEL) == operands.DRIVER
             and "deletionTimestamp" not in pod["metadata"]
             and _is_true(pod, "Ready")
         )
@@ -208,8 +209,8 @@ class _Node:
                 self.checker.check(entry)
             self.checker.check_withdrawn(now)
             message = await unmet()
-            ready = condition(self.nodes.items.get(self.name, {}), names.GPU_READY)
-            says = f"{names.GPU_READY} says: {ready.get('message', 'nothing')}"
+            ready = condition(self.nodes.items.get(self.name, {}), GPU_READY)
+            says = f"{GPU_READY} says: {ready.get('message', 'nothing')}"
             return message and f"after {_RECOVERY_TIMEOUT} s, {message}; {says}"
 
         await poll(check, _RECOVERY_TIMEOUT, _LIGHT_POLL_INTERVAL if light else _FULL_POLL_INTERVAL)

@@ -4,8 +4,14 @@ import msgspec
 from msgspec import structs
 
 from gpusteward.agent.status.progress import awaiting_rollout
-from gpusteward.api import names
-from gpusteward.api.meta import Metadata, condition
+from gpusteward.api.conditions import SETTLED, condition
+from gpusteward.api.labels import (
+    APPLIED_MODE_LABEL,
+    APPLIED_PROFILE_LABEL,
+    PRESENT_LABEL,
+    STATE_LABEL,
+)
+from gpusteward.api.meta import Metadata
 from gpusteward.api.node import GPUNode, NodeStatus
 from gpusteward.cli.view import ClusterView
 from gpusteward.controller.cache.nodes import NodeRecord
@@ -16,13 +22,13 @@ from tests.unit.cli.test_decisions import GPU, READY
 def view_of(fleet):
     nodes, gpu_nodes = {}, {}
     for name, node in fleet.nodes.items():
-        labels = {names.PRESENT: "true", **node.labels}
+        labels = {PRESENT_LABEL: "true", **node.labels}
         if stored := node.stored:
             status = _status(stored, node.repairs)
             metadata = Metadata(name, generation=stored.metadata.generation)
             gpu_nodes[name] = GPUNode(metadata, stored.spec, status)
-            labels |= {names.STATE: status.state, names.APPLIED_MODE: "container"}
-            labels[names.APPLIED_PROFILE] = stored.spec.purpose.profile
+            labels |= {STATE_LABEL: status.state, APPLIED_MODE_LABEL: "container"}
+            labels[APPLIED_PROFILE_LABEL] = stored.spec.purpose.profile
         pairs = tuple(map("=".join, labels.items()))
         nodes[name] = NodeRecord(name, labels=labels, pairs=pairs, conditions=(READY,))
     policy = fleet.policy
@@ -46,7 +52,7 @@ def _status(stored, repairs):
         offering=report.offering,
         ask=report.ask,
         labels={},
-        conditions=(condition(names.SETTLED, state == "success", reason, message),),
+        conditions=(condition(SETTLED, state == "success", reason, message),),
     )
 
 

@@ -7,9 +7,10 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig, DisruptionGrant, OperandUse
-from gpusteward.api.meta import Metadata, condition
+from gpusteward.api.conditions import GPU_READY, SETTLED, condition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.labels import APPLIED_MODE_LABEL, MODE_LABEL, STATE_LABEL
+from gpusteward.api.meta import Metadata
 from gpusteward.api.node import (
     DeviceStatus,
     DriverStatus,
@@ -19,9 +20,12 @@ from gpusteward.api.node import (
     NodeStatus,
     PciStatus,
 )
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.operand import Operand
-from gpusteward.api.policy import Disruption, Healing, Nvidia, PolicySpec, VendorConfig
+from gpusteward.api.policy import Disruption, Healing, PolicySpec
 from gpusteward.api.profile import Rule
+from gpusteward.api.steps import DisruptionGrant
+from gpusteward.api.vendor_settings import NvidiaSettings, VendorConfig
 from gpusteward.cli.commands import kubevirt
 from gpusteward.cli.commands.explain import explanation
 from gpusteward.cli.commands.set_labels import next_progress
@@ -32,6 +36,7 @@ from gpusteward.cli.plan.preview import preview_node
 from gpusteward.cli.view import ClusterView, Progress
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.node_spec import Catalog
+from gpusteward.vendors.nvidia.manifest import WORKLOAD_CONFIG_LABEL
 
 VM = "vm-passthrough"
 GPU = GPUStatus(
@@ -46,8 +51,8 @@ GPU = GPUStatus(
     devices=(DeviceStatus("GPU-1", "nvidia.com/gpu", True),),
     holders=("team/train",),
 )
-READY = condition(names.GPU_READY, True, "Proven", "fine")
-DONE = {names.STATE: "success", names.APPLIED_MODE: "container"}
+READY = condition(GPU_READY, True, "Proven", "fine")
+DONE = {STATE_LABEL: "success", APPLIED_MODE_LABEL: "container"}
 
 
 def view(labels=(), spec=None, generation=1, ready=READY, policy=None, reason="Offered", **status):
@@ -58,7 +63,7 @@ def view(labels=(), spec=None, generation=1, ready=READY, policy=None, reason="O
         mode="container",
         gpus=(GPU,),
         labels={},
-        conditions=(condition(names.SETTLED, True, reason, "as the agent says"),),
+        conditions=(condition(SETTLED, True, reason, "as the agent says"),),
     )
     node = NodeRecord("n", boot_id="boot", labels=DONE | dict(labels), conditions=(ready,))
     metadata = Metadata("n", generation=generation)
@@ -66,19 +71,19 @@ def view(labels=(), spec=None, generation=1, ready=READY, policy=None, reason="O
     return ClusterView({"n": node}, {"n": gpu_node}, Catalog(policy or PolicySpec()))
 
 
-ASKED, TAKEN_UP = {names.MODE: VM}, NodeSpec(purpose=DesiredConfig(VM))
-SHOWN = ASKED | {names.APPLIED_MODE: VM}
+ASKED, TAKEN_UP = {MODE_LABEL: VM}, NodeSpec(purpose=DesiredConfig(VM))
+SHOWN = ASKED | {APPLIED_MODE_LABEL: VM}
 LAGS = {
     "the controller has not seen the label": (view(ASKED), "pending"),
     "nor is an old failure taken": (
-        view(ASKED | {names.STATE: "failed"}, state="failed"),
+        view(ASKED | {STATE_LABEL: "failed"}, state="failed"),
         "pending",
     ),
     "the agent has not seen the spec": (view(SHOWN, TAKEN_UP, 2, mode=VM), "pending"),
     "the Node shows the old mode": (view(ASKED, TAKEN_UP, mode=VM), "pending"),
     "the report is from another boot": (view(SHOWN, TAKEN_UP, mode=VM, boot_id="old"), "pending"),
     "all agree": (view(SHOWN, TAKEN_UP, mode=VM), "success"),
-    "someone else relabels": (view({names.MODE: "container"}), "failed"),
+    "someone else relabels": (view({MODE_LABEL: "container"}), "failed"),
     "the node is deleted": (replace(view(), nodes={}), "failed"),
 }
 
@@ -90,12 +95,12 @@ def test_set_takes_only_its_own_requests_outcome(cluster, state):
 
 def test_explain_names_where_each_part_of_the_request_is_from():
     policy = PolicySpec(default_mode="container", default_profile="p")
-    assert explanation(view({names.WORKLOAD_CONFIG: VM}, policy=policy), "n").asked == (
+    assert explanation(view({WORKLOAD_CONFIG_LABEL: VM}, policy=policy), "n").asked == (
         "for NVIDIA GPUs, mode vm-passthrough, by the label nvidia.com/gpu.workload.config",
         "for other GPUs, mode container, by the policy's defaultMode",
         "profile p, by the policy's defaultProfile",
     )
-    both = explanation(view({names.WORKLOAD_CONFIG: VM, names.MODE: "container"}), "n")
+    both = explanation(view({WORKLOAD_CONFIG_LABEL: VM, MODE_LABEL: "container"}), "n")
     assert "overrides nvidia.com/gpu.workload.config=vm-passthrough" in both.warnings[0]
 
 
@@ -111,7 +116,7 @@ def test_explain_names_who_holds_the_budget():
 
 
 def test_explain_tells_a_dead_agent_from_an_absent_controller():
-    dead = explanation(view(ready=condition(names.GPU_READY, False, "AgentNotReady", "x")), "n")
+    dead = explanation(view(ready=condition(GPU_READY, False, "AgentNotReady", "x")), "n")
     assert (dead.state, dead.ready) == ("pending", False)
     assert "a running agent" in dead.remedies[0]
     unled = explanation(replace(view(ASKED), controller_absence="nobody leads"), "n")
@@ -127,7 +132,7 @@ def test_a_policy_is_tried_and_what_has_no_bearing_is_said():
     )
     policy = PolicySpec(
         default_mode="vm-vgpu",
-        nvidia=Nvidia(vgpu_config=VendorConfig("mine")),
+        nvidia=NvidiaSettings(vgpu_config=VendorConfig("mine")),
         healing=Healing(delete_rejected_pods=True),
         operands={"nvidia-vgpu-manager": Operand(enabled=True, version="1")},
     )

@@ -10,13 +10,22 @@ from rich.console import Console
 
 from gpusteward.agent.plan.inputs import PlanInput
 from gpusteward.agent.plan.planner import Plan, plan_change
-from gpusteward.api import names
-from gpusteward.api.change import Build, DesiredConfig, Step
-from gpusteward.api.health import GpuEvent, MaintenanceRequest, RemedyHold, Repairs, StrandedPod
-from gpusteward.api.layout import Share
-from gpusteward.api.meta import Metadata, condition, timestamp
+from gpusteward.api.conditions import GPU_DEGRADED, GPU_READY, SETTLED, condition
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.health import (
+    GpuEvent,
+    MaintenanceRequest,
+    RepairHold,
+    RepairStatus,
+    StrandedPod,
+)
+from gpusteward.api.labels import APPLIED_MODE_LABEL, PAUSED_LABEL, STATE_LABEL
+from gpusteward.api.layouts import Share
+from gpusteward.api.meta import Metadata, timestamp
 from gpusteward.api.node import DeviceStatus, GPUNode, GPUStatus, NodeSpec, NodeStatus, Verdict
+from gpusteward.api.node_operands import Build
 from gpusteward.api.policy import Healing, PolicySpec
+from gpusteward.api.steps import Step
 from gpusteward.cli.commands import explain
 from gpusteward.cli.plan.layouts import layout_changes
 from gpusteward.cli.plan.preview import preview_node, scope_notes
@@ -37,7 +46,9 @@ GPU = GPUStatus(
 )
 OTHER = GPUStatus("0000:5e:00.0", "nvidia", 1)
 RELEASE = "`gpusteward release n --gpu GPU-aa`"
-GIVEN_UP = Repairs({"MendNodes": 3, "ResetGPU": 1}, "nothing is left to try", 2, quarantined=True)
+GIVEN_UP = RepairStatus(
+    {"MendNodes": 3, "ResetGPU": 1}, "nothing is left to try", 2, quarantined=True
+)
 
 
 def view(repairs=None, drain=(), builds=(), reason="Offered", gpu=GPU, spec=(), **status):
@@ -48,10 +59,10 @@ def view(repairs=None, drain=(), builds=(), reason="Offered", gpu=GPU, spec=(), 
         state="success" if settled else "pending",
         gpus=(structs.replace(gpu, repairs=repairs),),
         labels={},
-        conditions=(condition(names.SETTLED, settled, reason, "as the agent says"),),
+        conditions=(condition(SETTLED, settled, reason, "as the agent says"),),
         **status,
     )
-    labels = {names.STATE: report.state, names.APPLIED_MODE: "container"}
+    labels = {STATE_LABEL: report.state, APPLIED_MODE_LABEL: "container"}
     node = NodeRecord("n", boot_id="boot", labels=labels, orders=given)
     request = NodeSpec(orders=given, builds=builds, **dict(spec))
     gpu_node = GPUNode(Metadata("n", generation=1), request, report)
@@ -95,8 +106,8 @@ def test_a_quarantined_gpu_is_shown_with_its_record_and_the_way_back(show):
 
 @everywhere
 def test_only_a_gpu_that_is_kept_out_needs_a_release(show):
-    assert RELEASE in show(view(Repairs(drained=True), drain=("GPU-aa",)))
-    under_repair = show(view(Repairs({"MendNodes": 1}, "a reset is next")))
+    assert RELEASE in show(view(RepairStatus(drained=True), drain=("GPU-aa",)))
+    under_repair = show(view(RepairStatus({"MendNodes": 1}, "a reset is next")))
     assert "a reset is next" in under_repair
     assert "release" not in under_repair
 
@@ -113,8 +124,8 @@ def test_a_drain_entry_that_has_no_effect_is_pointed_out(show):
     [
         (view(GIVEN_UP), True),
         (view(builds=(Build("driver", stalled="ImagePullBackOff"),)), True),
-        (view(Repairs(drained=True)), False),
-        (view(Repairs({"MendNodes": 1})), False),
+        (view(RepairStatus(drained=True)), False),
+        (view(RepairStatus({"MendNodes": 1})), False),
         (view(builds=(Build("driver", version="550"),)), False),
     ],
 )
@@ -152,7 +163,7 @@ def test_a_steady_build_and_old_news_do_not_crowd_the_fleet():
 def test_no_word_of_a_status_is_markup_a_terminal_code_or_a_format(show):
     odd = "[/x]{y}\x1b[2J\x9b\n"
     cluster = view(
-        Repairs({odd: 1}, odd, quarantined=True),
+        RepairStatus({odd: 1}, odd, quarantined=True),
         drain=(odd + "?",),
         builds=(Build(odd, version=odd, successor=odd, awaits=odd, stalled=odd),),
         gpu=structs.replace(GPU, address=odd, verdict=Verdict("Fault", "bus", odd, odd)),
@@ -222,13 +233,13 @@ def with_conditions(cluster, *conditions, **labels):
     return replace(cluster, nodes={"n": node})
 
 
-READY = condition(names.GPU_READY, True, "Proven", "fine")
+READY = condition(GPU_READY, True, "Proven", "fine")
 
 
 @everywhere
 def test_only_a_gpu_that_has_recovered_is_said_to_have(show):
-    assert "recovered" not in show(view(Repairs(outlook="a reset is next", flaps=1)))
-    assert "failed and recovered once" in show(view(Repairs(flaps=1, recovered=True)))
+    assert "recovered" not in show(view(RepairStatus(outlook="a reset is next", flaps=1)))
+    assert "failed and recovered once" in show(view(RepairStatus(flaps=1, recovered=True)))
 
 
 @pytest.mark.parametrize(
@@ -243,16 +254,16 @@ def test_explain_fails_for_a_dead_gpu_on_a_node_that_serves_on(gpu, attention):
 
 @everywhere
 def test_a_paused_node_is_said_to_be_paused_and_how_to_end_that(show):
-    cluster = view(Repairs(outlook="nothing is done", stage="Pending"), spec={"paused": True})
-    shown = show(with_conditions(cluster, READY, **{names.PAUSED: "true"}))
-    assert f"`kubectl label node n {names.PAUSED}-`" in shown
+    cluster = view(RepairStatus(outlook="nothing is done", stage="Pending"), spec={"paused": True})
+    shown = show(with_conditions(cluster, READY, **{PAUSED_LABEL: "true"}))
+    assert f"`kubectl label node n {PAUSED_LABEL}-`" in shown
     assert re.search("it is paused|ready, paused", shown)
 
 
 @everywhere
 def test_the_release_command_has_one_spelling(show):
     message = f"nothing has helped; {RELEASE} puts it back"
-    degraded = condition(names.GPU_DEGRADED, True, "Quarantined", message)
+    degraded = condition(GPU_DEGRADED, True, "Quarantined", message)
     cluster = with_conditions(view(GIVEN_UP, gpu=failing("Quarantined", message)), READY, degraded)
     assert set(re.findall("`gpusteward release .*?`", show(cluster))) == {RELEASE}
     assert fleet(cluster).count(RELEASE) == 1
@@ -264,7 +275,7 @@ def test_the_pods_of_a_fault_are_named_once():
 
 
 def test_a_drain_does_not_hide_a_fault_in_the_table():
-    worn = view(Repairs(drained=True), ("GPU-aa",), gpu=failing("RemapFailed"))
+    worn = view(RepairStatus(drained=True), ("GPU-aa",), gpu=failing("RemapFailed"))
     assert "drained, fault" in one_node(worn)
 
 
@@ -274,7 +285,7 @@ def test_a_drain_does_not_hide_a_fault_in_the_table():
 )
 def test_a_gpu_on_probation_is_not_said_to_need_a_release(reported, probation, returns):
     healing = Healing(probation=probation)
-    repairs = Repairs(quarantined=True, reason="WrongResult", reported=reported)
+    repairs = RepairStatus(quarantined=True, reason="WrongResult", reported=reported)
     cluster = view(repairs, spec={"healing": healing})
     cluster = replace(cluster, catalog=Catalog(PolicySpec(healing=healing)))
     assert ["returns by itself" in show(cluster) for show in (fleet, explained)] == [returns] * 2
@@ -284,7 +295,7 @@ def test_a_gpu_on_probation_is_not_said_to_need_a_release(reported, probation, r
 @everywhere
 def test_a_held_remedy_is_shown_until_its_hold_ends(show):
     def held(seconds):
-        hold = RemedyHold("WrongResult", "node x to recover", timestamp(later_by=seconds))
+        hold = RepairHold("WrongResult", "node x to recover", timestamp(later_by=seconds))
         return show(view(spec={"held_remedies": (hold,)}))
 
     assert "the remedy for WrongResult is held: it waits for node x to recover" in held(600)
@@ -300,7 +311,7 @@ def test_stranded_pods_are_named_with_what_frees_them():
 
 def test_a_node_that_only_observes_is_settled_and_says_so():
     cluster = with_conditions(view(spec={"observe_only": True}), READY)
-    node = replace(cluster.nodes["n"], labels={names.STATE: "success"})
+    node = replace(cluster.nodes["n"], labels={STATE_LABEL: "success"})
     cluster = replace(cluster, nodes={"n": node}, catalog=Catalog(PolicySpec(observe_only=True)))
     assert explained(cluster).startswith("n: success, ready, only observing")
     assert re.search(r"n +success +yes .* nothing \(observeOnly\)", fleet(cluster))

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from rich.console import Console, Group
 
-from gpusteward.api.layout import Share, Slice
-from gpusteward.api.mig import MigStatus
+from gpusteward.api.layouts import MigStatus, Share, Slice
 from gpusteward.api.node import DeviceStatus, GPUStatus, PciStatus, Verdict
 from gpusteward.cli.layouts import GpuLayout, Segment, gpu_layouts, side_by_side
 from gpusteward.cli.render.gpus import gpu_details, gpu_table

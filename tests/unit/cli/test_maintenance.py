@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from gpusteward.api import names
-from gpusteward.api.change import DisruptionGrant
-from gpusteward.api.health import MaintenanceRequest, Repairs
-from gpusteward.api.meta import Metadata, condition
+from gpusteward.api.conditions import GPU_READY, condition
+from gpusteward.api.health import MaintenanceRequest, RepairStatus
+from gpusteward.api.labels import DRAIN_ANNOTATION, RELEASE_ANNOTATION
+from gpusteward.api.meta import Metadata
 from gpusteward.api.node import (
     DeviceStatus,
     GPUNode,
@@ -19,13 +19,14 @@ from gpusteward.api.node import (
     Verdict,
 )
 from gpusteward.api.rollout import NodeRollout
+from gpusteward.api.steps import DisruptionGrant
 from gpusteward.cli import maintenance
 from gpusteward.cli.maintenance import MaintenanceError
 from gpusteward.cli.view import ClusterView
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.node_spec import Catalog
 
-DRAIN, RELEASE = names.DRAIN, names.RELEASE
+DRAIN, RELEASE = DRAIN_ANNOTATION, RELEASE_ANNOTATION
 PASS = Verdict("Pass", "compute", "Proven", "fine")
 SERVING = {"mode": "container", "in_service": True, "verdict": PASS}
 MIG = DeviceStatus("MIG-1f", "nvidia.com/gpu", True)
@@ -138,12 +139,12 @@ def test_a_drain_entry_means_the_same_gpu_as_to_the_agent():
 @pytest.mark.parametrize(
     ("repairs", "drain", "is_released"),
     [
-        (Repairs(quarantined=True), "", True),
-        (Repairs(reason="WrongResult"), "", True),
-        (Repairs(flaps=1, recovered=True), "", False),
+        (RepairStatus(quarantined=True), "", True),
+        (RepairStatus(reason="WrongResult"), "", True),
+        (RepairStatus(flaps=1, recovered=True), "", False),
         (None, "", False),
-        (Repairs(quarantined=True, drained=True), "GPU-aa", False),
-        (Repairs(quarantined=True), "nvidia/0", False),
+        (RepairStatus(quarantined=True, drained=True), "GPU-aa", False),
+        (RepairStatus(quarantined=True), "nvidia/0", False),
     ],
 )
 def test_release_all_takes_troubled_gpus_and_leaves_drained_ones(repairs, drain, is_released):
@@ -165,12 +166,12 @@ def result_line(operation, cluster, before=()):
     return f"{result.state}: {result.reason}: {result.message}"
 
 
-OUT, DRAINING = Repairs(drained=True), MaintenanceRequest(drain=("GPU-aa",))
+OUT, DRAINING = RepairStatus(drained=True), MaintenanceRequest(drain=("GPU-aa",))
 EMPTY, HELD = first(repairs=OUT), first(repairs=OUT, holders=("team/train",))
 BLOCKED = DisruptionGrant(
     "a", "Granted", "2025-01-01T00:00:00Z", ("pod team/train to end (a budget)",)
 )
-DEAD = condition(names.GPU_READY, False, "AgentNotReady", "waiting for the pod")
+DEAD = condition(GPU_READY, False, "AgentNotReady", "waiting for the pod")
 HALTED = NodeSpec(
     orders=DRAINING,
     rollout=NodeRollout(awaits="x is halted", halted=True),
@@ -220,7 +221,7 @@ VERDICTS = {
     "none yet": (view(first(verdict=None), FRESH), "pending: Proving"),
     "a pass": (view(first(), FRESH), "success: Proven: pass (compute)"),
     "a fault": (
-        view(first(verdict=FAULT, repairs=Repairs(outlook="a reset is next")), FRESH),
+        view(first(verdict=FAULT, repairs=RepairStatus(outlook="a reset is next")), FRESH),
         "failed: WrongResult: WrongResult: 1 + 1 is 3; a reset is next",
     ),
     "none to come": (

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpusteward.api.meta import Metadata, condition
+from gpusteward.api.conditions import condition
+from gpusteward.api.meta import Metadata
 from gpusteward.api.node import GPUNode, NodeStatus, ResourceStatus
 from gpusteward.cli.render.nodes import summarise
 from gpusteward.controller.cache.nodes import NodeRecord

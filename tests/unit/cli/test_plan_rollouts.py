@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
+from gpusteward.api.labels import CANARY_LABEL, PROFILE_LABEL
 from gpusteward.api.node import DriverStatus
+from gpusteward.api.node_operands import Build
 from gpusteward.api.profile import Rule
 from gpusteward.api.rollout import NodeRollout
 from gpusteward.cli.inputs import InputFiles
@@ -73,7 +73,7 @@ def test_a_new_check_changes_every_node_and_begins_on_the_controllers_canary(thr
     ],
 )
 def test_every_staged_setting_is_previewed(three, edit, what):
-    three.label("c", names.CANARY, "true")
+    three.label("c", CANARY_LABEL, "true")
     report = planned(view_of(three), **edit)
     assert (report.canaries, report.complete) == ([Canary("c", what, ("a", "b"))], True)
 
@@ -87,16 +87,16 @@ def test_each_kind_of_hardware_has_a_canary_of_its_own(three):
 
 
 def test_a_proven_profile_needs_no_canary_and_only_chosen_nodes_are_relabelled(three):
-    two = {names.PROFILE: "two"}
+    two = {PROFILE_LABEL: "two"}
     assert planned(view_of(three), two, "ac").canaries == [Canary("a", "GPUProfile two", ("c",))]
-    three.label("b", names.PROFILE, "two")
+    three.label("b", PROFILE_LABEL, "two")
     report = planned(view_of(three), two, "ac")
     assert (stages(report), report.canaries) == ({"a": "direct", "c": "direct"}, [])
 
 
 def test_a_trial_under_way_keeps_its_canary(three):
     three.check("bad")
-    three.label("c", names.CANARY, "true")
+    three.label("c", CANARY_LABEL, "true")
     assert stages(planned(view_of(three))) == {"a": "follower", "b": "canary", "c": "follower"}
 
 

@@ -5,9 +5,10 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
+from gpusteward.api.conditions import ROLLED_BACK, ROLLOUT_HALTED
+from gpusteward.api.labels import ACCEPT_ANNOTATION, MODE_LABEL, PROFILE_LABEL, RETRY_ANNOTATION
 from gpusteward.api.meta import AnnotatedMetadata, timestamp_at
+from gpusteward.api.node_operands import Build
 from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.cli.commands import explain, rollout
 from gpusteward.cli.commands.set_labels import next_progress
@@ -100,19 +101,19 @@ def set_outcomes(view, nodes, changes):
 
 def test_set_fails_on_a_halt_and_does_not_take_it_for_the_answer_to_a_correction(fleet):
     fleet.join(a={}, b={}, c={})
-    fleet.label("abc", names.PROFILE, "empty")
-    halt = ("failed", names.ROLLOUT_HALTED)
-    outcomes = set_outcomes(view_of(fleet), "abc", {names.PROFILE: "empty"})
+    fleet.label("abc", PROFILE_LABEL, "empty")
+    halt = ("failed", ROLLOUT_HALTED)
+    outcomes = set_outcomes(view_of(fleet), "abc", {PROFILE_LABEL: "empty"})
     assert outcomes == {"a": ("success", "Offered"), "b": halt, "c": halt}
-    for changes in ({names.PROFILE: "two"}, {names.PROFILE: None}):
+    for changes in ({PROFILE_LABEL: "two"}, {PROFILE_LABEL: None}):
         unseen = view_of(fleet).relabelled(changes, "b")
         assert set_outcomes(unseen, "b", changes) == {"b": ("pending", "AwaitingController")}
 
 
 def test_set_fails_on_a_canary_that_was_rolled_back(halted):
-    halted.label("b", names.MODE, "container")
-    outcomes = set_outcomes(view_of(halted), "b", {names.MODE: "container"})
-    assert outcomes == {"b": ("failed", names.ROLLED_BACK)}
+    halted.label("b", MODE_LABEL, "container")
+    outcomes = set_outcomes(view_of(halted), "b", {MODE_LABEL: "container"})
+    assert outcomes == {"b": ("failed", ROLLED_BACK)}
 
 
 def test_resume_tries_a_failure_again_on_one_node_and_force_goes_on(halted):
@@ -122,7 +123,10 @@ def test_resume_tries_a_failure_again_on_one_node_and_force_goes_on(halted):
     halted.wait(61)
     [second] = resume(halted, force=True)
     assert halted.having("bad") == "abc"
-    assert halted.policy.metadata.annotations == {names.RETRY: "", names.ACCEPT: second.id}
+    assert halted.policy.metadata.annotations == {
+        RETRY_ANNOTATION: "",
+        ACCEPT_ANNOTATION: second.id,
+    }
 
 
 def test_resume_applies_an_edit_that_only_does_what_it_says(fleet):
@@ -135,13 +139,13 @@ def test_resume_applies_an_edit_that_only_does_what_it_says(fleet):
 
 def test_an_obeyed_label_is_no_halt_and_is_resumed_only_by_its_id(fleet):
     fleet.join(a={}, b={})
-    fleet.label("a", names.PROFILE, "empty")
+    fleet.label("a", PROFILE_LABEL, "empty")
     status = rollout_status(view_of(fleet))
     assert (status.halts, resume(fleet)) == ([], [])
     with pytest.raises(rollout.UnknownHaltError, match=f"valid: {status.latent_halts[0].id}"):
         resume(fleet, "typo")
     resume(fleet, status.latent_halts[0].id)
-    fleet.label("b", names.PROFILE, "empty")
+    fleet.label("b", PROFILE_LABEL, "empty")
     assert fleet.having("empty") == "ab"
 
 
@@ -161,5 +165,10 @@ def test_a_second_resume_does_not_bring_back_the_first_halt_of_a_remedy(fleet):
 def test_the_lists_of_ids_are_bounded_and_an_id_is_in_one_of_them():
     old = [f"{number:08x}" for number in range(rollout.MAX_IDS + 1)]
     chosen = [rollout.Resumption("new", "retry", ""), rollout.Resumption("x", "accept", "")]
-    after = rollout.resume_annotations({names.RETRY: ",".join([*old, "x"])}, chosen, {*old, "x"})
-    assert (after[names.RETRY].split(","), after[names.ACCEPT]) == ([*old[2:], "new"], "x")
+    after = rollout.resume_annotations(
+        {RETRY_ANNOTATION: ",".join([*old, "x"])}, chosen, {*old, "x"}
+    )
+    assert (after[RETRY_ANNOTATION].split(","), after[ACCEPT_ANNOTATION]) == (
+        [*old[2:], "new"],
+        "x",
+    )

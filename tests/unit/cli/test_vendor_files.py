@@ -6,8 +6,8 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from gpusteward.api import names
 from gpusteward.api.policy import PolicySpec
+from gpusteward.api.vendor_settings import MIG_CONFIG_LABEL, PARTITION_CONFIG_LABEL
 from gpusteward.cli import host, inputs
 from gpusteward.cli.app import build
 from gpusteward.cli.plan import proposal
@@ -48,7 +48,7 @@ def test_an_amd_profile_is_applied_by_name(apply, text):
 
 
 def test_a_built_in_name_needs_no_file(apply):
-    result, _ = apply("mi300x:2", "--label", f"{names.PARTITION_CONFIG}=qpx-nps1")
+    result, _ = apply("mi300x:2", "--label", f"{PARTITION_CONFIG_LABEL}=qpx-nps1")
     assert [len(gpu["devices"]) for gpu in json.loads(result.stdout)["gpus"]] == [4, 4]
 
 
@@ -67,7 +67,7 @@ def test_sharing_is_said_to_need_a_kubelet(apply):
         (["-f", MIG, "-f", AMD, "--config", "x"], None, "no such config in these files"),
         (["-f", MIG, "--config", "halves", "--config", "whole"], None, "are both for"),
         (["--label", "nvidia.com/mig-config=x"], None, "did you mean nvidia.com/mig.config?"),
-        (["--label", names.MIG_CONFIG], None, "must be nvidia.com/mig.config=NAME"),
+        (["--label", MIG_CONFIG_LABEL], None, "must be nvidia.com/mig.config=NAME"),
         (["-f", "-"], bare(MIG).replace("-configs", "-config"), "did you mean mig-configs?"),
         (
             ["-f", "-"],
@@ -89,7 +89,7 @@ def test_plan_tries_a_config_map_that_the_policy_does_not_name_only_when_asked()
 
     labels = inputs.labels_for_configs(["halves"], file)
     after = proposal.with_files(view, file, labels).relabelled(labels)
-    assert labels == {names.MIG_CONFIG: "halves"}
+    assert labels == {MIG_CONFIG_LABEL: "halves"}
     assert list(after.catalog.sources[formats.MIG].configs) == ["halves", "whole"]
     (note,) = proposal.not_considered(view, after, file, ["n"])
     assert "that nvidia.migConfig.name names" in note

@@ -5,9 +5,8 @@ import json
 import pytest
 import yaml
 
-from gpusteward.api.configs import SharedResource
-from gpusteward.api.mig import Mig
-from gpusteward.api.partition import Group, Partition
+from gpusteward.api.desired_config import SharedResource
+from gpusteward.api.layouts import Mig, Partition, PartitionGroup
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
@@ -96,7 +95,7 @@ def dcm(*groups, services=("gpuagent",), **more):
 def test_amds_groups_skipped_gpus_and_services_are_read():
     first = {"computePartition": "cpx", "memoryPartition": "nps1", "numGPUsAssigned": "2"}
     source = dcm(first, DPX, services=["a", "b.service"], skippedGPUs={"ids": [3, "0"]})
-    groups = Group(Partition("CPX", "NPS1"), 2), Group(Partition("DPX", "NPS1"))
+    groups = PartitionGroup(Partition("CPX", "NPS1"), 2), PartitionGroup(Partition("DPX", "NPS1"))
     assert source.configs["mine"] == (groups, (0, 3))
     assert source.services == ("a.service", "b.service")
 

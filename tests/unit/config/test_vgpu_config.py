@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from gpusteward.agent.plan.vgpus import wanted_vgpus
-from gpusteward.api.change import VgpuRequest
+from gpusteward.api.desired_config import VgpuRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.config.errors import ConfigError

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.layouts import Mig
 from gpusteward.api.meta import AnnotatedMetadata
-from gpusteward.api.mig import Mig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy, PolicyStatus
 from gpusteward.api.profile import Rule
-from gpusteward.api.report import Report
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
 from gpusteward.controller.rollout.coordinator import RolloutCoordinator
@@ -62,7 +62,7 @@ class ScriptedNode:
             "gpus": [{"repairs": self.repairs}],
             "conditions": [{"type": "Settled", "status": "False", "message": "a check fails"}],
         }
-        return msgspec.convert(status | self.says, Report)
+        return msgspec.convert(status | self.says, AgentReport)
 
 
 class ScriptedFleet:

@@ -5,12 +5,12 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.api.change import DisruptionGrant, DisruptionRequest
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.labels import CHANGING_TAINT
 from gpusteward.api.meta import timestamp_at
-from gpusteward.api.names import CHANGING_TAINT
 from gpusteward.api.node import NodeSpec, ResourceStatus
 from gpusteward.api.policy import Disruption
-from gpusteward.api.report import Report
+from gpusteward.api.steps import DisruptionGrant, DisruptionRequest
 from gpusteward.clock import Clock, Instant
 from gpusteward.controller.budget import Budget, DisruptionCoordinator, slot_count
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
@@ -153,7 +153,9 @@ async def test_a_stale_cache_frees_no_slot():
 
     disruptions = coordinator(NoPods())
     queued = NodeSpec(grant=DisruptionGrant("x", "Queued", ago(5)))
-    cached = GPUNodeRecord(spec=queued, status=Report(ask=DisruptionRequest("x", "", ("gpu",))))
+    cached = GPUNodeRecord(
+        spec=queued, status=AgentReport(ask=DisruptionRequest("x", "", ("gpu",)))
+    )
 
     async def answer(name, ready=True):
         node = NodeRecord(name, taints=({"key": CHANGING_TAINT},))
@@ -190,7 +192,7 @@ async def test_nobody_is_evicted_before_the_node_shows_it_or_for_an_old_request(
     ask = DisruptionRequest("x", "", ("gpu",), (GPU,), ("default/x",), withdrawn=True)
     gpu_node = GPUNodeRecord(
         spec=NodeSpec(grant=DisruptionGrant("x", "Granted", ago(0))),
-        status=Report(ask=ask, resources=(ResourceStatus(GPU, 2, 0),)),
+        status=AgentReport(ask=ask, resources=(ResourceStatus(GPU, 2, 0),)),
     )
     api, node = OnePod(), NodeRecord("n", counts={GPU: ("2", allocatable)})
     decision = await coordinator(api).reconcile(

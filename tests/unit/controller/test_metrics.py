@@ -9,12 +9,13 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpusteward.api import names
-from gpusteward.api.change import DisruptionGrant, DisruptionRequest
-from gpusteward.api.meta import condition, timestamp
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import GPU_READY, SETTLED, condition
+from gpusteward.api.labels import READY_LABEL, STATE_LABEL
+from gpusteward.api.meta import timestamp
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Disruption, PolicySpec
-from gpusteward.api.report import Report
+from gpusteward.api.steps import DisruptionGrant, DisruptionRequest
 from gpusteward.clock import Clock
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.metrics import MAX_NAMED_NODES, LeaderState, Metrics
@@ -39,11 +40,11 @@ class Leader:
         )
 
     def add(self, name, state="success", reason="Offered", ready="Proven"):
-        labels = {names.STATE: state, names.READY: str(ready == "Proven").lower()}
-        shown = (condition(names.GPU_READY, ready == "Proven", ready, ""),) if ready else ()
+        labels = {STATE_LABEL: state, READY_LABEL: str(ready == "Proven").lower()}
+        shown = (condition(GPU_READY, ready == "Proven", ready, ""),) if ready else ()
         node = NodeRecord(name, labels=labels, conditions=shown)
-        settled = condition(names.SETTLED, state == "success", reason, "")
-        gpu_node = GPUNodeRecord(status=Report(state=state, conditions=(settled,)))
+        settled = condition(SETTLED, state == "success", reason, "")
+        gpu_node = GPUNodeRecord(status=AgentReport(state=state, conditions=(settled,)))
         gpu_node = replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG))
         self.state.nodes[name], self.state.gpu_nodes[name] = node, gpu_node
         self.state.fleet.update(name, node, gpu_node, CATALOG, time.time())
@@ -195,7 +196,7 @@ async def test_evictions_are_counted_by_their_result(code, gain):
     before = leader.read("evictions_total")
     gpu_node = GPUNodeRecord(
         spec=NodeSpec(grant=DisruptionGrant("x", "Granted", timestamp())),
-        status=Report(
+        status=AgentReport(
             ask=DisruptionRequest("x", "", ("gpu",), pods=("default/x",), withdrawn=True)
         ),
     )

@@ -7,16 +7,17 @@ import msgspec
 import pytest
 from msgspec.structs import replace as changed
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import MigRequest, PartitionRequest
-from gpusteward.api.meta import condition
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import condition
+from gpusteward.api.desired_config import DesiredConfig, MigRequest, PartitionRequest
 from gpusteward.api.node import NodeSpec, ResourceStatus
-from gpusteward.api.report import Report
+from gpusteward.api.vendor_settings import MIG_CONFIG_LABEL, PARTITION_CONFIG_LABEL
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.gpu_pods import uid_of_rejected_pod
 from gpusteward.controller.node_spec import Role, role
 from gpusteward.controller.node_status import condition_events, from_report
+from gpusteward.vendors.amd.config_format import PARTITION_STATE_LABEL
+from gpusteward.vendors.nvidia.configs.formats import MIG_STATE_LABEL
 
 PRESENT, READY, STATE, MODE = (
     f"gpusteward.io/{each}" for each in ("present", "ready", "state", "applied-mode")
@@ -25,7 +26,7 @@ PRODUCT = "nvidia.com/gpu.product"
 
 IS_READY = condition("GPUReady", True, "Proven", "8 of 8")
 NOT_READY = condition("GPUReady", False, "WrongResult", "0 of 8")
-REPORT = Report(
+REPORT = AgentReport(
     boot_id="boot",
     state="success",
     mode="container",
@@ -125,15 +126,15 @@ def test_a_layout_that_no_gpu_gets_is_no_success(mig, labelled, gpus, expected):
     purpose = DesiredConfig(
         mig=MigRequest(mig, labelled), partitions=PartitionRequest("dpx", labelled)
     )
-    asked = {names.MIG_CONFIG: mig, names.PARTITION_CONFIG: "dpx"} if labelled else {}
+    asked = {MIG_CONFIG_LABEL: mig, PARTITION_CONFIG_LABEL: "dpx"} if labelled else {}
     both = [gpu | {"vendor": vendor} for vendor in ("nvidia", "amd") for gpu in gpus]
-    report = changed(REPORT, gpus=msgspec.convert({"gpus": both}, Report).gpus)
+    report = changed(REPORT, gpus=msgspec.convert({"gpus": both}, AgentReport).gpus)
     gpu_node = GPUNodeRecord(spec=NodeSpec(purpose=purpose), status=report)
     node = replace(NODE, labels=NODE.labels | asked)
     labels = from_report(node, Role.MANAGED, gpu_node, agent_ready=True).labels
     assert (
-        labels.get(names.MIG_CONFIG_STATE),
-        labels.get(names.PARTITION_CONFIG_STATE),
+        labels.get(MIG_STATE_LABEL),
+        labels.get(PARTITION_STATE_LABEL),
     ) == expected
     assert labels[STATE] == "success"
 

@@ -4,16 +4,24 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.change import DisruptionGrant
-from gpusteward.api.mig import Mig
+from gpusteward.api.conditions import GPU_DEGRADED
+from gpusteward.api.labels import (
+    ACCEPT_ANNOTATION,
+    CANARY_LABEL,
+    MODE_LABEL,
+    PAUSED_LABEL,
+    PROFILE_LABEL,
+    RETRY_ANNOTATION,
+)
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import Rule
 from gpusteward.api.rollout import Revision
+from gpusteward.api.steps import DisruptionGrant
 from gpusteward.controller.rollout.settings import settings_of
 
 GRACE = 60  # healing.stallAfter
 EMPTY = (Rule(mig=Mig(enabled=True)),)
-DEGRADED = {"conditions": [{"type": names.GPU_DEGRADED, "status": "True"}]}
+DEGRADED = {"conditions": [{"type": GPU_DEGRADED, "status": "True"}]}
 ASKS = {
     "state": "pending",
     "ask": {"id": "x", "cause": "", "gpus": []},
@@ -28,9 +36,9 @@ def three(fleet):
 
 CANARIES = {
     "the one with the fewest pods": ({"pods": 3}, {"pods": 1}),
-    "a labelled one": ({}, {"pods": 9, "labels": {names.CANARY: "true"}}),
+    "a labelled one": ({}, {"pods": 9, "labels": {CANARY_LABEL: "true"}}),
     "a healthy one": ({"says": DEGRADED}, {"pods": 9}),
-    "one that is not paused": ({"labels": {names.PAUSED: "true"}}, {"pods": 9}),
+    "one that is not paused": ({"labels": {PAUSED_LABEL: "true"}}, {"pods": 9}),
 }
 
 
@@ -94,18 +102,18 @@ def test_a_profile_that_leaves_no_device_is_undone_at_once_and_applied_on_reques
     assert "GPUProfile two" in fleet.halted
     assert [fleet.spec(name).purpose.rules == EMPTY for name in "abc"] == [False] * 3
     assert fleet.policy.status.halts[0].as_asked
-    fleet.resume(names.ACCEPT)
+    fleet.resume(ACCEPT_ANNOTATION)
     assert [fleet.spec(name).purpose.rules for name in "abc"] == [EMPTY] * 3
     assert not fleet.halted
 
 
 def test_a_nodes_own_label_is_obeyed_and_a_second_node_follows_only_after_resuming(fleet):
     three(fleet)
-    fleet.label("a", names.PROFILE, "empty")
+    fleet.label("a", PROFILE_LABEL, "empty")
     assert (fleet.having("empty"), fleet.halted) == ("a", "")
-    fleet.label("bc", names.PROFILE, "empty")
+    fleet.label("bc", PROFILE_LABEL, "empty")
     assert (fleet.having("empty"), "node a" in fleet.halted) == ("a", True)
-    fleet.resume(names.ACCEPT)
+    fleet.resume(ACCEPT_ANNOTATION)
     assert fleet.having("empty") == "abc"
 
 
@@ -113,7 +121,7 @@ def test_retrying_costs_one_node_again_and_a_corrected_edit_needs_no_resuming(fl
     three(fleet)
     fleet.check("bad")
     fleet.wait(GRACE)
-    fleet.resume(names.RETRY)
+    fleet.resume(RETRY_ANNOTATION)
     assert (fleet.having("bad"), fleet.halted) == ("b", "")
     fleet.check("good")
     assert (fleet.having("good"), fleet.ever_had("bad")) == ("abc", "b")
@@ -136,7 +144,7 @@ def test_other_edits_go_on_beside_a_halted_one(fleet):
     three(fleet)
     fleet.check("bad")
     fleet.wait(GRACE)
-    fleet.label("abc", names.PROFILE, "two")
+    fleet.label("abc", PROFILE_LABEL, "two")
     assert (fleet.having("two"), fleet.having("bad"), bool(fleet.halted)) == ("abc", "", True)
 
 
@@ -152,12 +160,12 @@ def test_each_kind_of_hardware_has_a_canary_and_they_take_turns(fleet):
 
 def test_a_revision_that_has_worked_on_like_hardware_needs_no_canary(fleet):
     three(fleet)
-    fleet.label("a", names.PROFILE, "two")
-    fleet.label("a", names.PROFILE, "four")
+    fleet.label("a", PROFILE_LABEL, "two")
+    fleet.label("a", PROFILE_LABEL, "four")
     fleet.change_leader()
     for name in "bc":
         fleet.nodes[name].live = False
-    fleet.label("bc", names.PROFILE, "two")
+    fleet.label("bc", PROFILE_LABEL, "two")
     assert fleet.having("two") == "bc"
 
 
@@ -177,7 +185,7 @@ def test_a_refusal_proves_nothing_and_the_last_good_revision_is_kept(fleet):
 
 def test_a_refusal_that_comes_after_the_evictions_is_harm(fleet):
     three(fleet)
-    fleet.label("b", names.CANARY, "true")
+    fleet.label("b", CANARY_LABEL, "true")
     fleet.nodes["b"].says = BEGUN
     fleet.edit(defaultProfile="two")
     fleet.nodes["b"].offering, fleet.nodes["b"].says = {"refused": True}, {"state": "failed"}
@@ -219,7 +227,7 @@ def test_a_canary_that_has_not_begun_is_replaced_if_it_is(fleet, why):
         grant = DisruptionGrant("x", "Queued", "2999-01-01T00:00:00Z")
         canary.stored = replace(canary.stored, spec=replace(canary.stored.spec, grant=grant))
     canary.live = why != "silent"
-    fleet.label("b", names.PAUSED, str(why == "paused"))
+    fleet.label("b", PAUSED_LABEL, str(why == "paused"))
     fleet.wait(GRACE if why == "silent" else 0)
     assert fleet.having("bad") == "c"
 
@@ -239,7 +247,7 @@ def test_at_the_first_install_only_one_node_may_evict_for_an_unproven_revision(f
     fleet.nodes["b"].says = {}
     fleet.run()
     assert (may_evict()[0], "node b" in fleet.halted) == (False, True)
-    fleet.resume(names.ACCEPT)
+    fleet.resume(ACCEPT_ANNOTATION)
     assert may_evict()[0]
 
 
@@ -261,7 +269,7 @@ def test_a_selector_that_matches_no_node_takes_none_until_it_is_resumed(fleet, n
     fleet.change_leader()
     assert (fleet.left, "nodeSelector" in fleet.halted) == (set(), True)
     assert fleet.spec("a").rollout.halted
-    fleet.resume(names.ACCEPT)
+    fleet.resume(ACCEPT_ANNOTATION)
     assert (fleet.left, fleet.halted) == (set(nodes), "")
 
 
@@ -294,7 +302,7 @@ def test_a_revision_is_the_same_once_the_api_server_has_filled_in_its_defaults()
 
 def test_a_canary_that_is_replaced_in_mid_change_halts_the_rollout(fleet):
     three(fleet)
-    fleet.label("b", names.CANARY, "true")
+    fleet.label("b", CANARY_LABEL, "true")
     fleet.nodes["b"].says = BEGUN
     fleet.edit(defaultProfile="two")
     fleet.delete("b")
@@ -325,7 +333,7 @@ def test_an_edit_that_meets_a_lone_node_in_its_boot_is_judged_all_the_same(fleet
 def test_a_canary_that_has_no_free_gpu_for_a_check_still_takes_other_edits(fleet):
     fleet.join(a={"pods": 2, "offering": {"unchecked": True}})
     fleet.check("good")
-    fleet.label("a", names.PROFILE, "two")
+    fleet.label("a", PROFILE_LABEL, "two")
     assert fleet.having("two") == fleet.having("good") == "a"
 
 
@@ -347,13 +355,13 @@ def test_a_node_that_joins_with_other_labels_gets_the_last_good_profile(fleet):
     three(fleet)
     fleet.profiles["two"] = EMPTY
     fleet.run()
-    fleet.join(late={"labels": {names.MODE: "container"}})
+    fleet.join(late={"labels": {MODE_LABEL: "container"}})
     purpose = fleet.spec("late").purpose
     assert (purpose.mode, purpose.rules) == ("container", (Rule(replicas=2),))
 
 
 def test_a_bad_edit_that_came_with_a_good_one_gets_no_second_canary(fleet):
-    fleet.join(a={"labels": {names.PROFILE: "two"}}, b={"pods": 1})
+    fleet.join(a={"labels": {PROFILE_LABEL: "two"}}, b={"pods": 1})
     fleet.profiles["two"] = (Rule(replicas=3),)
     fleet.check("bad")
     fleet.wait(GRACE)
@@ -364,6 +372,6 @@ def test_a_revision_that_is_forced_reaches_every_kind_of_hardware(fleet):
     fleet.join(a={}, b={"hardware": "t4"})
     fleet.check("bad")
     fleet.wait(GRACE)
-    fleet.resume(names.ACCEPT)
+    fleet.resume(ACCEPT_ANNOTATION)
     fleet.wait(GRACE)
     assert (fleet.having("bad"), fleet.halted) == ("ab", "")

@@ -6,11 +6,12 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.meta import AnnotatedMetadata, condition, timestamp_at
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import condition
+from gpusteward.api.labels import PRESENT_LABEL, PRESENT_UNKNOWN, STATE_LABEL
+from gpusteward.api.meta import AnnotatedMetadata, timestamp_at
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
-from gpusteward.api.report import Report
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord, node_record
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec, role
 from gpusteward.controller.operands.render import with_unavailable_nodes
@@ -24,8 +25,8 @@ VALID = condition("OperandsValid", True, "Valid", "")
 
 
 def add(fleet, name, state):
-    node = NodeRecord(name, labels={names.STATE: state, names.PRESENT: "true"})
-    gpu_node = GPUNodeRecord(status=msgspec.convert({"state": state, "gpus": [{}]}, Report))
+    node = NodeRecord(name, labels={STATE_LABEL: state, PRESENT_LABEL: "true"})
+    gpu_node = GPUNodeRecord(status=msgspec.convert({"state": state, "gpus": [{}]}, AgentReport))
     fleet.update(
         name, node, replace(gpu_node, spec=requested_spec(node, gpu_node, CATALOG)), CATALOG, NOW
     )
@@ -48,8 +49,8 @@ def test_a_failed_node_or_a_rollout_unsettles_the_policy_and_leaves_it_ready():
         assert (shown["Settled"].holds, shown["Settled"].reason) == (False, reason)
 
 
-def add_agentless(fleet, name, waited=0, present=names.UNSEEN, ready="True"):
-    node = NodeRecord(name, ready=ready, labels={names.PRESENT: present} if present else {})
+def add_agentless(fleet, name, waited=0, present=PRESENT_UNKNOWN, ready="True"):
+    node = NodeRecord(name, ready=ready, labels={PRESENT_LABEL: present} if present else {})
     created = {"metadata": {"creationTimestamp": timestamp_at(NOW - waited)}}
     fleet.update(
         name, node, msgspec.convert(created, GPUNodeRecord), CATALOG, NOW, agent_ready=False

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.labels import MODE_LABEL, PRESENT_LABEL, STARTUP_TAINT
 from gpusteward.controller.cache.nodes import NodeRecord
 from gpusteward.controller.preemption import PodRequests, is_meant_for_gpus, shortages
 
@@ -43,11 +43,11 @@ def test_what_a_node_lacks_for_the_agent(pods, lacking):
 
 def test_only_a_node_that_is_meant_for_gpus_is_worth_a_preemption():
     def meant(**fields):
-        return is_meant_for_gpus(NodeRecord("n", **fields), names.STARTUP_TAINT)
+        return is_meant_for_gpus(NodeRecord("n", **fields), STARTUP_TAINT)
 
-    assert not meant(labels={names.PRESENT: "false"}, pairs=("kubernetes.io/os=linux",))
-    assert meant(taints=({"key": names.STARTUP_TAINT},))
-    assert meant(labels={names.MODE: "container"})
+    assert not meant(labels={PRESENT_LABEL: "false"}, pairs=("kubernetes.io/os=linux",))
+    assert meant(taints=({"key": STARTUP_TAINT},))
+    assert meant(labels={MODE_LABEL: "container"})
     assert meant(counts={"nvidia.com/gpu": ("1", "1")})
     assert meant(pairs=("cloud.google.com/gke-accelerator=nvidia-l4",))
 
@@ -68,4 +68,4 @@ def test_only_a_node_that_is_meant_for_gpus_is_worth_a_preemption():
     ],
 )
 def test_the_labels_that_show_a_gpu(label, meant):
-    assert is_meant_for_gpus(NodeRecord("n", pairs=(label,)), names.STARTUP_TAINT) == meant
+    assert is_meant_for_gpus(NodeRecord("n", pairs=(label,)), STARTUP_TAINT) == meant

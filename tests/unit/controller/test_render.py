@@ -4,8 +4,9 @@ import msgspec
 import pytest
 import yaml
 
-from gpusteward.api import names
+from gpusteward.api.labels import CHANGING_TAINT, COMPONENT_LABEL
 from gpusteward.api.operand import BUILT_IN
+from gpusteward.api.paths import DRIVER_READY_FOLDER
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import AgentSettings, Gate
 from gpusteward.controller.operands.render import REVISION, Renderer, enabled_operands
@@ -160,7 +161,7 @@ def test_everyone_takes_the_same_overrides(name):
     assert (secrets.count("own"), secrets.count("all")) == (1, 1)
     assert given["tolerations"][0] in spec["tolerations"]
     assert defaults["tolerations"][0] not in spec["tolerations"]
-    labels = {"a": "own", "b": "all", names.COMPONENT: name}
+    labels = {"a": "own", "b": "all", COMPONENT_LABEL: name}
     assert template["metadata"]["labels"].items() >= labels.items()
     assert template["metadata"]["annotations"].items() >= {"c": "own", "d": "all"}.items()
     assert spec["priorityClassName"] == "own"
@@ -242,12 +243,12 @@ def test_a_users_driver_keeps_its_own_affinity_and_a_malformed_one_is_named():
 def test_an_operand_follows_its_label_and_tolerates_our_taints(name):
     spec = pod(name, SOME_IMAGE, validation={"taintKey": "example.com/new"})
     deploy, keep = (f"gpusteward.io/{word}.{name}" for word in ("deploy", "keep"))
-    if name in BUILT_IN_OPERANDS and BUILT_IN_OPERANDS[name].use.carries_pods:
+    if name in BUILT_IN_OPERANDS and BUILT_IN_OPERANDS[name].use.is_needed_by_pods:
         assert (spec["nodeSelector"], required_labels(spec)) == ({}, [[deploy], [keep]])
     else:
         assert (spec["nodeSelector"][deploy], "affinity" in spec) == ("true", False)
     tolerated = {entry["key"] for entry in spec["tolerations"]}
-    assert tolerated == {names.CHANGING_TAINT, "example.com/new", "nvidia.com/gpu"}
+    assert tolerated == {CHANGING_TAINT, "example.com/new", "nvidia.com/gpu"}
 
 
 def test_the_gate_comes_first_and_follows_the_agent():
@@ -259,7 +260,7 @@ def test_the_gate_comes_first_and_follows_the_agent():
     assert (gate["resources"], own["resources"]) == (GATE.resources, given["resources"])
     assert {"name": "gate"} in spec["imagePullSecrets"]
     (mount,) = gate["volumeMounts"]
-    assert names.DRIVER_READY_FOLDER.startswith(mount["mountPath"])
+    assert DRIVER_READY_FOLDER.startswith(mount["mountPath"])
     assert (
         by_name(spec["volumes"])[mount["name"]]["hostPath"]["path"] == f"/mnt{mount['mountPath']}"
     )

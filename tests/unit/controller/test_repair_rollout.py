@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.labels import ACCEPT_ANNOTATION, RETRY_ANNOTATION
 from gpusteward.api.meta import timestamp_at
 
 
@@ -57,10 +57,10 @@ def test_a_remedy_that_has_not_helped_is_halted_until_it_is_resumed(busy):
     assert busy.spec("a").held_remedies[0].until > timestamp_at(busy.now)
     for words in ("WrongResult", "node b", "2 x ResetGPU", "rollout resume"):
         assert words in busy.halted
-    busy.resume(names.RETRY)
+    busy.resume(RETRY_ANNOTATION)
     assert (busy.held(), busy.halted) == ("cd", "")
     report(busy, "a", "Failed")
-    busy.resume(names.ACCEPT)
+    busy.resume(ACCEPT_ANNOTATION)
     assert busy.held() == ""
 
 
@@ -100,7 +100,7 @@ def test_a_halt_outlasts_the_node_that_it_failed_on(busy):
     busy.delete("b")
     busy.change_leader()
     assert (busy.held(), "node b" in busy.halted) == ("acd", True)
-    busy.resume(names.RETRY)
+    busy.resume(RETRY_ANNOTATION)
     assert busy.held() == "cd"
 
 

@@ -6,10 +6,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpusteward.api import names
-from gpusteward.api.change import Build, OperandUse
+from gpusteward.api.labels import BUILD_PREFIX, COMPONENT_LABEL, DEPLOY_PREFIX, PAUSED_LABEL
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.cache.operands import operand_pod
@@ -17,7 +16,7 @@ from gpusteward.controller.operands.drivers import DriverReconciler
 from gpusteward.controller.operands.pod_index import PodIndex
 
 NOW = 2_000_000_000
-DEPLOY = names.DEPLOY_PREFIX + "d"
+DEPLOY = DEPLOY_PREFIX + "d"
 
 
 def ago(seconds):
@@ -55,7 +54,7 @@ def after():
             main = {"name": "main", "image": "r.io/d:1"}
             first = [{"name": "first"}] if init else []
             pod = {
-                "metadata": {"uid": "u", "labels": {names.COMPONENT: "d"}, **metadata},
+                "metadata": {"uid": "u", "labels": {COMPONENT_LABEL: "d"}, **metadata},
                 "spec": {"nodeName": "n", "containers": [main], "initContainers": first},
                 "status": {
                     "containerStatuses": [main | state],
@@ -106,7 +105,7 @@ CASES = {
     ),
     "ready at last": ([(0, running(1, ready=True))], {"tried": (2, 5)}, (False, 0)),
     "without healing": (LONG, {"healing": Healing(driver_restart=False)}, (True, 0)),
-    "paused": (LONG, {"labels": {names.PAUSED: "true"}}, (True, 0)),
+    "paused": (LONG, {"labels": {PAUSED_LABEL: "true"}}, (True, 0)),
     "terminating": (LONG, {"deletionTimestamp": ago(59)}, (False, 0)),
     "stuck terminating": (LONG, {"deletionTimestamp": ago(60)}, (True, 0, "force")),
     "held by a finalizer": (

@@ -8,24 +8,40 @@ import pytest
 import yaml
 from msgspec.structs import replace as changed
 
-from gpusteward.api import names
-from gpusteward.api.configs import MigRequest
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.desired_config import MigRequest
+from gpusteward.api.labels import (
+    ABSENT_IN_BOOT_ANNOTATION,
+    MODE_LABEL,
+    PRESENT_LABEL,
+    PROFILE_LABEL,
+    STATE_LABEL,
+)
+from gpusteward.api.layouts import Partition, PartitionGroup
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.partition import Group, Partition
-from gpusteward.api.policy import Extras, Healing, PolicySpec
-from gpusteward.api.report import Report
+from gpusteward.api.policy import Healing, PolicySpec
 from gpusteward.api.schema import structural
+from gpusteward.api.vendor_settings import (
+    INTEL_REGISTER_ANNOTATION,
+    MIG_CONFIG_LABEL,
+    PARTITION_CONFIG_LABEL,
+    PLUGIN_CONFIG_LABEL,
+    VGPU_CONFIG_LABEL,
+    IntelNodeSettings,
+)
 from gpusteward.config.validate import schema_errors
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, Role, requested_spec
 from gpusteward.controller.node_status import from_report
 from gpusteward.controller.vendor_configs import ConfigEvents
+from gpusteward.vendors.amd.config_format import PARTITION_STATE_LABEL
 from gpusteward.vendors.config_sources import read_sources
 from gpusteward.vendors.nvidia.configs import mig_parted
+from gpusteward.vendors.nvidia.configs.formats import MIG_STATE_LABEL, VGPU_STATE_LABEL
 from tests.support import CHECKOUT, real_file
 
-MIG, AMD, PLUGIN = names.MIG_CONFIG, names.PARTITION_CONFIG, names.PLUGIN_CONFIG
-MIG_STATE, AMD_STATE = names.MIG_CONFIG_STATE, names.PARTITION_CONFIG_STATE
+MIG, AMD, PLUGIN = MIG_CONFIG_LABEL, PARTITION_CONFIG_LABEL, PLUGIN_CONFIG_LABEL
+MIG_STATE, AMD_STATE = MIG_STATE_LABEL, PARTITION_STATE_LABEL
 EXAMPLES = {
     item["metadata"]["name"]: item["data"]
     for path in CHECKOUT.glob("examples/*-configmap.yaml")
@@ -54,10 +70,10 @@ def test_the_policys_settings_reach_the_node():
     intel = {"byPath": "all", "sriovReport": "pf", "allocationPolicy": "packed"}
     policy = {"defaultProfile": "p", "amd": {"resourceNaming": "mixed"}, "intel": intel}
     spec = request({}, policy)
-    assert (spec.extras, spec.purpose.sriov_report) == (Extras(by_path="all"), "pf")
+    assert (spec.extras, spec.purpose.sriov_report) == (IntelNodeSettings(by_path="all"), "pf")
     assert (spec.purpose.naming, spec.purpose.allocation) == ({"amd": "mixed"}, {"intel": "packed"})
     assert spec.purpose.profile_is_default
-    assert not request({names.PROFILE: "p"}, policy).purpose.profile_is_default
+    assert not request({PROFILE_LABEL: "p"}, policy).purpose.profile_is_default
 
 
 def test_a_label_wins_over_the_default_config():
@@ -78,7 +94,7 @@ def test_a_built_in_mig_name_is_left_to_the_agent():
 @pytest.mark.parametrize("name", ["dpx-nps1", "DPX_NPS1"])
 def test_a_plain_amd_name_always_works(name, maps):
     partitions = request({AMD: name}, maps=maps).purpose.partitions
-    assert partitions.groups == (Group(Partition("DPX", "NPS1")),)
+    assert partitions.groups == (PartitionGroup(Partition("DPX", "NPS1")),)
     assert partitions.services == (("gpuagent.service",) if maps else ())
 
 
@@ -151,7 +167,7 @@ def gpu_node(state="success", vendors=("nvidia", "amd"), compute="DPX", reason="
         "gpus": [{"vendor": item, "partition": partition} for item in vendors],
         "conditions": [{"type": "Settled", "status": "False", "reason": reason}],
     }
-    return GPUNodeRecord(spec=request(LABELS), status=msgspec.convert(status | more, Report))
+    return GPUNodeRecord(spec=request(LABELS), status=msgspec.convert(status | more, AgentReport))
 
 
 def published(record, node=NODE):
@@ -175,7 +191,7 @@ def test_each_vendors_state_label_has_its_spelling(record, node, expected):
     assert (labels.get(MIG_STATE), labels.get(AMD_STATE)) == expected
 
 
-VGPU_LABELS = {names.MODE: "vm-vgpu", names.VGPU_CONFIG: "T4-4Q"}
+VGPU_LABELS = {MODE_LABEL: "vm-vgpu", VGPU_CONFIG_LABEL: "T4-4Q"}
 
 
 def test_the_agent_is_told_whether_the_vgpu_config_is_the_nodes_own():
@@ -189,16 +205,16 @@ def test_the_agent_is_told_whether_the_vgpu_config_is_the_nodes_own():
     [
         ({MIG: "halves"}, "MIG config halves", MIG_STATE, "failed"),
         ({AMD: "dpx-nps1"}, "partition config dpx-nps1", AMD_STATE, "failure"),
-        (VGPU_LABELS, "vGPU config T4-4Q", names.VGPU_CONFIG_STATE, "failed"),
+        (VGPU_LABELS, "vGPU config T4-4Q", VGPU_STATE_LABEL, "failed"),
     ],
 )
 def test_a_state_label_does_not_say_success_for_an_overridden_config(labels, config, key, failed):
-    labels = labels | {names.PROFILE: "p"}
+    labels = labels | {PROFILE_LABEL: "p"}
 
     def states(*warnings):
         record = changed(gpu_node(warnings=warnings), spec=request(labels))
         shown = published(record, replace(NODE, labels=labels)).labels
-        return shown[names.STATE], shown[key]
+        return shown[STATE_LABEL], shown[key]
 
     assert states(f"profile p overrides {config}") == ("success", failed)
     assert states(f"{config} overrides profile p") == states() == ("success", "success")
@@ -208,23 +224,25 @@ def test_a_default_config_that_is_overridden_has_no_state_label():
     policy = {"defaultProfile": "p", "nvidia": {"migConfig": {"default": "all-balanced"}}}
     record = gpu_node(warnings=["profile p overrides MIG config all-balanced"])
     shown = published(changed(record, spec=request({}, policy)), replace(NODE, labels={}))
-    assert (shown.labels[names.STATE], shown.labels.get(MIG_STATE)) == ("success", None)
+    assert (shown.labels[STATE_LABEL], shown.labels.get(MIG_STATE)) == ("success", None)
 
 
 def test_a_vgpu_label_that_a_frozen_node_has_not_taken_up_is_pending():
-    node = replace(NODE, labels=VGPU_LABELS | {names.VGPU_CONFIG: "T4-8Q"})
+    node = replace(NODE, labels=VGPU_LABELS | {VGPU_CONFIG_LABEL: "T4-8Q"})
     shown = published(changed(gpu_node(), spec=request(VGPU_LABELS)), node).labels
-    assert shown[names.VGPU_CONFIG_STATE] == "pending"
+    assert shown[VGPU_STATE_LABEL] == "pending"
 
 
 def test_only_intels_annotation_gets_through_and_it_stays_while_unknown():
-    ours = {names.INTEL_REGISTER: "igpu,card0"}
+    ours = {INTEL_REGISTER_ANNOTATION: "igpu,card0"}
     node = replace(NODE, annotations=ours)
-    assert published(gpu_node(annotations=ours | {names.ABSENT_IN_BOOT: "x"})).annotations == ours
+    assert (
+        published(gpu_node(annotations=ours | {ABSENT_IN_BOOT_ANNOTATION: "x"})).annotations == ours
+    )
     assert published(gpu_node(labels=None), node).annotations == ours
     assert (
         published(
-            gpu_node(bootID="earlier"), replace(node, labels={names.PRESENT: "true"})
+            gpu_node(bootID="earlier"), replace(node, labels={PRESENT_LABEL: "true"})
         ).annotations
         == ours
     )
@@ -259,7 +277,7 @@ def test_each_outcome_is_told_once_with_amds_reason():
 
 def test_an_overridden_partition_config_is_told_as_a_failure_with_its_cause():
     cause = "profile p overrides partition config dpx-nps1"
-    record = changed(gpu_node(warnings=[cause]), spec=request(LABELS | {names.PROFILE: "p"}))
+    record = changed(gpu_node(warnings=[cause]), spec=request(LABELS | {PROFILE_LABEL: "p"}))
     [event] = events_after(record)
     assert (event.reason, json.loads(event.message)["Reason"]) == ("PartitionFailure", cause)
 

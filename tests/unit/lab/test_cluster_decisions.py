@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.labels import ABSENT_IN_BOOT_ANNOTATION, PRESENT_LABEL, STATE_LABEL
 from gpusteward_lab.cluster import cgroups, readiness, registration
 from gpusteward_lab.errors import UsageError
 from gpusteward_lab.images import oci
@@ -18,21 +18,21 @@ def reported(state, boot="now", **more):
     return {"status": {"state": state, "bootID": boot, **more}}
 
 
-EMPTY = {names.PRESENT: "false"}
-SUCCESS = {names.STATE: "success"}
+EMPTY = {PRESENT_LABEL: "false"}
+SUCCESS = {STATE_LABEL: "success"}
 CRASHING = {"containerStatuses": [{"state": {"waiting": {"reason": "CrashLoopBackOff"}}}]}
 AGENT = {"metadata": {"name": "agent"}, "status": CRASHING}
 OFFERING = reported("success", resources=[{"name": "amd.com/gpu", "allocatable": 2}])
 CASES = {
     "success is settled": (node(SUCCESS), reported("success"), AGENT, None),
-    "so is failure": (node({names.STATE: "failed"}), reported("failed"), AGENT, None),
+    "so is failure": (node({STATE_LABEL: "failed"}), reported("failed"), AGENT, None),
     "so is having no GPU": (node(EMPTY), None, None, None),
     "but only once the agent is gone": (node(EMPTY), None, AGENT, "agent pod to go"),
-    "pending is not": (node({names.STATE: "pending"}), reported("pending"), AGENT, names.STATE),
+    "pending is not": (node({STATE_LABEL: "pending"}), reported("pending"), AGENT, STATE_LABEL),
     "nor the last boot's success": (node(SUCCESS), reported("success", "old"), AGENT, "report"),
     "nor success before the counts": (node(SUCCESS), OFFERING, AGENT, "2 of amd.com/gpu"),
     "nor the last boot's emptiness": (
-        node(EMPTY, {names.ABSENT_IN_BOOT: "old"}),
+        node(EMPTY, {ABSENT_IN_BOOT_ANNOTATION: "old"}),
         None,
         None,
         "reboot",

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.paths import DRIVER_READY_FOLDER
 from gpusteward.host.native import View
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
@@ -60,11 +60,11 @@ async def test_a_driver_is_loaded_while_its_container_runs():
 
 async def test_the_gate_waits_for_its_own_vendor():
     machine = Machine("a=t4+mi210")
-    machine.put_file(f"{names.DRIVER_READY_FOLDER}/amd", b"")
+    machine.put_file(f"{DRIVER_READY_FOLDER}/amd", b"")
     gate = asyncio.create_task(operands.gate(machine, ["nvidia"], None))
     await asyncio.sleep(0)  # It has looked once.
     assert not gate.done()
-    machine.put_file(f"{names.DRIVER_READY_FOLDER}/nvidia", b"")
+    machine.put_file(f"{DRIVER_READY_FOLDER}/nvidia", b"")
     assert await gate == (0, "")
 
 

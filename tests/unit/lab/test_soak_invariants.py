@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api import names
+from gpusteward.api.labels import APPLIED_PROFILE_LABEL
 from gpusteward.kubelet.types import ClaimUse, Holder, KubeletView
 from gpusteward_lab.cluster.audit import ApiWrite
 from gpusteward_lab.errors import InvariantError
@@ -35,7 +35,7 @@ def claimed(time=1, instances=(1,), launches=2, usable=True, pods=("one",)):
 
 def node(applied, count, foreign=fleet.FOREIGN_LABELS):
     return {
-        "metadata": {"name": NODE, "labels": {names.APPLIED_PROFILE: applied, **foreign}},
+        "metadata": {"name": NODE, "labels": {APPLIED_PROFILE_LABEL: applied, **foreign}},
         "spec": {"taints": [{"key": fleet.FOREIGN_TAINT}]},
         "status": {"allocatable": {fleet.TENANT: str(count)}},
     }

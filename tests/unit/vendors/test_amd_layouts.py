@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import PartitionRequest
+from gpusteward.api.desired_config import DesiredConfig, PartitionRequest
+from gpusteward.api.layouts import Partition, PartitionGroup
 from gpusteward.api.node import GPUStatus, PciStatus
-from gpusteward.api.partition import Group, Partition
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.api.refusal import RefusalError
 from gpusteward.host.base import HostError
@@ -36,7 +35,7 @@ def partition(text):
 
 
 def config(*groups, **more):
-    groups = tuple(Group(partition(text), count) for text, count in groups)
+    groups = tuple(PartitionGroup(partition(text), count) for text, count in groups)
     return DesiredConfig(profile="p", partitions=PartitionRequest("c", groups=groups, **more))
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gpusteward.api.layout import Share
+from gpusteward.api.layouts import Share
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.refusal import RefusalError
 from gpusteward.vendors.nvidia.mig import placement, plan

@@ -7,12 +7,12 @@ import pytest
 from gpusteward.agent.devices.topology import prefer
 from gpusteward.agent.observe.hardware import HardwareObserver
 from gpusteward.agent.standalone import discover, examine
-from gpusteward.api import names
 from gpusteward.clock import Clock
 from gpusteward.host import ioctl, pci
 from gpusteward.vendors.amd import ioctls as amd_ioctls
 from gpusteward.vendors.drivers import DRIVERS
 from gpusteward.vendors.intel import ioctls as intel_ioctls
+from gpusteward.vendors.names import is_hardware_label
 from gpusteward.vendors.nvidia.labels import family
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.file_tree import Link
@@ -89,7 +89,7 @@ async def test_labels(hardware, expected):
         machine.start_driver("compute")
     node = await discover(context(machine))
     assert {key: node.labels.get(key) for key in expected} == expected
-    assert [key for key in node.labels if not names.is_descriptive(key)] == []
+    assert [key for key in node.labels if not is_hardware_label(key)] == []
     assert node.warnings == ()
 
 

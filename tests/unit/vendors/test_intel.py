@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpusteward.api.layout import Share
-from gpusteward.api.names import INTEL_REGISTER
-from gpusteward.api.policy import Extras
+from gpusteward.api.layouts import Share
+from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, IntelNodeSettings
 from gpusteward.vendors.abilities import AdvertisedDevice
 from gpusteward.vendors.types import Device
 
@@ -24,7 +23,7 @@ def advertised(gpus):
 async def presented(rig, chosen=slice(None), **extras):
     discovery = await rig.discover()
     return rig.vendor.labeler.present(
-        discovery, advertised(discovery.gpus[chosen]), "single", Extras(**extras)
+        discovery, advertised(discovery.gpus[chosen]), "single", IntelNodeSettings(**extras)
     )
 
 
@@ -47,11 +46,15 @@ async def test_the_annotation_has_seven_fields_for_each_card(rig):
         card(node, 2): f"dgpu,{{}},xe,Intel® Arc™ Pro B60 Graphics,Xe2,Battlemage,{24480 << 20}",
     }
     value = ":".join(record.format(name) for name, record in sorted(records.items()))
-    assert (await presented(node, node_annotation=True)).annotations == {INTEL_REGISTER: value}
+    assert (await presented(node, node_annotation=True)).annotations == {
+        INTEL_REGISTER_ANNOTATION: value
+    }
 
 
 async def test_cards_are_listed_in_the_order_of_their_names_as_text(rig):
-    value = (await presented(rig("flex-170:10"), node_annotation=True)).annotations[INTEL_REGISTER]
+    value = (await presented(rig("flex-170:10"), node_annotation=True)).annotations[
+        INTEL_REGISTER_ANNOTATION
+    ]
     assert [entry.split(",")[1] for entry in value.split(":")][:3] == ["card1", "card10", "card2"]
 
 
@@ -61,7 +64,7 @@ async def test_memory_is_exact_and_counts_every_tile(rig):
     node.machine.override(f"{folder}/lmem_total_bytes", "1000001\n")
     node.machine.override(f"{folder}/gt/gt1/id", "1\n")
     shown = await presented(node, node_annotation=True)
-    assert shown.annotations[INTEL_REGISTER] == f"dgpu,card1,i915,{FLEX},2000002"
+    assert shown.annotations[INTEL_REGISTER_ANNOTATION] == f"dgpu,card1,i915,{FLEX},2000002"
 
 
 @pytest.mark.parametrize("content", ["0xabcd\n", None], ids=["unknown", "unreadable"])
@@ -69,7 +72,7 @@ async def test_a_card_without_a_known_id_has_empty_fields(rig, content):
     node = rig("flex-170")
     node.machine.override(f"{node.host.resolve(node.function().path)}/device", content)
     shown = await presented(node, node_annotation=True)
-    assert shown.annotations[INTEL_REGISTER] == f"dgpu,card1,i915,,,,{14248 << 20}"
+    assert shown.annotations[INTEL_REGISTER_ANNOTATION] == f"dgpu,card1,i915,,,,{14248 << 20}"
 
 
 async def test_a_monitor_covers_the_offered_cards_and_adds_their_mei_nodes(rig):
@@ -105,14 +108,14 @@ async def test_with_only_a_lost_card_there_is_no_monitor_and_no_annotation(rig):
     node = rig("flex-170")
     discovery = await node.discover()
     lost = replace(discovery.gpus[0], devices=(Device("card1-0", "gpu.intel.com/i915"),))
-    extras = Extras(monitoring="single", node_annotation=True)
+    extras = IntelNodeSettings(monitoring="single", node_annotation=True)
     shown = node.vendor.labeler.present(discovery, advertised([lost]), "single", extras)
     assert (shown.annotations, shown.monitor_devices) == ({}, ())
 
 
 async def test_a_host_without_by_path_gets_no_mount_of_it(rig):
     node = rig("flex-170")
-    node.context = replace(node.context, extras=Extras(by_path="all"))
+    node.context = replace(node.context, extras=IntelNodeSettings(by_path="all"))
     assert [mount.path for mount in (await node.discover()).common_edits.mounts] == [
         "/dev/dri/by-path"
     ]

@@ -10,10 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import MigRequest
-from gpusteward.api.layout import Slice
-from gpusteward.api.mig import Mig, MigProfile, MigStatus
+from gpusteward.api.desired_config import DesiredConfig, MigRequest
+from gpusteward.api.layouts import Mig, MigProfile, MigStatus, Slice
 from gpusteward.api.node import DeviceStatus, GPUStatus
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
 from gpusteward.api.refusal import RefusalError

@@ -6,8 +6,8 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from gpusteward.api.names import SHARING_FOLDER
 from gpusteward.api.node import GPUStatus
+from gpusteward.api.paths import SHARING_FOLDER
 from gpusteward.host.base import HostError
 from gpusteward.host.native import View
 from gpusteward.vendors.nvidia import mps, mps_daemon

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from gpusteward.api.policy import Rdma
+from gpusteward.api.vendor_settings import RdmaSettings
 from gpusteward.vendors.nvidia import gpu_reset, nvml
 from gpusteward.vendors.nvidia.health import NvmlHealth, evaluate
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
@@ -171,7 +171,7 @@ def test_old_gpus_are_reset_with_their_nvlink_peers(gpus, others):
 
 def with_rdma(rig, hardware, **options):
     node = rig(hardware)
-    node.context = replace(node.context, rdma=Rdma(enabled=True, **options))
+    node.context = replace(node.context, rdma=RdmaSettings(enabled=True, **options))
     return node
 
 
@@ -212,7 +212,10 @@ async def test_a_driver_container_awaits_the_network_driver(rig, source, named):
     assert node.vendor.driver_manager.installation(node.context).awaits == ""
     node.machine.fault("network-driver-late")
     assert named in node.vendor.driver_manager.installation(node.context).awaits
-    assert node.vendor.driver_manager.installation(replace(node.context, rdma=Rdma())).awaits == ""
+    assert (
+        node.vendor.driver_manager.installation(replace(node.context, rdma=RdmaSettings())).awaits
+        == ""
+    )
     node.machine.start_driver("compute")
     await node.vendor.repairer.mend_nodes(node.context, node.functions())
     assert "nvidia_peermem" not in node.machine.boot.modules

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.api.mig import Mig
+from gpusteward.api.layouts import Mig
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.nvidia.mig import mode
 from gpusteward_lab.hardware.file_tree import Link

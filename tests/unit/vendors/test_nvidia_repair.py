@@ -5,8 +5,8 @@ import stat
 
 import pytest
 
-from gpusteward.api.change import Step
-from gpusteward.api.mig import Mig
+from gpusteward.api.layouts import Mig
+from gpusteward.api.steps import Step
 from gpusteward.host import modules
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import node_numbers

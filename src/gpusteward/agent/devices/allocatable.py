@@ -10,7 +10,7 @@ from gpusteward.agent.devices.replicas import Replica, offered_replicas, replica
 from gpusteward.agent.dra.devices import name_prefix
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
 from gpusteward.agent.observed import Observed
-from gpusteward.api.layout import PLUGIN, Share
+from gpusteward.api.layouts import DEVICE_PLUGIN, Share
 from gpusteward.api.node import NodeSpec
 from gpusteward.kubelet.types import ListedDevice, ListStatus
 from gpusteward.vendors.abilities import MonitorDevice
@@ -76,7 +76,7 @@ def decide(
     claimable = _claimable(node, observed)
     devices: dict[str, PluginDevice] = {}
     for gpu in node.gpus:
-        if gpu.config.allocation == PLUGIN:
+        if gpu.config.allocation == DEVICE_PLUGIN:
             vendor_dra = observed.vendor_dra.get(gpu.vendor.name, "")
             devices |= _devices_of(gpu, objections, held, disruption, claimable, vendor_dra)
     for gpu, monitor in node.monitor_devices:
@@ -113,7 +113,7 @@ def _claimable(node: NodeState, observed: Observed) -> set[str]:
     in_slices = (
         gpu
         for gpu in node.gpus
-        if gpu.config.allocation == PLUGIN
+        if gpu.config.allocation == DEVICE_PLUGIN
         if any(name.startswith(name_prefix(gpu)) for name in observed.dra.shown)
     )
     return {*observed.allocations.claims, *(d.id for gpu in in_slices for d in gpu.devices)}

@@ -15,7 +15,7 @@ from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.devices.injection import Injector
 from gpusteward.agent.devices.prestart import PreStartGate
 from gpusteward.agent.devices.replicas import replicas_among
-from gpusteward.api.layout import Packing
+from gpusteward.api.layouts import AllocationPolicy
 from gpusteward.clock import Clock
 from gpusteward.kubelet.types import AllocateResponse
 
@@ -55,7 +55,7 @@ class Allocator:
         self._decision = PluginDecision()
         self._devices: Mapping[str, PluginDevice] = {}
         self._withdrawn: Collection[str] = ()  # by a decision that is yet to be published
-        self._packing: Mapping[str, Packing] = {}  # by vendor
+        self._packing: Mapping[str, AllocationPolicy] = {}  # by vendor
         self._allocated: dict[str, tuple[str, float]] = {}  # each id's resource, and when
         self._shown: Collection[str] = ()
         self._published = asyncio.Event()
@@ -70,7 +70,7 @@ class Allocator:
             )
         }
 
-    def publish(self, decision: PluginDecision, packing: Mapping[str, Packing]) -> None:
+    def publish(self, decision: PluginDecision, packing: Mapping[str, AllocationPolicy]) -> None:
         """Answer from a decision's devices. Their CDI specs and links must be on disk by now."""
         self._decision, self._devices, self._packing = decision, decision.devices, packing
         self._withdrawn = ()

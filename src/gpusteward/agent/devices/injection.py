@@ -15,9 +15,9 @@ from gpusteward.agent.devices import cdi
 from gpusteward.agent.devices.files import DeviceFile, File, RegularFile, Symlink
 from gpusteward.agent.dra.devices import AllocatableDevice
 from gpusteward.agent.model import Gpu, NodeState
-from gpusteward.api.layout import PLUGIN
-from gpusteward.api.policy import Injection
+from gpusteward.api.layouts import DEVICE_PLUGIN
 from gpusteward.api.profile import CONTAINER
+from gpusteward.api.vendor_settings import Injection
 from gpusteward.kubelet.types import AllocateResponse, PathMapping
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, Discovery, Mount, Toolkit
@@ -99,7 +99,7 @@ class Injector:
         # An old answer that names a missing file would stop its container from starting.
         retired = {each.path: "/dev/null" for each in on_disk if isinstance(each, Symlink)}
         specs = self._cdi_specs(node_state, runtime)
-        served = (gpu for gpu in node_state.gpus if gpu.config.allocation == PLUGIN)
+        served = (gpu for gpu in node_state.gpus if gpu.config.allocation == DEVICE_PLUGIN)
         if not specs and not any(gpu.config.mode == CONTAINER for gpu in served):
             specs = [RegularFile(path, b"") for path in _specs_among(on_disk, for_claims=False)]
         return [
@@ -213,7 +213,11 @@ def _specs_among(files: Iterable[File], *, for_claims: bool) -> list[Path]:
 
 
 def _for_containers(node_state: NodeState) -> list[tuple[Gpu, Device]]:
-    own = ((gpu, each) for gpu, each in node_state.all_targets() if gpu.config.allocation == PLUGIN)
+    own = (
+        (gpu, each)
+        for gpu, each in node_state.all_targets()
+        if gpu.config.allocation == DEVICE_PLUGIN
+    )
     devices = ((gpu, target.device) for gpu, target in own)
     overviews = ((gpu, each.device) for gpu, each in node_state.monitor_devices)
     return [(gpu, each) for gpu, each in (*devices, *overviews) if each and not each.vfio]

@@ -8,7 +8,7 @@ from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.plan.inputs import model_resource
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.validate import vm_device_named
-from gpusteward.api.layout import PLUGIN, Naming
+from gpusteward.api.layouts import DEVICE_PLUGIN, NamingStrategy
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER
@@ -51,7 +51,7 @@ def with_names_and_labels(
         for gpu in node.gpus
     )
     node = replace(node, gpus=gpus)
-    claimable = {gpu.address for gpu in gpus if gpu.config.allocation != PLUGIN}
+    claimable = {gpu.address for gpu in gpus if gpu.config.allocation != DEVICE_PLUGIN}
     for vendor, first in {gpu.vendor.name: gpu for gpu in reversed(gpus)}.items():
         if (labeler := first.vendor.labeler) is None:
             continue
@@ -80,7 +80,7 @@ def with_names_and_labels(
     return node
 
 
-def _naming_in_force(node: NodeState, plan: Plan, vendor: str) -> Naming:
+def _naming_in_force(node: NodeState, plan: Plan, vendor: str) -> NamingStrategy:
     """Return the strategy that is asked for, once every GPU on offer has taken it."""
     asked = plan.desired.naming.get(vendor, "auto") if plan.desired else "auto"
     configs = (gpu.config for gpu, _ in _for_containers(node.gpus, vendor) if not gpu.pci.lost)
@@ -89,7 +89,7 @@ def _naming_in_force(node: NodeState, plan: Plan, vendor: str) -> Naming:
 
 def _for_containers(gpus: Sequence[Gpu], vendor: str) -> Iterator[tuple[Gpu, Device]]:
     for gpu in gpus:
-        by_plugin = gpu.config.mode == CONTAINER and gpu.config.allocation == PLUGIN
+        by_plugin = gpu.config.mode == CONTAINER and gpu.config.allocation == DEVICE_PLUGIN
         if gpu.vendor.name == vendor and by_plugin:
             yield from ((gpu, target.device) for target in gpu.probe_targets if target.device)
 

@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 
 from gpusteward.agent.model import NodeState
-from gpusteward.api.names import DRIVER_LIBRARIES_FOLDER, DRIVER_READY_FOLDER
+from gpusteward.api.paths import DRIVER_LIBRARIES_FOLDER, DRIVER_READY_FOLDER
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host.base import Host
 from gpusteward.vendors.drivers import DRIVERS

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpusteward.api.layout import Packing
+from gpusteward.api.layouts import AllocationPolicy
 from gpusteward.host import pci
 from gpusteward.vendors.types import DiscoveredGpu
 
@@ -76,7 +76,10 @@ class SharedDevice(NamedTuple):
 
 
 def prefer_replicas(
-    available: Mapping[str, SharedDevice], required: Sequence[str], size: int, policy: Packing
+    available: Mapping[str, SharedDevice],
+    required: Sequence[str],
+    size: int,
+    policy: AllocationPolicy,
 ) -> list[str]:
     """Choose `size` ids of shared devices. `available` is in the kubelet's order."""
     chosen = [each for each in required if each in available]

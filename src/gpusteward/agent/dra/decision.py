@@ -13,10 +13,10 @@ from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import DraObserved, Observed
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.state import ClaimProgress, Reason
-from gpusteward.api import names
-from gpusteward.api.change import Step
+from gpusteward.api.conditions import HELD, KUBELET_UNREACHABLE
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.policy import seconds
+from gpusteward.api.steps import Step
 from gpusteward.kubelet.types import DeviceHealth
 
 
@@ -75,11 +75,11 @@ def decide(
     if dra.support is None or not dra.active:
         return replace(unused, devices=devices)
     if not dra.adopted:
-        wait = Reason(names.KUBELET_UNREACHABLE, f"waiting for the kubelet: {kubelet.error}")
+        wait = Reason(KUBELET_UNREACHABLE, f"waiting for the kubelet: {kubelet.error}")
         return replace(unused, devices=devices, confirmed=False, wait=wait)
 
     claimable = ClaimableNode(node, records, devices, plan.touched, observed.is_current)
-    interval = seconds(spec.probe_interval) if spec.between_tenants else None
+    interval = parse_duration(spec.probe_interval) if spec.between_tenants else None
     decided = claims.decide(claimable, observed, progress, interval)
     cdi_obstacle = observed.cdi_obstacle or observed.write_errors.cdi_specs
     listed = [
@@ -135,7 +135,7 @@ def _wait(
     for device in devices.values():
         if device.withdrawn not in ("", DRAINING):
             message = f"waiting for {device.name} to be free for claims: {device.withdrawn}"
-            return Reason(names.HELD, message)
+            return Reason(HELD, message)
     # A partition that a claim has just given back is routine, and leaves the node settled.
     if name := next(unclaimed(devices.values(), accounted), None):
         return Reason("Proving", f"waiting for {name}, which no claim has, to be removed")

@@ -13,7 +13,7 @@ from gpusteward.agent.checkpoint import DisruptionState, Records, current_record
 from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.devices.replicas import Replica, replicas_among
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
-from gpusteward.api.layout import DRA, Slice
+from gpusteward.api.layouts import DRA, Slice
 from gpusteward.kubelet.types import KubeletView
 from gpusteward.vendors.check_result import CheckResult
 from gpusteward.vendors.types import Device, Placement

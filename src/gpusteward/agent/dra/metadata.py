@@ -15,7 +15,7 @@ from gpusteward.agent.devices import files
 from gpusteward.agent.devices.files import RegularFile
 from gpusteward.agent.dra.devices import AllocatableDevice
 from gpusteward.agent.dra.slices import Json, address_attributes
-from gpusteward.api.names import DRA_DRIVER
+from gpusteward.api.resources import DRA_DRIVER
 from gpusteward.host import selinux
 
 _CDI_KIND = f"{DRA_DRIVER}/metadata"

@@ -7,7 +7,7 @@ partition that no claim accounts for is removed, whatever left it there.
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gpusteward.agent.dra.devices import DRAINING, AllocatableDevice, fit
-from gpusteward.api.change import Step
+from gpusteward.api.steps import Step
 from gpusteward.vendors import reasons
 from gpusteward.vendors.types import Placement
 

@@ -12,8 +12,8 @@ import msgspec
 from gpusteward.agent.checkpoint import AllocatedDevice, Claim
 from gpusteward.agent.dra.slices import Json, Pool, dry_run_pool
 from gpusteward.api.meta import Metadata, Model, clip
-from gpusteward.api.names import DRA_DRIVER
 from gpusteward.api.node import DraSupport
+from gpusteward.api.resources import DRA_DRIVER
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.informer import Informer
 from gpusteward.kube.kinds import GPU_NODE, RESOURCE_CLAIM, RESOURCE_SLICE

@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from gpusteward.agent.health.escalation import NODE_FAULTS, REPORTED, Escalation, suitable_repairs
 from gpusteward.agent.health.state import GpuRemediation
-from gpusteward.api.health import RemedyStage, RepairAction
-from gpusteward.api.meta import timestamp_at
-from gpusteward.api.policy import Healing, seconds
+from gpusteward.api.health import RepairAction, RepairStage
+from gpusteward.api.meta import parse_duration, timestamp_at
+from gpusteward.api.policy import Healing
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult
 
@@ -113,7 +113,7 @@ def starts_over(
 
 def stage(
     record: GpuRemediation, escalation: Escalation, rules: Healing, now: float
-) -> RemedyStage | None:
+) -> RepairStage | None:
     """Say how far the remedies that disrupt have come. Other nodes may be waiting to hear."""
     if record.failure is None:
         return "Helped" if record.helped else None
@@ -121,7 +121,7 @@ def stage(
     if not any(map(disrupts, _in_vain(record))):
         return "Pending" if disrupts(remedy) else None
     # A fault that has remedies ends in a quarantine. Other troubles have only the clock to go by.
-    gives_up_at = _due_at(record, None, rules, now) + seconds(rules.stall_after)
+    gives_up_at = _due_at(record, None, rules, now) + parse_duration(rules.stall_after)
     spent = (
         remedy is None
         and (record.failure.result != "Fault" or not escalation)
@@ -212,12 +212,14 @@ def _probation_outlook(record: GpuRemediation, rules: Healing) -> str:
 
 
 def _probation_time(record: GpuRemediation, rules: Healing) -> int:
-    return seconds(rules.stable_after) << min(max(record.quarantines - 1, 0), _MOST_DOUBLINGS)
+    return parse_duration(rules.stable_after) << min(
+        max(record.quarantines - 1, 0), _MOST_DOUBLINGS
+    )
 
 
 def _stable_time(record: GpuRemediation, rules: Healing) -> int:
     """A GPU that has been kept out is remembered for longer, so that its next probation grows."""
-    return seconds(rules.stable_after) << min(record.quarantines, _MOST_DOUBLINGS)
+    return parse_duration(rules.stable_after) << min(record.quarantines, _MOST_DOUBLINGS)
 
 
 def _in_vain(record: GpuRemediation) -> Counter[str]:
@@ -240,14 +242,16 @@ def _due_at(
         return min(record.since, now)
     wait = 0
     if record.failure and record.failure.result != "Fault" and remedy != "MendNodes":
-        wait = seconds(rules.stall_after)  # a driver that is only slow looks like one that is stuck
+        wait = parse_duration(
+            rules.stall_after
+        )  # a driver that is only slow looks like one that is stuck
     elif (
         record.failure
         and record.failure.reason not in REPORTED
         and disrupts(remedy)
         and rules.canary
     ):
-        wait = min(seconds(rules.backoff), _HOLD_LATENCY)
+        wait = min(parse_duration(rules.backoff), _HOLD_LATENCY)
     pause = rules.retry_policy.delay(record.retry.failures)
     # A time in the future means that the clock has been set back, and must not be waited for.
     waits = ((record.since, wait), (record.tried_at, pause))
@@ -258,8 +262,8 @@ def _retry_at(record: GpuRemediation, rules: Healing) -> float | None:
     if rules.retry_after is None:
         return None
     if record.quarantine:
-        return record.quarantined_at + seconds(rules.retry_after)
-    return max(record.since, record.tried_at) + seconds(rules.retry_after)
+        return record.quarantined_at + parse_duration(rules.retry_after)
+    return max(record.since, record.tried_at) + parse_duration(rules.retry_after)
 
 
 def _quarantined(record: GpuRemediation, why: str, now: float) -> GpuRemediation:

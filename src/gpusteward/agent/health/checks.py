@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpusteward.agent.model import Gpu
-from gpusteward.api.policy import Check, seconds
+from gpusteward.api.meta import parse_duration
+from gpusteward.api.policy import Check
 from gpusteward.host.base import Host, HostError, ProgramFailedError
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, fault, unchecked
@@ -37,7 +38,10 @@ async def run(host: Host, gpu: Gpu, device: Device, passed: CheckResult) -> Chec
         )
         try:
             await host.execute(
-                command(check, gpu, device), root=root, env=env, deadline=seconds(check.timeout)
+                command(check, gpu, device),
+                root=root,
+                env=env,
+                deadline=parse_duration(check.timeout),
             )
         except ProgramFailedError as error:
             return fault("compute", reasons.CHECK_FAILED, f"check {check.name}: {error}")

@@ -12,8 +12,9 @@ from gpusteward.agent.health.events import RemediationEditor
 from gpusteward.agent.health.state import GpuRemediation, PendingReboot, RemediationState
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.observed import Observed
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.policy import Healing, seconds
+from gpusteward.api.policy import Healing
 from gpusteward.vendors import reasons
 from gpusteward.vendors.abilities import HealthEvent
 from gpusteward.vendors.check_result import fault
@@ -72,7 +73,9 @@ def record_logged_errors(
             recheck |= rediscover
             # A run of corrected errors must not keep a GPU that works off the list.
             if observed.now.monotonic >= quiet_until.get(gpu.address, 0):
-                quiet_until[gpu.address] = observed.now.monotonic + seconds(spec.probe_interval)
+                quiet_until[gpu.address] = observed.now.monotonic + parse_duration(
+                    spec.probe_interval
+                )
                 recheck |= Recheck(gpus=frozenset(other.address for other in managed))
         elif error.severity != "application" and not _is_fatal(record):
             recheck |= rediscover

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.repairs import reload_scope, reset_scope
-from gpusteward.api.change import Step
 from gpusteward.api.health import RepairAction
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import CONTAINER, Rule
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
+from gpusteward.api.steps import Step
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult

@@ -10,9 +10,9 @@ from gpusteward.agent.health.state import GpuRemediation, RemediationState
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.api import names
 from gpusteward.api.gpu_ids import named_gpu
 from gpusteward.api.health import MaintenanceRequest
+from gpusteward.api.labels import DRAIN_ANNOTATION
 from gpusteward.api.node import NodeSpec
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult
@@ -38,7 +38,7 @@ def apply_requests(
     else:
         release_entries = requests.release
         warnings = [
-            f"{names.DRAIN} names {id}, which is not one GPU of this node"
+            f"{DRAIN_ANNOTATION} names {id}, which is not one GPU of this node"
             for id in requests.drain
             if not _addresses([id], node)
         ]

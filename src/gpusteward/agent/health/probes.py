@@ -13,8 +13,8 @@ from gpusteward.agent.devices.replicas import held_devices, open_devices
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget
 from gpusteward.agent.observed import Observed, Probe
 from gpusteward.agent.plan.observe_only import devices_in_use
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import Depth, NodeSpec
-from gpusteward.api.policy import seconds
 from gpusteward.api.profile import CONTAINER
 from gpusteward.retry import RetryPolicy
 
@@ -44,7 +44,11 @@ def schedule(
     claims_await: Set[str],
 ) -> tuple[list[Probe], set[str]]:
     """Return the probes that should run, most urgent first, and the devices that pods wait for."""
-    allocations, interval, now = observed.allocations, seconds(spec.probe_interval), observed.now
+    allocations, interval, now = (
+        observed.allocations,
+        parse_duration(spec.probe_interval),
+        observed.now,
+    )
     # The kubelet does not show all the claims of a vendor's own DRA driver.
     theirs = tuple(gpu for gpu in node.gpus if gpu.vendor.name in observed.vendor_dra)
     their_devices = {target.key for gpu in theirs for target in gpu.probe_targets}

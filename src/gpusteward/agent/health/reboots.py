@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from gpusteward.agent.health.state import GpuRemediation, PendingReboot, RemediationState
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.api.policy import Healing, seconds
+from gpusteward.api.meta import parse_duration
+from gpusteward.api.policy import Healing
 
 _SHUTDOWN_TIMEOUT = 10  # times healing.stallAfter
 
@@ -38,7 +39,7 @@ def requested(state: RemediationState, now: float) -> RemediationState:
 
 def is_overdue(asked_at: float, rules: Healing, now: float) -> bool:
     """Whether the host has had long enough to go down."""
-    return abs(now - asked_at) > _SHUTDOWN_TIMEOUT * seconds(rules.stall_after)
+    return abs(now - asked_at) > _SHUTDOWN_TIMEOUT * parse_duration(rules.stall_after)
 
 
 def still_needed(

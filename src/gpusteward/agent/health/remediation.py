@@ -28,11 +28,11 @@ from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.repairs import DueRepairs
 from gpusteward.agent.state import RemediationTimers
-from gpusteward.api.change import Step
-from gpusteward.api.health import Repairs
-from gpusteward.api.meta import clip, timestamp_at
+from gpusteward.api.health import RepairStatus
+from gpusteward.api.meta import clip, parse_duration, timestamp_at
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.policy import Healing, seconds
+from gpusteward.api.policy import Healing
+from gpusteward.api.steps import Step
 from gpusteward.vendors.check_result import CheckResult
 
 _DRIVER_SWAP = frozenset({"StopDriver", "ClearDriver", "StartDriver"})
@@ -82,7 +82,7 @@ def update(
 
     blocked = (blocker or any(build.stalled for build in spec.builds)) and not spec.paused
     blocked_since = (timers.blocked_since or now) if blocked else None
-    stuck = now - (blocked_since or now) >= seconds(rules.stall_after)
+    stuck = now - (blocked_since or now) >= parse_duration(rules.stall_after)
     verdicts, escalations, holds = dict(verdicts), dict(timers.escalations), _holds(spec, now)
     for gpu in node.gpus:
         record, managed = editor.get(gpu), node.managed_on(gpu)
@@ -182,7 +182,7 @@ def long_dead_pods(
     force_after = (rules or Healing()).force_after
     if force_after is None:
         return set()
-    latest = observed.now.wall - seconds(force_after)
+    latest = observed.now.wall - parse_duration(force_after)
     return {
         pod
         for gpu in node.gpus
@@ -194,7 +194,7 @@ def long_dead_pods(
 
 def repair_status(
     gpu: Gpu, state: RemediationState, timers: RemediationTimers, spec: NodeSpec, now: float
-) -> Repairs | None:
+) -> RepairStatus | None:
     """Return what has been done about a GPU, and what happens next. None if it has no record."""
     record, drained, rules = state.of(gpu), gpu.address in state.drained, spec.healing or Healing()
     if record == GpuRemediation() and not drained:
@@ -210,7 +210,7 @@ def repair_status(
         outlook = f"nothing is done, as {why}; the remedy would be to {repair}"
     # Other nodes wait for a repair that is under way, and none is on a GPU that is left alone.
     managed = record.quarantine or not (drained or (gpu.config.left_alone and not gpu.pci.vfs))
-    return Repairs(
+    return RepairStatus(
         attempts=record.attempts,
         outlook="it stays out until it is released" if drained else clip(outlook),
         flaps=record.flaps,

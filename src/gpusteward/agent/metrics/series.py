@@ -9,7 +9,7 @@ from prometheus_client import Metric
 
 from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.model import Gpu
-from gpusteward.api.health import RepairAction, Repairs
+from gpusteward.api.health import RepairAction, RepairStatus
 from gpusteward.api.node import GPUStatus, Result
 from gpusteward.kubelet.types import Holder
 from gpusteward.vendors.abilities import Severity
@@ -91,7 +91,7 @@ def _standing(gpu: GPUStatus, holders: Collection[Holder]) -> Iterator[Series]:
     if verdict := gpu.verdict:
         labels = {"result": verdict.result, "reason": verdict.reason, "depth": verdict.depth}
         yield Series("verdict", "Its verdict. Absent while it is being proven.", labels, 1)
-    repairs = gpu.repairs or Repairs()
+    repairs = gpu.repairs or RepairStatus()
     yield Series("quarantined", "Whether it is kept out after faults.", {}, repairs.quarantined)
     yield Series("drained", "Whether an administrator has taken it out.", {}, repairs.drained)
     for each in sorted(holders):

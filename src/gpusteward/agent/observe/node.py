@@ -23,8 +23,8 @@ from gpusteward.agent.observe.vendor_plugins import VendorPlugins
 from gpusteward.agent.observed import KernelLog, Observed
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.plan import pause
+from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.policy import seconds
 from gpusteward.clock import Clock
 from gpusteward.host.holders import live_pod_names
 from gpusteward.kubelet.checkpoint import DeviceCheckpoint
@@ -148,7 +148,7 @@ class NodeObserver:
     ) -> NodeState:
         self.hardware.configure(spec)
         closed = self._executor.vendors.union(self.hands_off)
-        observation = await self.hardware.observe(seconds(spec.probe_interval), closed)
+        observation = await self.hardware.observe(parse_duration(spec.probe_interval), closed)
         identities = checkpoint.identities
         if checkpoint.request and checkpoint.request.uid != uid:
             identities = inventory.without_missing(identities, observation)

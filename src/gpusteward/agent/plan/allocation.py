@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from gpusteward.agent.state import Reason
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.layout import DRA, PLUGIN, Allocation
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import DEVICE_PLUGIN, DRA, AllocationMethod
 from gpusteward.api.node import DraSupport, GPUStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
@@ -18,22 +18,22 @@ def asks_on_demand(rule: Rule) -> bool:
     return rule.mig is not None and rule.mig.on_demand
 
 
-def rule_allocation(rule: Rule) -> Allocation | None:
+def rule_allocation(rule: Rule) -> AllocationMethod | None:
     return rule.allocation or (DRA if asks_on_demand(rule) else None)
 
 
 def possible_allocation(
-    gpu: GPUStatus, asked: Allocation, support: DraSupport | None
-) -> tuple[Allocation, Reason | None]:
+    gpu: GPUStatus, asked: AllocationMethod, support: DraSupport | None
+) -> tuple[AllocationMethod, Reason | None]:
     """`support` is None where there is no cluster. No pod is evicted for a lack that is new."""
-    if asked == PLUGIN or support is None:
-        return PLUGIN, None
+    if asked == DEVICE_PLUGIN or support is None:
+        return DEVICE_PLUGIN, None
     if not support.obstacle:
         return DRA, None
     message = f"allocation is dra, but {support.obstacle}"
     if gpu.on_demand or (gpu.allocation == DRA and any(each.claim for each in gpu.devices)):
         return DRA, Reason("DRAUnavailable", f"{message}; {gpu.title} takes no new claim")
-    return PLUGIN, Reason("DRAUnavailable", f"{message}; the device plugin serves meanwhile")
+    return DEVICE_PLUGIN, Reason("DRAUnavailable", f"{message}; the device plugin serves meanwhile")
 
 
 def possible_rule(

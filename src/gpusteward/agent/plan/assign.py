@@ -20,9 +20,10 @@ from gpusteward.agent.plan.partitions import SHARING_LOST
 from gpusteward.agent.plan.planner import Plan, plan_or_fall_back
 from gpusteward.agent.plan.validate import NAME_TAKEN
 from gpusteward.agent.plan.vgpus import describe_vgpus
-from gpusteward.api.change import DesiredConfig, Step
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import DeviceStatus, DraSupport, GPUStatus, NodeSpec
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU
+from gpusteward.api.steps import Step
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.check_result import fault
 

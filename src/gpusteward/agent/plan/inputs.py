@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 from gpusteward.agent.plan.sharing import SharingConfig
 from gpusteward.agent.plan.vgpus import Counts
 from gpusteward.agent.state import Reason
-from gpusteward.api.change import Build, OperandUse, Step
-from gpusteward.api.layout import PLUGIN, Allocation
+from gpusteward.api.layouts import DEVICE_PLUGIN, AllocationMethod
 from gpusteward.api.node import DraSupport, DriverStatus, GPUStatus
+from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import VGPU, Mode, Rule
+from gpusteward.api.steps import Step
 from gpusteward.vendors.drivers import DRIVERS
 
 
@@ -30,7 +31,7 @@ class Target:
     vfs: int | None = None  # None: those that it has are kept
     rule: Rule = field(default_factory=Rule)  # the profile's, if it is for containers
     sharing: SharingConfig = field(default_factory=SharingConfig)
-    allocation: Allocation = PLUGIN
+    allocation: AllocationMethod = DEVICE_PLUGIN
     on_demand: bool = False
     unmet: Reason | None = None
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from gpusteward.agent.plan.inputs import PlanInput, Target
 from gpusteward.agent.state import Reason
-from gpusteward.api.change import OperandUse, Step
-from gpusteward.api.layout import Share
+from gpusteward.api.layouts import Share
 from gpusteward.api.node import DaemonStatus, GPUStatus
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER
 from gpusteward.api.refusal import RefusalError
+from gpusteward.api.steps import Step
 from gpusteward.vendors.abilities import LayoutPlan
-from gpusteward.vendors.driver import whole_name
 from gpusteward.vendors.drivers import DRIVERS
 
 _NONE = DaemonStatus()
@@ -32,7 +32,7 @@ def wanted_clients(gpu: GPUStatus, target: Target, layouts: LayoutPlan) -> int:
     if target.mode != CONTAINER:
         return 0
     vendor = DRIVERS[gpu.vendor]
-    whole = whole_name(vendor)
+    whole = vendor.whole_gpu_resource
     present = (each.names[-1] for each in gpu.devices if each.names)
     sizes = layouts.names.get(gpu.address, set(present) or {whole})
     count = clients([target.sharing.share((whole, each or whole)) for each in sizes])

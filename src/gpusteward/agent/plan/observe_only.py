@@ -9,7 +9,7 @@ from gpusteward.agent.devices.replicas import held_devices, replicas_among
 from gpusteward.agent.model import Gpu, NodeState, ProbeTarget, fingerprint
 from gpusteward.agent.plan.inputs import Target
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.api.names import MODEL_PREFIX
+from gpusteward.api.labels import MODEL_PREFIX
 from gpusteward.api.profile import CONTAINER
 from gpusteward.vendors.check_result import proven
 

@@ -6,15 +6,13 @@ from dataclasses import replace
 from msgspec import structs
 
 from gpusteward.agent.plan.inputs import Target
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import SharedResource
-from gpusteward.api.layout import PLUGIN
+from gpusteward.api.desired_config import DesiredConfig, SharedResource
+from gpusteward.api.layouts import DEVICE_PLUGIN
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import CONTAINER
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
 from gpusteward.vendors.abilities import LayoutPlan
-from gpusteward.vendors.driver import whole_name
 from gpusteward.vendors.drivers import DRIVERS
 
 _LAYOUT_FIELDS = ("mig", "partition", "sriov")
@@ -68,7 +66,7 @@ def named(
     sizes = {
         name
         for gpu in serving
-        if wanted[gpu.address].allocation == PLUGIN
+        if wanted[gpu.address].allocation == DEVICE_PLUGIN
         for name in layouts.names.get(gpu.address) or _present_names(gpu, layouts)
         if name
     }
@@ -82,7 +80,7 @@ def named(
 
     def settled(address: str) -> Target:
         target = replace(wanted[address], empty=address in layouts.empty)
-        if target.allocation == PLUGIN:
+        if target.allocation == DEVICE_PLUGIN:
             return replace(target, sharing=replace(target.sharing, mixed=mixed, naming=naming))
         on_demand = address in layouts.on_demand
         return replace(target, on_demand=on_demand, empty=target.empty and not on_demand)
@@ -125,7 +123,7 @@ def unused_sharing(
     desired: DesiredConfig,
 ) -> list[str]:
     """Warn of a vendor's sharing config that fits nothing, or of an entry that ceases to fit."""
-    request, whole = desired.sharing, whole_name(DRIVERS[gpus[0].vendor])
+    request, whole = desired.sharing, DRIVERS[gpus[0].vendor].whole_gpu_resource
     terms = {
         gpu.address: wanted[gpu.address].sharing for gpu in gpus if gpu.vendor == request.vendor
     }

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpusteward.agent.checkpoint import Request
 from gpusteward.agent.state import Reason
-from gpusteward.api import names
+from gpusteward.api.labels import PAUSED_LABEL
 from gpusteward.api.node import STEPLESS_SETTINGS, NodeSpec
 
 
@@ -20,7 +20,7 @@ def in_force(spec: NodeSpec, before: Request | None) -> tuple[NodeSpec, Reason |
     if not held:
         return spec, None
     edits = ", ".join(STEPLESS_SETTINGS[key] for key in held)
-    message = f"waiting for the label {names.PAUSED} to be removed, to take up the policy's {edits}"
+    message = f"waiting for the label {PAUSED_LABEL} to be removed, to take up the policy's {edits}"
     return replace(spec, **held), Reason("Paused", message)
 
 

@@ -18,13 +18,15 @@ from gpusteward.agent.plan.validate import check_resource_names
 from gpusteward.agent.plan.vgpus import describe_vgpus, only_adds
 from gpusteward.agent.state import Reason
 from gpusteward.api.actions import ACTIONS, Action, Trait
-from gpusteward.api.change import DesiredConfig, OperandUse, Step
-from gpusteward.api.layout import DRA
-from gpusteward.api.names import MIG_OFF
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import DRA
 from gpusteward.api.node import GPUStatus
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
 from gpusteward.api.refusal import RefusalError
+from gpusteward.api.steps import Step
+from gpusteward.api.vendor_settings import MIG_OFF
 from gpusteward.host.vfio import is_vfio, leaves_group_viable
 from gpusteward.vendors.drivers import DRIVERS
 

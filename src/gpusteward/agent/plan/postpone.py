@@ -11,7 +11,7 @@ from msgspec import structs
 
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.plan.planner import Plan, needing_idle_gpus
-from gpusteward.api.change import Step
+from gpusteward.api.steps import Step
 from gpusteward.vendors.drivers import DRIVERS
 
 

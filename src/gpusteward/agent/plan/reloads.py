@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 
 from gpusteward.agent.plan.inputs import PlanInput, Target
 from gpusteward.api.actions import Trait
-from gpusteward.api.change import DesiredConfig, OperandUse, Step
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Partition
 from gpusteward.api.node import GPUStatus
-from gpusteward.api.partition import Partition
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER, Rule
 from gpusteward.api.refusal import RefusalError
+from gpusteward.api.steps import Step
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.common.reloads import Obstacle, reload_obstacles
 from gpusteward.vendors.drivers import DRIVERS

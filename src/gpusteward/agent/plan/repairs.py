@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.agent.plan.planner import Plan, in_order, plan_change
-from gpusteward.api.change import Step
 from gpusteward.api.health import RepairAction
+from gpusteward.api.steps import Step
 
 
 class DueRepairs(NamedTuple):

@@ -14,12 +14,11 @@ from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.assign import assign
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.mig import Mig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import Mig, Partition
 from gpusteward.api.node import GPUStatus, NodeSpec
-from gpusteward.api.partition import Partition
 from gpusteward.api.profile import CONTAINER, VGPU, Rule, Selector, Sriov
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
 from gpusteward.vendors.drivers import DRIVERS
 
 

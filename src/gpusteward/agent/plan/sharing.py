@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gpusteward.api.change import DesiredConfig, Step
-from gpusteward.api.configs import SharedResource
-from gpusteward.api.layout import Naming, Share, Slice
+from gpusteward.api.desired_config import DesiredConfig, SharedResource
+from gpusteward.api.layouts import NamingStrategy, Share, Slice
 from gpusteward.api.node import DeviceStatus, GPUStatus
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import selects
+from gpusteward.api.selectors import selects
+from gpusteward.api.steps import Step
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class SharingConfig:
 
     rule: Rule = field(default_factory=Rule)  # the profile's
     by_resource: tuple[SharedResource, ...] = ()  # the vendor's config, where that counts
-    naming: Naming = "auto"
+    naming: NamingStrategy = "auto"
     mixed: bool = False  # its devices end up named after their sizes
     warning: str = ""
 
@@ -30,7 +30,7 @@ class SharingConfig:
         called = names[:1] if self.naming == "none" else names[-1:] if self.mixed else names
         return next((each for each in self.by_resource if each.resource in called), None)
 
-    def before_renaming(self, naming: Naming, *, mixed: bool) -> "SharingConfig":
+    def before_renaming(self, naming: NamingStrategy, *, mixed: bool) -> "SharingConfig":
         """Return the terms under a GPU's present names, if only the node's layouts change those."""
         return replace(self, mixed=mixed) if naming == self.naming == "auto" else self
 
@@ -55,7 +55,7 @@ def sharing_for(gpu: GPUStatus, rule: Rule, desired: DesiredConfig) -> SharingCo
     request = desired.sharing
     if gpu.vendor != request.vendor or not (request.config or request.problem):
         return SharingConfig(rule)
-    if rule.replicas is not None and not desired.yields_to(request):
+    if rule.replicas is not None and not desired.profile_yields_to(request):
         return SharingConfig(
             rule, warning=desired.override_warning("device plugin", request.config)
         )

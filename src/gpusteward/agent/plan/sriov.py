@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.layout import SriovReport
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import SriovReport
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import PASSTHROUGH, Rule, Sriov
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
 from gpusteward.vendors.drivers import DRIVERS
 
 

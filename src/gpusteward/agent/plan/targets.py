@@ -14,12 +14,12 @@ from gpusteward.agent.plan.validate import (
     check_vgpu_config,
 )
 from gpusteward.agent.plan.vgpus import precedence_warning, profile_vgpus, wanted_vgpus
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.layout import DRA, PLUGIN
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import DEVICE_PLUGIN, DRA
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode, Rule, Sriov
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule, hangs_on_identity, singles_out
+from gpusteward.api.selectors import first_rule, names_specific_gpus, rule_depends_on_identity
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.drivers import DRIVERS
 
@@ -63,7 +63,9 @@ def _allocated(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: 
     own, terms = first_rule(desired.rules, gpu) or Rule(), target.sharing
     shared = (terms.rule.replicas or 1) > 1 or terms.rule.resource_name or terms.by_resource
     inherited = rule_allocation(physical_rule(node.gpus, desired, gpu))
-    asked = rule_allocation(own) or (PLUGIN if shared else inherited or desired.default_allocation)
+    asked = rule_allocation(own) or (
+        DEVICE_PLUGIN if shared else inherited or desired.default_allocation
+    )
     allocation, unmet = possible_allocation(gpu, asked, node.dra)
     rule, unmet_layout = possible_rule(gpu, target.rule, node.dra)
     target = replace(target, allocation=allocation, rule=rule, unmet=unmet or unmet_layout)
@@ -115,7 +117,7 @@ def _target(
     if mode is None:
         return _as_found(node, gpu)
 
-    outright = rule.mode is not None and singles_out(rule.select)
+    outright = rule.mode is not None and names_specific_gpus(rule.select)
     if not (outright and mode == PASSTHROUGH) and (reason := _not_ours(gpu)):
         return Target(why_not=reason)
     if mode == CONTAINER:
@@ -152,7 +154,7 @@ def _is_spare_vf(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> boo
 
 def _asked_mode(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Mode | None:
     rule = first_rule(desired.rules, gpu) or Rule()
-    if gpu.pci.parent and not (rule.mode and singles_out(rule.select) and not rule.sriov):
+    if gpu.pci.parent and not (rule.mode and names_specific_gpus(rule.select) and not rule.sriov):
         sriov = physical_rule(node.gpus, desired, gpu).sriov
         if sriov and sriov.vf_mode:
             return sriov.vf_mode
@@ -185,7 +187,7 @@ def _awaits_identity(desired: DesiredConfig, gpu: GPUStatus) -> bool:
     vendor = DRIVERS[gpu.vendor]
     may_tell = gpu.driver not in vendor.drivers or vendor.driver_manager is not None
     unseen = not (gpu.uuid or gpu.claimed or gpu.pci.parent or is_vfio(gpu.driver))
-    return unseen and may_tell and hangs_on_identity(desired.rules, gpu)
+    return unseen and may_tell and rule_depends_on_identity(desired.rules, gpu)
 
 
 def _with_vgpus(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Target:

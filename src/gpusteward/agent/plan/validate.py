@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from gpusteward.agent.plan.inputs import PlanInput, Target, model_resource
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.layout import PLUGIN
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.layouts import DEVICE_PLUGIN
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
+from gpusteward.api.vendor_settings import VGPU_CONFIG_LABEL
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.vm_resources import vm_resource_kind
 
@@ -53,12 +53,13 @@ def check_vgpu_config(node: PlanInput, desired: DesiredConfig, found: Mapping[st
         gpu
         for gpu in node.gpus
         if found[gpu.address].manages_vgpus
-        if desired.yields_to(desired.vgpu) or not (first_rule(desired.rules, gpu) or Rule()).vgpu
+        if desired.profile_yields_to(desired.vgpu)
+        or not (first_rule(desired.rules, gpu) or Rule()).vgpu
     ]
     if rules is not None and gpus and not any(first_rule(rules, gpu) for gpu in gpus):
         ids = ", ".join(sorted({gpu.device_id for gpu in gpus}))
         message = f"vGPU config {desired.vgpu.config} has no entry for this node's GPUs ({ids})"
-        raise RefusalError("BadVGPUConfig", f"{message}; choose another with {names.VGPU_CONFIG}")
+        raise RefusalError("BadVGPUConfig", f"{message}; choose another with {VGPU_CONFIG_LABEL}")
 
 
 def check_resource_names(
@@ -73,7 +74,7 @@ def check_resource_names(
     """
     for gpu in gpus:
         target = found[gpu.address]
-        if target.mode != CONTAINER or target.allocation != PLUGIN:
+        if target.mode != CONTAINER or target.allocation != DEVICE_PLUGIN:
             continue
         config = f"device plugin config {desired.sharing.config}"
         given = [(config, entry.rule.resource_name) for entry in target.sharing.by_resource]

@@ -4,10 +4,10 @@ import contextlib
 import re
 from collections.abc import Mapping
 
-from gpusteward.api.change import DesiredConfig, VgpuRequest
+from gpusteward.api.desired_config import DesiredConfig, VgpuRequest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
 from gpusteward.vendors.abilities import VgpuManager
 from gpusteward.vendors.drivers import DRIVERS
 
@@ -21,7 +21,7 @@ def describe_vgpus(counts: Mapping[str, int]) -> str:
 def profile_vgpus(gpu: GPUStatus, desired: DesiredConfig) -> Counts:
     """Return the vGPUs that the profile gives a GPU, unless the node's own label goes first."""
     rule, request = first_rule(desired.rules, gpu), desired.vgpu
-    label_wins = desired.yields_to(request) and _has_entry(gpu, request)
+    label_wins = desired.profile_yields_to(request) and _has_entry(gpu, request)
     return rule.vgpu if rule and not label_wins else {}
 
 
@@ -34,7 +34,7 @@ def precedence_warning(gpu: GPUStatus, desired: DesiredConfig) -> str:
     with contextlib.suppress(RefusalError):  # the one that loses may be flawed
         if wanted_vgpus(gpu, rule.vgpu, request) == wanted_vgpus(gpu, {}, request):
             return ""
-    if desired.yields_to(request):
+    if desired.profile_yields_to(request):
         return f"vGPU config {request.config} overrides profile {desired.profile}"
     return desired.override_warning("vGPU", request.config)
 

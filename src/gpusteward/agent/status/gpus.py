@@ -11,7 +11,7 @@ from gpusteward.agent.health.update import Health
 from gpusteward.agent.model import Gpu
 from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan
-from gpusteward.api.health import Repairs
+from gpusteward.api.health import RepairStatus
 from gpusteward.api.meta import clip
 from gpusteward.api.node import DeviceStatus, GPUStatus, NodeSpec, Verdict
 from gpusteward.vendors.types import Device
@@ -72,7 +72,7 @@ def _device_status(
     return replace(status, names=device.names, share=gpu.share(device), held_replicas=replicas)
 
 
-def _repairs(gpu: Gpu, health: Health, spec: NodeSpec, observed: Observed) -> Repairs | None:
+def _repairs(gpu: Gpu, health: Health, spec: NodeSpec, observed: Observed) -> RepairStatus | None:
     repairs = repair_status(gpu, health.remediation, health.timers, spec, observed.now.wall)
     vendor_dra = "" if spec.observe_only else observed.vendor_dra.get(gpu.vendor.name)
     if repairs and vendor_dra and repairs.stage in ("Pending", "Trying"):

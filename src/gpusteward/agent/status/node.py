@@ -13,9 +13,18 @@ from gpusteward.agent.status.gpus import is_as_asked
 from gpusteward.agent.status.offering import offering, stranded_pods
 from gpusteward.agent.status.progress import SHORTFALL, PassResult, Progress, progress_of
 from gpusteward.agent.steps import operands_to_run
-from gpusteward.api import names
-from gpusteward.api.layout import DRA
-from gpusteward.api.meta import Condition, clip, condition
+from gpusteward.api.conditions import (
+    DRA_READY,
+    DRIVER_READY,
+    GPU_DEGRADED,
+    GPU_READY,
+    KUBELET_UNREACHABLE,
+    SETTLED,
+    Condition,
+    condition,
+)
+from gpusteward.api.layouts import DRA
+from gpusteward.api.meta import clip
 from gpusteward.api.node import MAX_ORPHANS, MAX_WARNINGS, GPUStatus, NodeStatus, ResourceStatus
 from gpusteward.api.profile import PASSTHROUGH
 
@@ -60,9 +69,7 @@ def node_status(result: PassResult, checkpoint: Checkpoint, warnings: Sequence[s
         conditions=(
             _gpu_ready(result, progress, flaws),
             _degraded(flaws, result.tally),
-            condition(
-                names.SETTLED, progress.state == "success", progress.reason, progress.message
-            ),
+            condition(SETTLED, progress.state == "success", progress.reason, progress.message),
             _driver_ready(node),
             *_dra_ready(result),
         ),
@@ -120,35 +127,35 @@ def _flaws(result: PassResult) -> list[Reason]:
 def _gpu_ready(result: PassResult, progress: Progress, flaws: Sequence[Reason]) -> Condition:
     serving = result.dra.serving or any(status.serving for status in result.plugin.statuses)
     if serving or (result.spec.observe_only and any(gpu.usable for gpu in result.managed)):
-        return condition(names.GPU_READY, True, "Proven", result.tally)
+        return condition(GPU_READY, True, "Proven", result.tally)
     # If every GPU has failed, that is the reason, whatever is being done about it.
     all_failed = flaws and all(gpu.verdict and not gpu.usable for gpu in result.managed)
-    if all_failed and progress.state != "failed" and progress.reason != names.KUBELET_UNREACHABLE:
-        return condition(names.GPU_READY, False, *flaws[0])
-    return condition(names.GPU_READY, False, progress.reason, progress.message)
+    if all_failed and progress.state != "failed" and progress.reason != KUBELET_UNREACHABLE:
+        return condition(GPU_READY, False, *flaws[0])
+    return condition(GPU_READY, False, progress.reason, progress.message)
 
 
 def _degraded(flaws: Sequence[Reason], tally: str) -> Condition:
     if not flaws:
-        return condition(names.GPU_DEGRADED, False, "NoFlawFound", "no managed GPU has a flaw")
+        return condition(GPU_DEGRADED, False, "NoFlawFound", "no managed GPU has a flaw")
     message = "; ".join([tally, *(flaw.message for flaw in flaws)])
-    return condition(names.GPU_DEGRADED, True, flaws[0].reason, message)
+    return condition(GPU_DEGRADED, True, flaws[0].reason, message)
 
 
 def _driver_ready(node: NodeState) -> Condition:
     needed = {g.vendor.name for g in node.gpus if g.config.mode and g.driver_mode != PASSTHROUGH}
     if not needed:
-        return condition(names.DRIVER_READY, False, "NotNeeded", "no GPU needs a vendor's driver")
+        return condition(DRIVER_READY, False, "NotNeeded", "no GPU needs a vendor's driver")
     if missing := needed - {driver.vendor for driver in node.drivers if driver.ready}:
         message = f"waiting for the driver of {', '.join(sorted(missing))}"
-        return condition(names.DRIVER_READY, False, "NotLoaded", message)
-    return condition(names.DRIVER_READY, True, "Loaded", f"loaded: {', '.join(sorted(needed))}")
+        return condition(DRIVER_READY, False, "NotLoaded", message)
+    return condition(DRIVER_READY, True, "Loaded", f"loaded: {', '.join(sorted(needed))}")
 
 
 def _dra_ready(result: PassResult) -> Iterator[Condition]:
     unmet = result.plan.unmet
     if why_not := (unmet if unmet and unmet.reason != "NoMPSOperand" else result.dra.wait):
-        yield condition(names.DRA_READY, False, *why_not)
+        yield condition(DRA_READY, False, *why_not)
     elif any(gpu.config.allocation == DRA for gpu in result.node.gpus):
         message = f"devices in the node's ResourceSlices: {result.dra.listed}"
-        yield condition(names.DRA_READY, True, "Published", message)
+        yield condition(DRA_READY, True, "Published", message)

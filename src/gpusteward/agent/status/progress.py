@@ -12,7 +12,17 @@ from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.state import ChangeProgress, Reason
-from gpusteward.api import names
+from gpusteward.api.conditions import (
+    AWAITING_ROLLOUT,
+    HELD,
+    HOST_UNREADABLE,
+    KUBELET_UNREACHABLE,
+    NO_GPU,
+    NO_MANAGED_GPU,
+    OBSERVING,
+    ROLLED_BACK,
+    ROLLOUT_HALTED,
+)
 from gpusteward.api.meta import clip
 from gpusteward.api.node import STEPLESS_SETTINGS, GPUStatus, NodeSpec, State
 from gpusteward.vendors import reasons
@@ -58,9 +68,9 @@ def progress_of(result: PassResult, flaws: Sequence[Reason]) -> Progress:
     node = result.node
     if not node.boot_id:
         message = "the host's /proc cannot be read; check hostPaths.rootFS in the GPUPolicy"
-        return Progress("pending", names.HOST_UNREADABLE, message)
+        return Progress("pending", HOST_UNREADABLE, message)
     if not node.gpus:
-        return Progress("success", names.NO_GPU, node.unsupported or "the node has no GPU")
+        return Progress("success", NO_GPU, node.unsupported or "the node has no GPU")
     if result.spec.observe_only:
         progress = _observing(result)
     else:
@@ -72,11 +82,11 @@ def awaiting_rollout(spec: NodeSpec) -> Progress | None:
     """Say why the node has not been given its newest spec, if it has not."""
     rollout = spec.rollout
     if rollout.rollback:
-        return Progress("failed", names.ROLLED_BACK, rollout.awaits)
+        return Progress("failed", ROLLED_BACK, rollout.awaits)
     if rollout.halted:
-        return Progress("pending", names.ROLLOUT_HALTED, rollout.awaits)
+        return Progress("pending", ROLLOUT_HALTED, rollout.awaits)
     if awaits := rollout.awaits or next((b.awaits for b in spec.builds if b.awaits), ""):
-        return Progress("pending", names.AWAITING_ROLLOUT, clip(f"waiting for {awaits}"))
+        return Progress("pending", AWAITING_ROLLOUT, clip(f"waiting for {awaits}"))
     return None
 
 
@@ -92,7 +102,7 @@ def _observing(result: PassResult) -> Progress:
     else:
         would = "; ".join(step.text for step in plan.steps) or "change nothing"
     message = f"{result.tally}; without observeOnly it would {would}"
-    return Progress("success", names.OBSERVING, clip(message))
+    return Progress("success", OBSERVING, clip(message))
 
 
 def _changing(result: PassResult) -> Progress | None:
@@ -120,7 +130,7 @@ def _offering(result: PassResult, flaws: Sequence[Reason]) -> Progress:
     )
     stands_back = len(ours) < len(result.managed) or bool(result.plan.postponed)
     wait = _proving(ours) or _publishing(result)
-    if wait and not (stands_back and wait.reason == names.HELD):
+    if wait and not (stands_back and wait.reason == HELD):
         return Progress("pending", *wait)
     if stands_back:
         causes = "; ".join(sorted(set(result.left_to_vendor.values())))
@@ -138,7 +148,7 @@ def _offering(result: PassResult, flaws: Sequence[Reason]) -> Progress:
     if result.plan.unmet:
         return Progress("failed", *result.plan.unmet)
     if not result.managed:
-        return Progress("success", names.NO_MANAGED_GPU, "every GPU is left alone")
+        return Progress("success", NO_MANAGED_GPU, "every GPU is left alone")
     offers_any = result.dra.listed or any(device.healthy for device in plugin.devices.values())
     for flaw in flaws:
         if flaw.reason == SHORTFALL or not (offers_any or flaw.reason == reasons.DRAINED):
@@ -157,16 +167,14 @@ def _publishing(result: PassResult) -> Reason | None:
     for status in plugin.statuses:
         if status.error:
             hint = "it must run, and hostPaths in the GPUPolicy must match it"
-            return Reason(
-                names.KUBELET_UNREACHABLE, f"waiting for the kubelet ({hint}): {status.error}"
-            )
+            return Reason(KUBELET_UNREACHABLE, f"waiting for the kubelet ({hint}): {status.error}")
         if not (status.confirmed or status.other_plugin):
             return Reason("Offering", f"waiting for the kubelet to list {status.resource}")
     if result.dra.wait and not result.plan.unmet:
         return result.dra.wait
     for id, claim in allocations.claims.items():
         if id in plugin.devices:
-            return Reason(names.HELD, f"waiting for ResourceClaim {claim} to give {id} back")
+            return Reason(HELD, f"waiting for ResourceClaim {claim} to give {id} back")
     if any(status.other_plugin for status in plugin.statuses):  # which is the first thing to mend
         return None
     for id, device in plugin.devices.items():
@@ -175,5 +183,5 @@ def _publishing(result: PassResult) -> Reason | None:
             how = (
                 f"as {device.wanted_resource}" if device.wanted_resource else "as it is shared now"
             )
-            return Reason(names.HELD, f"waiting for {pod} to end, to offer {id} {how}")
+            return Reason(HELD, f"waiting for {pod} to end, to offer {id} {how}")
     return None

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 
 from gpusteward.agent import standalone
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig, Step
-from gpusteward.api.configs import SharingRequest
+from gpusteward.api.desired_config import DesiredConfig, SharingRequest
 from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUStatus, NodeSpec
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import VGPU, Mode, Rule
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
+from gpusteward.api.steps import Step
+from gpusteward.api.vendor_settings import VGPU_CONFIG_LABEL
 from gpusteward.cli import host, inputs, options, output
 from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.inputs import InputFiles
@@ -105,7 +105,7 @@ def _desired_config(
     for request in (desired.vgpu, desired.mig, desired.partitions, desired.sharing):
         if request.problem:
             raise ConfigError(request.problem)
-    if names.VGPU_CONFIG in labels and VGPU not in (mode, *(rule.mode for rule in desired.rules)):
+    if VGPU_CONFIG_LABEL in labels and VGPU not in (mode, *(rule.mode for rule in desired.rules)):
         raise ConfigError(f"vGPU config {desired.vgpu.config} needs --mode {VGPU}")
 
     rules = tuple(map(_without_sharing, desired.rules))

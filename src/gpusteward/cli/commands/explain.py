@@ -7,15 +7,33 @@ from typing import Annotated
 import typer
 from rich.console import Group, RenderableType
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
+from gpusteward.api.conditions import (
+    AGENT_NOT_READY,
+    AWAITING_REPORT,
+    AWAITING_ROLLOUT,
+    GPU_DEGRADED,
+    GPU_READY,
+    REBOOTING,
+    ROLLED_BACK,
+    ROLLOUT_HALTED,
+    find_condition,
+)
 from gpusteward.api.health import GpuEvent, StrandedPod
-from gpusteward.api.meta import Model, find_condition, timestamp
-from gpusteward.api.names import NO_AGENT, NO_REPORT
+from gpusteward.api.labels import (
+    COMPONENT_LABEL,
+    DRAIN_ANNOTATION,
+    MODE_LABEL,
+    PAUSED_LABEL,
+    PRESENT_LABEL,
+    PROFILE_LABEL,
+)
+from gpusteward.api.meta import Model, parse_duration, timestamp
 from gpusteward.api.node import GPUStatus, NodeStatus
-from gpusteward.api.policy import Healing, seconds
+from gpusteward.api.node_operands import Build
+from gpusteward.api.policy import Healing
 from gpusteward.api.profile import VGPU
 from gpusteward.api.rollout import Halt
+from gpusteward.api.vendor_settings import VGPU_CONFIG_LABEL
 from gpusteward.cli import cluster, options, output
 from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.output import (
@@ -34,6 +52,7 @@ from gpusteward.cli.render.gpus import gpu_details, gpu_table
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, ClusterView, Progress
 from gpusteward.controller.node_spec import Role, role
 from gpusteward.kube.config import ConnectionFlags
+from gpusteward.vendors.nvidia.manifest import WORKLOAD_CONFIG_LABEL
 from gpusteward.vendors.reasons import DRAINED
 from gpusteward.vendors.registry import CONFIG_FORMATS
 
@@ -41,9 +60,9 @@ _DESCRIBE_PODS = "kubectl --namespace {namespace} describe pods"
 _NODE_PODS = "kubectl --namespace {namespace} get pods --field-selector spec.nodeName={node}"
 # What would unblock a node, by the reason of its progress.
 _ADVICE = {
-    NO_CONTROLLER: f"a running controller; see `{_DESCRIBE_PODS} -l {names.COMPONENT}=controller`",
-    NO_AGENT: f"a running agent; see `{_NODE_PODS}`",
-    NO_REPORT: f"a running agent; if this lasts, see `{_NODE_PODS}`",
+    NO_CONTROLLER: f"a running controller; see `{_DESCRIBE_PODS} -l {COMPONENT_LABEL}=controller`",
+    AGENT_NOT_READY: f"a running agent; see `{_NODE_PODS}`",
+    AWAITING_REPORT: f"a running agent; if this lasts, see `{_NODE_PODS}`",
     "Paused": health.unpause_command("{node}"),
     "Queued": "another node finishing, or a higher disruption.maxUnavailable in the GPUPolicy",
     "Emptying": "the end of those pods, or a change to the setting or budget that protects them",
@@ -54,8 +73,8 @@ _ADVICE = {
     "AwaitingDriver": f"a vGPU host driver that has started; see `{_NODE_PODS}`",
     "StepFailed": "removing the cause on the host, or another request",
     "Repairing": "the end of the repair, which needs nobody",
-    names.REBOOTING: "the node coming back; if it does not, see its console",
-    names.AWAITING_ROLLOUT: (
+    REBOOTING: "the node coming back; if it does not, see its console",
+    AWAITING_ROLLOUT: (
         "the new settings working on the canary (see `gpusteward rollout status`), "
         "or reverting the edit"
     ),
@@ -88,7 +107,7 @@ class Explanation(Model, frozen=True, omit_defaults=False):
 
     @property
     def needs_attention(self) -> bool:
-        halted = self.reason == names.ROLLOUT_HALTED
+        halted = self.reason == ROLLOUT_HALTED
         return self.state == "failed" or halted or not self.ready or bool(self.unusable)
 
 
@@ -118,13 +137,13 @@ def explanation(view: ClusterView, name: str) -> Explanation:
         return Explanation(name, "unmanaged", "NoGPUNode", why, warnings=tuple(warnings))
     node, gpu_node, progress = view.nodes[name], view.gpu_nodes[name], view.progress(name)
     status, grant = gpu_node.status or NodeStatus(), gpu_node.spec.grant
-    ready = find_condition(node.conditions, names.GPU_READY)
+    ready = find_condition(node.conditions, GPU_READY)
     queued = progress.reason == "Queued" or (grant is not None and grant.stage == "Queued")
-    queued = queued and progress.reason != names.ROLLOUT_HALTED
+    queued = queued and progress.reason != ROLLOUT_HALTED
 
     warnings += (*view.desired_spec(name).notes, *status.warnings)
     warnings += health.unmatched_drains(name, node.orders, status)
-    if progress.reason == NO_AGENT and status.gpus:
+    if progress.reason == AGENT_NOT_READY and status.gpus:
         warnings.append("the GPUs and steps are as the agent last reported them")
     templates = _progress_advice(view, name, progress)
     advice = [template.format(node=name, namespace=view.namespace) for template in templates]
@@ -183,7 +202,7 @@ def _unusable_gpus(status: NodeStatus) -> Iterator[str]:
 
     A GPU that is asked to have no devices has no pass either, but does not make the node degraded.
     """
-    degraded = find_condition(status.conditions, names.GPU_DEGRADED)
+    degraded = find_condition(status.conditions, GPU_DEGRADED)
     for gpu in status.gpus:
         verdict = gpu.verdict
         if verdict is None or gpu.usable or verdict.reason == DRAINED:
@@ -198,11 +217,11 @@ def _why_unmanaged(view: ClusterView, name: str) -> str:
         case Role.UNSELECTED:
             return "its labels do not match the policy's nodeSelector; label it to have it managed"
         case Role.WITHOUT_GPU:
-            return f"no GPU was found in this boot; remove the label {names.PRESENT} to look again"
+            return f"no GPU was found in this boot; remove the label {PRESENT_LABEL} to look again"
         case Role.EXCLUDED if node.is_virtual:
             return "it is a virtual node, such as Fargate's, which runs no DaemonSet"
         case Role.EXCLUDED if node.linux:
-            return f"it is labelled {names.PRESENT}=false; remove that label to have it managed"
+            return f"it is labelled {PRESENT_LABEL}=false; remove that label to have it managed"
         case Role.EXCLUDED:
             return "it does not run Linux"
     return "waiting for the controller to look at it" if view.catalog.policy else NO_POLICY
@@ -213,7 +232,7 @@ def _requested_settings(view: ClusterView, name: str) -> Iterator[str]:
     labels, policy, spec = view.nodes[name].labels, view.catalog.policy, view.desired_spec(name)
     desired = spec.purpose
     if spec.orders.drain:
-        yield f"a drain of {', '.join(spec.orders.drain)}, by the annotation {names.DRAIN}"
+        yield f"a drain of {', '.join(spec.orders.drain)}, by the annotation {DRAIN_ANNOTATION}"
     if policy is None:
         last = f"mode {desired.mode or 'as found'} and profile {desired.profile or 'none'}"
         yield f"{last}, as last asked: with no GPUPolicy, labels are not followed"
@@ -225,16 +244,16 @@ def _requested_settings(view: ClusterView, name: str) -> Iterator[str]:
         elif default:
             yield f"{what} {default}, by the policy's {field}"
 
-    modes = list(setting("mode", names.MODE, "defaultMode", policy.default_mode))
-    if labels.get(names.WORKLOAD_CONFIG) and not labels.get(names.MODE):
-        yield from setting("for NVIDIA GPUs, mode", names.WORKLOAD_CONFIG, "", "")
+    modes = list(setting("mode", MODE_LABEL, "defaultMode", policy.default_mode))
+    if labels.get(WORKLOAD_CONFIG_LABEL) and not labels.get(MODE_LABEL):
+        yield from setting("for NVIDIA GPUs, mode", WORKLOAD_CONFIG_LABEL, "", "")
         yield from (f"for other GPUs, {mode}" for mode in modes)
     else:
         yield from modes or ["no mode, by label or by default: GPUs serve as they were found"]
-    yield from setting("profile", names.PROFILE, "defaultProfile", policy.default_profile)
+    yield from setting("profile", PROFILE_LABEL, "defaultProfile", policy.default_profile)
     if VGPU in (desired.mode, *desired.vendor_modes.values(), *(r.mode for r in desired.rules)):
         default = policy.nvidia.vgpu_config.default
-        yield from setting("vGPU config", names.VGPU_CONFIG, "nvidia.vgpuConfig.default", default)
+        yield from setting("vGPU config", VGPU_CONFIG_LABEL, "nvidia.vgpuConfig.default", default)
     for kind in CONFIG_FORMATS:
         if kind.mode != VGPU:
             what, default = f"{kind.kind} config", kind.chosen(policy).default
@@ -242,7 +261,7 @@ def _requested_settings(view: ClusterView, name: str) -> Iterator[str]:
     if spec.observe_only:
         yield "checks alone, with nothing offered, changed or evicted, by the policy's observeOnly"
     if spec.paused:
-        yield f"no change for now, by the label {names.PAUSED}"
+        yield f"no change for now, by the label {PAUSED_LABEL}"
 
 
 def _budget_holders(view: ClusterView) -> Iterator[str]:
@@ -279,7 +298,7 @@ def _failed_canary_lines(view: ClusterView, name: str, halt: Halt) -> Iterator[s
     outcome = "has not helped" if halt.kind == "Remedy" else "has failed"
     yield f"it was the canary for {halt.what}, which {outcome}: {halt.cause}"
     if halt.returned_to:
-        done = view.progress(name).reason == names.ROLLED_BACK
+        done = view.progress(name).reason == ROLLED_BACK
         yield f"it {'was' if done else 'is being'} rolled back to its last good revision"
     if halt.waiting:
         yield f"halt {halt.id} keeps it from {count_nodes(halt.waiting)}, since {halt.since}"
@@ -299,7 +318,7 @@ def _progress_advice(view: ClusterView, name: str, progress: Progress) -> Iterat
         yield f"its next turn: it lost its place, and queues again at {grant.since}"
     elif progress.reason == "Emptying" and not (request and request.pods):
         return
-    elif progress.reason in (names.ROLLED_BACK, names.ROLLOUT_HALTED):
+    elif progress.reason in (ROLLED_BACK, ROLLOUT_HALTED):
         return  # `_halt_advice` has these
     elif progress.reason in _ADVICE:
         yield _ADVICE[progress.reason]
@@ -308,7 +327,9 @@ def _progress_advice(view: ClusterView, name: str, progress: Progress) -> Iterat
     if grant and grant.blocked_by == "Work":
         return  # jobs and local data are awaited with no timeout
     if policy and grant and grant.stage == "Granted" and request and not request.begun:
-        end = datetime.fromisoformat(grant.since) + timedelta(0, seconds(policy.disruption.timeout))
+        end = datetime.fromisoformat(grant.since) + timedelta(
+            0, parse_duration(policy.disruption.timeout)
+        )
         yield f"failing that, it offers its GPUs again at {end:%FT%TZ}, and queues anew"
 
 

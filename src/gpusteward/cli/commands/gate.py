@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpusteward.api import names
+from gpusteward.api.paths import DRIVER_READY_FOLDER
 
 _POLL_INTERVAL = 0.2
 _MELLANOX_VENDOR_ID = "0x15b3"
@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
         "gpusteward gate", description="Wait until the agent says that a GPU driver is ready."
     )
     add = parser.add_argument
-    add("--folder", default=names.DRIVER_READY_FOLDER, help="where the agent keeps its files")
+    add("--folder", default=DRIVER_READY_FOLDER, help="where the agent keeps its files")
     add(
         "--network",
         choices=_NETWORK_READY_FILES,

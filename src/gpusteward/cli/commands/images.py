@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from gpusteward.api.chart import Values
+from gpusteward.api.chart_values import Values
 from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.schema import Schema, structural

@@ -6,7 +6,6 @@ from typing import Any
 
 import typer
 
-from gpusteward.api import names
 from gpusteward.api.node import GPUNode
 from gpusteward.cli import cluster, options, output
 from gpusteward.cli.cluster import decode_gpu_node, list_objects
@@ -14,6 +13,7 @@ from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.output import Format, FormatOption
 from gpusteward.kube.config import ConnectionFlags
 from gpusteward.kube.kinds import GPU_NODE
+from gpusteward.vendors.names import is_gpu_resource
 
 # By whether the device is mediated: the list, and the field that selects.
 _LISTS = {
@@ -53,7 +53,7 @@ def permitted(gpu_nodes: Iterable[GPUNode]) -> Stanza:
         for node in gpu_nodes
         for gpu in (node.status.gpus if node.status else ())
         for device in gpu.devices
-        if device.selector and names.is_gpu_resource(device.resource)
+        if device.selector and is_gpu_resource(device.resource)
     }
     stanza: Stanza = {}
     for mediated, resource, selector in sorted(devices):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
-from gpusteward.api import names
+from gpusteward.api.labels import PROFILE_LABEL
 from gpusteward.cli import cluster, inputs, options, output
 from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.inputs import InputFiles
@@ -46,7 +46,7 @@ def plan(
         output.abort(f"found no GPUProfile, GPUPolicy or ConfigMap, only {', '.join(given.others)}")
     # If the user has chosen nodes, a lone profile or config in the files is meant for them.
     if len(given.profiles) == 1 and (nodes or selector):
-        labels.setdefault(names.PROFILE, *given.profiles)
+        labels.setdefault(PROFILE_LABEL, *given.profiles)
     labels |= options.vendor_labels(label, config, given)
     for config_format, source in given.bare.items():
         if len(source.configs) == 1 and (nodes or selector):

@@ -7,7 +7,7 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
-from gpusteward.api import names
+from gpusteward.api.labels import ACCEPT_ANNOTATION, RETRY_ANNOTATION
 from gpusteward.api.meta import Model, clip
 from gpusteward.api.node import GPUNode
 from gpusteward.api.policy import POLICY_NAME
@@ -29,7 +29,7 @@ from gpusteward.kube.kinds import GPU_POLICY
 ResumeAction = Literal["retry", "accept"]
 
 MAX_IDS = 2048  # in each annotation: a failed repair on every node of a large fleet
-_ANNOTATIONS: dict[ResumeAction, str] = {"retry": names.RETRY, "accept": names.ACCEPT}
+_ANNOTATIONS: dict[ResumeAction, str] = {"retry": RETRY_ANNOTATION, "accept": ACCEPT_ANNOTATION}
 
 
 class UnknownHaltError(Exception):

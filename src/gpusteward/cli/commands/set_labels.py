@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from gpusteward.api.conditions import AWAITING_REPORT, ROLLED_BACK, ROLLOUT_HALTED
 from gpusteward.api.meta import Model
-from gpusteward.api.names import NO_REPORT, ROLLED_BACK, ROLLOUT_HALTED
 from gpusteward.cli import cluster, options, output
 from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.output import Format, FormatOption
@@ -93,7 +93,7 @@ def next_progress(
         if progress.reason in (ROLLOUT_HALTED, ROLLED_BACK):  # only a person ends either
             return progress._replace(state="failed")
         # Each write by the controller leaves the agent a moment behind, which is not worth showing.
-        return last if progress.reason == NO_REPORT and last.since else progress
+        return last if progress.reason == AWAITING_REPORT and last.since else progress
 
     return {name: current(name, last) for name, last in before.items()}
 

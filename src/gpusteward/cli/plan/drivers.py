@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import clip
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.operand import Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli.inputs import InputFiles

@@ -9,11 +9,11 @@ from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.targets import resolve_targets
 from gpusteward.api.actions import Trait
-from gpusteward.api.change import Step
-from gpusteward.api.layout import Slice
+from gpusteward.api.layouts import Slice
 from gpusteward.api.meta import Model
 from gpusteward.api.node import DeviceStatus, GPUStatus, PciStatus
 from gpusteward.api.profile import CONTAINER, MAX_REPLICAS, VGPU
+from gpusteward.api.steps import Step
 from gpusteward.cli.layouts import (
     PF,
     VF,

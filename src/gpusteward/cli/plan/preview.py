@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from gpusteward.agent.plan.allocation import asks_for_dra
 from gpusteward.agent.plan.inputs import PlanInput
 from gpusteward.agent.plan.planner import Plan, plan_change
-from gpusteward.api import names
 from gpusteward.api.actions import Trait
-from gpusteward.api.change import Step
-from gpusteward.api.meta import Model, find_condition
+from gpusteward.api.conditions import AGENT_NOT_READY, GPU_READY, find_condition
+from gpusteward.api.labels import PAUSED_LABEL
+from gpusteward.api.meta import Model
 from gpusteward.api.node import DraSupport, GPUStatus, NodeSpec, NodeStatus
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule
+from gpusteward.api.selectors import first_rule
+from gpusteward.api.steps import Step
 from gpusteward.cli.maintenance import is_on_probation, out_of_service
 from gpusteward.cli.plan.layouts import LayoutChange, layout_changes, offers_nothing
 from gpusteward.cli.plan.rollout import NodeStage, Stage
@@ -137,7 +138,7 @@ def plan_warnings(plan: Plan, gpus: Sequence[GPUStatus], spec: NodeSpec) -> Iter
             yield f"{gpu.title} is {why}, so it is not offered until it is released"
     offers_others = any(bool(gpu.mode) != bool(plan.targets[gpu.address].mode) for gpu in gpus)
     if spec.paused and (plan.steps or offers_others):
-        yield f"it is paused, so nothing is done until the label {names.PAUSED} is removed"
+        yield f"it is paused, so nothing is done until the label {PAUSED_LABEL} is removed"
 
 
 def scope_notes(steps: Iterable[Step], gpus: Sequence[GPUStatus]) -> Iterator[str]:
@@ -178,8 +179,8 @@ def _cluster_warnings(
     for step in status.steps:
         if step.has(Trait.MAINTENANCE) and step.action not in planned:
             yield f"its agent also means to {step.text}"
-    ready = find_condition(node.conditions, names.GPU_READY)
-    if status.boot_id != node.boot_id or (ready and ready.reason == names.NO_AGENT):
+    ready = find_condition(node.conditions, GPU_READY)
+    if status.boot_id != node.boot_id or (ready and ready.reason == AGENT_NOT_READY):
         yield "its agent is not reporting, so this goes by an old report"
     for build in spec.builds:
         driver = view.drivers.specs.get(build.operand)

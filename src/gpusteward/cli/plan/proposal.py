@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import structs
 
-from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Model
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.operand import BUILT_IN, Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli import inputs

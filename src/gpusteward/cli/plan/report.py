@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpusteward.api import names
+from gpusteward.api.labels import PRESENT_LABEL
 from gpusteward.api.meta import Model
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli.inputs import InputFiles
@@ -38,7 +38,7 @@ def build_report(
     nodes = [
         preview_in_rollout(after, name, rollout.nodes.get(name, NodeStage())) for name in chosen
     ]
-    fleet_size = sum(node.labels.get(names.PRESENT) == "true" for node in after.nodes.values())
+    fleet_size = sum(node.labels.get(PRESENT_LABEL) == "true" for node in after.nodes.values())
     canaries, halts = [], [describe_halt(halt) for halt in rollout.halts]
     for canary in rollout.canaries:
         preview = preview_node(after, canary.node)

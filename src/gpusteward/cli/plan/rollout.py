@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.meta import Model, find_condition
+from gpusteward.api.conditions import AGENT_NOT_READY, GPU_READY, find_condition
+from gpusteward.api.meta import Model
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.rollout import Halt
 from gpusteward.cli.view import ClusterView
@@ -167,8 +167,8 @@ def _member(
         for build in record.spec.builds
         if (revision := assigned.get(build.operand) or build.revision)
     }
-    ready = find_condition(node.conditions, names.GPU_READY)
-    agent_ready = not (ready and ready.reason == names.NO_AGENT)
+    ready = find_condition(node.conditions, GPU_READY)
+    agent_ready = not (ready and ready.reason == AGENT_NOT_READY)
     return rollout_node(node, record, view.catalog, drivers, now, agent_ready=agent_ready)
 
 

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
 from gpusteward.api.gpu_ids import named_gpu
-from gpusteward.api.health import GpuEvent, MaintenanceRequest, RemedyHold
+from gpusteward.api.health import GpuEvent, MaintenanceRequest, RepairHold
+from gpusteward.api.labels import DRAIN_ANNOTATION, PAUSED_LABEL
 from gpusteward.api.meta import timestamp
 from gpusteward.api.node import GPUStatus, NodeSpec, NodeStatus
+from gpusteward.api.node_operands import Build
 from gpusteward.api.policy import Healing
 from gpusteward.cli.maintenance import is_on_probation, out_of_service
 from gpusteward.cli.output import short_list
@@ -47,7 +47,7 @@ def release_command(node: str, gpu: GPUStatus) -> str:
 
 
 def unpause_command(node: str) -> str:
-    return f"`kubectl label node {node} {names.PAUSED}-`"
+    return f"`kubectl label node {node} {PAUSED_LABEL}-`"
 
 
 def unmatched_drains(node: str, request: MaintenanceRequest, status: NodeStatus) -> Iterator[str]:
@@ -57,17 +57,17 @@ def unmatched_drains(node: str, request: MaintenanceRequest, status: NodeStatus)
     for entry in request.drain:
         if not named_gpu(entry, status.gpus):
             yield (
-                f"{entry} in the annotation {names.DRAIN} drains none of its GPUs; "
+                f"{entry} in the annotation {DRAIN_ANNOTATION} drains none of its GPUs; "
                 f"{_release_command(node, entry)} removes it"
             )
 
 
-def held_remedies(spec: NodeSpec) -> list[RemedyHold]:
+def held_remedies(spec: NodeSpec) -> list[RepairHold]:
     """Return the holds on repairs that are in force. With no controller to renew it, one ends."""
     return [hold for hold in spec.held_remedies if hold.until > timestamp()]
 
 
-def hold_line(hold: RemedyHold) -> str:
+def hold_line(hold: RepairHold) -> str:
     return f"the remedy for {hold.reason} is held: it waits for {hold.awaits}"
 
 

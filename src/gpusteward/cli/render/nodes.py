@@ -6,11 +6,19 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
+from gpusteward.api.conditions import (
+    GPU_DEGRADED,
+    GPU_READY,
+    OBSERVING,
+    ROLLOUT_HALTED,
+    SETTLED,
+    find_condition,
+)
 from gpusteward.api.health import GpuEvent
-from gpusteward.api.meta import Model, find_condition
+from gpusteward.api.labels import STATE_LABEL
+from gpusteward.api.meta import Model
 from gpusteward.api.node import GPUNode, GPUStatus, NodeStatus
+from gpusteward.api.node_operands import Build
 from gpusteward.cli.layouts import gpu_layouts
 from gpusteward.cli.output import BAD, CAUTION, GOOD, STATE_STYLES, section, table, text
 from gpusteward.cli.render import health
@@ -49,8 +57,8 @@ class NodeSummary(Model, frozen=True, omit_defaults=False):
 def summarise(node: NodeRecord, gpu_node: GPUNode) -> NodeSummary:
     """Summarise a node. State and readiness come from the Node: only it shows a dead agent."""
     spec, status = gpu_node.spec, gpu_node.status or NodeStatus()
-    ready = find_condition(node.conditions, names.GPU_READY)
-    state = node.labels.get(names.STATE, "pending")
+    ready = find_condition(node.conditions, GPU_READY)
+    state = node.labels.get(STATE_LABEL, "pending")
     # With no controller at work, the Node goes on showing whatever it last showed.
     if status.boot_id != node.boot_id or any(counts_differ(node, r) for r in status.resources):
         state = "pending"
@@ -121,9 +129,9 @@ def render_nodes(nodes: Sequence[NodeSummary], *, each_gpu: bool) -> RenderableT
 
 def _condition_problems(node: NodeRecord, status: NodeStatus) -> Iterator[str]:
     """Yield the problems that the node's conditions report, each of them once."""
-    ready = find_condition(node.conditions, names.GPU_READY)
-    settled = find_condition(status.conditions, names.SETTLED)
-    degraded = find_condition(node.conditions, names.GPU_DEGRADED)
+    ready = find_condition(node.conditions, GPU_READY)
+    settled = find_condition(status.conditions, SETTLED)
+    degraded = find_condition(node.conditions, GPU_DEGRADED)
     if settled is None:
         yield "waiting for the first report of this node's gpusteward-agent pod"
         return
@@ -131,7 +139,7 @@ def _condition_problems(node: NodeRecord, status: NodeStatus) -> Iterator[str]:
     if ready and not ready.holds and ready.reason != settled.reason:
         cause = ready
     faults = degraded.message if degraded and degraded.holds else ""
-    if cause and cause.reason == names.ROLLOUT_HALTED:  # which is spelt out once, above the nodes
+    if cause and cause.reason == ROLLOUT_HALTED:  # which is spelt out once, above the nodes
         yield "its newest settings are halted; see `gpusteward rollout status`"
     elif cause and cause.message not in faults:
         yield f"{cause.message} (since {cause.last_transition_time})"
@@ -151,8 +159,8 @@ def _remarks(gpu_node: GPUNode, status: NodeStatus, problems: str) -> Iterator[t
         yield f"it is paused: nothing is changed, repaired or evicted until {until}", False
     if spec.rollout.trial:
         yield "it is the canary of a rollout; see `gpusteward rollout status`", False
-    settled = find_condition(status.conditions, names.SETTLED)
-    is_observing = settled and settled.reason == names.OBSERVING
+    settled = find_condition(status.conditions, SETTLED)
+    is_observing = settled and settled.reason == OBSERVING
     if settled and is_observing and not settled.message.endswith("change nothing"):
         yield settled.message, False
     for gpu in status.gpus:

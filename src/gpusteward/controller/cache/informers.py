@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import APP_LABEL, COMPONENT_LABEL
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.api.profile import GPUProfile
@@ -25,7 +25,7 @@ from gpusteward.kube.kinds import (
     NODE,
     POD,
 )
-from gpusteward.vendors.common.pod_templates import APP_LABEL
+from gpusteward.vendors.common.pod_templates import PRODUCT_LABELS
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Cache:
         self.daemon_sets = SharedInformer(
             api, DAEMON_SET.path(namespace=namespace), daemon_set_record
         )
-        ours = f"{names.APP}={APP_LABEL[names.APP]},{names.COMPONENT}!=controller"
+        ours = f"{APP_LABEL}={PRODUCT_LABELS[APP_LABEL]},{COMPONENT_LABEL}!=controller"
         self.operand_pods = SharedInformer(
             api, POD.path(namespace=namespace), operand_pod, {"labelSelector": ours}
         )

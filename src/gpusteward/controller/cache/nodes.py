@@ -7,27 +7,45 @@ from typing import Any, Literal
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import GPU_DEGRADED, GPU_READY, Condition
 from gpusteward.api.health import MaintenanceRequest
-from gpusteward.api.meta import Condition, Model
+from gpusteward.api.labels import (
+    ABSENT_IN_BOOT_ANNOTATION,
+    BUILD_PREFIX,
+    CANARY_LABEL,
+    DEPLOY_PREFIX,
+    DRAIN_ANNOTATION,
+    KEEP_PREFIX,
+    PRESENT_LABEL,
+    PRESENT_UNKNOWN,
+    RELEASE_ANNOTATION,
+    REVALIDATE_ANNOTATION,
+    STATE_LABELS,
+)
+from gpusteward.api.meta import Model
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.operand import BUILD_PREFIX
 from gpusteward.api.policy import PolicySpec
-from gpusteward.api.report import Report
 from gpusteward.controller.cache.metadata import AnyCondition, Json, ObjectMeta, OwnerReference
 from gpusteward.kube.api import FIELD_MANAGER
+from gpusteward.vendors.names import (
+    AGENT_ANNOTATIONS,
+    REQUEST_LABELS,
+    is_gpu_resource,
+    is_hardware_label,
+)
 
-NODE_CONDITIONS = (names.GPU_READY, names.GPU_DEGRADED)
+NODE_CONDITIONS = (GPU_READY, GPU_DEGRADED)
 
 OS_ID = "feature.node.kubernetes.io/system-os_release.ID"
 OS_VERSION = "feature.node.kubernetes.io/system-os_release.VERSION_ID"
 
-_NAMED_LABELS = names.STATE_LABELS | names.REQUEST_LABELS | {names.CANARY, OS_ID, OS_VERSION}
+_NAMED_LABELS = STATE_LABELS | REQUEST_LABELS | {CANARY_LABEL, OS_ID, OS_VERSION}
 
 # They call themselves Linux, and run no DaemonSet's pod.
 _VIRTUAL_NODE_LABELS = ("eks.amazonaws.com/compute-type=fargate", "type=virtual-kubelet")
 
-_MAINTENANCE_ANNOTATIONS = (names.DRAIN, names.RELEASE, names.REVALIDATE)
+_MAINTENANCE_ANNOTATIONS = (DRAIN_ANNOTATION, RELEASE_ANNOTATION, REVALIDATE_ANNOTATION)
 _NO_MAINTENANCE = MaintenanceRequest()
 
 
@@ -65,7 +83,7 @@ class NodeRecord:
     @property
     def wants_agent(self) -> bool:
         """Whether the agent's DaemonSet wants a pod here."""
-        return self.labels.get(names.PRESENT) in ("true", names.UNSEEN)
+        return self.labels.get(PRESENT_LABEL) in ("true", PRESENT_UNKNOWN)
 
     def is_selected_by(self, policy: PolicySpec) -> bool:
         if self.stays_selected or not (policy.node_selector or policy.node_selector_expressions):
@@ -132,8 +150,8 @@ def node_record(raw: Json) -> NodeRecord:
             sys.intern(key): sys.intern(value)  # a fleet repeats the same few
             for key, value in metadata.labels.items()
             if key in _NAMED_LABELS
-            or key.startswith((names.DEPLOY_PREFIX, names.KEEP_PREFIX, BUILD_PREFIX))
-            or names.is_descriptive(key)
+            or key.startswith((DEPLOY_PREFIX, KEEP_PREFIX, BUILD_PREFIX))
+            or is_hardware_label(key)
         },
         owned=frozenset(
             sys.intern(key.removeprefix("f:"))
@@ -142,11 +160,11 @@ def node_record(raw: Json) -> NodeRecord:
             if key != "."
         ),
         pairs=tuple(sys.intern("=".join(label)) for label in metadata.labels.items()),
-        absent_in_boot=metadata.annotations.get(names.ABSENT_IN_BOOT),
+        absent_in_boot=metadata.annotations.get(ABSENT_IN_BOOT_ANNOTATION),
         annotations={
             key: value
             for key, value in metadata.annotations.items()
-            if key in names.AGENT_ANNOTATIONS
+            if key in AGENT_ANNOTATIONS
             and any(f"f:{key}" in fields.get("f:annotations", {}) for fields in applied)
         },
         orders=MaintenanceRequest.parse(*maintenance) if any(maintenance) else _NO_MAINTENANCE,
@@ -157,7 +175,7 @@ def node_record(raw: Json) -> NodeRecord:
         counts={
             name: (count, status.allocatable.get(name, "0"))
             for name, count in status.capacity.items()
-            if names.is_gpu_resource(name)
+            if is_gpu_resource(name)
         },
         allocatable=tuple(
             (name, sys.intern(status.allocatable[name]))
@@ -186,7 +204,7 @@ class GPUNodeRecord(Model, frozen=True):
 
     metadata: _GPUNodeMetadata = _GPUNodeMetadata()
     spec: NodeSpec = NodeSpec()
-    status: Report | None = None
+    status: AgentReport | None = None
 
     def belongs_to(self, node: NodeRecord) -> bool:
         """Whether this Node owns it, rather than an earlier Node of the same name."""

@@ -7,9 +7,9 @@ from typing import Literal
 import msgspec
 from msgspec import field
 
-from gpusteward.api import names
-from gpusteward.api.change import OperandUse
+from gpusteward.api.labels import COMPONENT_LABEL, DEPLOY_PREFIX
 from gpusteward.api.meta import Model
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.controller.cache.metadata import AnyCondition, Json
 from gpusteward.controller.operands.agent import AGENT, Gate
 from gpusteward.controller.operands.driver_spec import BuildInfo
@@ -132,7 +132,7 @@ class DaemonSetRecord(Model, frozen=True):
     def ignores_keep_label(self) -> bool:
         """Whether GPU pods depend on it, and the first release gave it only the deploy label."""
         use, labels = self.use, self.spec.template.spec.node_selector
-        return bool(use and use.carries_pods and names.DEPLOY_PREFIX + use.name in labels)
+        return bool(use and use.is_needed_by_pods and DEPLOY_PREFIX + use.name in labels)
 
     @property
     def build_id(self) -> str:
@@ -187,7 +187,7 @@ def operand_pod(raw: Json) -> OperandPod:
     """Decode a pod."""
     pod = _decode_pod(raw)
     metadata, statuses = pod.metadata, pod.status.container_statuses
-    component = metadata.labels.get(names.COMPONENT, "")
+    component = metadata.labels.get(COMPONENT_LABEL, "")
     causes = map(_why_stuck, (*pod.status.init_container_statuses, *statuses))
     main = next((status for status in statuses if status.name == pod.spec.containers[0].name), None)
     run = main.state.running if main else None

@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import PRESENT_LABEL, PRESENT_UNKNOWN
 from gpusteward.api.meta import Model
+from gpusteward.api.paths import DRIVER_READY_FOLDER
 from gpusteward.api.policy import HostPaths
 from gpusteward.controller.operands import images
 from gpusteward.service import HEALTH_PORT
@@ -24,7 +25,7 @@ GATE = "gpusteward-gate"
 
 _HOST = "/host"
 # One level up, so that a waiting gate survives the folder being made anew.
-_GATE_FOLDER = str(PurePosixPath(names.DRIVER_READY_FOLDER).parent)
+_GATE_FOLDER = str(PurePosixPath(DRIVER_READY_FOLDER).parent)
 
 
 class AgentSettings(Model, frozen=True, forbid_unknown_fields=True):
@@ -101,7 +102,7 @@ def agent_template(settings: AgentSettings, paths: HostPaths, log_level: str) ->
         ],
     }
     # The controller applies the policy's selector. In here, a change of it would restart them all.
-    may_have_gpus = {"key": names.PRESENT, "operator": "In", "values": ["true", names.UNSEEN]}
+    may_have_gpus = {"key": PRESENT_LABEL, "operator": "In", "values": ["true", PRESENT_UNKNOWN]}
     terms = {"nodeSelectorTerms": [{"matchExpressions": [may_have_gpus]}]}
     pod = {
         "serviceAccountName": object_name(AGENT),

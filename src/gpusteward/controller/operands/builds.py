@@ -8,11 +8,10 @@ the cost of a change does not grow with the fleet.
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from gpusteward.api import names
-from gpusteward.api.change import Build
-from gpusteward.api.meta import find_condition
-from gpusteward.api.operand import BUILD_PREFIX
-from gpusteward.api.report import Report
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import GPU_READY, find_condition
+from gpusteward.api.labels import BUILD_PREFIX, STATE_LABEL
+from gpusteward.api.node_operands import Build
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.cache.operands import OperandPod
 from gpusteward.controller.node_spec import Role, is_paused, role
@@ -62,7 +61,10 @@ def driver_node(
     if role(node, gpu_node) is not Role.MANAGED:
         return None
     stored = stored_build(operand, gpu_node)
-    spec, report = (gpu_node or GPUNodeRecord()).spec, (gpu_node and gpu_node.status) or Report()
+    spec, report = (
+        (gpu_node or GPUNodeRecord()).spec,
+        (gpu_node and gpu_node.status) or AgentReport(),
+    )
     labelled, listed = operand in node_labels.labelled(node), operand in (report.operands or ())
     deployed = labelled or bool(pods) or (listed and operand in spec.deployed)
     # Between two builds the agent lists neither, but it has a step left, or a disruption request.
@@ -79,9 +81,9 @@ def driver_node(
         build = label or next((pod.build for pod in pods), build)
     loaded = "" if deployed else _loaded_build(stored, report, builds)
     build = loaded or build
-    gpu_ready = find_condition(report.conditions, names.GPU_READY)
+    gpu_ready = find_condition(report.conditions, GPU_READY)
     works = (
-        report.state == node.labels.get(names.STATE) == "success"
+        report.state == node.labels.get(STATE_LABEL) == "success"
         and any(pod.ready and pod.build == build and not pod.ending for pod in pods)
         and (gpu_ready is not None and gpu_ready.holds)
     )
@@ -116,7 +118,7 @@ def revision_of(build: BuildInfo) -> str:
     return build.revision or build.id
 
 
-def _loaded_build(stored: Build, report: Report, builds: Mapping[str, BuildInfo]) -> str:
+def _loaded_build(stored: Build, report: AgentReport, builds: Mapping[str, BuildInfo]) -> str:
     """Return the build whose modules are still loaded and in use, although its pod is gone.
 
     Any other build would have to wait for the GPUs to be drained, with no driver pod meanwhile.

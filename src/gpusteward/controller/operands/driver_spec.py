@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from gpusteward.api.meta import Model
-from gpusteward.api.operand import Config, Operand
+from gpusteward.api.operand import Operand, OperandConfig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import images
 from gpusteward.controller.operands.custom import custom_template
@@ -120,7 +120,7 @@ def _is_suffixed(settings: Operand, image: str, registry: str) -> bool:
 
 
 def _files(
-    config: Config | None, mount: ConfigMount | None, config_maps: ConfigMaps
+    config: OperandConfig | None, mount: ConfigMount | None, config_maps: ConfigMaps
 ) -> dict[str, str]:
     """Return the files of its ConfigMap that a driver reads. A user's own driver reads all."""
     if not (config and config.name):

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Build, OperandUse
+from gpusteward.api.labels import BUILD_PREFIX
 from gpusteward.api.meta import clip, timestamp_at
-from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.policy import Healing
 from gpusteward.controller.cache.config_maps import ConfigMapRecord
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord

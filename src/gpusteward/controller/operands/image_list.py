@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Model
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands import images, render
 from gpusteward.controller.operands.agent import AGENT, AgentSettings, Gate

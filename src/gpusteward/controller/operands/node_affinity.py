@@ -8,7 +8,7 @@ import copy
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import DEPLOY_PREFIX, KEEP_PREFIX
 from gpusteward.api.meta import Model
 from gpusteward.vendors.common.operands import short_hash
 from gpusteward.vendors.common.pod_templates import Object, OperandError
@@ -44,7 +44,7 @@ def deployed_or_kept(affinity: Object, operand: str) -> Object:
     required = affinity.setdefault("nodeAffinity", {}).setdefault(_REQUIRED, {})
     either = [
         {"key": prefix + operand, "operator": "In", "values": ["true"]}
-        for prefix in (names.DEPLOY_PREFIX, names.KEEP_PREFIX)
+        for prefix in (DEPLOY_PREFIX, KEEP_PREFIX)
     ]
     terms: list[Object] = []
     for term in required.get("nodeSelectorTerms") or [{}]:

@@ -8,21 +8,20 @@ deploy label ends no pod.
 
 from collections.abc import Collection, Iterable
 
-from gpusteward.api import names
-from gpusteward.api.change import OperandUse
+from gpusteward.api.labels import BUILD_PREFIX, DEPLOY_PREFIX, KEEP_PREFIX
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.operand import BUILD_PREFIX
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 
 
 def labelled(node: NodeRecord) -> frozenset[str]:
     """Return the operands whose DaemonSets want a pod on the node."""
-    return _true_under(node, names.DEPLOY_PREFIX) | kept(node)
+    return _true_under(node, DEPLOY_PREFIX) | kept(node)
 
 
 def kept(node: NodeRecord) -> frozenset[str]:
     """Return the operands that have a keep label on the node."""
-    return _true_under(node, names.KEEP_PREFIX)
+    return _true_under(node, KEEP_PREFIX)
 
 
 def build_ids(node: NodeRecord) -> dict[str, str]:
@@ -36,13 +35,13 @@ def build_ids(node: NodeRecord) -> dict[str, str]:
 
 def is_pinned(node: NodeRecord, operand: str) -> bool:
     """Whether an administrator has set the operand's deploy label to true."""
-    key = names.DEPLOY_PREFIX + operand
+    key = DEPLOY_PREFIX + operand
     return node.labels.get(key) == "true" and key not in node.owned
 
 
 def opt_out(node: NodeRecord, operand: str) -> str:
     """Return the label by which an administrator has turned the operand off, as key=value."""
-    key = names.DEPLOY_PREFIX + operand
+    key = DEPLOY_PREFIX + operand
     return "" if node.labels.get(key, "true") == "true" else f"{key}={node.labels[key]}"
 
 
@@ -64,11 +63,11 @@ def deploy_labels(node: NodeRecord, gpu_node: GPUNodeRecord) -> dict[str, str]:
         wanted = labelled(node)
     keys = []
     for use in spec.operands:
-        key = names.DEPLOY_PREFIX + use.name
+        key = DEPLOY_PREFIX + use.name
         if use.name in wanted and node.may_set(key):
             keys.append(key)
-        if use.carries_pods and (use.name in wanted or use.pinned):
-            keys.append(names.KEEP_PREFIX + use.name)
+        if use.is_needed_by_pods and (use.name in wanted or use.pinned):
+            keys.append(KEEP_PREFIX + use.name)
     return dict.fromkeys(keys, "true")
 
 
@@ -77,12 +76,12 @@ def needed_by_pods(node: NodeRecord, operands: Iterable[OperandUse]) -> frozense
 
     These stay on a node that is no longer managed, as no agent would drain its GPUs first.
     """
-    return labelled(node) & {use.name for use in operands if use.carries_pods}
+    return labelled(node) & {use.name for use in operands if use.is_needed_by_pods}
 
 
 def turned_off(node: NodeRecord, operands: Iterable[OperandUse]) -> frozenset[str]:
     """Return the operands that are disabled, or whose deploy label is no longer true."""
-    wanted = _true_under(node, names.DEPLOY_PREFIX)
+    wanted = _true_under(node, DEPLOY_PREFIX)
     return frozenset(use.name for use in operands if use.retired or use.name not in wanted)
 
 
@@ -90,9 +89,9 @@ def labels_to_keep(node: NodeRecord, operands: Iterable[str]) -> dict[str, str]:
     """Return the labels of ours that hold these operands on a node as they are."""
     labels: dict[str, str] = {}
     for name in operands:
-        keys = {prefix + name for prefix in (names.DEPLOY_PREFIX, names.KEEP_PREFIX, BUILD_PREFIX)}
+        keys = {prefix + name for prefix in (DEPLOY_PREFIX, KEEP_PREFIX, BUILD_PREFIX)}
         if ours := keys & node.owned & node.labels.keys():
-            labels |= {key: node.labels[key] for key in ours} | {names.KEEP_PREFIX + name: "true"}
+            labels |= {key: node.labels[key] for key in ours} | {KEEP_PREFIX + name: "true"}
     return labels
 
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpusteward.api.change import OperandUse
-from gpusteward.api.meta import Condition, clip, condition
+from gpusteward.api.conditions import Condition, condition
+from gpusteward.api.meta import clip
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.cache.informers import Cache
 from gpusteward.controller.cache.operands import DaemonSetRecord, OperandPod
@@ -210,7 +211,7 @@ class OperandReconciler:
             uses = {
                 name: msgspec.structs.replace(use, retired=True)
                 for name, use in deployed.items()
-                if use.carries_pods
+                if use.is_needed_by_pods
             }
             for name, use in render.enabled_operands(policy).items():
                 invalid = self._invalid.get(name)
@@ -352,7 +353,7 @@ class OperandReconciler:
             await self._writer.write_daemon_set(desired, existing)
             await self._replace_stuck_pods(name)
         for build_id, daemon_set in self._daemon_sets().get(name, {}).items():
-            carries_pods = daemon_set.use and daemon_set.use.carries_pods
+            carries_pods = daemon_set.use and daemon_set.use.is_needed_by_pods
             in_use = carries_pods and not self.index.is_on_no_node(name)
             if not (in_use or (desired and not build_id)):
                 await self._writer.delete_daemon_set(daemon_set)
@@ -367,7 +368,7 @@ class OperandReconciler:
         daemon_sets = self._daemon_sets().get(name, {})
         for key, pod in list(self.index.stuck.get(name, {}).items()):
             daemon_set = daemon_sets.get(pod.build)
-            if daemon_set and daemon_set.use and daemon_set.use.carries_pods:
+            if daemon_set and daemon_set.use and daemon_set.use.is_needed_by_pods:
                 revision = daemon_set.pod_annotations.get(render.REVISION)
                 if not pod.started and pod.revision != revision:
                     await self._writer.evict_outdated_pod(key, pod.uid)

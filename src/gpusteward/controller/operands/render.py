@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from gpusteward.api import names
-from gpusteward.api.change import OperandUse
-from gpusteward.api.operand import BUILD_PREFIX, Config, Overrides, UpdateStrategy
-from gpusteward.api.policy import PolicySpec, VendorConfig
+from gpusteward.api.labels import BUILD_PREFIX, CHANGING_TAINT, DEPLOY_PREFIX
+from gpusteward.api.node_operands import OperandUse
+from gpusteward.api.operand import OperandConfig, Overrides, UpdateStrategy
+from gpusteward.api.policy import PolicySpec
+from gpusteward.api.vendor_settings import VendorConfig
 from gpusteward.controller.operands import images, node_affinity
 from gpusteward.controller.operands.agent import AGENT, GATE, AgentSettings, Gate, agent_template
 from gpusteward.controller.operands.custom import custom_template
@@ -77,13 +78,13 @@ def config_mount(name: str) -> ConfigMount | None:
     return BUILT_IN_OPERANDS[name].config if name in BUILT_IN_OPERANDS else None
 
 
-def config_of(name: str, policy: PolicySpec) -> Config:
+def config_of(name: str, policy: PolicySpec) -> OperandConfig:
     """Return the ConfigMap and the default entry that an operand is given."""
-    layers: list[Config | VendorConfig] = [policy.operands[name].config or Config()]
+    layers: list[OperandConfig | VendorConfig] = [policy.operands[name].config or OperandConfig()]
     if mount := config_mount(name):
         layers += [mount.shared_setting(policy)] if mount.shared_setting else []
         layers.append(mount.fallback)
-    return Config(
+    return OperandConfig(
         next((layer.name for layer in layers if layer.name), ""),
         next((layer.default for layer in layers if layer.default), ""),
     )
@@ -117,9 +118,11 @@ class Renderer:
     ) -> Object:
         """Return the DaemonSet of one of a driver's builds."""
         name, policy = use.name, self.policy
-        config = spec.config or Config()  # a built-in driver gets its files from `extend_pod`
+        config = (
+            spec.config or OperandConfig()
+        )  # a built-in driver gets its files from `extend_pod`
         if config.name:
-            config = Config(config_copy_name(name, build), config.default)
+            config = OperandConfig(config_copy_name(name, build), config.default)
         template, strategy = self._operand_pod(use, gate, config)
         pod = template["spec"]
         main = pod["containers"][0]
@@ -149,7 +152,9 @@ class Renderer:
         daemon_set["spec"]["selector"]["matchLabels"][BUILD] = build.id
         return daemon_set
 
-    def _operand_pod(self, use: OperandUse, gate: Gate, config: Config) -> tuple[Object, Object]:
+    def _operand_pod(
+        self, use: OperandUse, gate: Gate, config: OperandConfig
+    ) -> tuple[Object, Object]:
         """Return an operand's pod template, and its DaemonSet's update strategy."""
         name, settings, paths = use.name, self.policy.operands[use.name], self.policy.host_paths
         if name in BUILT_IN_OPERANDS:
@@ -161,11 +166,11 @@ class Renderer:
         template = self._with_overrides(base, settings)
         pod = template["spec"]
         pod.setdefault("priorityClassName", "system-node-critical")
-        pod["nodeSelector"] = pod.get("nodeSelector", {}) | {names.DEPLOY_PREFIX + name: "true"}
-        if use.carries_pods:
-            del pod["nodeSelector"][names.DEPLOY_PREFIX + name]
+        pod["nodeSelector"] = pod.get("nodeSelector", {}) | {DEPLOY_PREFIX + name: "true"}
+        if use.is_needed_by_pods:
+            del pod["nodeSelector"][DEPLOY_PREFIX + name]
             pod["affinity"] = node_affinity.deployed_or_kept(pod.get("affinity") or {}, name)
-        taints = (names.CHANGING_TAINT, self.policy.validation.taint_key, *_VENDOR_TAINTS)
+        taints = (CHANGING_TAINT, self.policy.validation.taint_key, *_VENDOR_TAINTS)
         _add_missing(pod, "tolerations", ({"key": key, "operator": "Exists"} for key in taints))
         if base.config:
             _mount_config(pod, base.config, config, settings)
@@ -243,7 +248,9 @@ def _with_agent_image(base: PodTemplate, gate: Gate) -> PodTemplate:
     return replace(base, template=template, image=image)
 
 
-def _mount_config(pod: Object, mount: ConfigMount, config: Config, settings: Overrides) -> None:
+def _mount_config(
+    pod: Object, mount: ConfigMount, config: OperandConfig, settings: Overrides
+) -> None:
     """Give the main container its ConfigMap. A volume of that name is pointed at it."""
     main = pod["containers"][0]
     if config.name:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from gpusteward.api.change import Build
-from gpusteward.api.meta import parse_timestamp
-from gpusteward.api.policy import Healing, seconds
+from gpusteward.api.meta import parse_duration, parse_timestamp
+from gpusteward.api.node_operands import Build
+from gpusteward.api.policy import Healing
 from gpusteward.controller.cache.operands import OperandPod, Problem
 
 _PULL_TIMEOUT_FACTOR = 10  # times healing.stallAfter: a driver's image is large
@@ -61,7 +61,7 @@ def _stall(
     *,
     may_delete: bool,
 ) -> Stall:
-    timeout = seconds(healing.stall_after)
+    timeout = parse_duration(healing.stall_after)
     if pod.ending:
         if (remaining := parse_timestamp(pod.ending) + timeout - now) > 0:
             return Stall(requeue_after=remaining)
@@ -82,7 +82,7 @@ def _stall(
     if build.recreations >= healing.attempts:
         if healing.retry_after is None:
             return Stall(pod.why)
-        attempt, delay = 1, seconds(healing.retry_after)
+        attempt, delay = 1, parse_duration(healing.retry_after)
     if build.recreated_at:
         remaining = max(remaining, parse_timestamp(build.recreated_at) + delay - now)
     return Stall(pod.why, requeue_after=remaining) if remaining > 0 else Stall(pod.why, attempt)

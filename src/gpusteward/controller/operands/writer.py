@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from gpusteward.api import names
+from gpusteward.api.labels import DEPLOY_PREFIX
 from gpusteward.controller.cache.config_maps import ConfigMapRecord
 from gpusteward.controller.cache.operands import DaemonSetRecord, daemon_set_record, use_of
 from gpusteward.controller.operands import node_affinity
@@ -45,7 +45,7 @@ class OperandWriter:
         use = use_of(body["metadata"]["annotations"])
         owner = await self._owner_reference()
         # What the controller owns goes with it, and GPU pods must outlive an uninstall.
-        body["metadata"]["ownerReferences"] = [] if use and use.carries_pods else [owner]
+        body["metadata"]["ownerReferences"] = [] if use and use.is_needed_by_pods else [owner]
         if existing is None:
             path = DAEMON_SET.path(namespace=self._namespace)
             response = await self._api.send("POST", path, body, params=_STRICT)
@@ -62,7 +62,7 @@ class OperandWriter:
         assert daemon_set.use
         name, pod = daemon_set.use.name, daemon_set.spec.template.spec
         scheduling = {
-            "nodeSelector": {names.DEPLOY_PREFIX + name: None},
+            "nodeSelector": {DEPLOY_PREFIX + name: None},
             "affinity": node_affinity.deployed_or_kept(pod.affinity, name),
         }
         strategy = {"type": "OnDelete", "rollingUpdate": None}

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from gpusteward.api.meta import clip, timestamp_at
-from gpusteward.api.policy import PolicySpec, seconds
+from gpusteward.api.meta import clip, parse_duration, timestamp_at
+from gpusteward.api.policy import PolicySpec
 from gpusteward.api.rollout import Halt, LastGood
 from gpusteward.controller.rollout.node_state import RolloutNode
 from gpusteward.controller.rollout.settings import (
@@ -50,7 +50,7 @@ class CanaryTrial:
 
     def observe(self, node: RolloutNode, policy: PolicySpec, now: float) -> Harm | None:
         """Record the canary's state, and return what speaks against the revision."""
-        outcome, stall_after = node.outcome, seconds(policy.healing.stall_after)
+        outcome, stall_after = node.outcome, parse_duration(policy.healing.stall_after)
         if outcome.begun > self.begun or (outcome.waiting and not outcome.harm):
             self.harmed_since = None  # as by a registry that was away for a moment
         self.begun |= outcome.begun
@@ -66,7 +66,7 @@ class CanaryTrial:
             return None
         self.stalled_since = self.stalled_since or now
         # However short the timeout for pods is, a driver may have to be compiled.
-        limit = max(seconds(policy.disruption.timeout), 10 * stall_after)
+        limit = max(parse_duration(policy.disruption.timeout), 10 * stall_after)
         return Harm(f"the node has not finished it within {limit}s", self.stalled_since + limit)
 
     def to_halt(self, harm: Harm, now: float, *, others_wait: bool) -> Halt:

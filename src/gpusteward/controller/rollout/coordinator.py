@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gpusteward.api.health import RemedyHold
+from gpusteward.api.health import RepairHold
 from gpusteward.api.meta import clip
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import PolicySpec
@@ -27,7 +27,7 @@ class RolloutDirective:
     """What the rollouts let one node have, and do."""
 
     assignment: Assignment | None = None  # None: the node is frozen, as there is no policy
-    held_repairs: tuple[RemedyHold, ...] = ()
+    held_repairs: tuple[RepairHold, ...] = ()
     repair_awaits: str = ""
 
     def applied_to(self, spec: NodeSpec) -> NodeSpec:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gpusteward.api import names
-from gpusteward.api.meta import Condition, clip, condition
+from gpusteward.api.conditions import HALTED, Condition, condition
+from gpusteward.api.labels import ACCEPT_ANNOTATION, RETRY_ANNOTATION
+from gpusteward.api.meta import clip
 from gpusteward.api.rollout import Halt
 
 _RESUME = "`gpusteward rollout resume`"
@@ -20,7 +21,7 @@ class ResumedHalts:
 
     @classmethod
     def read(cls, annotations: Mapping[str, str]) -> "ResumedHalts":
-        lists = (annotations.get(key, "") for key in (names.RETRY, names.ACCEPT))
+        lists = (annotations.get(key, "") for key in (RETRY_ANNOTATION, ACCEPT_ANNOTATION))
         return cls(*(frozenset(ids.replace(",", " ").split()) for ids in lists))
 
     def __contains__(self, id: str) -> bool:
@@ -55,6 +56,6 @@ def halted_condition(halts: Sequence[Halt]) -> Condition:
     """Return the policy's Halted condition."""
     active = [halt for halt in halts if is_blocking(halt)]
     if not active:
-        return condition(names.HALTED, False, "NothingHalted", "no rollout or remedy is halted")
+        return condition(HALTED, False, "NothingHalted", "no rollout or remedy is halted")
     more = f" (and {len(active) - 1} more in `gpusteward rollout status`)" if active[1:] else ""
-    return condition(names.HALTED, True, f"{active[0].kind}Halted", describe_halt(active[0]) + more)
+    return condition(HALTED, True, f"{active[0].kind}Halted", describe_halt(active[0]) + more)

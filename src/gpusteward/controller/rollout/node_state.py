@@ -5,10 +5,20 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from gpusteward.api import names
-from gpusteward.api.meta import find_condition, timestamp_at
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import (
+    AWAITING_ROLLOUT,
+    GPU_DEGRADED,
+    GPU_READY,
+    HELD,
+    ROLLED_BACK,
+    ROLLOUT_HALTED,
+    SETTLED,
+    find_condition,
+)
+from gpusteward.api.labels import CANARY_LABEL
+from gpusteward.api.meta import timestamp_at
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.report import Report
 from gpusteward.api.rollout import LastGood
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.node_spec import Catalog, requested_spec
@@ -21,7 +31,7 @@ from gpusteward.controller.rollout.settings import (
 )
 
 # The agent is `pending` for these, although its hardware is as its present spec asks.
-_DONE_BUT_PENDING = (names.AWAITING_ROLLOUT, names.ROLLOUT_HALTED, names.HELD)
+_DONE_BUT_PENDING = (AWAITING_ROLLOUT, ROLLOUT_HALTED, HELD)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +112,7 @@ def rollout_node(
     if catalog.policy is None or requested is None:
         return None
     stored = gpu_node.spec if gpu_node else NodeSpec()
-    report = (gpu_node and gpu_node.status) or Report()
+    report = (gpu_node and gpu_node.status) or AgentReport()
     enabled = {use.name for use in requested.operands if use.role == "Driver" and not use.retired}
     # Settings that cannot be rendered have no revision, and leave a driver as it is.
     newest = {name: catalog.drivers.get(name) or drivers.get(name) or "-" for name in enabled}
@@ -124,7 +134,7 @@ def rollout_node(
     offering, request, grant = report.offering, report.ask, stored.grant
     in_use = outcome.offers or offering.pods or request or (last_good and last_good.offered)
     changes = any(step.disruptive and step.action != "Drain" for step in report.steps)
-    degraded = find_condition(report.conditions, names.GPU_DEGRADED)
+    degraded = find_condition(report.conditions, GPU_DEGRADED)
     group = NodeGroup(
         hardware=" ".join((offering.hardware, *(system_of(node) if drivers else ()))),
         wanted=wanted,
@@ -135,7 +145,7 @@ def rollout_node(
         granted=bool(grant and grant.stage != "Queued"),
         eligible=live and not requested.paused,
         idle=not offering.pods,
-        labelled=node.labels.get(names.CANARY) == "true",
+        labelled=node.labels.get(CANARY_LABEL) == "true",
     )
     return RolloutNode(
         group,
@@ -150,12 +160,12 @@ def rollout_node(
 
 
 def _outcome(
-    spec: NodeSpec, report: Report, drivers: Mapping[str, str], now: float, *, answered: bool
+    spec: NodeSpec, report: AgentReport, drivers: Mapping[str, str], now: float, *, answered: bool
 ) -> Outcome:
     offering, request = report.offering, report.ask
     grant, last_good = spec.grant, spec.rollout.last_good
-    settled = find_condition(report.conditions, names.SETTLED)
-    ready = find_condition(report.conditions, names.GPU_READY)
+    settled = find_condition(report.conditions, SETTLED)
+    ready = find_condition(report.conditions, GPU_READY)
     reason, message = (settled.reason, settled.message) if settled else ("", "")
     runs_its_drivers = all(
         build.revision == drivers.get(build.operand) and not build.successor
@@ -164,7 +174,7 @@ def _outcome(
     )
     finished = report.state in ("success", "failed") or reason in _DONE_BUT_PENDING
     done = answered and finished and (runs_its_drivers or offering.refused)
-    offers = report.offers or (reason == names.HELD and bool(offering.gpus))  # under its old name
+    offers = report.offers or (reason == HELD and bool(offering.gpus))  # under its old name
     offered_before = last_good is None or last_good.offered
     drained = ready is not None and ready.reason == "Drained"
     no_evidence = reason == "AnotherPlugin" or (not offers and (drained or not offered_before))
@@ -175,7 +185,7 @@ def _outcome(
     if done and not inconclusive:
         harm, as_asked = _loss(spec, report, drivers, last_good) if last_good else ("", False)
         if not offers:
-            as_asked = report.state != "failed" or reason == names.ROLLED_BACK
+            as_asked = report.state != "failed" or reason == ROLLED_BACK
             harm = "it leaves the node with no device to offer" if as_asked else message or "?"
     waiting = bool(request and not request.begun)
     queued = bool(grant and grant.stage == "Queued")
@@ -199,7 +209,7 @@ def _outcome(
 
 
 def _loss(
-    spec: NodeSpec, report: Report, drivers: Mapping[str, str], last_good: LastGood
+    spec: NodeSpec, report: AgentReport, drivers: Mapping[str, str], last_good: LastGood
 ) -> tuple[str, bool]:
     """Say how GPUs that were offered have been lost, and whether the request asks for that."""
     offering, before = report.offering, last_good.revision

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gpusteward.api.health import RemedyHold, RemedyStage
+from gpusteward.api.health import RepairHold, RepairStage
 from gpusteward.api.meta import clip, parse_timestamp, timestamp_at
 from gpusteward.api.rollout import Halt, Trial
 from gpusteward.controller.cache.nodes import GPUNodeRecord
@@ -23,14 +23,14 @@ _CORRELATION_PERIOD = 3600
 # A hold is renewed this often, and lasts twice as long. A node with no API server then goes on.
 _RENEWAL_INTERVAL = 300
 _GATHER_PERIOD = 5  # in which a node with less to lose may still take over as the canary
-_STAGE_PRECEDENCE: tuple[RemedyStage, ...] = ("Trying", "Failed", "Pending")
+_STAGE_PRECEDENCE: tuple[RepairStage, ...] = ("Trying", "Failed", "Pending")
 
 
 @dataclass(frozen=True, slots=True)
 class NodeFault:
     """The state of the repair of those of one node's GPUs that fail for the same reason."""
 
-    stage: RemedyStage | None  # None: all of them have been repaired
+    stage: RepairStage | None  # None: all of them have been repaired
     since: float = 0.0
     helped_at: float = 0.0
     reported: bool = False  # by the hardware, so it is no false alarm
@@ -155,10 +155,10 @@ class RepairRollout:
         self.next_due = _next_renewal(now) if self._plans else None
         return affected
 
-    def holds(self, name: str) -> tuple[RemedyHold, ...]:
+    def holds(self, name: str) -> tuple[RepairHold, ...]:
         """Return the repairs that a node must not begin, for its `spec.heldRemedies`."""
         return tuple(
-            RemedyHold(reason, plan.awaits, plan.until)
+            RepairHold(reason, plan.awaits, plan.until)
             for reason, plan in sorted(self._plans.items())
             if name in plan.held
         )

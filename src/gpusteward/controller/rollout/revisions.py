@@ -16,9 +16,10 @@ from itertools import islice
 
 from msgspec import structs
 
-from gpusteward.api import names, rollout
-from gpusteward.api.meta import clip
-from gpusteward.api.policy import PolicySpec, seconds
+from gpusteward.api import rollout
+from gpusteward.api.labels import PAUSED_LABEL
+from gpusteward.api.meta import clip, parse_duration
+from gpusteward.api.policy import PolicySpec
 from gpusteward.api.rollout import Halt, NodeRollout, Revision, Rollback
 from gpusteward.controller.budget import slot_count
 from gpusteward.controller.rollout.canary import CanaryTrial, Harm
@@ -340,7 +341,7 @@ class RevisionRollout:
         group, outcome = node.group, node.outcome
         if trial.halt or outcome.begun or outcome.harm or node.trial != trial.key:
             return False
-        silent_at = (trial.stalled_since or now) + seconds(self._policy.healing.stall_after)
+        silent_at = (trial.stalled_since or now) + parse_duration(self._policy.healing.stall_after)
         stuck = not group.eligible and (node.paused or self._is_due(silent_at, now))
         waits = outcome.blocked or (outcome.done and outcome.unchecked)
         slow = outcome.timed_out or (waits and not group.labelled)
@@ -402,7 +403,7 @@ class RevisionRollout:
         what = group.wanted.describe(group.wanted.changes_from(decision.settings))
         what = what or group.wanted.describe(changes_of(group.wanted, group))
         if node.paused:
-            return f"the label {names.PAUSED} to be removed, or another node to prove {what}"
+            return f"the label {PAUSED_LABEL} to be removed, or another node to prove {what}"
         if node.trial:
             return f"its own trial to end, to take up {what}"
         return f"a canary to try {what}: a node that is not paused, with a ready agent"

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import NODEFAULT
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.labels import DEPLOY_PREFIX, PAUSED_LABEL
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.rollout import Revision
+from gpusteward.vendors.names import REQUEST_LABELS
 from gpusteward.vendors.registry import CONFIG_FORMATS, MANIFESTS
 
 # The digest of each setting's new value, by the setting's name. Empty: it is gone.
@@ -24,7 +25,7 @@ _CONFIG, _DRIVER = "purpose.", "driver."
 _SPEC_FIELDS = ("checks", "resource_names", "injection", "rdma", "extras", "observe_only")
 # The fields of a DesiredConfig that no label chooses.
 _POLICY_WIDE = ("naming", "allocation", "sriov_report", "default_allocation")
-_REQUEST_LABELS = sorted(names.REQUEST_LABELS - {names.PAUSED})
+_REQUEST_LABELS = sorted(REQUEST_LABELS - {PAUSED_LABEL})
 _DESCRIPTIONS = {
     "checks": "validation.checks",
     "resource_names": "resourceNames",
@@ -117,7 +118,7 @@ def labels_digest(labels: Mapping[str, str]) -> str:
     asked |= {
         key: value
         for key, value in labels.items()
-        if key.startswith(names.DEPLOY_PREFIX) and value != "true"
+        if key.startswith(DEPLOY_PREFIX) and value != "true"
     }
     return digest(asked) if asked else ""
 

@@ -2,12 +2,14 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.configs import PartitionRequest
+from gpusteward.api.desired_config import PartitionRequest
 from gpusteward.api.meta import clip
+from gpusteward.api.vendor_settings import PARTITION_CONFIG_LABEL
 from gpusteward.config.formats import ConfigChoice, ConfigFormat, StateLabel
 from gpusteward.vendors.amd import configs
 from gpusteward.vendors.amd.partition_events import PartitionEvents
+
+PARTITION_STATE_LABEL = "dcm.amd.com/gpu-config-profile-state"
 
 _PLAIN_NAMES = ("spx-nps1", "dpx-nps1", "cpx-nps4", "<compute>-<memory>")
 
@@ -35,9 +37,9 @@ PARTITIONS = ConfigFormat(
     vendor="amd",
     kind="partition",
     field="partitions",
-    label=names.PARTITION_CONFIG,
+    label=PARTITION_CONFIG_LABEL,
     state_label=StateLabel(
-        names.PARTITION_CONFIG_STATE,
+        PARTITION_STATE_LABEL,
         spelling={"pending": "", "failed": "failure"},
         events=PartitionEvents,
     ),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
 
-from gpusteward.api.partition import Compute, Group, Memory, Partition
+from gpusteward.api.layouts import ComputeMode, MemoryMode, Partition, PartitionGroup
 from gpusteward.config import values, vendor_files
 from gpusteward.config.errors import ConfigError, InvalidConfig
 from gpusteward.config.values import MAX_INDEX, MAX_RULES, indexes
@@ -12,8 +12,8 @@ KEY = "config.json"
 SECTION = "gpu-config-profiles"
 DEFAULT_CONFIG_MAP = "default-dcm-config"
 
-_COMPUTE: tuple[Compute, ...] = get_args(Compute)
-_MEMORY: tuple[Memory, ...] = get_args(Memory)
+_COMPUTE: tuple[ComputeMode, ...] = get_args(ComputeMode)
+_MEMORY: tuple[MemoryMode, ...] = get_args(MemoryMode)
 SERVICES = "gpuClientSystemdServices"
 _MAX_UNITS = 32
 _UNIT = r"(?!.*\.(?:socket|target|timer|mount)$)([a-z0-9][a-z0-9:_.@-]{0,127}?)(?:\.service)?"
@@ -22,7 +22,7 @@ _UNIT = r"(?!.*\.(?:socket|target|timer|mount)$)([a-z0-9][a-z0-9:_.@-]{0,127}?)(
 class Profile(NamedTuple):
     """Groups that take a node's GPUs in turn, and the indexes of GPUs that they pass over."""
 
-    groups: tuple[Group, ...]
+    groups: tuple[PartitionGroup, ...]
     skipped: tuple[int, ...] = ()
 
 
@@ -51,18 +51,18 @@ def plain(name: str) -> Profile | None:
     """Return the profile that a name such as dpx-nps1 or CPX_NPS4 spells out, if it does."""
     first, _, second = name.replace("_", "-").partition("-")
     compute, memory = values.as_choice(first, _COMPUTE), values.as_choice(second, _MEMORY)
-    return Profile((Group(Partition(compute, memory)),)) if compute and memory else None
+    return Profile((PartitionGroup(Partition(compute, memory)),)) if compute and memory else None
 
 
 # What AMD's operator offers when it is given no ConfigMap.
 DEFAULTS = {
-    "default": Profile((Group(Partition("SPX", "NPS1")),)),
-    "cpx_nps1_all": Profile((Group(Partition("CPX", "NPS1")),)),
-    "cpx_nps4_all": Profile((Group(Partition("CPX", "NPS4")),)),
-    "dpx_nps2_all": Profile((Group(Partition("DPX", "NPS2")),)),
-    "qpx_nps1_all": Profile((Group(Partition("QPX", "NPS1")),)),
+    "default": Profile((PartitionGroup(Partition("SPX", "NPS1")),)),
+    "cpx_nps1_all": Profile((PartitionGroup(Partition("CPX", "NPS1")),)),
+    "cpx_nps4_all": Profile((PartitionGroup(Partition("CPX", "NPS4")),)),
+    "dpx_nps2_all": Profile((PartitionGroup(Partition("DPX", "NPS2")),)),
+    "qpx_nps1_all": Profile((PartitionGroup(Partition("QPX", "NPS1")),)),
     "heterogeneous_example": Profile(
-        (Group(Partition("CPX", "NPS1"), 2), Group(Partition("SPX", "NPS1")))
+        (PartitionGroup(Partition("CPX", "NPS1"), 2), PartitionGroup(Partition("SPX", "NPS1")))
     ),
 }
 
@@ -83,16 +83,18 @@ def _profile(given: Any, path: str) -> Profile:
     return Profile(groups, () if ids is None else indexes(ids, f"{field}.ids"))
 
 
-def _group(given: Any, path: str) -> Group:
+def _group(given: Any, path: str) -> PartitionGroup:
     group = values.fields(given, path, ("computePartition", "memoryPartition"), ["numGPUsAssigned"])
     partition = Partition(
         values.choice(group["computePartition"], f"{path}.computePartition", _COMPUTE),
         values.choice(group["memoryPartition"], f"{path}.memoryPartition", _MEMORY),
     )
     if "numGPUsAssigned" not in group:
-        return Group(partition)
+        return PartitionGroup(partition)
     field = f"{path}.numGPUsAssigned"
-    return Group(partition, values.number(group["numGPUsAssigned"], field, 1, MAX_INDEX + 1))
+    return PartitionGroup(
+        partition, values.number(group["numGPUsAssigned"], field, 1, MAX_INDEX + 1)
+    )
 
 
 def _services(sections: Iterable[Any]) -> tuple[str, ...]:

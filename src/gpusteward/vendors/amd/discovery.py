@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpusteward.api.partition import PartitionStatus
+from gpusteward.api.layouts import PartitionStatus
 from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.host.devices import sysfs_numbers

@@ -59,6 +59,7 @@ class Amd(Driver):
     deepest: Depth = "driver"
     exporter = operand.AMD_EXPORTER
     layout_field = "partition"
+    whole_gpu_resource = "amd.com/gpu"
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
     dra_driver = "gpu.amd.com"
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.vendors.amd.config_format import PARTITIONS
 from gpusteward.vendors.amd.operands import METRICS_EXPORTER

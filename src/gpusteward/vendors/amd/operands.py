@@ -1,7 +1,7 @@
 """AMD's built-in operand, as data: what its metrics exporter expects to find in its pod."""
 
 from gpusteward.api import operand
-from gpusteward.api.change import OperandUse
+from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER
 from gpusteward.vendors.common.operands import POD_RESOURCES_MOUNT, BuiltInOperand, HostMount
 from gpusteward.vendors.common.pod_templates import (

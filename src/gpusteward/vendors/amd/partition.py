@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import Step
-from gpusteward.api.partition import Partition, PartitionStatus
+from gpusteward.api.layouts import Partition, PartitionStatus
+from gpusteward.api.steps import Step
 from gpusteward.host import holders, modules, pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load, sysfs_numbers

@@ -2,11 +2,9 @@
 
 import json
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.configs import PartitionRequest
-from gpusteward.api.meta import Condition, find_condition
-from gpusteward.api.report import Report
+from gpusteward.api.agent_report import AgentReport
+from gpusteward.api.conditions import SETTLED, Condition, find_condition
+from gpusteward.api.desired_config import DesiredConfig, PartitionRequest
 from gpusteward.config.formats import ConfigEvent
 
 _MAX_GPUS = 64  # the report is not trusted to be short
@@ -35,20 +33,20 @@ class PartitionEvents:
         # None: whatever the node's label shows, the last leader has reported.
         self._last_reasons: tuple[str, ...] | None = None
 
-    def observe_request(self, desired: DesiredConfig, earlier: Report | None) -> None:
+    def observe_request(self, desired: DesiredConfig, earlier: AgentReport | None) -> None:
         if desired.partitions != self._request:
             self._request, self._last_reasons = desired.partitions, None
-            self._earlier_modes = _modes(earlier or Report())
+            self._earlier_modes = _modes(earlier or AgentReport())
 
     def events(
-        self, desired: DesiredConfig, report: Report, old_state: str | None, state: str
+        self, desired: DesiredConfig, report: AgentReport, old_state: str | None, state: str
     ) -> list[ConfigEvent]:
-        settled = find_condition(report.conditions, names.SETTLED) or Condition("", "Unknown")
+        settled = find_condition(report.conditions, SETTLED) or Condition("", "Unknown")
         overridden = desired.override_warning("partition", self._request.config)
         if report.state == "success" and overridden in report.warnings:
-            settled = Condition(names.SETTLED, "False", message=overridden)
+            settled = Condition(SETTLED, "False", message=overridden)
         elif report.state == "success" and report.has_none_for_containers("amd"):
-            settled = Condition(names.SETTLED, "False", message="no amd GPU is for containers")
+            settled = Condition(SETTLED, "False", message="no amd GPU is for containers")
         reasons: tuple[str, ...]
         if state == "success":
             unchanged = self._earlier_modes and self._earlier_modes == _modes(report)
@@ -65,7 +63,7 @@ class PartitionEvents:
             for reason in reasons
         ]
 
-    def _message(self, reason: str, report: Report, settled: Condition) -> str:
+    def _message(self, reason: str, report: AgentReport, settled: Condition) -> str:
         succeeded = reason in _SUCCESS_MESSAGES
         # After a refusal no GPU was touched, so none has an outcome of its own.
         tried = succeeded or bool(report.steps)
@@ -92,7 +90,7 @@ class PartitionEvents:
         )
 
 
-def _modes(report: Report) -> dict[int, str]:
+def _modes(report: AgentReport) -> dict[int, str]:
     """Return each AMD GPU's compute and memory mode, by index."""
     return {
         gpu.index: f"{gpu.partition.compute[:8]}-{gpu.partition.memory[:8]}"

@@ -8,11 +8,10 @@ xGMI hive, and takes effect only when amdgpu is reloaded. Not every pair of mode
 from collections.abc import Sequence
 from typing import get_args
 
-from gpusteward.api.layout import Slice
-from gpusteward.api.partition import Compute, Memory
+from gpusteward.api.layouts import ComputeMode, MemoryMode, Slice
 
-COMPUTE: tuple[Compute, ...] = get_args(Compute)
-MEMORY: tuple[Memory, ...] = get_args(Memory)
+COMPUTE: tuple[ComputeMode, ...] = get_args(ComputeMode)
+MEMORY: tuple[MemoryMode, ...] = get_args(MemoryMode)
 
 _PARTITION_COUNTS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}
 # CPX makes one partition of each compute die, and KFD does not list those that it left out.
@@ -35,7 +34,7 @@ def count_dies(device_hex: str, compute: str, dies_per_partition: Sequence[int])
     return _DIES_BY_DEVICE_ID.get(device_hex) or partitions * max([1, *dies_per_partition])
 
 
-def expected_compute_modes(memory: str, dies: int, target: str) -> tuple[Compute, ...]:
+def expected_compute_modes(memory: str, dies: int, target: str) -> tuple[ComputeMode, ...]:
     """Return the compute modes that go with a memory mode, for a driver that has not said.
 
     These are the rules of Linux 6.12 and 7.2. `target` is the architecture, such as gfx942.
@@ -45,7 +44,7 @@ def expected_compute_modes(memory: str, dies: int, target: str) -> tuple[Compute
     return tuple(mode for mode in COMPUTE if mode in possible)
 
 
-def default_compute_mode(memory: str) -> Compute:
+def default_compute_mode(memory: str) -> ComputeMode:
     """Return the compute mode that amdgpu chooses by itself as it loads."""
     return "SPX" if memory == "NPS1" else "DPX" if memory == "NPS2" else "CPX"
 

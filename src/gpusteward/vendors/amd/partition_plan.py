@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpusteward.api.change import DesiredConfig, Step
-from gpusteward.api.configs import PartitionRequest
+from gpusteward.api.desired_config import DesiredConfig, PartitionRequest
+from gpusteward.api.layouts import ComputeMode, MemoryMode, Partition, PartitionStatus
 from gpusteward.api.node import GPUStatus
-from gpusteward.api.partition import Compute, Memory, Partition, PartitionStatus
 from gpusteward.api.profile import Rule
 from gpusteward.api.refusal import RefusalError
+from gpusteward.api.steps import Step
 from gpusteward.host import services
 from gpusteward.vendors.abilities import LayoutPlan
 from gpusteward.vendors.amd import partition_modes
@@ -46,8 +46,8 @@ class _Target:
 
     gpu: GPUStatus
     current: PartitionStatus
-    compute: Compute
-    new_memory: Memory | None  # None if the memory mode stays
+    compute: ComputeMode
+    new_memory: MemoryMode | None  # None if the memory mode stays
     compute_is_requested: bool  # and not only kept, or chosen to fit the memory mode
 
     @property
@@ -107,7 +107,7 @@ def _desired_layouts(
             continue
         sources = [(rules[gpu.address].partition, profile), (from_config.get(gpu.address), config)]
         ranked = [_DesiredLayout(modes, source) for modes, source in sources if modes is not None]
-        if desired.yields_to(request):
+        if desired.profile_yields_to(request):
             ranked.reverse()
         layouts[gpu.address] = ranked[0] if ranked else _NOTHING_DESIRED
         if len({layout.modes for layout in ranked}) > 1:
@@ -170,9 +170,9 @@ def _hives(gpus: Sequence[GPUStatus]) -> list[_Hive]:
     return list(hives.values())
 
 
-def _hive_memory_mode(hive: _Hive, layouts: Mapping[str, _DesiredLayout]) -> Memory | None:
+def _hive_memory_mode(hive: _Hive, layouts: Mapping[str, _DesiredLayout]) -> MemoryMode | None:
     """Return the one memory mode that is requested within a hive, if any. Refuse a conflict."""
-    requests: dict[Memory, str] = {}
+    requests: dict[MemoryMode, str] = {}
     for gpu, current in hive:
         layout = layouts[gpu.address]
         if (memory := layout.modes.memory) is None:
@@ -189,7 +189,7 @@ def _hive_memory_mode(hive: _Hive, layouts: Mapping[str, _DesiredLayout]) -> Mem
 
 
 def _target(
-    gpu: GPUStatus, current: PartitionStatus, hive_memory: Memory | None, layout: _DesiredLayout
+    gpu: GPUStatus, current: PartitionStatus, hive_memory: MemoryMode | None, layout: _DesiredLayout
 ) -> _Target | None:
     """Choose a GPU's compute mode: the requested one, else its own, else the driver's default."""
     memory, requested = hive_memory or current.memory, layout.modes.compute

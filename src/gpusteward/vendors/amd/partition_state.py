@@ -7,8 +7,8 @@ import re
 import msgspec
 from msgspec.structs import replace
 
+from gpusteward.api.layouts import ComputeMode, PartitionStatus
 from gpusteward.api.meta import Model
-from gpusteward.api.partition import Compute, PartitionStatus
 from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
@@ -17,7 +17,7 @@ from gpusteward.vendors.amd import partition_modes
 from gpusteward.vendors.amd.kfd import KfdNode
 from gpusteward.vendors.amd.reload_state import MODULE, ReloadRecord
 
-ValidModes = dict[str, tuple[Compute, ...]]  # the compute modes that go with each memory mode
+ValidModes = dict[str, tuple[ComputeMode, ...]]  # the compute modes that go with each memory mode
 
 _MODE = r"\b(?:[A-Z]PX|NPS\d+)\b"  # the driver may also say "Not supported"
 _VALID_MODES_PATH = "/run/gpusteward/amdgpu-pairs-{}.json"

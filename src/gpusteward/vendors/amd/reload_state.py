@@ -8,8 +8,8 @@ up to Linux 6.18 at least /dev/kfd refuses to open from then on. Only a new load
 import msgspec
 from msgspec.structs import replace
 
+from gpusteward.api.layouts import PartitionStatus
 from gpusteward.api.meta import Model
-from gpusteward.api.partition import PartitionStatus
 from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gpusteward.api.change import OperandUse
 from gpusteward.api.meta import Model
-from gpusteward.api.operand import Config, EnvVar
+from gpusteward.api.node_operands import OperandUse
+from gpusteward.api.operand import EnvVar, OperandConfig
 from gpusteward.api.policy import HostPaths, PolicySpec
 from gpusteward.vendors.common.pod_templates import (
     ConfigMount,
@@ -86,7 +86,7 @@ class DriverSpec(Model, frozen=True):
     certificates: str = ""  # likewise
     secret_env: str = ""  # the name of a Secret
     template: Object | None = None  # only of an operand that is not built in
-    config: Config | None = None  # likewise
+    config: OperandConfig | None = None  # likewise
 
     @property
     def revision(self) -> str:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusteward.api import names
-from gpusteward.api.operand import Config
-from gpusteward.api.policy import PolicySpec, VendorConfig
+from gpusteward.api.labels import APP_LABEL, COMPONENT_LABEL
+from gpusteward.api.operand import OperandConfig
+from gpusteward.api.policy import PolicySpec
+from gpusteward.api.vendor_settings import VendorConfig
 
 Object = dict[str, Any]  # a Kubernetes object or a part of one, as JSON
 
-APP_LABEL = {names.APP: "gpusteward"}
+PRODUCT_LABELS = {APP_LABEL: "gpusteward"}
 
 
 class OperandError(Exception):
@@ -44,11 +45,11 @@ class ConfigMount:
     key: str = ""  # with `variable`, the key that holds the named entries
     # Where the operand's own `config` says nothing: another setting of the policy, then a constant.
     shared_setting: Callable[[PolicySpec], VendorConfig] | None = None
-    fallback: Config = field(default_factory=Config)
+    fallback: OperandConfig = field(default_factory=OperandConfig)
     # Returns the text of `key` for the ConfigMap in `fallback`, which the controller then keeps.
     generate: Callable[[], str] | None = None
 
-    def key_for(self, config: Config) -> str:
+    def key_for(self, config: OperandConfig) -> str:
         """Return the key that the ConfigMap must have."""
         return (config.default or self.file) if self.file else self.key
 
@@ -70,7 +71,7 @@ def object_name(component: str) -> str:
 
 
 def selector_labels(component: str) -> dict[str, str]:
-    return APP_LABEL | {names.COMPONENT: component}
+    return PRODUCT_LABELS | {COMPONENT_LABEL: component}
 
 
 def under_root(root: str, path: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import Rule
-from gpusteward.api.rules import singles_out
+from gpusteward.api.selectors import names_specific_gpus
 
 
 class Obstacle(NamedTuple):
@@ -29,6 +29,6 @@ def reload_obstacles(
         if (rule := rules.get(gpu.address)) is None:
             cause = f"that would stop {gpu.title}, which is not for pods"
             yield Obstacle("ReloadTooWide", cause, "put it in mode container")
-        elif gpu.pci.console and not singles_out(rule.select):
+        elif gpu.pci.console and not names_specific_gpus(rule.select):
             cause = f"that would unbind {gpu.title}, which has the console"
             yield Obstacle("ReloadTooWide", cause, "select it by address in a GPUProfile rule")

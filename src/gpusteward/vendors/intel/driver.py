@@ -42,6 +42,7 @@ class Intel(Driver):
     deepest: Depth = "driver"
     layout_field = "sriov"
     replica_mark = "-"
+    whole_gpu_resource = "gpu.intel.com/i915"
     plugin_sockets: Mapping[str, str] = {
         f"gpu.intel.com/{name}": f"gpu.intel.com-{name}.sock"
         for name in (*KERNEL_DRIVERS, "monitoring", "i915_monitoring", "xe_monitoring")

@@ -7,9 +7,8 @@ is that of its device plugin, and follows the advertised GPUs. This module is In
 from collections import Counter
 from collections.abc import Sequence
 
-from gpusteward.api import names
-from gpusteward.api.layout import Naming
-from gpusteward.api.policy import Extras
+from gpusteward.api.layouts import NamingStrategy
+from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, IntelNodeSettings
 from gpusteward.host import pci
 from gpusteward.vendors.abilities import AdvertisedDevice, MonitorDevice, NodeLabels
 from gpusteward.vendors.intel.discovery import CARD_TRAIT, MEMORY_TRAIT
@@ -59,7 +58,10 @@ def node_labels(functions: Sequence[pci.Function], *, has_driver: bool) -> dict[
 
 
 def present(
-    discovery: Discovery, offerings: Sequence[AdvertisedDevice], naming: Naming, extras: Extras
+    discovery: Discovery,
+    offerings: Sequence[AdvertisedDevice],
+    naming: NamingStrategy,
+    extras: IntelNodeSettings,
 ) -> NodeLabels:
     """Add the annotation and the monitoring devices that the policy asks for to the labels."""
     # A lost card has no nodes to give or to name.
@@ -68,7 +70,7 @@ def present(
     annotation = ":".join(map(_annotation_entry, cards)) if extras.node_annotation else ""
     return NodeLabels(
         discovery.labels,
-        {names.INTEL_REGISTER: annotation} if annotation else {},
+        {INTEL_REGISTER_ANNOTATION: annotation} if annotation else {},
         _monitor_devices(cards, extras.monitoring),
     )
 

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api.change import DesiredConfig
-from gpusteward.api.policy import Extras, PolicySpec
+from gpusteward.api.desired_config import DesiredConfig
+from gpusteward.api.policy import PolicySpec
+from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.vendors.intel.snapshot import SNAPSHOT_RULES
 from gpusteward.vendors.manifest import VendorManifest
 
@@ -13,8 +14,12 @@ def _apply_policy(desired: DesiredConfig, policy: PolicySpec) -> DesiredConfig:
     return replace(desired, allocation=allocation, sriov_report=policy.intel.sriov_report)
 
 
-def _spec_fields(policy: PolicySpec) -> dict[str, Extras]:
-    return {"extras": Extras(*(getattr(policy.intel, name) for name in Extras.__struct_fields__))}
+def _spec_fields(policy: PolicySpec) -> dict[str, IntelNodeSettings]:
+    return {
+        "extras": IntelNodeSettings(
+            *(getattr(policy.intel, name) for name in IntelNodeSettings.__struct_fields__)
+        )
+    }
 
 
 MANIFEST = VendorManifest(

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from gpusteward.api import names, operand
+from gpusteward.api import operand
+from gpusteward.api.labels import DEPLOY_PREFIX
 from gpusteward.config import objects, values
 from gpusteward.config.errors import ConfigError
 from gpusteward.convert import pods
@@ -49,7 +50,7 @@ class NvidiaConverter(Converter):
     operand_todo: ClassVar[Mapping[str, str]] = {
         operand.TOOLKIT: (
             "While NVIDIA's own toolkit pod runs on a node, "
-            f"label the node {names.DEPLOY_PREFIX}{operand.TOOLKIT}=false."
+            f"label the node {DEPLOY_PREFIX}{operand.TOOLKIT}=false."
         ),
         operand.VGPU_DEVICE_MANAGER: (
             f"Consider disabling {operand.VGPU_DEVICE_MANAGER}: the agent makes the same vGPUs, "

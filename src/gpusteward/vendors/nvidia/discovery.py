@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from gpusteward.api.mig import MigStatus
+from gpusteward.api.layouts import MigStatus
 from gpusteward.api.profile import VGPU
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError

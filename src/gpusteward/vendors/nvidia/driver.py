@@ -60,6 +60,7 @@ class Nvidia(Driver):
     deepest: Depth = "compute"
     layout_field = "mig"
     replica_mark = "::"
+    whole_gpu_resource = "nvidia.com/gpu"
     plugin_sockets: Mapping[str, str] = {WHOLE_GPU: "nvidia-gpu.sock"}
     # Its chart also brings compute-domain.nvidia.com, which hands out no GPU and can run alone.
     dra_driver = "gpu.nvidia.com"

@@ -6,10 +6,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpusteward.api.layout import Naming
-from gpusteward.api.names import label_words
-from gpusteward.api.policy import Extras
+from gpusteward.api.labels import to_label_value
+from gpusteward.api.layouts import NamingStrategy
 from gpusteward.api.profile import CONTAINER
+from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.host import pci
 from gpusteward.vendors.abilities import AdvertisedDevice, NodeLabels
 from gpusteward.vendors.nvidia.mig.profiles import PROFILE_TRAIT, WHOLE_GPU, dotted, resource_name
@@ -58,7 +58,7 @@ def hardware_labels(
         classes = {function.class_id for function in gpus}
         labels |= _version_labels(driver_version, report.cuda_version) | _model_labels(gpus)
         labels |= {
-            "gpu.machine": label_words(machine) or "unknown",
+            "gpu.machine": to_label_value(machine) or "unknown",
             "gpu.mode": _MODES.get(classes.pop(), "unknown") if len(classes) == 1 else "unknown",
             "mig.capable": str(any(gpu.mig is not None for gpu in gpus.values())).lower(),
             "mps.capable": "false",  # in the vendor's sense: until a GPU is shared by MPS
@@ -70,7 +70,10 @@ def hardware_labels(
 
 
 def present(
-    discovery: Discovery, offerings: Sequence[AdvertisedDevice], naming: Naming, extras: Extras
+    discovery: Discovery,
+    offerings: Sequence[AdvertisedDevice],
+    naming: NamingStrategy,
+    extras: IntelNodeSettings,
 ) -> NodeLabels:
     """Return the discovery's labels, adjusted for sharing, MIG instances and the MIG strategy."""
     labels = dict(discovery.labels)
@@ -88,9 +91,9 @@ def present(
 
     if any(offer.share.strategy == "mps" and offer.share.replicas > 1 for offer in offerings):
         labels["nvidia.com/mps.capable"] = "true"
-    if of_product := [offer for offer in whole if label_words(offer.gpu.model) == product]:
+    if of_product := [offer for offer in whole if to_label_value(offer.gpu.model) == product]:
         labels |= _sharing_labels(WHOLE_GPU, of_product, "")
-    elif any(label_words(gpu.model) == product for gpu in mig_gpus):
+    elif any(to_label_value(gpu.model) == product for gpu in mig_gpus):
         labels[f"{WHOLE_GPU}.replicas"] = "0"
 
     if naming == "auto":  # a node without MIG has no strategy to speak of
@@ -128,7 +131,7 @@ def _model_labels(gpus: Mapping[pci.Function, NvmlGpu]) -> dict[str, str]:
         "gpu.sharing-strategy": "none",
     }
     if name:
-        labels["gpu.product"] = label_words(name)
+        labels["gpu.product"] = to_label_value(name)
     if memory:
         labels["gpu.memory"] = str(memory)
     if capability := gpus[by_model[name, memory][0]].capability:
@@ -209,4 +212,4 @@ def _invalid_mig_labels(gpu: DiscoveredGpu) -> dict[str, str]:
 
 
 def _product(gpu: DiscoveredGpu, suffix: str) -> str:
-    return label_words(gpu.model)[: _MAX_VALUE_LENGTH - len(suffix)].rstrip("-_.") + suffix
+    return to_label_value(gpu.model)[: _MAX_VALUE_LENGTH - len(suffix)].rstrip("-_.") + suffix

@@ -2,13 +2,14 @@
 
 from msgspec.structs import replace
 
-from gpusteward.api import names
-from gpusteward.api.change import DesiredConfig
+from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.policy import PolicySpec
 from gpusteward.vendors.manifest import VendorManifest
 from gpusteward.vendors.nvidia.configs.formats import MIG, SHARING, VGPU
 from gpusteward.vendors.nvidia.operands import NO_GPU_ENV, OPERANDS
 from gpusteward.vendors.nvidia.snapshot import SNAPSHOT_RULES
+
+WORKLOAD_CONFIG_LABEL = "nvidia.com/gpu.workload.config"
 
 
 def _apply_policy(desired: DesiredConfig, policy: PolicySpec) -> DesiredConfig:
@@ -28,7 +29,7 @@ MANIFEST = VendorManifest(
         r"nvidia\.com/(NVIDIA|GRID)_.+-\d+[ABCQ]\w*": "an NVIDIA vGPU type",
     },
     snapshot=SNAPSHOT_RULES,
-    mode_label=names.WORKLOAD_CONFIG,
+    mode_label=WORKLOAD_CONFIG_LABEL,
     config_formats=(VGPU, MIG, SHARING),
     apply_policy=_apply_policy,
     spec_fields=lambda policy: {"injection": policy.nvidia.injection, "rdma": policy.nvidia.rdma},

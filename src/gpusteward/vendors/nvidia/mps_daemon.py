@@ -15,7 +15,7 @@ import secrets
 
 import msgspec
 
-from gpusteward.api.names import SHARING_FOLDER
+from gpusteward.api.paths import SHARING_FOLDER
 from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load

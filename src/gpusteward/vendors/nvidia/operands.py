@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from gpusteward.api import names, operand
-from gpusteward.api.change import OperandUse
-from gpusteward.api.operand import Config
+from gpusteward.api import operand
+from gpusteward.api.node_operands import OperandUse
+from gpusteward.api.operand import OperandConfig
+from gpusteward.api.paths import DRIVER_LIBRARIES_FOLDER, SHARING_FOLDER
 from gpusteward.api.profile import CONTAINER, VGPU
 from gpusteward.vendors.common.operands import POD_RESOURCES_MOUNT, BuiltInOperand, HostMount
 from gpusteward.vendors.common.pod_templates import (
@@ -138,7 +139,7 @@ _USUAL_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/u
 _LIBRARY_PATH = ":".join(
     (
         *_USUAL_FOLDERS,
-        f"/host{names.DRIVER_LIBRARIES_FOLDER}/nvidia",
+        f"/host{DRIVER_LIBRARIES_FOLDER}/nvidia",
         *(root + folder for root in ("/driver-root", "/host") for folder in _USUAL_FOLDERS),
     )
 )
@@ -195,7 +196,7 @@ _VGPU_DEVICE_MANAGER = BuiltInOperand(
         key=vgpu_boards.CONFIG_KEY,
         # Whoever makes the vGPUs, this operand or the agent, reads the same file.
         shared_setting=lambda policy: policy.nvidia.vgpu_config,
-        fallback=Config(vgpu_boards.CONFIG_MAP, "default"),
+        fallback=OperandConfig(vgpu_boards.CONFIG_MAP, "default"),
         generate=vgpu_boards.default_config,
     ),
 )
@@ -212,9 +213,7 @@ _MPS_DAEMON = BuiltInOperand(
     },
     (
         _HOST_ROOT,
-        HostMount(
-            "mps", names.SHARING_FOLDER, f"/host{names.SHARING_FOLDER}", propagation="Bidirectional"
-        ),
+        HostMount("mps", SHARING_FOLDER, f"/host{SHARING_FOLDER}", propagation="Bidirectional"),
     ),
     _NO_TOKEN | {"hostPID": True},  # or the MPS server cannot find itself in /proc
 )

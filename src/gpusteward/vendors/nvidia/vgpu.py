@@ -15,8 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from gpusteward.api.layout import Slice
-from gpusteward.api.mig import MigProfile, MigStatus
+from gpusteward.api.layouts import MigProfile, MigStatus, Slice
 from gpusteward.api.node import GPUStatus
 from gpusteward.host import pci, sriov
 from gpusteward.host.base import Host, HostError

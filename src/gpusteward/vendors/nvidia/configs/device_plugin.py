@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpusteward.api import names
-from gpusteward.api.configs import SharedResource
-from gpusteward.api.layout import Strategy
+from gpusteward.api.desired_config import SharedResource
+from gpusteward.api.layouts import SharingStrategy
 from gpusteward.api.profile import MAX_REPLICAS, Rule, Selector
 from gpusteward.config import values, vendor_files
 from gpusteward.config.errors import ConfigError
@@ -14,7 +13,7 @@ from gpusteward.vendors.nvidia.configs import mig_parted, plugin_flags
 
 WHOLE_GPU, MIG_PREFIX = "nvidia.com/gpu", "nvidia.com/mig-"
 
-_STRATEGIES: Mapping[str, Strategy] = {"timeSlicing": "time-slicing", "mps": "mps"}
+_STRATEGIES: Mapping[str, SharingStrategy] = {"timeSlicing": "time-slicing", "mps": "mps"}
 _UUID = r"GPU-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
 
 
@@ -46,7 +45,7 @@ def load(text: str, key: str = "") -> Config:
 
 
 def _shared_resources(
-    given: Any, path: str, strategy: Strategy
+    given: Any, path: str, strategy: SharingStrategy
 ) -> Iterator[tuple[SharedResource, str]]:
     rename_key, fail_key = "renameByDefault", "failRequestsGreaterThanOne"
     section = values.fields(given, path, ["resources"], (rename_key, fail_key))
@@ -78,11 +77,14 @@ def _shareable_resource(given: Any, path: str) -> str:
 
 
 def _resource_name(given: Any, path: str) -> str:
+    # Not at the top: those names come from the manifests, and NVIDIA's imports this module.
+    from gpusteward.vendors.names import is_gpu_resource
+
     valid = f"a resource's name, such as {WHOLE_GPU} or {MIG_PREFIX}1g.10gb"
     name = values.matching(given, path, ".+", valid)[0]
     name = name if "/" in name else f"nvidia.com/{name}"
-    if not names.is_gpu_resource(name):
-        spellings = filter(names.is_gpu_resource, [WHOLE_GPU, name.lower().replace("+", ".")])
+    if not is_gpu_resource(name):
+        spellings = filter(is_gpu_resource, [WHOLE_GPU, name.lower().replace("+", ".")])
         raise values.invalid(path, given, valid, list(spellings))
     return name
 

@@ -4,13 +4,21 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from gpusteward.api import names, profile
-from gpusteward.api.change import DesiredConfig, VgpuRequest
-from gpusteward.api.configs import MigRequest, SharingRequest
+from gpusteward.api import profile
+from gpusteward.api.desired_config import DesiredConfig, MigRequest, SharingRequest, VgpuRequest
 from gpusteward.api.meta import clip
+from gpusteward.api.vendor_settings import (
+    MIG_CONFIG_LABEL,
+    MIG_OFF,
+    PLUGIN_CONFIG_LABEL,
+    VGPU_CONFIG_LABEL,
+)
 from gpusteward.config.errors import InvalidConfig
 from gpusteward.config.formats import ConfigChoice, ConfigFormat, StateLabel
 from gpusteward.vendors.nvidia.configs import device_plugin, entries, mig_parted, vgpu
+
+VGPU_STATE_LABEL = "nvidia.com/vgpu.config.state"
+MIG_STATE_LABEL = "nvidia.com/mig.config.state"
 
 _BUILT_IN_MIG_CONFIGS = ("all-disabled", "all-enabled", "all-balanced", "all-<profile>")
 
@@ -63,8 +71,8 @@ VGPU = ConfigFormat(
     kind="vGPU",
     mode=profile.VGPU,
     field="vgpu",
-    label=names.VGPU_CONFIG,
-    state_label=StateLabel(names.VGPU_CONFIG_STATE),
+    label=VGPU_CONFIG_LABEL,
+    state_label=StateLabel(VGPU_STATE_LABEL),
     setting="nvidia.vgpuConfig",
     chosen=lambda policy: policy.nvidia.vgpu_config,
     usual_config="default",
@@ -77,8 +85,8 @@ MIG = ConfigFormat(
     vendor="nvidia",
     kind="MIG",
     field="mig",
-    label=names.MIG_CONFIG,
-    state_label=StateLabel(names.MIG_CONFIG_STATE, rebooting="rebooting", off_config=names.MIG_OFF),
+    label=MIG_CONFIG_LABEL,
+    state_label=StateLabel(MIG_STATE_LABEL, rebooting="rebooting", off_config=MIG_OFF),
     setting="nvidia.migConfig",
     chosen=lambda policy: policy.nvidia.mig_config,
     key=entries.KEY,
@@ -90,7 +98,7 @@ SHARING = ConfigFormat(
     vendor="nvidia",
     kind="device plugin",
     field="sharing",
-    label=names.PLUGIN_CONFIG,
+    label=PLUGIN_CONFIG_LABEL,
     setting="nvidia.pluginConfig",
     chosen=lambda policy: policy.nvidia.plugin_config,
     key="",

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpusteward.api.mig import Mig
+from gpusteward.api.layouts import Mig
 from gpusteward.api.profile import Rule, Selector
 from gpusteward.config import values
 from gpusteward.config.errors import ConfigError

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gpusteward.api.layout import Naming, Packing
+from gpusteward.api.layouts import AllocationPolicy, NamingStrategy
 from gpusteward.config import values
 
-_MIG_STRATEGIES: tuple[Naming, ...] = ("none", "single", "mixed")
-_ALLOCATION_POLICIES: Mapping[str, Packing] = {"distributed": "balanced", "packed": "packed"}
+_MIG_STRATEGIES: tuple[NamingStrategy, ...] = ("none", "single", "mixed")
+_ALLOCATION_POLICIES: Mapping[str, AllocationPolicy] = {
+    "distributed": "balanced",
+    "packed": "packed",
+}
 _LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
 _DISCOVERY_STRATEGIES = ("auto", "nvml", "tegra")
 
@@ -15,8 +18,8 @@ _DISCOVERY_STRATEGIES = ("auto", "nvml", "tegra")
 class Flags(NamedTuple):
     """The settings that take effect here, and a note on each that does not."""
 
-    naming: Naming | None = None
-    allocation: Packing | None = None
+    naming: NamingStrategy | None = None
+    allocation: AllocationPolicy | None = None
     notes: tuple[str, ...] = ()
 
 

@@ -11,9 +11,8 @@ from dataclasses import replace
 
 import msgspec
 
-from gpusteward.api.change import Step
-from gpusteward.api.layout import Slice
-from gpusteward.api.mig import MigProfile
+from gpusteward.api.layouts import MigProfile, Slice
+from gpusteward.api.steps import Step
 from gpusteward.host import records
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import reasons

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from gpusteward.api.mig import MigProfile, MigStatus
+from gpusteward.api.layouts import MigProfile, MigStatus
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.native import Request, Result, Task, TaskError, View

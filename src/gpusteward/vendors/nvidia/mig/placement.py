@@ -10,8 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from gpusteward.api.layout import Slice
-from gpusteward.api.mig import MigProfile
+from gpusteward.api.layouts import MigProfile, Slice
 from gpusteward.vendors.nvidia.mig.profiles import ProfileName, parse
 from gpusteward.vendors.nvidia.mig.task import (
     ComputeInstance,

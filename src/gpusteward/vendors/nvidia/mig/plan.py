@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpusteward.api.change import DesiredConfig, Step
-from gpusteward.api.configs import MigRequest
-from gpusteward.api.mig import Mig, MigProfile
+from gpusteward.api.desired_config import DesiredConfig, MigRequest
+from gpusteward.api.layouts import Mig, MigProfile
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import MAX_REPLICAS, Rule
 from gpusteward.api.refusal import RefusalError
-from gpusteward.api.rules import first_rule, singles_out
+from gpusteward.api.selectors import first_rule, names_specific_gpus
+from gpusteward.api.steps import Step
 from gpusteward.config import values
 from gpusteward.vendors.abilities import LayoutPlan
 from gpusteward.vendors.nvidia.mig import placement, profiles
@@ -99,7 +99,7 @@ def _desired_layouts(
         from_config = _layout_in_config(request, gpu) if config_applies else None
         sources = ((from_profile, profile), (from_config, config))
         candidates = [_DesiredMig(mig, source) for mig, source in sources if mig]
-        if desired.yields_to(request):
+        if desired.profile_yields_to(request):
             candidates.reverse()
         if candidates:
             layouts[gpu.address] = candidates[0]
@@ -126,7 +126,7 @@ def _layout_in_config(request: MigRequest, gpu: GPUStatus) -> Mig | None:
         mig = built_in_configs(gpu.mig.profiles if gpu.mig else ()).get(request.config.lower())
     elif rule := first_rule(request.rules, gpu):
         mig = rule.mig
-        if singles_out(rule.select):
+        if names_specific_gpus(rule.select):
             return mig
     else:
         return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpusteward.api.mig import MigProfile
+from gpusteward.api.layouts import MigProfile
 
 WHOLE_GPU = "nvidia.com/gpu"
 PROFILE_TRAIT = "profile"  # the key in `Device.traits` that marks a MIG device; the rest are labels

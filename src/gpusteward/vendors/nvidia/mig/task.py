@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from gpusteward.api.mig import MigProfile
+from gpusteward.api.layouts import MigProfile
 from gpusteward.host.native import Native
 from gpusteward.vendors.nvidia.mig import profiles
 

@@ -2,13 +2,14 @@
 
 import msgspec
 
-from gpusteward.api.change import DisruptionRequest
-from gpusteward.api.health import GpuEvent, Repairs, StrandedPod
-from gpusteward.api.meta import Condition, Model
+from gpusteward.api.conditions import Condition
+from gpusteward.api.health import GpuEvent, RepairStatus, StrandedPod
+from gpusteward.api.layouts import PartitionStatus
+from gpusteward.api.meta import Model
 from gpusteward.api.node import ResourceStatus, State
-from gpusteward.api.partition import PartitionStatus
 from gpusteward.api.profile import CONTAINER, Mode
 from gpusteward.api.rollout import Offering
+from gpusteward.api.steps import DisruptionRequest
 
 
 class _GPU(Model, frozen=True):
@@ -18,7 +19,7 @@ class _GPU(Model, frozen=True):
     mode: Mode | None = None
     left_alone: str = ""
     partition: PartitionStatus | None = None
-    repairs: Repairs | None = None
+    repairs: RepairStatus | None = None
 
 
 class _Driver(Model, frozen=True):
@@ -32,7 +33,7 @@ class _Step(Model, frozen=True):
     operands: tuple[str, ...] = ()
 
 
-class Report(Model, frozen=True):
+class AgentReport(Model, frozen=True):
     """An agent's report: some fields of NodeStatus. A node wrote it, so it is not trusted."""
 
     boot_id: str = msgspec.field(default="", name="bootID")

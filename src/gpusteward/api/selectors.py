@@ -26,11 +26,11 @@ def selects(select: Selector, gpu: GPUStatus) -> bool:
     )
 
 
-def singles_out(select: Selector) -> bool:
+def names_specific_gpus(select: Selector) -> bool:
     return bool(select.index or select.address or select.uuid)
 
 
-def hangs_on_identity(rules: Sequence[Rule], gpu: GPUStatus) -> bool:
+def rule_depends_on_identity(rules: Sequence[Rule], gpu: GPUStatus) -> bool:
     """Whether a UUID or a model, which only its driver can tell, might give it another rule."""
     for rule in rules:
         select = rule.select

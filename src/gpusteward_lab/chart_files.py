@@ -1,4 +1,4 @@
-"""Writes the chart's generated files: `python -m gpusteward.api.generate CHART_FOLDER`."""
+"""Writes the chart's generated files: `python -m gpusteward_lab.chart_files CHART_FOLDER`."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from gpusteward.api import schema
-from gpusteward.api.chart import Values
+from gpusteward.api.chart_values import Values
 
 
 def chart_files() -> dict[str, str]:

@@ -1,0 +1,72 @@
+"""Part of the public API."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+from gpusteward.api.meta import Message, Model, Time, clip, doc, keyed_by, schema
+
+GPU_READY = "GPUReady"
+GPU_DEGRADED = "GPUDegraded"
+SETTLED = "Settled"
+HALTED = "Halted"
+DRIVER_READY = "DriverReady"
+DRA_READY = "DRAReady"
+# The reasons that the controller acts on.
+NO_GPU = "NoGPU"
+NO_MANAGED_GPU = "NoManagedGPU"
+HOST_UNREADABLE = "HostUnreadable"
+KUBELET_UNREACHABLE = "KubeletUnreachable"
+REBOOTING = "Rebooting"
+AWAITING_ROLLOUT = "AwaitingRollout"
+ROLLOUT_HALTED = "RolloutHalted"
+ROLLED_BACK = "RolledBack"
+HELD = "Held"
+OBSERVING = "Observing"
+# And those that it gives in an agent's place.
+AGENT_NOT_READY = "AgentNotReady"
+AWAITING_REPORT = "AwaitingReport"
+
+
+class Condition(Model, frozen=True):
+    """One aspect of the object's state."""
+
+    type: Annotated[str, doc("What the condition is about."), schema(maxLength=64)]
+    status: Annotated[Literal["True", "False", "Unknown"], doc("Whether it holds.")]
+    reason: Annotated[str, doc("The cause, as one word."), schema(maxLength=64)] = ""
+    message: Annotated[Message, doc("The cause, for people.")] = ""
+    last_transition_time: Annotated[Time, doc("When the status last changed.")] = ""
+    observed_generation: Annotated[int, doc("The generation that it answers.")] = 0
+
+    @property
+    def holds(self) -> bool:
+        return self.status == "True"
+
+
+Conditions = Annotated[
+    tuple[Condition, ...], doc("The standard conditions."), keyed_by("type"), schema(maxItems=16)
+]
+
+
+def condition(type: str, holds: bool, reason: str, message: str) -> Condition:
+    return Condition(type, "True" if holds else "False", reason, clip(message))
+
+
+def find_condition(conditions: Iterable[Condition], type: str) -> Condition | None:
+    return next((each for each in conditions if each.type == type), None)
+
+
+def stamp_conditions(
+    wanted: Iterable[Condition], before: Iterable[Condition], now: str, generation: int = 0
+) -> tuple[Condition, ...]:
+    """Date the conditions. One whose status is unchanged keeps its time, so it causes no write."""
+    since = {(each.type, each.status): each.last_transition_time for each in before}
+    return tuple(
+        msgspec.structs.replace(
+            each,
+            last_transition_time=since.get((each.type, each.status)) or now,
+            observed_generation=generation,
+        )
+        for each in wanted
+    )
