@@ -15,7 +15,9 @@ from gpusteward.agent.options import parse
 from gpusteward.api.conditions import find_condition
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import NodeSpec
-from gpusteward.api.steps import DisruptionGrant
+from gpusteward.api.policy import Disruption
+from gpusteward.controller.disruption import grant as decide_grant
+from gpusteward.controller.disruption import holds_slot
 from gpusteward.host.pci import DEVICES
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
@@ -30,10 +32,10 @@ _MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where fsync 
 
 
 class Bench:
-    """The agent between a simulated machine, a stand-in kubelet and a scripted controller."""
+    """The agent between a simulated machine, a stand-in kubelet and the controller's grants."""
 
     def __init__(self, folder, hardware, faults, spec):
-        self.clock = LoopClock()
+        self.clock, self._controller_clock = LoopClock(), LoopClock()
         self.machine = Machine(
             f"n={hardware}", faults=faults, clock=asyncio.get_running_loop().time
         )
@@ -50,7 +52,7 @@ class Bench:
         self.passes = 0
         self.states = set()
         self.signals = []  # every GPUReady that has been reported
-        self.granting = True  # whether the scripted controller grants what the agent asks for
+        self.granting = True  # whether the budget has a slot for this node
         self.kills_drivers = True  # whether a driver pod that is stopped leaves a mess
         self.asks = []
         self.next_build = None  # what a driver is given once it has been stopped
@@ -176,7 +178,7 @@ class Bench:
         return find_condition(self.status.conditions, type)
 
     def news(self, reason):
-        return [each for each in self.status.news if each.reason == reason]
+        return [event for event in self.status.news if event.reason == reason]
 
     def verdicts(self):
         return [gpu.verdict and gpu.verdict.reason for gpu in self.status.gpus]
@@ -186,7 +188,7 @@ class Bench:
         await self.until(
             lambda: (
                 self.verdicts() == list(reasons)
-                and all(each.confirmed for each in self.status.resources)
+                and all(resource.confirmed for resource in self.status.resources)
             )
         )
         return self.status
@@ -203,14 +205,10 @@ class Bench:
             self._answer(status)
 
     def _answer(self, status):
-        spec, ask, grant = self.request.spec, status.ask, None
-        if ask and ask.id not in self.asks:
-            self.asks.append(ask.id)
-        if ask and spec.grant and (spec.grant.id, spec.grant.stage) == (ask.id, "Cleared"):
-            grant = spec.grant
-        elif ask:
-            stage = "Queued" if not self.granting else "Cleared" if ask.idle else "Granted"
-            grant = DisruptionGrant(ask.id, stage, "2030-01-01T00:00:00Z")
+        """Do what the controller would: answer the request, and start and stop driver pods."""
+        spec, grant = self.request.spec, self._grant(status.ask)
+        if status.ask and status.ask.id not in self.asks:
+            self.asks.append(status.ask.id)
         deployed = spec.deployed if status.operands is None else status.operands
         for _ in DRIVERS.keys() & set(spec.deployed) - set(deployed):
             self.machine.stop_driver(killed=self.kills_drivers)
@@ -222,11 +220,24 @@ class Bench:
         if (grant, deployed, builds) != (spec.grant, spec.deployed, spec.builds):
             self.amend(grant=grant, deployed=deployed, builds=builds)
 
+    def _grant(self, request):
+        """Return the controller's own decision, for a node on which it has no pod to evict."""
+        current = self.request.spec.grant
+        revoking = holds_slot(current) and not self.granting
+        return decide_grant(
+            request,
+            current,
+            None if revoking else Disruption(),
+            has_slot=self.granting,
+            pods=(),
+            now=self._controller_clock.now(),
+        ).grant
+
     def start_driver(self, name="nvidia-driver", builds=None):
         builds = self.request.spec.builds if builds is None else builds
-        own = [{"version": b.version, "digest": b.digest} for b in builds if b.operand == name]
+        options = [{"version": b.version, "digest": b.digest} for b in builds if b.operand == name]
         self.driver_starts += 1
-        self.machine.start_driver(DRIVERS[name], **(own[0] if own else {}))
+        self.machine.start_driver(DRIVERS[name], **(options[0] if options else {}))
 
 
 @contextlib.asynccontextmanager

@@ -63,6 +63,7 @@ def stranded(node):
     return [(each.pod, each.resource, each.dead) for each in node.status.stranded]
 
 
+@pytest.mark.real_time
 async def test_a_gpu_that_breaks_behind_a_queue_starts_no_further_pod(bench):
     node = await bench("t4")
     await node.settled()
@@ -393,6 +394,7 @@ async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(dra_b
         await node.prepare("next")
 
 
+@pytest.mark.real_time
 async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(dra_bench):
     node = await dra_bench("t4")
     await node.prepare("first", *node.api.shown)

@@ -131,6 +131,7 @@ def test_a_gpu_that_may_be_the_excluded_one_stays_off_vfio_until_it_has_a_uuid(d
     assert actions(replace(gpu, uuid="GPU-other")) == ["StopDriver", "Bind"]
 
 
+@pytest.mark.real_time
 async def test_a_pause_ends_a_change_after_the_step_that_has_begun(bench, monkeypatch):
     node = await bench("t4:2")
     await node.settled("2/2")

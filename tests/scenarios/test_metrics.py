@@ -135,6 +135,7 @@ async def test_errors_verdicts_and_repairs_are_counted(bench):
     assert (page("gpusteward_gpu_usable"), page("gpusteward_gpu_power_watts")) == ([0, 1], [60])
 
 
+@pytest.mark.real_time
 async def test_a_change_goes_through_under_ceaseless_scraping(bench):
     node = await bench("a100:2+mi300x")
     await node.settled("3/3")

@@ -60,6 +60,7 @@ async def test_each_transition_leaves_nothing_of_the_old_mode(bench, old, new):
 
 
 @pytest.mark.parametrize(("old", "new"), TRANSITIONS)
+@pytest.mark.real_time
 async def test_killed_anywhere_it_resumes(bench, old, new):
     """The agent is replaced at every write, every turn of the ask and every new step."""
     node = await a10_in(bench, old)

@@ -158,6 +158,7 @@ async def test_amd_and_intel_pods_get_their_own_nodes(bench):
     assert not given.envs
 
 
+@pytest.mark.real_time
 async def test_a_restarted_kubelet_gets_the_same_ids(bench):
     node = await bench("t4:2")
     before = await node.settled()
