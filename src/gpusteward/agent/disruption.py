@@ -51,6 +51,8 @@ _AWAITED = {
 
 
 class Phase(Enum):
+    """The states of the table above."""
+
     IDLE = auto()
     QUEUED = auto()
     WITHDRAWING = auto()
@@ -258,17 +260,17 @@ def runnable_steps(
     if due and spec.paused:
         return [], _waiting("Paused", [f"the label {PAUSED_LABEL} to be removed"], due)
     goal = [step for step in plan.steps if step.disruptive]
-    told = grant.waiting_for if grant and request and grant.id == request.id else ()
+    blockers = grant.waiting_for if grant and request and grant.id == request.id else ()
     match phase_of(plan, state, occupancy, grant):
         case Phase.IDLE | Phase.VERIFYING:
             return [], None
         case Phase.QUEUED:
-            return [], _waiting("Queued", told or ["the controller to grant the change"], goal)
+            return [], _waiting("Queued", blockers or ["the controller to grant the change"], goal)
         case Phase.WITHDRAWING:
             return [], _waiting("Withdrawing", ["the kubelet to stop handing the GPUs out"], goal)
         case Phase.DRAINING if occupancy.pods:
             pods = [f"pod {pod} to end" for pod in occupancy.pods]
-            return [], _waiting("Emptying", told or pods, goal)
+            return [], _waiting("Emptying", blockers or pods, goal)
         case Phase.DRAINING if occupancy.processes is None:
             return [], _waiting("Emptying", ["the agent's own checks to end"], goal)
         case Phase.DRAINING if occupancy.processes:
@@ -277,7 +279,9 @@ def runnable_steps(
             free = [step for step in due if step.has(Trait.PER_GPU) and busy.isdisjoint(step.gpus)]
             return [] if request else free, _waiting("HeldByProcess", occupancy.processes, goal)
         case Phase.DRAINING:
-            return [], _waiting("Emptying", told or ["the controller to see the GPUs free"], goal)
+            return [], _waiting(
+                "Emptying", blockers or ["the controller to see the GPUs free"], goal
+            )
         case Phase.APPLYING:
             return due, _applying(due, plan)
 

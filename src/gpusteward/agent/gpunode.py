@@ -1,4 +1,4 @@
-"""The agent's GPUNode: its spec comes in, and its status goes out."""
+"""Watches the spec of the node's GPUNode, and writes its status."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from gpusteward.kube.queue import KeyedQueue
 
 
 class GpuNodeClient:
+    """The loop's SpecSource in a cluster. It writes the status in the background, with retries."""
+
     def __init__(self, api: Api, node: str, clock: Clock, wake: Callable[[], None]) -> None:
         self.has_reported = False
         self._api = api
@@ -31,6 +33,7 @@ class GpuNodeClient:
 
     @property
     def request(self) -> Request | None:
+        """Return the latest spec. None while the GPUNode is not known."""
         return _request(self._informer.items.get(self._node))
 
     @property
@@ -39,6 +42,7 @@ class GpuNodeClient:
         return node.status if node else None
 
     def report(self, status: NodeStatus) -> None:
+        """Queue a status for writing, in place of any that is still queued."""
         if status != self._status:
             self._status = status
             self._queue.add(self._node)
@@ -48,11 +52,12 @@ class GpuNodeClient:
 
     def _changed(self, key: str, old: GPUNode | None, new: GPUNode | None) -> None:
         if _request(old) != _request(new):
-            self._status = None  # it answers another request
+            self._status = None  # that status was for the old spec
             self._wake()
         self._queue.add(key)
 
     async def _write(self, key: str) -> None:
+        """Write the latest status, unless the GPUNode has it already."""
         stored, status = self._informer.items.get(key), self._status
         if stored is None or status is None:
             return

@@ -46,7 +46,7 @@ from gpusteward.vendors.types import HostContext
 
 _NO_SPEC_INTERVAL = 2.0
 _LOG_POLL_INTERVAL = 0.5
-_MOST_ROUNDS = 4  # of one pass; a disk that fails now and then must not hold the pass up
+_MAX_ROUNDS = 4  # of one pass; a disk that fails now and then must not hold the pass up
 
 
 class SpecSource(Protocol):
@@ -150,9 +150,9 @@ class Agent:
         """Return a decision whose files are written.
 
         A decision may depend on how its writes turn out, and on which processes have a GPU open.
-        If either is news, the same state is reconciled again with the answer.
+        If either has changed, the same state is reconciled again with the answer.
         """
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             allocations = self._allocator.with_latest_calls(observed.allocations)
             observed = replace(observed, allocations=allocations)
             decision = self._decision = reconcile(spec, observed, self._state)

@@ -1,4 +1,4 @@
-"""`gpusteward agent`: ties the loop to the host, the API server and its sources of events."""
+"""`gpusteward agent`: starts the loop, its watches, and the health and metrics endpoints."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from gpusteward.host.base import Host
 from gpusteward.host.local import LocalHost
 from gpusteward.kube.api import Api
 
-# A pass waits for no vendor library, so one this long is stuck in the kernel.
-_STUCK = 120.0
+# A pass waits for no vendor library, so a pass this long is stuck in the kernel.
+_LIVENESS_TIMEOUT = 120.0
 
 
 def main(argv: Sequence[str]) -> None:
@@ -32,8 +32,13 @@ async def _serve_in_container(options: AgentOptions) -> None:
 
 
 async def serve(options: AgentOptions, host: Host) -> None:
+    """Run the agent on a host until it is cancelled."""
     dev_folders = ("dev", "dev/dri", f"{options.driver_root.strip('/')}/dev")
-    folders = [options.plugin_dir, options.cdi_dir, *(options.root / each for each in dev_folders)]
+    folders = [
+        options.plugin_dir,
+        options.cdi_dir,
+        *(options.root / folder for folder in dev_folders),
+    ]
     clock = Clock()
     async with Api.connect(options.kubeconfig) as api:
         agent = Agent(options, host, SlicePublisher(api, options.node), clock)
@@ -41,7 +46,7 @@ async def serve(options: AgentOptions, host: Host) -> None:
         async with (
             service.probes(
                 options.health_address,
-                alive=lambda: clock.monotonic() - agent.last_pass_at < _STUCK,
+                alive=lambda: clock.monotonic() - agent.last_pass_at < _LIVENESS_TIMEOUT,
                 # The controller believes the status only while the pod is ready. And an agent
                 # with wrong paths never is, which stops the DaemonSet from rolling them out.
                 ready=lambda: gpu_node.has_reported and agent.observer.paths_work,

@@ -12,6 +12,8 @@ from gpusteward.api.policy import HostPaths
 
 @dataclass(frozen=True)
 class AgentOptions:
+    """The agent's flags. `parse` describes each."""
+
     node: str
     root: Path
     root_on_node: str

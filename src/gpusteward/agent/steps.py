@@ -13,7 +13,8 @@ from gpusteward.agent.health.remediation import long_dead_pods
 from gpusteward.agent.health.update import Health
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed, ProcessScan, StepResult
-from gpusteward.agent.plan.planner import Plan, operands_for
+from gpusteward.agent.plan.drivers import operands_for
+from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.state import AgentState, ChangeProgress, Reason, StepRetries
 from gpusteward.api.actions import Trait
 from gpusteward.api.conditions import REBOOTING
@@ -186,7 +187,7 @@ def _having_started(
     applied: AppliedState, node: NodeState, plan: Plan, steps: Sequence[Step], *, withdrawn: bool
 ) -> AppliedState:
     """Return what is applied once these steps have started. It is saved before they do."""
-    operands = {operand.name for operand in plan.inputs.operands if plan.inputs.keeps(operand)}
+    operands = {operand.name for operand in plan.inputs.operands if plan.inputs.is_running(operand)}
     if not (steps or withdrawn):  # while it waits, a node runs as it did
         modes = {gpu.address: gpu.config.mode for gpu in node.gpus if gpu.config.in_service}
         fitting = operands_for(plan.inputs, modes)

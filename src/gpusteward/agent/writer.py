@@ -25,8 +25,11 @@ class NodeWriter:
     def _write(self, decision: Decision) -> WriteErrors:
         host, spec, node, dra = self._host, decision.spec, decision.health.node, decision.dra
         failures = files.write(decision.files)
-        ours = node.without_vendors(decision.vendor_dra)
-        setup_errors = dev_char.make_links(host, ours, spec), isolation.apply(host, ours, spec)
+        managed = node.without_vendors(decision.vendor_dra)
+        setup_errors = (
+            dev_char.make_links(host, managed, spec),
+            isolation.apply(host, managed, spec),
+        )
         ready_error = self.errors.ready_files
         if spec.operands or self._has_ready_files:  # or the files may be another operator's
             self._has_ready_files = bool(spec.operands)

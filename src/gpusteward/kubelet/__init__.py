@@ -1,1 +1,1 @@
-"""The kubelet and the runtime, as a device plugin meets them."""
+"""The gRPC services and clients through which the agent meets the kubelet and the runtime."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-_NAME = "kubelet_internal_checkpoint"
+_FILE_NAME = "kubelet_internal_checkpoint"
 
 
 class CheckpointEntry(msgspec.Struct, frozen=True):
@@ -29,15 +29,15 @@ class _File(msgspec.Struct):
 
 
 class DeviceCheckpoint:
-    """Parses the file again only when the kubelet has written it."""
+    """The kubelet's checkpoint file. It is parsed again only when the kubelet has written it."""
 
     def __init__(self, plugin_dir: Path) -> None:
-        self._path = plugin_dir / _NAME
+        self._path = plugin_dir / _FILE_NAME
         self._version: tuple[int, int, int] | None = None
         self._entries: list[CheckpointEntry] = []
 
     def entries(self) -> list[CheckpointEntry]:
-        """Return none if the file is missing, or has a format that is not known."""
+        """Return the file's entries; none if it is missing, or has a format that is not known."""
         try:
             file = self._path.stat()
             if (version := (file.st_ino, file.st_mtime_ns, file.st_size)) != self._version:

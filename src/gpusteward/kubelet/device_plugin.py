@@ -1,4 +1,4 @@
-"""One resource's device plugin: the socket that the kubelet calls."""
+"""Serves the device plugin API for one resource, and registers it with the kubelet."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ _OPTIONS = wire.DevicePluginOptions(
 
 
 class Allocator(Protocol):
+    """Answers the kubelet's calls for every resource."""
+
     def objection(self, resource: str, ids: Sequence[str], *, held: bool) -> str:
         """Say why a pod may not be given these devices now or, if `held`, use them."""
 
@@ -35,12 +37,16 @@ class Allocator(Protocol):
     def shares_devices(self, resource: str, ids: Collection[str]) -> bool:
         """Whether any of another plugin's ids means a device that is offered as this resource."""
 
-    def allocate(self, ids: Sequence[str]) -> AllocateResponse: ...
+    def allocate(self, ids: Sequence[str]) -> AllocateResponse:
+        """Hand these ids out, and return the response for their container."""
 
-    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]: ...
+    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        """Choose `size` of the available ids, with the `required` ids among them."""
 
 
 class DevicePlugin(DevicePluginBase):
+    """One resource's gRPC server, with the device list that it streams to the kubelet."""
+
     def __init__(
         self, resource: str, folder: Path, allocator: Allocator, wake: Callable[[], None]
     ) -> None:
@@ -48,7 +54,7 @@ class DevicePlugin(DevicePluginBase):
         self.devices: tuple[ListedDevice, ...] = ()
         self.revision = ""  # new for each list and each registration
         self.ever_listed: set[str] = set()
-        self.asked_for_foreign_ids = False  # the kubelet sends pods here with another's list
+        self.asked_for_foreign_ids = False  # the kubelet has another plugin's list for it
         # A digest, because socket paths are limited to 108 bytes and resource names are long.
         self._stem = SOCKET_PREFIX + hashlib.sha256(resource.encode()).hexdigest()[:8]
         self._folder = folder
@@ -63,10 +69,14 @@ class DevicePlugin(DevicePluginBase):
 
     @property
     def connected(self) -> bool:
-        """A starting kubelet deletes every plugin's socket, as a sign to register again."""
+        """Whether the kubelet watches the list, and the socket is still there.
+
+        A starting kubelet deletes every plugin's socket, as a sign to register again.
+        """
         return bool(self._watchers) and self._socket.exists()
 
     def publish(self, devices: tuple[ListedDevice, ...]) -> None:
+        """Send a device list to the kubelet, if it differs from the last."""
         if devices != self.devices:
             self.devices, self.revision = devices, secrets.token_hex(4)
             self.ever_listed.update(device.id for device in devices)
@@ -96,17 +106,21 @@ class DevicePlugin(DevicePluginBase):
             await self._watched.wait()
 
     def _new_socket(self) -> Path:
-        """From 1.37, the kubelet refuses a path until it has seen the last connection to it end."""
+        """Return a socket path that has not been used before.
+
+        From 1.37, the kubelet refuses a path until it has seen the last connection to it end.
+        """
         return self._folder / f"{self._stem}-{secrets.token_hex(3)}.sock"
 
     async def close(self) -> None:
+        """End the kubelet's streams, stop the server and remove its socket."""
         if server := self._server:
             self._server = None
-            # Closing the server would leave the streams open, and the kubelet none the wiser.
+            # Closing the server would leave the streams open, and the kubelet would not notice.
             for watcher in self._watchers:
                 watcher.set()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.5):
+                async with asyncio.timeout(rpc.STOP_TIMEOUT):
                     await self._unwatched.wait()
             await rpc.stop(server)
             self._socket.unlink(missing_ok=True)
@@ -125,7 +139,7 @@ class DevicePlugin(DevicePluginBase):
         try:
             while server and server is self._server:
                 changed.clear()
-                devices = [_device(each) for each in self.devices]
+                devices = [_device_message(device) for device in self.devices]
                 await stream.send_message(wire.ListAndWatchResponse(devices=devices))
                 self._watched.set()
                 await changed.wait()
@@ -139,27 +153,29 @@ class DevicePlugin(DevicePluginBase):
         self, stream: Stream[wire.PreferredAllocationRequest, wire.PreferredAllocationResponse]
     ) -> None:
         response = wire.PreferredAllocationResponse()
-        for each in (await rpc.receive(stream)).container_requests:
+        for request in (await rpc.receive(stream)).container_requests:
             ids = self._allocator.prefer(
-                each.available_ids, each.must_include_ids, each.allocation_size
+                request.available_ids, request.must_include_ids, request.allocation_size
             )
             response.container_responses.add(ids=ids)
         await stream.send_message(response)
 
     async def Allocate(self, stream: Stream[wire.AllocateRequest, wire.AllocateResponse]) -> None:
         response = wire.AllocateResponse()
-        for each in (await rpc.receive(stream)).container_requests:
-            if not self.ever_listed.issuperset(each.ids):
+        for request in (await rpc.receive(stream)).container_requests:
+            if not self.ever_listed.issuperset(request.ids):
                 self.asked_for_foreign_ids = True
                 self._wake()
-            _refuse(self._allocator.objection(self.resource, each.ids, held=False))
-            response.container_responses.append(_response(self._allocator.allocate(each.ids)))
+            _refuse(self._allocator.objection(self.resource, request.ids, held=False))
+            response.container_responses.append(
+                _response_message(self._allocator.allocate(request.ids))
+            )
         await stream.send_message(response)
 
     async def PreStartContainer(
         self, stream: Stream[wire.PreStartContainerRequest, wire.PreStartContainerResponse]
     ) -> None:
-        # A restarted container gets its old answer with no new Allocate, so this is the only gate.
+        # A restarted container gets no new Allocate, so this is the only gate.
         _refuse(await self._allocator.pre_start(self.resource, (await rpc.receive(stream)).ids))
         await stream.send_message(wire.PreStartContainerResponse())
 
@@ -169,25 +185,25 @@ def _refuse(objection: str) -> None:
         raise GRPCError(Status.FAILED_PRECONDITION, objection)
 
 
-def _device(listing: ListedDevice) -> wire.Device:
-    device = wire.Device(id=listing.id, health="Healthy" if listing.healthy else "Unhealthy")
-    if listing.numa_node is not None:
-        device.topology.nodes.add(id=listing.numa_node)
+def _device_message(listed: ListedDevice) -> wire.Device:
+    device = wire.Device(id=listed.id, health="Healthy" if listed.healthy else "Unhealthy")
+    if listed.numa_node is not None:
+        device.topology.nodes.add(id=listed.numa_node)
     return device
 
 
-def _response(answer: AllocateResponse) -> wire.ContainerAllocateResponse:
+def _response_message(response: AllocateResponse) -> wire.ContainerAllocateResponse:
     return wire.ContainerAllocateResponse(
-        envs=answer.env,
+        envs=response.env,
         devices=[
             wire.DeviceSpec(
-                container_path=each.path, host_path=each.source, permissions=answer.permissions
+                container_path=node.path, host_path=node.source, permissions=response.permissions
             )
-            for each in answer.nodes
+            for node in response.nodes
         ],
         mounts=[
-            wire.Mount(container_path=each.path, host_path=each.source, read_only=each.read_only)
-            for each in answer.mounts
+            wire.Mount(container_path=mount.path, host_path=mount.source, read_only=mount.read_only)
+            for mount in response.mounts
         ],
-        cdi_devices=[wire.CDIDevice(name=name) for name in answer.cdi_devices],
+        cdi_devices=[wire.CDIDevice(name=name) for name in response.cdi_devices],
     )

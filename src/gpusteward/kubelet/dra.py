@@ -1,4 +1,4 @@
-"""The DRA plugin: the socket on which the kubelet has claims prepared and unprepared."""
+"""Serves the DRA plugin API, through which the kubelet has claims prepared and unprepared."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -29,15 +29,20 @@ class PrepareError(Exception):
 
 
 class Preparer(Protocol):
-    async def prepare(self, ref: ClaimRef) -> Sequence[PreparedDevice]:
-        """Raises PrepareError."""
+    """Answers the kubelet's calls about claims."""
 
-    def unprepare(self, ref: ClaimRef) -> None: ...
+    async def prepare(self, ref: ClaimRef) -> Sequence[PreparedDevice]:
+        """Return a claim's devices once a container can use them. Raises PrepareError."""
+
+    def unprepare(self, ref: ClaimRef) -> None:
+        """Take a claim's devices back."""
 
 
 class _Registration(RegistrationBase):
-    def __init__(self, hear: Callable[[registry.RegistrationStatus], None]) -> None:
-        self._hear = hear
+    """The service that the kubelet's plugin watcher calls when it finds the socket."""
+
+    def __init__(self, on_status: Callable[[registry.RegistrationStatus], None]) -> None:
+        self._on_status = on_status
 
     async def GetInfo(self, stream: Stream[registry.InfoRequest, registry.PluginInfo]) -> None:
         await rpc.receive(stream)
@@ -46,16 +51,18 @@ class _Registration(RegistrationBase):
     async def NotifyRegistrationStatus(
         self, stream: Stream[registry.RegistrationStatus, registry.RegistrationStatusResponse]
     ) -> None:
-        self._hear(await rpc.receive(stream))
+        self._on_status(await rpc.receive(stream))
         await stream.send_message(registry.RegistrationStatusResponse())
 
 
 class DraPlugin(DRAPluginBase):
+    """The gRPC server for claims, device health and registration, all on one socket."""
+
     def __init__(
         self, folder: Path, preparer: Preparer, clock: Clock, wake: Callable[[], None]
     ) -> None:
         self.registered = False
-        self.error = ""  # why it is not, unless that is only a matter of moments
+        self.error = ""  # why it is not registered; empty while the kubelet may yet call
         self.health = health.HealthService(clock)
         self._socket = folder / f"{DRA_DRIVER}-reg.sock"
         self._preparer = preparer
@@ -65,12 +72,13 @@ class DraPlugin(DRAPluginBase):
         self._opened_at = 0.0
 
     async def keep_open(self) -> None:
+        """Start the server, or restart it if its socket is gone or the kubelet has not called."""
         if self._server and self._socket.exists():
             if self.registered or self._clock.monotonic() - self._opened_at < _REGISTRATION_TIMEOUT:
                 return
             self.error = self.error or f"it has not taken up {self._socket}"
         await self.close()
-        server = Server([self, self.health, _Registration(self._hear)])
+        server = Server([self, self.health, _Registration(self._on_status)])
         self._opened_at = self._clock.monotonic()
         try:
             await server.start(path=str(self._socket))
@@ -86,14 +94,14 @@ class DraPlugin(DRAPluginBase):
             self._socket.unlink(missing_ok=True)
             await rpc.stop(server)
 
-    def _hear(self, status: registry.RegistrationStatus) -> None:
+    def _on_status(self, status: registry.RegistrationStatus) -> None:
         self.registered, self.error = status.plugin_registered, status.error
         self._wake()
 
     async def NodePrepareResources(self, stream: Stream[wire.Claims, wire.PrepareResponse]) -> None:
         refs = _refs(await rpc.receive(stream))
-        answers = await asyncio.gather(*map(self._prepare, refs))
-        by_uid = {ref.uid: answer for ref, answer in zip(refs, answers, strict=True)}
+        results = await asyncio.gather(*map(self._prepare, refs))
+        by_uid = {ref.uid: result for ref, result in zip(refs, results, strict=True)}
         await stream.send_message(wire.PrepareResponse(claims=by_uid))
 
     async def NodeUnprepareResources(
@@ -113,15 +121,15 @@ class DraPlugin(DRAPluginBase):
         return wire.Prepared(
             devices=[
                 wire.Device(
-                    request_names=[each.request],
-                    pool_name=each.pool,
-                    device_name=each.device,
-                    cdi_device_ids=each.cdi_devices,
+                    request_names=[device.request],
+                    pool_name=device.pool,
+                    device_name=device.device,
+                    cdi_device_ids=device.cdi_devices,
                 )
-                for each in prepared
+                for device in prepared
             ]
         )
 
 
 def _refs(request: wire.Claims) -> list[ClaimRef]:
-    return [ClaimRef(each.namespace, each.name, each.uid) for each in request.claims]
+    return [ClaimRef(claim.namespace, claim.name, claim.uid) for claim in request.claims]

@@ -21,6 +21,8 @@ _STATUSES = {True: wire.HEALTHY, False: wire.UNHEALTHY, None: wire.UNKNOWN}
 
 
 class HealthService(health_grpc.DRAResourceHealthBase, health_alpha_grpc.DRAResourceHealthBase):
+    """Streams the health of claimed devices, at each change and every RESEND_INTERVAL."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._devices: Sequence[DeviceHealth] = ()

@@ -80,15 +80,15 @@ class DevicePluginManager:
         self._stands_back = any(lists.get(resource) for resource in others)
 
     async def withdraw(self, kubelet: KubeletView) -> bool:
-        """Empty every list, and hang up once the kubelet has that. Return whether that is to come.
+        """Empty every list, and hang up once the kubelet has that. Return True while under way.
 
         Hanging up cuts off any plugin that has registered since we did, so it cannot be put off.
         """
-        ours = [status for status in self.statuses(kubelet).values() if not status.other_plugin]
+        served = [status for status in self.statuses(kubelet).values() if not status.other_plugin]
         await self._send({}, kubelet)
-        if self._stands_back or not ours:
+        if self._stands_back or not served:
             return False
-        if all(status.confirmed and not status.devices for status in ours):
+        if all(status.confirmed and not status.devices for status in served):
             await self.close()
         return True
 
@@ -98,9 +98,10 @@ class DevicePluginManager:
 
     def _status(self, plugin: DevicePlugin, kubelet: KubeletView) -> ListStatus:
         resource, devices = plugin.resource, plugin.devices
-        if other := self._competitor(plugin, kubelet) or self._competitor_by_other_name(
+        other = self._other_plugin(plugin, kubelet) or self._other_plugin_by_alias(
             resource, kubelet
-        ):
+        )
+        if other:
             return ListStatus(resource, devices, other_plugin=other)
         if kubelet.error or not (plugin.connected and resource in self._lags):
             return ListStatus(
@@ -113,16 +114,16 @@ class DevicePluginManager:
     async def _send(
         self, lists: Mapping[str, tuple[ListedDevice, ...]], kubelet: KubeletView
     ) -> set[str]:
-        """Return the resources that another plugin serves."""
+        """Send the lists and register where needed. Return the resources of other plugins."""
         self._wanted, others = set(lists), set()
         for resource in lists.keys() - self._plugins.keys():
             self._plugins[resource] = DevicePlugin(
                 resource, self._folder, self._allocator, self._wake
             )
         for resource, plugin in self._plugins.items():  # no waiting: withdrawals must not queue
-            if self._competitor(plugin, kubelet):
+            if self._other_plugin(plugin, kubelet):
                 others.add(resource)
-            elif self._competitor_by_other_name(resource, kubelet):
+            elif self._other_plugin_by_alias(resource, kubelet):
                 others.add(resource)
                 plugin.publish(())
             else:
@@ -135,6 +136,7 @@ class DevicePluginManager:
         return others
 
     async def _keep_registered(self, plugin: DevicePlugin, shown: frozenset[str]) -> None:
+        """Register a plugin that is not connected, or whose list the kubelet no longer follows."""
         resource, now = plugin.resource, self._clock.monotonic()
         if plugin.connected and resource in self._lags:
             if shown == _healthy(plugin.devices):
@@ -156,7 +158,7 @@ class DevicePluginManager:
         log.info("registered %s", resource)
         self._lags[resource], self._errors[resource] = _Lag(shown, now, now), ""
 
-    def _competitor(self, plugin: DevicePlugin, kubelet: KubeletView) -> str:
+    def _other_plugin(self, plugin: DevicePlugin, kubelet: KubeletView) -> str:
         """Name the socket of another plugin for the same resource.
 
         A socket does not tell what it serves, so this goes by its name or by the kubelet's list.
@@ -171,16 +173,17 @@ class DevicePluginManager:
         sockets = self._other_sockets()
         if resource not in self._unrelated:
             self._unrelated[resource] = _unrelated(sockets, self._confirmed_at.get(resource, 0.0))
-        return _either(sockets.keys() - self._unrelated[resource])
+        return _join_sockets(sockets.keys() - self._unrelated[resource])
 
-    def _competitor_by_other_name(self, resource: str, kubelet: KubeletView) -> str:
+    def _other_plugin_by_alias(self, resource: str, kubelet: KubeletView) -> str:
         """Name the socket of a plugin that offers this resource's devices as another resource."""
         others = filter(is_gpu_resource, kubelet.allocatable.keys() - {resource})
-        theirs = {id for other in others for id in self._foreign_ids(other, kubelet)}
-        shared = theirs and self._allocator.shares_devices(resource, theirs)
-        return _either(self._other_sockets()) if shared else ""
+        foreign_ids = {id for other in others for id in self._foreign_ids(other, kubelet)}
+        shared = foreign_ids and self._allocator.shares_devices(resource, foreign_ids)
+        return _join_sockets(self._other_sockets()) if shared else ""
 
     def _foreign_ids(self, resource: str, kubelet: KubeletView) -> frozenset[str]:
+        """Return the ids that the kubelet shows for a resource, but our plugin never listed."""
         shown, plugin = kubelet.allocatable.get(resource, frozenset()), self._plugins.get(resource)
         return shown - plugin.ever_listed if plugin and plugin.connected else shown
 
@@ -208,5 +211,5 @@ def _unrelated(sockets: Mapping[str, float], confirmed_at: float) -> set[str]:
     return older if len(older) < len(sockets) else set()
 
 
-def _either(sockets: Collection[str]) -> str:
+def _join_sockets(sockets: Collection[str]) -> str:
     return " or ".join(sorted(sockets))

@@ -19,10 +19,12 @@ from gpusteward.vendors.names import is_gpu_resource
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-_RETRIES = 8  # over about a second and a half
+_RATE_LIMIT_RETRIES = 8  # over about a second and a half
 
 
 class PodResources:
+    """A client of the kubelet's pod resources API."""
+
     def __init__(
         self,
         folder: Path,
@@ -42,16 +44,17 @@ class PodResources:
         self._other_drivers: frozenset[str] = frozenset()
 
     async def read(self) -> KubeletView:
+        """Return what the kubelet shows. If it does not answer, return the last holders too."""
         stub = PodResourcesListerStub(self._channel)
         try:
             pods = await _call(stub.List, wire.ListPodResourcesRequest())
             offered = await _call(stub.GetAllocatableResources, wire.AllocatableResourcesRequest())
         except rpc.RpcError as error:
             self._channel.close()  # the next call connects afresh
-            silent = f"{self._socket} does not answer: {error}"
+            message = f"{self._socket} does not answer: {error}"
             return KubeletView(
                 holders=self._holders,
-                error=silent,
+                error=message,
                 uses=self._uses,
                 other_drivers=self._other_drivers,
             )
@@ -64,7 +67,7 @@ class PodResources:
             for device_id in devices.device_ids
         }
         self._holders |= self._init_holders(pods)
-        self._uses = tuple(sorted(_uses(pods), key=lambda each: each[:3]))
+        self._uses = tuple(sorted(_uses(pods), key=lambda use: use[:3]))
         self._other_drivers = _drivers(pods) - {DRA_DRIVER}
         healthy: dict[str, set[str]] = {}
         for devices in offered.devices:  # each device comes in an entry of its own
@@ -82,7 +85,7 @@ class PodResources:
     def _init_holders(self, pods: wire.ListPodResourcesResponse) -> dict[str, Holder]:
         """Return the devices that only an init container has, which the kubelet does not list.
 
-        They are its pod's until that ends, since a new sandbox runs the init containers again.
+        They stay with the pod until it ends, since a new sandbox runs the init containers again.
         """
         unlisted = [
             (device_id, entry)
@@ -110,7 +113,7 @@ class PodResources:
 
 async def _call(method: UnaryUnaryMethod[Request, Response], request: Request) -> Response:
     """Retry a call that is rate limited. The kubelet allows all its clients 100 a second in all."""
-    for failures in range(1, _RETRIES + 1):
+    for failures in range(1, _RATE_LIMIT_RETRIES + 1):
         try:
             return await rpc.call(method(request))
         except rpc.RateLimitedError:
@@ -118,24 +121,28 @@ async def _call(method: UnaryUnaryMethod[Request, Response], request: Request) -
     return await rpc.call(method(request))
 
 
-def _drivers(answer: wire.ListPodResourcesResponse) -> frozenset[str]:
+def _drivers(response: wire.ListPodResourcesResponse) -> frozenset[str]:
+    """Return the names of the DRA drivers whose devices any pod has."""
     return frozenset(
         device.driver_name
-        for pod in answer.pod_resources
+        for pod in response.pod_resources
         for container in pod.containers
         for claim in container.dynamic_resources
         for device in claim.claim_resources
     )
 
 
-def _uses(answer: wire.ListPodResourcesResponse) -> Iterator[ClaimUse]:
-    for pod in answer.pod_resources:
+def _uses(response: wire.ListPodResourcesResponse) -> Iterator[ClaimUse]:
+    """Yield each container's claims, with the devices that they have of this driver."""
+    for pod in response.pod_resources:
         for container in pod.containers:
-            for each in container.dynamic_resources:
-                ours = (one for one in each.claim_resources if one.driver_name == DRA_DRIVER)
+            for claim in container.dynamic_resources:
+                devices = (
+                    device for device in claim.claim_resources if device.driver_name == DRA_DRIVER
+                )
                 yield ClaimUse(
-                    f"{each.claim_namespace}/{each.claim_name}",
+                    f"{claim.claim_namespace}/{claim.claim_name}",
                     f"{pod.namespace}/{pod.name}",
                     container.name,
-                    frozenset((one.pool_name, one.device_name) for one in ours),
+                    frozenset((device.pool_name, device.device_name) for device in devices),
                 )

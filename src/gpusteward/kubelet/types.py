@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Holder(NamedTuple):
+    """A container that has a device."""
+
     resource: str
     pod: str  # namespace/name
     container: str = ""
@@ -24,6 +26,8 @@ class ClaimUse(NamedTuple):
 
 @dataclass(frozen=True)
 class KubeletView:
+    """What the kubelet's pod resources API shows at one moment."""
+
     allocatable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the healthy ids
     holders: Mapping[str, Holder] = field(default_factory=dict)  # by device id
     error: str = ""  # why the kubelet did not answer; what pods have is then the last known
@@ -34,14 +38,18 @@ class KubeletView:
 
     @cached_property
     def listed(self) -> set[str]:
-        return {device_id for each in self.allocatable.values() for device_id in each}
+        """Return the healthy ids of all resources."""
+        return {device_id for ids in self.allocatable.values() for device_id in ids}
 
     @cached_property
     def pods(self) -> dict[str, str]:
+        """Return the pod that has each id."""
         return {device_id: holder.pod for device_id, holder in self.holders.items()}
 
 
 class ListedDevice(NamedTuple):
+    """One entry of the device list that a plugin sends."""
+
     id: str
     healthy: bool
     numa_node: int | None
@@ -65,6 +73,8 @@ class ListStatus:
 
 
 class PathMapping(NamedTuple):
+    """A device node or a mount of the host, and its path in the container."""
+
     path: str  # in the container
     source: str  # as the runtime sees it
     read_only: bool = False
@@ -72,6 +82,8 @@ class PathMapping(NamedTuple):
 
 @dataclass(frozen=True)
 class AllocateResponse:
+    """What one container is given with its devices."""
+
     env: Mapping[str, str] = field(default_factory=dict)
     nodes: tuple[PathMapping, ...] = ()
     mounts: tuple[PathMapping, ...] = ()
@@ -80,12 +92,16 @@ class AllocateResponse:
 
 
 class ClaimRef(NamedTuple):
+    """Identifies a ResourceClaim in the kubelet's calls."""
+
     namespace: str
     name: str
     uid: str
 
 
 class PreparedDevice(NamedTuple):
+    """One device of a prepared claim, and the CDI devices that give it to a container."""
+
     request: str
     pool: str
     device: str
@@ -93,6 +109,8 @@ class PreparedDevice(NamedTuple):
 
 
 class DeviceHealth(NamedTuple):
+    """The health of a claimed device, for its pod's status."""
+
     pool: str
     device: str
     healthy: bool | None  # None if that is not known

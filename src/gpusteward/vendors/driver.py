@@ -52,7 +52,13 @@ class Driver(ABC):
     plugin_sockets: Mapping[str, str]  # the sockets of the vendor's device plugin, by resource
     dra_driver: str = ""  # the name of the vendor's own DRA driver for GPUs
     control_device: str = ""  # a device file that shows the driver even where there is no /sys
+    compute_device: str = ""  # a device file that compute needs besides the GPUs' DRM nodes
+    uevent_subsystems: tuple[str, ...] = ()  # its driver's own, whose events may concern GPUs
     layout_field: str = ""  # the field of a profile's rule that divides its GPUs
+    sets_vfs: bool = False  # the agent creates its GPUs' VFs as a rule's `sriov` asks
+    stops_services: bool = False  # a change of its layouts may stop services of the host
+    # How its device plugin's resources for GPUs begin, after the domain.
+    resource_prefixes: tuple[str, ...] = ("gpu",)
     replica_mark: str = "::"  # stands before the number in a replica's id
     exporter: str = ""  # the operand of the vendor's own metrics exporter
 

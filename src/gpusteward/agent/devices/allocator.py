@@ -116,6 +116,7 @@ class Allocator:
         return "" if held else _too_many(resource, [self._devices[id] for id in ids])
 
     def allocate(self, ids: Sequence[str]) -> AllocateResponse:
+        """Hand these ids out, and return the response for their container."""
         chosen = [self._devices[id] for id in ids]
         resource = chosen[0].resource
         self._allocated |= dict.fromkeys(ids, (resource, self._clock.monotonic()))
@@ -158,6 +159,7 @@ class Allocator:
         return ""
 
     def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        """Choose `size` of the available ids, with the `required` ids among them."""
         # The kubelet's list may be a moment behind, so a device in it can be gone or withdrawn.
         asked = dict.fromkeys(id for id in (*required, *available) if id not in self._withdrawn)
         usable = {
@@ -184,10 +186,10 @@ class Allocator:
     def shares_devices(self, resource: str, ids: Collection[str]) -> bool:
         """Whether any of another plugin's ids means a device that is offered as this resource."""
         entries = [entry for entry in self._devices.values() if entry.resource == resource]
-        ours = {device.id for entry in entries if not entry.monitor for device in entry.devices}
+        offered = {device.id for entry in entries if not entry.monitor for device in entry.devices}
         gpus = {entry.gpu.address: entry.gpu for entry in entries}
-        theirs = (replica for gpu in gpus.values() for replica in replicas_among(gpu, ids))
-        return any(device.id in ours for replica in theirs for device in replica.devices)
+        replicas = (replica for gpu in gpus.values() for replica in replicas_among(gpu, ids))
+        return any(device.id in offered for replica in replicas for device in replica.devices)
 
     def _awaited(self, resource: str, ids: Sequence[str]) -> str:
         """Say what a container waits for. One that is to be refused waits for nothing."""

@@ -1,4 +1,4 @@
-"""The agent's links, device nodes and CDI specs on the node: their types, and their I/O."""
+"""Reads and atomically writes the agent's files on the node: links, device nodes and CDI specs."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class Symlink:
 
 @dataclass(frozen=True)
 class RegularFile:
-    """A file with this content. With none, the file is removed."""
+    """A file with this content. Empty content removes the file."""
 
     path: Path
     content: bytes
@@ -38,18 +38,20 @@ File = Symlink | RegularFile | DeviceFile
 
 
 def read(links: Path, nodes: Path, specs: Iterable[Path]) -> set[File]:
-    found: set[File] = set()
+    """Return the files that exist: in the folders `links` and `nodes`, and at the paths `specs`."""
+    files: set[File] = set()
     for path in links.glob("*/*"):
         with contextlib.suppress(OSError):
-            found.add(Symlink(path, os.readlink(path)))
+            files.add(Symlink(path, os.readlink(path)))
     for path in nodes.glob("[0-9]*"):
         with contextlib.suppress(OSError):
             device = path.lstat().st_rdev
-            found.add(DeviceFile(path, (os.major(device), os.minor(device))))
-    return found | contents(specs)
+            files.add(DeviceFile(path, (os.major(device), os.minor(device))))
+    return files | contents(specs)
 
 
 def contents(paths: Iterable[Path]) -> set[RegularFile]:
+    """Return those of these regular files that can be read."""
     readable = set()
     for path in paths:
         with contextlib.suppress(OSError):
@@ -58,7 +60,7 @@ def contents(paths: Iterable[Path]) -> set[RegularFile]:
 
 
 def write(files: Iterable[File]) -> dict[type[File], str]:
-    """Write as many as possible, and return what went wrong with each sort."""
+    """Write as many files as possible. Return the first error of the links, and of the rest."""
     failures: dict[type[File], str] = {}
     for file in files:
         try:
@@ -71,22 +73,22 @@ def write(files: Iterable[File]) -> dict[type[File], str]:
             else:
                 file.path.unlink(missing_ok=True)
         except OSError as error:
-            sort = (
+            kind = (
                 RegularFile if isinstance(file, RegularFile) else Symlink
             )  # links lead to the nodes
-            failures.setdefault(sort, f"cannot write {file.path}: {error.strerror}")
+            failures.setdefault(kind, f"cannot write {file.path}: {error.strerror}")
     return failures
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write so that a reader, or a power cut, finds either the old content or the new."""
+    """Replace a file so that a reader, or a power cut, finds the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
+    temporary = path.with_name(f".{path.name}.tmp")
+    with temporary.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)  # or a reboot that follows could undo the renaming
@@ -96,16 +98,16 @@ def replace_file(path: Path, content: bytes) -> None:
 
 def _replace_link(link: Symlink) -> None:
     link.path.parent.mkdir(parents=True, exist_ok=True)
-    draft = link.path.parent.with_name(".link.tmp")
-    draft.unlink(missing_ok=True)
-    draft.symlink_to(link.target)
-    draft.replace(link.path)
+    temporary = link.path.parent.with_name(".link.tmp")
+    temporary.unlink(missing_ok=True)
+    temporary.symlink_to(link.target)
+    temporary.replace(link.path)
 
 
 def _replace_node(node: DeviceFile) -> None:
     node.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    draft = node.path.with_name(".node.tmp")
-    draft.unlink(missing_ok=True)
-    os.mknod(draft, stat.S_IFCHR, os.makedev(*node.numbers))
-    draft.chmod(0o666)
-    draft.replace(node.path)
+    temporary = node.path.with_name(".node.tmp")
+    temporary.unlink(missing_ok=True)
+    os.mknod(temporary, stat.S_IFCHR, os.makedev(*node.numbers))
+    temporary.chmod(0o666)
+    temporary.replace(node.path)

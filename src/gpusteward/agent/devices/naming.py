@@ -32,12 +32,10 @@ def mixed_vendors(node: NodeState, plan: Plan, applied: AppliedState) -> frozens
         if (is_new or has_begun) and any(plan.targets[a].sharing.mixed for a in addresses):
             return True  # so that no new device is first offered under a name that will not last
         devices = _for_containers(node.gpus, vendor)
-        sizes = {device.resource_if_mixed for gpu, device in devices if not gpu.config.merged} - {
-            ""
-        }
+        sizes = {device.resource_if_mixed for gpu, device in devices if not gpu.config.merged}
         unsettled = plan.desired is None or any(step.vendor == vendor for step in plan.steps)
         stays = unsettled and vendor in applied.mixed
-        return len(sizes) > 1 or stays or _naming_in_force(node, plan, vendor) == "mixed"
+        return len(sizes - {""}) > 1 or stays or _naming_in_force(node, plan, vendor) == "mixed"
 
     return frozenset(filter(is_mixed, {gpu.vendor.name for gpu in node.gpus}))
 

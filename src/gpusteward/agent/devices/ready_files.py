@@ -10,25 +10,30 @@ from gpusteward.host.base import Host
 from gpusteward.vendors.drivers import DRIVERS
 
 
-def write(host: Host, node_state: NodeState, *, wanted: bool) -> str:
-    """Make the files say what is true now, or remove them all. Return what went wrong."""
-    texts: dict[str, str | None] = {}
+def write(host: Host, node: NodeState, *, wanted: bool) -> str:
+    """Write the files of the drivers that are ready, and remove all others. Return any error.
+
+    Unless the files are `wanted`, all are removed.
+    """
+    texts: dict[str, str | None] = {}  # by path; None removes the file
     links: dict[str, str] = {}
-    for name, installation in node_state.installations.items():
+    for name, installation in node.installations.items():
         vendor = DRIVERS[name]
-        own = f"{DRIVER_READY_FOLDER}/{name}"
-        theirs = vendor.driver_manager.ready_file_paths if vendor.driver_manager is not None else ()
-        texts |= dict.fromkeys((*theirs, own))
+        ready_file = f"{DRIVER_READY_FOLDER}/{name}"
+        vendor_files = (
+            vendor.driver_manager.ready_file_paths if vendor.driver_manager is not None else ()
+        )
+        texts |= dict.fromkeys((*vendor_files, ready_file))
         link = f"{DRIVER_LIBRARIES_FOLDER}/{name}"
         if wanted and installation.ready and installation.libraries:
             links[link] = installation.libraries
         else:
             texts[link] = None
-        managed = [gpu for gpu in node_state.gpus if gpu.vendor is vendor and gpu.config.mode]
+        managed = [gpu for gpu in node.gpus if gpu.vendor is vendor and gpu.config.mode]
         # For an operand of passthrough, VFIO is the driver.
         on_vfio = all(gpu.config.in_service and gpu.driver_mode == PASSTHROUGH for gpu in managed)
         if wanted and (installation.ready or (managed and on_vfio)):
-            texts |= {**installation.ready_files, own: ""}
+            texts |= {**installation.ready_files, ready_file: ""}
     try:
         for path, folder in links.items():  # first, since the files let operands start
             _link(host, path, folder)
@@ -43,7 +48,7 @@ def write(host: Host, node_state: NodeState, *, wanted: bool) -> str:
 
 
 def _link(host: Host, path: str, folder: str) -> None:
-    """The link is relative, so that it holds wherever an operand mounts the host's root."""
+    """Link to a folder by a relative path, which holds wherever an operand mounts the host."""
     target = posixpath.relpath(host.locate(folder) or folder, posixpath.dirname(path))
     with contextlib.suppress(OSError):
         if host.read_link(path) == target:

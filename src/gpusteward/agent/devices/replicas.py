@@ -1,7 +1,7 @@
-"""The ids under which the kubelet knows a GPU's devices. No I/O.
+"""Maps between a GPU's devices and the ids under which the kubelet knows them. No I/O.
 
-A device that is not shared keeps its own id. A replica's is that id's stem, the vendor's mark and
-a number. A GPU whose devices are merged goes by its UUID.
+A device that is not shared keeps its own id. A replica's id is the stem of the device's id, the
+vendor's mark and a number. A GPU whose devices are merged goes by its UUID.
 """
 
 import re
@@ -23,12 +23,12 @@ class Replica(NamedTuple):
     number: int = 0
 
     def is_kept(self, keeps: Mapping[str, int]) -> bool:
-        """Whether it serves on, given how many replicas of each device a change keeps."""
+        """Whether the replica stays in service, given how many a change keeps of each device."""
         return all(self.number < keeps.get(device.id, 0) for device in self.devices)
 
 
 def offered_replicas(gpu: Gpu) -> Iterator[Replica]:
-    """Yield what the device plugin lists of a GPU."""
+    """Yield the replicas of a GPU that the device plugin lists."""
     for id, devices in _offered_groups(gpu):
         count = gpu.share(devices[0]).replicas
         if count == 1:
@@ -88,7 +88,7 @@ def held_on(
     """Of the held ids, each with its resource, return those that a change takes from a GPU."""
     if gpu.devices or not gpu.problem:
         return {replica.id for replica in replicas_among(gpu, held) if not replica.is_kept(keeps)}
-    # It cannot name its devices, so any of its vendor's that no other GPU has may be its own.
+    # The GPU cannot name its devices, so it may have any id of its vendor that no other GPU has.
     placed = {replica.id for other in node.gpus for replica in replicas_among(other, held)}
     return {id for id in held.keys() - placed if gpu.vendor.name in held[id].partition("/")[0]}
 
@@ -106,5 +106,6 @@ def _replica_prefix(gpu: Gpu, id: str) -> str:
 
 
 def _split(gpu: Gpu, id: str) -> tuple[str, int]:
+    """Split an id into its stem and its replica number, which is 0 if it has none."""
     stem, mark, number = id.rpartition(gpu.vendor.replica_mark)
     return (stem, int(number)) if mark and number.isdecimal() else (id, 0)

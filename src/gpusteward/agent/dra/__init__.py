@@ -1,1 +1,1 @@
-"""Dynamic Resource Allocation: the second outlet for the devices that the agent has proven."""
+"""Offers proven devices through Dynamic Resource Allocation, and prepares their claims."""

@@ -262,13 +262,10 @@ def _device_obstacle(
         return _not_offered(claimable, name)
     for verdict in (device.verdict, device.gpu_verdict):
         if verdict and not verdict.passed:
-            settled, message = (
-                claimable.is_settled(device.gpu),
-                f"{name} cannot be used: {verdict.message}",
-            )
-            return _Obstacle(
-                message, settled and _is_final(verdict), settled, verdict.reason in STUCK
-            )
+            settled = claimable.is_settled(device.gpu)
+            message = f"{name} cannot be used: {verdict.message}"
+            lasting = settled and _is_final(verdict)
+            return _Obstacle(message, lasting, failing=settled, stuck=verdict.reason in STUCK)
     if device.withdrawn and not prepared:
         return _Obstacle(f"{name} cannot be used yet: {device.withdrawn}")
     if device.placement and given.admin and not device.device:

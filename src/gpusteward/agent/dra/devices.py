@@ -109,14 +109,18 @@ def _devices_of(
         if target.device and target.device.edits.nodes
     }
     if not gpu.config.on_demand:
-        for name, (device, own) in present.items():
-            yield AllocatableDevice(node_name, name, gpu, device, own, withdrawn=why_not((device,)))
+        for name, (device, device_verdict) in present.items():
+            yield AllocatableDevice(
+                node_name, name, gpu, device, device_verdict, withdrawn=why_not((device,))
+            )
     elif (whole := gpu.probe_targets[0]).overall:
         pool, why = f"{node_name}/{dns_label(gpu.address)}", why_not(gpu.devices)
         for placement in gpu.placements:
             name = _partition_name(gpu, placement.partition)
-            made, own = present.get(name, (None, None))
-            yield AllocatableDevice(pool, name, gpu, made, own, placement, verdict(whole), why)
+            made, device_verdict = present.get(name, (None, None))
+            yield AllocatableDevice(
+                pool, name, gpu, made, device_verdict, placement, verdict(whole), why
+            )
 
 
 def device_name(gpu: Gpu, device: Device) -> str:

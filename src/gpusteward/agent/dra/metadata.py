@@ -1,4 +1,4 @@
-"""The device metadata files (KEP 5304), from which KubeVirt learns the address of a VM's device.
+"""Writes the device metadata files (KEP 5304), from which KubeVirt learns a device's address.
 
 Each request of a claim that has devices for VMs gets one file, and a CDI spec that mounts it.
 """
@@ -26,11 +26,13 @@ _KUBEVIRT_1_8_FOLDER = "/var/run/dra-device-attributes"  # up to 1.8.2
 
 def metadata_device(claim: Claim, request: str) -> str:
     """Return the CDI device that mounts a request's file."""
-    return f"{_CDI_KIND}={_name(claim, request)}"
+    return f"{_CDI_KIND}={_file_stem(claim, request)}"
 
 
 @dataclass(frozen=True)
 class MetadataFiles:
+    """Keeps the metadata files and their CDI specs in step with the prepared claims."""
+
     folder: Path  # has the same path on the node
     cdi_dir: Path
 
@@ -43,15 +45,17 @@ class MetadataFiles:
         is away or only the kubelet has told of it.
         """
         paths = [*self.folder.glob("*.json"), *self.cdi_dir.glob(f"{_SPEC_PREFIX}*.json")]
-        owners = tuple(_name(claim, "") for claim in claims.values())
+        owners = tuple(_file_stem(claim, "") for claim in claims.values())
         stale = (p for p in paths if not p.name.removeprefix(_SPEC_PREFIX).startswith(owners))
         wanted = dict.fromkeys(stale, b"")
         for uid, claim in claims.items():
             for request, devices in _vm_requests(claim, allocatables):
-                name = _name(claim, request)
+                name = _file_stem(claim, request)
                 file = self.folder / f"{name}.json"
-                wanted[file] = _metadata(uid, claim, request, devices)
-                wanted[self.cdi_dir / f"{_SPEC_PREFIX}{name}.json"] = _spec(claim, request, file)
+                wanted[file] = _metadata_json(uid, claim, request, devices)
+                wanted[self.cdi_dir / f"{_SPEC_PREFIX}{name}.json"] = _cdi_spec(
+                    claim, request, file
+                )
         on_disk = files.contents(paths)
         writes = (RegularFile(path, content) for path, content in wanted.items())
         return self._write([write for write in writes if write not in on_disk])
@@ -65,36 +69,45 @@ class MetadataFiles:
         return files.write(writes).get(RegularFile, "")
 
 
-def _name(claim: Claim, request: str) -> str:
-    """The kubelet does not tell a claim's UID, and its namespace and name can be too long."""
+def _file_stem(claim: Claim, request: str) -> str:
+    """Return the name of a request's file and of its CDI device, from a hash of the claim's name.
+
+    The kubelet does not report a claim's UID, and its namespace and name can be too long.
+    """
     return f"{hashlib.sha256(claim.key.encode()).hexdigest()[:24]}-{request}"
 
 
 def _vm_requests(
     claim: Claim, allocatables: Mapping[str, AllocatableDevice]
 ) -> Iterator[tuple[str, list[AllocatableDevice]]]:
-    for request in sorted({pick.request for pick in claim.devices if pick.request}):
-        devices = [allocatables.get(pick.name) for pick in claim.devices if pick.request == request]
+    """Yield each request of a claim that has a device for a VM, once all its devices are known."""
+    for request in sorted({given.request for given in claim.devices if given.request}):
+        devices = [
+            allocatables.get(given.name) for given in claim.devices if given.request == request
+        ]
         if all(devices) and any(device and device.is_for_vm for device in devices):
             yield request, list(filter(None, devices))
 
 
-def _metadata(
+def _metadata_json(
     uid: str, claim: Claim, request: str, allocatables: Iterable[AllocatableDevice]
 ) -> bytes:
-    """Return one JSON object. The format allows one for each API version, but not KubeVirt 1.8."""
+    """Return a request's file, as one JSON object.
+
+    The format allows an object for each API version, but KubeVirt 1.8 reads only one.
+    """
     namespace, _, name = claim.key.partition("/")
     content = {
         "apiVersion": "metadata.resource.k8s.io/v1alpha1",
         "kind": "DeviceMetadata",
         "metadata": {"name": name, "namespace": namespace, "uid": uid, "generation": 1},
         **({"podClaimName": claim.pod_claim_name} if claim.pod_claim_name else {}),
-        "requests": [{"name": request, "devices": list(map(_device, allocatables))}],
+        "requests": [{"name": request, "devices": list(map(_device_json, allocatables))}],
     }
     return msgspec.json.encode(content)
 
 
-def _device(allocatable: AllocatableDevice) -> Json:
+def _device_json(allocatable: AllocatableDevice) -> Json:
     addresses = address_attributes(allocatable).items()
     attributes = {name: {"string": address} for name, address in addresses if address}
     return {
@@ -105,7 +118,8 @@ def _device(allocatable: AllocatableDevice) -> Json:
     }
 
 
-def _spec(claim: Claim, request: str, file: Path) -> bytes:
+def _cdi_spec(claim: Claim, request: str, file: Path) -> bytes:
+    """Return the CDI spec that mounts a request's file wherever a KubeVirt looks for it."""
     claim_name = claim.key.partition("/")[2]
     standard = f"resourceclaims/{claim_name}"
     if claim.pod_claim_name:
@@ -118,5 +132,5 @@ def _spec(claim: Claim, request: str, file: Path) -> bytes:
         }
         for folder in (f"{_STANDARD_FOLDER}/{standard}", f"{_KUBEVIRT_1_8_FOLDER}/{claim_name}")
     ]
-    device = {"name": _name(claim, request), "containerEdits": {"mounts": mounts}}
+    device = {"name": _file_stem(claim, request), "containerEdits": {"mounts": mounts}}
     return msgspec.json.encode({"cdiVersion": "0.5.0", "kind": _CDI_KIND, "devices": [device]})

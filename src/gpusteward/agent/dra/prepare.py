@@ -48,9 +48,8 @@ class ClaimStore:
     def __init__(
         self, publisher: SlicePublisher, handover: Handover, clock: Clock, wake: Callable[[], None]
     ) -> None:
-        self.prepared: dict[
-            str, Claim
-        ] = {}  # by UID, or by name if only the kubelet has told of it
+        # By UID, or by namespace/name if only the kubelet has reported the claim.
+        self.prepared: dict[str, Claim] = {}
         self._publisher = publisher
         self._handover = handover
         self._clock = clock

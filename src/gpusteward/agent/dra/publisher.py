@@ -1,4 +1,4 @@
-"""DRA's tie to the API server: what it supports, the node's ResourceSlices, and claims."""
+"""Talks to the API server for DRA: detects its support, writes ResourceSlices and reads claims."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,7 @@ VERSION_POLL_INTERVAL = 30.0
 
 
 def support_after_refusal(error: ApiError) -> DraSupport:
+    """Return the support of an API server that has refused a ResourceSlice."""
     return DraSupport(clip(f"the API server refuses ResourceSlices: {error}", 800))
 
 
@@ -37,12 +38,12 @@ class _SliceMetadata(Metadata, frozen=True):
     owner_references: tuple[dict[str, Any], ...] = ()
 
 
-class _Slice(Model, frozen=True):
+class _ResourceSlice(Model, frozen=True):
     metadata: _SliceMetadata
     spec: Json
 
 
-class _Result(Model, frozen=True):
+class _AllocationResult(Model, frozen=True):
     request: str
     driver: str
     pool: str
@@ -51,7 +52,7 @@ class _Result(Model, frozen=True):
 
 
 class _Devices(Model, frozen=True):
-    results: tuple[_Result, ...] = ()
+    results: tuple[_AllocationResult, ...] = ()
 
 
 class _Allocation(Model, frozen=True):
@@ -73,7 +74,7 @@ class _ClaimMetadata(Metadata, frozen=True):
     annotations: dict[str, str] = msgspec.field(default_factory=dict)
 
 
-class _Claim(Model, frozen=True):
+class _ResourceClaim(Model, frozen=True):
     metadata: _ClaimMetadata
     status: _ClaimStatus = _ClaimStatus()
 
@@ -87,10 +88,12 @@ class _Version(Model, frozen=True):
         return digits is None or int(digits[0]) > _LAST_MINOR_WITH_MIXED_SLICES
 
 
-_decode_slice = msgspec.json.Decoder(_Slice).decode
+_decode_slice = msgspec.json.Decoder(_ResourceSlice).decode
 
 
 class SlicePublisher:
+    """Keeps the node's ResourceSlices equal to the pools that were last published."""
+
     def __init__(self, api: Api, node: str) -> None:
         self.error = ""  # why the slices are not as they should be
         self._api = api
@@ -104,14 +107,17 @@ class SlicePublisher:
         self._slices = Informer(api, RESOURCE_SLICE.path(), _decode_slice, self._changed, selector)
 
     async def support(self) -> DraSupport:
-        """No API tells of feature gates, so this tries a slice as a dry run. Raises ApiError."""
+        """Return what the API server supports of DRA. Raises ApiError.
+
+        No API reports feature gates, so this creates a slice as a dry run.
+        """
         try:
             try:
-                kept, self._counters_apart = await self._keeps_counters(apart=False), False
+                kept, self._counters_apart = await self._try_counters(apart=False), False
             except ApiError as error:
                 if error.code != HTTPStatus.UNPROCESSABLE_ENTITY:
                     raise
-                kept, self._counters_apart = await self._keeps_counters(apart=True), True
+                kept, self._counters_apart = await self._try_counters(apart=True), True
         except ApiError as error:
             if error.code == HTTPStatus.NOT_FOUND:
                 return DraSupport(_NO_API)
@@ -122,7 +128,7 @@ class SlicePublisher:
         return DraSupport(on_demand_obstacle="" if kept else _NO_COUNTERS)
 
     async def claim(self, ref: ClaimRef) -> Claim | None:
-        """Return None unless it exists, and has some of our devices. Raises ApiError.
+        """Read a claim. None if it is gone, or has no device of this driver. Raises ApiError.
 
         With no UID, any claim of that name will do.
         """
@@ -132,44 +138,55 @@ class SlicePublisher:
             if error.code == HTTPStatus.NOT_FOUND:
                 return None
             raise
-        found = msgspec.json.decode(raw, type=_Claim)
-        picks = tuple(
+        stored = msgspec.json.decode(raw, type=_ResourceClaim)
+        devices = tuple(
             # A container names a request, and not which of its alternatives was met.
             AllocatedDevice(
-                each.request.partition("/")[0], each.pool, each.device, bool(each.admin_access)
+                result.request.partition("/")[0],
+                result.pool,
+                result.device,
+                bool(result.admin_access),
             )
-            for each in found.status.allocation.devices.results
-            if each.driver == DRA_DRIVER
+            for result in stored.status.allocation.devices.results
+            if result.driver == DRA_DRIVER
         )
-        consumers = (each for each in found.status.reserved_for if each.resource == "pods")
-        pods = {each.uid: f"{ref.namespace}/{each.name}" for each in consumers}
-        if not picks or ref.uid not in ("", found.metadata.uid):
+        if not devices or ref.uid not in ("", stored.metadata.uid):
             return None
-        pod_claim_name = found.metadata.annotations.get(_POD_CLAIM_NAME, "")
-        return Claim(f"{ref.namespace}/{ref.name}", picks, pods, pod_claim_name=pod_claim_name)
+        pods = {
+            consumer.uid: f"{ref.namespace}/{consumer.name}"
+            for consumer in stored.status.reserved_for
+            if consumer.resource == "pods"
+        }
+        pod_claim_name = stored.metadata.annotations.get(_POD_CLAIM_NAME, "")
+        return Claim(f"{ref.namespace}/{ref.name}", devices, pods, pod_claim_name=pod_claim_name)
 
     def publish(self, pools: Mapping[str, Pool], owner: str) -> None:
-        """`owner` is the GPUNode's UID. The slices go when it does."""
+        """Have these pools written. `owner` is the GPUNode's UID, so the slices go when it does."""
         if (pools, owner) != (self._pools, self._owner):
             self._pools, self._owner = pools, owner
             self._queue.add(self._node)
 
     @property
     def synced(self) -> bool:
+        """Whether the node's slices have been listed."""
         return self._slices.synced.is_set()
 
     @property
     def confirmed(self) -> bool:
+        """Whether the API server has exactly the pools that were last published."""
         return self.synced and not self._outdated()
 
     @property
     def shown(self) -> set[str]:
         """Return the names of the devices that the scheduler can see."""
         slices = self._slices.items.values()
-        return {device["name"] for each in slices for device in each.spec.get("devices") or ()}
+        return {device["name"] for stored in slices for device in stored.spec.get("devices") or ()}
 
     async def keep_slices(self, wake: Callable[[], None]) -> None:
-        """The kubelet deletes them when it starts, and when a plugin stays away."""
+        """Watch the slices, and write them whenever they differ from the pools.
+
+        The kubelet deletes them when it starts, and when a plugin stays away.
+        """
         self._wake = wake
         async with asyncio.TaskGroup() as group:
             group.create_task(self._slices.run())
@@ -181,7 +198,8 @@ class SlicePublisher:
     async def _follow_upgrade(self) -> None:
         """Move counters into slices of their own when the control plane leaves Kubernetes 1.34.
 
-        It goes on serving a stored slice that has both, but its scheduler ignores the devices.
+        A newer API server still serves a stored slice with both counters and devices, but the
+        scheduler ignores those devices.
         """
         while True:
             await asyncio.sleep(VERSION_POLL_INTERVAL)
@@ -196,38 +214,42 @@ class SlicePublisher:
         self._queue.add(self._node)
         self._wake()
 
-    async def _keeps_counters(self, *, apart: bool) -> bool:
+    async def _try_counters(self, *, apart: bool) -> bool:
+        """Whether the API server keeps the counters of a slice in a dry run. Raises ApiError."""
         content = dry_run_pool().contents(counters_apart=apart)[0]
         body = self._body(self._spec(self._node, 1, 1, content), owned=False)
         raw = await self._api.send("POST", RESOURCE_SLICE.path(), body, params={"dryRun": "All"})
         return bool(msgspec.json.decode(raw)["spec"].get("sharedCounters"))
 
-    def _outdated(self) -> dict[str, list[_Slice]]:
-        """Return the slices of each pool that is not as it should be."""
+    def _outdated(self) -> dict[str, list[_ResourceSlice]]:
+        """Return the stored slices of each pool that is not as it should be."""
         if self._pools is None:
             return {}
-        stored: dict[str, list[_Slice]] = {pool: [] for pool in self._pools}
-        for each in self._slices.items.values():
-            stored.setdefault(each.spec["pool"]["name"], []).append(each)
+        by_pool: dict[str, list[_ResourceSlice]] = {pool: [] for pool in self._pools}
+        for stored in self._slices.items.values():
+            by_pool.setdefault(stored.spec["pool"]["name"], []).append(stored)
 
-        def is_right(pool: str, slices: Sequence[_Slice]) -> bool:
-            wanted, found = self._specs(pool, _generation(slices)), list(map(_content, slices))
-            owners = (owner["uid"] for each in slices for owner in each.metadata.owner_references)
-            same = len(found) == len(wanted) and all(each in found for each in wanted)
-            return same and list(owners) == [self._owner] * len(slices)
+        def is_current(pool: str, slices: Sequence[_ResourceSlice]) -> bool:
+            wanted, actual = self._specs(pool, _generation(slices)), list(map(_stored_spec, slices))
+            owners = [ref["uid"] for stored in slices for ref in stored.metadata.owner_references]
+            same = len(actual) == len(wanted) and all(spec in actual for spec in wanted)
+            return same and owners == [self._owner] * len(slices)
 
-        return {pool: slices for pool, slices in stored.items() if not is_right(pool, slices)}
+        return {pool: slices for pool, slices in by_pool.items() if not is_current(pool, slices)}
 
     async def _write(self, _: str) -> None:
-        """What is written goes into the cache at once, or a slice might be made twice."""
+        """Bring every outdated pool to its next generation.
+
+        What is written goes into the cache at once, or a slice might be made twice.
+        """
         before = self.error
         try:
             for pool, slices in self._outdated().items():
                 specs = self._specs(pool, _generation(slices) + 1)
                 for extra in slices[len(specs) :]:
                     await self._delete(extra)
-                for place, spec in enumerate(specs):
-                    await self._put(spec, slices[place] if place < len(slices) else None)
+                for index, spec in enumerate(specs):
+                    await self._put(spec, slices[index] if index < len(slices) else None)
             self.error = ""
         except ApiError as error:
             self.error = before if error.raced else str(error)
@@ -235,19 +257,20 @@ class SlicePublisher:
         finally:
             self._wake()
 
-    async def _put(self, spec: Json, old: _Slice | None) -> None:
+    async def _put(self, spec: Json, old: _ResourceSlice | None) -> None:
+        """Create a slice, or replace `old`. Raises ApiError if the server alters the slice."""
         body, name = self._body(spec), old.metadata.name if old else ""
         if old:
             body["metadata"] |= {"name": name, "resourceVersion": old.metadata.resource_version}
         raw = await self._api.send("PUT" if old else "POST", RESOURCE_SLICE.path(name), body)
         stored = _decode_slice(raw)
-        if _content(stored) != spec:
+        if _stored_spec(stored) != spec:
             # Without its counters, the scheduler would hand out partitions that overlap.
             await self._delete(stored)
             raise ApiError(0, "the API server drops or changes fields of ResourceSlices")
         self._slices.items[stored.metadata.name] = stored
 
-    async def _delete(self, old: _Slice) -> None:
+    async def _delete(self, old: _ResourceSlice) -> None:
         try:
             await self._api.send("DELETE", RESOURCE_SLICE.path(old.metadata.name))
         except ApiError as error:
@@ -256,25 +279,29 @@ class SlicePublisher:
         self._slices.items.pop(old.metadata.name, None)
 
     def _specs(self, pool: str, generation: int) -> list[Json]:
+        """Return the spec of each slice that a pool is to have."""
         wanted = (self._pools or {}).get(pool, Pool())
         contents = wanted.contents(counters_apart=self._counters_apart)
-        return [self._spec(pool, generation, len(contents), each) for each in contents]
+        return [self._spec(pool, generation, len(contents), content) for content in contents]
 
     def _spec(self, pool: str, generation: int, count: int, content: Json) -> Json:
-        described = {"name": pool, "generation": generation, "resourceSliceCount": count}
-        return {"driver": DRA_DRIVER, "nodeName": self._node, "pool": described, **content}
+        pool_json = {"name": pool, "generation": generation, "resourceSliceCount": count}
+        return {"driver": DRA_DRIVER, "nodeName": self._node, "pool": pool_json, **content}
 
     def _body(self, spec: Json, *, owned: bool = True) -> Json:
-        """The name is the server's choice, so that no other node's agent can take it first."""
+        """Return a whole ResourceSlice.
+
+        The server chooses its name, so that no other node's agent can take the name first.
+        """
         owner = {**GPU_NODE.header, "name": self._node, "uid": self._owner}
         name = f"{self._node[:200].rstrip('.-')}-{DRA_DRIVER}-"
         metadata = {"generateName": name, "ownerReferences": [owner] * owned}
         return {**RESOURCE_SLICE.header, "metadata": metadata, "spec": spec}
 
 
-def _generation(slices: Sequence[_Slice]) -> int:
-    return max((each.spec["pool"]["generation"] for each in slices), default=0)
+def _generation(slices: Sequence[_ResourceSlice]) -> int:
+    return max((stored.spec["pool"]["generation"] for stored in slices), default=0)
 
 
-def _content(stored: _Slice) -> Json:
+def _stored_spec(stored: _ResourceSlice) -> Json:
     return {key: value for key, value in stored.spec.items() if value is not None}

@@ -31,11 +31,11 @@ REPAIR_TEXTS: dict[str, str] = {
     "Reboot": "reboot the node",
 }
 
-# Time for the controller to see that other nodes have the same trouble, and to hold the remedy.
-_HOLD_LATENCY = 3
+# Time for the controller to see that other nodes have the same failure, and to hold the repair.
+_HOLD_DELAY = 3
 # So many resets with no outcome are free. Beyond that, the reset may be what kills the agent.
 MOST_UNFINISHED_RESETS = 10
-_MOST_DOUBLINGS = 10
+_MAX_DOUBLINGS = 10
 
 
 def after_verdict(
@@ -47,14 +47,14 @@ def after_verdict(
     *,
     held: bool = False,
 ) -> GpuRemediation:
-    """Return the case in the light of a verdict. `escalation` has what can be done about that.
+    """Return a GPU's record after a new verdict.
 
-    While it is `held`, no remedy that disrupts is ordered.
+    `escalation` has the repairs that are possible. While `held`, no disruptive repair is chosen.
     """
+    if is_on_probation(record, rules):
+        return _after_probation_verdict(record, verdict, rules, now)
     if record.quarantine:
-        return (
-            _on_probation(record, verdict, rules, now) if is_on_probation(record, rules) else record
-        )
+        return record
     if verdict.passed:
         return _recovered(record, rules, now)
     if record.pending_action == "Reboot":  # getting ready for it takes the verdicts away
@@ -72,70 +72,72 @@ def after_verdict(
     if relapse:
         record = replace(record, flaps=record.flaps + 1, counted=True)
 
-    remedy = _next(record, escalation, rules)
-    if now < _due_at(record, remedy, rules, now) or (held and disrupts(remedy)):
+    action = _next_action(record, escalation, rules)
+    if now < _due_at(record, action, rules, now) or (held and disrupts(action)):
         return record
-    if remedy is None and escalation and is_fault:
-        return _quarantined(record, f"nothing has helped ({_tally(record)})", now)
-    return replace(record, pending_action=remedy)
+    if action is None and escalation and is_fault:
+        return _quarantined(record, f"nothing has helped ({_describe_attempts(record)})", now)
+    return replace(record, pending_action=action)
 
 
 def attempted(record: GpuRemediation, now: float, error: str = "") -> GpuRemediation:
-    """Return the case once its order has been begun, or given up."""
-    assert record.pending_action
-    attempts = record.attempts | {
-        record.pending_action: record.attempts.get(record.pending_action, 0) + 1
-    }
+    """Return the record once its pending action has been begun, or given up."""
+    action = record.pending_action
+    assert action
+    attempts = record.attempts | {action: record.attempts.get(action, 0) + 1}
     return replace(record, pending_action=None, attempts=attempts, tried_at=now, error=error)
 
 
-def disrupts(remedy: str | None) -> bool:
-    return remedy not in (None, "MendNodes")
+def disrupts(action: str | None) -> bool:
+    """Whether a repair disturbs the GPU's pods."""
+    return action not in (None, "MendNodes")
 
 
 def is_on_probation(record: GpuRemediation, rules: Healing) -> bool:
-    """Whether it is kept out on a probe's word alone, so that later probes can let it back."""
-    doubted = record.failure is not None and record.failure.reason not in REPORTED
-    return bool(record.quarantine) and doubted and rules.probation
+    """Whether a GPU is quarantined for failed probes alone, so that passes can release it."""
+    from_probe = record.failure is not None and record.failure.reason not in REPORTED
+    return bool(record.quarantine) and from_probe and rules.probation
 
 
 def starts_over(
     record: GpuRemediation, escalation: Escalation | None, rules: Healing, now: float
 ) -> bool:
-    """Whether it has been at a dead end for healing.retryAfter."""
-    at = _retry_at(record, rules)
-    at_the_end = (
-        record.failure and escalation is not None and _next(record, escalation, rules) is None
-    )
-    spent = record.quarantine or (at_the_end and (record.attempts or record.logged_error))
-    return bool(at is not None and spent and not record.pending_action and now >= at)
+    """Whether a GPU has been quarantined, or without a repair to try, for healing.retryAfter."""
+    retry_at = _retry_at(record, rules)
+    if retry_at is None or now < retry_at or record.pending_action:
+        return False
+    if record.quarantine:
+        return True
+    if record.failure is None or escalation is None or _next_action(record, escalation, rules):
+        return False
+    return bool(record.attempts or record.logged_error)
 
 
 def stage(
     record: GpuRemediation, escalation: Escalation, rules: Healing, now: float
 ) -> RepairStage | None:
-    """Say how far the remedies that disrupt have come. Other nodes may be waiting to hear."""
+    """Return how far the disruptive repairs have come. The controller holds other nodes by this."""
     if record.failure is None:
         return "Helped" if record.helped else None
-    remedy = None if record.quarantine else _next(record, escalation, rules)
-    if not any(map(disrupts, _in_vain(record))):
-        return "Pending" if disrupts(remedy) else None
-    # A fault that has remedies ends in a quarantine. Other troubles have only the clock to go by.
+    action = None if record.quarantine else _next_action(record, escalation, rules)
+    if not any(map(disrupts, _failed_attempts(record))):
+        return "Pending" if disrupts(action) else None
+    # A fault that has repairs ends in a quarantine. Other failures have only the clock to go by.
     gives_up_at = _due_at(record, None, rules, now) + parse_duration(rules.stall_after)
-    spent = (
-        remedy is None
+    exhausted = (
+        action is None
         and (record.failure.result != "Fault" or not escalation)
         and now >= gives_up_at
     )
-    return "Failed" if record.quarantine or spent else "Trying"
+    return "Failed" if record.quarantine or exhausted else "Trying"
 
 
 def outlook(
     record: GpuRemediation, escalation: Escalation, rules: Healing, now: float, hold: str = ""
 ) -> str:
-    """Say what happens next. The words do not change as time passes."""
-    at = _retry_at(record, rules)
-    again = "" if at is None else f", or until {timestamp_at(at)}"
+    """Say what happens next to a GPU. The text does not change as time passes."""
+    retry_at = _retry_at(record, rules)
+    again = "" if retry_at is None else f", or until {timestamp_at(retry_at)}"
     failed = f"the last attempt failed: {record.error}; " if record.error else ""
     if is_on_probation(record, rules):
         return f"{failed}{_probation_outlook(record, rules)}"
@@ -147,12 +149,12 @@ def outlook(
         return f"its record is clean at {timestamp_at(record.since + _stable_time(record, rules))}"
     if record.pending_action:
         return f"{failed}next: {REPAIR_TEXTS[record.pending_action]}"
-    remedy = _next(record, escalation, rules)
-    when = timestamp_at(_due_at(record, remedy, rules, now))
-    if remedy and hold and disrupts(remedy):
-        return f"{failed}next: {REPAIR_TEXTS[remedy]}, which waits for {hold}"
-    if remedy:
-        return f"{failed}next, at {when}: {REPAIR_TEXTS[remedy]}"
+    action = _next_action(record, escalation, rules)
+    when = timestamp_at(_due_at(record, action, rules, now))
+    if action and hold and disrupts(action):
+        return f"{failed}next: {REPAIR_TEXTS[action]}, which waits for {hold}"
+    if action:
+        return f"{failed}next, at {when}: {REPAIR_TEXTS[action]}"
     if escalation and record.failure.result == "Fault":
         return f"{failed}unless it passes by {when}, it is kept out"
     if suitable_repairs(record.failure) == ("Reboot",):
@@ -163,8 +165,9 @@ def outlook(
 
 
 def _recovered(record: GpuRemediation, rules: Healing, now: float) -> GpuRemediation:
+    """Return the record after a pass. It is cleared once the GPU has been stable long enough."""
     if record.failure:
-        # Making nodes disturbs nobody, so one that has worked leaves no record.
+        # Making nodes disturbs nobody, so a mend that has worked leaves no record.
         attempts = {name: count for name, count in record.attempts.items() if disrupts(name)}
         record = GpuRemediation(
             since=now,
@@ -174,20 +177,17 @@ def _recovered(record: GpuRemediation, rules: Healing, now: float) -> GpuRemedia
             flaps=record.flaps,
             quarantines=record.quarantines,
             last_reason=record.failure.reason,
-            helped=not record.quarantine and any(map(disrupts, _in_vain(record))),
+            helped=not record.quarantine and any(map(disrupts, _failed_attempts(record))),
         )
-    blameless = not (record.attempts or record.flaps or record.quarantines)
-    return (
-        GpuRemediation()
-        if blameless or now - record.since >= _stable_time(record, rules)
-        else record
-    )
+    is_clean = not (record.attempts or record.flaps or record.quarantines)
+    is_stable = now - record.since >= _stable_time(record, rules)
+    return GpuRemediation() if is_clean or is_stable else record
 
 
-def _on_probation(
+def _after_probation_verdict(
     record: GpuRemediation, verdict: CheckResult, rules: Healing, now: float
 ) -> GpuRemediation:
-    if verdict.reason == reasons.QUARANTINED:  # stored before a restart, and no news
+    if verdict.reason == reasons.QUARANTINED:  # stored before a restart, so it says nothing new
         return record
     if verdict.passed:
         since = now if record.passing_since is None else min(record.passing_since, now)
@@ -212,53 +212,55 @@ def _probation_outlook(record: GpuRemediation, rules: Healing) -> str:
 
 
 def _probation_time(record: GpuRemediation, rules: Healing) -> int:
-    return parse_duration(rules.stable_after) << min(
-        max(record.quarantines - 1, 0), _MOST_DOUBLINGS
-    )
+    """Return how long a quarantined GPU must keep passing. Each further quarantine doubles it."""
+    return parse_duration(rules.stable_after) << min(max(record.quarantines - 1, 0), _MAX_DOUBLINGS)
 
 
 def _stable_time(record: GpuRemediation, rules: Healing) -> int:
-    """A GPU that has been kept out is remembered for longer, so that its next probation grows."""
-    return parse_duration(rules.stable_after) << min(record.quarantines, _MOST_DOUBLINGS)
+    """Return how long a recovered GPU keeps its record.
+
+    Each quarantine doubles it, so that the record is still there to lengthen the next probation.
+    """
+    return parse_duration(rules.stable_after) << min(record.quarantines, _MAX_DOUBLINGS)
 
 
-def _in_vain(record: GpuRemediation) -> Counter[str]:
-    """Count the attempts at the present trouble."""
+def _failed_attempts(record: GpuRemediation) -> Counter[str]:
+    """Count, by action, the attempts at the present failure."""
     return Counter(record.attempts) - Counter(record.worked)
 
 
-def _next(record: GpuRemediation, escalation: Escalation, rules: Healing) -> RepairAction | None:
+def _next_action(
+    record: GpuRemediation, escalation: Escalation, rules: Healing
+) -> RepairAction | None:
+    """Return the first repair of the escalation that has attempts left."""
     if escalation == ("MendNodes",) and record.failure and record.failure.result != "Fault":
         return "MendNodes"  # a module may still be being built, and trying harms nobody
-    tried = _in_vain(record)
+    tried = _failed_attempts(record)
     tried["ResetGPU"] -= min(record.unfinished_resets, MOST_UNFINISHED_RESETS)
-    return next((remedy for remedy in escalation if tried[remedy] < rules.attempts), None)
+    return next((action for action in escalation if tried[action] < rules.attempts), None)
 
 
 def _due_at(
-    record: GpuRemediation, remedy: RepairAction | None, rules: Healing, now: float
+    record: GpuRemediation, action: RepairAction | None, rules: Healing, now: float
 ) -> float:
-    if remedy == "MendNodes" and remedy not in record.attempts:
+    """Return when a repair may start. With no `action`, return when the last has had its time."""
+    if action == "MendNodes" and action not in record.attempts:
         return min(record.since, now)
-    wait = 0
-    if record.failure and record.failure.result != "Fault" and remedy != "MendNodes":
-        wait = parse_duration(
+    failure, delay = record.failure, 0
+    if failure and failure.result != "Fault" and action != "MendNodes":
+        delay = parse_duration(
             rules.stall_after
-        )  # a driver that is only slow looks like one that is stuck
-    elif (
-        record.failure
-        and record.failure.reason not in REPORTED
-        and disrupts(remedy)
-        and rules.canary
-    ):
-        wait = min(parse_duration(rules.backoff), _HOLD_LATENCY)
-    pause = rules.retry_policy.delay(record.retry.failures)
+        )  # a driver that is only slow looks like a stuck one
+    elif failure and failure.reason not in REPORTED and disrupts(action) and rules.canary:
+        delay = min(parse_duration(rules.backoff), _HOLD_DELAY)
+    backoff = rules.retry_policy.delay(record.retry.failures)
     # A time in the future means that the clock has been set back, and must not be waited for.
-    waits = ((record.since, wait), (record.tried_at, pause))
+    waits = ((record.since, delay), (record.tried_at, backoff))
     return max((start + length for start, length in waits if start <= now), default=0.0)
 
 
 def _retry_at(record: GpuRemediation, rules: Healing) -> float | None:
+    """Return when healing.retryAfter is over. None if the policy does not set it."""
     if rules.retry_after is None:
         return None
     if record.quarantine:
@@ -276,5 +278,5 @@ def _quarantined(record: GpuRemediation, why: str, now: float) -> GpuRemediation
     )
 
 
-def _tally(record: GpuRemediation) -> str:
-    return ", ".join(f"{count} x {remedy}" for remedy, count in _in_vain(record).items())
+def _describe_attempts(record: GpuRemediation) -> str:
+    return ", ".join(f"{count} x {action}" for action, count in _failed_attempts(record).items())

@@ -100,6 +100,7 @@ def possible_repairs(
 
 
 def allows(rules: Healing, action: RepairAction) -> bool:
+    """Whether the policy's healing rules enable a repair."""
     return {
         "MendNodes": rules.device_nodes,
         "RestartDriver": rules.driver_restart,

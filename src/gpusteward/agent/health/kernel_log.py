@@ -1,4 +1,4 @@
-"""Reads what the drivers write to the kernel's log. That needs no driver, and holds none open."""
+"""Reads GPU errors from the kernel's log. That needs no driver, and holds no GPU open."""
 
 from collections.abc import Collection
 
@@ -9,55 +9,54 @@ from gpusteward.vendors.reasons import BAD_PAGE_LIMIT
 
 
 class KernelLogReader:
-    def __init__(self, host: Host, healers: Collection[Driver]) -> None:
+    """Follows /dev/kmsg, and has each vendor parse the new lines."""
+
+    def __init__(self, host: Host, vendors: Collection[Driver]) -> None:
         self.warning = ""
         self._host = host
-        self._healers = healers
-        self._read: tuple[str, int] = ("", -1)  # the boot, and the last line
-        self._found: list[
-            tuple[int, HealthEvent]
-        ] = []  # by `look_ahead`, with their lines' numbers
+        self._vendors = vendors
+        self._boot_id = ""
+        self._last_line = -1  # the number of the last line that was read in that boot
+        # The errors that `look_ahead` has read, with the numbers of their lines.
+        self._buffered: list[tuple[int, HealthEvent]] = []
 
     def look_ahead(self) -> bool:
-        """Say whether an incident has been logged meanwhile. The next `read` returns it."""
-        boot_id, after = self._read
+        """Say whether an error has been logged meanwhile. The next `read` returns it."""
         try:
-            found = self._fetch(boot_id, after) if boot_id else []
+            errors = self._fetch(self._boot_id, self._last_line) if self._boot_id else []
         except OSError:
             return False
-        self._found += found
-        return bool(found)
+        self._buffered += errors
+        return bool(errors)
 
     def read(self, boot_id: str, cursor: int | None) -> tuple[list[HealthEvent], int | None]:
-        """Return the incidents after `cursor`, and the new one. It blocks.
+        """Return the errors after the line `cursor`, and the new cursor. It blocks.
 
-        With none, what is logged already is history: it may have been dealt with long ago. Worn-out
-        memory is the exception, since nothing deals with that and only the log tells of it.
-        The cursor moves only with an incident, so that a talkative kernel causes no writes.
+        With no cursor, the errors so far are skipped: they may have been dealt with long ago.
+        Worn-out memory is the exception, since nothing repairs that and only the log reports it.
+        The cursor moves only with an error, so that other messages cause no writes.
         """
-        if self._read[0] == boot_id:
-            after = self._read[1]
+        if self._boot_id == boot_id:
+            after = self._last_line
         else:
-            after, self._found = -1 if cursor is None else cursor, []
+            after, self._buffered = -1 if cursor is None else cursor, []
         try:
-            found, self._found = self._found + self._fetch(boot_id, after), []
+            numbered, self._buffered = self._buffered + self._fetch(boot_id, after), []
         except OSError as error:
             self.warning = f"GPU errors are not seen: /dev/kmsg cannot be read: {error.strerror}"
             return [], cursor
         self.warning = ""
+        errors = [event for _, event in numbered]
         if cursor is None:
-            worn = [
-                logged_error for _, logged_error in found if logged_error.reason == BAD_PAGE_LIMIT
-            ]
-            return worn, self._read[1]
-        return [logged_error for _, logged_error in found], found[-1][0] if found else cursor
+            return [event for event in errors if event.reason == BAD_PAGE_LIMIT], self._last_line
+        return errors, numbered[-1][0] if numbered else cursor
 
     def _fetch(self, boot_id: str, after: int) -> list[tuple[int, HealthEvent]]:
         lines = self._host.kernel_log(after)
-        self._read = boot_id, lines[-1][0] if lines else after
+        self._boot_id, self._last_line = boot_id, lines[-1][0] if lines else after
         return [
-            (number, logged_error)
+            (number, event)
             for number, line in lines
-            for healer in self._healers
-            if (logged_error := healer.parse_log_line(line))
+            for vendor in self._vendors
+            if (event := vendor.parse_log_line(line))
         ]

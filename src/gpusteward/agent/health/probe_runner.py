@@ -15,11 +15,11 @@ from gpusteward.vendors.check_result import CheckResult
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.types import task_failure
 
-_AT_ONCE = 2
+_MAX_CONCURRENT = 2
 # A probe this slow may be stuck, and must not hold up other GPUs until its deadline.
 _OVERDUE_AFTER = 5.0
 # The agent's memory limit in the chart leaves room for this many CUDA contexts, stuck or not.
-_MOST_KERNELS = 4
+_MAX_CUDA_CONTEXTS = 4
 
 
 class _Running(NamedTuple):
@@ -88,8 +88,8 @@ class ProbeRunner:
         same_gpu = any(run.probe.gpu.function == probe.gpu.function for run in running)
         on_time = sum(now - run.started_at < _OVERDUE_AFTER for run in running)
         kernels = sum(run.probe.depth == "compute" for run in running)
-        has_memory = probe.depth != "compute" or kernels < _MOST_KERNELS
-        return not same_gpu and on_time < _AT_ONCE and has_memory
+        has_memory = probe.depth != "compute" or kernels < _MAX_CUDA_CONTEXTS
+        return not same_gpu and on_time < _MAX_CONCURRENT and has_memory
 
     async def _run(self, probe: Probe) -> None:
         targets, shallow, lacks_only_checks = [probe.target], False, False
@@ -126,7 +126,7 @@ class ProbeRunner:
         if probe.idle and not verdict.deferred:
             return await checks.run(host, gpu, device, verdict), False, False
         lacks_only_checks = is_deepest and not verdict.deferred
-        return checks.put_off(gpu, verdict), lacks_only_checks or held_back, lacks_only_checks
+        return checks.deferred(gpu, verdict), lacks_only_checks or held_back, lacks_only_checks
 
 
 def _kind(probe: Probe) -> tuple[str, str, bool]:

@@ -50,10 +50,10 @@ def schedule(
         observed.now,
     )
     # The kubelet does not show all the claims of a vendor's own DRA driver.
-    theirs = tuple(gpu for gpu in node.gpus if gpu.vendor.name in observed.vendor_dra)
-    their_devices = {target.key for gpu in theirs for target in gpu.probe_targets}
+    vendor_gpus = tuple(gpu for gpu in node.gpus if gpu.vendor.name in observed.vendor_dra)
+    vendor_devices = {target.key for gpu in vendor_gpus for target in gpu.probe_targets}
     if spec.observe_only:
-        usage = DeviceUsage(devices_in_use(node, allocations) | their_devices, spares_held=True)
+        usage = DeviceUsage(devices_in_use(node, allocations) | vendor_devices, spares_held=True)
         node = node.without_vendors(observed.stopped_plugins)
         return due(node, records, usage, interval, now.monotonic), set()
 
@@ -71,8 +71,10 @@ def schedule(
     )
     probes = due(node.without_vendors(observed.vendor_dra), records, usage, interval, now.monotonic)
     # Beside a vendor's DRA driver, no kernel runs and no VM's device is opened.
-    for_containers = NodeState(gpus=tuple(gpu for gpu in theirs if gpu.driver_mode == CONTAINER))
-    usage = DeviceUsage(their_devices, spares_held=True)
+    for_containers = NodeState(
+        gpus=tuple(gpu for gpu in vendor_gpus if gpu.driver_mode == CONTAINER)
+    )
+    usage = DeviceUsage(vendor_devices, spares_held=True)
     return probes + due(for_containers, records, usage, interval, now.monotonic), awaited
 
 

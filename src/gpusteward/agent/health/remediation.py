@@ -226,8 +226,8 @@ def repair_status(
 
 def _holds(spec: NodeSpec, now: float) -> dict[str, str]:
     """Return, by reason, what each held repair waits for. A hold ends unless it is renewed."""
-    today = timestamp_at(now)
-    return {hold.reason: hold.awaits for hold in spec.held_remedies if hold.until > today}
+    timestamp = timestamp_at(now)
+    return {hold.reason: hold.awaits for hold in spec.held_remedies if hold.until > timestamp}
 
 
 def _diagnose(

@@ -55,14 +55,14 @@ def weigh(
 
 
 def next_record(
-    before: HealthRecord | None, fingerprint: str, verdict: CheckResult, now: float, today: str
+    before: HealthRecord | None, fingerprint: str, verdict: CheckResult, now: float, timestamp: str
 ) -> HealthRecord:
     """Return the record after a new verdict. One that says the same again keeps its date."""
     if before is None or before.fingerprint != fingerprint:
-        before = HealthRecord(fingerprint, verdict, today)
+        before = HealthRecord(fingerprint, verdict, timestamp)
     same = (verdict.result, verdict.reason) == (before.verdict.result, before.verdict.reason)
     failures = 0 if verdict.passed and not verdict.deferred else before.consecutive_failures + 1
-    return HealthRecord(fingerprint, verdict, before.since if same else today, now, failures)
+    return HealthRecord(fingerprint, verdict, before.since if same else timestamp, now, failures)
 
 
 def _enter(
@@ -72,9 +72,9 @@ def _enter(
     verdict, open_fault = weigh(result.verdict, faults.pop(target.key, None))
     if open_fault:
         faults[target.key] = open_fault
-    before, today = records.get(target.key), timestamp_at(at.wall)
+    before, timestamp = records.get(target.key), timestamp_at(at.wall)
     records[target.key] = replace(
-        next_record(before, target.fingerprint, verdict, at.monotonic, today),
+        next_record(before, target.fingerprint, verdict, at.monotonic, timestamp),
         shallow=result.shallow,
         lacks_only_checks=result.lacks_only_checks,
     )
@@ -87,8 +87,8 @@ def _still_valid(node: NodeState, records: Records, now: Instant) -> dict[str, H
         if record := current_record(target, records):
             valid[target.key] = record
         elif target.problem:
-            today = timestamp_at(now.wall)
-            valid[target.key] = HealthRecord(target.fingerprint, target.problem, today)
+            timestamp = timestamp_at(now.wall)
+            valid[target.key] = HealthRecord(target.fingerprint, target.problem, timestamp)
     return valid | {key: records[key] for key in _awaiting_discovery(node) & records.keys()}
 
 

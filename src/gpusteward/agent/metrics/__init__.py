@@ -1,1 +1,1 @@
-"""The agent's /metrics."""
+"""Serves the agent's Prometheus metrics."""

@@ -14,7 +14,9 @@ from gpusteward.agent.reconcile import Decision
 
 
 @dataclass(frozen=True)
-class _Gathered:
+class _Collector:
+    """Hands ready-made metrics to prometheus_client."""
+
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
@@ -48,15 +50,16 @@ class Exporter:
             if error.code:
                 counters.last_errors[error.address] = error.code
         for gpu in health.node.gpus:
-            now, earlier = health.remediation.of(gpu), before.of(gpu)
-            if now.tried_at != earlier.tried_at:
-                for action, count in (Counter(now.attempts) - Counter(earlier.attempts)).items():
+            record, earlier = health.remediation.of(gpu), before.of(gpu)
+            if record.tried_at != earlier.tried_at:
+                for action, count in (Counter(record.attempts) - Counter(earlier.attempts)).items():
                     counters.repairs[gpu.address, action] += count
 
     async def render(self) -> bytes:
+        """Return the body of a scrape, in Prometheus's text format."""
         readings = await self._sampler.readings()
         families = (
             *self._process.collect(),
             *metric_families(self.snapshot, readings, self._counters),
         )
-        return generate_latest(_Gathered(families))
+        return generate_latest(_Collector(families))

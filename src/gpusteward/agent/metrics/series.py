@@ -1,9 +1,9 @@
-"""Words what the agent knows as Prometheus metrics. No I/O."""
+"""Builds the agent's Prometheus series from the node's state and its sensors. No I/O."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import Metric
 
@@ -44,13 +44,14 @@ class NodeSnapshot:
 def metric_families(
     node: NodeSnapshot, readings: Mapping[str, Reading], counters: Counters
 ) -> list[Metric]:
+    """Return all the metrics. `readings` is by address. A series with no value is left out."""
     families: dict[str, Metric] = {}
     for name, help, labels, value in _series(node, readings, counters):
         if value is not None:
             if name not in families:
-                counts = name.endswith("_total") and name.startswith("gpusteward_")
-                stem = name.removesuffix("_total") if counts else name
-                families[name] = Metric(stem, help, "counter" if counts else "gauge")
+                is_counter = name.endswith("_total") and name.startswith("gpusteward_")
+                stem = name.removesuffix("_total") if is_counter else name
+                families[name] = Metric(stem, help, "counter" if is_counter else "gauge")
             families[name].add_sample(name, dict(labels), float(value))
     return list(families.values())
 
@@ -63,28 +64,26 @@ def _series(
         yield Series("gpusteward_steps_total", "Steps taken on the hardware.", labels, count)
     for gpu, status in zip(node.gpus, node.statuses, strict=True):
         reading, held = readings.get(gpu.address, Reading()), node.allocations.holders_on(gpu)
-        own = (
-            *_standing(status, {each for holders in held.values() for each in holders}),
-            *_sensors(reading),
-            *_counts(gpu.address, counters),
+        gpu_series = (
+            *_status_series(status, {holder for holders in held.values() for holder in holders}),
+            *_sensor_series(reading),
+            *_counter_series(gpu.address, counters),
         )
-        for name, help, more, value in own:
-            labels = {"node": node.name, **gpu.log_fields, **more}
+        for name, help, extra_labels, value in gpu_series:
+            labels = {"node": node.name, **gpu.log_fields, **extra_labels}
             yield Series(f"gpusteward_gpu_{name}", help, labels, value)
         # Where the vendor's own exporter runs, its series would be there twice.
-        vendor = gpu.vendor
-        if not (node.observe_only or vendor.exporter in node.operands):
-            who = {id: [_who(each) for each in holders] for id, holders in held.items()}
+        if not (node.observe_only or gpu.vendor.exporter in node.operands):
+            by_device = {id: list(map(_holder_labels, holders)) for id, holders in held.items()}
             last_error = counters.last_errors.get(gpu.address, 0)
-            yield from vendor.compat_metrics(
-                Measured(node.name, gpu, status, reading, who, last_error)
-            )
+            measured = Measured(node.name, gpu, status, reading, by_device, last_error)
+            yield from gpu.vendor.compat_metrics(measured)
 
 
-def _standing(gpu: GPUStatus, holders: Collection[Holder]) -> Iterator[Series]:
-    facts = {"uuid": gpu.uuid, "model": gpu.model, "driver_version": gpu.driver_version}
-    facts |= {"mode": gpu.mode or "", "layout": gpu.layout}
-    yield Series("info", "What the GPU is, and what it serves.", facts, 1)
+def _status_series(gpu: GPUStatus, holders: Collection[Holder]) -> Iterator[Series]:
+    identity = {"uuid": gpu.uuid, "model": gpu.model, "driver_version": gpu.driver_version}
+    identity |= {"mode": gpu.mode or "", "layout": gpu.layout}
+    yield Series("info", "What the GPU is, and what it serves.", identity, 1)
     if not gpu.mode:
         return
     yield Series("usable", "Whether it holds a passing verdict.", {}, gpu.usable)
@@ -94,12 +93,12 @@ def _standing(gpu: GPUStatus, holders: Collection[Holder]) -> Iterator[Series]:
     repairs = gpu.repairs or RepairStatus()
     yield Series("quarantined", "Whether it is kept out after faults.", {}, repairs.quarantined)
     yield Series("drained", "Whether an administrator has taken it out.", {}, repairs.drained)
-    for each in sorted(holders):
-        who = {**_who(each), "resource": each.resource}
-        yield Series("holder", "A container that has it, or a part of it.", who, 1)
+    for holder in sorted(holders):
+        holder_labels = {**_holder_labels(holder), "resource": holder.resource}
+        yield Series("holder", "A container that has it, or a part of it.", holder_labels, 1)
 
 
-def _sensors(reading: Reading) -> Iterator[Series]:
+def _sensor_series(reading: Reading) -> Iterator[Series]:
     yield Series("utilization_ratio", "The share of time that it is busy.", {}, reading.utilization)
     yield Series("memory_used_bytes", "Its memory that is in use.", {}, reading.memory_used)
     yield Series("memory_total_bytes", "All of its memory.", {}, reading.memory_total)
@@ -114,23 +113,22 @@ def _sensors(reading: Reading) -> Iterator[Series]:
         yield Series("ecc_errors_total", "Memory errors, as it counts them.", {"kind": kind}, count)
 
 
-def _counts(address: str, counters: Counters) -> Iterator[Series]:
-    """Each begins at 0, or Prometheus would not see its first rise."""
-    for name, help, label, words, counts in (
-        ("probes_total", "Probes that have ended.", "result", Result, counters.probes),
-        (
-            "repairs_total",
-            "Repairs that have been tried.",
-            "remedy",
-            RepairAction,
-            counters.repairs,
-        ),
-        ("errors_total", "Errors that its driver has logged.", "kind", Severity, counters.errors),
-    ):
-        for word in get_args(words):
-            yield Series(name, help, {label: word}, counts[address, word])
+def _counter_series(address: str, counters: Counters) -> Iterator[Series]:
+    """Yield a GPU's counters. Each begins at 0, or Prometheus would not see its first rise."""
+
+    def series(name: str, help: str, label: str, values: Any, counts: Counts) -> Iterator[Series]:
+        for value in get_args(values):
+            yield Series(name, help, {label: value}, counts[address, value])
+
+    yield from series("probes_total", "Probes that have ended.", "result", Result, counters.probes)
+    yield from series(
+        "repairs_total", "Repairs that have been tried.", "remedy", RepairAction, counters.repairs
+    )
+    yield from series(
+        "errors_total", "Errors that its driver has logged.", "kind", Severity, counters.errors
+    )
 
 
-def _who(holder: Holder) -> dict[str, str]:
+def _holder_labels(holder: Holder) -> dict[str, str]:
     namespace, _, pod = holder.pod.partition("/")
     return {"namespace": namespace, "pod": pod, "container": holder.container}

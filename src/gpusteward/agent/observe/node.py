@@ -54,9 +54,7 @@ class NodeObserver:
         host = context.host
         self.paths_work = False  # the host and both of the kubelet's folders have been reached
         self.hands_off: Collection[str] = ()  # as in Observed.stopped_plugins
-        self.searched: Collection[
-            str
-        ] = ()  # the held devices that this pass has searched for leaks
+        self.searched: Collection[str] = ()  # the held devices that this pass searches for leaks
         self.hardware = HardwareObserver(context, DRIVERS.values(), clock, wake)
         self.kernel_log = KernelLogReader(host, DRIVERS.values())
         self.leaks = LeakedProcessScanner(host)
@@ -157,8 +155,8 @@ class NodeObserver:
     def _detect_vendor_dra(self, node: NodeState, kubelet: KubeletView) -> None:
         before, self._vendor_dra = self._vendor_dra, self._vendor_drivers.detect(kubelet)
         gone = before.keys() - self._vendor_dra.keys()  # their pods may have left processes
-        theirs = (gpu for gpu in node.gpus if gpu.vendor.name in gone)
-        self.leaks.handed_out([device.id for gpu in theirs for device in gpu.devices])
+        returned = (gpu for gpu in node.gpus if gpu.vendor.name in gone)
+        self.leaks.handed_out([device.id for gpu in returned for device in gpu.devices])
 
     def _read_host(
         self, node: NodeState, allocations: Allocations, spec: NodeSpec, checkpoint: Checkpoint

@@ -27,10 +27,10 @@ def processes_on(host: Host, node: NodeState, scan: ProcessScan) -> dict[str, st
     pods, leaving = pod_names(host), tuple(f"gpusteward-{operand}-" for operand in scan.leaving)
     sentences = {}
     for gpu, of_gpu in numbers:
-        ours = releasing | _daemon_processes(gpu)
+        harmless = releasing | _daemon_processes(gpu)
         for process in holders(host, of_gpu):
             pod_name = process.pod(pods).partition("/")[2]
-            if process.name not in ours and not pod_name.startswith(leaving):
+            if process.name not in harmless and not pod_name.startswith(leaving):
                 sentences[f"{process.described(pods)} to close {gpu.title}"] = gpu.address
     return sentences
 

@@ -1,4 +1,4 @@
-"""A host for surveys under `observeOnly`, which refuses whatever would change the node."""
+"""A Host for discovery under `observeOnly`, which refuses whatever would change the node."""
 
 import errno
 import os
@@ -7,11 +7,12 @@ from typing import Any, NoReturn, cast
 
 from gpusteward.host.base import Host, HostError
 
-_OWN_RECORDS = "/run/gpusteward/"  # such as the error counts that a survey compares with
-_QUERIES = (["modprobe", "--show-depends"], ["modinfo", "-F"])
+_AGENT_RECORDS = "/run/gpusteward/"  # such as the error counts that a discovery compares with
+_READ_ONLY_COMMANDS = (["modprobe", "--show-depends"], ["modinfo", "-F"])
 
 
 def read_only(host: Host) -> Host:
+    """Wrap a host so that only the agent's own records can be written."""
     return cast(Host, _ReadOnlyHost(host))
 
 
@@ -31,16 +32,16 @@ class _ReadOnlyHost:
         raise HostError(f"{path} is not written, as the policy has observeOnly")
 
     def put_file(self, path: str, content: bytes) -> None:
-        if not path.startswith(_OWN_RECORDS):
+        if not path.startswith(_AGENT_RECORDS):
             self.write(path)
         self._host.put_file(path, content)
 
     def remove_file(self, path: str) -> None:
-        if not path.startswith(_OWN_RECORDS):
+        if not path.startswith(_AGENT_RECORDS):
             self.write(path)
         self._host.remove_file(path)
 
     async def execute(self, argv: Sequence[str], **options: Any) -> str:
-        if list(argv[:2]) not in _QUERIES:
+        if list(argv[:2]) not in _READ_ONLY_COMMANDS:
             raise HostError(f"{argv[0]} is not run, as the policy has observeOnly")
         return await self._host.execute(argv, **options)

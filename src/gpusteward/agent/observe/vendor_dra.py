@@ -13,17 +13,19 @@ TAKEOVER_DELAY = 35.0
 
 
 class VendorDraDrivers:
+    """Looks for the vendors' DRA drivers in the kubelet's plugin registry."""
+
     def __init__(self, registry_dir: Path, clock: Clock) -> None:
         self._clock = clock
         self._folder = registry_dir
         self._seen_at: dict[str, float] = {}  # by vendor
 
     def detect(self, kubelet: KubeletView) -> dict[str, str]:
-        """Return, by vendor, why its GPUs are its DRA driver's.
+        """Return, by vendor, why its GPUs are left to its DRA driver.
 
         Where there is no such driver, this costs one listing of a folder.
         """
-        now, files, rivals = self._clock.monotonic(), self._files(), {}
+        now, files, causes = self._clock.monotonic(), self._file_names(), {}
         for vendor in DRIVERS.values():
             driver = vendor.dra_driver
             sockets = (self._folder / name for name in files if _is_socket_of(driver, name))
@@ -37,10 +39,10 @@ class VendorDraDrivers:
                 cause = "has only just stopped, and may be restarting"
             else:
                 continue
-            rivals[vendor.name] = f"the DRA driver {driver} {cause}"
-        return rivals
+            causes[vendor.name] = f"the DRA driver {driver} {cause}"
+        return causes
 
-    def _files(self) -> list[str]:
+    def _file_names(self) -> list[str]:
         try:
             return os.listdir(self._folder)
         except OSError:

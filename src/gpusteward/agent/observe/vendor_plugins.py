@@ -16,6 +16,8 @@ CHANGE_TIMEOUT = 900.0
 
 
 class VendorPlugins:
+    """Follows the sockets and the resources of the vendors' own device plugins."""
+
     def __init__(self, plugin_dir: Path, clock: Clock) -> None:
         self._clock = clock
         self._folder = plugin_dir
@@ -23,9 +25,9 @@ class VendorPlugins:
         self._stopped_at: dict[str, float] = {}
 
     def stopped(self, kubelet: KubeletView) -> set[str]:
-        """Return the vendors whose plugin has gone lately.
+        """Return the vendors whose plugin has gone within CHANGE_TIMEOUT.
 
-        One that only lists its devices as unhealthy keeps its socket.
+        A plugin that only lists its devices as unhealthy keeps its socket, and does not count.
         """
         now, sockets = self._clock.monotonic(), self._other_sockets()
         domains = [name.partition("/")[0] for name, ids in kubelet.allocatable.items() if ids]

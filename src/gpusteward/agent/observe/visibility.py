@@ -37,15 +37,21 @@ async def enumerate_without_sysfs(context: HostContext) -> tuple[list[pci.Functi
                 warnings.append(f"there is no PCI sysfs here, and {error}")
     if functions:
         warnings.append("there is no PCI sysfs here, so the GPUs are those that their driver lists")
-    elif not addresses and (nodes := [n for n in ("/dev/kfd", "/dev/dri") if host.find(n)]):
-        warnings.append(f"there is no PCI sysfs here, so the GPUs behind {nodes[0]} are not found")
+    elif not addresses and (path := _first_gpu_file(host)):
+        warnings.append(f"there is no PCI sysfs here, so the GPUs behind {path} are not found")
     return functions, warnings
 
 
 async def as_visible(context: HostContext, observation: HardwareObservation) -> HardwareObservation:
     """Leave out what this container was not given, and say what a missing node means here."""
-    sightings = [await _as_visible(context, seen) for seen in observation.vendors]
-    return replace(observation, vendors=tuple(sightings))
+    vendors = [await _as_visible(context, seen) for seen in observation.vendors]
+    return replace(observation, vendors=tuple(vendors))
+
+
+def _first_gpu_file(host: Host) -> str:
+    """Return a path in /dev that shows that there are GPUs. Empty if there is none."""
+    paths = (*(vendor.compute_device for vendor in DRIVERS.values()), "/dev/dri")
+    return next((path for path in paths if path and host.find(path)), "")
 
 
 async def _as_visible(context: HostContext, seen: VendorObservation) -> VendorObservation:
@@ -59,18 +65,26 @@ async def _as_visible(context: HostContext, seen: VendorObservation) -> VendorOb
         seen = await asyncio.to_thread(_only_given, context, seen)
     bad_nodes = await asyncio.to_thread(check_nodes, host, seen.discovery)
     if not character_majors(host):  # as in gVisor: there is nothing to hold the numbers against
-        bad_nodes = {n: f for n, f in bad_nodes.items() if f.reason != reasons.NODE_STALE}
+        bad_nodes = {
+            node: verdict
+            for node, verdict in bad_nodes.items()
+            if verdict.reason != reasons.NODE_STALE
+        }
     if in_container:
         bad_nodes = _in_container(bad_nodes)
     elif vendor.enumerator is not None:
         bad_nodes = {
-            node: vendor.enumerator.explain_node(node, found) for node, found in bad_nodes.items()
+            node: vendor.enumerator.explain_node(node, verdict)
+            for node, verdict in bad_nodes.items()
         }
     return replace(seen, bad_nodes=bad_nodes)
 
 
 def _in_container(bad_nodes: dict[DeviceNode, CheckResult]) -> dict[DeviceNode, CheckResult]:
-    """The runtime chooses the nodes and their modes. The probe shows whether they open."""
+    """Judge device nodes for a container, where a missing or closed node is no fault.
+
+    The runtime chooses the nodes and their modes. The probe shows whether they open.
+    """
     return {
         node: unchecked("nodes", verdict.reason, f"this container was not given {node.source}")
         if verdict.reason == reasons.NODE_MISSING
@@ -81,10 +95,15 @@ def _in_container(bad_nodes: dict[DeviceNode, CheckResult]) -> dict[DeviceNode, 
 
 
 def _only_given(context: HostContext, seen: VendorObservation) -> VendorObservation:
+    """Leave out the GPUs and the devices that this container was not given, with a warning."""
     host, discovery = context.host, seen.discovery
-    functions = tuple(each for each in seen.polled.functions if _is_given(context, seen, each))
+    functions = tuple(
+        function for function in seen.polled.functions if _is_given(context, seen, function)
+    )
     given = {function.address for function in functions}
-    others = [each.address for each in seen.polled.functions if each.address not in given]
+    others = [
+        function.address for function in seen.polled.functions if function.address not in given
+    ]
     gpus = tuple(
         # The kernel hides the partitions that a container may not open, which is no shortfall.
         replace(gpu, devices=_given_devices(host, gpu), shortfall="")
@@ -106,7 +125,10 @@ def _only_given(context: HostContext, seen: VendorObservation) -> VendorObservat
 
 
 def _is_given(context: HostContext, seen: VendorObservation, function: pci.Function) -> bool:
-    """A GPU that is lost, or that its driver does not describe, is judged by its own nodes."""
+    """Whether this container was given a GPU.
+
+    A GPU that is lost, or that its driver does not describe, is judged by its own device nodes.
+    """
     host, discovery, vendor = context.host, seen.discovery, seen.vendor
     if not host.find(function.path):  # its driver has listed it to this very process
         return True
@@ -118,12 +140,13 @@ def _is_given(context: HostContext, seen: VendorObservation, function: pci.Funct
         nodes += vendor.enumerator.nodes_of(context, function)
     if nodes:
         return any(host.find(node.source) for node in nodes)
-    # A driver that does not start cannot tell which GPUs are given, and its problem is the news.
-    silent = gpu.problem is not None and gpu.problem.result == "CouldNotCheck"
-    return silent and any(host.find(node.source) for node in discovery.common_edits.nodes)
+    # A driver that does not start cannot tell which GPUs are given, and its problem must be shown.
+    is_unchecked = gpu.problem is not None and gpu.problem.result == "CouldNotCheck"
+    return is_unchecked and any(host.find(node.source) for node in discovery.common_edits.nodes)
 
 
 def _given_devices(host: Host, gpu: DiscoveredGpu) -> tuple[Device, ...]:
+    """Return the devices whose nodes this container has. A display's node may be missing."""
     devices = []
     for device in gpu.devices:
         nodes = [n for n in device.edits.nodes if n.key != _DRM_PRIMARY or host.find(n.source)]

@@ -86,7 +86,7 @@ def assign(
 
 
 def _dra_support(observed: Observed) -> DraSupport | None:
-    """Return what the cluster lacks for DRA, or else what the node does."""
+    """Return the cluster's DRA support, with any obstacle that the node's runtime adds."""
     support = observed.dra.support
     return support and structs.replace(support, obstacle=support.obstacle or observed.cdi_obstacle)
 
@@ -112,8 +112,10 @@ def _plan(
         return plan, applied.refused
     others = [config for config in earlier if config != desired]
     fallback = plan_or_fall_back(inputs, desired, applied.refused.message, others)
-    coming = any(fallback.targets[gpu.address].mode and not gpu.in_service for gpu in inputs.gpus)
-    return (fallback, applied.refused) if coming or "Restore" in actions else (plan, None)
+    gpus_to_come = any(
+        fallback.targets[gpu.address].mode and not gpu.in_service for gpu in inputs.gpus
+    )
+    return (fallback, applied.refused) if gpus_to_come or "Restore" in actions else (plan, None)
 
 
 def _applied_configs(applied: AppliedState) -> list[DesiredConfig]:
@@ -145,7 +147,7 @@ def _is_stale(gpu: Gpu, node: NodeState) -> bool:
 
 
 def _setup(gpu: Gpu) -> str:
-    """Describe a GPU's binding, vGPUs or partitions. Its applied config holds while this does."""
+    """Describe a GPU's binding, vGPUs or partitions. Its applied config lasts while they do."""
     if is_vfio(gpu.function.driver):
         return "VFIO"
     if gpu.vgpus or gpu.driver_mode == VGPU:
@@ -277,7 +279,7 @@ def _with_allocation(gpu: Gpu, applied: AppliedState, plan: Plan) -> Gpu:
 
 
 def _with_shares(gpu: Gpu, applied: AppliedState, plan: Plan) -> Gpu:
-    """Share a new device as the plan asks. For one that has been offered, that takes a step."""
+    """Give a GPU's devices their sharing. New devices follow the plan; old ones need a step."""
     if gpu.config.mode != CONTAINER:
         return gpu.with_config(shares={}, naming="auto", merged=False)
     sharing, last = plan.targets[gpu.address].sharing, applied.gpus.get(gpu.address)
@@ -320,6 +322,7 @@ def _unproven_without_daemon(gpu: Gpu) -> Gpu:
 def _monitor_devices(
     node: NodeState, applied: AppliedState, held: Collection[str]
 ) -> dict[str, str]:
+    """Return the vendor of each monitor device that is offered, or that a pod still holds."""
     offered = {monitor.device.id: gpu.vendor.name for gpu, monitor in node.monitor_devices}
     return {id: vendor for id, vendor in applied.monitor_devices.items() if id in held} | offered
 

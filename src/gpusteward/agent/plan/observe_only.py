@@ -1,4 +1,4 @@
-"""The GPUs as `observeOnly` checks them: as they are, whatever the spec asks for. No I/O."""
+"""Gives each GPU the config that it has now, which is what `observeOnly` checks. No I/O."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -64,5 +64,6 @@ def _may_be_among(gpu: Gpu, resources: Iterable[str], dra_drivers: Collection[st
     """Whether a pod may have the GPU through one of these DRA drivers, or as one of `resources`."""
     parts = (resource.partition("/") for resource in resources)
     return gpu.vendor.dra_driver in dra_drivers or any(
-        gpu.vendor.name in domain and name.startswith(("gpu", "mig")) for domain, _, name in parts
+        gpu.vendor.name in domain and name.startswith(gpu.vendor.resource_prefixes)
+        for domain, _, name in parts
     )

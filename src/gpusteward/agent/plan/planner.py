@@ -1,16 +1,27 @@
-"""The steps from what a node is to what it is asked to be. No I/O.
+"""Plans the steps from a node's GPUs as they are to the desired config. No I/O.
 
 Nothing records progress. A step is listed for as long as the hardware shows that it is needed,
-so a restart or a new request in mid-change just plans again.
+so a restart or a new config in mid-change just plans again.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
-from gpusteward.agent.plan.mps import daemon_operands, daemon_steps, wanted_clients, with_operand
-from gpusteward.agent.plan.partitions import check_sharing_kept, named, plan_layouts, unused_sharing
+from gpusteward.agent.plan.drivers import driver_steps, operand_steps, operands_for, service_steps
+from gpusteward.agent.plan.inputs import PlanInput, Target, Targets, addresses_of, makes_vgpus
+from gpusteward.agent.plan.mps import (
+    daemon_operands,
+    daemon_steps,
+    target_given_operand,
+    wanted_clients,
+)
+from gpusteward.agent.plan.partitions import (
+    check_sharing_kept,
+    plan_layouts,
+    targets_with_layouts,
+    unused_sharing_warnings,
+)
 from gpusteward.agent.plan.reloads import plan_reload
 from gpusteward.agent.plan.sharing import share_step
 from gpusteward.agent.plan.targets import resolve_targets, unchanged_target
@@ -23,61 +34,64 @@ from gpusteward.api.layouts import DRA
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.policy import ResourceName
-from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode
+from gpusteward.api.profile import CONTAINER, VGPU, Mode
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.steps import Step
-from gpusteward.api.vendor_settings import MIG_OFF
 from gpusteward.host.vfio import is_vfio, leaves_group_viable
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.registry import CONFIG_FORMATS
 
 _ORDER = tuple(ACTIONS)
 
 
 @dataclass(frozen=True)
 class Plan:
-    targets: Mapping[str, Target]
+    """Each GPU's target, and the steps that are left, in the order in which they run."""
+
+    targets: Targets
     steps: tuple[Step, ...] = ()
     mode: Mode | None = None  # the node's
-    desired: DesiredConfig | None = None  # the one that is followed
-    refusal: RefusalError | None = None  # if set, the rest is about an earlier request
+    desired: DesiredConfig | None = None  # the config that the plan follows
+    refusal: RefusalError | None = None  # if set, the rest is about an earlier config
     warnings: tuple[str, ...] = ()
     repair: bool = False  # a repair is among the steps that disrupt
-    resets_first: bool = False  # it has only resets; all else waits for them
+    resets_first: bool = False  # the plan has only resets; all else waits for them
     postponed: tuple[Step, ...] = ()  # they wait for a vendor's own DRA driver to go
     inputs: PlanInput = field(default_factory=lambda: PlanInput(()))  # what it was planned from
 
     @cached_property
     def touched(self) -> frozenset[str]:
+        """Return the addresses of the GPUs that any step concerns."""
         return frozenset(address for step in self.steps for address in step.gpus)
 
     @cached_property
     def disrupted(self) -> frozenset[str]:
-        return frozenset(gpu for step in self.steps if step.disruptive for gpu in step.gpus)
+        """Return the addresses of the GPUs that must be drained of pods."""
+        return frozenset(address for step in self.steps if step.disruptive for address in step.gpus)
 
     @cached_property
     def written(self) -> frozenset[str]:
-        steps = needing_idle_gpus(self.steps)
-        return frozenset(gpu for step in steps for gpu in step.gpus if gpu not in step.bystanders)
+        """Return the addresses of the GPUs that every process must close too."""
+        return _written(self.steps)
 
     @cached_property
     def keeps(self) -> dict[str, int]:
-        """Return the devices of disrupted GPUs that serve on, and how many replicas of each."""
+        """Return the devices of disrupted GPUs that stay in service, and their replica counts."""
         return {
             device: count
             for address in self.disrupted
-            for device, count in (_keeps(self.steps, address) or {}).items()
+            for device, count in (_kept_replicas(self.steps, address) or {}).items()
         }
 
     @cached_property
     def due(self) -> list[Step]:
-        """Return the steps that wait for no other. Vendors do not wait for each other."""
+        """Return the steps that wait for no other step. Vendors do not wait for each other."""
         if self.steps and self.steps[0].has(Trait.ALONE):
             return [self.steps[0]]
         return [
             step
-            for place, step in enumerate(self.steps)
+            for index, step in enumerate(self.steps)
             if step.vendor or not self.disrupted
-            if not any(_waits_for(step, earlier) for earlier in self.steps[:place])
+            if not any(_waits_for(step, earlier) for earlier in self.steps[:index])
         ]
 
     @property
@@ -86,9 +100,222 @@ class Plan:
         return next((target.unmet for target in self.targets.values() if target.unmet), None)
 
 
+def plan_change(
+    inputs: PlanInput, desired: DesiredConfig, model_names: Sequence[ResourceName] = ()
+) -> Plan:
+    """Return the plan that brings a node to a config, or raise RefusalError.
+
+    The policy's `model_names` take no step, and are only checked.
+    """
+    targets = resolve_targets(inputs, desired)
+    check_resource_names(inputs.gpus, desired, targets, model_names)
+    operands = operands_for(inputs, {address: target.mode for address, target in targets.items()})
+    steps: list[Step] = []
+    services: list[str] = []
+    mps_clients: dict[str, int] = {}
+    warnings = list(_unapplied_configs(inputs, desired, targets))
+
+    for vendor in dict.fromkeys(gpu.vendor for gpu in inputs.gpus):
+        gpus = inputs.gpus_of(vendor)
+        if inputs.has_foreign_container(vendor):
+            warnings.append(f"another {vendor} driver container serves; ours starts once it stops")
+
+        # The partitions, and the naming and sharing that follow from them.
+        layouts = plan_layouts(gpus, targets, desired)
+        targets |= targets_with_layouts(gpus, targets, layouts, desired)
+        check_sharing_kept(gpus, targets, layouts, desired)
+        for gpu in gpus:
+            target = targets[gpu.address]
+            if count := wanted_clients(gpu, target, layouts):
+                target = target_given_operand(inputs, gpu, target, desired.mps_opt_out)
+            targets[gpu.address], mps_clients[gpu.address] = target, count if target.mode else 0
+
+        # The driver and the bindings. An unbind may need a reload, which may restart an operand.
+        vendor_steps = [*_vendor_steps(inputs, vendor, targets, operands), *layouts.steps]
+        reload = plan_reload(inputs, vendor, targets, desired, operands, vendor_steps)
+        if reload.restarts:
+            restarting = replace(inputs, restarts={**reload.restarts, **inputs.restarts})
+            vendor_steps = [*_vendor_steps(restarting, vendor, targets, operands), *layouts.steps]
+        steps += (*vendor_steps, *reload.steps)
+        if any(step.disruptive for step in (*layouts.steps, *reload.steps)):
+            services += layouts.services
+        warnings += (*layouts.warnings, *reload.warnings)
+        warnings += unused_sharing_warnings(gpus, targets, layouts, desired)
+
+    # The steps that depend on all of the above.
+    steps += [*_offer_steps(inputs, targets, steps), *service_steps(inputs, services)]
+    steps += inputs.repairs
+    steps += daemon_steps(inputs, mps_clients, _written(steps))
+    changing_vendors = {step.vendor for step in needing_idle_gpus(steps)}
+    operands += daemon_operands(inputs, mps_clients)
+    steps += operand_steps(inputs, operands, changing_vendors)
+
+    warnings = [*(target.warning for target in targets.values() if target.warning), *warnings]
+    return Plan(
+        targets,
+        in_order(steps),
+        _node_mode(inputs, desired, targets),
+        desired,
+        warnings=tuple(dict.fromkeys(warnings)),
+        inputs=inputs,
+    )
+
+
+def plan_or_fall_back(
+    inputs: PlanInput,
+    desired: DesiredConfig,
+    known_flaw: str,
+    earlier: Sequence[DesiredConfig],
+    model_names: Sequence[ResourceName] = (),
+) -> Plan:
+    """Plan for a config or, if that is refused, for the first `earlier` config that is not.
+
+    A `known_flaw` refuses the config without planning. With no config left, no GPU changes.
+    """
+    try:
+        if known_flaw:
+            raise RefusalError("BadRequest", known_flaw)
+        return plan_change(inputs, desired, model_names)
+    except RefusalError as refusal:
+        if earlier:
+            return replace(plan_or_fall_back(inputs, earlier[0], "", earlier[1:]), refusal=refusal)
+        targets = {gpu.address: unchanged_target(gpu) for gpu in inputs.gpus}
+        return Plan(targets, tuple(service_steps(inputs, ())), refusal=refusal, inputs=inputs)
+
+
+def in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Sort steps into the order of the action table."""
+    return tuple(sorted(steps, key=lambda step: _ORDER.index(step.action)))
+
+
 def needing_idle_gpus(steps: Sequence[Step]) -> list[Step]:
-    """Return the steps that disrupt GPUs by more than what the kubelet is told."""
+    """Return the steps that can run only once no process has their GPUs open."""
     return [step for step in steps if step.disruptive and not step.has(Trait.NO_IDLE_GPU)]
+
+
+def _vendor_steps(
+    inputs: PlanInput, vendor: str, targets: Targets, operands: Sequence[OperandUse]
+) -> Iterator[Step]:
+    """Yield the steps for one vendor's driver, and for its GPUs' bindings, VFs and vGPUs."""
+    gpus = [gpu for gpu in inputs.gpus_of(vendor) if not gpu.pci.lost]
+    for_driver = list(driver_steps(inputs, vendor, targets, operands))
+    yield from for_driver
+    swaps_driver = any(step.disruptive for step in for_driver)
+    for gpu in gpus:
+        yield from _gpu_steps(gpu, gpus, targets[gpu.address], swaps_driver=swaps_driver)
+    operand = inputs.vgpu_operand(vendor)
+    for_vgpus = [gpu for gpu in gpus if targets[gpu.address].mode == VGPU and makes_vgpus(gpu)]
+    if operand and for_vgpus and not any(gpu.vgpus for gpu in for_vgpus):
+        text = f"let operand {operand.name} create vGPUs"
+        yield Step("AwaitVGPUs", text, vendor, addresses_of(for_vgpus))
+
+
+def _gpu_steps(
+    gpu: GPUStatus, gpus: Sequence[GPUStatus], target: Target, *, swaps_driver: bool
+) -> Iterator[Step]:
+    """Yield the steps for one GPU's VFs, binding and vGPUs. `gpus` are all of its vendor's."""
+
+    def step(action: Action, text: str, others: Sequence[GPUStatus] = (), vfs: int = 0) -> Step:
+        addresses = addresses_of([gpu, *others])
+        return Step(action, text, gpu.vendor, addresses, disruptive=True, vfs=vfs)
+
+    vfs = [other for other in gpus if other.pci.parent == gpu.address]
+    if changes_vfs := target.vfs not in (None, gpu.pci.vfs):
+        text = f"give {gpu.title} {target.vfs or 'no'} virtual functions"
+        yield step("SetVFs", text, vfs, target.vfs or 0)
+    if target.mode is None:
+        if (target.excluded or target.unreported) and gpu.in_service and not changes_vfs:
+            yield step("Retire", f"stop offering {gpu.title}")
+        if target.unreported and (gpu.claimed or (target.vfs and _is_meant_for_vfio(gpu))):
+            yield step("Restore", f"give {gpu.title} back to its own driver")
+        return
+
+    has_vgpus = makes_vgpus(gpu) and (gpu.vgpus or gpu.pci.vfs)
+    if has_vgpus and (swaps_driver or target.on_vfio or (target.mode != VGPU and gpu.vgpus)):
+        yield step("RemoveVGPUs", f"remove the vGPUs and virtual functions of {gpu.title}")
+
+    iommu_group = [other for other in gpus if other.address in gpu.pci.neighbours]
+    if target.on_vfio:
+        if gpu.pci.vfs and not has_vgpus:
+            yield step("RemoveVFs", f"remove the virtual functions of {gpu.title}", vfs)
+        viable = all(leaves_group_viable(driver or None) for driver in gpu.pci.companions.values())
+        if not (is_vfio(gpu.driver) and viable):
+            companions = "".join(f" and {address}" for address in gpu.pci.companions)
+            yield step("Bind", f"bind {gpu.title}{companions} to VFIO", iommu_group)
+    elif gpu.claimed or (not target.as_found and _is_meant_for_vfio(gpu)):
+        yield step("Restore", f"give {gpu.title} back to its own driver", iommu_group)
+
+    if target.manages_vgpus and (swaps_driver or target.vgpus != gpu.vgpus):
+        counts = target.vgpus or {}
+        vgpus = "its vGPUs" if target.vgpus is None else describe_vgpus(counts)
+        yield Step(
+            "SetVGPUs",
+            f"give {gpu.title} {vgpus}",
+            gpu.vendor,
+            (gpu.address,),
+            disruptive=not only_adds(gpu, counts),
+            vgpus=counts,
+        )
+
+
+def _offer_steps(
+    inputs: PlanInput, targets: Targets, other_steps: Sequence[Step]
+) -> Iterator[Step]:
+    """Yield the steps that change only how GPUs in service are offered: allocation and sharing."""
+    for gpu in inputs.gpus:
+        target, kept = targets[gpu.address], _kept_replicas(other_steps, gpu.address)
+        if not gpu.in_service or gpu.mode != target.mode or gpu.pci.lost:
+            continue
+        if (gpu.allocation, gpu.on_demand) != (target.allocation, target.on_demand):
+            how = "through DRA" if target.allocation == DRA else "by the device plugin"
+            text = f"offer {gpu.title} {how}{', divided on demand' * target.on_demand}"
+            # A retired GPU counts as new, and a new GPU is offered as its target says.
+            yield Step("Retire", text, gpu.vendor, (gpu.address,), disruptive=True)
+        elif gpu.mode == CONTAINER:
+            staying = [device for device in gpu.devices if kept is None or device.id in kept]
+            if step := share_step(gpu, staying, target.sharing):
+                yield step
+
+
+def _unapplied_configs(
+    inputs: PlanInput, desired: DesiredConfig, targets: Targets
+) -> Iterator[str]:
+    """Warn of each partition layout that a label names although no GPU is for containers."""
+    for format in CONFIG_FORMATS:
+        if format.mode != CONTAINER or format.state_label is None:
+            continue
+        request = format.request(desired)
+        modes = {targets[gpu.address].mode for gpu in inputs.gpus_of(format.vendor)}
+        is_asked = request.labelled and request.config != format.state_label.off_config
+        if is_asked and modes and CONTAINER not in modes:
+            why = f"no {format.vendor} GPU is for containers"
+            yield f"{format.kind} config {request.config} is not applied, as {why}"
+
+
+def _node_mode(inputs: PlanInput, desired: DesiredConfig, targets: Targets) -> Mode | None:
+    """Return the mode that the node is asked for, or else that of its GPUs' targets."""
+    by_vendor = (desired.vendor_modes.get(gpu.vendor) for gpu in inputs.gpus)
+    modes = {target.mode for target in targets.values() if target.mode}
+    of_targets = CONTAINER if len(modes) > 1 else next(iter(modes), None)
+    return next(filter(None, by_vendor), None) or desired.mode or of_targets
+
+
+def _written(steps: Sequence[Step]) -> frozenset[str]:
+    return frozenset(
+        address
+        for step in needing_idle_gpus(steps)
+        for address in step.gpus
+        if address not in step.bystanders
+    )
+
+
+def _kept_replicas(steps: Sequence[Step], address: str) -> dict[str, int] | None:
+    """Return how many replicas of each device the steps keep. None if none disrupts the GPU."""
+    by_step = [step.keeps for step in steps if step.disruptive and address in step.gpus]
+    if not by_step:
+        return None
+    least = {device: min(keeps.get(device, 0) for keeps in by_step) for device in by_step[0]}
+    return {device: count for device, count in least.items() if count}
 
 
 def _waits_for(step: Step, earlier: Step) -> bool:
@@ -97,271 +324,5 @@ def _waits_for(step: Step, earlier: Step) -> bool:
     return not earlier.has(Trait.PER_GPU) or bool(set(step.gpus) & set(earlier.gpus))
 
 
-def plan_change(
-    node: PlanInput, desired: DesiredConfig, model_names: Sequence[ResourceName] = ()
-) -> Plan:
-    """Raises RefusalError. The policy's `model_names` take no step, and are only checked."""
-    wanted = resolve_targets(node, desired)
-    check_resource_names(node.gpus, desired, wanted, model_names)
-    operands = operands_for(node, {address: each.mode for address, each in wanted.items()})
-    steps: list[Step] = []
-    services: list[str] = []
-    clients: dict[str, int] = {}
-    warnings = list(_unapplied_configs(node, desired, wanted))
-    for vendor in dict.fromkeys(gpu.vendor for gpu in node.gpus):
-        gpus = [gpu for gpu in node.gpus if gpu.vendor == vendor]
-        if node.has_foreign_container(vendor):
-            warnings.append(f"another {vendor} driver container serves; ours starts once it stops")
-        layouts = plan_layouts(gpus, wanted, desired)
-        wanted |= named(gpus, wanted, layouts, desired)
-        check_sharing_kept(gpus, wanted, layouts, desired)
-        for gpu in gpus:
-            if count := wanted_clients(gpu, wanted[gpu.address], layouts):
-                target = with_operand(node, gpu, wanted[gpu.address], desired.mps_opt_out)
-                wanted[gpu.address], count = target, count if target.mode else 0
-            clients[gpu.address] = count
-        own = [*_vendor_steps(node, vendor, wanted, operands), *layouts.steps]
-        reload = plan_reload(node, vendor, wanted, desired, operands, own)
-        if reload.restarts:
-            restarting = replace(node, restarts={**reload.restarts, **node.restarts})
-            own = [*_vendor_steps(restarting, vendor, wanted, operands), *layouts.steps]
-        steps += (*own, *reload.steps)
-        if any(step.disruptive for step in (*layouts.steps, *reload.steps)):
-            services += layouts.services
-        warnings += (*layouts.warnings, *reload.warnings)
-        warnings += unused_sharing(gpus, wanted, layouts, desired)
-    steps += [*_offer_steps(node, wanted, steps), *_service_steps(node, services), *node.repairs]
-    steps += daemon_steps(node, clients, Plan(wanted, tuple(steps)).written)
-    steps += _operand_steps(node, [*operands, *daemon_operands(node, clients)], steps)
-    mode = _node_mode(node, desired, wanted)
-    warnings = [*(each.warning for each in wanted.values() if each.warning), *warnings]
-    return Plan(
-        wanted, in_order(steps), mode, desired, warnings=tuple(dict.fromkeys(warnings)), inputs=node
-    )
-
-
-def in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
-    return tuple(sorted(steps, key=lambda step: _ORDER.index(step.action)))
-
-
-def plan_or_fall_back(
-    node: PlanInput,
-    desired: DesiredConfig,
-    bad: str,
-    earlier: Sequence[DesiredConfig],
-    model_names: Sequence[ResourceName] = (),
-) -> Plan:
-    """A refused request leaves the node to the first of the `earlier` ones that can be met."""
-    try:
-        if bad:
-            raise RefusalError("BadRequest", bad)
-        return plan_change(node, desired, model_names)
-    except RefusalError as refusal:
-        if earlier:
-            return replace(plan_or_fall_back(node, earlier[0], "", earlier[1:]), refusal=refusal)
-        served = {gpu.address: unchanged_target(gpu) for gpu in node.gpus}
-        return Plan(served, tuple(_service_steps(node, ())), refusal=refusal, inputs=node)
-
-
-def operands_for(node: PlanInput, modes: Mapping[str, Mode | None]) -> list[OperandUse]:
-    """Return the operands that belong with GPUs in these modes."""
-    return [
-        operand
-        for operand in node.operands
-        if not operand.runs_daemons
-        if any(
-            operand.fits(gpu.vendor, mode)
-            and not (operand.role == "Driver" and node.has_other_driver(gpu.vendor))
-            for gpu in node.gpus
-            if (mode := modes.get(gpu.address))
-        )
-    ]
-
-
-def _unapplied_configs(
-    node: PlanInput, desired: DesiredConfig, wanted: Mapping[str, Target]
-) -> Iterator[str]:
-    """Warn of a layout that the node's label names, if no GPU is there to be given it."""
-    requests = ("nvidia", "MIG", desired.mig), ("amd", "partition", desired.partitions)
-    for vendor, kind, request in requests:
-        modes = {wanted[gpu.address].mode for gpu in node.gpus if gpu.vendor == vendor}
-        if request.labelled and request.config != MIG_OFF and modes and CONTAINER not in modes:
-            why = f"no {vendor} GPU is for containers"
-            yield f"{kind} config {request.config} is not applied, as {why}"
-
-
-def _node_mode(
-    node: PlanInput, desired: DesiredConfig, wanted: Mapping[str, Target]
-) -> Mode | None:
-    by_vendor = (desired.vendor_modes.get(gpu.vendor) for gpu in node.gpus)
-    modes = {each.mode for each in wanted.values() if each.mode}
-    only = CONTAINER if len(modes) > 1 else next(iter(modes), None)
-    return next(filter(None, by_vendor), None) or desired.mode or only
-
-
-def _vendor_steps(
-    node: PlanInput, vendor: str, wanted: Mapping[str, Target], operands: Sequence[OperandUse]
-) -> Iterator[Step]:
-    gpus = [gpu for gpu in node.gpus if gpu.vendor == vendor and not gpu.pci.lost]
-    driver_steps = list(_driver_steps(node, vendor, wanted, operands))
-    yield from driver_steps
-    swapping = any(step.disruptive for step in driver_steps)
-    for gpu in gpus:
-        yield from _gpu_steps(gpu, gpus, wanted[gpu.address], swapping=swapping)
-    maker = node.vgpu_operand(vendor)
-    awaiting = [gpu for gpu in gpus if wanted[gpu.address].mode == VGPU and makes_vgpus(gpu)]
-    if maker and awaiting and not any(gpu.vgpus for gpu in awaiting):
-        text = f"let operand {maker.name} create vGPUs"
-        yield Step("AwaitVGPUs", text, vendor, _addresses(awaiting))
-
-
-def _driver_steps(
-    node: PlanInput, vendor: str, wanted: Mapping[str, Target], operands: Sequence[OperandUse]
-) -> Iterator[Step]:
-    driver, unfit = node.driver(vendor), DRIVERS[vendor].unfit_drivers
-    gpus = [gpu for gpu in node.gpus if gpu.vendor == vendor]
-    # A driver serves all of its GPUs, whatever a profile says. A pod may still hold a lost one.
-    served = [g for g in gpus if not (is_vfio(g.driver) or (g.pci.lost and g.mode == PASSTHROUGH))]
-    needing = [g for g in gpus if wanted[g.address].mode and not wanted[g.address].on_vfio]
-    needing = [gpu for gpu in needing if not gpu.pci.lost]
-    spared = any(wanted[gpu.address].mode is None for gpu in served)
-
-    ours = [each for each in node.operands if each.role == "Driver" and each.concerns(vendor)]
-    coming = tuple(each.name for each in ours if each in operands)
-    # A GPU that is left alone keeps the driver that it has, unless the others need another.
-    welcome = coming or [each.name for each in ours if spared and not each.retired]
-    staying = {each.name for each in ours if each.name in welcome and node.keeps(each)}
-    replaced = {
-        name: why for name in coming if name in staying and (why := node.why_replaced(name))
-    }
-    staying -= replaced.keys()
-    leaving = tuple(each.name for each in ours if each.name in set(node.deployed) - staying)
-    starting = not set(coming) <= staying
-    for each in ours:
-        if each.fault and each.name in coming and each.name not in staying:
-            raise RefusalError("BrokenOperand", f"operand {each.name} cannot run: {each.fault}")
-
-    if leaving:
-        labels = (each.opt_out for each in ours if each.retired and each.name in leaving)
-        causes = (*replaced.values(), *(f"as the label {label} asks" for label in labels if label))
-        text = ", ".join((f"stop operand {', '.join(leaving)}", *causes))
-        yield Step("StopDriver", text, vendor, _addresses(served), True, operands=leaving)
-    # Never clear under a driver container that runs: what it has loaded so far looks the same.
-    abandoned = not (coming or needing or spared) and (leaving or not driver.ready)
-    leftovers = abandoned and any(each not in unfit for each in driver.in_the_way)
-    usurped = coming and any(gpu.driver in unfit for gpu in needing)
-    adopted = not leaving and all(node.may_adopt(name, vendor) for name in coming)
-    from_scratch = starting and not (staying or adopted)
-    if ours and driver.in_the_way and (from_scratch or leftovers or usurped):
-        text = f"remove what is left of the old driver ({', '.join(driver.in_the_way)})"
-        yield Step("ClearDriver", text, vendor, _addresses(served), disruptive=True)
-    if coming and (starting or leaving or (needing and not driver.ready)):
-        text = f"let operand {', '.join(coming)} load its driver"
-        yield Step("StartDriver", text, vendor, _addresses(needing), operands=coming)
-
-
-def _gpu_steps(
-    gpu: GPUStatus, gpus: Sequence[GPUStatus], target: Target, *, swapping: bool
-) -> Iterator[Step]:
-    def step(action: Action, text: str, others: Sequence[GPUStatus] = ()) -> Step:
-        return Step(action, text, gpu.vendor, _addresses([gpu, *others]), disruptive=True)
-
-    own = [each for each in gpus if each.pci.parent == gpu.address]
-    if redivided := target.vfs not in (None, gpu.pci.vfs):
-        text = f"give {gpu.title} {target.vfs or 'no'} virtual functions"
-        yield Step("SetVFs", text, gpu.vendor, _addresses([gpu, *own]), True, vfs=target.vfs or 0)
-    if target.mode is None:
-        if (target.excluded or target.unreported) and gpu.in_service and not redivided:
-            yield step("Retire", f"stop offering {gpu.title}")
-        if target.unreported and (gpu.claimed or (target.vfs and _meant_for_vfio(gpu))):
-            yield step("Restore", f"give {gpu.title} back to its own driver")
-        return
-    divided = makes_vgpus(gpu) and (gpu.vgpus or gpu.pci.vfs)
-    if divided and (swapping or target.on_vfio or (target.mode != VGPU and gpu.vgpus)):
-        yield step("RemoveVGPUs", f"remove the vGPUs and virtual functions of {gpu.title}")
-
-    group = [each for each in gpus if each.address in gpu.pci.neighbours]
-    if target.on_vfio:
-        if gpu.pci.vfs and not divided:
-            yield step("RemoveVFs", f"remove the virtual functions of {gpu.title}", own)
-        whole = all(leaves_group_viable(each or None) for each in gpu.pci.companions.values())
-        if not (is_vfio(gpu.driver) and whole):
-            also = "".join(f" and {address}" for address in gpu.pci.companions)
-            yield step("Bind", f"bind {gpu.title}{also} to VFIO", group)
-    elif gpu.claimed or (not target.as_found and _meant_for_vfio(gpu)):
-        yield step("Restore", f"give {gpu.title} back to its own driver", group)
-
-    if target.manages_vgpus and (swapping or target.vgpus != gpu.vgpus):
-        counts = target.vgpus or {}
-        what = "its vGPUs" if target.vgpus is None else describe_vgpus(counts)
-        yield Step(
-            "SetVGPUs",
-            f"give {gpu.title} {what}",
-            gpu.vendor,
-            (gpu.address,),
-            disruptive=not only_adds(gpu, counts),
-            vgpus=counts,
-        )
-
-
-def _operand_steps(
-    node: PlanInput, wanted: Sequence[OperandUse], others: Sequence[Step]
-) -> Iterator[Step]:
-    changing = {step.vendor for step in needing_idle_gpus(others)}
-    stop, start = [], []
-    for each in node.operands:
-        if each.role == "Driver" or each.pinned:
-            continue
-        paused = each.role == "DriverClient" and any(map(each.concerns, changing))
-        stays = each in wanted and node.keeps(each) and not paused
-        if each.name in node.deployed and not stays:
-            stop.append(each.name)
-        if each in wanted and not stays:
-            start.append(each.name)
-    if stop:
-        yield Step("StopOperands", f"stop operand {', '.join(stop)}", operands=tuple(stop))
-    if start:
-        yield Step("StartOperands", f"start operand {', '.join(start)}", operands=tuple(start))
-
-
-def _offer_steps(
-    node: PlanInput, wanted: Mapping[str, Target], others: Sequence[Step]
-) -> Iterator[Step]:
-    for gpu in node.gpus:
-        target, keeps = wanted[gpu.address], _keeps(others, gpu.address)
-        if not gpu.in_service or gpu.mode != target.mode or gpu.pci.lost:
-            continue
-        if (gpu.allocation, gpu.on_demand) != (target.allocation, target.on_demand):
-            how = "through DRA" if target.allocation == DRA else "by the device plugin"
-            text = f"offer {gpu.title} {how}{', divided on demand' * target.on_demand}"
-            # Once it has been retired it is new, and a new GPU is offered as it is asked to be.
-            yield Step("Retire", text, gpu.vendor, (gpu.address,), disruptive=True)
-        elif gpu.mode == CONTAINER:
-            staying = [each for each in gpu.devices if keeps is None or each.id in keeps]
-            if step := share_step(gpu, staying, target.sharing):
-                yield step
-
-
-def _service_steps(node: PlanInput, services: Sequence[str]) -> Iterator[Step]:
-    down = set(node.stopped_services) - set(node.unsure_services)
-    if running := tuple(each for each in services if each not in down):
-        yield Step("StopServices", f"stop host service {', '.join(running)}", services=running)
-    if stopped := tuple(dict.fromkeys((*node.stopped_services, *running))):
-        yield Step("StartServices", f"restore host service {', '.join(stopped)}", services=stopped)
-
-
-def _keeps(steps: Sequence[Step], address: str) -> dict[str, int] | None:
-    """Return what every step that disrupts a GPU keeps of it; None if none disrupts it."""
-    each = [step.keeps for step in steps if step.disruptive and address in step.gpus]
-    if not each:
-        return None
-    least = {device: min(keeps.get(device, 0) for keeps in each) for device in each[0]}
-    return {device: count for device, count in least.items() if count}
-
-
-def _meant_for_vfio(gpu: GPUStatus) -> bool:
+def _is_meant_for_vfio(gpu: GPUStatus) -> bool:
     return is_vfio(gpu.driver) or is_vfio(gpu.pci.driver_override)
-
-
-def _addresses(gpus: Sequence[GPUStatus]) -> tuple[str, ...]:
-    return tuple(gpu.address for gpu in gpus)

@@ -35,7 +35,7 @@ def postpone_steps(plan: Plan, without_repairs: Plan, vendors: Mapping[str, str]
         if any(map(operand.concerns, waiting)) and not any(map(operand.concerns, changing))
     }
     steps = [kept for step in steps if (kept := _without_operands(step, unchanged))]
-    if not any(DRIVERS[vendor].layout_field == "partition" for vendor in changing):
+    if not any(DRIVERS[vendor].stops_services for vendor in changing):
         stopped = plan.inputs.stopped_services
         unneeded = ("StopServices",) if stopped else ("StopServices", "StartServices")
         steps = [step for step in steps if step.action not in unneeded]
@@ -44,6 +44,7 @@ def postpone_steps(plan: Plan, without_repairs: Plan, vendors: Mapping[str, str]
 
 
 def _must_wait(step: Step, plan: Plan, vendors: Mapping[str, str]) -> bool:
+    """Whether a step would disturb the GPUs of a vendor whose DRA driver is there."""
     if step.vendor not in vendors:
         return step.action == "Reboot"
     if step.action == "StartDriver":  # the vendor's DRA driver needs a kernel driver too
@@ -57,6 +58,7 @@ def _must_wait(step: Step, plan: Plan, vendors: Mapping[str, str]) -> bool:
 
 
 def _without_operands(step: Step, names: Collection[str]) -> Step | None:
+    """Return a step less these operands. None if it was only for them."""
     if step.action not in ("StopOperands", "StartOperands"):
         return step
     operands = tuple(name for name in step.operands if name not in names)

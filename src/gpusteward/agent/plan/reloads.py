@@ -1,6 +1,6 @@
 """Plans the reload of a driver that stops compute on all its GPUs when one is unbound. No I/O.
 
-The reload is in the plan from the start, so every GPU on the driver is emptied, under one grant,
+The reload is in the plan from the start, so every GPU on the driver is drained, under one grant,
 before the first unbind. After that unbind the vendor reports `needs_reload` until the module has
 been loaded anew, so an agent that was killed in between plans the same reload again.
 """
@@ -8,7 +8,7 @@ been loaded anew, so an agent that was killed in between plans the same reload a
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpusteward.agent.plan.inputs import PlanInput, Target
+from gpusteward.agent.plan.inputs import PlanInput, Targets, addresses_of
 from gpusteward.api.actions import Trait
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.layouts import Partition
@@ -24,7 +24,7 @@ from gpusteward.vendors.drivers import DRIVERS
 
 @dataclass(frozen=True)
 class Reload:
-    """The host's module is reloaded by a step, and a driver operand's by restarting its pod."""
+    """How a driver is reloaded: the host's module by a step, and an operand's by a new pod."""
 
     steps: tuple[Step, ...] = ()
     restarts: Mapping[str, str] = field(default_factory=dict)  # why, by operand
@@ -32,33 +32,37 @@ class Reload:
 
 
 def plan_reload(
-    node: PlanInput,
+    inputs: PlanInput,
     vendor: str,
-    wanted: Mapping[str, Target],
+    targets: Targets,
     desired: DesiredConfig,
     operands: Sequence[OperandUse],
     steps: Sequence[Step],
 ) -> Reload:
     """Return the reload that `steps`, or an earlier unbind, call for. Raises RefusalError."""
-    reloader, driver = DRIVERS[vendor].reloader, node.driver(vendor)
+    reloader, driver = DRIVERS[vendor].reloader, inputs.driver(vendor)
     if reloader is None:
         return Reload()
-    module, gpus = reloader.module, [gpu for gpu in node.gpus if gpu.vendor == vendor]
+    module, gpus = reloader.module, inputs.gpus_of(vendor)
     unbound = {address for step in steps if step.has(Trait.UNBINDS) for address in step.gpus}
     leaving = [gpu for gpu in gpus if gpu.driver == module and gpu.address in unbound]
     if not (leaving or driver.needs_reload):
         return Reload()
 
-    rules = {address: target.rule for address, target in wanted.items() if target.mode == CONTAINER}
+    rules = {
+        address: target.rule for address, target in targets.items() if target.mode == CONTAINER
+    }
     serving = [gpu for gpu in gpus if gpu.address in rules and not gpu.pci.lost]
     staying = [gpu for gpu in gpus if gpu.driver == module and gpu not in leaving]
     if not serving:
         return _without_reload(leaving, staying, module) if leaving else Reload()
 
     stopped = [gpu for gpu in gpus if gpu in serving or gpu in staying]
-    brought_by = [op.name for op in operands if op.role == "Driver" and op.concerns(vendor)]
-    obstacles = list(reload_obstacles(stopped, rules, "" if brought_by else driver.cannot_reload))
-    if brought_by:
+    driver_operands = [op.name for op in inputs.driver_operands(vendor) if op in operands]
+    obstacles = list(
+        reload_obstacles(stopped, rules, "" if driver_operands else driver.cannot_reload)
+    )
+    if driver_operands:
         obstacles += _partitions_not_asked_for(staying, rules, desired)
     returning = [gpu for gpu in serving if is_vfio(gpu.driver)]
     if obstacles and leaving:
@@ -71,19 +75,21 @@ def plan_reload(
         return Reload()
 
     why = "to restore compute after an unbind"
-    if brought_by:
-        return Reload(restarts=dict.fromkeys(brought_by, why))
+    if driver_operands:
+        return Reload(restarts=dict.fromkeys(driver_operands, why))
     if any(step.action == "ReloadDriver" for step in steps):
         return Reload()
     text = f"reload {module} {why}, which stops every GPU on {module}"
-    addresses = tuple(gpu.address for gpu in stopped)
-    return Reload((Step("ReloadDriver", text, vendor, addresses, disruptive=True),))
+    return Reload((Step("ReloadDriver", text, vendor, addresses_of(stopped), disruptive=True),))
 
 
 def _without_reload(
     leaving: Sequence[GPUStatus], staying: Sequence[GPUStatus], module: str
 ) -> Reload:
-    """No GPU is left for pods. A console keeps its display; any other GPU is there to compute."""
+    """Allow an unbind with no reload if only consoles stay on the driver. Raises RefusalError.
+
+    A console keeps its display. Any other GPU is there to compute.
+    """
     warnings = []
     for gpu in (gpu for gpu in staying if not gpu.pci.lost):
         if not gpu.pci.console:
@@ -95,7 +101,10 @@ def _without_reload(
 def _partitions_not_asked_for(
     gpus: Sequence[GPUStatus], rules: Mapping[str, Rule], desired: DesiredConfig
 ) -> Iterator[Obstacle]:
-    """A driver pod starts its GPUs undivided, and only a request brings their partitions back."""
+    """Yield an obstacle for each GPU whose partitions a new driver pod would lose.
+
+    A driver pod starts its GPUs undivided, and only a config brings their partitions back.
+    """
     for gpu in gpus:
         asked = (rules.get(gpu.address, Rule()).partition or Partition()).compute
         if len(gpu.slices) > 1 and not (asked or desired.partitions.groups):

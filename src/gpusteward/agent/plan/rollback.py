@@ -42,12 +42,12 @@ def assign_with_rollback(
         before = None
     elif not stale and (before is None or before.desired != last_good.revision.purpose):
         desired = last_good.revision.purpose
-        rules = (_as_it_is(gpu, desired) for gpu in plan.inputs.gpus)
+        rules = (_rule_with_present_layout(gpu, desired) for gpu in plan.inputs.gpus)
         before = BeforeTrial(desired, tuple(filter(None, rules)))
     return node, plan, replace(applied, before_trial=before)
 
 
-def _as_it_is(gpu: GPUStatus, desired: DesiredConfig) -> Rule | None:
+def _rule_with_present_layout(gpu: GPUStatus, desired: DesiredConfig) -> Rule | None:
     """Return the GPU's rule with its present layout spelt out, unless the rule has one already."""
     rule = first_rule(desired.rules, gpu) or Rule()
     pinned, sriov = rule, rule.sriov or Sriov()
@@ -61,6 +61,6 @@ def _as_it_is(gpu: GPUStatus, desired: DesiredConfig) -> Rule | None:
         pinned = replace(rule, partition=msgspec.convert(modes, Partition))
     elif gpu.mode == VGPU and desired.vgpu.rules and not first_rule(desired.vgpu.rules, gpu):
         pinned = replace(rule, vgpu=rule.vgpu or gpu.vgpus)
-    elif DRIVERS[gpu.vendor].layout_field == "sriov" and gpu.pci.max_vfs and sriov.vfs is None:
+    elif DRIVERS[gpu.vendor].sets_vfs and gpu.pci.max_vfs and sriov.vfs is None:
         pinned = replace(rule, sriov=replace(sriov, vfs=gpu.pci.vfs))
     return None if pinned == rule else replace(pinned, select=Selector(address=(gpu.address,)))

@@ -1,4 +1,4 @@
-"""What a request says about a GPU's SR-IOV virtual functions. No I/O."""
+"""Decides how many SR-IOV virtual functions a GPU has, and which functions are offered. No I/O."""
 
 from collections.abc import Sequence
 
@@ -12,14 +12,14 @@ from gpusteward.vendors.drivers import DRIVERS
 
 
 def physical_rule(gpus: Sequence[GPUStatus], desired: DesiredConfig, gpu: GPUStatus) -> Rule:
-    """Return the rule of a VF's physical function, or any other GPU's own."""
-    physical = next((each for each in gpus if each.address == gpu.pci.parent), gpu)
+    """Return the rule of a VF's physical function. For any other GPU, return its own rule."""
+    physical = next((other for other in gpus if other.address == gpu.pci.parent), gpu)
     return first_rule(desired.rules, physical) or Rule()
 
 
 def wanted_vfs(gpu: GPUStatus, sriov: Sriov) -> int | None:
-    """Return None to keep those that exist. Raises RefusalError."""
-    if sriov.vfs is None or gpu.pci.parent or gpu.pci.lost:
+    """Return how many VFs a GPU is to have; None keeps those that exist. Raises RefusalError."""
+    if sriov.vfs is None or gpu.pci.parent or gpu.pci.lost or not DRIVERS[gpu.vendor].sets_vfs:
         return None
     if sriov.vfs > gpu.pci.max_vfs:
         asked = f"sriov.vfs is {sriov.vfs}, but {gpu.title}"
@@ -31,7 +31,7 @@ def wanted_vfs(gpu: GPUStatus, sriov: Sriov) -> int | None:
 
 
 def why_unreported(gpu: GPUStatus, vfs: int, sriov: Sriov, desired: DesiredConfig) -> str:
-    """Say why a function that could serve containers, and that ends up with `vfs`, does not."""
+    """Say why a function with `vfs` virtual functions is not offered. Empty if it is offered."""
     report = _report(gpu, sriov, desired)
     if gpu.pci.parent and report == "pf":
         return "only its physical function is offered"
@@ -39,6 +39,7 @@ def why_unreported(gpu: GPUStatus, vfs: int, sriov: Sriov, desired: DesiredConfi
 
 
 def _report(gpu: GPUStatus, sriov: Sriov, desired: DesiredConfig) -> SriovReport:
-    if DRIVERS[gpu.vendor].layout_field != "sriov":
+    """Return which functions of a divided GPU are offered to containers."""
+    if not DRIVERS[gpu.vendor].sets_vfs:
         return "vfs"
     return sriov.report or ("pf" if sriov.vf_mode == PASSTHROUGH else desired.sriov_report)

@@ -1,16 +1,15 @@
-"""What each GPU is to become, or why the request is refused whole. No I/O."""
+"""Decides what each GPU is to become, or refuses the config as a whole. No I/O."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from gpusteward.agent.plan.allocation import possible_allocation, possible_rule, rule_allocation
-from gpusteward.agent.plan.inputs import PlanInput, Target, makes_vgpus
+from gpusteward.agent.plan.inputs import PlanInput, Target, Targets, makes_vgpus
 from gpusteward.agent.plan.sharing import SharingConfig, sharing_for
 from gpusteward.agent.plan.sriov import physical_rule, wanted_vfs, why_unreported
 from gpusteward.agent.plan.validate import (
     check_driver,
-    check_groups,
     check_iommu,
+    check_iommu_groups,
     check_vgpu_config,
 )
 from gpusteward.agent.plan.vgpus import precedence_warning, profile_vgpus, wanted_vgpus
@@ -24,50 +23,54 @@ from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.drivers import DRIVERS
 
 
-def resolve_targets(node: PlanInput, desired: DesiredConfig) -> dict[str, Target]:
+def resolve_targets(inputs: PlanInput, desired: DesiredConfig) -> dict[str, Target]:
     """Return each GPU's target, by address. Raises RefusalError."""
-    found: dict[str, Target] = {}
-    for gpu in sorted(node.gpus, key=lambda each: bool(each.pci.parent)):
-        parent = found.get(gpu.pci.parent, Target())
-        if parent.excluded:
-            found[gpu.address] = replace(parent, why_not="its physical function is excluded")
-        elif parent.on_vfio:
-            _check_may_go(desired, gpu, f"passing {gpu.pci.parent} through")
-            found[gpu.address] = Target(why_not="its physical function goes to a VM")
-        elif parent.vfs is not None and parent.vfs != _vfs_beside(node, gpu):
-            _check_may_go(desired, gpu, f"sriov.vfs {parent.vfs} for {gpu.pci.parent}")
-            found[gpu.address] = Target(why_not="its physical function is divided anew")
-        elif _is_spare_vf(node, desired, gpu):
-            found[gpu.address] = Target(why_not="it is a virtual function that is meant for a VM")
-        else:
-            found[gpu.address] = _allocated(node, desired, gpu, _divided_target(node, desired, gpu))
-    _check_something_switches(node, desired, found)
-    check_groups(node.gpus, found)
-    check_vgpu_config(node, desired, found)
-    for vendor in {gpu.vendor for gpu in node.gpus if makes_vgpus(gpu)}:
-        check_driver(node, vendor, found)
-    return found
+    targets: dict[str, Target] = {}
+    for gpu in sorted(inputs.gpus, key=lambda gpu: bool(gpu.pci.parent)):  # VFs come last
+        targets[gpu.address] = _target(inputs, desired, gpu, targets.get(gpu.pci.parent, Target()))
+    _check_any_gpu_switches(inputs, desired, targets)
+    check_iommu_groups(inputs.gpus, targets)
+    check_vgpu_config(inputs, desired, targets)
+    for vendor in {gpu.vendor for gpu in inputs.gpus if makes_vgpus(gpu)}:
+        check_driver(inputs, vendor, targets)
+    return targets
 
 
 def unchanged_target(gpu: GPUStatus) -> Target:
-    """Return the target that changes nothing, for when no request can be followed."""
+    """Return the target that changes nothing, for when no config can be followed."""
     if not gpu.in_service:
         return Target(why_not="the node's request is refused")
     return Target(gpu.mode, on_vfio=is_vfio(gpu.driver), allocation=gpu.allocation)
 
 
-def _allocated(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: Target) -> Target:
+def _target(inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus, parent: Target) -> Target:
+    """Return one GPU's target. `parent` is that of its physical function, if it is a VF."""
+    if parent.excluded:
+        return replace(parent, why_not="its physical function is excluded")
+    if parent.on_vfio:
+        _check_vf_removable(desired, gpu, f"passing {gpu.pci.parent} through")
+        return Target(why_not="its physical function goes to a VM")
+    if parent.vfs is not None and parent.vfs != _vfs_of_parent(inputs, gpu):
+        _check_vf_removable(desired, gpu, f"sriov.vfs {parent.vfs} for {gpu.pci.parent}")
+        return Target(why_not="its physical function is divided anew")
+    if _is_spare_vf(inputs, desired, gpu):
+        return Target(why_not="it is a virtual function that is meant for a VM")
+    return _with_allocation(inputs, desired, gpu, _target_with_vfs(inputs, desired, gpu))
+
+
+def _with_allocation(
+    inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: Target
+) -> Target:
     """Add to a target how pods are to get the GPU. Only the device plugin shares and renames."""
     if target.mode is None:
         return target
-    own, terms = first_rule(desired.rules, gpu) or Rule(), target.sharing
-    shared = (terms.rule.replicas or 1) > 1 or terms.rule.resource_name or terms.by_resource
-    inherited = rule_allocation(physical_rule(node.gpus, desired, gpu))
-    asked = rule_allocation(own) or (
-        DEVICE_PLUGIN if shared else inherited or desired.default_allocation
-    )
-    allocation, unmet = possible_allocation(gpu, asked, node.dra)
-    rule, unmet_layout = possible_rule(gpu, target.rule, node.dra)
+    sharing = target.sharing
+    shared = (sharing.rule.replicas or 1) > 1 or sharing.rule.resource_name or sharing.by_resource
+    inherited = rule_allocation(physical_rule(inputs.gpus, desired, gpu))
+    default = DEVICE_PLUGIN if shared else inherited or desired.default_allocation
+    asked = rule_allocation(_rule(desired, gpu)) or default
+    allocation, unmet = possible_allocation(gpu, asked, inputs.dra)
+    rule, unmet_layout = possible_rule(gpu, target.rule, inputs.dra)
     target = replace(target, allocation=allocation, rule=rule, unmet=unmet or unmet_layout)
     if allocation == DRA and shared:
         config = f"device plugin config {desired.sharing.config}"
@@ -76,63 +79,54 @@ def _allocated(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, target: 
     return target
 
 
-def _check_may_go(desired: DesiredConfig, vf: GPUStatus, cause: str) -> None:
-    if (first_rule(desired.rules, vf) or Rule()).exclude:
-        raise RefusalError("ExcludedGPU", f"{vf.title} is excluded, but {cause} removes it")
-
-
-def _vfs_beside(node: PlanInput, vf: GPUStatus) -> int:
-    return next(each.pci.vfs for each in node.gpus if each.address == vf.pci.parent)
-
-
-def _divided_target(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Target:
-    """Add to a target what follows from virtual functions, and how containers are to share it."""
-    inherited = physical_rule(node.gpus, desired, gpu)
+def _target_with_vfs(inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Target:
+    """Return a GPU's target with its mode, its number of VFs, and its sharing."""
+    inherited = physical_rule(inputs.gpus, desired, gpu)
     sriov = inherited.sriov or Sriov()
-    vfs = wanted_vfs(gpu, sriov) if DRIVERS[gpu.vendor].layout_field == "sriov" else None
-    if vfs and (sriov.vf_mode or _asked_mode(node, desired, gpu)) in (PASSTHROUGH, VGPU):
+    vfs = wanted_vfs(gpu, sriov)
+    if vfs and (sriov.vf_mode or _asked_mode(inputs, desired, gpu)) in (PASSTHROUGH, VGPU):
         check_iommu(gpu)  # before the VFs are made, and not once they show the same lack
-    left = 0 if makes_vgpus(gpu) else gpu.pci.vfs if vfs is None else vfs
-    target = _target(node, desired, gpu, keeps_vfs=bool(left), asks_vfs=bool(vfs))
+    final_vfs = 0 if makes_vgpus(gpu) else gpu.pci.vfs if vfs is None else vfs
+    target = _mode_target(inputs, desired, gpu, keeps_vfs=bool(final_vfs), asks_vfs=bool(vfs))
     if target.unreported:
-        return replace(target, why_not=f"it is divided into {left} virtual functions", vfs=vfs)
+        return replace(target, why_not=f"it is divided into {final_vfs} virtual functions", vfs=vfs)
     if target.mode != CONTAINER:
         return target
-    if why_not := why_unreported(gpu, left, sriov, desired):
+    if why_not := why_unreported(gpu, final_vfs, sriov, desired):
         return Target(why_not=why_not, vfs=vfs, unreported=True)
     rule = first_rule(desired.rules, gpu) or inherited
-    terms = sharing_for(gpu, rule, desired)
-    return replace(
-        target, vfs=vfs, rule=rule, sharing=terms, warning=target.warning or terms.warning
-    )
+    sharing = sharing_for(gpu, rule, desired)
+    warning = target.warning or sharing.warning
+    return replace(target, vfs=vfs, rule=rule, sharing=sharing, warning=warning)
 
 
-def _target(
-    node: PlanInput, desired: DesiredConfig, gpu: GPUStatus, *, keeps_vfs: bool, asks_vfs: bool
+def _mode_target(
+    inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus, *, keeps_vfs: bool, asks_vfs: bool
 ) -> Target:
-    rule = first_rule(desired.rules, gpu) or Rule()
+    """Return the target that follows from the mode that a GPU is asked for."""
+    rule = _rule(desired, gpu)
     if rule.exclude:
         return Target(why_not=f"profile {desired.profile} excludes it", excluded=True)
-    mode = _asked_mode(node, desired, gpu)
+    mode = _asked_mode(inputs, desired, gpu)
     if mode is None:
-        return _as_found(node, gpu)
-
-    outright = rule.mode is not None and names_specific_gpus(rule.select)
-    if not (outright and mode == PASSTHROUGH) and (reason := _not_ours(gpu)):
-        return Target(why_not=reason)
+        return _default_target(inputs, gpu)
+    is_explicit = rule.mode is not None and names_specific_gpus(rule.select)
+    forces_passthrough = is_explicit and mode == PASSTHROUGH
+    if _has_foreign_driver(gpu) and not forces_passthrough:
+        return Target(why_not=f"it is bound to {gpu.driver}")
     if mode == CONTAINER:
         return Target(CONTAINER)
-    if asks_vfs or (keeps_vfs and not (outright and mode == PASSTHROUGH)):
+    if asks_vfs or (keeps_vfs and not forces_passthrough):
         return Target(unreported=True)  # it is its VFs that go to VMs
-    given_up = is_vfio(gpu.driver) or node.driver(gpu.vendor).mode == mode == VGPU
-    if gpu.pci.console and not (outright or given_up):
+    already_for_vms = is_vfio(gpu.driver) or inputs.driver(gpu.vendor).mode == mode == VGPU
+    if gpu.pci.console and not (is_explicit or already_for_vms):
         warning = (
             f"{gpu.title} has the console, so it stays as it is; to give it to VMs, "
             f"select it by address in a GPUProfile rule that names the mode"
         )
-        return replace(_as_found(node, gpu), warning=warning)
+        return replace(_default_target(inputs, gpu), warning=warning)
     if mode == VGPU and makes_vgpus(gpu):
-        return _with_vgpus(node, desired, gpu)
+        return _vgpu_target(inputs, desired, gpu)
     if mode == VGPU and not gpu.pci.parent:
         message = f"{gpu.title} has no virtual functions to give to VMs; valid modes for it: "
         raise RefusalError("NoVirtualFunctions", f"{message}{CONTAINER}, {PASSTHROUGH}")
@@ -145,29 +139,12 @@ def _target(
     return Target(mode, on_vfio=True)
 
 
-def _is_spare_vf(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> bool:
-    """A host driver for virtualisation, such as AMD's gim, leaves its VFs without a driver."""
-    native = DRIVERS[gpu.vendor].drivers
-    lent = any(each.address == gpu.pci.parent and each.driver not in native for each in node.gpus)
-    return lent and not (gpu.driver or gpu.claimed or _asked_mode(node, desired, gpu))
-
-
-def _asked_mode(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Mode | None:
-    rule = first_rule(desired.rules, gpu) or Rule()
-    if gpu.pci.parent and not (rule.mode and names_specific_gpus(rule.select) and not rule.sriov):
-        sriov = physical_rule(node.gpus, desired, gpu).sriov
-        if sriov and sriov.vf_mode:
-            return sriov.vf_mode
-    return rule.mode or desired.vendor_modes.get(gpu.vendor) or desired.mode
-
-
-def _as_found(node: PlanInput, gpu: GPUStatus) -> Target:
-    if is_vfio(gpu.driver) and not gpu.claimed:
+def _default_target(inputs: PlanInput, gpu: GPUStatus) -> Target:
+    """Return the target of a GPU that is asked for no mode: containers, if it is free for them."""
+    if (is_vfio(gpu.driver) and not gpu.claimed) or _has_foreign_driver(gpu):
         return Target(why_not=f"it is bound to {gpu.driver}")
-    if reason := _not_ours(gpu):
-        return Target(why_not=reason)
-    driver = node.driver(gpu.vendor)
-    if driver.mode == VGPU and not node.driver_operand(gpu.vendor, CONTAINER):
+    driver = inputs.driver(gpu.vendor)
+    if driver.mode == VGPU and not inputs.driver_operand(gpu.vendor, CONTAINER):
         if gpu.in_service and gpu.mode == VGPU:
             return Target(VGPU)
         if not gpu.claimed:
@@ -175,45 +152,84 @@ def _as_found(node: PlanInput, gpu: GPUStatus) -> Target:
     return Target(CONTAINER, as_found=True)
 
 
-def _not_ours(gpu: GPUStatus) -> str:
-    vendor = DRIVERS[gpu.vendor]
-    if gpu.driver not in ("", *vendor.drivers, *vendor.unfit_drivers) and not is_vfio(gpu.driver):
-        return f"it is bound to {gpu.driver}"
-    return ""
-
-
-def _awaits_identity(desired: DesiredConfig, gpu: GPUStatus) -> bool:
-    """A driver that is not part of the kernel holds a GPU for a while before it can name it."""
-    vendor = DRIVERS[gpu.vendor]
-    may_tell = gpu.driver not in vendor.drivers or vendor.driver_manager is not None
-    unseen = not (gpu.uuid or gpu.claimed or gpu.pci.parent or is_vfio(gpu.driver))
-    return unseen and may_tell and rule_depends_on_identity(desired.rules, gpu)
-
-
-def _with_vgpus(node: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Target:
-    own = profile_vgpus(gpu, desired)
-    if maker := node.vgpu_operand(gpu.vendor):
-        if own:
-            message = f"profile {desired.profile} sets vgpu, but operand {maker.name} makes them"
+def _vgpu_target(inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Target:
+    from_profile = profile_vgpus(gpu, desired)
+    if operand := inputs.vgpu_operand(gpu.vendor):
+        if from_profile:
+            message = f"profile {desired.profile} sets vgpu, but operand {operand.name} makes them"
             raise RefusalError("VGPUsNotOurs", f"{message}; remove the field or disable it")
         return Target(VGPU)
-    counts = wanted_vgpus(gpu, own, desired.vgpu)
+    counts = wanted_vgpus(gpu, from_profile, desired.vgpu)
     return Target(VGPU, manages_vgpus=True, vgpus=counts, warning=precedence_warning(gpu, desired))
 
 
-def _check_something_switches(
-    node: PlanInput, desired: DesiredConfig, found: Mapping[str, Target]
-) -> None:
-    """One GPU that must stay is worth a warning, but success would be a lie if all must."""
+def _rule(desired: DesiredConfig, gpu: GPUStatus) -> Rule:
+    return first_rule(desired.rules, gpu) or Rule()
+
+
+def _asked_mode(inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> Mode | None:
+    """Return the mode that a config names for a GPU, from the most specific setting."""
+    rule = _rule(desired, gpu)
+    if gpu.pci.parent and not (rule.mode and names_specific_gpus(rule.select) and not rule.sriov):
+        sriov = physical_rule(inputs.gpus, desired, gpu).sriov
+        if sriov and sriov.vf_mode:
+            return sriov.vf_mode
+    return rule.mode or desired.vendor_modes.get(gpu.vendor) or desired.mode
+
+
+def _vfs_of_parent(inputs: PlanInput, vf: GPUStatus) -> int:
+    return next(gpu.pci.vfs for gpu in inputs.gpus if gpu.address == vf.pci.parent)
+
+
+def _is_spare_vf(inputs: PlanInput, desired: DesiredConfig, gpu: GPUStatus) -> bool:
+    """Whether a GPU is a VF that waits for a VM, and that the config asks nothing of.
+
+    A host driver for virtualisation, such as AMD's gim, leaves its VFs without a driver.
+    """
+    native = DRIVERS[gpu.vendor].drivers
+    virtualised = any(
+        pf.address == gpu.pci.parent and pf.driver not in native for pf in inputs.gpus
+    )
+    return virtualised and not (gpu.driver or gpu.claimed or _asked_mode(inputs, desired, gpu))
+
+
+def _has_foreign_driver(gpu: GPUStatus) -> bool:
+    """Whether somebody has bound a GPU to a driver that is neither its vendor's nor VFIO."""
+    vendor = DRIVERS[gpu.vendor]
+    expected = ("", *vendor.drivers, *vendor.unfit_drivers)
+    return gpu.driver not in expected and not is_vfio(gpu.driver)
+
+
+def _awaits_identity(desired: DesiredConfig, gpu: GPUStatus) -> bool:
+    """Whether a GPU's rule depends on a UUID or a model that its driver has yet to report.
+
+    A driver that is not part of the kernel holds a GPU for a while before it can name it.
+    """
+    vendor = DRIVERS[gpu.vendor]
+    may_yet_report = gpu.driver not in vendor.drivers or vendor.driver_manager is not None
+    unidentified = not (gpu.uuid or gpu.claimed or gpu.pci.parent or is_vfio(gpu.driver))
+    return unidentified and may_yet_report and rule_depends_on_identity(desired.rules, gpu)
+
+
+def _check_vf_removable(desired: DesiredConfig, vf: GPUStatus, cause: str) -> None:
+    if _rule(desired, vf).exclude:
+        raise RefusalError("ExcludedGPU", f"{vf.title} is excluded, but {cause} removes it")
+
+
+def _check_any_gpu_switches(inputs: PlanInput, desired: DesiredConfig, targets: Targets) -> None:
+    """Refuse a config that asks for GPUs for VMs, if none of them can switch.
+
+    One GPU that must stay gets a warning. If all must stay, the node must not report success.
+    """
     asked = [
-        (gpu, mode, found[gpu.address])
-        for gpu in node.gpus
-        if (mode := _asked_mode(node, desired, gpu)) in (PASSTHROUGH, VGPU)
-        and not found[gpu.address].excluded
+        (gpu, mode, targets[gpu.address])
+        for gpu in inputs.gpus
+        if (mode := _asked_mode(inputs, desired, gpu)) in (PASSTHROUGH, VGPU)
+        and not targets[gpu.address].excluded
         and not _awaits_identity(desired, gpu)
     ]
-    more_to_come = any(found[gpu.address].vfs not in (None, gpu.pci.vfs) for gpu in node.gpus)
-    if asked and not more_to_come and all(target.mode != mode for _, mode, target in asked):
+    changes_vfs = any(targets[gpu.address].vfs not in (None, gpu.pci.vfs) for gpu in inputs.gpus)
+    if asked and not changes_vfs and all(target.mode != mode for _, mode, target in asked):
         gpu, mode, target = asked[0]
         why = target.warning or f"{gpu.title} is left alone, as {target.why_not}"
         raise RefusalError("NothingToSwitch", f"no GPU can go to {mode}: {why}")

@@ -1,8 +1,11 @@
-"""Refuses targets that cannot be had together, or on this node. No I/O."""
+"""Refuses targets that conflict with each other, or that this node cannot meet. No I/O.
 
-from collections.abc import Mapping, Sequence
+Each `check_` function raises RefusalError.
+"""
 
-from gpusteward.agent.plan.inputs import PlanInput, Target, model_resource
+from collections.abc import Sequence
+
+from gpusteward.agent.plan.inputs import PlanInput, Target, Targets, model_resource
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.layouts import DEVICE_PLUGIN
 from gpusteward.api.node import GPUStatus
@@ -15,44 +18,48 @@ from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.vm_resources import vm_resource_kind
 
 NAME_TAKEN = "ResourceNameTaken"
-_INERT = ("", "pci-stub")  # drivers that do nothing with a device
+_INERT_DRIVERS = ("", "pci-stub")  # drivers that do nothing with a device
 
 
 def check_iommu(gpu: GPUStatus) -> None:
+    """Refuse to give VMs a GPU that is in no IOMMU group."""
     if gpu.pci.iommu_group is None:
         message = f"{gpu.title} is in no IOMMU group, so no VM can have it"
         hint = "turn the IOMMU on in the firmware and on the kernel's command line"
         raise RefusalError("NoIOMMU", f"{message}; {hint}")
 
 
-def check_groups(gpus: Sequence[GPUStatus], found: Mapping[str, Target]) -> None:
-    """A VM is given a whole IOMMU group or nothing."""
-    going = [gpu for gpu in gpus if found[gpu.address].on_vfio and not gpu.pci.lost]
-    for gpu in going:
+def check_iommu_groups(gpus: Sequence[GPUStatus], targets: Targets) -> None:
+    """Refuse to pass through part of an IOMMU group. A VM gets a whole group or nothing."""
+    to_vfio = [gpu for gpu in gpus if targets[gpu.address].on_vfio and not gpu.pci.lost]
+    for gpu in to_vfio:
         check_iommu(gpu)
-        own = {
+        bound_together = {
             address
-            for each in going
-            if each.vendor == gpu.vendor
-            for address in (each.address, *each.pci.companions)
+            for other in to_vfio
+            if other.vendor == gpu.vendor
+            for address in (other.address, *other.pci.companions)
         }
         for address, driver in gpu.pci.neighbours.items():
-            twin = found.get(address, Target())
-            if twin.on_vfio and twin.allocation != found[gpu.address].allocation:
+            neighbour = targets.get(address, Target())
+            if neighbour.on_vfio and neighbour.allocation != targets[gpu.address].allocation:
                 message = f"{gpu.title} shares IOMMU group {gpu.pci.iommu_group} with {address}"
                 raise RefusalError("GroupShared", f"{message}; give both the same allocation")
-            if address not in own and (driver not in _INERT or address in found):
+            if address not in bound_together and (
+                driver not in _INERT_DRIVERS or address in targets
+            ):
                 message = f"{gpu.title} shares IOMMU group {gpu.pci.iommu_group} with {address}"
-                hint = "pass both through" if address in found else "move one to another slot"
+                hint = "pass both through" if address in targets else "move one to another slot"
                 raise RefusalError("GroupShared", f"{message} ({driver or 'no driver'}); {hint}")
 
 
-def check_vgpu_config(node: PlanInput, desired: DesiredConfig, found: Mapping[str, Target]) -> None:
+def check_vgpu_config(inputs: PlanInput, desired: DesiredConfig, targets: Targets) -> None:
+    """Refuse a vGPU config that has no entry for any of the GPUs that depend on it."""
     rules = desired.vgpu.rules
     gpus = [
         gpu
-        for gpu in node.gpus
-        if found[gpu.address].manages_vgpus
+        for gpu in inputs.gpus
+        if targets[gpu.address].manages_vgpus
         if desired.profile_yields_to(desired.vgpu)
         or not (first_rule(desired.rules, gpu) or Rule()).vgpu
     ]
@@ -65,7 +72,7 @@ def check_vgpu_config(node: PlanInput, desired: DesiredConfig, found: Mapping[st
 def check_resource_names(
     gpus: Sequence[GPUStatus],
     desired: DesiredConfig,
-    found: Mapping[str, Target],
+    targets: Targets,
     model_names: Sequence[ResourceName],
 ) -> None:
     """Refuse a VM's resource name for containers, even if this node has no GPU for VMs.
@@ -73,7 +80,7 @@ def check_resource_names(
     The scheduler pools a name across the cluster, so a VM would be sent to a container's device.
     """
     for gpu in gpus:
-        target = found[gpu.address]
+        target = targets[gpu.address]
         if target.mode != CONTAINER or target.allocation != DEVICE_PLUGIN:
             continue
         config = f"device plugin config {desired.sharing.config}"
@@ -98,29 +105,32 @@ def vm_device_named(name: str, gpus: Sequence[GPUStatus]) -> str:
     return vm_resource_kind(name) or next(unlisted, "")
 
 
-def check_driver(node: PlanInput, vendor: str, found: Mapping[str, Target]) -> None:
-    """One kernel module serves all of a vendor's GPUs, and it serves containers or vGPUs."""
-    own = [gpu for gpu in node.gpus if gpu.vendor == vendor]
-    needs = {found[gpu.address].mode: gpu for gpu in own}
-    if CONTAINER in needs and VGPU in needs:
-        mix = f"{needs[CONTAINER].title} is for containers and {needs[VGPU].title} for vGPUs"
+def check_driver(inputs: PlanInput, vendor: str, targets: Targets) -> None:
+    """Refuse modes that a vendor's driver cannot serve on this node.
+
+    One kernel module serves all of the vendor's GPUs, and it serves either containers or vGPUs.
+    """
+    gpus = inputs.gpus_of(vendor)
+    by_mode = {targets[gpu.address].mode: gpu for gpu in gpus}
+    if CONTAINER in by_mode and VGPU in by_mode:
+        mix = f"{by_mode[CONTAINER].title} is for containers and {by_mode[VGPU].title} for vGPUs"
         hint = f"either can share a node with {PASSTHROUGH}"
         raise RefusalError("DriversConflict", f"{mix}, which need different host drivers; {hint}")
 
-    spared = [gpu for gpu in own if found[gpu.address].excluded and not is_vfio(gpu.driver)]
-    if VGPU in needs and spared and (maker := node.vgpu_operand(vendor)):
-        message = f"{spared[0].title} is excluded, but operand {maker.name} would divide it too"
+    excluded = [gpu for gpu in gpus if targets[gpu.address].excluded and not is_vfio(gpu.driver)]
+    if VGPU in by_mode and excluded and (operand := inputs.vgpu_operand(vendor)):
+        message = f"{excluded[0].title} is excluded, but operand {operand.name} would divide it too"
         raise RefusalError("ExcludedGPU", message)
 
-    driver = node.driver(vendor)
-    if VGPU in needs and driver.mode != VGPU and not node.driver_operand(vendor, VGPU):
+    driver = inputs.driver(vendor)
+    if VGPU in by_mode and driver.mode != VGPU and not inputs.driver_operand(vendor, VGPU):
         hint = "install one on the host, or enable a vGPU manager in the policy's operands"
         if driver.on_host:
             hint = "the driver installed on the host serves only containers; replace or remove it"
-        elif node.has_foreign_container(vendor):
+        elif inputs.has_foreign_container(vendor):
             hint = "another operator's driver container runs here; stop it"
         raise RefusalError("NoVGPUDriver", f"the node has no vGPU host driver: {hint}")
-    stuck = driver.mode == VGPU and not node.driver_operand(vendor, CONTAINER)
-    if stuck and CONTAINER in needs and not needs[CONTAINER].claimed:
+    only_vgpus = driver.mode == VGPU and not inputs.driver_operand(vendor, CONTAINER)
+    if only_vgpus and CONTAINER in by_mode and not by_mode[CONTAINER].claimed:
         message = "the node's vGPU host driver cannot serve containers"
         raise RefusalError("NoContainerDriver", f"{message}; valid modes: {VGPU}, {PASSTHROUGH}")

@@ -90,13 +90,13 @@ def _verdict(gpu: Gpu, records: Records, *, held: bool) -> Verdict | None:
     key, record = min(current.items(), key=lambda item: _WORST_FIRST.index(item[1].verdict.result))
     worst = record.verdict
     one_of_many = not worst.passed and any(other.verdict != worst for other in current.values())
-    put_off = held and worst.passed and gpu.deepest == "compute"
+    kernel_deferred = held and worst.passed and gpu.deepest == "compute"
     return Verdict(
         result=worst.result,
         depth=worst.depth,
         reason=worst.reason,
         message=clip(f"partition {key}: {worst.message}" if one_of_many else worst.message),
-        deferred=("compute",) if put_off else worst.deferred,
+        deferred=("compute",) if kernel_deferred else worst.deferred,
         fingerprint=record.fingerprint,
         since=record.since,
     )

@@ -98,8 +98,8 @@ def pass_warnings(result: PassResult, health: Health, changed: Collection[str]) 
         "so its GPUs are not opened for now"
         for vendor in sorted(observed.stopped_plugins)
     )
-    if result.spec.observe_only and (silent := observed.allocations.kubelet.error):
-        warnings.append(f"no kernel is run, as {silent}")
+    if result.spec.observe_only and (kubelet_error := observed.allocations.kubelet.error):
+        warnings.append(f"no kernel is run, as {kubelet_error}")
     return [warning for warning in warnings if warning]
 
 

@@ -31,6 +31,8 @@ SHORTFALL = "PartitionsMissing"
 
 
 class Progress(NamedTuple):
+    """The node's `status.state`, with the reason and the message of its `Settled` condition."""
+
     state: State
     reason: str
     message: str
@@ -124,12 +126,10 @@ def _changing(result: PassResult) -> Progress | None:
 
 def _offering(result: PassResult, flaws: Sequence[Reason]) -> Progress:
     """Say how far the GPUs, which are set up as asked, have come in being offered."""
-    plugin, ours = (
-        result.plugin,
-        [g for g in result.managed if g.address not in result.left_to_vendor],
-    )
-    stands_back = len(ours) < len(result.managed) or bool(result.plan.postponed)
-    wait = _proving(ours) or _publishing(result)
+    plugin = result.plugin
+    offerable = [gpu for gpu in result.managed if gpu.address not in result.left_to_vendor]
+    stands_back = len(offerable) < len(result.managed) or bool(result.plan.postponed)
+    wait = _proving(offerable) or _publishing(result)
     if wait and not (stands_back and wait.reason == HELD):
         return Progress("pending", *wait)
     if stands_back:

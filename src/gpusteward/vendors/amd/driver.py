@@ -59,6 +59,9 @@ class Amd(Driver):
     deepest: Depth = "driver"
     exporter = operand.AMD_EXPORTER
     layout_field = "partition"
+    stops_services = True
+    compute_device = ioctls.KFD_NODE
+    uevent_subsystems = ("kfd",)
     whole_gpu_resource = "amd.com/gpu"
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
     dra_driver = "gpu.amd.com"

@@ -41,6 +41,7 @@ class Intel(Driver):
     drivers = KERNEL_DRIVERS
     deepest: Depth = "driver"
     layout_field = "sriov"
+    sets_vfs = True
     replica_mark = "-"
     whole_gpu_resource = "gpu.intel.com/i915"
     plugin_sockets: Mapping[str, str] = {

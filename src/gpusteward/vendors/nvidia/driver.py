@@ -59,6 +59,7 @@ class Nvidia(Driver):
     unfit_drivers: tuple[str, ...] = ("nouveau", "NovaCore", "nova-core")
     deepest: Depth = "compute"
     layout_field = "mig"
+    resource_prefixes = ("gpu", "mig")
     replica_mark = "::"
     whole_gpu_resource = "nvidia.com/gpu"
     plugin_sockets: Mapping[str, str] = {WHOLE_GPU: "nvidia-gpu.sock"}
