@@ -54,7 +54,7 @@ class Bench:
         self.signals = []  # every GPUReady that has been reported
         self.granting = True  # whether the budget has a slot for this node
         self.kills_drivers = True  # whether a driver pod that is stopped leaves a mess
-        self.asks = []
+        self.disruptions = []
         self.next_build = None  # what a driver is given once it has been stopped
         self.driver_starts = 0
         self.deaths = set()  # the writes that have ended an agent
@@ -177,7 +177,7 @@ class Bench:
     def condition(self, type):
         return find_condition(self.status.conditions, type)
 
-    def news(self, reason):
+    def events(self, reason):
         return [event for event in self.status.news if event.reason == reason]
 
     def verdicts(self):
@@ -207,8 +207,8 @@ class Bench:
     def _answer(self, status):
         """Do what the controller would: answer the request, and start and stop driver pods."""
         spec, grant = self.request.spec, self._grant(status.ask)
-        if status.ask and status.ask.id not in self.asks:
-            self.asks.append(status.ask.id)
+        if status.ask and status.ask.id not in self.disruptions:
+            self.disruptions.append(status.ask.id)
         deployed = spec.deployed if status.operands is None else status.operands
         for _ in DRIVERS.keys() & set(spec.deployed) - set(deployed):
             self.machine.stop_driver(killed=self.kills_drivers)

@@ -31,7 +31,7 @@ class DraBench:
         ref = Claim(namespace="default", name=claim, uid=claim)
         await self.node.claims.prepare(f"default/{pod}", {"gpu": ref}, {"main": [("gpu", "")]})
 
-    async def is_told(self, words, pod, *devices):
+    async def is_refused_with(self, words, pod, *devices):
         """Have a pod's calls run out of time, until one gives this cause."""
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(claims, "PREPARE_TIMEOUT", 0.05)
@@ -57,7 +57,7 @@ class DraBench:
 
     def _edits(self, pod):
         names = self.node.claims.cdi_devices(f"default/{pod}", "main")
-        answer = ContainerAllocateResponse(cdi_devices=[{"name": each} for each in names])
+        answer = ContainerAllocateResponse(cdi_devices=[{"name": name} for name in names])
         return with_cdi(answer, self.node.options.cdi_dir)
 
     def instances(self, gpu=0):
@@ -70,7 +70,7 @@ class DraBench:
 
 @pytest.fixture
 async def dra_bench(bench):
-    """Return a function that starts a Shop for some hardware and some rules."""
+    """Return a function that starts a DraBench for some hardware and some rules."""
     tasks = []
 
     async def start(hardware, *rules, allocation="dra", **options):

@@ -28,7 +28,7 @@ def package_uuid(machine):
     return f"GPU-{machine.gpus[0].unique_id:016x}"
 
 
-async def stopped_under_a_partitions_id(bench, case=None):
+async def stopped_under_a_partitions_id(bench, record=None):
     """Return a node whose state file has a partition's id as its GPU's UUID, and that id."""
     node = await bench("mi300x", purpose=eighths(package_uuid(Machine("n=mi300x"))))
     await node.settled()
@@ -39,7 +39,7 @@ async def stopped_under_a_partitions_id(bench, case=None):
     stored = json.loads(path.read_text().replace(package_uuid(node.machine), old))
     [identity] = stored["memory"]["identities"].values()
     identity.pop("formerUuid")
-    stored["memory"]["book"]["cases"] = {old: case} if case else {}
+    stored["memory"]["book"]["cases"] = {old: record} if record else {}
     path.write_text(json.dumps(stored))
     node.amend(purpose=DesiredConfig())
     return node, old

@@ -25,7 +25,7 @@ def keep_asleep(node):
     node.machine.fault("asleep")
 
 
-async def test_a_survey_wakes_a_gpu_before_it_reads_the_counters():
+async def test_a_discovery_wakes_a_gpu_before_it_reads_the_counters():
     node = Rig("mi210")
     assert await problem(node) is None
     node.machine.fault("asleep")
@@ -75,7 +75,7 @@ async def test_a_bad_page_withdraws_its_gpu_until_the_pod_ends_and_resets_nothin
     node.machine.end_process(pid)
     node.kubelet.release("train")
     await node.finds("Proven", "Proven")
-    assert (node.asks, node.machine.boot.resets.total()) == ([], 0)
+    assert (node.disruptions, node.machine.boot.resets.total()) == ([], 0)
 
 
 async def test_an_error_that_the_driver_has_recovered_from_gets_no_second_reset(bench):
@@ -119,7 +119,7 @@ async def test_a_gpu_over_its_limit_of_bad_pages_stays_out(bench, before_install
     assert node.verdicts()[0] == "TooManyBadPages"
     await node.reboot()
     await node.finds("TooManyBadPages", "Proven")
-    assert (node.offered(), node.asks) == ({GPU: 1}, [])
+    assert (node.offered(), node.disruptions) == ({GPU: 1}, [])
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ async def test_a_gpu_over_its_limit_of_bad_pages_stays_out(bench, before_install
     ],
 )
 def test_lines_about_memory(text, reason):
-    incident = Amd().parse_log_line(f"amdgpu 0000:17:00.0: {text}")
-    assert (incident and incident.reason) == reason
+    event = Amd().parse_log_line(f"amdgpu 0000:17:00.0: {text}")
+    assert (event and event.reason) == reason
 
 
 async def test_a_gpu_that_kfd_has_left_out_says_why_and_is_not_repaired(bench):

@@ -19,21 +19,21 @@ def config_folder(machine):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "wish"),
+    ("hardware", "pair"),
     [("mi300x", "CPX/NPS2"), ("mi300x,nps=nps4", "SPX"), ("mi300x,nps=nps4", "DPX")],
 )
-async def test_a_pair_that_the_driver_would_refuse_disturbs_nobody(bench, hardware, wish):
+async def test_a_pair_that_the_driver_would_refuse_disturbs_nobody(bench, hardware, pair):
     node = await bench(hardware)
     await node.settled()
     offered = node.offered()
-    node.amend(purpose=profile(wish))
+    node.amend(purpose=profile(pair))
     assert "QPX, CPX with NPS4" in await node.waits("BadPartition")
-    assert (node.asks, node.machine.journal, node.offered()) == ([], [], offered)
+    assert (node.disruptions, node.machine.journal, node.offered()) == ([], [], offered)
 
 
-@pytest.mark.parametrize(("hardware", "wish"), [("mi355x", "QPX/NPS2"), ("mi300x,nps=nps4", "QPX")])
-async def test_a_pair_that_the_driver_takes_is_made(bench, hardware, wish):
-    node = await bench(hardware, purpose=profile(wish))
+@pytest.mark.parametrize(("hardware", "pair"), [("mi355x", "QPX/NPS2"), ("mi300x,nps=nps4", "QPX")])
+async def test_a_pair_that_the_driver_takes_is_made(bench, hardware, pair):
+    node = await bench(hardware, purpose=profile(pair))
     assert ((await node.settled()).state, node.offered()) == ("success", {"amd.com/gpu": 4})
 
 

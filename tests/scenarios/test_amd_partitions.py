@@ -29,18 +29,18 @@ def partition(text):
     return Partition(compute or None, memory or None)
 
 
-def profile(*wishes, **more):
-    """Each wish is a GPU's `COMPUTE/MEMORY`, or empty. A single one is for all GPUs."""
+def profile(*layouts, **more):
+    """Each layout is a GPU's `COMPUTE/MEMORY`, or empty. A single one is for all GPUs."""
     rules = tuple(
-        Rule(Selector(index=(index,) * (len(wishes) > 1)), partition=partition(wish))
-        for index, wish in enumerate(wishes)
-        if wish
+        Rule(Selector(index=(index,) * (len(layouts) > 1)), partition=partition(layout_text))
+        for index, layout_text in enumerate(layouts)
+        if layout_text
     )
     return DesiredConfig(profile="p", rules=rules, **more)
 
 
-def config(wish, count=None, services=()):
-    groups = (PartitionGroup(partition(wish), count),)
+def config(layout_text, count=None, services=()):
+    groups = (PartitionGroup(partition(layout_text), count),)
     return DesiredConfig(partitions=PartitionRequest("c", True, groups=groups, services=services))
 
 
@@ -57,7 +57,7 @@ async def reach_through_deaths(node, purpose):
 
 
 async def die_after(node, purpose, program):
-    """Ask for a change, and end the agent before it hears that this program has run."""
+    """Ask for a change, and end the agent before it learns that this program has run."""
     execute = SimulatedHost.execute
 
     async def fatal(host, argv, **options):
@@ -84,9 +84,9 @@ def writes(node):
 def healthy_lists(listings):
     """Return each list that has a healthy device, as its resource and its length."""
     return {
-        (each.resource, len(each.devices))
-        for each in listings
-        if any(device.healthy for device in each.devices.values())
+        (listing.resource, len(listing.devices))
+        for listing in listings
+        if any(device.healthy for device in listing.devices.values())
     }
 
 
@@ -134,7 +134,7 @@ async def test_a_memory_mode_is_set_and_set_back_under_one_grant_each(bench):
     assert (node.offered(), status.labels[f"{GPU}.vram"]) == ({GPU: 8}, "48G")
     assert writes(node) == ["NPS4", "NPS4", "amdgpu", "amdgpu", "QPX", "QPX"]
     await reach(node, profile("SPX/NPS1"))
-    assert (node.offered(), modes(node), len(node.asks)) == ({GPU: 2}, ["SPX/NPS1"] * 2, 2)
+    assert (node.offered(), modes(node), len(node.disruptions)) == ({GPU: 2}, ["SPX/NPS1"] * 2, 2)
     assert (GPU, 16) not in healthy_lists(node.kubelet.history)  # the driver's own choice
 
 
@@ -153,7 +153,7 @@ async def test_64_partitions_are_offered_and_a_missing_one_is_reported(bench):
     node = await bench("mi300x:8", purpose=profile("CPX"))
     assert ((await node.settled()).state, node.offered()) == ("success", {GPU: 64})
     grant = await node.kubelet.admit("team/all", {GPU: 64})
-    assert len({each.container_path for each in grant.answer.devices}) == 2 * 64 + 1
+    assert len({device.container_path for device in grant.answer.devices}) == 2 * 64 + 1
     node.kubelet.release("team/all")
 
     node.machine.fault("partition-missing", 7)
@@ -161,7 +161,7 @@ async def test_64_partitions_are_offered_and_a_missing_one_is_reported(bench):
     assert (
         "CPX should give 8 partitions, but the kernel made 7" in node.condition("Settled").message
     )
-    assert [bool(each.device) for each in status.gpus[7].slices] == [True] * 7 + [False]
+    assert [bool(part.device) for part in status.gpus[7].slices] == [True] * 7 + [False]
     assert writes(node) == ["CPX"] * 8
 
 
@@ -208,9 +208,9 @@ async def test_a_driver_that_somebody_else_unloaded_stays_so(bench):
     assert writes(node) == before
 
 
-@pytest.mark.parametrize("wish", ["QPX/NPS1", "QPX/NPS4"])
-async def test_a_reboot_rebuilds_before_offering_and_a_restart_writes_nothing(bench, wish):
-    node = await bench("mi300x:2", purpose=profile(wish))
+@pytest.mark.parametrize("layout_text", ["QPX/NPS1", "QPX/NPS4"])
+async def test_a_reboot_rebuilds_before_offering_and_a_restart_writes_nothing(bench, layout_text):
+    node = await bench("mi300x:2", purpose=profile(layout_text))
     boot = (await node.settled("2/2")).boot_id
     first = writes(node)
     await node.restart()
@@ -221,7 +221,7 @@ async def test_a_reboot_rebuilds_before_offering_and_a_restart_writes_nothing(be
     node.machine.reboot()
     node.start()
     await node.until(lambda: node.status.boot_id != boot and node.status.state == "success")
-    assert (modes(node), writes(node), node.asks) == ([wish] * 2, first * 2, [])
+    assert (modes(node), writes(node), node.disruptions) == ([layout_text] * 2, first * 2, [])
     assert healthy_lists(node.kubelet.history) == {(GPU, 8)}
 
 
@@ -229,22 +229,22 @@ async def test_a_pod_on_another_gpu_stays_and_its_device_never_leaves_the_list(b
     node = await bench("mi300x:2", purpose=DesiredConfig(naming={"amd": "mixed"}))
     index, _ = await hold_first_gpu(node)
     before, seen = node.status.gpus[index], len(node.kubelet.history)
-    wishes = ["CPX", "CPX"]
-    wishes[index] = ""
-    status = await reach(node, profile(*wishes, naming={"amd": "mixed"}))
+    layouts = ["CPX", "CPX"]
+    layouts[index] = ""
+    status = await reach(node, profile(*layouts, naming={"amd": "mixed"}))
     assert (status.gpus[index], node.offered()) == (before, {SPX: 1, CPX: 8})
-    lists = [each for each in node.kubelet.history[seen:] if each.resource == SPX]
+    lists = [listing for listing in node.kubelet.history[seen:] if listing.resource == SPX]
     assert lists
-    assert all(each.devices[before.address].healthy for each in lists)
+    assert all(listed.devices[before.address].healthy for listed in lists)
 
 
 async def test_an_older_kernels_refusal_names_the_pod_on_the_other_gpu(bench, monkeypatch):
     monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 0)
     node = await bench("mi300x:2,kfd=old")
     index, pid = await hold_first_gpu(node)
-    wishes = ["DPX", "DPX"]
-    wishes[index] = ""
-    node.amend(purpose=profile(*wishes))
+    layouts = ["DPX", "DPX"]
+    layouts[index] = ""
+    node.amend(purpose=profile(*layouts))
     await node.until(lambda: "an older kernel" in node.condition("Settled").message)
     assert f"process {pid} (trainer) in pod" in node.condition("Settled").message
     node.machine.end_process(pid)
@@ -307,7 +307,9 @@ async def test_services_are_restored_when_a_first_request_turns_bad(bench):
 PAIRS = {"NPS1": ["SPX", "DPX", "QPX", "CPX"], "NPS2": ["DPX"], "NPS4": ["QPX", "CPX"]}
 LAYOUTS = st.sampled_from(list(PAIRS)).flatmap(
     lambda memory: st.lists(
-        st.sampled_from([f"{each}/{memory}" for each in PAIRS[memory]]), min_size=2, max_size=2
+        st.sampled_from([f"{compute}/{memory}" for compute in PAIRS[memory]]),
+        min_size=2,
+        max_size=2,
     )
 )
 
@@ -315,27 +317,27 @@ LAYOUTS = st.sampled_from(list(PAIRS)).flatmap(
 @settings(derandomize=True, deadline=None, max_examples=12, database=None)
 @given(st.lists(st.tuples(LAYOUTS, st.integers(1, 7)), min_size=1, max_size=3), LAYOUTS)
 def test_the_last_request_is_reached_from_wherever_earlier_ones_were_killed(history, last):
-    def purpose(wishes):
-        return profile(*wishes, partitions=PartitionRequest(services=("gpuagent",)))
+    def purpose(layouts):
+        return profile(*layouts, partitions=PartitionRequest(services=("gpuagent",)))
 
-    async def cut_short(node, wishes, count):
+    async def cut_short(node, layouts, count):
         goal = len(writes(node)) + count
-        node.amend(purpose=purpose(wishes))
+        node.amend(purpose=purpose(layouts))
         node.start()
-        await until(lambda: len(writes(node)) >= goal or modes(node) == wishes)
+        await until(lambda: len(writes(node)) >= goal or modes(node) == layouts)
         await node.stop()
 
     async def run(folder):
         node = Bench(folder, "mi300x:2,services=gpuagent", (), NodeSpec())
         async with node.kubelet:
-            for wishes, count in history:
-                await cut_short(node, wishes, count)
+            for layouts, count in history:
+                await cut_short(node, layouts, count)
             node.start()
             try:
                 await reach(node, purpose(last))
                 assert (modes(node), list(node.machine.boot.services)) == (last, ["gpuagent"])
                 sizes = {"SPX": 1, "DPX": 2, "QPX": 4, "CPX": 8}
-                assert sum(node.offered().values()) == sum(sizes[each[:3]] for each in last)
+                assert sum(node.offered().values()) == sum(sizes[layout[:3]] for layout in last)
             finally:
                 await node.stop()
 
@@ -375,7 +377,7 @@ async def test_a_refused_layout_writes_nothing_and_withdraws_nothing(
     await node.until(lambda: node.status.state == "failed")
     await node.more_passes()
     assert words in node.condition("Settled").message
-    assert (writes(node), node.asks, node.offered()) == ([], [], {GPU: 2})
+    assert (writes(node), node.disruptions, node.offered()) == ([], [], {GPU: 2})
 
 
 async def test_nobody_is_evicted_for_a_driver_that_could_not_be_loaded_back(bench):
@@ -384,4 +386,4 @@ async def test_nobody_is_evicted_for_a_driver_that_could_not_be_loaded_back(benc
     node.amend(purpose=profile("CPX/NPS4"))
     await node.until(lambda: node.status.state == "failed")
     assert "could not load amdgpu again" in node.condition("Settled").message
-    assert (writes(node), node.asks, node.offered()) == ([], [], {GPU: 1})
+    assert (writes(node), node.disruptions, node.offered()) == ([], [], {GPU: 1})

@@ -22,7 +22,7 @@ HEALING = eager(stall_after="0s")
 
 
 @pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
+def _short_timeouts(monkeypatch):
     monkeypatch.setattr(ioctls, "_KFD_LOCK_TIMEOUT", 0)
     monkeypatch.setattr(amd_partition, "BUSY_TIMEOUT", 0.5)
 
@@ -66,13 +66,13 @@ def end_job(node, pod, pid):
 
 
 async def assert_refused(node, purpose, reason, words):
-    before, offered, asks = writes(node), node.offered(), len(node.asks)
+    before, offered, disruptions = writes(node), node.offered(), len(node.disruptions)
     node.amend(purpose=purpose)
     await node.until(lambda: node.status.state == "failed")
     await node.more_passes()
     assert node.condition("Settled").reason == reason
     assert words in node.condition("Settled").message
-    assert (writes(node), node.offered(), len(node.asks)) == (before, offered, asks)
+    assert (writes(node), node.offered(), len(node.disruptions)) == (before, offered, disruptions)
 
 
 async def test_one_gpu_goes_to_a_vm_only_once_the_others_pods_have_ended(bench):
@@ -89,7 +89,7 @@ async def test_one_gpu_goes_to_a_vm_only_once_the_others_pods_have_ended(bench):
     end_job(node, *job)
     await node.settled("2/2")
     assert (node.offered(), usable(node)) == ({GPU: 1, FOR_VMS: 1}, [True, True])
-    assert (programs(node), len(node.asks)) == (["rmmod", "modprobe"], 1)
+    assert (programs(node), len(node.disruptions)) == (["rmmod", "modprobe"], 1)
 
 
 async def test_a_gpu_comes_back_beside_one_that_computes_without_disturbing_it(bench):
@@ -119,7 +119,7 @@ async def test_eight_gpus_leave_with_no_reload_and_return_with_one_and_all_parti
     assert programs(node) == []
     await reach(node, profile(Rule(partition=Partition("CPX"))))
     assert (node.offered(), usable(node)) == ({GPU: 64}, [True] * 8)
-    assert (programs(node), len(node.asks)) == (["rmmod", "modprobe"], 1)
+    assert (programs(node), len(node.disruptions)) == (["rmmod", "modprobe"], 1)
     assert not any(write.path.endswith("drivers_probe") for write in node.machine.journal)
 
 
@@ -239,7 +239,7 @@ async def test_a_driver_operand_is_restarted_in_place_of_a_reload(bench):
     node = await with_driver_operand(bench, "mi300x:2", purpose=profile(halves))
     await reach(node, profile(to_vm(0), halves))
     assert (node.offered(), usable(node)) == ({GPU: 2, FOR_VMS: 1}, [True, True])
-    assert (node.driver_starts, programs(node), len(node.asks)) == (2, [], 1)
+    assert (node.driver_starts, programs(node), len(node.disruptions)) == (2, [], 1)
 
 
 async def test_a_driver_operand_is_not_restarted_under_partitions_that_nobody_names(bench):
@@ -259,13 +259,13 @@ async def test_a_locked_kfd_restarts_a_driver_operand(bench):
 async def test_a_locked_kfd_is_repaired_by_a_reload_and_blamed_on_no_gpu(bench, hardware):
     node = await bench(hardware, ["kfd-locked"], healing=HEALING)
     before = modes(node)
-    await node.until(lambda: node.news("GPURepaired") and node.status.summary == "2/2")
+    await node.until(lambda: node.events("GPURepaired") and node.status.summary == "2/2")
     assert (programs(node), usable(node), modes(node)) == (
         ["rmmod", "modprobe"],
         [True] * 2,
         before,
     )
-    assert (node.news("GPUFault"), sum(node.machine.boot.resets.values())) == ([], 0)
+    assert (node.events("GPUFault"), sum(node.machine.boot.resets.values())) == ([], 0)
 
 
 async def test_a_gpu_that_somebody_else_unbound_is_bound_and_then_amdgpu_is_reloaded(bench):
@@ -273,7 +273,7 @@ async def test_a_gpu_that_somebody_else_unbound_is_bound_and_then_amdgpu_is_relo
     await node.settled("2/2")
     await SimulatedHost(node.machine).set(UNBIND, node.machine.gpus[0].address)
     await node.until(lambda: programs(node) and node.status.summary == "2/2")
-    assert (usable(node), node.news("GPUFault")) == ([True, True], [])
+    assert (usable(node), node.events("GPUFault")) == ([True, True], [])
 
 
 async def test_a_locked_kfd_is_repaired_although_a_held_gpu_still_has_its_proof(bench):
@@ -298,7 +298,7 @@ async def test_without_a_reload_a_locked_kfd_only_withdraws_the_gpus(bench, faul
     await node.until(lambda: all(gpu.repairs for gpu in node.status.gpus))
     await node.more_passes()
     assert {gpu.verdict.result for gpu in node.status.gpus} == {"CouldNotCheck"}
-    assert (writes(node), node.asks, node.offered()) == ([], [], {GPU: 0})
+    assert (writes(node), node.disruptions, node.offered()) == ([], [], {GPU: 0})
     node.machine.fault("kfd-locked", clear=True)
     await node.finds("Proven", "Proven")
 
@@ -310,7 +310,7 @@ async def test_a_vf_in_a_guest_is_repaired_by_a_reload_once_every_gpu_is_empty(b
     node.machine.fault("ecc", 0)
     assert job[0] in await node.waits("Emptying")
     end_job(node, *job)
-    await node.until(lambda: node.news("GPURepaired") and node.status.summary == "2/2")
+    await node.until(lambda: node.events("GPURepaired") and node.status.summary == "2/2")
     assert (programs(node), usable(node)) == (["rmmod", "modprobe"], [True, True])
 
 
@@ -325,9 +325,9 @@ async def test_no_pod_is_evicted_for_a_reset_that_cannot_be_made(bench, hardware
     node = await bench(hardware, faults, prepare, healing=eager())
     await node.settled("2/2")
     node.machine.fault("ecc", 0)
-    await node.until(lambda: (its := node.status.gpus[0].repairs) and words in its.outlook)
+    await node.until(lambda: (repairs := node.status.gpus[0].repairs) and words in repairs.outlook)
     await node.more_passes()
-    assert (writes(node), node.asks, node.offered()) == ([], [], {GPU: 1})
+    assert (writes(node), node.disruptions, node.offered()) == ([], [], {GPU: 1})
 
 
 async def test_a_reset_waits_for_the_pods_of_gpus_outside_its_hive_and_resets_none(bench):
@@ -338,7 +338,7 @@ async def test_a_reset_waits_for_the_pods_of_gpus_outside_its_hive_and_resets_no
     assert "which stops compute on amd GPU 1" in await node.waits("Emptying")
     assert not node.machine.boot.resets
     end_job(node, *job)
-    await node.until(lambda: node.news("GPURepaired") and node.status.summary == "2/2")
+    await node.until(lambda: node.events("GPURepaired") and node.status.summary == "2/2")
     assert list(node.machine.boot.resets) == [node.machine.gpus[0].address]
     assert node.status.gpus[1].repairs is None
 
@@ -347,7 +347,7 @@ async def test_one_gpus_reset_does_not_count_as_that_of_a_broken_neighbour(bench
     node = await bench("mi210+mi300x", healing=eager())
     await node.settled("2/2")
     node.machine.fault("ecc")
-    await node.until(lambda: len(node.news("GPURepaired")) == 2)
+    await node.until(lambda: len(node.events("GPURepaired")) == 2)
     assert list(node.machine.boot.resets.values()) == [1, 1]
     assert [gpu.repairs.attempts for gpu in node.status.gpus] == [{"ResetGPU": 1}] * 2
 
@@ -365,7 +365,7 @@ async def test_modes_are_neither_believed_nor_written_while_a_hive_is_being_rese
         )
     node.machine.fault("resetting", 0, clear=True)
     await node.finds("Proven", "Proven")
-    assert (writes(node), node.asks, node.offered()) == (before, [], {GPU: 4})
+    assert (writes(node), node.disruptions, node.offered()) == (before, [], {GPU: 4})
 
 
 async def test_a_modprobe_that_takes_six_minutes_is_not_cut_short(bench, monkeypatch):

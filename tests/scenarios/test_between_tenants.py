@@ -60,7 +60,7 @@ def sandbox(node, pod):
 
 
 def stranded(node):
-    return [(each.pod, each.resource, each.dead) for each in node.status.stranded]
+    return [(pod.pod, pod.resource, pod.dead) for pod in node.status.stranded]
 
 
 @pytest.mark.real_time
@@ -361,12 +361,12 @@ async def test_a_completed_pod_that_is_still_listed_gives_up_its_init_containers
     await node.settled()
     await node.kubelet.admit("pod", {GPU: 1}, "convert", init=True)
     await node.kubelet.admit("pod", {})
-    own = cgroup(node.kubelet.uids["default/pod"])
-    for folder in (cgroup("0" * 32), own):
+    pod_cgroup = cgroup(node.kubelet.uids["default/pod"])
+    for folder in (cgroup("0" * 32), pod_cgroup):
         node.machine.override(folder, Folder())
     sandbox(node, "pod")
     await node.until(lambda: node.status.gpus[0].holders == ("default/pod",))
-    node.machine.restore(own)
+    node.machine.restore(pod_cgroup)
     await node.until(lambda: not node.status.gpus[0].holders)
 
 
@@ -387,7 +387,7 @@ async def test_a_tenants_claim_gets_its_proof_beside_one_with_admin_access(dra_b
     await node.more_passes()
     node.machine.fault("compute-broken")
     node.an_hour_passes()
-    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    await node.is_refused_with("has yet to give its devices back", "next", *node.api.shown)
     assert node.machine.launches == {0: 1}
     await node.end("first")
     with pytest.raises(PluginError, match="values wrong"):
@@ -400,7 +400,7 @@ async def test_a_gpu_that_breaks_behind_a_queue_of_claims_serves_no_further_one(
     await node.prepare("first", *node.api.shown)
     node.machine.fault("compute-broken")
     node.an_hour_passes()
-    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    await node.is_refused_with("has yet to give its devices back", "next", *node.api.shown)
     await node.end("first")
     with pytest.raises(PluginError, match="values wrong"):
         await node.prepare("next")
@@ -412,11 +412,11 @@ async def test_a_claim_waits_for_a_slow_check_only_if_the_proof_is_old(dra_bench
     await node.prepare("first", *node.api.shown)
     node.an_hour_passes()
     burn_in.may_end.clear()
-    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    await node.is_refused_with("has yet to give its devices back", "next", *node.api.shown)
     await node.end("first")
-    await node.is_told("is being checked", "next")
+    await node.is_refused_with("is being checked", "next")
     await node.until(lambda: burn_in.runs == 2)
-    await node.is_told("is being checked", "next")
+    await node.is_refused_with("is being checked", "next")
     assert node.status.orphans == ()
     burn_in.may_end.set()
     await node.prepare("next")
@@ -430,7 +430,7 @@ async def test_a_claim_is_not_prepared_beside_a_dead_pods_process(dra_bench, mon
     await node.prepare("first", *node.api.shown)
     await node.until(lambda: node.status.gpus[0].holders)
     node.machine.start_process("train", 0, cgroup=sandbox(node, "first"))
-    await node.is_told("has yet to give its devices back", "next", *node.api.shown)
+    await node.is_refused_with("has yet to give its devices back", "next", *node.api.shown)
     preparing, cdi = asyncio.create_task(node.prepare("next")), node.agent.observer._cdi
     obstacle = cdi.obstacle
 

@@ -34,7 +34,7 @@ async def watching(node, service="v1alpha1.DRAResourceHealth"):
             await stream.cancel()
 
 
-async def hears(stream, status):
+async def next_with_status(stream, status):
     """Return the one device of the next message in which it has this status."""
     async with asyncio.timeout(8):  # sooner than the list is sent again
         async for message in stream:
@@ -51,7 +51,7 @@ async def test_a_claimed_device_is_reported_again_and_again(dra_bench, monkeypat
     await node.prepare("train", name)
     async with watching(node, service) as stream:
         for _ in range(3):
-            device = (await hears(stream, "HEALTHY")).device
+            device = (await next_with_status(stream, "HEALTHY")).device
             assert (device.pool_name, device.device_name) == ("n", name)
 
 
@@ -70,9 +70,9 @@ async def test_only_a_fault_of_the_gpu_makes_it_unhealthy(
     node = await dra_bench("h100", rule, healing=OFF)
     await node.prepare("train", min(node.api.shown))
     async with watching(node) as stream:
-        await hears(stream, "HEALTHY")
+        await next_with_status(stream, "HEALTHY")
         node.machine.fault(fault, gpu)
-        while words not in (await hears(stream, status)).message:
+        while words not in (await next_with_status(stream, status)).message:
             pass
 
 

@@ -19,7 +19,7 @@ from gpusteward_lab.light.injection import CreateError
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import GPU, OFF, eager, resets
 
-FIRST, SECOND = (Selector(index=(each,)) for each in (0, 1))
+FIRST, SECOND = (Selector(index=(index,)) for index in (0, 1))
 
 
 def attributes(device):
@@ -49,17 +49,17 @@ async def test_every_kind_of_device_is_described_alike_and_can_be_claimed(
     devices = node.api.devices()
     assert (node.status.state, len(devices), node.offered()) == ("success", count, {})
     for device in devices.values():
-        found = attributes(device)
-        words = [found[key] or "-" for key in ("vendor", "architecture", "kind", "profile")]
+        values = attributes(device)
+        words = [values[key] or "-" for key in ("vendor", "architecture", "kind", "profile")]
         assert fnmatch(" ".join([*words, device["capacity"]["memory"]["value"]]), expected)
-        assert len(found) == 14
-        assert found["parent"] == found["fabric"] == node.machine.gpus[0].address
-        assert found["resource.kubernetes.io/pcieRoot"].startswith("pci0000:")
+        assert len(values) == 14
+        assert values["parent"] == values["fabric"] == node.machine.gpus[0].address
+        assert values["resource.kubernetes.io/pcieRoot"].startswith("pci0000:")
 
     for number, name in enumerate(devices):
         await node.prepare(f"pod-{number}", name)
     given = [set(node.view(f"pod-{number}").nodes) for number in range(count)]
-    assert all(own - set().union(*(e for e in given if e is not own)) for own in given)
+    assert all(nodes - set().union(*(e for e in given if e is not nodes)) for nodes in given)
     await node.until(lambda: sum(len(gpu.holders) for gpu in node.status.gpus) == count)
 
 
@@ -76,7 +76,7 @@ async def test_a_gpu_on_vfio_is_described_as_its_driver_last_did(dra_bench):
 
 async def test_linked_gpus_share_a_fabric_and_others_do_not(dra_bench):
     node = await dra_bench("mi300x:2+t4:2")
-    fabrics = [attributes(each)["fabric"] for _, each in sorted(node.api.devices().items())]
+    fabrics = [attributes(device)["fabric"] for _, device in sorted(node.api.devices().items())]
     assert fabrics[0] == fabrics[1]
     assert len(set(fabrics)) == 3
 
@@ -118,8 +118,8 @@ async def test_moving_a_gpu_waits_for_its_pod_and_never_offers_it_both_ways(dra_
     assert node.view("new").nodes  # its container may still restart
     await node.end("new")
     await node.settled()
-    assert (node.offered(), any(both), len(node.asks)) == ({GPU: 1}, False, 2)
-    assert not [each for each in node.machine.journal if "dev/char" not in each.path]
+    assert (node.offered(), any(both), len(node.disruptions)) == ({GPU: 1}, False, 2)
+    assert not [write for write in node.machine.journal if "dev/char" not in write.path]
 
 
 async def test_a_gpu_is_not_moved_while_its_slice_cannot_be_withdrawn(dra_bench):
@@ -160,14 +160,14 @@ async def test_a_claim_is_shared_and_prepared_once_and_every_pod_is_a_holder(dra
     assert node.records() == set()
 
 
-@pytest.mark.parametrize("loses_memory", [False, True])
-async def test_a_restart_changes_nothing_and_prepares_the_same_again(dra_bench, loses_memory):
+@pytest.mark.parametrize("loses_checkpoint", [False, True])
+async def test_a_restart_changes_nothing_and_prepares_the_same_again(dra_bench, loses_checkpoint):
     node = await dra_bench("t4:2")
     await node.prepare("pod", names(node)[0])
     view, changes = node.view("pod"), len(node.api.history)
     assert node.records() == {"pod"}
     await node.stop()
-    if loses_memory:
+    if loses_checkpoint:
         node.lose_every_record()
     node.claims.restart()
     node.start()
@@ -175,7 +175,7 @@ async def test_a_restart_changes_nothing_and_prepares_the_same_again(dra_bench, 
     await node.settled()
     await node.prepare("pod")
     assert node.view("pod") == view
-    assert loses_memory or len(node.api.history) == changes
+    assert loses_checkpoint or len(node.api.history) == changes
 
 
 async def test_after_a_reboot_a_claims_partition_is_rebuilt_and_runs_a_kernel_first(dra_bench):
@@ -185,7 +185,7 @@ async def test_after_a_reboot_a_claims_partition_is_rebuilt_and_runs_a_kernel_fi
     await node.reboot()
     await node.prepare("pod")
     status = await node.settled()
-    assert (status.gpus[0].verdict.depth, node.asks) == ("compute", [])
+    assert (status.gpus[0].verdict.depth, node.disruptions) == ("compute", [])
     await node.until(lambda: node.status.gpus[0].holders == ("default/pod",))
 
 
@@ -196,14 +196,14 @@ async def test_a_broken_gpu_leaves_its_slice_and_its_spec_and_returns_after_its_
     node.machine.fault("xid:48", 0)
     assert "pod default/pod to end" in await node.waits("Emptying")
     assert (names(node), resets(node)) == ([second], [])
-    assert node.news("GPUFault")[0].pods == ("default/pod",)
+    assert node.events("GPUFault")[0].pods == ("default/pod",)
     with pytest.raises(CreateError, match="unresolvable"):
         node.view("pod")
 
     await node.end("pod")
     await node.until(lambda: names(node) == [first, second])
     assert len(resets(node)) == 1
-    assert all(second in each for each in node.api.history[2:])
+    assert all(second in shown for shown in node.api.history[2:])
 
 
 async def test_a_claim_whose_device_is_gone_or_broken_is_refused_and_its_pod_named(dra_bench):
@@ -226,7 +226,7 @@ async def test_a_device_waits_for_its_last_claim_unless_it_is_for_an_administrat
     node = await dra_bench("t4")
     await node.prepare("old", *names(node))
     await node.prepare("monitor", *names(node), admin=True)
-    await node.is_told("default/old has yet to give its devices back", "new", *names(node))
+    await node.is_refused_with("default/old has yet to give its devices back", "new", *names(node))
     waiting = asyncio.create_task(node.prepare("new"))
     await node.end("old")
     await waiting
@@ -251,7 +251,7 @@ async def test_a_claim_that_the_kubelet_has_forgotten_is_dropped_once_it_is_over
 async def test_no_claim_is_answered_that_cannot_be_recorded(dra_bench):
     node = await dra_bench("t4")
     (node.options.state_dir / ".state.json.tmp").mkdir()
-    await node.is_told("cannot write", "pod", *names(node))
+    await node.is_refused_with("cannot write", "pod", *names(node))
 
 
 @pytest.mark.parametrize(
@@ -272,9 +272,9 @@ async def test_without_dra_or_cdi_the_plugin_serves_and_status_says_why(
         "t4:2", rule, allocation="devicePlugin", runtime=runtime, prepare=lacking
     )
     assert (node.status.state, node.offered(), names(node)) == ("failed", {GPU: 2}, [])
-    for each in map(node.condition, ("Settled", "DRAReady")):
-        assert (each.holds, each.reason) == (False, "DRAUnavailable")
-        assert cause in each.message
+    for condition in map(node.condition, ("Settled", "DRAReady")):
+        assert (condition.holds, condition.reason) == (False, "DRAUnavailable")
+        assert cause in condition.message
     assert node.condition("GPUReady").holds
 
 
@@ -365,9 +365,9 @@ async def test_a_snapshot_names_no_pod_and_no_claim(dra_bench):
     await node.prepare("secret-pod", *names(node), claim="secret-claim")
     await node.until(lambda: node.status.gpus[0].holders)
     node.machine.fault("xid:48", 0)
-    await node.until(lambda: node.news("GPUFault"))
+    await node.until(lambda: node.events("GPUFault"))
     state = (node.options.state_dir / "state.json").read_text()
-    assert all(each in state for each in ("held by default/secret-pod", "secret-claim"))
+    assert all(text in state for text in ("held by default/secret-pod", "secret-claim"))
     assert "secret" not in str(redact.agent_state(json.loads(state)))
 
 

@@ -59,4 +59,4 @@ async def test_an_apu_with_the_console_is_not_reset(bench):
     await node.finds("GPUWedged")
     await node.more_passes()
     assert "no remedy" in node.status.gpus[0].repairs.outlook
-    assert (node.asks, node.machine.boot.resets.total()) == ([], 0)
+    assert (node.disruptions, node.machine.boot.resets.total()) == ([], 0)

@@ -24,15 +24,15 @@ async def test_gpus_on_offer_stay_so_until_the_change_is_granted(bench):
     node.start()
     await node.waits("Queued")
     await node.kubelet.until(lambda: node.offered() == {GPU: 2})
-    assert (node.machine.journal, len(node.asks)) == ([], 1)
+    assert (node.machine.journal, len(node.disruptions)) == ([], 1)
     node.granting = True
     assert (await node.settled()).mode == PASSTHROUGH
 
 
 async def test_gpus_that_were_never_offered_need_no_grant(bench):
     node = await bench("t4:2", purpose=TO_VMS)
-    assert ((await node.settled()).summary, node.asks) == ("2/2", [])
-    assert GPU not in {each.resource for each in node.kubelet.history}
+    assert ((await node.settled()).summary, node.disruptions) == ("2/2", [])
+    assert GPU not in {listing.resource for listing in node.kubelet.history}
 
 
 async def test_a_pod_is_named_and_awaited_and_an_expired_grant_offers_the_gpus_again(bench):
@@ -80,7 +80,7 @@ async def test_a_paused_node_serves_and_changes_nothing(bench):
     await node.kubelet.until(lambda: node.offered() == {GPU: 0})
     node.machine.fault("off-bus", 0, clear=True)
     await node.kubelet.until(lambda: node.offered() == {GPU: 1})
-    assert (node.machine.journal, node.asks) == ([], [])
+    assert (node.machine.journal, node.disruptions) == ([], [])
     node.amend(paused=False)
     assert (await node.settled()).gpus[0].driver == "vfio-pci"
 
@@ -107,7 +107,7 @@ async def test_a_driver_pod_that_restarts_evicts_nobody(bench):
     assert "nvidia-driver to load its driver" in await node.waits("AwaitingOperands")
     node.machine.start_driver("compute")
     await node.settled("1/1")
-    assert (node.asks, node.machine.journal) == ([], [])
+    assert (node.disruptions, node.machine.journal) == ([], [])
 
 
 async def test_a_driver_containers_late_files_do_not_unsettle_the_node(bench):

@@ -54,5 +54,5 @@ async def test_it_is_only_ever_compared(bench, monkeypatch, hardware, purpose, s
     assert (await node.settled()).state == state
 
     assert calls
-    assert [each for each in calls if "evil" in each] == []
+    assert [call for call in calls if "evil" in call] == []
     assert list(node.options.state_dir.parent.rglob("*evil*")) == []

@@ -18,7 +18,7 @@ async def test_vfs_are_refused_before_any_eviction_if_the_driver_makes_none(benc
     await node.settled()
     node.amend(purpose=DesiredConfig(profile="p", rules=(Rule(sriov=Sriov(vfs=4)),)))
     assert "can have no virtual functions" in await node.waits("TooManyVFs")
-    assert (node.asks, node.machine.journal, node.offered()) == ([], [], {I915: 1})
+    assert (node.disruptions, node.machine.journal, node.offered()) == ([], [], {I915: 1})
 
 
 @pytest.mark.parametrize(("model", "size"), [("flex-170", 14248), ("arrow-lake", 0)])
@@ -32,9 +32,9 @@ async def test_missing_firmware_is_not_charged_to_the_gpu(bench):
     node.machine.fault("firmware-missing")
     [gpu] = (await node.finds("DriverStartFailed")).gpus
     assert (gpu.verdict.result, "firmware" in gpu.verdict.message) == ("CouldNotCheck", True)
-    assert "i915/dg2_guc_70.bin" in node.news("GPUError")[0].message
+    assert "i915/dg2_guc_70.bin" in node.events("GPUError")[0].message
     await node.more_passes()
-    assert (node.asks, node.machine.journal) == ([], [])
+    assert (node.disruptions, node.machine.journal) == ([], [])
     await node.reboot()  # with the firmware installed
     await node.finds("Proven")
 

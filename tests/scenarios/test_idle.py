@@ -10,7 +10,7 @@ from tests.support import until
 
 
 @pytest.fixture
-def resting(bench, monkeypatch):
+def idle_bench(bench, monkeypatch):
     """Return a function that starts a Bench, and waits for ten polls with no pass between."""
     polls, poll = [], HardwareObserver.sees_no_change
 
@@ -47,22 +47,22 @@ def resting(bench, monkeypatch):
         ("flex-170", "wedged"),
     ],
 )
-async def test_a_fault_ends_the_rest(resting, hardware, fault):
-    node = await resting(hardware)
+async def test_a_fault_ends_the_rest(idle_bench, hardware, fault):
+    node = await idle_bench(hardware)
     assert node.signals[-1].holds
     node.signals.clear()
     node.machine.fault(fault)
-    await node.until(lambda: any(not each.holds for each in node.signals))
+    await node.until(lambda: any(not condition.holds for condition in node.signals))
 
 
-async def test_so_does_the_end_of_the_drivers_container(resting):
-    node = await resting("t4,driver=container")
+async def test_so_does_the_end_of_the_drivers_container(idle_bench):
+    node = await idle_bench("t4,driver=container")
     node.machine.stop_driver()
     await node.until(lambda: node.offered() == {GPU: 0})
 
 
-async def test_so_do_the_start_and_the_end_of_a_pod(resting):
-    node = await resting("t4", pod="trainer")
+async def test_so_do_the_start_and_the_end_of_a_pod(idle_bench):
+    node = await idle_bench("t4", pod="trainer")
     node.kubelet.release("trainer")
     await node.until(lambda: not node.status.gpus[0].holders)
 
@@ -72,12 +72,12 @@ async def test_an_error_in_the_kernels_log_does_not_wait_for_the_poll(bench, mon
     node = await bench("t4", healing=OFF)
     await node.settled()
     node.machine.fault("xid:48")
-    await node.until(lambda: node.offered() == {GPU: 0} and node.news("GPUFault"))
-    assert len(node.news("GPUError")) == 1
+    await node.until(lambda: node.offered() == {GPU: 0} and node.events("GPUFault"))
+    assert len(node.events("GPUError")) == 1
 
 
-async def test_a_fault_after_a_long_rest_does_not_interrupt_the_other_gpus(resting):
-    node = await resting("t4:2")
+async def test_a_fault_after_a_long_rest_does_not_interrupt_the_other_gpus(idle_bench):
+    node = await idle_bench("t4:2")
     [plugin], other = node.kubelet._plugins.values(), node.machine.gpus[1].uuid
     node.kubelet.history.clear()
     node.clock.ahead += 30

@@ -55,7 +55,12 @@ async def interrupted(bench, *writes, **spec):
 async def test_the_physical_function_is_not_offered_in_place_of_its_vfs(bench, writes):
     node = await interrupted(bench, *writes)
     await node.until(lambda: node.offered() == {XE: 2})
-    ever = {id for each in node.kubelet.history for id, one in each.devices.items() if one.healthy}
+    ever = {
+        id
+        for listing in node.kubelet.history
+        for id, device in listing.devices.items()
+        if device.healthy
+    }
     assert (vfs(node), ever) == (2, set(node.kubelet.healthy(XE)))
 
 
@@ -84,7 +89,9 @@ async def test_a_mig_layout_that_was_adopted_comes_back_if_the_agent_dies(
     monkeypatch.setattr(attempts, "MOST_UNFINISHED_RESETS", 100)  # it dies at each of many writes
 
     def layout():
-        return [(each.profile.name, each.start) for each in node.machine.gpus[0].instances]
+        return [
+            (instance.profile.name, instance.start) for instance in node.machine.gpus[0].instances
+        ]
 
     node = await bench(f"{model},mig=3g.40gb:2", healing=eager())
     await node.settled("1/1")

@@ -56,7 +56,7 @@ async def test_a_gpu_with_a_logged_fatal_error_stays_out(bench, lose):
         await restart_after(lose, node)
         await node.finds("Proven", "FatalXID")
         assert listed_as(node, node.machine.gpus[1].uuid) == {False}
-        assert len(node.news("GPUError")) == 1
+        assert len(node.events("GPUError")) == 1
 
 
 @LOSSES

@@ -90,8 +90,10 @@ async def test_a_pass_goes_through_the_replicas_only_once(bench, monkeypatch):
     node = await bench("t4", purpose=purpose)
     await node.settled()
     await node.kubelet.admit("x/a", {GPU: 1})
-    made, slot = [], replicas.Replica
-    monkeypatch.setattr(replicas, "Replica", lambda *fields: made.append(fields) or slot(*fields))
+    made, original = [], replicas.Replica
+    monkeypatch.setattr(
+        replicas, "Replica", lambda *fields: made.append(fields) or original(*fields)
+    )
     first = node.passes
     await node.more_passes()
     assert len(made) / (node.passes - first) < 2 * MAX_REPLICAS

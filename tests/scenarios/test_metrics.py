@@ -25,11 +25,13 @@ def every_scrape_samples(monkeypatch):
 
 class Page:
     def __init__(self, text):
-        self.samples = [s for each in text_string_to_metric_families(text) for s in each.samples]
+        self.samples = [
+            s for family in text_string_to_metric_families(text) for s in family.samples
+        ]
         assert len({(s.name, *s.labels.items()) for s in self.samples}) == len(self.samples)
 
     def __call__(self, name, **labels):
-        return [each.value for each in self.having(name, **labels)]
+        return [sample.value for sample in self.having(name, **labels)]
 
     def having(self, name, **labels):
         return [s for s in self.samples if s.name == name and labels.items() <= s.labels.items()]
@@ -75,7 +77,9 @@ async def test_the_manual_names_every_metric(bench):
     await node.switch("container")
     await node.kubelet.admit("team/a", {"nvidia.com/gpu": 1})
     await node.more_passes()
-    served = {each.name for each in (await scrape(node)).samples if "process_" not in each.name}
+    served = {
+        sample.name for sample in (await scrape(node)).samples if "process_" not in sample.name
+    }
     manual = (CHECKOUT / "docs/metrics.md").read_text().partition("## The agent")[2]
     named = set(re.findall(r"`((?:gpusteward_|DCGM_FI_DEV_|gpu_)\w+)`", manual))
     assert named - {"gpu_id", "gpu_uuid"} == served | {"DCGM_FI_DEV_MEMORY_TEMP"}
@@ -92,8 +96,8 @@ async def test_a_holder_is_named_and_a_shared_gpu_is_counted_once(bench):
     await node.kubelet.admit("team/b", {"nvidia.com/gpu": 1})
     await node.until(lambda: len(node.status.gpus[0].holders) == 2)
     page = await scrape(node)
-    assert [each.labels["pod"] for each in page.having("gpusteward_gpu_holder")] == ["a", "b"]
-    assert ["pod" in each.labels for each in page.having("DCGM_FI_DEV_POWER_USAGE")] == [False]
+    assert [sample.labels["pod"] for sample in page.having("gpusteward_gpu_holder")] == ["a", "b"]
+    assert ["pod" in sample.labels for sample in page.having("DCGM_FI_DEV_POWER_USAGE")] == [False]
 
 
 async def test_each_mig_instance_has_its_own_memory_and_pod(bench):
@@ -103,8 +107,8 @@ async def test_each_mig_instance_has_its_own_memory_and_pod(bench):
     await node.until(lambda: node.status.gpus[0].holders)
     page = await scrape(node)
     free = {
-        each.labels["GPU_I_PROFILE"]: (round(each.value / 10240), each.labels.get("pod"))
-        for each in page.having("DCGM_FI_DEV_FB_FREE")
+        sample.labels["GPU_I_PROFILE"]: (round(sample.value / 10240), sample.labels.get("pod"))
+        for sample in page.having("DCGM_FI_DEV_FB_FREE")
     }
     assert free == {"3g.40gb": (4, None), "1g.10gb": (1, "a")}
     assert (page("gpusteward_gpu_utilization_ratio"), page("DCGM_FI_DEV_GPU_TEMP")) == ([], [35])
@@ -116,14 +120,14 @@ async def test_errors_verdicts_and_repairs_are_counted(bench):
     before = await scrape(node)
     assert before("gpusteward_gpu_repairs_total") == [0] * 8
     node.machine.fault("xid:119", 1)
-    await node.until(lambda: node.news("GPURepaired"))
+    await node.until(lambda: node.events("GPURepaired"))
     page = await scrape(node)
     assert page("gpusteward_gpu_errors_total", kind="recoverable") == [0, 1]
     assert page("gpusteward_gpu_repairs_total", remedy="ResetGPU") == [0, 1]
     assert page("gpusteward_steps_total", action="ResetGPU", result="done") == [1]
     assert page("DCGM_FI_DEV_XID_ERRORS") == [0, 119]
     passes = [
-        each("gpusteward_gpu_probes_total", gpu="1", result="Pass") for each in (before, page)
+        scraped("gpusteward_gpu_probes_total", gpu="1", result="Pass") for scraped in (before, page)
     ]
     assert passes[0] < passes[1]
 
@@ -170,7 +174,9 @@ async def test_a_hung_driver_stops_neither_the_loop_nor_the_page(bench, monkeypa
     node.machine.fault("hang", 0)
     while not (page := await scrape(node))("gpusteward_gpu_power_watts"):
         await node.more_passes(1)
-    assert [each.labels["vendor"] for each in page.having("gpusteward_gpu_power_watts")] == ["amd"]
+    assert [sample.labels["vendor"] for sample in page.having("gpusteward_gpu_power_watts")] == [
+        "amd"
+    ]
     assert len(page("gpusteward_gpu_info")) == 2
     await node.more_passes()
 
@@ -201,8 +207,8 @@ def idle(seconds, **others):
     ids=["means", "first", "reloaded", "rounded"],
 )
 def test_rates_come_from_totals(before, now, power, utilization):
-    found = with_rates(now, before, 10)
-    assert (found.power, found.utilization) == (power, utilization)
+    reading = with_rates(now, before, 10)
+    assert (reading.power, reading.utilization) == (power, utilization)
 
 
 async def test_a_sample_that_took_long_serves_scrapes_for_longer(bench, monkeypatch):

@@ -9,7 +9,7 @@ from gpusteward_lab.hardware.kernel import caps, mig
 from tests.scenarios.deaths import until_despite_deaths
 
 GPU = "nvidia.com/gpu"
-SEVENTH, QUARTER, HALF = (f"nvidia.com/mig-{each}" for each in ("1g.10gb", "2g.20gb", "3g.40gb"))
+SEVENTH, QUARTER, HALF = (f"nvidia.com/mig-{size}" for size in ("1g.10gb", "2g.20gb", "3g.40gb"))
 A100 = "NVIDIA-A100-SXM4-80GB"
 
 
@@ -35,7 +35,7 @@ async def refusal(node, purpose):
     return node.condition("Settled").message
 
 
-async def says(node, words):
+async def settled_message(node, words):
     await node.until(lambda: words in node.condition("Settled").message)
     return node.condition("Settled").message
 
@@ -45,8 +45,8 @@ def labels(node, *keys):
 
 
 def instances(node, index=0):
-    found = node.machine.gpus[index].instances
-    return sorted((each.profile.name, len(each.computes)) for each in found)
+    existing = node.machine.gpus[index].instances
+    return sorted((instance.profile.name, len(instance.computes)) for instance in existing)
 
 
 def use(node, name, device_id):
@@ -61,7 +61,7 @@ async def test_a_node_that_joins_with_a_layout_never_lists_its_whole_gpus(bench)
     status = await node.until(lambda: node.status.state == "success")
     final = {device.id for gpu in status.gpus for device in gpu.devices}
     assert node.offered() == {GPU: 14}
-    assert {id for each in node.kubelet.history for id in each.devices} == final
+    assert {id for listing in node.kubelet.history for id in listing.devices} == final
     first = next(h for h in node.kubelet.history if any(d.healthy for d in h.devices.values()))
     assert first.devices.keys() == final
 
@@ -71,8 +71,8 @@ async def test_instances_that_are_found_are_adopted_without_a_write(bench):
     await node.settled()
     assert (node.offered(), node.machine.journal) == ({HALF: 1, SEVENTH: 2}, [])
     grant = await node.kubelet.admit("train", {HALF: 1})
-    paths = [each.container_path for each in grant.answer.devices]
-    assert len([each for each in paths if each.startswith("/dev/nvidia-caps/")]) == 2
+    paths = [device.container_path for device in grant.answer.devices]
+    assert len([path for path in paths if path.startswith("/dev/nvidia-caps/")]) == 2
     assert "/dev/nvidia0" in paths
 
 
@@ -115,7 +115,7 @@ async def test_each_strategy_names_the_same_instances_in_its_own_way(bench):
     await reach(node, config("all-3g.40gb", "none"))
     assert (node.offered(), labels(node, "gpu.memory", "gpu.count")) == ({GPU: 1}, ["81920", "1"])
     grant = await node.kubelet.admit("train", {GPU: 1})
-    assert len([each for each in grant.answer.devices if "caps" in each.container_path]) == 4
+    assert len([device for device in grant.answer.devices if "caps" in device.container_path]) == 4
     assert node.machine.journal == []
 
 
@@ -134,7 +134,7 @@ async def test_a_request_that_cannot_be_met_evicts_nobody(bench):
     assert "would overlap" in await refusal(node, profile({"3g.40gb": 2, "1g.10gb": 1}))
     assert "did you mean all-1g.10gb?" in await refusal(node, config("all-1g.10g"))
     assert "would differ" in await refusal(node, config("all-balanced", "single"))
-    assert node.asks == []
+    assert node.disruptions == []
 
 
 @pytest.mark.parametrize("hardware", ["a100", "h100"])
@@ -157,12 +157,12 @@ async def test_an_agent_that_dies_at_each_write_still_reaches_each_layout(bench,
 
 async def test_a_reset_without_effect_asks_for_a_reboot_and_resumes_after_it(bench):
     node = await bench("a100", faults=["mig-reset-ignored"], purpose=config("all-3g.40gb"))
-    await says(node, "a reboot is needed")
+    await settled_message(node, "a reboot is needed")
     await node.stop()
     node.start()
-    await says(node, "a reboot is needed")
+    await settled_message(node, "a reboot is needed")
     assert node.status.gpus[0].mig.pending
-    assert len([each for each in node.machine.journal if each.data.endswith(" -r")]) == 1
+    assert len([write for write in node.machine.journal if write.data.endswith(" -r")]) == 1
 
     await node.stop()
     node.machine.reboot()
@@ -185,7 +185,7 @@ async def test_a_reboot_rebuilds_the_layout_first_and_a_restart_writes_nothing(b
     node.start()
     status = await node.until(lambda: node.status.state == "success")
     assert (node.offered(), instances(node)) == ({GPU: 3}, [("2g.20gb", 1)] * 3)
-    assert all(status.gpus[0].uuid not in each.devices for each in node.kubelet.history)
+    assert all(status.gpus[0].uuid not in listing.devices for listing in node.kubelet.history)
 
 
 async def test_dividing_one_gpu_leaves_the_pod_on_the_other_alone(bench):
@@ -209,9 +209,9 @@ async def test_dividing_one_gpu_leaves_the_pod_on_the_other_alone(bench):
 
     assert node.offered() == {GPU: 1, HALF: 2}
     assert status.gpus[0].verdict.fingerprint == first.verdict.fingerprint
-    lists = [each.devices for each in node.kubelet.history[since:] if each.resource == GPU]
+    lists = [listing.devices for listing in node.kubelet.history[since:] if listing.resource == GPU]
     assert all(devices[first.uuid].healthy for devices in lists)
-    assert not any(first.address in each.data for each in node.machine.journal)
+    assert not any(first.address in write.data for write in node.machine.journal)
 
 
 async def test_a_pod_on_an_instance_that_is_kept_runs_on_while_its_neighbour_goes(bench):
@@ -237,7 +237,7 @@ async def test_more_instances_in_free_room_need_no_grant(bench):
     (held,) = (await node.kubelet.admit("train", {GPU: 1})).ids[GPU]
     use(node, "python", held)
     await reach(node, config("all-3g.40gb"))
-    assert (node.offered(), node.asks) == ({GPU: 2}, [])
+    assert (node.offered(), node.disruptions) == ({GPU: 2}, [])
 
 
 @pytest.mark.parametrize("fault", ["mig-create-fails", "mig-destroy-busy"])
@@ -254,7 +254,7 @@ async def test_a_process_that_pins_an_instance_is_named_until_it_ends(bench):
     (gpu,) = (await node.settled()).gpus
     pid = use(node, "nv-hostengine", gpu.devices[0].id)
     node.amend(purpose=config("all-3g.40gb"))
-    await says(node, f"process {pid} (nv-hostengine)")
+    await settled_message(node, f"process {pid} (nv-hostengine)")
     node.machine.end_process(pid)
     await node.until(lambda: node.status.state == "success")
     assert node.offered() == {GPU: 2}
@@ -284,20 +284,20 @@ async def test_mig_backed_vgpus_are_offered_and_the_default_stays_time_sliced(be
 async def test_mig_backed_vgpus_are_fitted_before_any_vm_is_disturbed(bench):
     node = await bench("a100,driver=vgpu")
     await reach(node, vgpus({"A100DX-3-40C": 1}))
-    asks = len(node.asks)
+    disruptions = len(node.disruptions)
     assert "would overlap" in await refusal(node, vgpus({"A100DX-3-40C": 2, "A100DX-1-10C": 1}))
     await reach(node, vgpus({"A100DX-3-40C": 1, "A100DX-1-10C": 1}))
-    assert len(node.asks) == asks
+    assert len(node.disruptions) == disruptions
     await reach(node, vgpus({"A100DX-3-40C": 1, "A100DX-1-10C": 1, "A100DX-2-20C": 1}))
-    assert len(node.asks) == asks
+    assert len(node.disruptions) == disruptions
 
 
 async def test_more_mig_backed_vgpus_ask_for_the_gpu_if_the_others_must_move(bench):
     node = await bench("a100,driver=vgpu")
     await reach(node, vgpus({"A100DX-2-20C": 1}))
-    asks = len(node.asks)
+    disruptions = len(node.disruptions)
     await reach(node, vgpus({"A100DX-2-20C": 2, "A100DX-3-40C": 1}))
-    assert (len(node.asks), sum(node.offered().values())) == (asks + 1, 3)
+    assert (len(node.disruptions), sum(node.offered().values())) == (disruptions + 1, 3)
 
 
 async def test_a_bad_request_that_a_lost_gpu_could_not_refuse_is_no_last_good_one(bench):

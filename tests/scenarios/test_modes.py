@@ -110,10 +110,10 @@ async def test_every_vendor_goes_to_a_vm_and_back(bench, model):
     assert state_of(node)[:2] == (["vfio-pci"] * 2, {for_vms: 2})
     answer = (await node.kubelet.admit("vm", {for_vms: 1})).answer
     variable = "PCI_RESOURCE_" + for_vms.upper().replace("/", "_").replace(".", "_")
-    [gpu] = [each for each in node.status.gpus if each.address == answer.envs[variable]]
-    paths = {each.container_path for each in answer.devices}
+    [gpu] = [gpu for gpu in node.status.gpus if gpu.address == answer.envs[variable]]
+    paths = {device.container_path for device in answer.devices}
     assert {"/dev/vfio/vfio", f"/dev/vfio/{gpu.pci.iommu_group}", "/dev/iommu"} < paths
-    assert {each.permissions for each in answer.devices} == {"mrw"}
+    assert {device.permissions for device in answer.devices} == {"mrw"}
     node.kubelet.release("vm")
 
     await node.switch(None)  # with no label, our bindings are undone
@@ -167,9 +167,9 @@ async def test_one_syntax_serves_every_vgpu_interface(bench, hardware, chosen, o
     assert (resource.endswith(other), count) == (True, 3)
     assert list((await node.kubelet.admit("vm", {resource: 1})).answer.envs) == [variable]
 
-    asks = list(node.asks)  # one more of the same takes nothing from the VM
+    disruptions = list(node.disruptions)  # one more of the same takes nothing from the VM
     await node.switch(VGPU, vgpu=VgpuRequest(other))
-    assert (state_of(node)[1], node.asks) == ({resource: 4}, asks)
+    assert (state_of(node)[1], node.disruptions) == ({resource: 4}, disruptions)
 
 
 FOUR, EIGHT = {"nvidia.com/GRID_T4-4Q": 4}, {"nvidia.com/GRID_T4-8Q": 2}
@@ -234,12 +234,14 @@ async def test_a_missing_vgpu_fails_the_verdict_until_it_is_back(bench):
 
 
 async def test_another_vgpu_manager_makes_them_and_the_agent_offers_them(bench):
-    maker = OperandUse("vgpu-device-manager", "DriverClient", (), (VGPU,), creates_vgpus=True)
-    node = await bench("t4,driver=vgpu", purpose=DesiredConfig(VGPU), operands=(maker,))
+    vgpu_operand = OperandUse(
+        "vgpu-device-manager", "DriverClient", (), (VGPU,), creates_vgpus=True
+    )
+    node = await bench("t4,driver=vgpu", purpose=DesiredConfig(VGPU), operands=(vgpu_operand,))
     await node.until(
         lambda: "operand vgpu-device-manager create" in node.condition("Settled").message
     )
-    await node.until(lambda: node.status.operands == (maker.name,))
+    await node.until(lambda: node.status.operands == (vgpu_operand.name,))
     assert node.machine.journal == []
     types = f"{DEVICES}/{node.machine.gpus[0].address}/mdev_supported_types"
     folder = f"{types}/{SimulatedHost(node.machine).names(types)[0]}"
@@ -260,11 +262,13 @@ async def test_each_gpu_has_its_own_mode_and_an_excluded_one_is_never_written_to
     )
     status = await node.switch(None, profile="mixed", rules=rules)
     assert (status.state, node.offered()) == ("success", {GPU: 2, A10: 1})
-    assert not [each for each in node.machine.journal if excluded.address in each.path + each.data]
+    assert not [
+        write for write in node.machine.journal if excluded.address in write.path + write.data
+    ]
     assert status.gpus[excluded.index].left_alone == "profile mixed excludes it"
     for gpu in gpus:  # the others were never withdrawn
-        lists = [each.devices for each in node.kubelet.history if each.resource == GPU]
-        healthy = [each[gpu.uuid].healthy for each in lists if gpu.uuid in each]
+        lists = [listing.devices for listing in node.kubelet.history if listing.resource == GPU]
+        healthy = [listed[gpu.uuid].healthy for listed in lists if gpu.uuid in listed]
         assert (healthy == sorted(healthy)) == (gpu.index not in (for_vm.index, excluded.index))
 
     node.machine.reboot()  # on VFIO, NVML cannot name the GPU, but its rule still finds it
@@ -303,7 +307,7 @@ async def test_a_bad_request_harms_nothing(bench, hardware, purpose, words):
     await node.more_passes()
     assert words in refusal_of(node)
     assert (node.offered(), len(node.kubelet.history)) == (offered, lists)
-    assert (node.machine.journal, node.asks) == ([], [])
+    assert (node.machine.journal, node.disruptions) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -345,7 +349,7 @@ async def test_the_last_good_request_is_rebuilt_after_a_reboot(bench):
     node.machine.reboot()
     await node.until(lambda: node.status.boot_id != boot and node.status.summary == "1/1")
     assert (refusal_of(node), node.bindings()) == ("no such mode", ["vfio-pci"])
-    assert GPU not in {each.resource for each in node.kubelet.history}
+    assert GPU not in {listing.resource for listing in node.kubelet.history}
 
 
 async def test_the_console_goes_to_a_vm_only_when_a_rule_says_so_outright(bench):
@@ -363,7 +367,7 @@ async def test_installing_changes_nothing_on_gpus_that_are_on_vfio(bench, mode):
     await node.settled()
     assert state_of(node)[:2] == (["vfio-pci"] * 2, {A10: 2} if mode else {})
     await node.switch(None)  # the binding was not ours, so it is not ours to undo
-    assert (node.offered(), node.machine.journal, node.asks) == ({}, [], [])
+    assert (node.offered(), node.machine.journal, node.disruptions) == ({}, [], [])
 
 
 async def test_restarting_under_a_running_vm_writes_nothing(bench):

@@ -70,8 +70,8 @@ async def client(node, pod, resource=GPU):
 
 
 def threads(node):
-    found = {each.gpus[0].index: each.threads for each in simulated.daemons(node.machine)}
-    return dict(sorted(found.items()))
+    by_index = {daemon.gpus[0].index: daemon.threads for daemon in simulated.daemons(node.machine)}
+    return dict(sorted(by_index.items()))
 
 
 async def test_no_kernel_runs_for_a_pod_that_joins_another(sharing):
@@ -121,7 +121,7 @@ async def test_a_pod_gets_the_pipes_and_the_shared_memory(sharing, injection):
     node = await sharing("t4", mps(2), injection=injection, runtime="containerd://2.1.0")
     assert (await node.settled()).injection.startswith(injection)
     answer = (await node.kubelet.admit("a", {GPU: 1})).answer
-    mounts = {each.container_path: (each.host_path, each.read_only) for each in answer.mounts}
+    mounts = {mount.container_path: (mount.host_path, mount.read_only) for mount in answer.mounts}
     folder = "/run/gpusteward/mps/" + node.machine.gpus[0].address.replace(":", "-")
     assert mounts[answer.envs["CUDA_MPS_PIPE_DIRECTORY"]] == (f"{folder}/pipe", False)
     assert mounts["/dev/shm"] == (f"{folder}/shm", False)
@@ -161,7 +161,7 @@ async def test_nothing_is_offered_until_the_daemon_answers_or_while_it_does_not(
         await node.kubelet.pre_start("a")
     node.pulls = True
     await node.until(lambda: node.offered() == {GPU: 2})
-    assert node.asks == []
+    assert node.disruptions == []
 
 
 async def test_a_restart_of_the_agent_leaves_clients_and_hardware_alone(sharing):
@@ -183,7 +183,9 @@ async def test_after_a_reboot_no_replica_is_offered_before_its_daemon(sharing):
     node.kubelet.history.clear()
     node.start()
     await node.waits("Paused")
-    assert not any(each.healthy for sent in node.kubelet.history for each in sent.devices.values())
+    assert not any(
+        device.healthy for sent in node.kubelet.history for device in sent.devices.values()
+    )
     node.pulls = True
     node.amend(paused=False)
     await node.settled("1/1")
@@ -215,7 +217,7 @@ async def test_a_container_gets_replicas_of_one_gpu_only(sharing):
     node = await sharing("t4:2", mps(3, fail_requests_greater_than_one=False))
     await node.settled()
     [ids] = (await node.kubelet.admit("a", {GPU: 2})).ids.values()
-    assert len({each.partition("::")[0] for each in ids}) == 1
+    assert len({id.partition("::")[0] for id in ids}) == 1
     with pytest.raises(AdmissionError, match="only one GPU's daemon"):
         await node.kubelet.admit("b", {GPU: 4})
 
@@ -253,4 +255,4 @@ async def test_what_cannot_work_is_refused_before_any_eviction(sharing, case):
     await node.kubelet.admit("a", offered)
     node.amend(purpose=profile(rule))
     assert words in await node.waits(reason)
-    assert (node.offered(), node.asks, node.machine.journal) == (offered, [], [])
+    assert (node.offered(), node.disruptions, node.machine.journal) == (offered, [], [])

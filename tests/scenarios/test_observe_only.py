@@ -13,14 +13,14 @@ from gpusteward.kubelet.types import ListedDevice
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.light.plugin import PluginError
 from tests.healing import DRIVER, GPU, eager
-from tests.scenarios.test_takeover import theirs
+from tests.scenarios.test_takeover import vendor_plugin
 
 HALVES = DesiredConfig(rules=(Rule(mig=Mig(devices={"3g.40gb": 2})),))
 EXPORTER = OperandUse("exporter", "DriverClient", ("nvidia",))
 
 
 def nvidias_plugin(ids_of=lambda gpus: [gpus[0].uuid]):
-    return theirs(GPU, "nvidia-gpu.sock", ids_of)
+    return vendor_plugin(GPU, "nvidia-gpu.sock", ids_of)
 
 
 def traces(node):
@@ -34,7 +34,7 @@ def traces(node):
         *(path for path in options.state_dir.glob("*") if path.suffix != ".json"),
         *SimulatedHost(node.machine).names("/run/nvidia/validations"),
         *node.api.shown,
-        *node.asks,
+        *node.disruptions,
         *(node.status.operands or ()),
         *(key for key in node.status.labels if not key.startswith("gpusteward.io/")),
         *node.status.annotations,
@@ -68,7 +68,7 @@ async def test_gpus_are_checked_as_found_and_the_plan_is_only_told(bench, hardwa
     assert (traces(node), node.kubelet.devices, status.resources) == ([], {}, ())
 
 
-async def test_a_survey_makes_no_missing_node_of_a_mig_instance(bench):
+async def test_a_discovery_makes_no_missing_node_of_a_mig_instance(bench):
     async def prepare(node):
         node.machine.override("/dev/nvidia-caps", None)
 
@@ -156,7 +156,7 @@ async def test_a_device_for_vms_is_not_opened_until_it_is_offered(bench):
 async def test_no_gpu_is_opened_while_the_vendors_plugin_is_stopped(bench, monkeypatch, returns):
     node = await bench("t4", prepare=nvidias_plugin(), observe_only=True)
     await node.settled()
-    await node.rival.close()
+    await node.other_plugin.close()
     await node.until(lambda: "has stopped" in "".join(node.status.warnings))
     tasks, run = [], SimulatedHost.run
 
@@ -172,7 +172,7 @@ async def test_no_gpu_is_opened_while_the_vendors_plugin_is_stopped(bench, monke
     assert tasks == []
 
     if returns:
-        await node.rival.register()
+        await node.other_plugin.register()
     else:
         monkeypatch.setattr(vendor_plugins, "CHANGE_TIMEOUT", 0)
     await node.until(lambda: node.machine.launches[0] and not node.status.warnings)
@@ -181,7 +181,7 @@ async def test_no_gpu_is_opened_while_the_vendors_plugin_is_stopped(bench, monke
 async def test_a_plugin_that_lists_its_gpu_as_unhealthy_does_not_stop_the_checks(bench):
     node = await bench("t4", prepare=nvidias_plugin(), observe_only=True)
     await node.settled()
-    node.rival.publish((ListedDevice(node.machine.gpus[0].uuid, False, None),))
+    node.other_plugin.publish((ListedDevice(node.machine.gpus[0].uuid, False, None),))
     await node.kubelet.until(lambda: not node.kubelet.healthy(GPU))
     await node.more_passes()
     assert node.status.warnings == ()
@@ -192,9 +192,9 @@ async def test_turning_it_off_leads_to_the_ordinary_takeover(bench):
     await node.settled()
     node.amend(observe_only=False)
     await node.waits("AnotherPlugin")
-    await node.rival.close()
+    await node.other_plugin.close()
     await node.until(lambda: node.status.state == "success")
-    assert (node.offered(), node.asks) == ({GPU: 2}, [])
+    assert (node.offered(), node.disruptions) == ({GPU: 2}, [])
     assert [gpu.holders for gpu in node.status.gpus] == [("default/job",), ()]
     assert "nvidia.com/gpu.product" in node.status.labels
 

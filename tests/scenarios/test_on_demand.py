@@ -35,16 +35,18 @@ def place(node, ending):
 
 def first_fit(pool, profiles):
     """Allocate as the scheduler does. Return the names, or None if one does not fit."""
-    room = {name: int(each["value"]) for name, each in pool.counters[0]["counters"].items()}
+    counters = {
+        name: int(counter["value"]) for name, counter in pool.counters[0]["counters"].items()
+    }
     chosen = []
     for profile in profiles:
         for device in pool.devices:
             needs = {
                 k: int(v["value"]) for k, v in device["consumesCounters"][0]["counters"].items()
             }
-            fits = all(room[name] >= count for name, count in needs.items())
+            fits = all(counters[name] >= count for name, count in needs.items())
             if fits and device["attributes"]["profile"]["string"] == profile:
-                room |= {name: room[name] - count for name, count in needs.items()}
+                counters |= {name: counters[name] - count for name, count in needs.items()}
                 chosen.append(device["name"])
                 break
     return chosen if len(chosen) == len(profiles) else None
@@ -55,7 +57,7 @@ async def test_the_gpu_runs_a_kernel_before_every_possible_instance_is_listed(no
     assert (len(pool.devices), node.offered()) == (25, {GPU: 1})
     assert node.api.history == [node.api.shown]
     assert (node.status.gpus[0].verdict.depth, node.status.summary) == ("compute", "2/2")
-    sizes = [each["attributes"]["profile"]["string"] for each in pool.devices]
+    sizes = [device["attributes"]["profile"]["string"] for device in pool.devices]
     assert (sizes[0], sizes[-1]) == ("1g.10gb", "7g.80gb")
 
 
@@ -95,38 +97,40 @@ async def test_instances_come_and_go_with_claims_and_disturb_nothing(node):
     assert node.machine.launches[0] == 1 + 4
 
     view = node.view("pod-1")
-    kept = [each.serial for each in node.instances() if each.start == 4]
+    kept = [instance.serial for instance in node.instances() if instance.start == 4]
     for number in (0, 2, 3):
         await node.end(f"pod-{number}")
-    await node.until(lambda: [each.serial for each in node.instances()] == kept)
+    await node.until(lambda: [instance.serial for instance in node.instances()] == kept)
     assert node.view("pod-1") == view
     await node.end("pod-1")
     await node.prepare("whole", place(node, "7g-80gb-0"))
     await node.end("whole")
     await node.until(lambda: not node.instances())
-    assert (node.states, len(node.signals), node.asks) == ({"success"}, signals, [])
+    assert (node.states, len(node.signals), node.disruptions) == ({"success"}, signals, [])
     assert (len(node.api.history), node.status.labels) == (1, labels)
 
 
-@pytest.mark.parametrize("loses_memory", [False, True])
-async def test_the_next_claim_for_a_place_gets_a_new_instance(node, loses_memory):
+@pytest.mark.parametrize("loses_checkpoint", [False, True])
+async def test_the_next_claim_for_a_place_gets_a_new_instance(node, loses_checkpoint):
     name = place(node, "2g-20gb-0")
     await node.prepare("old", name)
-    if loses_memory:
+    if loses_checkpoint:
         await node.stop()
         node.lose_every_record()
         node.start()
         await node.settled()
-    [old] = (each for each in node.instances() if each.start == 0)
+    [old] = (instance for instance in node.instances() if instance.start == 0)
     waiting = asyncio.create_task(node.prepare("new", name))
     await node.end("old")
     await waiting
-    assert [each.serial != old.serial for each in node.instances() if each.start == 0] == [True]
+    assert [
+        instance.serial != old.serial for instance in node.instances() if instance.start == 0
+    ] == [True]
 
 
 async def test_a_claim_that_overlaps_one_that_is_not_over_waits(node):
     await node.prepare("old", place(node, "1g-10gb-3"))
-    await node.is_told("default/old has yet to give", "new", place(node, "4g-40gb-0"))
+    await node.is_refused_with("default/old has yet to give", "new", place(node, "4g-40gb-0"))
     assert (len(node.instances()), node.status.warnings) == (1, ())
 
 
@@ -184,19 +188,19 @@ async def test_an_instance_that_is_only_half_made_is_finished(node):
     assert len(node.instances()) == 1
 
 
-@pytest.mark.parametrize("loses_memory", [False, True])
-async def test_a_restart_keeps_the_instances_of_running_claims(node, loses_memory):
+@pytest.mark.parametrize("loses_checkpoint", [False, True])
+async def test_a_restart_keeps_the_instances_of_running_claims(node, loses_checkpoint):
     await node.prepare("pod", place(node, "3g-40gb-4"))
     writes, [kept] = len(node.machine.journal), node.instances()
     await node.stop()
-    if loses_memory:
+    if loses_checkpoint:
         node.lose_every_record()
     node.start()
     status = await node.settled()
     assert (status.state, status.gpus[0].holders) == ("success", ("default/pod",))
-    await node.until(lambda: [each.serial for each in node.instances()] == [kept.serial])
+    await node.until(lambda: [instance.serial for instance in node.instances()] == [kept.serial])
     assert len(node.api.shown) == 25
-    assert loses_memory or len(node.machine.journal) == writes  # or it makes a trial instance
+    assert loses_checkpoint or len(node.machine.journal) == writes  # or it makes a trial instance
     await node.end("pod")
     await node.until(lambda: not node.instances())
 
@@ -208,7 +212,7 @@ async def test_after_a_reboot_a_claim_gets_its_place_again(dra_bench, hardware):
     node.claims.restart()
     await node.reboot()
     await node.prepare("pod")
-    await node.until(lambda: [each.start for each in node.instances()] == [4])
+    await node.until(lambda: [instance.start for instance in node.instances()] == [4])
     assert node.view("pod").nodes
 
 
@@ -217,7 +221,7 @@ async def test_an_instance_that_fails_its_proof_takes_the_gpu_out_until_a_trial_
     node.machine.fault("compute-broken", 0)
     with pytest.raises(PluginError, match="cannot be used"):
         await node.prepare("pod", place(node, "1g-10gb-0"))
-    await node.until(lambda: node.news("GPUFault"))
+    await node.until(lambda: node.events("GPUFault"))
     assert (node.api.shown, node.status.orphans) == (set(), ("uid-pod",))
     await node.end("pod")
     assert (node.offered(), node.status.summary) == ({GPU: 1}, "1/2")
@@ -286,12 +290,12 @@ async def test_a_gpu_without_mig_is_refused(dra_bench):
 
 async def test_a_proof_that_outlasts_the_kubelets_call_is_not_begun_again(node):
     node.machine.fault("compute-stalled", 0)
-    await node.is_told("is not proven yet", "pod", place(node, "3g-40gb-4"))
+    await node.is_refused_with("is not proven yet", "pod", place(node, "3g-40gb-4"))
     [first] = node.instances()
     await node.more_passes(20)
     node.machine.fault("compute-stalled", 0, clear=True)
     await node.prepare("pod")
-    assert [each.serial for each in node.instances()] == [first.serial]
+    assert [instance.serial for instance in node.instances()] == [first.serial]
 
 
 async def test_a_gpu_whose_instance_cannot_be_destroyed_is_out_until_it_can(node, monkeypatch):
@@ -313,7 +317,7 @@ async def test_a_gpu_that_is_proven_anew_beside_a_claim_runs_a_kernel_in_its_fre
     launches = node.machine.launches[0]
     node.amend(orders=MaintenanceRequest(revalidate="now"))
     await node.until(lambda: node.machine.launches[0] > launches)
-    await node.until(lambda: [each.start for each in node.instances()] == [4])
+    await node.until(lambda: [instance.start for instance in node.instances()] == [4])
     assert node.status.gpus[0].verdict.depth == "compute"
 
 
@@ -321,7 +325,7 @@ async def test_a_lack_that_is_new_changes_no_hardware_and_takes_no_place(node):
     writes = len(node.machine.journal)
     node.amend(runtime="containerd://1.6.0")
     assert "takes no new claim" in await node.waits("DRAUnavailable")
-    assert (node.api.shown, node.asks, len(node.machine.journal)) == (set(), [], writes)
+    assert (node.api.shown, node.disruptions, len(node.machine.journal)) == (set(), [], writes)
     node.amend(runtime="containerd://2.0.4")
     await node.until(lambda: len(node.api.shown) == 25)
 

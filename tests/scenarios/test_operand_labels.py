@@ -32,7 +32,7 @@ async def test_mps_on_a_node_that_has_opted_out_is_refused_before_any_eviction(s
     await node.kubelet.admit("a", {GPU: 1})
     node.amend(purpose=replace(profile(mps(2)), mps_opt_out=LABEL))
     assert LABEL in await node.waits("NoMPSOperand")
-    assert (node.offered(), node.asks) == ({GPU: 1}, [])
+    assert (node.offered(), node.disruptions) == ({GPU: 1}, [])
 
 
 async def test_a_mig_label_on_a_node_for_vms_is_said_not_to_be_applied(bench):

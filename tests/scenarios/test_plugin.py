@@ -18,7 +18,7 @@ CDI_RUNTIME = "containerd://2.0.4"
 
 def sources(items):
     """Return where each container path leads on the host, through the agent's links."""
-    return {each.container_path: os.readlink(each.host_path) for each in items}
+    return {item.container_path: os.readlink(item.host_path) for item in items}
 
 
 async def answer(node, limits):
@@ -31,7 +31,7 @@ async def test_device_ids_and_numa_hints_are_the_vendors(bench):
     await node.settled()
     nvidia, amd, intel = node.machine.gpus
     listed = {
-        resource: {device_id: one.numa_nodes for device_id, one in devices.items()}
+        resource: {device_id: device.numa_nodes for device_id, device in devices.items()}
         for resource, devices in node.kubelet.devices.items()
     }
     assert listed == {
@@ -48,7 +48,7 @@ async def test_native_lists_one_gpu_and_mounts_libraries_under_their_sonames(ben
     minor = node.machine.gpus[0 if held.holders else 1].minor
     names = (f"nvidia{minor}", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
     assert sources(given.devices) == {
-        f"/dev/{each}": f"/run/nvidia/driver/dev/{each}" for each in names
+        f"/dev/{name}": f"/run/nvidia/driver/dev/{name}" for name in names
     }
     mounts = sources(given.mounts)
     cuda = [path for path in mounts if path.endswith("/libcuda.so.1")]
@@ -73,7 +73,7 @@ async def test_cdi_names_a_device_of_a_spec_that_is_kept_in_place(bench):
     given = await answer(node, {GPU: 1})
     (path,) = node.options.cdi_dir.iterdir()
     spec = json.loads(original := path.read_text())
-    assert [each.name for each in given.cdi_devices] == [
+    assert [device.name for device in given.cdi_devices] == [
         f"{spec['kind']}={spec['devices'][0]['name']}"
     ]
     assert [*given.devices, *given.mounts] == []
@@ -122,9 +122,9 @@ async def test_unwritable_folders_cost_a_warning_and_not_the_gpu(bench):
 
     node = await bench("t4", prepare=block, runtime=CDI_RUNTIME)
     given = await answer(node, {GPU: 1})
-    assert "/dev/nvidia0" in [each.host_path for each in given.devices]
+    assert "/dev/nvidia0" in [device.host_path for device in given.devices]
     assert node.status.injection.startswith("native: cannot write")
-    assert any("cannot write" in each for each in node.status.warnings)
+    assert any("cannot write" in warning for warning in node.status.warnings)
 
 
 async def test_an_old_answer_leads_to_the_upgraded_driver(bench):
@@ -149,10 +149,12 @@ async def test_amd_and_intel_pods_get_their_own_nodes(bench):
     node = await bench("mi210+arc-b60")
     given = await answer(node, {"amd.com/gpu": 1, "gpu.intel.com/xe": 1})
     drm = [gpu.drm[0] for gpu in node.machine.gpus]
-    own = {
-        f"/dev/dri/{name}" for each in drm for name in (f"card{each.card}", f"renderD{each.render}")
+    drm_paths = {
+        f"/dev/dri/{name}"
+        for device in drm
+        for name in (f"card{device.card}", f"renderD{device.render}")
     }
-    assert sources(given.devices) == {path: path for path in {"/dev/kfd", *own}}
+    assert sources(given.devices) == {path: path for path in {"/dev/kfd", *drm_paths}}
     by_path = f"/dev/dri/by-path/pci-{node.machine.gpus[1].address}"
     assert sources(given.mounts).keys() == {f"{by_path}-card", f"{by_path}-render"}
     assert not given.envs
@@ -179,23 +181,25 @@ async def test_the_wait_for_a_missing_kubelet_is_named(bench):
 
 
 @pytest.mark.parametrize("socket", ["nvidia-gpu.sock", "unheard-of.sock"])
-@pytest.mark.parametrize("rival_first", [True, False], ids=["rival first", "rival later"])
-async def test_stands_back_for_another_plugin_and_takes_over_after_it(bench, socket, rival_first):
-    rivals = []
+@pytest.mark.parametrize("other_is_first", [True, False], ids=["rival first", "rival later"])
+async def test_stands_back_for_another_plugin_and_takes_over_after_it(
+    bench, socket, other_is_first
+):
+    other_plugins = []
 
-    async def add_rival(node):
-        rival = DevicePlugin(GPU, node.options.plugin_dir, None, lambda: None)
-        rival._new_socket = lambda: node.options.plugin_dir / socket
+    async def add_other_plugin(node):
+        other_plugin = DevicePlugin(GPU, node.options.plugin_dir, None, lambda: None)
+        other_plugin._new_socket = lambda: node.options.plugin_dir / socket
         assert not socket.startswith(device_plugin.SOCKET_PREFIX)
-        rival.publish((ListedDevice("theirs", True, None),))
-        await rival.register()
+        other_plugin.publish((ListedDevice("theirs", True, None),))
+        await other_plugin.register()
         await node.kubelet.until(lambda: node.kubelet.healthy(GPU) == ["theirs"])
-        rivals.append(rival)
+        other_plugins.append(other_plugin)
 
-    node = await bench("t4", prepare=add_rival if rival_first else None)
-    if not rival_first:
+    node = await bench("t4", prepare=add_other_plugin if other_is_first else None)
+    if not other_is_first:
         await node.settled()
-        await add_rival(node)
+        await add_other_plugin(node)
     await node.until(lambda: node.condition("Settled").reason == "AnotherPlugin")
     node.machine.fault("uvm-missing")  # gives us something new to say
     await node.until(lambda: node.status.summary == "0/1")
@@ -205,7 +209,7 @@ async def test_stands_back_for_another_plugin_and_takes_over_after_it(bench, soc
     assert (status.state, status.resources) == ("failed", ())
     assert socket in node.condition("Settled").message
 
-    await rivals[0].close()
+    await other_plugins[0].close()
     await node.until(lambda: node.status.state == "success")
     assert node.kubelet.healthy(GPU) == [node.machine.gpus[0].uuid]
 
@@ -285,4 +289,4 @@ async def test_the_spec_asks_only_for_what_the_host_has(bench):
 async def test_cri_o_gets_device_nodes_under_the_hosts_own_paths(bench):
     node = await bench("mi210", runtime="cri-o://1.31.0")
     given = await answer(node, {"amd.com/gpu": 1})
-    assert [each.host_path == each.container_path for each in given.devices] == [True] * 3
+    assert [device.host_path == device.container_path for device in given.devices] == [True] * 3

@@ -134,7 +134,7 @@ async def test_a_claim_gets_a_group_that_udev_sets_late(dra_bench):
 async def test_without_cdi_any_user_of_the_pod_may_open_a_groups_node(bench, injection):
     node = await bench("t4", prepare=card_in_group, injection=injection)
     [link] = [
-        each.host_path for each in (await answer(node)).devices if each.container_path == CARD
+        device.host_path for device in (await answer(node)).devices if device.container_path == CARD
     ]
     given, real = os.stat(link), node.machine.tree.lookup(CARD)[1]
     assert (given.st_mode, given.st_rdev) == (

@@ -43,7 +43,9 @@ async def test_no_list_has_a_healthy_gpu_before_its_kernel_has_finished(bench):
     node = await bench("t4", ["compute-stalled"])
     await node.until(lambda: node.machine.launches[0] and node.kubelet.devices.get(GPU))
     await node.more_passes()
-    assert not any(one.healthy for each in node.kubelet.history for one in each.devices.values())
+    assert not any(
+        device.healthy for listing in node.kubelet.history for device in listing.devices.values()
+    )
     assert "nvidia GPU 0" in node.condition("Settled").message
     node.machine.fault("compute-stalled", clear=True)
     await node.settled("1/1")
@@ -87,7 +89,9 @@ async def test_a_flaw_is_named_and_the_gpu_returns_when_it_ends(
     assert words in node.condition("GPUDegraded").message
     assert words in node.condition("GPUReady").message
     assert not node.condition("GPUReady").holds
-    assert not any(one.healthy for each in node.kubelet.history for one in each.devices.values())
+    assert not any(
+        device.healthy for listing in node.kubelet.history for device in listing.devices.values()
+    )
     node.machine.fault(fault, clear=True)
     await node.settled("{0}/{0}".format(len(status.gpus)))
     assert not node.condition("GPUDegraded").holds
@@ -129,7 +133,10 @@ async def test_losing_one_gpu_never_withdraws_the_others(bench, hardware, resour
     node.machine.fault("off-bus", 2)
     await node.settled("7/8")
     await node.more_passes(10)
-    counts = {sum(one.healthy for one in each.devices.values()) for each in node.kubelet.history}
+    counts = {
+        sum(device.healthy for device in listing.devices.values())
+        for listing in node.kubelet.history
+    }
     assert counts == {7}
     assert node.kubelet.counts()[resource] == (8, 7)
     assert f"GPU 2 ({node.machine.gpus[2].address})" in node.condition("GPUDegraded").message
@@ -162,7 +169,9 @@ async def test_a_verdict_is_void_after_a_reboot(bench):
     node.start()
     after = await node.settled("0/1")
     assert after.gpus[0].verdict.fingerprint != before.gpus[0].verdict.fingerprint
-    assert not any(one.healthy for each in node.kubelet.history for one in each.devices.values())
+    assert not any(
+        device.healthy for listing in node.kubelet.history for device in listing.devices.values()
+    )
 
 
 async def test_a_verdict_is_void_when_the_driver_version_changes(bench):
@@ -256,7 +265,7 @@ async def test_a_stuck_library_holds_up_no_call_of_the_kubelet_and_probes_do_not
         return await run(self, task, request, view, deadline)
 
     monkeypatch.setattr(SimulatedHost, "run", slow)
-    await node.until(lambda: len(stuck) == 3)  # a survey, and a probe for each GPU
+    await node.until(lambda: len(stuck) == 3)  # a discovery, and a probe for each GPU
     await node.more_passes(100)
     assert len(stuck) == 3
     await node.kubelet.admit("train", {GPU: 1})
@@ -265,7 +274,7 @@ async def test_a_stuck_library_holds_up_no_call_of_the_kubelet_and_probes_do_not
     launches = sum(node.machine.launches.values())
     go_on.set()  # so it was only slow
     await node.until(lambda: sum(node.machine.launches.values()) > launches)
-    assert [each.holds for each in node.signals].count(True) == 1
+    assert [condition.holds for condition in node.signals].count(True) == 1
     assert node.offered() == {GPU: 2}
 
 
@@ -305,11 +314,13 @@ async def test_a_passing_glitch_does_not_erase_a_compute_fault(bench):
     node.machine.fault("busy")
     node.machine.fault("uvm-missing", clear=True)
     await node.until(lambda: reasons(node.status) == [("Fault", "WrongResult")])
-    assert not any(one.healthy for each in node.kubelet.history for one in each.devices.values())
+    assert not any(
+        device.healthy for listing in node.kubelet.history for device in listing.devices.values()
+    )
 
 
-@pytest.mark.parametrize("trouble", ["reset", "off-bus"])
-async def test_one_gpus_trouble_does_not_rename_the_others_resources(bench, trouble):
+@pytest.mark.parametrize("cause", ["reset", "off-bus"])
+async def test_one_gpus_trouble_does_not_rename_the_others_resources(bench, cause):
     def mode_file(node):
         return f"/sys/bus/pci/devices/{node.machine.gpus[2].address}/current_compute_partition"
 
@@ -318,7 +329,7 @@ async def test_one_gpus_trouble_does_not_rename_the_others_resources(bench, trou
 
     node = await bench("mi300x:3", prepare=mix)
     await node.settled("3/3")
-    if trouble == "reset":
+    if cause == "reset":
         node.machine.override(mode_file(node), File(error=errno.EPERM))
     else:
         node.machine.fault("off-bus", 2)
@@ -337,7 +348,7 @@ async def test_stuck_probes_do_not_hold_up_other_gpus(bench, monkeypatch):
 async def test_a_hung_gpu_loses_all_its_partitions_and_nothing_else(bench, monkeypatch):
     node = await bench("mi300x:2,partition=cpx", probe_interval="1s")
     await node.settled("2/2")
-    hung = {f"/dev/dri/renderD{each.render}" for each in node.machine.gpus[0].drm}
+    hung = {f"/dev/dri/renderD{device.render}" for device in node.machine.gpus[0].drm}
     run = SimulatedHost.run
 
     async def timing_out(self, task, request, view, deadline):
@@ -349,7 +360,8 @@ async def test_a_hung_gpu_loses_all_its_partitions_and_nothing_else(bench, monke
     monkeypatch.setattr(SimulatedHost, "run", timing_out)
     status = await node.until(lambda: node.status.summary == "1/2" and node.status.warnings)
     await node.settled()
-    assert {sum(one.healthy for one in each.devices.values()) for each in node.kubelet.history} == {
-        8
-    }
+    assert {
+        sum(device.healthy for device in listing.devices.values())
+        for listing in node.kubelet.history
+    } == {8}
     assert (status.labels["amd.com/gpu.family"], len(status.warnings)) == ("AI", 1)

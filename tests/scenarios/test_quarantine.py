@@ -57,7 +57,7 @@ async def test_a_replacement_card_starts_clean(bench):
 async def test_retry_after_starts_over(bench):
     node = await quarantined(bench, retry_after="1s")
     await node.finds("Proven")
-    assert "retryAfter" in node.news("GPUReleased")[0].message
+    assert "retryAfter" in node.events("GPUReleased")[0].message
 
 
 async def test_a_stable_period_cleans_the_record(bench):
@@ -70,7 +70,7 @@ async def test_attempts_back_off_and_are_not_forgotten_by_a_restart(bench):
     node = await bench("t4", faults=["reset-fails"], healing=Healing(backoff="1h"))
     await node.finds("Proven")
     node.machine.fault("xid:119")
-    await node.until(lambda: node.news("GPURepairFailed"))
+    await node.until(lambda: node.events("GPURepairFailed"))
     await node.restart()
     await node.more_passes(10)
     assert len(resets(node)) == 1
@@ -84,7 +84,7 @@ async def test_a_real_fault_is_in_the_first_list_after_a_restart(bench, fault, s
     await node.finds("Proven")
     if seen:
         node.machine.fault(fault)
-        await node.until(lambda: node.news("GPUFault"))
+        await node.until(lambda: node.events("GPUFault"))
     await node.stop()
     if not seen:
         node.machine.fault(fault)
@@ -150,7 +150,7 @@ async def test_a_drained_gpu_is_emptied_and_stays_out_across_a_reboot(bench):
 async def test_a_drain_of_an_unknown_gpu_is_a_warning(bench):
     node = await bench("t4", orders=MaintenanceRequest(drain=("GPU-typo",)))
     status = await node.finds("Proven")
-    assert any("names GPU-typo" in each for each in status.warnings)
+    assert any("names GPU-typo" in warning for warning in status.warnings)
 
 
 async def test_revalidating_voids_every_verdict_once(bench):
@@ -163,7 +163,7 @@ async def test_revalidating_voids_every_verdict_once(bench):
     assert node.machine.launches[0] == 2
 
 
-async def test_a_freed_gpu_is_withheld_while_its_pods_process_lives_on(bench):
+async def test_a_freed_gpu_is_withdrawn_while_its_pods_process_lives_on(bench):
     node = await bench("mi210", healing=eager())
     await node.settled()
     uid = "0c1d2e3f-1111-2222-3333-444455556666"

@@ -34,7 +34,7 @@ async def test_a_lost_gpu_reboots_its_node_once_and_only_with_a_place(bench):
 
     await node.reboot()
     await node.until(lambda: node.offered() == {GPU: 1} and not node.status.ask)
-    assert (len(requests), len(node.news("GPURepaired"))) == (1, 1)
+    assert (len(requests), len(node.events("GPURepaired"))) == (1, 1)
 
 
 async def test_a_reboot_waits_for_the_pods_of_every_gpu(bench):
@@ -55,7 +55,7 @@ async def test_by_default_nothing_is_rebooted(bench):
     node.machine.fault("xid:79")
     await node.finds("OffBus")
     await node.more_passes(10)
-    assert (requests, node.asks) == ([], [])
+    assert (requests, node.disruptions) == ([], [])
 
 
 async def test_a_request_that_fails_is_made_again(bench):
@@ -64,7 +64,7 @@ async def test_a_request_that_fails_is_made_again(bench):
     node.machine.fault("xid:79")
     await node.until(lambda: requests)
     await node.waits("Rebooting")
-    assert (len(node.news("GPURepairFailed")), len(requests)) == (1, 1)
+    assert (len(node.events("GPURepairFailed")), len(requests)) == (1, 1)
 
 
 async def test_a_host_that_does_not_go_down_is_asked_again_but_not_for_ever(bench):

@@ -30,15 +30,15 @@ async def test_a_bad_device_node_is_named_made_anew_and_proven(bench, fault, rea
     await node.finds("Proven")
     kernels, node.signals = node.machine.launches[0], []
     node.machine.fault(fault)
-    await node.until(lambda: node.news("GPURepaired") and node.status.state == "success")
+    await node.until(lambda: node.events("GPURepaired") and node.status.state == "success")
 
-    told = next(each for each in node.signals if each.reason == reason)
-    assert not told.holds
-    assert "nvidia GPU 0" in told.message
-    assert "/run/nvidia/driver/dev/nvidia" in told.message
+    reported = next(condition for condition in node.signals if condition.reason == reason)
+    assert not reported.holds
+    assert "nvidia GPU 0" in reported.message
+    assert "/run/nvidia/driver/dev/nvidia" in reported.message
     assert node.machine.usable(0)
     assert node.machine.launches[0] > kernels
-    assert (node.offered(), node.asks, node.driver_starts) == ({GPU: 5}, [], 1)
+    assert (node.offered(), node.disruptions, node.driver_starts) == ({GPU: 5}, [], 1)
     assert node.status.gpus[0].repairs is None
 
 
@@ -50,15 +50,15 @@ async def test_nodes_are_mended_under_running_pods_and_while_a_change_is_queued(
     node.amend(purpose=DesiredConfig(PASSTHROUGH))
     await node.waits("Queued")
     node.machine.fault("uvm-missing")
-    await node.until(lambda: node.news("GPURepaired"))
-    assert node.news("GPUFault")[0].pods == ("default/job",)
+    await node.until(lambda: node.events("GPURepaired"))
+    assert node.events("GPUFault")[0].pods == ("default/job",)
     assert node.machine.usable(0)
 
 
 async def test_a_race_at_every_boot_is_repaired_at_every_boot(bench):
     node = await bench("t4", faults=["uvm-missing"], healing=Healing())
     for boot in range(1, 7):
-        await node.until(lambda count=boot: len(node.news("GPURepaired")) == count)
+        await node.until(lambda count=boot: len(node.events("GPURepaired")) == count)
         await node.finds("Proven")
         await node.reboot()
 
@@ -106,7 +106,7 @@ async def test_remedies_come_gentlest_first_and_then_the_gpu_stays_out(bench):
     await node.finds("Proven")
     node.machine.fault("compute-broken")
     await node.finds("Quarantined")
-    tried = [each.message.partition("attempt 1 to ")[2] for each in node.news("GPURepair")]
+    tried = [event.message.partition("attempt 1 to ")[2] for event in node.events("GPURepair")]
     assert tried == ["restart the driver", "reset it"]
     assert (node.driver_starts, len(resets(node))) == (2, 1)
     await node.until(lambda: not node.status.ask)  # other nodes need the place
@@ -124,7 +124,7 @@ async def test_one_broken_gpu_never_costs_the_others_their_driver(bench):
     assert listed_as(node, status.gpus[0].uuid) == {True}
 
 
-async def test_an_applications_error_is_told_and_costs_nothing(bench):
+async def test_an_applications_error_is_reported_and_costs_nothing(bench):
     node = await bench("t4", healing=eager())
     await node.settled()
     await node.kubelet.admit("team/buggy", {GPU: 1})
@@ -132,9 +132,9 @@ async def test_an_applications_error_is_told_and_costs_nothing(bench):
     node.kubelet.history.clear()
     for _ in range(3):
         node.machine.fault("xid:31")
-    await node.until(lambda: node.news("GPUError"))
+    await node.until(lambda: node.events("GPUError"))
     await node.more_passes()
-    [error] = node.news("GPUError")
+    [error] = node.events("GPUError")
     assert ("31" in error.message, error.pods) == (True, ("team/buggy",))
     assert (node.kubelet.history, node.machine.journal) == ([], [])
 
@@ -149,7 +149,7 @@ async def test_a_recoverable_error_takes_only_its_gpu_which_returns_after_a_rese
     node.machine.fault("xid:119", 1)
     await node.waits("Emptying")
     assert (node.status.ask.pods, node.offered(), resets(node)) == ((victim,), {GPU: 1}, [])
-    [withdrawn] = node.news("GPUFault")
+    [withdrawn] = node.events("GPUFault")
     assert ("GPU 1" in withdrawn.message, "119" in withdrawn.message) == (True, True)
     assert withdrawn.pods == (victim,)
 
@@ -167,7 +167,7 @@ async def test_an_idle_gpu_is_reset_ahead_of_a_change_that_waits_for_a_pod(bench
     node.amend(purpose=DesiredConfig(rules=(Rule(Selector(address=(held.address,)), PASSTHROUGH),)))
     await node.waits("Emptying")
     node.machine.fault("xid:119", idle.index)
-    await node.until(lambda: node.news("GPURepaired"))
+    await node.until(lambda: node.events("GPURepaired"))
     assert "pod default/protected" in await node.waits("Emptying")
     assert not node.status.ask.begun
 
@@ -181,7 +181,7 @@ async def test_clients_of_the_driver_are_paused_for_a_reset(bench):
         running.extend(node.request.spec.deployed) or record(*write)
     )
     node.machine.fault("ecc")
-    await node.until(lambda: node.news("GPURepaired") and node.status.state == "success")
+    await node.until(lambda: node.events("GPURepaired") and node.status.state == "success")
     assert (len(resets(node)), running, node.status.operands) == (1, [], (exporter.name,))
 
 
@@ -193,7 +193,7 @@ async def test_every_vendors_gpu_is_repaired(bench, hardware, fault):
     node = await bench(hardware, healing=eager())
     await node.finds("Proven")
     node.machine.fault(fault)
-    await node.until(lambda: node.news("GPURepaired") and node.status.state == "success")
+    await node.until(lambda: node.events("GPURepaired") and node.status.state == "success")
     assert (node.machine.usable(0), node.status.summary) == (True, "1/1")
 
 
@@ -201,11 +201,11 @@ async def test_the_console_is_reset_only_if_a_rule_says_so(bench):
     node = await bench("arrow-lake", healing=eager())
     await node.finds("Proven")
     node.machine.fault("wedged")
-    await node.until(lambda: node.news("GPUFault"))
+    await node.until(lambda: node.events("GPUFault"))
     await node.more_passes(10)
     assert node.machine.journal == []
     node.amend(purpose=DesiredConfig(rules=(Rule(allow_reset=True),)))
-    await node.until(lambda: node.news("GPURepaired"))
+    await node.until(lambda: node.events("GPURepaired"))
 
 
 @pytest.mark.parametrize("fault", ["library-missing", "version-mismatch", "fabric-down"])
@@ -214,7 +214,7 @@ async def test_what_could_not_be_checked_is_never_reset_or_rebooted(bench, fault
     boot = (await node.settled("0/8")).boot_id
     await node.more_passes(10)
     assert {gpu.verdict.result for gpu in node.status.gpus} == {"CouldNotCheck"}
-    assert (resets(node), node.status.boot_id, node.asks) == ([], boot, [])
+    assert (resets(node), node.status.boot_id, node.disruptions) == ([], boot, [])
     node.machine.fault(fault, clear=True)
     await node.settled("8/8")
 
@@ -253,7 +253,7 @@ async def test_links_exist_before_a_gpu_is_offered_and_come_back(bench):
 async def test_with_healing_off_a_missing_link_is_a_warning(bench):
     node = await rtx(bench, OFF)
     status = await node.finds("Proven")
-    assert any("/dev/char/" in each for each in status.warnings)
+    assert any("/dev/char/" in warning for warning in status.warnings)
 
 
 async def test_no_repair_is_made_that_cannot_be_recorded(bench):
@@ -293,7 +293,7 @@ async def test_no_attempt_is_spent_while_somebody_elses_driver_container_is_down
     node.machine.fault(fault)
     await node.settled("0/1")
     await node.more_passes(20)
-    assert node.news("GPURepair") == []
+    assert node.events("GPURepair") == []
     node.machine.start_driver("compute")
     await node.finds("Proven")
 
@@ -304,7 +304,9 @@ async def test_a_module_that_does_not_load_is_tried_until_it_does(bench):
     node.machine.fault("module-missing")
     node.machine.fault("module-unloaded")
     await node.until(
-        lambda: (its := node.status.gpus[0].repairs) and its.attempts.get("MendNodes", 0) > 1
+        lambda: (
+            (repairs := node.status.gpus[0].repairs) and repairs.attempts.get("MendNodes", 0) > 1
+        )
     )
     node.machine.fault("module-missing", clear=True)
     await node.finds("Proven")
@@ -328,13 +330,13 @@ async def test_the_vfs_of_a_wedged_gpu_are_withdrawn_until_that_gpu_is_reset(ben
     await node.settled("2/2")
     written = len(node.machine.journal)
     node.machine.fault("wedged")
-    await node.until(lambda: any(each.reason == "GPUWedged" for each in node.signals))
+    await node.until(lambda: any(condition.reason == "GPUWedged" for condition in node.signals))
     if allowed:
         await node.until(lambda: node.machine.usable(0) and node.status.state == "success")
         assert node.offered() == {"gpu.intel.com/i915": 2}
-        attempts = [each.repairs and each.repairs.attempts for each in node.status.gpus]
+        attempts = [gpu.repairs and gpu.repairs.attempts for gpu in node.status.gpus]
         assert attempts == [{"ResetGPU": 1}, None, None]
-        assert any("GPU 0" in each.message for each in node.news("GPURepaired"))
+        assert any("GPU 0" in event.message for event in node.events("GPURepaired"))
     else:
         await node.more_passes()
         assert node.offered() == {"gpu.intel.com/i915": 0}
@@ -348,7 +350,7 @@ async def test_the_vfs_of_a_quarantined_gpu_stay_out_after_a_reboot(bench):
     await node.settled("2/2")
     node.machine.fault("reset-fails")
     node.machine.fault("wedged")
-    await node.until(lambda: node.news("GPUQuarantined"))
+    await node.until(lambda: node.events("GPUQuarantined"))
     await node.reboot()
     await node.finds(None, "Quarantined", "Quarantined")
     assert node.offered() == {"gpu.intel.com/i915": 0}

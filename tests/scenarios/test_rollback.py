@@ -21,9 +21,11 @@ def layout(node):
     return node.offered(), [(gpu.layout, gpu.pci.vfs) for gpu in node.status.gpus]
 
 
-@pytest.mark.parametrize(("hardware", "found", "tried"), LAYOUTS.values(), ids=LAYOUTS)
-async def test_the_layout_from_before_the_trial_returns(bench, hardware, found, tried):
-    node = await bench(hardware, purpose=DesiredConfig(rules=(found,) if found else ()))
+@pytest.mark.parametrize(("hardware", "before_trial", "tried"), LAYOUTS.values(), ids=LAYOUTS)
+async def test_the_layout_from_before_the_trial_returns(bench, hardware, before_trial, tried):
+    node = await bench(
+        hardware, purpose=DesiredConfig(rules=(before_trial,) if before_trial else ())
+    )
     await node.settled()
     await node.switch()
     before = layout(node)

@@ -44,8 +44,8 @@ async def test_every_vendor_shares_under_its_own_ids(bench, hardware, resource, 
     assert answers[0] == answers[1] == answers[2]
     await node.until(lambda: node.status.gpus[0].holders == ("x/a", "x/b", "x/c"))
     written = [(w.path.rpartition(f"/{gpu.address}/")[2], w.data) for w in node.machine.journal]
-    assert (written, node.asks) == (writes, [])
-    assert {len(each.devices) for each in node.kubelet.history} == {3}
+    assert (written, node.disruptions) == (writes, [])
+    assert {len(listing.devices) for listing in node.kubelet.history} == {3}
 
 
 async def test_partitions_are_shared_too(bench):
@@ -67,9 +67,7 @@ async def test_a_fault_takes_out_every_replica_of_its_gpu_and_no_other(bench):
     node.machine.fault("off-bus", 1)
     await node.settled("1/2")
     assert node.kubelet.counts()[GPU] == (8, 4)
-    assert {each.partition("::")[0] for each in node.kubelet.healthy(GPU)} == {
-        node.status.gpus[0].uuid
-    }
+    assert {id.partition("::")[0] for id in node.kubelet.healthy(GPU)} == {node.status.gpus[0].uuid}
 
 
 async def test_more_replicas_disturb_nobody_and_need_no_grant(bench):
@@ -77,8 +75,8 @@ async def test_more_replicas_disturb_nobody_and_need_no_grant(bench):
     await node.kubelet.admit("x/a", {GPU: 1})
     seen = len(node.kubelet.history)
     await reach(node, profile(Rule(replicas=8)))
-    assert (node.offered(), node.asks) == ({GPU: 8}, [])
-    assert [len(each.devices) for each in node.kubelet.history[seen:]] == [8]
+    assert (node.offered(), node.disruptions) == ({GPU: 8}, [])
+    assert [len(listing.devices) for listing in node.kubelet.history[seen:]] == [8]
 
 
 async def test_fewer_replicas_empty_only_those_that_go(bench):
@@ -91,7 +89,7 @@ async def test_fewer_replicas_empty_only_those_that_go(bench):
 
     node.amend(purpose=profile(Rule(replicas=2)))  # the grant was not for this
     await node.until(lambda: node.status.ask.pods == ("x/c", "x/d") and node.status.ask.withdrawn)
-    assert len(node.asks) == 2
+    assert len(node.disruptions) == 2
     node.kubelet.release("x/c")
     node.kubelet.release("x/d")
     await node.settled()
@@ -178,13 +176,15 @@ async def test_a_strict_option_refuses_a_container(bench, option, most, words):
 
 async def test_a_profile_wins_over_the_plugin_config_unless_it_is_only_the_default(bench):
     config = SharingRequest("four", True, resources=(SharedResource(GPU, Rule(replicas=4)),))
-    ours = (Rule(Selector(index=(0,)), replicas=2),)
-    node = await bench("t4:2+mi210", purpose=DesiredConfig(profile="p", rules=ours, sharing=config))
+    rules = (Rule(Selector(index=(0,)), replicas=2),)
+    node = await bench(
+        "t4:2+mi210", purpose=DesiredConfig(profile="p", rules=rules, sharing=config)
+    )
     status = await node.settled()
     assert node.offered() == {GPU: 6, "amd.com/gpu": 2}
     assert "profile p overrides device plugin config four" in status.warnings
     await reach(
-        node, DesiredConfig(profile="p", rules=ours, sharing=config, profile_is_default=True)
+        node, DesiredConfig(profile="p", rules=rules, sharing=config, profile_is_default=True)
     )
     assert node.offered() == {GPU: 8, "amd.com/gpu": 2}
 
@@ -207,7 +207,7 @@ async def test_another_vendors_layout_is_refused(bench):
 
 
 # Card 2 has one replica in use, and card 10 has three. The kubelet's order is arbitrary.
-FREE = ["card10-3", "card2-1", "card2-2", "card2-3", *(f"card3-{each}" for each in range(4))]
+FREE = ["card10-3", "card2-1", "card2-2", "card2-3", *(f"card3-{index}" for index in range(4))]
 
 
 @pytest.mark.parametrize(

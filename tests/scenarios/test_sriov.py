@@ -35,7 +35,7 @@ async def reach(node, purpose=None, **spec):
 def vf_drivers(node, index=0):
     host = SimulatedHost(node.machine)
     vfs = virtual_functions(host, node.machine.gpus[index].address)
-    return [host.link_name(f"{DEVICES}/{each}/driver") for each in vfs]
+    return [host.link_name(f"{DEVICES}/{vf}/driver") for vf in vfs]
 
 
 def nodes_of(*gpus):
@@ -51,14 +51,16 @@ async def given(node, pod, resource=I915, count=1):
     """Return where a pod's device nodes and mounts lead on the host."""
     answer = (await node.kubelet.admit(pod, {resource: count})).answer
     return tuple(
-        {each.container_path: os.readlink(each.host_path) for each in items}
+        {item.container_path: os.readlink(item.host_path) for item in items}
         for items in (answer.devices, answer.mounts)
     )
 
 
 def ever_offered(node, since=0):
     lists = node.kubelet.history[since:]
-    return {(each.resource, id) for each in lists for id, d in each.devices.items() if d.healthy}
+    return {
+        (listed.resource, id) for listed in lists for id, d in listed.devices.items() if d.healthy
+    }
 
 
 @pytest.mark.parametrize("report", COUNTS)
@@ -160,7 +162,7 @@ async def test_offering_more_disturbs_no_pod(bench):
     await reach(node)
     await given(node, "train")
     assert await reach(node, DesiredConfig(sriov_report="all")) == {I915: 3}
-    assert not node.asks
+    assert not node.disruptions
 
 
 async def test_vfs_that_the_host_makes_later_are_followed(bench):
@@ -208,9 +210,9 @@ async def test_dividing_one_card_leaves_a_pod_on_the_other(bench):
     await given(node, "train", XE)
     assert await reach(node, profile(Selector(index=(0,)), vfs=4)) == {I915: 4, XE: 1}
     healthy = [
-        all(d.healthy for d in each.devices.values())
-        for each in node.kubelet.history
-        if each.resource == XE
+        all(d.healthy for d in listing.devices.values())
+        for listing in node.kubelet.history
+        if listing.resource == XE
     ]
     assert healthy == sorted(healthy)
 
@@ -221,7 +223,7 @@ async def test_too_many_vfs_are_refused_before_anything_is_disturbed(bench):
     node.amend(purpose=profile(vfs=8))
     assert (await node.settled()).state == "failed"
     assert "7" in node.condition("Settled").message
-    assert (node.offered(), node.asks, node.machine.journal) == (before, [], [])
+    assert (node.offered(), node.disruptions, node.machine.journal) == (before, [], [])
 
 
 async def test_vfs_for_vms_are_refused_before_they_are_made_if_there_is_no_iommu(bench):
@@ -230,7 +232,7 @@ async def test_vfs_for_vms_are_refused_before_they_are_made_if_there_is_no_iommu
     node.amend(purpose=profile(vfs=2, vf_mode=PASSTHROUGH))
     await node.settled()
     assert node.condition("Settled").reason == "NoIOMMU"
-    assert (node.offered(), node.asks, node.machine.journal) == ({I915: 1}, [], [])
+    assert (node.offered(), node.disruptions, node.machine.journal) == ({I915: 1}, [], [])
 
 
 async def test_a_count_that_would_remove_an_excluded_vf_is_refused(bench):
@@ -296,7 +298,7 @@ async def test_vfs_go_to_vms_and_back_while_their_card_is_never_unbound(bench, m
     assert await reach(node, profile(vfs=3)) == {resource: 3}
     assert await reach(node, profile(vfs=0)) == {resource: 1}
     assert node.machine.boot.bindings[pf.address] == binding
-    assert pf.address not in {each.data.strip() for each in node.machine.journal}
+    assert pf.address not in {write.data.strip() for write in node.machine.journal}
 
 
 async def test_sending_vfs_to_vms_leaves_a_pod_on_their_card(bench):
@@ -379,7 +381,7 @@ async def test_the_annotation_lists_the_cards_on_offer_once_each(bench, report):
     )
     await reach(node)
     cards = sorted({id.partition("-")[0] for id in node.kubelet.healthy(I915)})
-    records = (f"igpu,{each},i915,Intel® Graphics,Xe-LPG,Arrow Lake-S,0" for each in cards)
+    records = (f"igpu,{card},i915,Intel® Graphics,Xe-LPG,Arrow Lake-S,0" for card in cards)
     assert node.status.annotations == {INTEL_REGISTER_ANNOTATION: ":".join(records)}
     assert len(cards) == COUNTS[report]
 
@@ -448,4 +450,4 @@ async def test_by_path_changes_for_new_pods_with_no_disruption(bench):
         await reach(node, extras=IntelNodeSettings(by_path=mode))
         assert (await given(node, "p"))[1] == mounts
         node.kubelet.release("p")
-    assert not node.asks
+    assert not node.disruptions

@@ -14,7 +14,7 @@ from gpusteward_lab.light.devices import AdmissionError
 from tests.healing import DRIVER, GPU
 
 
-class Obliging:
+class PermissiveAllocator:
     def objection(self, resource, ids, *, held):
         return ""
 
@@ -28,14 +28,18 @@ class Obliging:
         return list(available)[:size]
 
 
-def theirs(resource, socket_name, ids_of):
+def vendor_plugin(resource, socket_name, ids_of):
     """Start the vendor's plugin, and give a pod one of its devices."""
 
     async def prepare(node):
-        node.rival = DevicePlugin(resource, node.options.plugin_dir, Obliging(), lambda: None)
-        node.rival._new_socket = lambda: node.options.plugin_dir / socket_name
-        node.rival.publish(tuple(ListedDevice(id, True, None) for id in ids_of(node.machine.gpus)))
-        await node.rival.register()
+        node.other_plugin = DevicePlugin(
+            resource, node.options.plugin_dir, PermissiveAllocator(), lambda: None
+        )
+        node.other_plugin._new_socket = lambda: node.options.plugin_dir / socket_name
+        node.other_plugin.publish(
+            tuple(ListedDevice(id, True, None) for id in ids_of(node.machine.gpus))
+        )
+        await node.other_plugin.register()
         await node.kubelet.until(lambda: node.kubelet.healthy(resource))
         await node.kubelet.admit("job", {resource: 1})
 
@@ -56,32 +60,34 @@ PLUGINS = {
 @pytest.mark.parametrize("hardware", PLUGINS)
 async def test_a_pod_keeps_its_gpu_and_nobody_else_is_given_it(bench, hardware):
     resource = PLUGINS[hardware][0]
-    node = await bench(hardware, prepare=theirs(*PLUGINS[hardware]))
+    node = await bench(hardware, prepare=vendor_plugin(*PLUGINS[hardware]))
     await node.waits("AnotherPlugin")
-    await node.rival.close()
+    await node.other_plugin.close()
     await node.until(lambda: node.status.state == "success")
     assert [gpu.holders for gpu in node.status.gpus] == [(), ("default/job",)]
 
     await node.kubelet.admit("next", {resource: 1})
     await node.until(lambda: node.status.gpus[0].holders == ("default/next",))
-    assert (node.asks, node.machine.journal) == ([], [])
+    assert (node.disruptions, node.machine.journal) == ([], [])
 
 
 async def test_a_gpu_that_a_pod_has_by_its_index_is_not_changed_under_it(bench):
-    node = await bench("t4:2", prepare=theirs(GPU, "nvidia-gpu.sock", lambda _: ["1"]))
+    node = await bench("t4:2", prepare=vendor_plugin(GPU, "nvidia-gpu.sock", lambda _: ["1"]))
     await node.waits("AnotherPlugin")
-    await node.rival.close()
+    await node.other_plugin.close()
     node.amend(purpose=DesiredConfig(PASSTHROUGH))
     assert "default/job" in await node.waits("Emptying")
     assert node.bindings() == ["nvidia", "nvidia"]
 
 
 async def test_nothing_is_offered_twice_under_two_names(bench):
-    plugin = theirs("nvidia.com/gpu.shared", "other.sock", lambda gpus: [f"{gpus[0].uuid}::0"])
+    plugin = vendor_plugin(
+        "nvidia.com/gpu.shared", "other.sock", lambda gpus: [f"{gpus[0].uuid}::0"]
+    )
     node = await bench("t4", prepare=plugin)
     await node.waits("AnotherPlugin")
     assert not node.kubelet.healthy(GPU)
-    await node.rival.close()
+    await node.other_plugin.close()
     assert "default/job" in await node.waits("Held")
     assert not node.kubelet.healthy(GPU)
     node.kubelet.release("job")
@@ -97,7 +103,7 @@ async def test_another_operators_driver_container_serves_until_it_is_stopped(ben
     status = await node.settled("1/1")
     await node.kubelet.admit("job", {GPU: 1})
     await node.more_passes()
-    assert (node.driver_starts, node.asks, node.machine.journal) == (0, [], [])
+    assert (node.driver_starts, node.disruptions, node.machine.journal) == (0, [], [])
     assert "another nvidia driver container serves" in status.warnings[0]
 
     node.machine.stop_driver(killed=True)
@@ -109,7 +115,7 @@ async def test_another_operators_driver_container_serves_until_it_is_stopped(ben
 
 @pytest.fixture
 async def displace(bench):
-    """Return a function that has a rival register after us, beside an unrelated plugin."""
+    """Return a function that has another plugin register after us, beside an unrelated plugin."""
 
     async def start(*, unrelated_is_old, keeps_endpoints=True):
         node = await bench("t4")
@@ -119,7 +125,7 @@ async def displace(bench):
         unrelated.listen(socket.SOMAXCONN)
         if unrelated_is_old:
             os.utime(unrelated.getsockname(), (0, 0))
-        await theirs(GPU, "nvidiaGPU-1.sock", lambda _: ["nvidia0"])(node)
+        await vendor_plugin(GPU, "nvidiaGPU-1.sock", lambda _: ["nvidia0"])(node)
         node.kubelet.release("job")
         assert "nvidiaGPU-1.sock" in await node.waits("AnotherPlugin")
         return node
@@ -134,18 +140,18 @@ async def serves_again(node):
 
 
 @pytest.mark.parametrize("keeps_endpoints", [False, True])
-async def test_an_unrelated_plugin_is_not_taken_for_a_rival_that_has_gone(
+async def test_an_unrelated_plugin_is_not_taken_for_a_competitor_that_has_gone(
     displace, keeps_endpoints
 ):
     node = await displace(unrelated_is_old=True, keeps_endpoints=keeps_endpoints)
     assert "kubevirt" not in node.condition("Settled").message
-    await node.rival.close()
+    await node.other_plugin.close()
     await serves_again(node)
 
 
-async def test_a_call_with_the_rivals_ids_shows_that_it_has_gone(displace):
+async def test_a_call_with_the_competitors_ids_shows_that_it_has_gone(displace):
     node = await displace(unrelated_is_old=False)
-    await node.rival.close()
+    await node.other_plugin.close()
     await node.until(lambda: "nvidiaGPU" not in node.condition("Settled").message)
     await node.more_passes()
     assert node.kubelet.healthy(GPU) == ["nvidia0"]

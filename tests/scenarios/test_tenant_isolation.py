@@ -56,7 +56,7 @@ async def test_a_gpu_that_cannot_be_cleared_is_isolated_until_it_can(bench, monk
     await hand_over(node)
     assert (cleanings(node), modes(node)) == ({}, "1")
     status = await node.restart()
-    assert (modes(node), [obstacle in each for each in status.warnings]) == ("1", [True])
+    assert (modes(node), [obstacle in warning for warning in status.warnings]) == ("1", [True])
 
     monkeypatch.setattr(amd_isolation, "CLEAR_TIMEOUT", 20)
     node.machine.end_process(pid)
@@ -100,11 +100,11 @@ async def test_an_edit_of_the_isolation_waits_for_the_pause_to_end(bench, isolat
     await node.until(lambda: modes(node) != before)
 
 
-@pytest.mark.parametrize("own", "012")
+@pytest.mark.parametrize("host_mode", "012")
 @pytest.mark.parametrize("change", [{"purpose": DesiredConfig()}, {"isolate_tenants": False}])
-async def test_the_hosts_own_mode_comes_back_when_isolation_ends(bench, own, change):
+async def test_the_hosts_own_mode_comes_back_when_isolation_ends(bench, host_mode, change):
     async def prepare(node):
-        SimulatedHost(node.machine).write(attribute(node, "enforce_isolation"), own)
+        SimulatedHost(node.machine).write(attribute(node, "enforce_isolation"), host_mode)
 
     node = await bench("mi210", prepare=prepare, purpose=FIVE_WAYS)
     await node.settled()
@@ -113,7 +113,7 @@ async def test_the_hosts_own_mode_comes_back_when_isolation_ends(bench, own, cha
     node.amend(**change)
     await node.settled()
     await node.more_passes()
-    assert modes(node) == own
+    assert modes(node) == host_mode
 
 
 def test_a_partition_that_is_gone_gets_its_mode_back_when_it_returns():
@@ -133,7 +133,7 @@ async def test_a_read_only_node_gets_back_only_its_isolation_and_only_if_paused(
     host.make_link(link, "/nowhere")
     await node.more_passes()
     assert (modes(node), host.read_link(link)) == ("1" if setting == "paused" else "0", "/nowhere")
-    assert any("/dev/char" in each for each in node.status.warnings) == (setting == "paused")
+    assert any("/dev/char" in warning for warning in node.status.warnings) == (setting == "paused")
 
 
 async def test_with_isolation_off_nothing_is_cleared(bench):

@@ -26,7 +26,7 @@ def roll_out(node, build):
 
 
 def unloads(node):
-    return [each.data for each in node.machine.journal if "rmmod" in each.path + each.data]
+    return [write.data for write in node.machine.journal if "rmmod" in write.path + write.data]
 
 
 async def reaches(node, build):
@@ -47,7 +47,7 @@ async def test_a_recreated_pod_voids_the_verdict_although_the_modules_stay(bench
     assert (node.condition("GPUReady").holds, node.offered()) == (False, {GPU: 0})
     node.start_driver()
     assert (await node.finds("Busy")).gpus[0].verdict.fingerprint != before
-    assert (node.asks, node.machine.journal) == ([], [])
+    assert (node.disruptions, node.machine.journal) == ([], [])
 
 
 async def test_the_free_replicas_of_a_held_gpu_wait_for_a_kernel_on_the_new_driver(bench):
@@ -80,7 +80,7 @@ async def test_modules_of_the_wanted_build_are_adopted_with_no_unload(bench):
         node.machine.stop_driver(killed=True)
 
     node = await running(bench, prepare=left_by_an_earlier_pod)
-    assert (unloads(node), node.asks) == ([], [])
+    assert (unloads(node), node.disruptions) == ([], [])
 
 
 async def test_a_new_version_waits_for_its_place_and_for_an_idle_pod(bench):
@@ -95,7 +95,7 @@ async def test_a_new_version_waits_for_its_place_and_for_an_idle_pod(bench):
     assert (node.machine.journal, node.driver_starts) == ([], 1)
     node.kubelet.release("notebook")
     await reaches(node, NEW)
-    assert [each.split()[-1] for each in unloads(node)][-1] == "nvidia"
+    assert [write.split()[-1] for write in unloads(node)][-1] == "nvidia"
     assert node.driver_starts == 2
 
 
@@ -103,7 +103,7 @@ async def test_a_node_that_waits_for_the_canary_serves_and_says_so(bench):
     node = await running(bench)
     node.amend(builds=(replace(OLD, awaits="canary node a to prove 580.20.02"),))
     assert await node.waits("AwaitingRollout") == "waiting for canary node a to prove 580.20.02"
-    assert (node.offered(), node.asks) == ({GPU: 1}, [])
+    assert (node.offered(), node.disruptions) == ({GPU: 1}, [])
 
 
 async def test_a_bad_version_keeps_its_place_and_reverting_recovers_the_node(bench):
@@ -136,7 +136,7 @@ async def test_a_vm_on_a_passthrough_gpu_runs_on_through_an_upgrade(bench):
 
 async def test_a_vgpu_manager_is_upgraded_and_its_vgpus_return(bench):
     manager = OperandUse("nvidia-vgpu-manager", "Driver", ("nvidia",), (VGPU,))
-    old, new = (replace(each, operand=manager.name) for each in (OLD, NEW))
+    old, new = (replace(build, operand=manager.name) for build in (OLD, NEW))
     purpose = DesiredConfig(VGPU, vgpu=VgpuRequest("A10-12Q"))
     node = await running(bench, "a10", operands=(manager,), builds=(old,), purpose=purpose)
     roll_out(node, new)
@@ -153,7 +153,7 @@ async def test_a_stalled_pod_is_named_and_gets_a_full_restart_if_recreating_it_w
     node.amend(builds=(stalled,))
     await node.until(lambda: "keeps crashing" in node.condition("GPUReady").message)
     await node.more_passes()
-    assert (node.status.state, node.asks, unloads(node)) == ("failed", [], [])
+    assert (node.status.state, node.disruptions, unloads(node)) == ("failed", [], [])
     node.next_build = OLD
     node.amend(builds=(replace(stalled, recreations=1),))
     await reaches(node, OLD)

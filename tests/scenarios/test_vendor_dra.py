@@ -42,8 +42,8 @@ class VendorDriver:
     async def attach(self, node):
         """Have the kubelet show a claim of this driver for the pod `theirs`, once there is one."""
         claim = DynamicResource(claim_resources=[{"driver_name": self.name}])
-        theirs = {"default/theirs": {"main": [claim]}}
-        node.kubelet._claimed = lambda: node.claims.resources() | theirs
+        claimed = {"default/theirs": {"main": [claim]}}
+        node.kubelet._claimed = lambda: node.claims.resources() | claimed
         await node.kubelet.restart()
 
     async def serve_a_pod(self, node):
@@ -78,20 +78,20 @@ async def takes_over(node, offered):
     ],
 )
 async def test_nothing_is_offered_while_it_listens(bench, driver, hardware, name, suffix, resource):
-    rival = driver(name)
-    node = await bench(hardware, prepare=lambda node: rival.listen(node, suffix))
+    vendor_driver = driver(name)
+    node = await bench(hardware, prepare=lambda node: vendor_driver.listen(node, suffix))
     assert name in await node.waits("AnotherPlugin")
     assert (node.status.state, node.condition("GPUReady").reason) == ("failed", "AnotherPlugin")
     assert (node.kubelet.devices, sum(node.machine.launches.values())) == ({}, 0)
-    rival.kill()
+    vendor_driver.kill()
     await takes_over(node, {resource: 1})
 
 
 async def test_nor_while_a_pod_has_its_claim_or_the_kubelet_is_away(bench, driver):
-    rival = driver()
-    node = await bench("t4", prepare=rival.serve_a_pod)
+    vendor_driver = driver()
+    node = await bench("t4", prepare=vendor_driver.serve_a_pod)
     await node.waits("AnotherPlugin")
-    rival.kill()
+    vendor_driver.kill()
     await node.until(lambda: "still have its claims" in node.condition("Settled").message)
     await node.kubelet.stop()
     await node.more_passes()
@@ -112,21 +112,24 @@ def test_a_driver_that_restarts_keeps_its_gpus(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["compute-domain.nvidia.com", "gaudi.intel.com", AMD])
-async def test_a_driver_of_other_devices_is_no_rival(bench, driver, name):
+async def test_a_driver_of_other_devices_is_no_competitor(bench, driver, name):
     node = await bench("t4+flex-170", prepare=driver(name).serve_a_pod)
     await takes_over(node, {GPU: 1, "gpu.intel.com/i915": 1})
     assert node.machine.launches[0]
 
 
 @pytest.mark.parametrize(
-    ("name", "theirs", "ours", "offered"),
+    ("name", "vendor_gpu", "other_gpu", "offered"),
     [(NVIDIA, 0, 1, {"amd.com/gpu": 2}), (AMD, 1, 0, {GPU: 2})],
 )
-async def test_only_another_vendors_change_goes_ahead(bench, driver, name, theirs, ours, offered):
-    rival, exporter = driver(name), OperandUse("exporter", "DriverClient", (name.split(".")[1],))
+async def test_only_another_vendors_change_goes_ahead(
+    bench, driver, name, vendor_gpu, other_gpu, offered
+):
+    vendor_driver = driver(name)
+    exporter = OperandUse("exporter", "DriverClient", (name.split(".")[1],))
     node = await bench("a100+mi300x", operands=(exporter,))
     before = [gpu.layout for gpu in (await node.settled("2/2")).gpus]
-    await rival.listen(node)
+    await vendor_driver.listen(node)
     await node.waits("AnotherPlugin")
     node.amend(purpose=DesiredConfig(rules=(HALVES, DPX)))
     stops = []
@@ -138,68 +141,73 @@ async def test_only_another_vendors_change_goes_ahead(bench, driver, name, their
     )
     await node.waits("AnotherPlugin")
     after = [gpu.layout for gpu in node.status.gpus]
-    assert (after[theirs] == before[theirs], after[ours] == before[ours]) == (True, False)
+    assert (after[vendor_gpu] == before[vendor_gpu], after[other_gpu] == before[other_gpu]) == (
+        True,
+        False,
+    )
     assert not any(stops)
     assert "Partition" in [step.action for step in node.status.steps]
-    rival.kill()
+    vendor_driver.kill()
     await takes_over(node, {GPU: 2, "amd.com/gpu": 2})
 
 
 async def test_a_change_that_waits_gives_its_place_back_and_our_pod_runs_on(bench, driver):
-    node, rival = await bench("a100:2"), driver()
+    node, vendor_driver = await bench("a100:2"), driver()
     await node.settled()
     await node.kubelet.admit("job", {GPU: 1})
     await node.kubelet.pre_start("job")
     node.amend(purpose=DesiredConfig(rules=(HALVES,)))
     await node.waits("Emptying")
     writes = node.machine.journal
-    await rival.listen(node)
+    await vendor_driver.listen(node)
     await node.waits("AnotherPlugin")
     await node.restart()
-    await node.until(lambda: [each.confirmed != "" for each in node.status.resources] == [True])
+    await node.until(
+        lambda: [resource.confirmed != "" for resource in node.status.resources] == [True]
+    )
     assert (node.status.ask, node.status.stranded, node.offered()) == (None, (), {GPU: 0})
     await node.kubelet.pre_start("job")  # its container restarts
     assert node.machine.journal == writes
 
 
 async def test_a_pod_that_has_not_started_waits_for_the_takeover(bench, driver):
-    node, rival = await bench("t4"), driver()
+    node, vendor_driver = await bench("t4"), driver()
     await node.settled()
     await node.kubelet.admit("job", {GPU: 1})
-    await rival.listen(node)
+    await vendor_driver.listen(node)
     await node.waits("AnotherPlugin")
     with pytest.raises(PluginError, match=NVIDIA):
         await node.kubelet.pre_start("job")
-    rival.kill()
+    vendor_driver.kill()
     await takes_over(node, {GPU: 1})
     await node.kubelet.pre_start("job")
 
 
 async def test_a_fault_is_reported_and_repaired_only_afterwards(bench, driver):
-    rival = driver()
-    node = await bench("t4", prepare=rival.listen, healing=eager())
+    vendor_driver = driver()
+    node = await bench("t4", prepare=vendor_driver.listen, healing=eager())
     await node.waits("AnotherPlugin")
     node.machine.fault("xid:48")
     await node.finds("UncorrectableECC")
     await node.waits("AnotherPlugin")
     repairs = node.status.gpus[0].repairs
-    assert (resets(node), node.asks, repairs.stage) == ([], [], None)
+    assert (resets(node), node.disruptions, repairs.stage) == ([], [], None)
     assert NVIDIA in repairs.outlook
-    rival.kill()
+    vendor_driver.kill()
     await takes_over(node, {GPU: 1})
     assert len(resets(node)) == 1
 
 
 async def test_no_reboot_is_made_for_another_vendors_gpu(bench, driver):
-    rival = driver()
-    node = await bench("t4+mi210", prepare=rival.listen, healing=eager(reboot=True))
+    vendor_driver = driver()
+    node = await bench("t4+mi210", prepare=vendor_driver.listen, healing=eager(reboot=True))
     await node.waits("AnotherPlugin")
     node.machine.fault("off-bus", 1)
     await node.until(lambda: "Reboot" in [step.action for step in node.status.steps])
     await node.waits("AnotherPlugin")
     boot_id = node.status.boot_id
-    assert (node.asks, node.verdicts()[1]) == ([], "OffBus")
-    rival.kill()
+    assert (node.disruptions, node.verdicts()[1]) == ([], "OffBus")
+    vendor_driver.kill()
     await node.until(lambda: node.status.boot_id != boot_id)
 
 
@@ -233,7 +241,7 @@ async def test_the_slices_are_emptied_and_no_instance_is_made_or_destroyed(dra_b
     await node.until(lambda: not node.api.shown)
     await node.waits("AnotherPlugin")
     assert node.view("pod").nodes
-    await node.is_told(NVIDIA, "late")
+    await node.is_refused_with(NVIDIA, "late")
     for pod in ("late", "pod"):
         await node.end(pod)
     await node.more_passes()
@@ -243,14 +251,14 @@ async def test_the_slices_are_emptied_and_no_instance_is_made_or_destroyed(dra_b
 
 
 async def test_our_driver_operand_starts_but_is_not_replaced(bench, driver):
-    build, rival = Build(DRIVER.name, "one", "580.20.02", "digest"), driver()
-    settings = {"operands": (DRIVER,), "builds": (build,), "prepare": rival.listen}
+    build, vendor_driver = Build(DRIVER.name, "one", "580.20.02", "digest"), driver()
+    settings = {"operands": (DRIVER,), "builds": (build,), "prepare": vendor_driver.listen}
     node = await bench("t4,driver=container", **settings)
     await node.until(lambda: node.condition("DriverReady").holds)
     await node.waits("AnotherPlugin")
     node.amend(purpose=DesiredConfig("vm-passthrough"))
     await node.waits("AnotherPlugin")
-    assert (node.driver_starts, node.status.operands, node.asks) == (1, (DRIVER.name,), [])
+    assert (node.driver_starts, node.status.operands, node.disruptions) == (1, (DRIVER.name,), [])
     assert node.bindings() == ["nvidia"]
 
 

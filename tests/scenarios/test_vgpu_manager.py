@@ -10,7 +10,7 @@ from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.hardware.state import DRIVER_ROOT
 from gpusteward_lab.hardware.userspace.driver_container import CONTROL_FILE
-from tests.scenarios.test_hard_changes import MANAGER
+from tests.scenarios.test_obstructed_changes import MANAGER
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ async def test_no_gpu_is_opened_or_changed_until_the_manager_has_enabled_its_vfs
     node = await bench(
         "a10,driver=container", operands=(MANAGER,), purpose=DesiredConfig(VGPU), prepare=prepare
     )
-    await node.until(lambda: any(gpu.driver_version for gpu in node.status.gpus))  # surveyed
+    await node.until(lambda: any(gpu.driver_version for gpu in node.status.gpus))  # discovered
     await node.waits("AwaitingOperands")
     await node.more_passes(10)
     assert (tasks, node.machine.journal) == ([], [])

@@ -22,7 +22,7 @@ async def launch(node, pod, *args):
     return await vm(node.machine, node.view(pod), args, None, node.files(pod))
 
 
-def leftovers(node):
+def metadata_files(node):
     specs = node.options.cdi_dir.glob("*metadata*")
     return [*specs, *node.options.state_dir.glob("metadata/*")]
 
@@ -54,13 +54,16 @@ async def test_each_request_of_a_template_has_a_file_where_each_kubevirt_looks(d
     node = await dra_bench("t4:2", WHOLE)
     node.api.allocate("made-x7k", *sorted(node.api.shown))
     claim = node.api.claims["made-x7k"]
-    picks = (replace(claim.devices[0], request="left"), replace(claim.devices[1], request="right"))
-    node.api.claims["made-x7k"] = replace(claim, devices=picks, pod_claim_name="gpus")
+    devices = (
+        replace(claim.devices[0], request="left"),
+        replace(claim.devices[1], request="right"),
+    )
+    node.api.claims["made-x7k"] = replace(claim, devices=devices, pod_claim_name="gpus")
     await node.prepare("vm", claim="made-x7k")
 
     files = node.files("vm")
     assert len(files) == 4
-    for pick, gpu in zip(picks, node.machine.gpus, strict=True):
+    for pick, gpu in zip(devices, node.machine.gpus, strict=True):
         standard = files[f"{STANDARD}/resourceclaimtemplates/gpus/{pick.request}/{FILE}"]
         assert standard == files[f"/var/run/dra-device-attributes/made-x7k/{pick.request}/{FILE}"]
         attributes = {"resource.kubernetes.io/pciBusID": {"string": gpu.address}}
@@ -97,13 +100,13 @@ async def test_the_file_outlasts_the_agent_and_goes_with_the_claim(dra_bench, st
         node.lose_every_record()
     node.start()
     await node.settled()
-    assert len(leftovers(node)) == 4
+    assert len(metadata_files(node)) == 4
 
     await node.end("goes")
-    await node.until(lambda: len(leftovers(node)) == 2)
+    await node.until(lambda: len(metadata_files(node)) == 2)
     assert (await launch(node, "stays", "claim=stays/gpu"))[0] == 0
     await node.end("stays")
-    await node.until(lambda: not leftovers(node))
+    await node.until(lambda: not metadata_files(node))
 
 
 async def test_a_spec_that_is_lost_with_the_run_folder_is_written_again(dra_bench):
@@ -122,7 +125,7 @@ async def test_a_claim_is_not_prepared_until_its_file_is_written(dra_bench):
     node = await dra_bench("t4", WHOLE)
     in_the_way = node.options.state_dir / "metadata"
     in_the_way.touch()
-    await node.is_told(f"cannot write {in_the_way}", "vm", *node.api.shown)
+    await node.is_refused_with(f"cannot write {in_the_way}", "vm", *node.api.shown)
     in_the_way.unlink()
     await node.prepare("vm")
     assert (await launch(node, "vm", "claim=vm/gpu"))[0] == 0
@@ -131,7 +134,7 @@ async def test_a_claim_is_not_prepared_until_its_file_is_written(dra_bench):
 async def test_a_containers_claim_gets_no_file(dra_bench):
     node = await dra_bench("t4")
     await node.prepare("train", *node.api.shown)
-    assert (node.files("train"), leftovers(node)) == ({}, [])
+    assert (node.files("train"), metadata_files(node)) == ({}, [])
 
 
 async def test_under_selinux_the_folder_is_labelled_before_a_file_is_made(dra_bench, monkeypatch):

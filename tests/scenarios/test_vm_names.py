@@ -33,7 +33,7 @@ async def test_a_vms_resource_name_is_refused_for_containers_before_any_change(b
     node.amend(**SOURCES[source])
     message = await node.waits("ResourceNameTaken")
     assert all(word in message for word in (source, "GPU 1", BOARD, "passed through"))
-    assert (node.offered(), node.asks, node.machine.journal) == ({GPU: 2}, [], [])
+    assert (node.offered(), node.disruptions, node.machine.journal) == ({GPU: 2}, [], [])
 
 
 async def test_the_refusal_names_the_gpu_that_vms_get_by_that_name(bench):

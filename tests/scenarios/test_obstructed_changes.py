@@ -38,22 +38,22 @@ async def test_a_disabled_driver_gives_its_place_back(bench, killed):
     node.kills_drivers = killed
     node.amend(operands=(replace(DRIVER, retired=True),))
     await node.until(lambda: node.status.operands == () and not node.status.ask)
-    assert len(node.asks) == 1
+    assert len(node.disruptions) == 1
 
 
-@pytest.mark.parametrize("memory", ["kept", "lost"])
-async def test_vgpus_stay_under_a_vm_while_nvml_cannot_name_them(bench, memory):
+@pytest.mark.parametrize("checkpoint", ["kept", "lost"])
+async def test_vgpus_stay_under_a_vm_while_nvml_cannot_name_them(bench, checkpoint):
     node = await bench("l40s,driver=vgpu", purpose=DesiredConfig(VGPU))
     await node.settled("1/1")
     await node.kubelet.admit("vm", dict.fromkeys(node.offered(), 1))
     writes = node.machine.journal
     await node.stop()
     node.machine.fault("version-mismatch")
-    if memory == "lost":
+    if checkpoint == "lost":
         node.lose_every_record()
     else:
         node.start()
-        assert ((await node.settled("0/1")).steps, node.asks) == ((), [])
+        assert ((await node.settled("0/1")).steps, node.disruptions) == ((), [])
         await node.stop()
     node.amend(purpose=TO_VMS)
     node.start()
@@ -198,7 +198,7 @@ async def test_a_driver_that_cannot_run_is_refused_before_the_old_one_stops(benc
     await node.settled("1/1")
     await node.switch(VGPU)
     assert "nvidia-vgpu-manager cannot run: a bad image" in node.condition("Settled").message
-    assert (node.offered(), node.asks, node.machine.journal) == ({GPU: 1}, [], [])
+    assert (node.offered(), node.disruptions, node.machine.journal) == ({GPU: 1}, [], [])
 
 
 async def test_a_second_driver_operand_runs_beside_the_first(bench):
@@ -206,7 +206,7 @@ async def test_a_second_driver_operand_runs_beside_the_first(bench):
     await node.settled("1/1")
     node.amend(operands=(replace(DRIVER, name="gdrcopy"), DRIVER))
     assert (await node.settled("1/1")).operands == ("gdrcopy", DRIVER.name)
-    assert (node.asks, node.machine.journal) == ([], [])
+    assert (node.disruptions, node.machine.journal) == ([], [])
 
 
 async def test_vfs_that_go_back_to_no_driver_are_left_alone_again(bench):
@@ -217,21 +217,23 @@ async def test_vfs_that_go_back_to_no_driver_are_left_alone_again(bench):
 
 
 async def test_an_operand_of_passthrough_is_let_through_the_gate(bench):
-    own = OperandUse("mine", "DriverClient", ("nvidia",), (PASSTHROUGH,))
-    node = await bench("a10,driver=container", operands=(own, DRIVER), purpose=TO_VMS)
-    assert (await node.settled()).operands == (own.name,)
+    custom = OperandUse("mine", "DriverClient", ("nvidia",), (PASSTHROUGH,))
+    node = await bench("a10,driver=container", operands=(custom, DRIVER), purpose=TO_VMS)
+    assert (await node.settled()).operands == (custom.name,)
     assert node.machine.list_dir("/run/gpusteward/driver-ready") == ["nvidia"]
 
 
 async def test_a_vgpu_maker_is_kept_from_excluded_gpus_and_paused_nodes(bench):
-    maker = OperandUse("vgpu-device-manager", "DriverClient", (), (VGPU,), creates_vgpus=True)
+    vgpu_operand = OperandUse(
+        "vgpu-device-manager", "DriverClient", (), (VGPU,), creates_vgpus=True
+    )
     node = await bench("t4:2,driver=vgpu", purpose=DesiredConfig(VGPU))
     await node.settled("2/2")
-    node.amend(operands=(maker,), paused=True)
+    node.amend(operands=(vgpu_operand,), paused=True)
     await node.waits("Paused")
     assert node.status.operands == ()
     node.ask(
-        operands=(maker,),
+        operands=(vgpu_operand,),
         purpose=DesiredConfig(VGPU, rules=(Rule(Selector(index=(1,)), exclude=True),)),
     )
     assert "would divide it too" in await node.waits("ExcludedGPU")

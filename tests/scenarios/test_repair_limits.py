@@ -36,7 +36,7 @@ async def test_repairs_that_worked_use_up_no_attempts(bench):
     await node.finds("Proven")
     for count in (1, 2, 3):
         node.machine.fault("xid:119")
-        await node.until(lambda count=count: len(node.news("GPURepaired")) == count)
+        await node.until(lambda count=count: len(node.events("GPURepaired")) == count)
     [gpu] = (await node.finds("Proven")).gpus
     assert (len(resets(node)), gpu.repairs.stage, gpu.repairs.recovered) == (3, "Helped", True)
 
@@ -53,7 +53,7 @@ async def test_a_held_remedy_is_not_begun_and_device_nodes_are_still_mended(benc
     node = await bench("t4", healing=eager(), probe_interval="1s", held_remedies=holds)
     await node.finds("Proven")
     node.machine.fault("uvm-missing")
-    await node.until(lambda: node.news("GPURepaired"))
+    await node.until(lambda: node.events("GPURepaired"))
     node.machine.fault("compute-broken")
     await node.until(lambda: (repairs := node.status.gpus[0].repairs) and repairs.stage)
     await node.more_passes(10)
@@ -71,10 +71,10 @@ async def test_editing_a_check_forgets_its_failures(bench):
     node = await bench("t4,driver=container", healing=eager(max_flaps=1), probe_interval="1s")
     for number in range(3):
         node.amend(checks=(failing_check(number),))
-        await node.until(lambda count=number + 1: len(node.news("GPUFault")) == count)
+        await node.until(lambda count=number + 1: len(node.events("GPUFault")) == count)
         node.amend(checks=())
         assert (await node.finds("Proven")).gpus[0].repairs is None
-    assert node.news("GPUQuarantined") == []
+    assert node.events("GPUQuarantined") == []
 
 
 async def test_a_gpu_kept_out_on_a_probes_word_returns_once_it_passes_steadily(bench):
@@ -90,7 +90,7 @@ async def test_a_gpu_kept_out_on_a_probes_word_returns_once_it_passes_steadily(b
 
     node.amend(healing=eager(stable_after="1s"))
     await node.finds("Proven")
-    assert "passed its checks steadily" in node.news("GPUReleased")[0].message
+    assert "passed its checks steadily" in node.events("GPUReleased")[0].message
 
 
 def test_probation_doubles_with_each_relapse():
@@ -147,9 +147,9 @@ async def test_one_fall_off_the_bus_is_one_error_and_names_the_reboot(bench):
     node = await bench("t4", healing=eager())
     await node.finds("Proven")
     node.machine.fault("xid:79")
-    await node.until(lambda: node.news("GPUFault"))
+    await node.until(lambda: node.events("GPUFault"))
     await node.more_passes()
-    assert len(node.news("GPUError")) == 1
+    assert len(node.events("GPUError")) == 1
     assert "healing.reboot" in node.status.gpus[0].repairs.outlook
 
 
@@ -179,7 +179,7 @@ async def test_a_busy_gpu_is_reset_ahead_of_a_change_that_waits_for_another_pod(
     await node.until(lambda: node.status.ask and node.status.ask.pods == broken.holders)
     assert node.status.ask.repair
     node.kubelet.release(broken.holders[0])
-    await node.until(lambda: node.news("GPURepaired"))
+    await node.until(lambda: node.events("GPURepaired"))
     await node.waits("Emptying")
     ask = node.status.ask
     assert (ask.pods, ask.begun, ask.repair) == (changing.holders, False, False)

@@ -25,7 +25,7 @@ async def succeeded(node):
     return node
 
 
-async def rests_refused(node):
+async def stays_refused(node):
     """Wait until a refused node has nothing left to do, and see it stay so."""
     await node.until(lambda: node.status.state == "failed" and node.condition("GPUReady").holds)
     writes = len(node.machine.journal)
@@ -49,17 +49,17 @@ IMPOSSIBLE = {
 async def test_an_impossible_layout_takes_no_gpu_from_vms(bench, hardware, bad, words):
     node = await succeeded(await bench(hardware))
     await node.switch(PASSTHROUGH)
-    before = len(node.machine.journal), len(node.asks), node.offered()
+    before = len(node.machine.journal), len(node.disruptions), node.offered()
     node.amend(purpose=bad)
-    assert words in await rests_refused(node)
-    assert (len(node.machine.journal), len(node.asks), node.offered()) == before
+    assert words in await stays_refused(node)
+    assert (len(node.machine.journal), len(node.disruptions), node.offered()) == before
 
 
 async def test_a_flaw_that_only_the_driver_shows_is_tried_once(bench, monkeypatch):
     monkeypatch.setattr("gpusteward.agent.inventory.capabilities_of", lambda gpu: None)
     node = await succeeded(await bench("a100", purpose=DesiredConfig(PASSTHROUGH)))
     node.amend(purpose=labelled("all-9g.99gb", mode=CONTAINER))
-    assert "valid: all-disabled" in await rests_refused(node)
+    assert "valid: all-disabled" in await stays_refused(node)
     assert node.bindings() == ["vfio-pci"]
     node.amend(purpose=labelled("all-3g.40gb", mode=CONTAINER))
     assert (await succeeded(node)).offered() == {GPU: 2}
@@ -73,7 +73,7 @@ async def test_a_bad_request_while_the_driver_is_away_keeps_the_last_good_one(be
     node.start()
     await node.settled()
     node.machine.start_driver("compute")
-    assert "did you mean all-3g.40gb" in await rests_refused(node)
+    assert "did you mean all-3g.40gb" in await stays_refused(node)
     await node.until(lambda: node.offered() == {GPU: 2})
 
 
@@ -87,7 +87,9 @@ async def test_a_bad_request_while_the_driver_is_away_keeps_the_last_good_one(be
 async def test_a_new_node_offers_nothing_under_a_name_that_will_not_last(bench, hardware, rule):
     node = await succeeded(await bench(hardware, purpose=profile(rule)))
     final = {(name, id) for name, devices in node.kubelet.devices.items() for id in devices}
-    assert {(each.resource, id) for each in node.kubelet.history for id in each.devices} == final
+    assert {
+        (listing.resource, id) for listing in node.kubelet.history for id in listing.devices
+    } == final
 
 
 async def test_a_new_strategy_waits_for_its_turn_and_empties_only_what_it_renames(bench):
@@ -150,7 +152,7 @@ async def test_a_daemon_that_is_down_does_not_keep_another_gpus_place(sharing): 
     await node.waits("AwaitingOperands")
     node.amend(purpose=profile(by_mps, Rule(mig=HALVES)))
     await node.until(lambda: node.offered().get(HALF) == 2 and node.status.ask is None)
-    assert len(node.asks) == 1
+    assert len(node.disruptions) == 1
 
 
 async def test_a_lost_gpu_does_not_make_its_label_a_mistake(bench):

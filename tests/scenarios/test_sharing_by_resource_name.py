@@ -45,12 +45,12 @@ async def with_pod_on_first_gpu(bench, purpose, resource):
 @pytest.mark.parametrize("second", [UNEVEN, Mig(enabled=False)], ids=["two sizes", "whole"])
 async def test_a_layout_that_would_unshare_another_gpu_is_refused(bench, second):
     node = await with_pod_on_first_gpu(bench, layouts(HALVES, HALVES, {GPU: 4}), GPU)
-    before = len(node.machine.journal), len(node.asks)
+    before = len(node.machine.journal), len(node.disruptions)
     node.amend(purpose=layouts(HALVES, second, {GPU: 4}))
     message = await node.waits("SharingLost")
     assert all(word in message for word in ("GPU 0", "config four", GPU, HALF))
     assert (node.status.state, node.offered()) == ("failed", {GPU: 16})
-    assert (len(node.machine.journal), len(node.asks)) == before
+    assert (len(node.machine.journal), len(node.disruptions)) == before
 
 
 async def test_that_refusal_outlasts_a_reboot_and_ends_with_the_remedy_that_it_names(bench):
@@ -91,13 +91,13 @@ async def test_sharing_that_follows_a_new_name_waits_for_the_pods_of_an_unchange
 async def test_a_new_size_in_free_room_evicts_nobody_and_names_the_resource_that_ends(bench):
     one, replicas = Mig(devices={"3g.40gb": 1}), {GPU: 4, SMALL: 2}
     node = await with_pod_on_first_gpu(bench, layouts(one, one, replicas), GPU)
-    asks = list(node.asks)
+    disruptions = list(node.disruptions)
     node.amend(purpose=layouts(UNEVEN, UNEVEN, replicas), paused=True)
     await node.waits("Paused")
     assert f"no device will be left of {GPU}, which" in node.status.warnings[0]
     node.amend(paused=False)
     assert "pod x/tenant" in await node.waits("Held")
-    assert node.asks == asks
+    assert node.disruptions == disruptions
 
 
 async def test_a_whole_gpu_stays_shared_beside_one_that_is_divided(bench):
