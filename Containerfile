@@ -1,4 +1,4 @@
-# The one image of the controller and the agent. docs/image.md says what a base must have.
+# The one image of the controller and the agent. docs/tasks/install.md says what a base needs.
 ARG BASE=docker.io/library/python:3.12-slim-trixie
 
 FROM ${BASE} AS build

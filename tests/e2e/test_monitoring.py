@@ -76,7 +76,7 @@ def test_every_query_of_the_dashboard_has_an_answer(cluster, ask):
         assert labels("gpu_health == 0", "gpu_id") == ["7"]
         eventually(lambda: labels("ALERTS", "alertname"), ["GPUNodeFailed", "GPUUnusable"])
 
-        manual = (CHECKOUT / "docs/metrics.md").read_text()
+        manual = (CHECKOUT / "docs/reference/metrics.md").read_text()
         served = labels('count by (__name__) ({__name__=~"gpusteward_.+"})', "__name__")
         assert [
             e for e in served if f"`{re.sub('_(bucket|sum|count)$', '', e)}`" not in manual

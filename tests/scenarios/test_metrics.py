@@ -80,7 +80,7 @@ async def test_the_manual_names_every_metric(bench):
     served = {
         sample.name for sample in (await scrape(node)).samples if "process_" not in sample.name
     }
-    manual = (CHECKOUT / "docs/metrics.md").read_text().partition("## The agent")[2]
+    manual = (CHECKOUT / "docs/reference/metrics.md").read_text().partition("## The agent")[2]
     named = set(re.findall(r"`((?:gpusteward_|DCGM_FI_DEV_|gpu_)\w+)`", manual))
     assert named - {"gpu_id", "gpu_uuid"} == served | {"DCGM_FI_DEV_MEMORY_TEMP"}
 

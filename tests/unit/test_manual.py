@@ -46,8 +46,9 @@ def test_the_readme_leads_to_every_page():
 @each_doc
 def test_the_commands_and_flags_that_it_shows_exist(doc):
     root = typer.main.get_command(app.build())
-    shell = "".join(text for kind, text in FENCED.findall(doc.read_text()) if kind == "sh")
-    calls = re.findall(r"^(?:gpusteward|kubectl gpu) ([^|>#\n]*)", shell.replace("\\\n", ""), re.M)
+    blocks = FENCED.findall(doc.read_text())
+    shell = "".join(text for kind, text in blocks if kind in ("sh", "console")).replace("\\\n", "")
+    calls = re.findall(r"^(?:\$ )?(?:gpusteward|kubectl gpu) ([^|>#\n]*)", shell, re.MULTILINE)
     for call in calls:
         command, words = root, shlex.split(call)
         while hasattr(command, "commands") and words and not words[0].startswith("-"):

@@ -1,4 +1,4 @@
-# A Prometheus rule file. Each alert has a section in docs/monitoring.md that says what to do.
+# A Prometheus rule file. Each alert has a section in docs/tasks/monitoring.md that says what to do.
 # Where a rule leaves out `reason`, that is so that a change of reason does not restart its clock.
 # GPUs and nodes that only wait for a halted remedy are left to GPURemedyHalted.
 groups:

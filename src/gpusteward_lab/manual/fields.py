@@ -1,7 +1,7 @@
 """Generates the references of the kinds and of the chart's values from their schemas."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import yaml
@@ -14,7 +14,9 @@ from gpusteward_lab import checkout
 from gpusteward_lab.manual.markdown import page, prose, table
 
 _HEADINGS = ("Field", "Type", "Default", "Meaning")
-_REPEAT_THRESHOLD = 3  # An object of so many fields is listed only where it first appears.
+_REPEAT_THRESHOLD = 3  # So many fields that an earlier object has too are not listed again.
+
+Listed = dict[str, Schema]  # the fields of each object that a page has listed, by its path
 
 
 def kinds() -> str:
@@ -23,13 +25,18 @@ def kinds() -> str:
         f"All kinds are `{GROUP}/{VERSION}` and cluster-scoped. "
         "`kubectl explain` gives the same descriptions."
     ]
+    listed: Listed = {}
     for crd in schema.crds():
+        kind = crd["spec"]["names"]["kind"]
         root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-        blocks += [f"## {crd['spec']['names']['kind']}", prose(root["description"])]
-        seen: dict[str, str] = {}
-        for part in ("spec", "status"):
-            rows = _rows(root["properties"][part], f"{part}.", seen)
-            blocks.append(table(_HEADINGS, rows))
+        spec, status = (
+            list(_rows(root["properties"][part]["properties"], f"{part}.", listed, kind))
+            for part in ("spec", "status")
+        )
+        # Users write no status, so its defaults are of no use to them.
+        without_defaults = [(*row[:2], row[3]) for row in [_HEADINGS, *status]]
+        blocks += [f"## {kind}", prose(root["description"]), table(_HEADINGS, spec)]
+        blocks.append(table(without_defaults[0], without_defaults[1:]))
     return page("API reference", blocks)
 
 
@@ -41,9 +48,8 @@ def values() -> str:
     del fields["global"]
     defaults = yaml.safe_load(checkout.find("charts/gpusteward/values.yaml").read_text())
     intro = "An unknown value is an error. The fields of `policy` are [GPUPolicy's](api.md)."
-    return page(
-        "Chart values", [intro, table(_HEADINGS, _rows(_with_defaults(root, defaults), "", {}))]
-    )
+    rows = _rows(_with_defaults(root, defaults)["properties"], "", {}, "the chart")
+    return page("Chart values", [intro, table(_HEADINGS, rows)])
 
 
 def _with_defaults(node: Schema, default: Any) -> Schema:
@@ -58,20 +64,39 @@ def _with_defaults(node: Schema, default: Any) -> Schema:
     return node | {"properties": fields, "required": ()}
 
 
-def _rows(node: Schema, prefix: str, seen: dict[str, str]) -> Iterator[tuple[str, ...]]:
-    """Yield a row for each field, depth first. `seen` has the path of each object listed so far."""
-    for name, field in node.get("properties", {}).items():
+def _rows(
+    fields: Schema, prefix: str, listed: Listed, kind: str, required: Collection[str] = ()
+) -> Iterator[tuple[str, ...]]:
+    """Yield a row for each field, depth first. Fields that are already listed are referred to."""
+    for name, field in fields.items():
         inner, path = _innermost(field, prefix + name)
-        meaning = prose(field.get("description") or inner.get("description", ""))
-        first = path
-        if len(inner.get("properties", ())) >= _REPEAT_THRESHOLD:
-            first = seen.setdefault(json.dumps(inner["properties"], sort_keys=True), path)
-        if first != path:
-            meaning += f" Its fields are those of `{first}`."
-        default = "required" if name in node.get("required", ()) else _default(field)
-        yield f"`{prefix}{name}`", _type(field), default, meaning.strip()
-        if first == path:
-            yield from _rows(inner, f"{path}.", seen)
+        children = inner.get("properties", {})
+        sentences = [prose(field.get("description") or inner.get("description", ""))]
+        source, repeated = _repeated(children, listed)
+        if repeated:
+            is_whole = len(repeated) == len(listed[source])
+            which = "the fields" if is_whole else _code_list(repeated)
+            sentences.append(f"It has {which} of {source.removeprefix(f'{kind} ')}.")
+        new = {key: child for key, child in children.items() if key not in repeated}
+        if new:
+            listed[f"{kind} `{path}`"] = children
+        default = "required" if name in required else _default(field)
+        yield f"`{prefix}{name}`", _type(field), default, " ".join(sentences).strip()
+        yield from _rows(new, f"{path}.", listed, kind, inner.get("required", ()))
+
+
+def _repeated(fields: Schema, listed: Listed) -> tuple[str, list[str]]:
+    """Return the listed object that has most of these fields too, and the names of those."""
+    shared = (
+        (source, [name for name, field in fields.items() if earlier.get(name) == field])
+        for source, earlier in listed.items()
+    )
+    source, names = max(shared, key=lambda match: len(match[1]), default=("", []))
+    return (source, names) if len(names) >= _REPEAT_THRESHOLD else ("", [])
+
+
+def _code_list(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _innermost(node: Schema, path: str) -> tuple[Schema, str]:

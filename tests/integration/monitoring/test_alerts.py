@@ -122,7 +122,7 @@ def test_an_alert_stays_silent(name, series, tmp_path):
 
 def test_each_alert_is_seen_to_stay_silent_and_has_a_runbook():
     assert {name for name, _ in SILENT} == ALERTS.keys()
-    page = (CHECKOUT / "docs/monitoring.md").read_text()
+    page = (CHECKOUT / "docs/tasks/monitoring.md").read_text()
     assert re.findall(r"(?m)^### (GPU\w+)$", page) == list(ALERTS)
 
 
