@@ -25,6 +25,7 @@ from gpusteward.agent.dra.publisher import SlicePublisher
 from gpusteward.agent.executor import Executor
 from gpusteward.agent.health import transitions
 from gpusteward.agent.health.probe_runner import ProbeRunner
+from gpusteward.agent.health.update import Health
 from gpusteward.agent.metrics.exporter import Exporter
 from gpusteward.agent.metrics.telemetry import Sampler
 from gpusteward.agent.observe.node import NodeObserver
@@ -138,6 +139,7 @@ class Agent:
         )
         observed, decision = await self._decide(request.spec, observed)
         await self._publish(decision, observed)
+        self._forget_errors(decision.health)
         checkpoint = decision.state.checkpoint
         if not self._store.is_saved(checkpoint) and (
             error := await asyncio.to_thread(self._store.save, checkpoint)
@@ -160,6 +162,8 @@ class Agent:
 
             errors = await asyncio.to_thread(self._writer.write, decision)
             if decision.scan and decision.scan != observed.scan:
+                if errors == observed.write_errors:  # a scan can take seconds
+                    await self._publish(decision, observed)
                 processes = await asyncio.to_thread(
                     processes_on, self._host, observed.node, decision.scan
                 )
@@ -198,12 +202,19 @@ class Agent:
         elif observed.is_current and not allocations.kubelet.error:
             gate.keep_only(decision.plugin.devices.keys() | allocations.held_by_plugin)
         self._allocator.publish(decision.plugin, spec.purpose.allocation)
+        await self.dra.publish(decision.dra, observed.uid, observe_only=spec.observe_only)
         if spec.observe_only:
             self._is_withdrawing = await self._plugins.withdraw(allocations.kubelet)
         else:
             self._is_withdrawing = False
             await self._plugins.publish(decision.plugin.lists, allocations.kubelet)
-        await self.dra.publish(decision.dra, observed.uid, observe_only=spec.observe_only)
+
+    def _forget_errors(self, health: Health) -> None:
+        """Write off the errors of GPUs that their driver has reset, before the cursor is saved."""
+        addresses = {e.address for e in health.logged_errors if e.reason == reasons.DRIVER_RESET}
+        for gpu in health.node.at(addresses):
+            with contextlib.suppress(HostError):  # then the counts ask for a reset of ours
+                gpu.vendor.forget_errors(self._host, gpu.address)
 
     def _commit(self, decision: Decision, observed: Observed) -> None:
         """Take a decision's state as the agent's own, answer its claims, and start its steps."""
@@ -211,12 +222,6 @@ class Agent:
         self._state, self._decision = decision.state, decision
         self.dra.claims.commit(observed.dra.prepared, decision.dra)
         self._executor.start(decision.steps, health.node.gpus, decision.spec)
-        for error in health.logged_errors:
-            if error.reason == reasons.DRIVER_RESET:
-                with contextlib.suppress(HostError):  # then the counts ask for a reset of ours
-                    health.node.at([error.address])[0].vendor.forget_errors(
-                        self._host, error.address
-                    )
         self.observer.leaks.forget(health.released)
         if health.rediscover:
             self.observer.hardware.invalidate(health.rediscover)
@@ -247,7 +252,9 @@ class Agent:
                 return
 
     def _is_idle(self) -> bool:
-        serving = self._allocator.recent() or self.dra.claims.pending or self._is_withdrawing
+        refuses_claims = self._decision is not None and self._decision.spec.observe_only
+        claims = self.dra.claims.pending and not refuses_claims
+        serving = self._allocator.recent() or claims or self._is_withdrawing
         return not (serving or self.probes.is_busy or self.observer.hardware.discovering)
 
     async def _sleep(self, duration: float) -> bool:

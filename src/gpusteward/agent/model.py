@@ -19,6 +19,9 @@ from gpusteward.vendors.driver import Driver
 from gpusteward.vendors.types import ContainerEdits, Device, DeviceNode, DiscoveredGpu, Discovery
 
 _UNSHARED = Share()
+# Begins each fingerprint. Change it whenever the same hardware would get another fingerprint than
+# in the last release, so that `verdicts` can tell an upgrade from a change of the hardware.
+FINGERPRINT_VERSION = "v2:"
 
 
 @dataclass(frozen=True)
@@ -225,10 +228,10 @@ def capabilities_of(gpu: DiscoveredGpu) -> LayoutCapabilities | None:
 def fingerprint(*facts: object) -> str:
     """Return a digest of what a verdict depends on.
 
-    Fingerprints are stored, so the encoding has only values: renaming a class or a field must not
-    void every verdict at an upgrade.
+    Fingerprints are stored, so the encoding has only values, and no class's or field's name.
     """
-    return hashlib.sha256(msgspec.json.encode(_values(facts))).hexdigest()[:16]
+    digest = hashlib.sha256(msgspec.json.encode(_values(facts))).hexdigest()
+    return f"{FINGERPRINT_VERSION}{digest[:16]}"
 
 
 def _values(fact: object) -> object:

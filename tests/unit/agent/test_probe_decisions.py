@@ -71,6 +71,6 @@ def test_only_the_same_verdict_keeps_its_date(fingerprint, new, since):
 
 
 def test_a_stored_fingerprint_keeps_its_value():
-    """If it changes, every GPU of a fleet is probed again at the upgrade."""
+    """If the value must change, so must FINGERPRINT_VERSION."""
     node = DeviceNode("nvidia", "/dev/nvidia0", "/run/nvidia/driver/dev/nvidia0", (195, 0))
-    assert fingerprint("boot", (1, None, "580.82.07"), (node,), BROKEN) == "ff084fccabdacb35"
+    assert fingerprint("boot", (1, None, "580.82.07"), (node,), BROKEN) == "v2:ff084fccabdacb35"

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpusteward.agent.checkpoint import Checkpoint, HealthRecord, Records, current_record
-from gpusteward.agent.model import NodeState, ProbeTarget
+from gpusteward.agent.model import FINGERPRINT_VERSION, NodeState, ProbeTarget
 from gpusteward.agent.observed import Observed, ProbeResult
 from gpusteward.api.meta import timestamp_at
 from gpusteward.clock import Instant
@@ -27,7 +27,7 @@ def update(
 
     The targets in `void` are to be proven anew. `partition_failures` is by address.
     """
-    records, faults = dict(checkpoint.records), dict(checkpoint.faults)
+    records, faults = _migrated(checkpoint, node), dict(checkpoint.faults)
     for result in observed.probe_results:
         _enter(result, records, faults)
     records = _still_valid(node, {k: r for k, r in records.items() if k not in void}, observed.now)
@@ -63,6 +63,26 @@ def next_record(
     same = (verdict.result, verdict.reason) == (before.verdict.result, before.verdict.reason)
     failures = 0 if verdict.passed and not verdict.deferred else before.consecutive_failures + 1
     return HealthRecord(fingerprint, verdict, before.since if same else timestamp, now, failures)
+
+
+def _migrated(checkpoint: Checkpoint, node: NodeState) -> dict[str, HealthRecord]:
+    """Return the stored records, with another release's passes under this release's fingerprints.
+
+    Such a pass counts as made at boot, so the device stays on offer and is probed again when it is
+    free. Were it dropped, claims would lose their CDI specs, and a change would need no grant.
+    """
+    records, targets = {}, {target.key: target for _, target in node.all_targets()}
+    for key, record in checkpoint.records.items():
+        target = targets.get(key)
+        if record.fingerprint.startswith(FINGERPRINT_VERSION):
+            records[key] = record
+        elif checkpoint.remediation.boot_id != node.boot_id:
+            continue
+        elif target and target.fingerprint and record.verdict.passed and not target.problem:
+            records[key] = replace(record, fingerprint=target.fingerprint, checked_at=0.0)
+        else:
+            records[key] = record  # it stands while a discovery is awaited, and no longer
+    return records
 
 
 def _enter(
