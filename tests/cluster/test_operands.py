@@ -16,7 +16,6 @@ from gpusteward.api.agent_report import AgentReport
 from gpusteward.api.labels import BUILD_PREFIX, COMPONENT_LABEL, DEPLOY_PREFIX, PRESENT_LABEL
 from gpusteward.api.meta import AnnotatedMetadata
 from gpusteward.api.node_operands import OperandUse
-from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.policy_status import GPUPolicy
 from gpusteward.controller.cache.informers import Cache
@@ -25,6 +24,7 @@ from gpusteward.controller.operands.agent import AgentSettings
 from gpusteward.controller.operands.reconciler import OperandReconciler
 from gpusteward.kube.api import MERGE, Api, ApiError
 from gpusteward.kube.kinds import CONFIG_MAP, DAEMON_SET, NODE, POD
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 from gpusteward_lab.lab import LabError
 from tests.cluster.test_api import admit
 from tests.support import CHECKOUT, until
@@ -176,7 +176,7 @@ class Rig:
         await self.wait(DAEMON_SET, self.named(name), lambda found: found is None)
 
     async def label(self, *operands):
-        labels = {DEPLOY_PREFIX + n: "true" if n in operands else None for n in BUILT_IN}
+        labels = {DEPLOY_PREFIX + n: "true" if n in operands else None for n in BUILT_IN_OPERANDS}
         labels |= self.builds
         await self.admin.send(
             "PATCH", NODE.path(NODE_NAME), {"metadata": {"labels": labels}}, MERGE
@@ -235,7 +235,7 @@ async def node(api, register):
 
 async def test_every_operand_is_accepted_and_then_nothing_is_written(rig):
     config = {"config": {"name": "mine"}}
-    operands = dict.fromkeys(BUILT_IN, WORKING | config) | {VGPU: ON}
+    operands = dict.fromkeys(BUILT_IN_OPERANDS, WORKING | config) | {VGPU: ON}
     rig.set(operands | {"mine": ON | config | {"template": TEMPLATE}})
     await rig.drain()
     assert f"{DRIVER}: there is no ConfigMap mine" in rig.valid.message
@@ -249,12 +249,12 @@ async def test_every_operand_is_accepted_and_then_nothing_is_written(rig):
     await until(lambda: rig.valid.holds)
     await rig.ask_for(*DRIVERS)
     outlive_an_uninstall = (*DRIVERS, "nvidia-mps-control-daemon")
-    for name in ("agent", "mine", *BUILT_IN):
+    for name in ("agent", "mine", *BUILT_IN_OPERANDS):
         owners = (await rig.daemon_set(name))["metadata"].get("ownerReferences", ())
         expected = [] if name in outlive_an_uninstall else ["gpusteward-controller"]
         assert [each["name"] for each in owners] == expected, name
-    assert list(rig.listed) == sorted(["mine", *BUILT_IN])
-    await until(lambda: len(rig.operands._deployed()) == len(BUILT_IN) + 1)
+    assert list(rig.listed) == sorted(["mine", *BUILT_IN_OPERANDS])
+    await until(lambda: len(rig.operands._deployed()) == len(BUILT_IN_OPERANDS) + 1)
     await rig.drain()
     writes = rig.writes
     await rig.drain()

@@ -27,4 +27,4 @@ def test_the_grpc_messages_are_not_stale(tmp_path):
 
 
 def test_durations():
-    assert [parse_duration(each) for each in ("45s", "5m", "1h30m")] == [45, 300, 5400]
+    assert [parse_duration(text) for text in ("45s", "5m", "1h30m")] == [45, 300, 5400]

@@ -5,7 +5,7 @@
 {{- /* A container can do nothing with a VM's device, so no class has both kinds. */}}
 {{- $forContainers := printf `%s.mode == "container"` $ours }}
 {{- $classes := dict "gpu" $forContainers "vm" (printf `%s.mode != "container"` $ours) }}
-{{- range $vendor := list "nvidia" "amd" "intel" }}
+{{- range $vendor := (.Files.Get "files/vendors.yaml" | fromYaml).names }}
 {{- $_ := set $classes $vendor (printf `%s && %s.vendor == "%s"` $forContainers $ours $vendor) }}
 {{- end }}
 {{- range $name, $expression := $classes }}

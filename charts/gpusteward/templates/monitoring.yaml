@@ -3,7 +3,8 @@
 {{- $ours := include "gpusteward.labels" . | fromYaml }}
 
 {{- if dig "serviceMonitor" "enabled" false $monitoring }}
-{{- range $component := list "controller" "agent" "dcgm-exporter" "amd-metrics-exporter" }}
+{{- $exporters := (.Files.Get "files/vendors.yaml" | fromYaml).exporters }}
+{{- range $component := concat (list "controller" "agent") $exporters }}
 {{- $selector := dict "app.kubernetes.io/name" "gpusteward" "app.kubernetes.io/component" $component }}
 ---
 apiVersion: v1

@@ -35,6 +35,8 @@ Action = Literal[
 
 
 class Trait(Flag):
+    """Something that a step's action implies. `ACTIONS` gives each action's traits."""
+
     ON_HOST = auto()  # the agent's executor runs it; the others change only what is reported
     NO_IDLE_GPU = auto()  # no process has to close a GPU first
     ALONE = auto()  # no other step runs beside it

@@ -12,7 +12,7 @@ from gpusteward.api.rollout import Offering
 from gpusteward.api.steps import DisruptionRequest
 
 
-class _GPU(Model, frozen=True):
+class _GpuReport(Model, frozen=True):
     address: str = ""
     vendor: str = ""
     index: int = 0
@@ -22,11 +22,11 @@ class _GPU(Model, frozen=True):
     repairs: RepairStatus | None = None
 
 
-class _Driver(Model, frozen=True):
+class _DriverReport(Model, frozen=True):
     digest: str = ""
 
 
-class _Step(Model, frozen=True):
+class _StepReport(Model, frozen=True):
     action: str = ""
     disruptive: bool = False
     gpus: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class _Step(Model, frozen=True):
 
 
 class AgentReport(Model, frozen=True):
-    """An agent's report: some fields of NodeStatus. A node wrote it, so it is not trusted."""
+    """Some fields of NodeStatus. A node has written them, so they are not trusted."""
 
     boot_id: str = msgspec.field(default="", name="bootID")
     observed_generation: int = 0
@@ -52,9 +52,9 @@ class AgentReport(Model, frozen=True):
     warnings: tuple[str, ...] = ()
     news: tuple[GpuEvent, ...] = ()
     conditions: tuple[Condition, ...] = ()
-    gpus: tuple[_GPU, ...] = ()
-    drivers: tuple[_Driver, ...] = ()
-    steps: tuple[_Step, ...] = ()
+    gpus: tuple[_GpuReport, ...] = ()
+    drivers: tuple[_DriverReport, ...] = ()
+    steps: tuple[_StepReport, ...] = ()
 
     @property
     def offers(self) -> bool:

@@ -1,4 +1,4 @@
-"""Part of the public API."""
+"""Conditions: their types, the reasons that both processes know, and how they are set."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -7,13 +7,15 @@ import msgspec
 
 from gpusteward.api.meta import Message, Model, Time, clip, doc, keyed_by, schema
 
+# Types.
 GPU_READY = "GPUReady"
 GPU_DEGRADED = "GPUDegraded"
 SETTLED = "Settled"
 HALTED = "Halted"
 DRIVER_READY = "DriverReady"
 DRA_READY = "DRAReady"
-# The reasons that the controller acts on.
+
+# The agent's reasons that the controller acts on.
 NO_GPU = "NoGPU"
 NO_MANAGED_GPU = "NoManagedGPU"
 HOST_UNREADABLE = "HostUnreadable"
@@ -24,7 +26,8 @@ ROLLOUT_HALTED = "RolloutHalted"
 ROLLED_BACK = "RolledBack"
 HELD = "Held"
 OBSERVING = "Observing"
-# And those that it gives in an agent's place.
+
+# The reasons that the controller gives while it has no report from an agent.
 AGENT_NOT_READY = "AgentNotReady"
 AWAITING_REPORT = "AwaitingReport"
 
@@ -50,23 +53,27 @@ Conditions = Annotated[
 
 
 def condition(type: str, holds: bool, reason: str, message: str) -> Condition:
+    """Return a condition without a time. `stamp_conditions` adds the time."""
     return Condition(type, "True" if holds else "False", reason, clip(message))
 
 
 def find_condition(conditions: Iterable[Condition], type: str) -> Condition | None:
-    return next((each for each in conditions if each.type == type), None)
+    return next((entry for entry in conditions if entry.type == type), None)
 
 
 def stamp_conditions(
     wanted: Iterable[Condition], before: Iterable[Condition], now: str, generation: int = 0
 ) -> tuple[Condition, ...]:
-    """Date the conditions. One whose status is unchanged keeps its time, so it causes no write."""
-    since = {(each.type, each.status): each.last_transition_time for each in before}
+    """Return the conditions with their transition times and the generation.
+
+    A condition whose status is as `before` keeps its time, so that it causes no write.
+    """
+    since = {(entry.type, entry.status): entry.last_transition_time for entry in before}
     return tuple(
         msgspec.structs.replace(
-            each,
-            last_transition_time=since.get((each.type, each.status)) or now,
+            entry,
+            last_transition_time=since.get((entry.type, entry.status)) or now,
             observed_generation=generation,
         )
-        for each in wanted
+        for entry in wanted
     )

@@ -1,4 +1,7 @@
-"""Part of the public API."""
+"""A node's desired configuration: `spec.purpose` of its GPUNode.
+
+It has the mode, the profile's rules, and what the vendors' own labels and ConfigMaps ask for.
+"""
 
 from typing import Annotated
 
@@ -15,10 +18,12 @@ from gpusteward.api.layouts import (
 from gpusteward.api.meta import Message, Model, doc
 from gpusteward.api.profile import Mode, Rule
 
-MAX_CONFIG_NAME = 253
+MAX_CONFIG_NAME = 253  # characters
 
 
 class VendorRequest(Model, frozen=True):
+    """The config, in a vendor's own format, that a node's label or the policy has chosen."""
+
     config: Annotated[str, doc("The config's name. Empty: none is asked for.")] = ""
     labelled: Annotated[bool, doc("The node's label names it, not the policy's default.")] = False
     problem: Annotated[Message, doc("Why the config cannot be used.")] = ""
@@ -98,7 +103,7 @@ class DesiredConfig(Model, frozen=True):
     mps_opt_out: Annotated[str, doc("The node's label that turns the MPS operand off.")] = ""
 
     def profile_yields_to(self, request: VendorRequest | VgpuRequest) -> bool:
-        """A profile wins over a vendor's config, unless only the latter is named by a label."""
+        """Whether a vendor's config wins over the profile: only if a label names it alone."""
         return self.profile_is_default and request.labelled
 
     def override_warning(self, kind: str, config: str) -> str:

@@ -57,8 +57,8 @@ def short_id(gpu: GPUStatus, gpus: Sequence[GPUStatus]) -> str:
 
 def is_spelling_of(word: str, full: str) -> bool:
     """Whether a word is this name in any letter case, or a short form of this PCI address."""
-    given, whole = _ADDRESS.fullmatch(word.lower()), _ADDRESS.fullmatch(full.lower())
-    if not (given and whole):
+    short_form, full_form = _ADDRESS.fullmatch(word.lower()), _ADDRESS.fullmatch(full.lower())
+    if not (short_form and full_form):
         return word.lower() == full.lower()
-    parts = zip(given.groups(), whole.groups(), strict=True)
-    return all(int(ours, 16) == int(theirs or "0", 16) for ours, theirs in parts if ours)
+    parts = zip(short_form.groups(), full_form.groups(), strict=True)
+    return all(int(given, 16) == int(actual or "0", 16) for given, actual in parts if given)

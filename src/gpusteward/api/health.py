@@ -1,4 +1,4 @@
-"""What an agent reports about a GPU's troubles, and what it does about them."""
+"""What a GPUNode says about faults, repairs and maintenance."""
 
 from typing import Annotated, Literal
 
@@ -6,7 +6,7 @@ from msgspec import field
 
 from gpusteward.api.meta import Message, Model, Time, doc, schema
 
-# Gentlest first.
+# In the order of escalation.
 RepairAction = Literal["MendNodes", "RestartDriver", "ResetGPU", "Reboot"]
 RepairStage = Literal["Pending", "Trying", "Helped", "Failed"]
 EventReason = Literal[
@@ -22,6 +22,10 @@ EventReason = Literal[
 
 MAX_EVENTS = 32
 MAX_EVENT_PODS = 64
+
+# The limits on what is taken from an annotation.
+_MAX_ENTRIES = 256
+_MAX_ENTRY_LENGTH = 128
 
 
 class RepairStatus(Model, frozen=True):
@@ -83,12 +87,11 @@ class MaintenanceRequest(Model, frozen=True):
 
     @classmethod
     def parse(cls, drain: str, release: str, revalidate: str) -> "MaintenanceRequest":
-        return cls(_entries(drain), _entries(release), revalidate.strip()[:_LONGEST])
-
-
-_LONGEST, _MOST = 128, 256
+        """Read the values of the three annotations."""
+        return cls(_entries(drain), _entries(release), revalidate.strip()[:_MAX_ENTRY_LENGTH])
 
 
 def _entries(text: str) -> tuple[str, ...]:
-    words = (word[:_LONGEST] for word in text.replace(",", " ").split())
-    return tuple(dict.fromkeys(words))[:_MOST]
+    """Split an annotation at commas and spaces, and drop repeats."""
+    words = (word[:_MAX_ENTRY_LENGTH] for word in text.replace(",", " ").split())
+    return tuple(dict.fromkeys(words))[:_MAX_ENTRIES]

@@ -1,4 +1,8 @@
-"""Part of the public API."""
+"""How a GPU is divided and shared.
+
+`Slice` and `Share` fit every vendor. The others are typed fields of the CRDs, for NVIDIA's MIG and
+for AMD's partition modes: what a rule asks for, and what a GPU has and can have.
+"""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""What all kinds share: the base model, metadata and conditions."""
+"""What all kinds share: the base model, schema annotations, times and metadata."""
 
 import re
 import time
@@ -15,14 +15,19 @@ API_VERSION = f"{GROUP}/{VERSION}"
 MAX_MESSAGE = 1024
 
 CEL_RULES = "x-kubernetes-validations"
+PRESERVE_UNKNOWN_FIELDS = "x-kubernetes-preserve-unknown-fields"
 CEL_PREDICATES: dict[str, Callable[[Any], bool]] = {}  # by CEL expression; `rule` fills it
 
 
 class Model(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """Unknown fields are skipped on reading, so a model is also a way to keep only a few."""
+    """The base of every API type: immutable, in camelCase, and written without its defaults.
+
+    Unknown fields are skipped on reading, so a model is also a way to keep only a few.
+    """
 
 
 def doc(description: str, **constraints: Any) -> msgspec.Meta:
+    """Describe a field, as `kubectl explain` and the reference show it."""
     return msgspec.Meta(description=description, **constraints)
 
 
@@ -32,6 +37,7 @@ def schema(**keywords: Any) -> msgspec.Meta:
 
 
 def keyed_by(key: str) -> msgspec.Meta:
+    """Make a list a map by this field of its items, which must then be unique."""
     return schema(**{"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]})
 
 
@@ -51,10 +57,12 @@ Message = Annotated[str, schema(maxLength=MAX_MESSAGE)]
 
 
 def timestamp(later_by: float = 0) -> str:
+    """Return the present time in the API's format, or a time so many seconds later."""
     return timestamp_at(time.time() + later_by)
 
 
 def timestamp_at(moment: float) -> str:
+    """Return a time, given in seconds since the epoch, in the API's format."""
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -63,11 +71,20 @@ def parse_timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
 
-def clip(message: str, most: int = MAX_MESSAGE) -> str:
-    return message if len(message) <= most else message[: most - 3] + "..."
+def parse_duration(duration: str) -> int:
+    """Return the seconds of a duration such as 1h30m."""
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
+
+
+def clip(message: str, limit: int = MAX_MESSAGE) -> str:
+    """Cut a message to the length that its field allows."""
+    return message if len(message) <= limit else message[: limit - 3] + "..."
 
 
 class Metadata(Model, frozen=True):
+    """The part of an object's metadata that gpusteward reads."""
+
     name: str
     namespace: str = ""
     uid: str = ""
@@ -76,9 +93,6 @@ class Metadata(Model, frozen=True):
 
 
 class AnnotatedMetadata(Metadata, frozen=True):
+    """Metadata with the annotations."""
+
     annotations: dict[str, str] = msgspec.field(default_factory=dict)
-
-
-def parse_duration(duration: str) -> int:
-    units = {"h": 3600, "m": 60, "s": 1}
-    return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
+from gpusteward.api import placeholders
 from gpusteward.api.conditions import Conditions
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import (
@@ -37,7 +38,7 @@ Depth = Literal["bus", "nodes", "driver", "compute"]
 State = Literal["pending", "success", "failed"]
 
 MAX_WARNINGS = 32
-MAX_ORPHANS = 256
+MAX_ORPHANS = 256  # of a status's orphans, and of its stranded pods
 
 
 # The fields of a NodeSpec that act without a step, each with its name in the policy.
@@ -165,7 +166,7 @@ class GPUStatus(Model, frozen=True):
     """One GPU."""
 
     address: Annotated[str, doc("The PCI address.")]
-    vendor: Annotated[str, doc("nvidia, amd or intel.")]
+    vendor: Annotated[str, doc(f"{placeholders.VENDOR_NAMES}.")]
     index: Annotated[int, doc("Its place among this vendor's GPUs, in address order.")]
     device_id: Annotated[str, doc("The PCI device id.")] = field(default="", name="deviceID")
     uuid: Annotated[str, doc("The vendor's unique id.")] = ""
@@ -216,22 +217,24 @@ class GPUStatus(Model, frozen=True):
 
     @property
     def uuids(self) -> set[str]:
-        """Return those that name it, in lower case."""
+        """The GPU's present and former UUIDs, in lower case."""
         return {uuid.lower() for uuid in (self.uuid, self.former_uuid) if uuid}
 
     @property
     def title(self) -> str:
+        """The GPU as messages name it."""
         return f"{self.vendor} GPU {self.index} ({self.address})"
 
     @property
     def usable(self) -> bool:
+        """Whether the GPU has passed its checks."""
         return self.verdict is not None and self.verdict.result == "Pass"
 
 
 class DriverStatus(Model, frozen=True):
     """One vendor's driver."""
 
-    vendor: Annotated[str, doc("nvidia, amd or intel.")]
+    vendor: Annotated[str, doc(f"{placeholders.VENDOR_NAMES}.")]
     mode: Annotated[Mode | None, doc("What it serves. Absent if none is installed.")] = None
     on_host: Annotated[bool, doc("It is part of the host, so no operand brings one.")] = False
     ready: Annotated[bool, doc("It is loaded, and has finished starting.")] = False

@@ -1,4 +1,4 @@
-"""Part of the public API."""
+"""What a GPUNode's spec says about operands: which the node may run, and its driver builds."""
 
 from typing import Annotated, Literal
 
@@ -26,14 +26,15 @@ class OperandUse(Model, frozen=True):
 
     @property
     def is_needed_by_pods(self) -> bool:
-        """Whether stopping it would break the pods that use the node's GPUs."""
+        """Whether stopping the operand would break the pods that use the node's GPUs."""
         return self.role == "Driver" or self.runs_daemons
 
     def concerns(self, vendor: str) -> bool:
-        """Whether the agent starts and stops it for this vendor's GPUs."""
+        """Whether the agent starts and stops the operand for this vendor's GPUs."""
         return not self.pinned and (not self.vendors or vendor in self.vendors)
 
     def fits(self, vendor: str, mode: Mode) -> bool:
+        """Whether the operand is to run for a GPU of this vendor in this mode."""
         return not self.retired and self.concerns(vendor) and (not self.modes or mode in self.modes)
 
 

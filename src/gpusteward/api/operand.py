@@ -5,33 +5,24 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import field
 
+from gpusteward.api import placeholders
 from gpusteward.api.labels import APP_LABEL, COMPONENT_LABEL
-from gpusteward.api.meta import Model, doc, rule, schema
+from gpusteward.api.meta import PRESERVE_UNKNOWN_FIELDS, Model, doc, rule, schema
 from gpusteward.api.node_operands import OperandRole
 from gpusteward.api.profile import Mode, VendorName
 
+# The built-in operands that the schema has rules of their own for. The manifests list them all.
 NVIDIA_DRIVER = "nvidia-driver"
 VGPU_MANAGER = "nvidia-vgpu-manager"
 TOOLKIT = "nvidia-container-toolkit"
-DCGM_EXPORTER = "dcgm-exporter"
-AMD_EXPORTER = "amd-metrics-exporter"
 VGPU_DEVICE_MANAGER = "vgpu-device-manager"
 MPS_DAEMON = "nvidia-mps-control-daemon"
-BUILT_IN = (
-    *(NVIDIA_DRIVER, VGPU_MANAGER, TOOLKIT, DCGM_EXPORTER, AMD_EXPORTER),
-    *(VGPU_DEVICE_MANAGER, MPS_DAEMON),
-)
 
 
-def _rules(*pairs: tuple[str, str]) -> msgspec.Meta:
-    listed = [{"rule": expression, "message": message} for expression, message in pairs]
-    return schema(**{"x-kubernetes-validations": listed})
-
-
-# The API server judges these once they are in a DaemonSet.
-_Verbatim = Annotated[dict[str, Any], schema(**{"x-kubernetes-preserve-unknown-fields": True})]
+# An object that is passed on unchecked. The API server checks it once it is in a DaemonSet.
+_AnyObject = Annotated[dict[str, Any], schema(**{PRESERVE_UNKNOWN_FIELDS: True})]
 _Name = Annotated[str, schema(minLength=1, maxLength=253)]
-_Piece = Annotated[str, schema(maxLength=512)]
+_ShortText = Annotated[str, schema(maxLength=512)]
 
 
 class EnvVar(Model, frozen=True):
@@ -39,14 +30,14 @@ class EnvVar(Model, frozen=True):
 
     name: _Name
     value: str = ""
-    value_from: _Verbatim | None = None
+    value_from: _AnyObject | None = None
 
 
 class Resources(Model, frozen=True):
     """As in a container."""
 
-    requests: _Verbatim = field(default_factory=dict)
-    limits: _Verbatim = field(default_factory=dict)
+    requests: _AnyObject = field(default_factory=dict)
+    limits: _AnyObject = field(default_factory=dict)
 
 
 class Toleration(Model, frozen=True):
@@ -75,28 +66,28 @@ class UpdateStrategy(Model, frozen=True):
 class OperandConfig(Model, frozen=True):
     """The operand's own configuration."""
 
-    name: Annotated[_Piece, doc("A ConfigMap in gpusteward's namespace.")] = ""
-    default: Annotated[_Piece, doc("The entry to use where a node asks for none.")] = ""
+    name: Annotated[_ShortText, doc("A ConfigMap in gpusteward's namespace.")] = ""
+    default: Annotated[_ShortText, doc("The entry to use where a node asks for none.")] = ""
 
 
 class Licensing(Model, frozen=True):
     """The licence of a vGPU guest's driver: gridd.conf, and client_configuration_token.tok."""
 
-    secret_name: Annotated[_Piece, doc("A Secret in gpusteward's namespace.")] = ""
-    config_map_name: Annotated[_Piece, doc("A ConfigMap there, if no Secret is named.")] = ""
+    secret_name: Annotated[_ShortText, doc("A Secret in gpusteward's namespace.")] = ""
+    config_map_name: Annotated[_ShortText, doc("A ConfigMap there, if no Secret is named.")] = ""
     nls_enabled: Annotated[bool, doc("Mount the token too.")] = True
 
 
 class RepoConfig(Model, frozen=True):
     """Package repositories for compiling the driver."""
 
-    config_map_name: Annotated[_Piece, doc("A ConfigMap with a key for each file.")] = ""
+    config_map_name: Annotated[_ShortText, doc("A ConfigMap with a key for each file.")] = ""
 
 
 class CertConfig(Model, frozen=True):
     """Certificates for reaching the package repositories."""
 
-    name: Annotated[_Piece, doc("A ConfigMap with a key for each file.")] = ""
+    name: Annotated[_ShortText, doc("A ConfigMap with a key for each file.")] = ""
 
 
 class PodSettings(Model, frozen=True):
@@ -118,7 +109,7 @@ class PodSettings(Model, frozen=True):
         ),
     ] = field(default_factory=dict)
     annotations: Annotated[dict[str, str], doc("Added to the pods.")] = field(default_factory=dict)
-    priority_class_name: Annotated[_Piece, doc("Default: system-node-critical.")] = ""
+    priority_class_name: Annotated[_ShortText, doc("Default: system-node-critical.")] = ""
     update_strategy: Annotated[
         UpdateStrategy | None,
         doc("How pods are replaced. A driver's never are."),
@@ -146,9 +137,9 @@ class OperandDefaults(PodSettings, frozen=True):
 class Overrides(PodSettings, frozen=True):
     """Changes to the agent's DaemonSet, on top of the chart's values."""
 
-    repository: Annotated[_Piece, doc("The registry and path. It needs a version.")] = ""
-    image: Annotated[_Piece, doc("The image's name or, on its own, a whole reference.")] = ""
-    version: Annotated[_Piece, doc("A tag or a sha256: digest. See also osSuffix.")] = ""
+    repository: Annotated[_ShortText, doc("The registry and path. It needs a version.")] = ""
+    image: Annotated[_ShortText, doc("The image's name or, on its own, a whole reference.")] = ""
+    version: Annotated[_ShortText, doc("A tag or a sha256: digest. See also osSuffix.")] = ""
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
     resources: Annotated[Resources | None, doc("For every container but the gate.")] = None
     args: Annotated[
@@ -179,10 +170,10 @@ class Operand(Overrides, frozen=True):
     repo_config: RepoConfig | None = None
     cert_config: CertConfig | None = None
     secret_env: Annotated[
-        _Piece | None, doc("A Secret whose keys become the driver container's variables.")
+        _ShortText | None, doc("A Secret whose keys become the driver container's variables.")
     ] = None
     template: Annotated[
-        _Verbatim | None, doc("A pod template. Its first container is the main one.")
+        _AnyObject | None, doc("A pod template. Its first container is the main one.")
     ] = None
     role: Annotated[
         OperandRole | None,
@@ -195,77 +186,59 @@ class Operand(Overrides, frozen=True):
     modes: Annotated[tuple[Mode, ...], doc("The modes that it belongs to. Empty: all.")] = ()
 
 
-def _each(test: str) -> str:
-    return "self.all(name, " + test.replace("it.", "self[name].") + ")"
+def _for_every_operand(test: str, message: str) -> msgspec.Meta:
+    """Declare a CEL rule that every operand must meet. `test` has it as `it`, under `name`."""
+    return rule("self.all(name, " + test.replace("it.", "self[name].") + ")", message)
 
 
-_IS_BUILT_IN = f"name in {list(BUILT_IN)}"
-_IS_DRIVER = f"name in {[NVIDIA_DRIVER, VGPU_MANAGER]} || has(it.role) && it.role == 'Driver'"
+_IS_BUILT_IN = f"name in {placeholders.BUILT_IN_OPERANDS_CEL}"
+_IS_DRIVER = f"name in {placeholders.BUILT_IN_DRIVERS_CEL} || has(it.role) && it.role == 'Driver'"
 
 Operands = Annotated[
     dict[str, Operand],
-    doc(f"By name. Built in, and off until enabled: {', '.join(BUILT_IN)}."),
+    doc(f"By name. Built in, and off until enabled: {placeholders.BUILT_IN_OPERANDS}."),
     schema(maxProperties=32),
-    _rules(
-        (
-            _each(
-                "name.matches('^[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?$')"
-                " && !(name in ['agent', 'controller'])"
-            ),
-            "a name is up to 40 lower-case letters, digits and '-', and not agent or controller",
-        ),
-        (
-            _each(f"{_IS_BUILT_IN} || has(it.template)"),
-            f"an operand needs a template unless it is one of {', '.join(BUILT_IN)}",
-        ),
-        (
-            _each(
-                f"!({_IS_BUILT_IN})"
-                " || !(has(it.template) || has(it.role) || has(it.vendors) || has(it.modes))"
-            ),
-            "a built-in operand takes no template, role, vendors or modes",
-        ),
-        (
-            _each(
-                f"!({_IS_DRIVER})"
-                " || !has(it.updateStrategy) || it.updateStrategy.type == 'OnDelete'"
-            ),
-            "a driver's updateStrategy is always OnDelete, since stopping it disrupts the node",
-        ),
-        (
-            _each(f"{_IS_DRIVER} || !has(it.osSuffix)"),
-            "only a driver takes osSuffix",
-        ),
-        (
-            _each(
-                f"name == '{NVIDIA_DRIVER}' || !(has(it.usePrecompiled)"
-                " || has(it.kernelModuleType) || has(it.licensingConfig))"
-            ),
-            f"only {NVIDIA_DRIVER} takes usePrecompiled, kernelModuleType and licensingConfig",
-        ),
-        (
-            _each(
-                f"name in {[NVIDIA_DRIVER, VGPU_MANAGER]}"
-                " || !(has(it.repoConfig) || has(it.certConfig) || has(it.secretEnv))"
-            ),
-            f"only {NVIDIA_DRIVER} and {VGPU_MANAGER} take repoConfig, certConfig and secretEnv",
-        ),
-        (
-            _each(f"name != '{TOOLKIT}' || !has(it.config)"),
-            f"{TOOLKIT} reads no ConfigMap; use env",
-        ),
-        (
-            _each(f"name != '{MPS_DAEMON}' || !has(it.config)"),
-            f"{MPS_DAEMON} reads no ConfigMap; a profile or nvidia.pluginConfig sets the replicas",
-        ),
-        (
-            _each(
-                f"!({_IS_BUILT_IN}) || name == '{VGPU_DEVICE_MANAGER}' || !has(it.config)"
-                " || !has(it.config.default) || it.config.default == ''"
-                " || has(it.config.name) && it.config.name != ''"
-            ),
-            "config.default is a key of the ConfigMap in config.name, which is not set",
-        ),
+    _for_every_operand(
+        "name.matches('^[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?$')"
+        " && !(name in ['agent', 'controller'])",
+        "a name is up to 40 lower-case letters, digits and '-', and not agent or controller",
+    ),
+    _for_every_operand(
+        f"{_IS_BUILT_IN} || has(it.template)",
+        f"an operand needs a template unless it is one of {placeholders.BUILT_IN_OPERANDS}",
+    ),
+    _for_every_operand(
+        f"!({_IS_BUILT_IN})"
+        " || !(has(it.template) || has(it.role) || has(it.vendors) || has(it.modes))",
+        "a built-in operand takes no template, role, vendors or modes",
+    ),
+    _for_every_operand(
+        f"!({_IS_DRIVER}) || !has(it.updateStrategy) || it.updateStrategy.type == 'OnDelete'",
+        "a driver's updateStrategy is always OnDelete, since stopping it disrupts the node",
+    ),
+    _for_every_operand(f"{_IS_DRIVER} || !has(it.osSuffix)", "only a driver takes osSuffix"),
+    _for_every_operand(
+        f"name == '{NVIDIA_DRIVER}' || !(has(it.usePrecompiled)"
+        " || has(it.kernelModuleType) || has(it.licensingConfig))",
+        f"only {NVIDIA_DRIVER} takes usePrecompiled, kernelModuleType and licensingConfig",
+    ),
+    _for_every_operand(
+        f"name in {[NVIDIA_DRIVER, VGPU_MANAGER]}"
+        " || !(has(it.repoConfig) || has(it.certConfig) || has(it.secretEnv))",
+        f"only {NVIDIA_DRIVER} and {VGPU_MANAGER} take repoConfig, certConfig and secretEnv",
+    ),
+    _for_every_operand(
+        f"name != '{TOOLKIT}' || !has(it.config)", f"{TOOLKIT} reads no ConfigMap; use env"
+    ),
+    _for_every_operand(
+        f"name != '{MPS_DAEMON}' || !has(it.config)",
+        f"{MPS_DAEMON} reads no ConfigMap; a profile or nvidia.pluginConfig sets the replicas",
+    ),
+    _for_every_operand(
+        f"!({_IS_BUILT_IN}) || name == '{VGPU_DEVICE_MANAGER}' || !has(it.config)"
+        " || !has(it.config.default) || it.config.default == ''"
+        " || has(it.config.name) && it.config.name != ''",
+        "config.default is a key of the ConfigMap in config.name, which is not set",
     ),
 ]
 AgentOverrides = Annotated[

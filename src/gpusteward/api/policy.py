@@ -5,27 +5,25 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
+from gpusteward.api import placeholders
 from gpusteward.api.labels import (
     DEPLOY_PREFIX,
     LABEL_KEY_PATTERN,
     LABEL_VALUE_PATTERN,
     MODEL_PREFIX,
     STARTUP_TAINT,
-    STATE_LABELS,
 )
 from gpusteward.api.layouts import DEVICE_PLUGIN, AllocationMethod
 from gpusteward.api.meta import Model, doc, keyed_by, parse_duration, rule, schema
 from gpusteward.api.operand import AgentOverrides, OperandDefaults, Operands, Overrides
 from gpusteward.api.profile import Mode, VendorName
-from gpusteward.api.resources import RESOURCE_PATTERN
 from gpusteward.api.vendor_settings import AmdSettings, IntelSettings, NvidiaSettings
 from gpusteward.retry import RetryPolicy
 
 POLICY_NAME = "default"
 
-_NAME = schema(maxLength=253)
 
-Handling = Literal["Evict", "Wait"]
+EvictOrWait = Literal["Evict", "Wait"]
 Folder = Annotated[
     str,
     schema(maxLength=512, pattern="^/"),
@@ -127,7 +125,7 @@ class Validation(Model, frozen=True):
     checks: Checks = ()
 
 
-_LONGEST_PAUSE = 40  # times healing.backoff
+_MAX_BACKOFF_FACTOR = 40  # of healing.backoff
 
 
 class Healing(Model, frozen=True):
@@ -180,8 +178,9 @@ class Healing(Model, frozen=True):
 
     @property
     def retry_policy(self) -> RetryPolicy:
+        """The back-off between attempts at a repair."""
         first = parse_duration(self.backoff)
-        return RetryPolicy(first, first * _LONGEST_PAUSE)
+        return RetryPolicy(first, first * _MAX_BACKOFF_FACTOR)
 
 
 class Disruption(Model, frozen=True):
@@ -195,15 +194,17 @@ class Disruption(Model, frozen=True):
     canary: Annotated[
         Literal["All", "Drivers"], doc("Which edits are tried on one node before they spread.")
     ] = "All"
-    gpu_pods: Annotated[Handling, doc("What happens to pods that hold the GPUs.")] = "Evict"
-    jobs: Annotated[Handling, doc("The same for pods that run to completion.")] = "Wait"
-    local_data: Annotated[Handling, doc("The same for pods with an emptyDir on disk.")] = "Wait"
-    vms: Annotated[Handling, doc("The same for KubeVirt VMs, which eviction powers off.")] = "Wait"
+    gpu_pods: Annotated[EvictOrWait, doc("What happens to pods that hold the GPUs.")] = "Evict"
+    jobs: Annotated[EvictOrWait, doc("The same for pods that run to completion.")] = "Wait"
+    local_data: Annotated[EvictOrWait, doc("The same for pods with an emptyDir on disk.")] = "Wait"
+    vms: Annotated[EvictOrWait, doc("The same for KubeVirt VMs, which eviction powers off.")] = (
+        "Wait"
+    )
     do_not_disrupt: Annotated[
-        Handling, doc("The same for pods marked karpenter.sh/do-not-disrupt.")
+        EvictOrWait, doc("The same for pods marked karpenter.sh/do-not-disrupt.")
     ] = "Wait"
     dead_gpus: Annotated[
-        Handling,
+        EvictOrWait,
         doc("Whether pods leave a GPU that is known to be dead. Wait: only to have it repaired."),
     ] = field(default="Evict", name="deadGPUs")
     force: Annotated[bool, doc("Also evict pods that no controller would replace.")] = False
@@ -226,8 +227,8 @@ class ResourceName(Model, frozen=True):
     ]
     name: Annotated[
         str,
-        doc("A name under nvidia.com, amd.com, gpu.intel.com or gpusteward.io."),
-        schema(pattern=RESOURCE_PATTERN),
+        doc(f"A name under {placeholders.RESOURCE_DOMAINS}."),
+        schema(pattern=placeholders.RESOURCE_PATTERN),
     ]
 
 
@@ -238,10 +239,10 @@ ResourceNames = Annotated[
 ]
 
 
-def _is_not_ours(key: str) -> str:
+def _cel_is_foreign_label(key: str) -> str:
     """Return CEL that is true unless `key` names a label that gpusteward sets."""
     return (
-        f"!({key} in {sorted(STATE_LABELS)}) && !{key}.startsWith("
+        f"!({key} in {placeholders.STATE_LABELS_CEL}) && !{key}.startsWith("
         f"'{MODEL_PREFIX}') && !{key}.startsWith('{DEPLOY_PREFIX}')"
     )
 
@@ -257,7 +258,7 @@ NodeSelector = Annotated[
         "each key must be a label's, such as example.com/pool",
     ),
     rule(
-        f"self.all(key, {_is_not_ours('key')})",
+        f"self.all(key, {_cel_is_foreign_label('key')})",
         "cannot use a label that gpusteward sets, since no node would ever get it",
     ),
 ]
@@ -270,7 +271,7 @@ class LabelExpression(Model, frozen=True):
         str,
         doc("A label's key."),
         schema(maxLength=317, pattern=LABEL_KEY_PATTERN),
-        rule(_is_not_ours("self"), "cannot be a label that gpusteward sets"),
+        rule(_cel_is_foreign_label("self"), "cannot be a label that gpusteward sets"),
     ]
     operator: Annotated[
         Literal["In", "NotIn", "Exists", "DoesNotExist"],
@@ -279,6 +280,7 @@ class LabelExpression(Model, frozen=True):
     values: Annotated[tuple[_LabelValue, ...], doc("For In and NotIn."), schema(maxItems=64)] = ()
 
     def matches(self, labels: Mapping[str, str]) -> bool:
+        """Whether a node with these labels matches the expression."""
         listed = labels.get(self.key) in self.values if self.values else self.key in labels
         return listed == (self.operator in ("In", "Exists"))
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
+from gpusteward.api import placeholders
 from gpusteward.api.conditions import Conditions
 from gpusteward.api.layouts import (
     DRA,
@@ -14,10 +15,9 @@ from gpusteward.api.layouts import (
     SriovReport,
 )
 from gpusteward.api.meta import Metadata, Model, doc, rule, schema
-from gpusteward.api.resources import RESOURCE_PATTERN
 
 Mode = Literal["container", "vm-passthrough", "vm-vgpu"]
-VendorName = Literal["nvidia", "amd", "intel"]
+VendorName = Annotated[str, schema(enum=[placeholders.VENDOR_ENUM])]
 
 CONTAINER: Mode = "container"
 PASSTHROUGH: Mode = "vm-passthrough"
@@ -32,7 +32,7 @@ _Address = Annotated[
 _DeviceId = Annotated[str, schema(maxLength=6, pattern="^(0[xX])?[0-9a-fA-F]{4}$")]
 _Word = Annotated[str, schema(minLength=1, maxLength=128)]
 # An empty list would read as "any GPU", which is the opposite of what its author meant.
-_SOME = schema(minItems=1, maxItems=256)
+_NOT_EMPTY = schema(minItems=1, maxItems=256)
 
 
 class Selector(Model, frozen=True):
@@ -42,16 +42,16 @@ class Selector(Model, frozen=True):
     index: Annotated[
         tuple[Annotated[int, schema(minimum=0)], ...],
         doc("Places among one vendor's physical GPUs, in PCI address order."),
-        _SOME,
+        _NOT_EMPTY,
     ] = ()
-    address: Annotated[tuple[_Address, ...], doc("PCI addresses."), _SOME] = ()
-    uuid: Annotated[tuple[_Word, ...], doc("The vendor's unique ids."), _SOME] = ()
+    address: Annotated[tuple[_Address, ...], doc("PCI addresses."), _NOT_EMPTY] = ()
+    uuid: Annotated[tuple[_Word, ...], doc("The vendor's unique ids."), _NOT_EMPTY] = ()
     model: Annotated[
         _Word, doc("The model as GPUNode shows it, in any letter case. * and ? are wildcards.")
     ] = ""
-    device_id: Annotated[tuple[_DeviceId, ...], doc("PCI device ids, such as 1eb8."), _SOME] = (
-        field(default=(), name="deviceID")
-    )
+    device_id: Annotated[
+        tuple[_DeviceId, ...], doc("PCI device ids, such as 1eb8."), _NOT_EMPTY
+    ] = field(default=(), name="deviceID")
 
 
 class Sriov(Model, frozen=True):
@@ -93,8 +93,8 @@ class Rule(Model, frozen=True):
     )
     resource_name: Annotated[
         str,
-        doc("What containers ask for, under nvidia.com, amd.com, gpu.intel.com or gpusteward.io."),
-        schema(maxLength=128, pattern=RESOURCE_PATTERN),
+        doc(f"What containers ask for, under {placeholders.RESOURCE_DOMAINS}."),
+        schema(maxLength=128, pattern=placeholders.RESOURCE_PATTERN),
     ] = ""
     fail_requests_greater_than_one: Annotated[
         bool | None, doc("Refuse a container that asks for several replicas. Absent: only for mps.")
@@ -115,9 +115,10 @@ class Rule(Model, frozen=True):
 
 
 _CONTAINER_FIELDS = ("mig", "partition", "replicas", "resourceName")
-_FOR_CONTAINERS = " || ".join(f"has(self.{name})" for name in _CONTAINER_FIELDS)
-_ON_DEMAND = "has(self.mig) && has(self.mig.onDemand) && self.mig.onDemand"
+_HAS_CONTAINER_FIELD = " || ".join(f"has(self.{name})" for name in _CONTAINER_FIELDS)
+_IS_ON_DEMAND = "has(self.mig) && has(self.mig.onDemand) && self.mig.onDemand"
 
+# A rule with the combinations of fields that are refused, each in CEL and in Python.
 _CheckedRule = Annotated[
     Rule,
     rule(
@@ -131,12 +132,12 @@ _CheckedRule = Annotated[
         lambda self: "vgpu" not in self or self.get("mode", VGPU) == VGPU,
     ),
     rule(
-        f"!(has(self.exclude) && self.exclude && ({_FOR_CONTAINERS} || has(self.sriov)))",
+        f"!(has(self.exclude) && self.exclude && ({_HAS_CONTAINER_FIELD} || has(self.sriov)))",
         "exclude cannot be combined with a layout or with sharing",
         lambda self: not (self.get("exclude") and self.keys() & {*_CONTAINER_FIELDS, "sriov"}),
     ),
     rule(
-        f"!has(self.mode) || self.mode == 'container' || !({_FOR_CONTAINERS})",
+        f"!has(self.mode) || self.mode == 'container' || !({_HAS_CONTAINER_FIELD})",
         "mig, partition, replicas and resourceName need mode container",
         lambda self: (
             self.get("mode", CONTAINER) == CONTAINER or not self.keys() & _CONTAINER_FIELDS
@@ -167,7 +168,7 @@ _CheckedRule = Annotated[
         ),
     ),
     rule(
-        f"!({_ON_DEMAND}) || (!has(self.mig.enabled) || self.mig.enabled)"
+        f"!({_IS_ON_DEMAND}) || (!has(self.mig.enabled) || self.mig.enabled)"
         " && (!has(self.mig.devices) || size(self.mig.devices) == 0)"
         " && (!has(self.allocation) || self.allocation == 'dra')",
         "mig.onDemand needs mig.enabled and allocation dra, and takes no mig.devices",
@@ -181,7 +182,7 @@ _CheckedRule = Annotated[
         ),
     ),
     rule(
-        f"!(has(self.allocation) && self.allocation == 'dra' || {_ON_DEMAND})"
+        f"!(has(self.allocation) && self.allocation == 'dra' || {_IS_ON_DEMAND})"
         " || !(has(self.replicas) && self.replicas > 1 || has(self.resourceName))",
         "replicas and resourceName need the device plugin; with dra, share a claim",
         lambda self: (

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import field
 
 from gpusteward.api.desired_config import DesiredConfig
-from gpusteward.api.meta import Message, Model, Time, doc, schema
+from gpusteward.api.meta import PRESERVE_UNKNOWN_FIELDS, Message, Model, Time, doc, schema
 from gpusteward.api.policy import Checks, ResourceNames
 from gpusteward.api.vendor_settings import Injection, IntelNodeSettings, RdmaSettings
 
@@ -33,7 +33,7 @@ class LastGood(Model, frozen=True):
     revision: Annotated[
         Revision,
         doc("Copies of the fields of the same names in a GPUNode's spec."),
-        schema(**{"x-kubernetes-preserve-unknown-fields": True}),
+        schema(**{PRESERVE_UNKNOWN_FIELDS: True}),
     ] = Revision()
     gpus: Annotated[tuple[str, ...], doc("The PCI addresses of the GPUs that it offered.")] = ()
     offered: Annotated[bool, doc("It offered any device.")] = False

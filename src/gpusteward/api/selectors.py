@@ -1,4 +1,4 @@
-"""Which rule is a GPU's. No I/O."""
+"""Finds the rule of a profile that selects a GPU. No I/O."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,41 +10,44 @@ from gpusteward.api.profile import Rule, Selector
 
 
 def first_rule(rules: Sequence[Rule], gpu: GPUStatus) -> Rule | None:
+    """Return the first rule that selects a GPU, which is the rule that applies to it."""
     return next((rule for rule in rules if selects(rule.select, gpu)), None)
 
 
-def selects(select: Selector, gpu: GPUStatus) -> bool:
-    addresses = {_full_address(each) for each in select.address}
-    device_ids = {each.lower().removeprefix("0x") for each in select.device_id}
+def selects(selector: Selector, gpu: GPUStatus) -> bool:
+    """Whether a GPU meets every field that a selector gives. An index never selects a VF."""
+    addresses = {_sysfs_address(address) for address in selector.address}
+    device_ids = {id.lower().removeprefix("0x") for id in selector.device_id}
     return (
-        select.vendor in (None, gpu.vendor)
-        and (not select.index or (gpu.index in select.index and not gpu.pci.parent))
+        selector.vendor in (None, gpu.vendor)
+        and (not selector.index or (gpu.index in selector.index and not gpu.pci.parent))
         and (not addresses or gpu.address in addresses)
-        and (not select.uuid or not gpu.uuids.isdisjoint(map(str.lower, select.uuid)))
-        and (not select.model or fnmatchcase(gpu.model.lower(), select.model.lower()))
+        and (not selector.uuid or not gpu.uuids.isdisjoint(map(str.lower, selector.uuid)))
+        and (not selector.model or fnmatchcase(gpu.model.lower(), selector.model.lower()))
         and (not device_ids or gpu.device_id in device_ids)
     )
 
 
-def names_specific_gpus(select: Selector) -> bool:
-    return bool(select.index or select.address or select.uuid)
+def names_specific_gpus(selector: Selector) -> bool:
+    """Whether a selector lists single GPUs, and not only a kind of GPU."""
+    return bool(selector.index or selector.address or selector.uuid)
 
 
 def rule_depends_on_identity(rules: Sequence[Rule], gpu: GPUStatus) -> bool:
-    """Whether a UUID or a model, which only its driver can tell, might give it another rule."""
+    """Whether a GPU might get another rule once its driver has told its UUID and its model."""
     for rule in rules:
-        select = rule.select
-        if selects(select, gpu):
+        selector = rule.select
+        if selects(selector, gpu):
             return False
-        known = replace(
-            select, uuid=select.uuid if gpu.uuid else (), model=gpu.model and select.model
+        without_unknowns = replace(
+            selector, uuid=selector.uuid if gpu.uuid else (), model=gpu.model and selector.model
         )
-        if selects(known, gpu):
+        if selects(without_unknowns, gpu):
             return True
     return False
 
 
-def _full_address(address: str) -> str:
-    """lspci leaves the domain out, and nvidia-smi gives it eight digits."""
+def _sysfs_address(address: str) -> str:
+    """Spell a PCI address as sysfs does. lspci omits the domain; nvidia-smi gives eight digits."""
     *domain, bus, slot = address.lower().split(":")
     return f"{int(domain[0], 16) if domain else 0:04x}:{bus}:{slot}"

@@ -1,4 +1,4 @@
-"""Part of the public API."""
+"""The steps that an agent plans, and its request to disrupt GPUs with the controller's grant."""
 
 from typing import Annotated, Literal
 
@@ -10,7 +10,7 @@ from gpusteward.api.meta import Message, Model, Time, doc, schema
 
 GrantStage = Literal["Queued", "Granted", "Cleared"]
 
-MAX_WAITS = 16
+MAX_WAITS = 16  # entries in a grant's `waiting_for`
 
 
 class Step(Model, frozen=True):
@@ -42,6 +42,7 @@ class Step(Model, frozen=True):
     ] = field(default_factory=dict)
 
     def has(self, trait: Trait) -> bool:
+        """Whether the step's action has this trait in the table of actions."""
         return trait in ACTIONS[self.action]
 
 

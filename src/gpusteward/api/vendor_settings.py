@@ -1,29 +1,29 @@
-"""Part of the public API."""
+"""The vendors' sections of the GPUPolicy, and the labels that their descriptions name.
+
+They are typed fields of a CRD, and so are here. Only a vendor's own folder reads its section.
+"""
 
 from typing import Annotated, Literal
 
 from gpusteward.api.layouts import AllocationPolicy, NamingStrategy, SriovReport
 from gpusteward.api.meta import Model, doc, schema
 
-_NAME = schema(maxLength=253)
-
 VGPU_CONFIG_LABEL = "nvidia.com/vgpu.config"
 MIG_CONFIG_LABEL = "nvidia.com/mig.config"
 PLUGIN_CONFIG_LABEL = "nvidia.com/device-plugin.config"
 PARTITION_CONFIG_LABEL = "dcm.amd.com/gpu-config-profile"
-# The MIG config that NVIDIA's operator labels every capable node with, those for VMs too.
-MIG_OFF = "all-disabled"
-# An annotation that an agent may ask for: the Intel cards on offer.
 INTEL_REGISTER_ANNOTATION = "bytetrade.io/node-intel-register"
 
 Injection = Literal["auto", "cdi", "native", "envvar"]
+
+_MAX_LENGTH = schema(maxLength=253)
 
 
 class VendorConfig(Model, frozen=True):
     """Named configs in the vendor's own format."""
 
-    name: Annotated[str, doc("A ConfigMap in gpusteward's namespace."), _NAME] = ""
-    default: Annotated[str, doc("The config of a node whose label names none."), _NAME] = ""
+    name: Annotated[str, doc("A ConfigMap in gpusteward's namespace."), _MAX_LENGTH] = ""
+    default: Annotated[str, doc("The config of a node whose label names none."), _MAX_LENGTH] = ""
 
 
 class RdmaSettings(Model, frozen=True):
@@ -90,6 +90,7 @@ class AmdSettings(Model, frozen=True):
     ] = VendorConfig()
 
 
+# The part of Intel's section that is copied to a GPUNode, as `spec.extras`.
 class IntelNodeSettings(Model, frozen=True):
     """What goes with Intel GPUs, besides their device nodes."""
 

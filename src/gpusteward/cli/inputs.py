@@ -24,6 +24,7 @@ from gpusteward.config.validate import normalize, schema_errors
 from gpusteward.config.values import unknown_fields
 from gpusteward.kube.kinds import CONFIG_MAP, GPU_NODE, GPU_POLICY, GPU_PROFILE
 from gpusteward.vendors.config_sources import format_of, format_of_data
+from gpusteward.vendors.names import VENDOR_LISTS
 
 T = TypeVar("T")
 
@@ -191,7 +192,7 @@ def _add_object(files: InputFiles, kind: str, name: str, document: dict[str, Any
 
 def _parse_spec(document: dict[str, Any], model: type[T], files: InputFiles) -> T:
     """Check an object as the API server would, and note in `files` what had to be respelled."""
-    schema, notes = structural(model, defaults=False), list[str]()
+    schema, notes = structural(model, VENDOR_LISTS, defaults=False), list[str]()
     spec = normalize(document.get("spec", {}), schema, "spec", notes)
     files.respelled += (f"{document['kind']} {document['metadata']['name']}: {n}" for n in notes)
     _reject_errors(
@@ -210,7 +211,7 @@ def _parse_config_map(name: str, document: dict[str, Any]) -> ConfigMap:
     data = document.get("data") or {}
     _reject_errors(
         *unknown_fields(document, (*_COMMON_FIELDS, "data", "binaryData", "immutable"), ""),
-        *schema_errors(data, structural(dict[str, str], defaults=False), "data"),
+        *schema_errors(data, structural(dict[str, str], VENDOR_LISTS, defaults=False), "data"),
     )
     title, format = f"ConfigMap {name}", format_of_data(data)
     if format and (flaw := next(formats.read(format, title, data).flaws(), None)):

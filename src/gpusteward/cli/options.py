@@ -13,7 +13,6 @@ import typer
 from gpusteward.api.labels import MODE_LABEL, PROFILE_LABEL, is_valid_label
 from gpusteward.api.meta import parse_duration
 from gpusteward.api.profile import MODES, Mode
-from gpusteward.api.vendor_settings import MIG_CONFIG_LABEL
 from gpusteward.cli import inputs, output
 from gpusteward.cli.inputs import InputFiles
 from gpusteward.config import values
@@ -53,7 +52,7 @@ Configs = Annotated[
 ]
 VendorLabels = Annotated[
     list[str] | None,
-    typer.Option("--label", help=f"A vendor's label, such as {MIG_CONFIG_LABEL}=all-1g.10gb."),
+    typer.Option("--label", help="A vendor's label, such as nvidia.com/mig.config=all-1g.10gb."),
 ]
 Timeout = Annotated[str, typer.Option(help="How long to wait, such as 90s or 1h30m.")]
 

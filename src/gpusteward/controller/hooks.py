@@ -12,7 +12,7 @@ from http import HTTPStatus
 import msgspec
 
 from gpusteward import service
-from gpusteward.api import schema
+from gpusteward.api.crds import crds
 from gpusteward.api.node_operands import OperandUse
 from gpusteward.clock import Clock
 from gpusteward.controller.cache.nodes import NodeRecord, node_record
@@ -24,6 +24,7 @@ from gpusteward.controller.operands.writer import CONTROLLER, OperandWriter
 from gpusteward.kube.api import Api, ApiError
 from gpusteward.kube.kinds import CRD, DAEMON_SET, DEPLOYMENT, GPU_NODE, NODE
 from gpusteward.retry import RetryPolicy
+from gpusteward.vendors.names import VENDOR_LISTS
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ async def _run(options: argparse.Namespace) -> None:
 
 async def update_crds(api: Api) -> None:
     """Apply this release's CRDs, which Helm itself never upgrades."""
-    for crd in schema.crds():
+    for crd in crds(VENDOR_LISTS):
         name = crd["metadata"]["name"]
         # In Helm's name, or a later `helm install` would conflict with this write.
         await api.apply(CRD.path(name), crd, manager="helm")

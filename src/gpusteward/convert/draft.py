@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import Rule
-from gpusteward.api.schema import Schema, structural
+from gpusteward.api.schema import Schema
 from gpusteward.config.errors import ConfigError
 from gpusteward.config.validate import normalize, schema_errors
 from gpusteward.convert.fields import Field
@@ -28,6 +27,7 @@ class NodePool(NamedTuple):
 class Draft:
     """The result so far. A `target` is a dotted path in the policy's spec."""
 
+    schema: Schema  # of the policy's spec
     settings: dict[str, Any] = field(default_factory=dict)  # by target
     profiles: dict[str, Sequence[Rule]] = field(default_factory=dict)
     config_maps: dict[str, Mapping[str, str]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Draft:
         """
         if source.value is None:
             return
-        schema = functools.reduce(_child_schema, _keys(target), _policy_schema())
+        schema = functools.reduce(_child_schema, _keys(target), self.schema)
         value = _without_nulls(source.value if value is None else value)
         value = normalize(value, schema, "", [], quote_flags=True)
         if errors := schema_errors(value, schema, source.path):
@@ -92,11 +92,6 @@ def _keys(target: str) -> list[str]:
     """Split a target at its dots, but not within the key of a label or an annotation."""
     label_map = re.match(r"(.*?\.(labels|annotations)|nodeSelector)\.", target)
     return target.split(".", label_map[0].count(".") if label_map else -1)
-
-
-@functools.cache
-def _policy_schema() -> Schema:
-    return structural(PolicySpec, defaults=False)
 
 
 def _child_schema(schema: Schema, key: str) -> Schema:

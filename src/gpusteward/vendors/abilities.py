@@ -9,10 +9,9 @@ from typing import Literal, Protocol
 
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.layouts import NamingStrategy, Share, Slice
-from gpusteward.api.node import GPUStatus
+from gpusteward.api.node import GPUStatus, NodeSpec
 from gpusteward.api.profile import Mode, Rule
 from gpusteward.api.steps import Step
-from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher
 from gpusteward.host.pci import Function
@@ -132,7 +131,7 @@ class Labeler(Protocol):
         discovery: Discovery,
         offerings: Sequence[AdvertisedDevice],
         naming: NamingStrategy,
-        extras: IntelNodeSettings,
+        spec: NodeSpec,
     ) -> NodeLabels:
         """Return the vendor's labels for these advertised devices. No I/O.
 

@@ -49,7 +49,7 @@ class Driver(ABC):
     unfit_drivers: tuple[str, ...] = ()
     deepest: Depth  # the deepest check that a probe can make with no runtime on the host
     whole_gpu_resource: str  # the resource name of an undivided GPU
-    plugin_sockets: Mapping[str, str]  # the sockets of the vendor's device plugin, by resource
+    plugin_sockets: Mapping[str, str] = {}  # those of the vendor's own device plugin, by resource
     dra_driver: str = ""  # the name of the vendor's own DRA driver for GPUs
     control_device: str = ""  # a device file that shows the driver even where there is no /sys
     compute_device: str = ""  # a device file that compute needs besides the GPUs' DRM nodes

@@ -13,12 +13,17 @@ from gpusteward.vendors.snapshot_rules import SnapshotRules
 
 @dataclass(frozen=True, kw_only=True)
 class VendorManifest:
-    """One vendor. Only `name` and `driver` are required."""
+    """One vendor. The fields without a default are all that a vendor of whole GPUs needs."""
 
     name: str
     title: str = ""  # how messages spell the vendor, if not as `name`
     # Its hardware code, as module:class. Only the agent and the commands for a host import it.
     driver: str
+    resource_domains: tuple[str, ...]  # what its resource names have before the slash
+    # Regular expressions for the labels that its agent may put on a Node; the controller drops all
+    # others. They must match no label with which an administrator asks for something.
+    hardware_labels: tuple[str, ...]
+    node_annotations: tuple[str, ...] = ()  # the keys that its agent may annotate a Node with
     # Its `Converter`, as module:class, if it has one. Only `gpusteward convert` imports it.
     converter: str = ""
     # What a VM gets under each resource name of its KubeVirt plugin, by a regular expression.

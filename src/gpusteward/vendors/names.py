@@ -1,52 +1,51 @@
-"""Part of the public API."""
+"""The labels, annotations and resource names of gpusteward and of all vendors together.
+
+The controller lets only these through from an agent's report to its Node.
+"""
 
 import re
 
-from gpusteward.api.labels import MODE_LABEL, PAUSED_LABEL, PROFILE_LABEL
-from gpusteward.api.resources import RESOURCE_PATTERN
-from gpusteward.api.vendor_settings import (
-    INTEL_REGISTER_ANNOTATION,
-    MIG_CONFIG_LABEL,
-    PARTITION_CONFIG_LABEL,
-    PLUGIN_CONFIG_LABEL,
-    VGPU_CONFIG_LABEL,
-)
+from gpusteward.api import labels
+from gpusteward.api.meta import GROUP
+from gpusteward.api.placeholders import VendorLists
+from gpusteward.api.resources import resource_pattern
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS, CONFIG_FORMATS, MANIFESTS
 
+# The labels with which an administrator asks something of a node.
 REQUEST_LABELS = frozenset(
-    {
-        MODE_LABEL,
-        PROFILE_LABEL,
-        PAUSED_LABEL,
-        "nvidia.com/gpu.workload.config",
-        VGPU_CONFIG_LABEL,
-        MIG_CONFIG_LABEL,
-        PLUGIN_CONFIG_LABEL,
-        PARTITION_CONFIG_LABEL,
-    }
+    {labels.MODE_LABEL, labels.PROFILE_LABEL, labels.PAUSED_LABEL}
+    | {vendor.mode_label for vendor in MANIFESTS if vendor.mode_label}
+    | {format.label for format in CONFIG_FORMATS}
 )
-AGENT_ANNOTATIONS = frozenset({INTEL_REGISTER_ANNOTATION})
+# The labels in which the controller says how far a node has come.
+STATE_LABELS = frozenset(
+    {labels.PRESENT_LABEL, labels.READY_LABEL, labels.STATE_LABEL}
+    | {labels.APPLIED_MODE_LABEL, labels.APPLIED_PROFILE_LABEL}
+    | {format.state_label.key for format in CONFIG_FORMATS if format.state_label}
+)
+AGENT_ANNOTATIONS = frozenset(key for vendor in MANIFESTS for key in vendor.node_annotations)
 
-# Only labels that describe hardware. The vendors keep requests under the same prefixes
-# (nvidia.com/gpu.workload.config, nvidia.com/mig.config), and an agent must not make those.
-_DESCRIPTIVE = re.compile(
-    r"""
-      gpusteward\.io/model\..+
-    | nvidia\.com/gpu\.(present|product|count|memory|replicas|sharing-strategy|family|machine
-                       |mode|clique|compute\.(major|minor)|multiprocessors|(slices|engines)\..+)
-    | nvidia\.com/(mig\.strategy|mig-[0-9].+)
-    | nvidia\.com/(cuda\..+|(mig|mps)\.capable|vgpu\.(present|host-driver-(version|branch)))
-    | (beta\.)?amd\.com/gpu\..+
-    | feature\.node\.kubernetes\.io/amd-(gpu|vgpu|gpu-mi210|gpu-mi300x)
-    | gpu\.intel\.com/.+
-    | intel\.feature\.node\.kubernetes\.io/gpu
-    """,
-    re.VERBOSE,
+_RESOURCE_DOMAINS = (*(domain for vendor in MANIFESTS for domain in vendor.resource_domains), GROUP)
+_GPU_RESOURCE = re.compile(resource_pattern(_RESOURCE_DOMAINS))
+_VENDOR_LABELS = [pattern for vendor in MANIFESTS for pattern in vendor.hardware_labels]
+_HARDWARE_LABEL = re.compile("|".join([f"{re.escape(labels.MODEL_PREFIX)}.+", *_VENDOR_LABELS]))
+
+VENDOR_LISTS = VendorLists(
+    vendors=tuple(vendor.name for vendor in MANIFESTS),
+    resource_domains=_RESOURCE_DOMAINS,
+    state_labels=STATE_LABELS,
+    built_in_operands=tuple(BUILT_IN_OPERANDS),
+    built_in_drivers=tuple(
+        name for name, operand in BUILT_IN_OPERANDS.items() if operand.use.role == "Driver"
+    ),
 )
 
 
 def is_hardware_label(key: str) -> bool:
-    return _DESCRIPTIVE.fullmatch(key) is not None
+    """Whether a label describes a node's GPUs, so that its agent may ask for the label."""
+    return _HARDWARE_LABEL.fullmatch(key) is not None
 
 
 def is_gpu_resource(name: str) -> bool:
-    return re.fullmatch(RESOURCE_PATTERN, name) is not None
+    """Whether a resource's name is under one of the vendors' domains, or under gpusteward's."""
+    return _GPU_RESOURCE.fullmatch(name) is not None

@@ -1,7 +1,9 @@
-"""The list of vendors. A new one needs a folder with a manifest, and a line here."""
+"""The list of vendors. A new vendor needs its folder, a line here, and `make generate`."""
 
 import pkgutil
+from typing import get_args
 
+from gpusteward.api.node_operands import OperandRole
 from gpusteward.vendors.manifest import VendorManifest
 
 _FOLDERS = (
@@ -14,8 +16,16 @@ MANIFESTS: tuple[VendorManifest, ...] = tuple(
     pkgutil.resolve_name(f"{folder}.manifest:MANIFEST") for folder in _FOLDERS
 )
 
+# In the order in which the CRD and messages list them: by role, with the drivers first.
 BUILT_IN_OPERANDS = {
-    operand.use.name: operand for manifest in MANIFESTS for operand in manifest.operands
+    operand.use.name: operand
+    for operand in sorted(
+        (operand for manifest in MANIFESTS for operand in manifest.operands),
+        key=lambda operand: (
+            get_args(OperandRole).index(operand.use.role),
+            operand.use.creates_vgpus,
+        ),
+    )
 }
 # Formats with one file come first. The sections of the others are too common to tell text by.
 CONFIG_FORMATS = tuple(

@@ -8,8 +8,10 @@ import yaml
 
 from gpusteward.api import schema
 from gpusteward.api.chart_values import Values
+from gpusteward.api.crds import crds
 from gpusteward.api.meta import GROUP, VERSION
 from gpusteward.api.schema import Schema
+from gpusteward.vendors.names import VENDOR_LISTS
 from gpusteward_lab import checkout
 from gpusteward_lab.manual.markdown import page, prose, table
 
@@ -26,7 +28,7 @@ def kinds() -> str:
         "`kubectl explain` gives the same descriptions."
     ]
     listed: Listed = {}
-    for crd in schema.crds():
+    for crd in crds(VENDOR_LISTS):
         kind = crd["spec"]["names"]["kind"]
         root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         spec, status = (
@@ -42,7 +44,7 @@ def kinds() -> str:
 
 def values() -> str:
     """Return the page of the chart's values."""
-    root = schema.structural(Values, defaults=False)
+    root = schema.structural(Values, VENDOR_LISTS, defaults=False)
     fields = root["properties"]
     fields["policy"] = {"type": "object", "description": fields["policy"]["description"]}
     del fields["global"]

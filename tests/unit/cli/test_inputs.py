@@ -8,6 +8,7 @@ from gpusteward.api.profile import ProfileSpec, Rule, Selector
 from gpusteward.api.schema import structural
 from gpusteward.cli.inputs import InputFiles, load
 from gpusteward.config.errors import ConfigError
+from gpusteward.vendors.names import VENDOR_LISTS
 from tests.rules import ACCEPTED_RULES, REFUSED_RULES
 from tests.support import CHECKOUT
 
@@ -116,7 +117,7 @@ def test_other_spellings_are_read_and_pointed_out():
 
 
 def test_every_cel_rule_of_a_profile_is_checked():
-    schema = structural(ProfileSpec, defaults=False)
+    schema = structural(ProfileSpec, VENDOR_LISTS, defaults=False)
     rules = schema["properties"]["gpus"]["items"][CEL_RULES]
     assert json.dumps(schema).count('"rule":') == len(rules)
     assert all(cel_rule["rule"] in CEL_PREDICATES for cel_rule in rules)

@@ -5,7 +5,6 @@ import pytest
 import yaml
 
 from gpusteward.api.labels import CHANGING_TAINT, COMPONENT_LABEL
-from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.paths import DRIVER_READY_FOLDER
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import AgentSettings, Gate
@@ -36,14 +35,14 @@ TEMPLATE = {
         ],
     },
 }
-EVERY = [*BUILT_IN, "mine", "agent"]
+EVERY = [*BUILT_IN_OPERANDS, "mine", "agent"]
 
 
 def daemon_set(name, given=None, environ=None, **spec):
     if name == "agent":
         policy = msgspec.convert({"agent": given or {}, **spec}, PolicySpec)
         return Renderer(policy, environ or {}).agent(CHART, "info")
-    operand = {"enabled": True} | ({} if name in BUILT_IN else {"template": TEMPLATE})
+    operand = {"enabled": True} | ({} if name in BUILT_IN_OPERANDS else {"template": TEMPLATE})
     policy = msgspec.convert({"operands": {name: operand | (given or {})}, **spec}, PolicySpec)
     return Renderer(policy, environ or {}).operand(enabled_operands(policy)[name], GATE)
 
@@ -61,7 +60,10 @@ def by_name(entries):
 
 
 def test_nothing_runs_until_it_is_enabled():
-    assert sorted(BUILT_IN_OPERANDS) == sorted(BUILT_IN)
+    assert list(BUILT_IN_OPERANDS) == [
+        *("nvidia-driver", "nvidia-vgpu-manager", "nvidia-container-toolkit", "dcgm-exporter"),
+        *("amd-metrics-exporter", "vgpu-device-manager", "nvidia-mps-control-daemon"),
+    ]
     assert enabled_operands(msgspec.convert({"operands": {DRIVER: SOME_IMAGE}}, PolicySpec)) == {}
 
 
@@ -239,7 +241,7 @@ def test_a_users_driver_keeps_its_own_affinity_and_a_malformed_one_is_named():
         driver("x")
 
 
-@pytest.mark.parametrize("name", [*BUILT_IN, "mine"])
+@pytest.mark.parametrize("name", [*BUILT_IN_OPERANDS, "mine"])
 def test_an_operand_follows_its_label_and_tolerates_our_taints(name):
     spec = pod(name, SOME_IMAGE, validation={"taintKey": "example.com/new"})
     deploy, keep = (f"gpusteward.io/{word}.{name}" for word in ("deploy", "keep"))
@@ -267,12 +269,16 @@ def test_the_gate_comes_first_and_follows_the_agent():
 
 
 def test_only_a_drivers_clients_are_gated():
-    gated = {name for name in BUILT_IN if "initContainers" in pod(name, SOME_IMAGE)}
-    assert gated == set(BUILT_IN) - {DRIVER, "nvidia-vgpu-manager", "nvidia-mps-control-daemon"}
+    gated = {name for name in BUILT_IN_OPERANDS if "initContainers" in pod(name, SOME_IMAGE)}
+    assert gated == set(BUILT_IN_OPERANDS) - {
+        DRIVER,
+        "nvidia-vgpu-manager",
+        "nvidia-mps-control-daemon",
+    }
     assert len(pod("mine", {"role": "Independent"})["initContainers"]) == 1
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", BUILT_IN_OPERANDS)
 def test_host_paths_follow_the_policy(name):
     spec = pod(name, SOME_IMAGE, hostPaths={"rootFS": "/mnt/", "kubeletRoot": "/kubelet"})
     paths = {entry["hostPath"]["path"] for entry in spec["volumes"] if "hostPath" in entry}

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.controller.operands.agent import AgentSettings, Gate
 from gpusteward.controller.operands.driver_spec import build_for, driver_spec_of
 from gpusteward.controller.operands.operating_systems import System
 from gpusteward.controller.operands.render import Renderer, enabled_operands
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 
 GOLDEN = Path(__file__).with_name("golden")
 DRIVER, MPS = "nvidia-driver", "nvidia-mps-control-daemon"
@@ -98,7 +98,7 @@ def daemon_sets():
         for case in DRIVERS
         for system in SYSTEMS
     }
-    others |= {name: operand_daemon_set(name) for name in BUILT_IN[2:]}
+    others |= {name: operand_daemon_set(name) for name in list(BUILT_IN_OPERANDS)[2:]}
     others["agent"] = Renderer(PolicySpec(), {}).agent(AgentSettings(GATE.image), "info")
     hashes = {
         name: daemon_set["spec"]["template"]["metadata"]["annotations"]["gpusteward.io/revision"]

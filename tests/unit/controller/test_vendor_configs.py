@@ -36,6 +36,7 @@ from gpusteward.controller.node_status import from_report
 from gpusteward.controller.vendor_configs import ConfigEvents
 from gpusteward.vendors.amd.config_format import PARTITION_STATE_LABEL
 from gpusteward.vendors.config_sources import read_sources
+from gpusteward.vendors.names import VENDOR_LISTS
 from gpusteward.vendors.nvidia.configs import mig_parted
 from gpusteward.vendors.nvidia.configs.formats import MIG_STATE_LABEL, VGPU_STATE_LABEL
 from tests.support import CHECKOUT, real_file
@@ -55,7 +56,7 @@ def request(labels, policy=NAMING, maps=EXAMPLES):
     catalog = Catalog(policy, {"p": ()}, read_sources(policy, maps.get))
     spec = requested_spec(NodeRecord("n", labels=labels), None, catalog)
     stored = json.loads(msgspec.json.encode(spec))
-    assert schema_errors(stored, structural(NodeSpec, defaults=False), "spec") == []
+    assert schema_errors(stored, structural(NodeSpec, VENDOR_LISTS, defaults=False), "spec") == []
     assert msgspec.convert(stored, NodeSpec) == spec  # or it would be written again and again
     return spec
 

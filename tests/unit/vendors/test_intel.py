@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpusteward.api.layouts import Share
+from gpusteward.api.node import NodeSpec
 from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, IntelNodeSettings
 from gpusteward.vendors.abilities import AdvertisedDevice
 from gpusteward.vendors.types import Device
@@ -23,7 +24,10 @@ def advertised(gpus):
 async def presented(rig, chosen=slice(None), **extras):
     discovery = await rig.discover()
     return rig.vendor.labeler.present(
-        discovery, advertised(discovery.gpus[chosen]), "single", IntelNodeSettings(**extras)
+        discovery,
+        advertised(discovery.gpus[chosen]),
+        "single",
+        NodeSpec(extras=IntelNodeSettings(**extras)),
     )
 
 
@@ -109,7 +113,9 @@ async def test_with_only_a_lost_card_there_is_no_monitor_and_no_annotation(rig):
     discovery = await node.discover()
     lost = replace(discovery.gpus[0], devices=(Device("card1-0", "gpu.intel.com/i915"),))
     extras = IntelNodeSettings(monitoring="single", node_annotation=True)
-    shown = node.vendor.labeler.present(discovery, advertised([lost]), "single", extras)
+    shown = node.vendor.labeler.present(
+        discovery, advertised([lost]), "single", NodeSpec(extras=extras)
+    )
     assert (shown.annotations, shown.monitor_devices) == ({}, ())
 
 

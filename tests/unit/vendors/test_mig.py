@@ -6,9 +6,8 @@ import pytest
 
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.layouts import Mig, Share
-from gpusteward.api.node import GPUStatus
+from gpusteward.api.node import GPUStatus, NodeSpec
 from gpusteward.api.profile import Rule
-from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.host.base import HostError
 from gpusteward.vendors.abilities import AdvertisedDevice
 from gpusteward.vendors.nvidia.mig import apply, profiles
@@ -266,9 +265,7 @@ async def labels(node, naming, share=None, rename=""):
         for gpu in discovery.gpus
         for device in gpu.devices
     ]
-    presented = node.vendor.labeler.present(
-        discovery, offerings, naming, IntelNodeSettings()
-    ).labels
+    presented = node.vendor.labeler.present(discovery, offerings, naming, NodeSpec()).labels
     return {key.removeprefix("nvidia.com/"): value for key, value in presented.items()}
 
 

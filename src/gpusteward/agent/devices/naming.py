@@ -64,9 +64,7 @@ def with_names_and_labels(
         ]
         naming = "mixed" if vendor in mixed else _naming_in_force(node, plan, vendor)
         by_plugin = tuple(g for g in first.discovery.gpus if g.function.address not in claimable)
-        shown = labeler.present(
-            replace(first.discovery, gpus=by_plugin), advertised, naming, spec.extras
-        )
+        shown = labeler.present(replace(first.discovery, gpus=by_plugin), advertised, naming, spec)
         node = replace(
             node,
             annotations={**node.annotations, **shown.annotations},

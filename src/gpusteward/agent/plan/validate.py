@@ -13,8 +13,8 @@ from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Rule
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.selectors import first_rule
-from gpusteward.api.vendor_settings import VGPU_CONFIG_LABEL
 from gpusteward.host.vfio import is_vfio
+from gpusteward.vendors.registry import CONFIG_FORMATS
 from gpusteward.vendors.vm_resources import vm_resource_kind
 
 NAME_TAKEN = "ResourceNameTaken"
@@ -66,7 +66,8 @@ def check_vgpu_config(inputs: PlanInput, desired: DesiredConfig, targets: Target
     if rules is not None and gpus and not any(first_rule(rules, gpu) for gpu in gpus):
         ids = ", ".join(sorted({gpu.device_id for gpu in gpus}))
         message = f"vGPU config {desired.vgpu.config} has no entry for this node's GPUs ({ids})"
-        raise RefusalError("BadVGPUConfig", f"{message}; choose another with {VGPU_CONFIG_LABEL}")
+        label = next(format.label for format in CONFIG_FORMATS if format.field == "vgpu")
+        raise RefusalError("BadVGPUConfig", f"{message}; choose another with {label}")
 
 
 def check_resource_names(

@@ -18,7 +18,6 @@ from gpusteward.api.policy import PolicySpec
 from gpusteward.api.profile import VGPU, Mode, Rule
 from gpusteward.api.selectors import first_rule
 from gpusteward.api.steps import Step
-from gpusteward.api.vendor_settings import VGPU_CONFIG_LABEL
 from gpusteward.cli import host, inputs, options, output
 from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.inputs import InputFiles
@@ -30,6 +29,7 @@ from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.controller.vendor_configs import apply_vendor_configs
 from gpusteward.snapshot.replay import replay_context
+from gpusteward.vendors.registry import CONFIG_FORMATS
 from gpusteward.vendors.types import HostContext
 
 _NO_KUBELET = (
@@ -102,10 +102,11 @@ def _desired_config(
     sources = inputs.sources_for_labels(labels, files)
     desired = DesiredConfig(mode, profile=profile, rules=files.profiles.get(profile, ()))
     desired, notes = apply_vendor_configs(desired, labels, PolicySpec(), sources)
-    for request in (desired.vgpu, desired.mig, desired.partitions, desired.sharing):
-        if request.problem:
-            raise ConfigError(request.problem)
-    if VGPU_CONFIG_LABEL in labels and VGPU not in (mode, *(rule.mode for rule in desired.rules)):
+    for kind in CONFIG_FORMATS:
+        if problem := kind.request(desired).problem:
+            raise ConfigError(problem)
+    names_vgpus = any(kind.mode == VGPU and kind.label in labels for kind in CONFIG_FORMATS)
+    if names_vgpus and VGPU not in (mode, *(rule.mode for rule in desired.rules)):
         raise ConfigError(f"vGPU config {desired.vgpu.config} needs --mode {VGPU}")
 
     rules = tuple(map(_without_sharing, desired.rules))
@@ -172,9 +173,10 @@ def _unmatched_requests(desired: DesiredConfig, gpus: Sequence[GPUStatus]) -> It
     for index, rule in enumerate(desired.rules):
         if not any(matched is rule for matched in matches):
             yield f"spec.gpus[{index}] of profile {desired.profile} applies to no GPU here"
-    for vendor, request in (("nvidia", desired.mig), ("amd", desired.partitions)):
-        if request.config and all(gpu.vendor != vendor for gpu in gpus):
-            yield f"config {request.config} is for {vendor} GPUs, and there is none here"
+    for kind in CONFIG_FORMATS:
+        config = kind.request(desired).config
+        if config and kind.mode != VGPU and all(gpu.vendor != kind.vendor for gpu in gpus):
+            yield f"config {config} is for {kind.vendor} GPUs, and there is none here"
 
 
 async def _carry_out(

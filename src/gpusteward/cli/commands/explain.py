@@ -33,7 +33,6 @@ from gpusteward.api.node_operands import Build
 from gpusteward.api.policy import Healing
 from gpusteward.api.profile import VGPU
 from gpusteward.api.rollout import Halt
-from gpusteward.api.vendor_settings import VGPU_CONFIG_LABEL
 from gpusteward.cli import cluster, options, output
 from gpusteward.cli.exits import EXIT_FAILURE
 from gpusteward.cli.output import (
@@ -52,9 +51,8 @@ from gpusteward.cli.render.gpus import gpu_details, gpu_table
 from gpusteward.cli.view import NO_CONTROLLER, NO_POLICY, ClusterView, Progress
 from gpusteward.controller.node_spec import Role, role
 from gpusteward.kube.config import ConnectionFlags
-from gpusteward.vendors.nvidia.manifest import WORKLOAD_CONFIG_LABEL
 from gpusteward.vendors.reasons import DRAINED
-from gpusteward.vendors.registry import CONFIG_FORMATS
+from gpusteward.vendors.registry import CONFIG_FORMATS, MANIFESTS
 
 _DESCRIBE_PODS = "kubectl --namespace {namespace} describe pods"
 _NODE_PODS = "kubectl --namespace {namespace} get pods --field-selector spec.nodeName={node}"
@@ -245,17 +243,19 @@ def _requested_settings(view: ClusterView, name: str) -> Iterator[str]:
             yield f"{what} {default}, by the policy's {field}"
 
     modes = list(setting("mode", MODE_LABEL, "defaultMode", policy.default_mode))
-    if labels.get(WORKLOAD_CONFIG_LABEL) and not labels.get(MODE_LABEL):
-        yield from setting("for NVIDIA GPUs, mode", WORKLOAD_CONFIG_LABEL, "", "")
+    with_own_mode = [vendor for vendor in MANIFESTS if labels.get(vendor.mode_label)]
+    if with_own_mode and not labels.get(MODE_LABEL):
+        for vendor in with_own_mode:
+            what = f"for {vendor.title or vendor.name} GPUs, mode"
+            yield from setting(what, vendor.mode_label, "", "")
         yield from (f"for other GPUs, {mode}" for mode in modes)
     else:
         yield from modes or ["no mode, by label or by default: GPUs serve as they were found"]
     yield from setting("profile", PROFILE_LABEL, "defaultProfile", policy.default_profile)
-    if VGPU in (desired.mode, *desired.vendor_modes.values(), *(r.mode for r in desired.rules)):
-        default = policy.nvidia.vgpu_config.default
-        yield from setting("vGPU config", VGPU_CONFIG_LABEL, "nvidia.vgpuConfig.default", default)
+    rule_modes = (rule.mode for rule in desired.rules)
+    has_vgpus = VGPU in (desired.mode, *desired.vendor_modes.values(), *rule_modes)
     for kind in CONFIG_FORMATS:
-        if kind.mode != VGPU:
+        if kind.mode != VGPU or has_vgpus:
             what, default = f"{kind.kind} config", kind.chosen(policy).default
             yield from setting(what, kind.label, f"{kind.setting}.default", default)
     if spec.observe_only:

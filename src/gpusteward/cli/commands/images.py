@@ -11,7 +11,6 @@ import msgspec
 import typer
 
 from gpusteward.api.chart_values import Values
-from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import PolicySpec
 from gpusteward.api.schema import Schema, structural
 from gpusteward.cli import inputs, output
@@ -25,6 +24,8 @@ from gpusteward.controller.operands.image_list import SystemNeededError, list_im
 from gpusteward.controller.operands.images import validated, with_registry
 from gpusteward.controller.operands.operating_systems import System, has_os_suffix, parse_system
 from gpusteward.vendors.common.pod_templates import OperandError
+from gpusteward.vendors.names import VENDOR_LISTS
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS
 
 ChartValues = dict[str, Any]
 
@@ -63,8 +64,9 @@ def images(
     """List the images that an air-gapped site must mirror, one a line. Needs no cluster."""
     systems, given = _parse_systems(os or (), kernel or ()), _read_installation(files)
     for name, operand in given.policy.operands.items():
-        if name not in BUILT_IN and not operand.template:
-            hint = suggestion(name, BUILT_IN) or f"; built in: {', '.join(BUILT_IN)}"
+        if name not in BUILT_IN_OPERANDS and not operand.template:
+            built_in = tuple(BUILT_IN_OPERANDS)
+            hint = suggestion(name, built_in) or f"; built in: {', '.join(built_in)}"
             output.abort(f"operand {name} is not built in, and has no template{hint}")
     try:
         own_image = given.image and validated(given.image, " (from the chart's image values)")
@@ -140,7 +142,7 @@ def _values_schema() -> Schema:
         fields = {key: lenient(field) for key, field in schema.get("properties", {}).items()}
         return schema | {"properties": fields, "required": ()}
 
-    return lenient(structural(Values, defaults=False))
+    return lenient(structural(Values, VENDOR_LISTS, defaults=False))
 
 
 def _image_values(values: ChartValues) -> ChartValues:

@@ -1,16 +1,16 @@
 """Runs the vendors' converters, and makes one policy with its profiles and ConfigMaps."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from gpusteward.api import operand
 from gpusteward.api.meta import API_VERSION
-from gpusteward.api.operand import BUILT_IN
 from gpusteward.api.policy import POLICY_NAME, PolicySpec
 from gpusteward.api.profile import ProfileSpec
+from gpusteward.api.schema import Schema, structural
 from gpusteward.cli.convert.classify import accepted, config_converters, converters
 from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
@@ -21,6 +21,7 @@ from gpusteward.convert.inputs import ConfigMap, Inputs
 from gpusteward.convert.report import CARRIED, Report, unneeded, unsupported
 from gpusteward.vendors.common.pod_templates import OperandError
 from gpusteward.vendors.config_sources import format_of_data
+from gpusteward.vendors.names import VENDOR_LISTS
 from gpusteward.vendors.registry import BUILT_IN_OPERANDS, CONFIG_FORMATS
 
 
@@ -38,7 +39,7 @@ def convert(inputs: Inputs, namespace: str, *, profiles: bool = True) -> Convers
 
     `profiles` also makes a GPUProfile of each config that the policy keeps. Raises ConfigError.
     """
-    draft, vendors = Draft(), converters().values()
+    draft, vendors = Draft(_policy_schema()), converters().values()
     for converter in vendors:
         converter.read(draft, inputs)
     has_settings = bool(inputs.documents_read)
@@ -59,6 +60,11 @@ def convert(inputs: Inputs, namespace: str, *, profiles: bool = True) -> Convers
     todo += references.todo(draft, namespace)
     # With no policy to put out, applying the result leaves the cluster's own alone.
     return Conversion(_objects(draft, namespace, with_policy=has_settings), reports, todo)
+
+
+@functools.cache
+def _policy_schema() -> Schema:
+    return structural(PolicySpec, VENDOR_LISTS, defaults=False)
 
 
 def _convert_config_maps(
@@ -103,8 +109,8 @@ def _pin_mirrored_versions(draft: Draft) -> list[str]:
     Partial Helm values name a mirror, and leave the version to the vendor's chart.
     """
     todo = []
-    for name in BUILT_IN:
-        target, default = f"operands.{name}", BUILT_IN_OPERANDS[name].image
+    for name, built_in in BUILT_IN_OPERANDS.items():
+        target, default = f"operands.{name}", built_in.image
         mirrored = draft.get(f"{target}.repository") not in (None, default.repository)
         if mirrored and default.version and not draft.get(f"{target}.version"):
             draft.set_default(f"{target}.version", default.version)
@@ -117,8 +123,10 @@ def _operand_todo(draft: Draft) -> Iterator[str]:
     """Name each enabled operand that cannot run, or that its vendor's converter has advice on."""
     policy = msgspec.convert(draft.policy(), PolicySpec)
     enabled = {name: settings for name, settings in policy.operands.items() if settings.enabled}
-    for name in sorted(enabled.keys() - {operand.MPS_DAEMON}):  # whose image is the agent's
+    for name in sorted(enabled):
         built_in = BUILT_IN_OPERANDS[name]
+        if built_in.use.runs_daemons:  # its image is the agent's
+            continue
         try:
             built_in.pod_template(policy.host_paths)
             images.resolve(enabled[name], built_in.image, "", {})

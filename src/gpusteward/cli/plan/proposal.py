@@ -8,7 +8,7 @@ from msgspec import structs
 
 from gpusteward.api.meta import Model
 from gpusteward.api.node_operands import OperandUse
-from gpusteward.api.operand import BUILT_IN, Operand
+from gpusteward.api.operand import Operand
 from gpusteward.api.policy import PolicySpec
 from gpusteward.cli import inputs
 from gpusteward.cli.inputs import InputFiles
@@ -19,7 +19,7 @@ from gpusteward.config import formats
 from gpusteward.config.errors import ConfigError
 from gpusteward.controller.node_spec import Catalog, Role, profile_of, role
 from gpusteward.controller.operands.render import enabled_operands
-from gpusteward.vendors.registry import CONFIG_FORMATS, MANIFESTS
+from gpusteward.vendors.registry import BUILT_IN_OPERANDS, CONFIG_FORMATS, MANIFESTS
 
 # The fields of a GPUPolicy whose effects `plan` can show, as the beginnings of their paths.
 _PLANNED_FIELDS = (
@@ -51,10 +51,9 @@ def with_files(
     policy, operands = files.policy or view.catalog.policy, view.catalog.operands
     if files.policy:
         for name, operand in files.policy.operands.items():
-            if name not in BUILT_IN and operand.template is None:
-                raise ConfigError(
-                    f"spec.operands.{name} has no template; built in are {', '.join(BUILT_IN)}"
-                )
+            if name not in BUILT_IN_OPERANDS and operand.template is None:
+                built_in = ", ".join(BUILT_IN_OPERANDS)
+                raise ConfigError(f"spec.operands.{name} has no template; built in are {built_in}")
         operands = _operands(view, files.policy)
     named = _named_config_maps(view, files)
     for source in named.values():

@@ -21,7 +21,6 @@ from gpusteward.api.labels import (
     PRESENT_UNKNOWN,
     RELEASE_ANNOTATION,
     REVALIDATE_ANNOTATION,
-    STATE_LABELS,
 )
 from gpusteward.api.meta import Model
 from gpusteward.api.node import NodeSpec
@@ -31,6 +30,7 @@ from gpusteward.kube.api import FIELD_MANAGER
 from gpusteward.vendors.names import (
     AGENT_ANNOTATIONS,
     REQUEST_LABELS,
+    STATE_LABELS,
     is_gpu_resource,
     is_hardware_label,
 )

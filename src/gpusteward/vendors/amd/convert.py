@@ -2,7 +2,6 @@
 
 import itertools
 
-from gpusteward.api import operand
 from gpusteward.api.profile import PASSTHROUGH, VGPU, Mode, Rule, Selector
 from gpusteward.config import values
 from gpusteward.config.formats import Source
@@ -14,6 +13,7 @@ from gpusteward.convert.inputs import Inputs
 from gpusteward.convert.report import CARRIED, Report, unneeded, unsupported
 from gpusteward.vendors.amd import configs
 from gpusteward.vendors.amd.config_format import PARTITIONS
+from gpusteward.vendors.amd.operands import EXPORTER_NAME
 
 _MODES: dict[str, Mode | None] = {
     "container": None,
@@ -109,7 +109,7 @@ def _read_device_config(draft: Draft, spec: Field, name: str) -> None:
 
 
 def _carry_exporter(draft: Draft, section: Field) -> None:
-    target = f"operands.{operand.AMD_EXPORTER}"
+    target = f"operands.{EXPORTER_NAME}"
     draft.carry(section.at("enable"), f"{target}.enabled")
     draft.carry_fields(section, target, ("image", "imagePullPolicy", "tolerations", "config.name"))
     draft.carry_fields(section.at("resource"), f"{target}.resources", ("requests", "limits"))

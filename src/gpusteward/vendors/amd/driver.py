@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from gpusteward.api import operand
 from gpusteward.api.meta import clip
 from gpusteward.api.node import Depth
 from gpusteward.host import pci
@@ -30,6 +29,7 @@ from gpusteward.vendors.amd import (
 )
 from gpusteward.vendors.amd.cross_check import AmdSmi
 from gpusteward.vendors.amd.discovery import RESOURCE
+from gpusteward.vendors.amd.operands import EXPORTER_NAME
 from gpusteward.vendors.amd.reload_state import MODULE
 from gpusteward.vendors.check_result import CheckResult, busy
 from gpusteward.vendors.common import compute, free_memory, log_patterns, vm_devices
@@ -57,12 +57,12 @@ class Amd(Driver):
     pci_classes = (pci.VGA, pci.THREE_D, pci.OTHER_DISPLAY, pci.ACCELERATOR)
     drivers = (MODULE,)
     deepest: Depth = "driver"
-    exporter = operand.AMD_EXPORTER
+    exporter = EXPORTER_NAME
     layout_field = "partition"
     stops_services = True
     compute_device = ioctls.KFD_NODE
     uevent_subsystems = ("kfd",)
-    whole_gpu_resource = "amd.com/gpu"
+    whole_gpu_resource = RESOURCE
     plugin_sockets: Mapping[str, str] = {RESOURCE: "amd.com_gpu"}
     dra_driver = "gpu.amd.com"
 

@@ -18,6 +18,11 @@ MANIFEST = VendorManifest(
     name="amd",
     title="AMD",
     driver="gpusteward.vendors.amd.driver:Amd",
+    resource_domains=("amd.com",),
+    hardware_labels=(
+        r"(beta\.)?amd\.com/gpu\..+",
+        r"feature\.node\.kubernetes\.io/amd-(gpu|vgpu|gpu-mi210|gpu-mi300x)",
+    ),
     converter="gpusteward.vendors.amd.convert:AmdConverter",
     vm_resources={
         r"amd\.com/gpu_pf": "an AMD GPU that is passed through",

@@ -1,6 +1,5 @@
 """AMD's built-in operand, as data: what its metrics exporter expects to find in its pod."""
 
-from gpusteward.api import operand
 from gpusteward.api.node_operands import OperandUse
 from gpusteward.api.profile import CONTAINER
 from gpusteward.vendors.common.operands import POD_RESOURCES_MOUNT, BuiltInOperand, HostMount
@@ -12,8 +11,10 @@ from gpusteward.vendors.common.pod_templates import (
     object_name,
 )
 
+EXPORTER_NAME = "amd-metrics-exporter"
+
 METRICS_EXPORTER = BuiltInOperand(
-    OperandUse(operand.AMD_EXPORTER, "DriverClient", ("amd",), (CONTAINER,)),
+    OperandUse(EXPORTER_NAME, "DriverClient", ("amd",), (CONTAINER,)),
     DefaultImage(
         "AMD_METRICS_EXPORTER_IMAGE", "docker.io/rocm", "device-metrics-exporter", "v1.5.1"
     ),
@@ -32,7 +33,7 @@ METRICS_EXPORTER = BuiltInOperand(
         HostMount("health", "/var/lib/amd-metrics-exporter"),
         HostMount("jobs", "/run/exporter", "/var/run/exporter"),
     ),
-    {"serviceAccountName": object_name(operand.AMD_EXPORTER), "terminationGracePeriodSeconds": 1},
+    {"serviceAccountName": object_name(EXPORTER_NAME), "terminationGracePeriodSeconds": 1},
     ConfigMount("metrics-config", {"mountPath": "/etc/metrics"}, file="config.json"),
     metrics_port=5000,
 )

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpusteward.api.layouts import NamingStrategy
-from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, IntelNodeSettings
+from gpusteward.api.node import NodeSpec
+from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION
 from gpusteward.host import pci
 from gpusteward.vendors.abilities import AdvertisedDevice, MonitorDevice, NodeLabels
 from gpusteward.vendors.intel.discovery import CARD_TRAIT, MEMORY_TRAIT
@@ -61,17 +62,17 @@ def present(
     discovery: Discovery,
     offerings: Sequence[AdvertisedDevice],
     naming: NamingStrategy,
-    extras: IntelNodeSettings,
+    spec: NodeSpec,
 ) -> NodeLabels:
     """Add the annotation and the monitoring devices that the policy asks for to the labels."""
     # A lost card has no nodes to give or to name.
     cards = [offering for offering in offerings if CARD_TRAIT in offering.device.traits]
     cards.sort(key=lambda card: card.device.traits[CARD_TRAIT])  # as text, like Intel's plugin
-    annotation = ":".join(map(_annotation_entry, cards)) if extras.node_annotation else ""
+    annotation = ":".join(map(_annotation_entry, cards)) if spec.extras.node_annotation else ""
     return NodeLabels(
         discovery.labels,
         {INTEL_REGISTER_ANNOTATION: annotation} if annotation else {},
-        _monitor_devices(cards, extras.monitoring),
+        _monitor_devices(cards, spec.extras.monitoring),
     )
 
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.policy import PolicySpec
-from gpusteward.api.vendor_settings import IntelNodeSettings
+from gpusteward.api.vendor_settings import INTEL_REGISTER_ANNOTATION, IntelNodeSettings
 from gpusteward.vendors.intel.snapshot import SNAPSHOT_RULES
 from gpusteward.vendors.manifest import VendorManifest
 
@@ -26,6 +26,9 @@ MANIFEST = VendorManifest(
     name="intel",
     title="Intel",
     driver="gpusteward.vendors.intel.driver:Intel",
+    resource_domains=("gpu.intel.com",),
+    hardware_labels=(r"gpu\.intel\.com/.+", r"intel\.feature\.node\.kubernetes\.io/gpu"),
+    node_annotations=(INTEL_REGISTER_ANNOTATION,),
     converter="gpusteward.vendors.intel.convert:IntelConverter",
     vm_resources={
         r"gpu\.intel\.com/pf": "an Intel GPU that is passed through",

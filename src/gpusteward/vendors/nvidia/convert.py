@@ -16,6 +16,7 @@ from gpusteward.convert.inputs import Inputs
 from gpusteward.convert.report import CARRIED, unneeded, unsupported
 from gpusteward.vendors.nvidia import convert_omitted
 from gpusteward.vendors.nvidia.convert_configs import MigConverter, SharingConverter, VgpuConverter
+from gpusteward.vendors.nvidia.operands import EXPORTER_NAME
 
 # The top-level keys by which the values of the GPU operator's chart are known.
 _CHART_KEYS = {
@@ -250,8 +251,8 @@ def _carry_upgrade_policy(draft: Draft, policy: Field) -> None:
 
 
 def _carry_exporter(draft: Draft, section: Field) -> None:
-    target = f"operands.{operand.DCGM_EXPORTER}"
-    _carry_operand(draft, section, operand.DCGM_EXPORTER, default=True)
+    target = f"operands.{EXPORTER_NAME}"
+    _carry_operand(draft, section, EXPORTER_NAME, default=True)
     pods.carry_map(draft, section.at("annotations"), f"{target}.annotations")
     _carry_config(draft, section.at("config"), f"{target}.config", key="dcgm-metrics.csv")
 

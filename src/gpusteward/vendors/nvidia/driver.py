@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Hashable, Mapping, Sequence
 
-from gpusteward.api import operand
 from gpusteward.api.node import Depth
 from gpusteward.host import pci
 from gpusteward.host.base import Host
@@ -35,6 +34,7 @@ from gpusteward.vendors.nvidia.cross_check import NvidiaSmi
 from gpusteward.vendors.nvidia.discovery import describe_gpus
 from gpusteward.vendors.nvidia.mig import apply as mig_apply
 from gpusteward.vendors.nvidia.mig.profiles import WHOLE_GPU
+from gpusteward.vendors.nvidia.operands import EXPORTER_NAME
 from gpusteward.vendors.nvidia.userspace import UserspaceDriver
 from gpusteward.vendors.types import (
     TASK_TIMEOUT,
@@ -61,12 +61,12 @@ class Nvidia(Driver):
     layout_field = "mig"
     resource_prefixes = ("gpu", "mig")
     replica_mark = "::"
-    whole_gpu_resource = "nvidia.com/gpu"
+    whole_gpu_resource = WHOLE_GPU
     plugin_sockets: Mapping[str, str] = {WHOLE_GPU: "nvidia-gpu.sock"}
     # Its chart also brings compute-domain.nvidia.com, which hands out no GPU and can run alone.
     dra_driver = "gpu.nvidia.com"
     control_device = "/dev/nvidiactl"
-    exporter = operand.DCGM_EXPORTER
+    exporter = EXPORTER_NAME
 
     partitioner = mig_apply
     dynamic_partitioner = mig_apply

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from gpusteward.api.labels import to_label_value
 from gpusteward.api.layouts import NamingStrategy
+from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER
-from gpusteward.api.vendor_settings import IntelNodeSettings
 from gpusteward.host import pci
 from gpusteward.vendors.abilities import AdvertisedDevice, NodeLabels
 from gpusteward.vendors.nvidia.mig.profiles import PROFILE_TRAIT, WHOLE_GPU, dotted, resource_name
@@ -73,7 +73,7 @@ def present(
     discovery: Discovery,
     offerings: Sequence[AdvertisedDevice],
     naming: NamingStrategy,
-    extras: IntelNodeSettings,
+    spec: NodeSpec,
 ) -> NodeLabels:
     """Return the discovery's labels, adjusted for sharing, MIG instances and the MIG strategy."""
     labels = dict(discovery.labels)

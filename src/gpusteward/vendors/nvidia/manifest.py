@@ -20,6 +20,15 @@ MANIFEST = VendorManifest(
     name="nvidia",
     title="NVIDIA",
     driver="gpusteward.vendors.nvidia.driver:Nvidia",
+    resource_domains=("nvidia.com",),
+    # NVIDIA keeps requests under the same prefixes, such as gpu.workload.config and mig.config.
+    hardware_labels=(
+        r"nvidia\.com/gpu\.(present|product|count|memory|replicas|sharing-strategy|family|machine)",
+        r"nvidia\.com/gpu\.(mode|clique|compute\.(major|minor)|multiprocessors)",
+        r"nvidia\.com/gpu\.(slices|engines)\..+",
+        r"nvidia\.com/(mig\.strategy|mig-[0-9].+)",
+        r"nvidia\.com/(cuda\..+|(mig|mps)\.capable|vgpu\.(present|host-driver-(version|branch)))",
+    ),
     converter="gpusteward.vendors.nvidia.convert:NvidiaConverter",
     vm_resources={
         # The chip, then the board. GH200, GB200 and GB300 are products, and often name pools.

@@ -17,6 +17,8 @@ from gpusteward.vendors.common.pod_templates import (
 )
 from gpusteward.vendors.nvidia import driver_pod, vgpu_boards
 
+EXPORTER_NAME = "dcgm-exporter"
+
 # Keeps the nvidia runtime from injecting a driver and GPUs into a container.
 NO_GPU_ENV = {"NVIDIA_VISIBLE_DEVICES": "void"}
 
@@ -144,7 +146,7 @@ _LIBRARY_PATH = ":".join(
     )
 )
 _DCGM_EXPORTER = BuiltInOperand(
-    OperandUse(operand.DCGM_EXPORTER, "DriverClient", ("nvidia",), (CONTAINER,)),
+    OperandUse(EXPORTER_NAME, "DriverClient", ("nvidia",), (CONTAINER,)),
     DefaultImage(
         "DCGM_EXPORTER_IMAGE", f"{_REGISTRY}/k8s", "dcgm-exporter", "4.6.0-4.8.3-distroless"
     ),

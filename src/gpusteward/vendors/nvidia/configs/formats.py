@@ -9,7 +9,6 @@ from gpusteward.api.desired_config import DesiredConfig, MigRequest, SharingRequ
 from gpusteward.api.meta import clip
 from gpusteward.api.vendor_settings import (
     MIG_CONFIG_LABEL,
-    MIG_OFF,
     PLUGIN_CONFIG_LABEL,
     VGPU_CONFIG_LABEL,
 )
@@ -20,6 +19,8 @@ from gpusteward.vendors.nvidia.configs import device_plugin, entries, mig_parted
 VGPU_STATE_LABEL = "nvidia.com/vgpu.config.state"
 MIG_STATE_LABEL = "nvidia.com/mig.config.state"
 
+# The MIG config that NVIDIA's operator labels every capable node with, those for VMs too.
+_MIG_OFF = "all-disabled"
 _BUILT_IN_MIG_CONFIGS = ("all-disabled", "all-enabled", "all-balanced", "all-<profile>")
 
 
@@ -86,7 +87,7 @@ MIG = ConfigFormat(
     kind="MIG",
     field="mig",
     label=MIG_CONFIG_LABEL,
-    state_label=StateLabel(MIG_STATE_LABEL, rebooting="rebooting", off_config=MIG_OFF),
+    state_label=StateLabel(MIG_STATE_LABEL, rebooting="rebooting", off_config=_MIG_OFF),
     setting="nvidia.migConfig",
     chosen=lambda policy: policy.nvidia.mig_config,
     key=entries.KEY,
