@@ -1,15 +1,22 @@
 BIN := .venv/bin
 PROTO := src/gpusteward/kubelet/proto
-# The agent's tests spend a third of their time waiting, so there are more workers than cores.
-PARALLEL := --numprocesses=$(shell expr $$(getconf _NPROCESSORS_ONLN) \* 2) --maxprocesses=8 \
-	--dist=worksteal
+CORES := $(shell getconf _NPROCESSORS_ONLN)
+PYTEST := $(BIN)/pytest -m "not release"
+PARALLEL := --numprocesses=$(CORES) --maxprocesses=8 --dist=worksteal
+# The folders of tests/ that need no cluster, and those whose labs can run beside each other.
+WITHOUT_LAB := unit scenarios integration
+WITH_LAB := e2e fleet cluster
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 
-.PHONY: help setup demo bench soak soak-reboots test test-unit test-release test-kernel lint format generate picture lock
+# The tests start Python hundreds of times, and without byte code each start compiles the source.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help setup demo bench soak soak-reboots lint format generate picture lock
+.PHONY: test test-release test-kernel $(addprefix test-,$(WITHOUT_LAB) $(WITH_LAB))
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 setup: .venv/ready ## Build .venv, and nothing else
 
@@ -29,20 +36,31 @@ soak: setup ## Inject faults and outages into a fleet at random. ARGS="--seed=1 
 soak-reboots: setup ## Reboot nodes and recreate driver pods at random. ARGS="--seed=1 --count=200"
 	@$(BIN)/python -m gpusteward_lab.soak reboots $(ARGS)
 
-# Unit tests share the cores. Those with a lab have the machine to themselves.
+# A lab keeps about one core busy, so as many run at once as there are cores, the longest first.
+# The remaining tests run alone, because they look for what a lab leaves behind on the machine.
 test: setup ## Test every feature, end to end included
 ifeq ($(ARGS),)
-	$(BIN)/pytest -m "not release" tests/unit tests/scenarios $(PARALLEL)
-	$(BIN)/pytest -m "not release" --ignore=tests/unit --ignore=tests/scenarios --durations=20
+	$(PYTEST) $(addprefix tests/,$(WITHOUT_LAB)) $(PARALLEL)
+	$(MAKE) --jobs=$(CORES) --keep-going --output-sync $(addprefix test-,$(WITH_LAB))
+	$(PYTEST) $(addprefix --ignore=tests/,$(WITHOUT_LAB) $(WITH_LAB))
 else
-	$(BIN)/pytest -m "not release" $(ARGS)
+	$(PYTEST) $(ARGS)
 endif
+
+test-unit: ## Run the fast tests, which need no cluster, no download and no root
+test-scenarios: ## Run the whole agent on simulated hardware and virtual time
+test-integration: ## Run the fuzzers, and the tests that download or start real programs
+$(addprefix test-,$(WITHOUT_LAB)): test-%: setup
+	$(PYTEST) tests/$* $(PARALLEL) $(ARGS)
+
+test-cluster: ## Run the tests of a real API server
+test-fleet: ## Run the tests of the controller and agents on light nodes
+test-e2e: ## Run the tests of real kubelets, which need root
+$(addprefix test-,$(WITH_LAB)): test-%: setup
+	$(PYTEST) tests/$* --durations=10 $(ARGS)
 
 test-release: setup ## Run the slow tests that `make test` leaves out: chaos, soaks, scale, packaging
 	$(BIN)/pytest -m release --durations=20 $(ARGS)
-
-test-unit: setup ## Run the tests that need no cluster
-	$(BIN)/pytest -m "not release" tests/unit $(PARALLEL) $(ARGS)
 
 test-kernel: setup ## Run the VFIO, SR-IOV and systemd tests on a real kernel, under QEMU
 	$(BIN)/python -m tests.kernel.guest $(ARGS)

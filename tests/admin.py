@@ -9,24 +9,38 @@ from gpusteward_lab.hardware.spec import parse_node
 from gpusteward_lab.workloads import SHELL, VECTORADD, pod
 from tests.support import eventually
 
-# What the tests poll, by kubectl's names, each with its default namespace.
-POLLED = {
-    name: (kind, "default" if kind in (kinds.POD, kinds.EVENT) else "")
-    for kind in (
-        *(kinds.NODE, kinds.POD, kinds.EVENT, kinds.RESOURCE_SLICE),
-        *(kinds.GPU_NODE, kinds.GPU_POLICY),
-    )
+JOB = kinds.Kind("batch/v1", "Job", "jobs")
+REPLICA_SET = kinds.Kind("apps/v1", "ReplicaSet", "replicasets")
+PDB = kinds.Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+CLAIM_TEMPLATE = kinds.Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
+NAMESPACED = (
+    *(kinds.POD, kinds.EVENT, kinds.DAEMON_SET, kinds.DEPLOYMENT, REPLICA_SET, JOB, PDB),
+    *(kinds.RESOURCE_CLAIM, CLAIM_TEMPLATE),
+)
+CLUSTER_WIDE = (
+    kinds.NODE,
+    kinds.RESOURCE_SLICE,
+    kinds.GPU_NODE,
+    kinds.GPU_POLICY,
+    kinds.GPU_PROFILE,
+)
+# What the tests reach without kubectl, which costs a tenth of a CPU-second each time. The kinds are
+# listed by kubectl's names, each with its default namespace.
+DIRECT = {
+    name: (kind, "default" if kind in NAMESPACED else "")
+    for kind in (*NAMESPACED, *CLUSTER_WIDE)
     for name in (kind.name.lower(), kind.plural)
 }
+STRICT = "?fieldValidation=Strict"
 SELECTORS = {"--selector": "labelSelector", "--field-selector": "fieldSelector"}
 
 
 def api_path(what, *args):
-    """Return the path that `kubectl get` would read, if it is of a kind that is polled."""
+    """Return the path that `kubectl get` would read, if the kind is in DIRECT."""
     what, _, name = what.partition("/")
-    if what not in POLLED:
+    if what not in DIRECT:
         return None
-    kind, namespace = POLLED[what]
+    kind, namespace = DIRECT[what]
     query = {}
     for flag, _, value in (arg.partition("=") for arg in args):
         if flag == "--namespace":
@@ -45,16 +59,30 @@ class Cluster:
         self.lab = lab
         self.kubectl = lab.kubectl
         self.faults = set()
-        self._reader = lab.api()
+        self._api = lab.api()
 
     def get(self, *args):
-        """Answer as `kubectl get` does. Polling with kubectl itself takes half a core."""
+        """Answer as `kubectl get` does."""
         path = api_path(*args)
-        found = path and self._reader.get(path)
+        found = path and self._api.get(path)
         return found or json.loads(self.kubectl("get", *args, "--output=json"))
 
     def create(self, manifest):
-        self.kubectl("create", "--filename=-", input=json.dumps(manifest))
+        kind, namespace = DIRECT.get(manifest["kind"].lower(), (None, ""))
+        if kind:
+            path = kind.path(namespace=manifest["metadata"].get("namespace", namespace))
+            self._api.send("POST", path + STRICT, manifest)
+        else:
+            self.kubectl("create", "--filename=-", input=json.dumps(manifest))
+
+    def delete_all(self, *plurals):
+        """Delete all objects of these kinds at once. Of namespaced kinds, only those in default."""
+        options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
+        for kind, namespace in map(DIRECT.get, plurals):
+            self._api.send("DELETE", kind.path(namespace=namespace), options)
+
+    def delete_workloads(self):
+        self.delete_all("deployments", "replicasets", "jobs", "poddisruptionbudgets", "pods")
 
     def apply(self, manifests):
         self.kubectl("apply", "--validate=strict", "--filename=-", input=manifests)
@@ -115,7 +143,13 @@ class Cluster:
         (self.faults.discard if clear else self.faults.add)((node, name, gpu))
 
     def set_policy(self, spec):
-        self.kubectl("patch", "gpupolicy/default", "--type=merge", "-p", json.dumps({"spec": spec}))
+        self._api.send("PATCH", kinds.GPU_POLICY.path("default") + STRICT, {"spec": spec})
+
+    def restore_policy(self, spec):
+        """Replace the policy's spec with one that was read earlier."""
+        if self.get("gpupolicy/default")["spec"] != spec:
+            patch = json.dumps([{"op": "replace", "path": "/spec", "value": spec}])
+            self.kubectl("patch", "gpupolicy/default", "--type=json", "-p", patch)
 
     def policy_condition(self, type):
         return readiness.condition(self.get("gpupolicy/default"), type)
@@ -186,8 +220,11 @@ class Cluster:
         status = self.get("pod", name)["status"]["containerStatuses"][0]
         return {key: value for key, value in status.items() if key != "allocatedResourcesStatus"}
 
-    def label(self, node, *labels):
-        self.kubectl("label", "node", *node.split(), *labels, "--overwrite")
+    def label(self, nodes, *labels):
+        """Set labels, or remove those written as `key-`, on nodes that are separated by spaces."""
+        changes = dict(label.split("=") if "=" in label else (label[:-1], None) for label in labels)
+        for node in nodes.split():
+            self._api.send("PATCH", kinds.NODE.path(node), {"metadata": {"labels": changes}})
 
     def offered(self, node):
         return {name: count for name, count in self.allocatable(node).items() if count}
@@ -238,7 +275,8 @@ class Cluster:
         return [each["metadata"]["name"] for each in found["items"]]
 
     def protect(self, app):
-        self.kubectl("create", "pdb", f"keep-{app}", f"--selector=app={app}", "--min-available=1")
+        spec = {"selector": {"matchLabels": {"app": app}}, "minAvailable": 1}
+        self.create({**PDB.header, "metadata": {"name": f"keep-{app}"}, "spec": spec})
 
     def restart(self, component, node=None):
         """Replace the agent's or the controller's pod, and wait until the old one is gone."""

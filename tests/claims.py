@@ -128,9 +128,9 @@ class Claims:
 
 def tidy_claims(cluster):
     """The fixture `claims`, for each package that has a `cluster`."""
-    kubectl = cluster.kubectl
-    kubectl("delete", "events", "--all")  # those of an earlier node of the same name
+    cluster.delete_all("events")  # those of an earlier node of the same name
     yield Claims(cluster)
-    kubectl("delete", "deployments,pods", "--all", "--force", "--wait=false")
-    kubectl("delete", "resourceclaims,resourceclaimtemplates", "--all", "--wait=false")
-    kubectl("delete", "gpuprofiles,events", "--all")
+    cluster.delete_workloads()
+    if pins.has_dra():
+        cluster.delete_all("resourceclaims", "resourceclaimtemplates")
+    cluster.delete_all("gpuprofiles", "events")

@@ -11,8 +11,11 @@ from tests.virtual_time import VirtualTimeLoop
 
 
 def pytest_asyncio_loop_factories(item):
-    """Run the agent's scenarios on virtual time, but for those that are marked `real_time`."""
-    if "bench" in item.fixturenames and not item.get_closest_marker("real_time"):
+    """Run the tests of simulated machines on virtual time, but for those marked `real_time`."""
+    has_vendor_rig = item.path.parent.match("unit/vendors") and "rig" in item.fixturenames
+    if ("bench" in item.fixturenames or has_vendor_rig) and not item.get_closest_marker(
+        "real_time"
+    ):
         return {"virtual": VirtualTimeLoop}
     return {"real": asyncio.new_event_loop}
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from gpusteward.kube.kinds import NODE, POD
 from gpusteward_lab import checkout, linux, operands
 from gpusteward_lab.cluster import clients, control_plane, lifetime, registration, startup
 from gpusteward_lab.cluster.control_plane import NAMESPACE
@@ -139,6 +140,7 @@ class Lab:
         return run(argv, env=env, input=input)
 
     def api(self) -> clients.ApiClient:
+        """Return a new client of the API server, which is far cheaper to call than kubectl."""
         return clients.ApiClient(self._home)
 
     def sign_in(self, kubeconfig: Path, *account: str) -> None:
@@ -212,10 +214,13 @@ class Lab:
         send(self._home.socket, Stop(node.service))
         self._backend.erase(node)
         shutil.rmtree(self._home.node_folder(node.number))
-        self.kubectl("delete", "node", name, "--ignore-not-found")
+        api, at_once = self.api(), {"gracePeriodSeconds": 0}
+        api.send("DELETE", f"{NODE.path()}?fieldSelector=metadata.name={name}", at_once)
         # Kubernetes would take a minute to collect them, and a new node may take the name.
-        selector = f"--field-selector=spec.nodeName={name}"
-        self.kubectl("delete", "pods", "--all-namespaces", selector, "--force", "--wait=false")
+        on_node = f"?fieldSelector=spec.nodeName={name}"
+        pods = (api.get(POD.path() + on_node) or {}).get("items", ())
+        for namespace in {pod["metadata"]["namespace"] for pod in pods}:
+            api.send("DELETE", POD.path(namespace=namespace) + on_node, at_once)
 
     def reboot(self, node: str) -> None:
         """Cut the power and switch on again. Returns once the Node is ready in its new boot."""

@@ -32,7 +32,7 @@ def cluster(lab):
     cluster.kubectl("delete", "deployments,pods,pdb,events", "--all", "--grace-period=1")
     for node in lab.nodes.keys() - NODES:
         lab.remove_node(node)
-    cluster.label("--all", f"{MODE}-", f"{PROFILE}-", "gpusteward.io/paused-")
+    cluster.label(" ".join(NODES), f"{MODE}-", f"{PROFILE}-", "gpusteward.io/paused-")
     policy = {"apiVersion": "gpusteward.io/v1alpha1", "kind": "GPUPolicy", "spec": spec}
     cluster.kubectl("delete", "gpupolicies,gpuprofiles", "--all")
     cluster.create(policy | {"metadata": {"name": "default"}})

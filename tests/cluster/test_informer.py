@@ -46,7 +46,7 @@ def objects(api):
 
 
 async def test_lists_in_pages_and_then_follows(api, objects, spawn, monkeypatch):
-    monkeypatch.setattr(api_module, "_PAGE", 2)
+    monkeypatch.setattr(api_module, "_PAGE_SIZE", 2)
     for name in "abcde":
         await objects.put(name, "1")
     spawn((informer := objects.informer(api)).run())

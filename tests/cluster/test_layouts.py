@@ -40,7 +40,7 @@ def cluster(lab):
     cluster.set_policy({"nvidia": configs})
     yield cluster
     cluster.kubectl("delete", "pods,events", "--all", "--grace-period=1")
-    cluster.label("--all", *(f"{key}-" for key in REQUEST_LABELS))
+    cluster.label(" ".join(NODES), *(f"{key}-" for key in REQUEST_LABELS))
     for node in NODES:
         cluster.reaches(node, "container")
     cluster.settle()

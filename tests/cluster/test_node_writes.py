@@ -77,7 +77,8 @@ async def scene(api):
         await api.get(GPU_NODE.path(scene.name)), type=GPUNodeRecord
     )
     await patiently(lambda: scene.reconcile(REPORT))
-    return scene
+    yield scene
+    await api.send("DELETE", NODE.path(scene.name))  # or a later test's controller would await it
 
 
 async def patiently(write):

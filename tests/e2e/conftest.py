@@ -1,6 +1,5 @@
 """One cluster of full nodes for all of these tests. Each test leaves it as it found it."""
 
-import json
 from uuid import uuid4
 
 import pytest
@@ -31,9 +30,8 @@ def cluster(lab):
     cluster, nodes = Cluster(lab), set(lab.nodes)
     spec = cluster.get("gpupolicy/default")["spec"]
     yield cluster
-    cluster.kubectl(
-        "delete", "deployments,pods,pdb,gpuprofiles", "--all", "--force", "--wait=false"
-    )
+    cluster.delete_workloads()
+    cluster.delete_all("gpuprofiles")
     for node in lab.nodes.keys() - nodes:
         lab.remove_node(node)
     for node, name, gpu in cluster.faults:
@@ -42,8 +40,7 @@ def cluster(lab):
     for node in {node for node, _, _ in cluster.faults} & nodes:  # or flaps would add up
         fresh = ",".join(f"{gpu['address']}@{uuid4()}" for gpu in cluster.report(node)["gpus"])
         cluster.kubectl("annotate", "node", node, f"gpusteward.io/release={fresh}", "--overwrite")
-    restore = json.dumps([{"op": "replace", "path": "/spec", "value": spec}])
-    cluster.kubectl("patch", "gpupolicy/default", "--type=json", "-p", restore)
+    cluster.restore_policy(spec)
     cluster.settle()
     cluster.kubectl("rollout", "status", "daemonset/gpusteward-agent", "--namespace=gpusteward")
     cluster.settle()

@@ -1,9 +1,8 @@
 """The real controller and agents on light nodes. Each test brings the nodes that it needs."""
 
-import json
-
 import pytest
 
+from gpusteward.kube.kinds import GPU_POLICY
 from gpusteward_lab.lab import Lab
 from tests.admin import Cluster
 
@@ -20,15 +19,11 @@ def cluster(lab):
     cluster = Cluster(lab)
     spec = cluster.get("gpupolicy/default")["spec"]
     yield cluster
-    cluster.kubectl(
-        "delete", "deployments,jobs,pods,pdb,events", "--all", "--force", "--wait=false"
-    )
+    cluster.delete_workloads()
     for node in list(lab.nodes):
         lab.remove_node(node)
-    restore = json.dumps([{"op": "replace", "path": "/spec", "value": spec}])
-    cluster.kubectl("patch", "gpupolicy/default", "--type=json", "-p", restore)
+    cluster.delete_all("events")
+    cluster.restore_policy(spec)
     # No controller runs now, and the next one is to know of no proof.
-    forget = json.dumps({"status": {"provenRevisions": [], "halts": []}})
-    cluster.kubectl(
-        "patch", "gpupolicy/default", "--subresource=status", "--type=merge", "-p", forget
-    )
+    status = {"provenRevisions": [], "halts": []}
+    lab.api().send("PATCH", GPU_POLICY.path("default", subresource="status"), {"status": status})

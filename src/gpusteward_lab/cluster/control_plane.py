@@ -18,6 +18,9 @@ NAMESPACE = "gpusteward"
 ETCD, API_SERVER = "etcd", "kube-apiserver"
 CONTROLLERS = _MANAGER, _SCHEDULER = "kube-controller-manager", "kube-scheduler"
 
+# Go's servers then collect garbage less often: more memory, and less of a small machine's CPU.
+GO_ENV = {"GOGC": "300"}
+
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -191,4 +194,5 @@ def _service(
     home: Home, program: Path, flags: dict[str, object], env: dict[str, str] | None = None
 ) -> Service:
     argv = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
-    return Service(program.name, argv, str(home.logs / f"{program.name}.log"), env or {})
+    log = home.logs / f"{program.name}.log"
+    return Service(program.name, argv, str(log), GO_ENV | (env or {}))

@@ -73,7 +73,8 @@ def provision(home: Home, lab: LabRecord, node: NodeRecord, cache: Cache) -> Non
 
     def program(name: str, *argv: object, env: dict[str, str] | None = None) -> Service:
         log = home.node_logs(node.name) / f"{name}.log"
-        return Service(name, list(map(str, argv)), str(log), env or {"PATH": tools.search_path})
+        env = env or control_plane.GO_ENV | {"PATH": tools.search_path}
+        return Service(name, list(map(str, argv)), str(log), env)
 
     hardware = program(
         "hardware",

@@ -22,6 +22,7 @@ from gpusteward_lab.tools.cache import Cache, default_root
 from tests.mps import end, hurry
 from tests.nvidia_packages import private_dev as private_dev
 from tests.support import until
+from tests.unit.vendors.conftest import Rig
 
 ADDRESS = "0000:01:00.0"
 SUCCESS, NOT_SUPPORTED, NO_PERMISSION = 0, 3, 4
@@ -96,9 +97,9 @@ async def operand(real_nvidia, monkeypatch):
     [(15360, 4, ("3G", "25.0")), (15360, 48, ("320M", "2.0")), (183359, 3, ("59G", "33.0"))],
 )
 async def test_the_real_daemon_holds_the_limits_that_are_ordered(
-    operand, rig, memory_mib, replicas, limits
+    operand, memory_mib, replicas, limits
 ):
-    gpu = replace(await rig("t4").gpu(), memory_mib=memory_mib)
+    gpu = replace(await Rig("t4").gpu(), memory_mib=memory_mib)
     assert await operand.order(*mps.limit_commands(gpu, replicas)) == ""
     assert await operand.limits() == limits
 
