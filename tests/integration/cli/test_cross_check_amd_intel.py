@@ -3,7 +3,7 @@
 import pytest
 
 from gpusteward.crosscheck import sensors as sensor_check
-from tests.unit.cli.test_cross_check import checks, report, rewrite_output
+from tests.integration.cli.test_cross_check import checks, report, rewrite_output
 
 APU_POOL_MIB = 256 << 10
 
