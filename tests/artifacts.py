@@ -1,10 +1,11 @@
-"""The image and the installed command, made from the checkout as users make them."""
+"""The image and the installed command, made as users make them: from the checkout, or a commit."""
 
 import shutil
 import sys
 import tomllib
 import zipfile
 
+from gpusteward_lab.errors import LabError
 from gpusteward_lab.images import catalog, oci
 from gpusteward_lab.subprocesses import run
 from gpusteward_lab.tools import conda, pins
@@ -16,7 +17,29 @@ STDLIB = f"lib/python{pins.PYTHON}"
 VERSION = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
 
 
-def build_image(folder):
+def export_commit(commit, folder, repository=CHECKOUT):
+    """Write the files of a commit into a folder, and return the folder."""
+    git, archive = ["git", "-C", repository], folder / "commit.tar"
+    try:
+        run([*git, "archive", f"--output={archive}", commit])
+    except LabError as error:
+        raise LabError(
+            f"cannot read commit {commit} from {repository}. This needs a clone with its whole "
+            f"history: in a shallow one, run `git fetch --unshallow`.\n{error}"
+        ) from None
+    run(["tar", "--extract", f"--file={archive}", f"--directory={folder}"])
+    archive.unlink()
+    return folder
+
+
+def image_of_commit(commit, source):
+    """Return the image of a commit whose files are in `source`. It is built once, then cached."""
+    key = digest(commit, [layer.name for layer in catalog.python_layers(CACHE)])
+    folder = CACHE.folder("commit-image", key, lambda folder: build_image(folder, source))
+    return folder / "image.tar"
+
+
+def build_image(folder, source=CHECKOUT):
     """Build the Containerfile with no registry and no network, and return an OCI archive of it."""
     prefix = conda.environment(CACHE, "buildah")
     base, archive, storage = folder / "base.tar", folder / "image.tar", folder / "storage"
@@ -39,12 +62,13 @@ def build_image(folder):
             *("--ulimit=nproc=4096:4096", "--ulimit=nofile=1024:1024"),
             f"--build-arg=BASE=oci-archive:{base}",
             "--build-arg=PIP_OPTIONS=--no-index --find-links=/wheels",
-            f"--volume={_wheels()}:/wheels:ro",
-            CHECKOUT,
+            f"--volume={_wheels(source)}:/wheels:ro",
+            source,
         )
         buildah("push", "--disable-compression", "gpusteward", f"oci-archive:{archive}")
     finally:
         shutil.rmtree(storage, ignore_errors=True)
+        base.unlink()
     return archive
 
 
@@ -61,8 +85,8 @@ def _pip_layer():
     return oci.layer(CACHE, "pip", digest(prefix), fill)
 
 
-def _wheels():
-    files = [CHECKOUT / "requirements" / name for name in ("build.txt", "runtime.txt")]
+def _wheels(source):
+    files = [source / "requirements" / name for name in ("build.txt", "runtime.txt")]
     pip = catalog.pip_command(conda.environment(CACHE, "python"), "download")
 
     def fetch(folder):

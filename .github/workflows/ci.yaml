@@ -38,6 +38,7 @@ jobs:
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # The upgrade test installs the last release from the history.
       - run: sudo apt-get update && sudo apt-get install --yes debian-archive-keyring
       - run: sudo --preserve-env=CI,GPUSTEWARD_DEBIAN_MIRROR make test-release
 

@@ -64,6 +64,7 @@ class Lab:
         helm_values: Sequence[str] = (),
         feature_gates: Sequence[str] = (),
         image: Path | None = None,
+        chart: Path | None = None,
         install: bool = True,
         report: Report = _no_report,
         tied: bool = False,
@@ -71,6 +72,7 @@ class Lab:
         """Start a lab and wait until its nodes have settled. A tied lab ends with this process.
 
         `image` is an archive with the operator's image, to run in place of the lab's own.
+        `chart` is a folder with the chart, to install in place of the checkout's.
         If this fails, only the logs remain. If it is interrupted, nothing does.
         """
         if reason := pins.why_unsupported():
@@ -88,7 +90,7 @@ class Lab:
                 report(_describe_nodes(why_light))
                 etcd = startup.fetch_etcd(cache, light=why_light is not None)
                 lab = cls(lab_home, startup.new_record(lab_home, cache, why_light, gates), cache)
-                values = lab._helm_arguments(nodes, helm_values, tag) if install else []
+                values = lab._helm_arguments(chart, nodes, helm_values, tag) if install else []
                 lab._owner_pipe, ports = startup.start_supervisor(lab_home, lab._record, lock)
             finally:
                 os.close(lock)
@@ -284,7 +286,7 @@ class Lab:
         self.kubectl("delete", "pods", "--all", f"--namespace={NAMESPACE}")
 
     def _helm_arguments(
-        self, nodes: Sequence[MachineSpec], values: Sequence[str], tag: str
+        self, chart: Path | None, nodes: Sequence[MachineSpec], values: Sequence[str], tag: str
     ) -> list[str]:
         """Return the chart and its values. They are tried offline, so a mistake fails early."""
         defaults = [
@@ -293,8 +295,9 @@ class Lab:
             "policy.validation.interval=20s",
             *operands.chart_values(drivers=any(node.driver_container for node in nodes)),
         ]
-        chart = [NAMESPACE, str(checkout.find("charts/gpusteward")), f"--namespace={NAMESPACE}"]
-        arguments = [*chart, *(f"--set={value}" for value in (*defaults, *values))]
+        chart = chart or checkout.find("charts/gpusteward")
+        release = [NAMESPACE, str(chart), f"--namespace={NAMESPACE}"]
+        arguments = [*release, *(f"--set={value}" for value in (*defaults, *values))]
         if values:
             try:
                 self.helm("template", *arguments, f"--kube-version={pins.kubernetes()}")
