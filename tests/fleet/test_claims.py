@@ -66,7 +66,7 @@ def test_moving_a_gpu_evicts_its_claims_pod_and_no_other(cluster, claims):
 
 
 @needs_dra
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_a_pod_whose_device_is_gone_after_a_reboot_makes_way_for_another(cluster, claims, shared):
     claims.join("a=mi300x", {"partition": {"compute": "DPX"}, "allocation": "dra"})
     cluster.create((claim if shared else claim_template)("any"))

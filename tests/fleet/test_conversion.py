@@ -25,7 +25,13 @@ def cluster(cluster):
     cluster.kubectl("delete", "gpuprofiles", "--all")
 
 
-@pytest.mark.parametrize("name", ["nvidia-clusterpolicy.yaml", "nvidia-helm-values.yaml"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nvidia-clusterpolicy.yaml",
+        pytest.param("nvidia-helm-values.yaml", marks=pytest.mark.release),
+    ],
+)
 def test_nvidias_defaults(cluster, name):
     adopt(cluster, real_file(name), real_file("nvidia-mig-configmap.yaml"), "--no-profiles")
     cluster.join("a=a100:2,driver=container", labels={"nvidia.com/mig.config": "all-3g.40gb"})

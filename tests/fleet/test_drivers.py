@@ -1,5 +1,7 @@
 """A driver container's life across a small fleet: new versions, and pods that stall."""
 
+import pytest
+
 from gpusteward_lab.operands import (
     DRIVER,
     NEW_VERSION,
@@ -116,6 +118,7 @@ def test_a_precompiled_pod_that_cannot_adopt_the_module_gets_the_gpu_emptied(clu
     assert cluster.operator_pods(DRIVER, "a")[0]["metadata"]["uid"] == before["metadata"]["uid"]
 
 
+@pytest.mark.release
 def test_a_pod_that_crash_loops_is_recreated(cluster):
     cluster.set_policy({"healing": IMPATIENT})
     cluster.join("a=t4,driver=container", faults=["driver-stalled"])

@@ -65,6 +65,7 @@ def test_the_vgpu_configmap(cluster):
     cluster.kubectl("delete", "--filename", path)
 
 
+@pytest.mark.release
 def test_with_the_edge_values_a_lone_node_reboots_for_a_gpu_that_is_off_the_bus(cluster):
     cluster.set_policy(yaml.safe_load((EXAMPLES / "values/edge.yaml").read_text())["policy"])
     cluster.join_settled("a=t4")

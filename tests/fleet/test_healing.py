@@ -1,5 +1,7 @@
 """Repairs across a small fleet: the real controller and agents, on light nodes."""
 
+import pytest
+
 from tests.support import eventually, gpusteward
 
 GPU = "nvidia.com/gpu"
@@ -115,6 +117,7 @@ def test_the_taint_stands_while_no_gpu_is_usable_and_holds_up_no_operand(cluster
     eventually(lambda: cluster.taints("a") == set())
 
 
+@pytest.mark.release
 def test_a_gpu_is_drained_across_a_reboot_until_it_is_released(cluster):
     cluster.join_settled("a=t4:2")
     for name in ("one", "two"):

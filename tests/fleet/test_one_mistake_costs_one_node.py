@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from gpusteward_lab.operands import BAD_VERSION, DRIVER, NEW_VERSION, OLD_VERSION
 from tests.support import eventually
 
@@ -48,6 +50,7 @@ def test_a_profile_that_forgets_its_devices_empties_one_node_which_returns(clust
     assert evicting(cluster, "abc") == ["b"]
 
 
+@pytest.mark.release
 def test_a_check_with_no_program_and_a_selector_with_no_node_cost_no_second_node(cluster):
     cluster.set_policy(IMPATIENT)
     cluster.join_settled("a=t4", "b=t4")
@@ -97,6 +100,7 @@ def test_a_false_alarm_takes_the_pods_of_one_node_and_the_fleet_returns_by_itsel
     assert evicting(cluster, "abc") == [canary]
 
 
+@pytest.mark.release
 def test_a_remedy_that_helps_reaches_every_node_as_often_as_it_is_needed(cluster):
     cluster.set_policy({"healing": {"backoff": "1s", "deviceNodes": False}})
     cluster.join_settled("a=t4,driver=container", "b=t4,driver=container")
@@ -131,6 +135,7 @@ def test_on_one_node_a_missing_image_costs_nothing_and_a_bad_driver_is_undone(cl
     eventually(lambda: cluster.running("job"))
 
 
+@pytest.mark.release
 def test_a_dead_gpu_makes_no_canary_and_does_not_stop_a_good_driver(cluster):
     cluster.set_policy({"operands": {DRIVER: {"version": OLD_VERSION}}})
     cluster.join_settled("a=t4:2,driver=container", "b=t4:2,driver=container")

@@ -1,5 +1,7 @@
 """Which pods a change waits for, and which leave a GPU that has failed."""
 
+import pytest
+
 from gpusteward_lab.workloads import SHELL, pod, vm
 from tests.support import eventually
 
@@ -45,6 +47,7 @@ def test_a_change_waits_for_a_job_past_its_timeout_and_no_queued_job_gets_the_gp
     assert cluster.running("next") == []
 
 
+@pytest.mark.release
 def test_a_repair_does_not_queue_behind_a_node_that_waits_for_a_vm(cluster):
     cluster.join("a=t4", labels=dict([TO_VMS.split("=")]))
     cluster.join_settled("b=t4")
@@ -82,6 +85,7 @@ def test_pods_leave_a_dead_gpu_whatever_a_change_would_wait_for(cluster):
     assert [cluster.phase(pods[index]) for index in (worn, spared)] == ["Running"] * 2
 
 
+@pytest.mark.release
 def test_a_pod_that_meets_a_broken_gpu_between_tenants_is_moved_to_another(cluster):
     cluster.set_policy({"validation": {"interval": "1s"}, "healing": {"reset": False}})
     cluster.join_settled("a=t4")

@@ -13,10 +13,10 @@ from gpusteward.cli.render.nodes import NodeSummary, urgency
 from gpusteward.cli.render.overview import NodeFilter
 from gpusteward_lab.tools import conda
 from gpusteward_lab.tools.cache import Cache, default_root
-from tests.support import PROGRAM, gpusteward
+from tests.support import CHECKOUT, PROGRAM, gpusteward
 from tests.terminal import COLOUR, Terminal
 
-SNAPSHOT = Path(__file__).with_name("snapshot-format-1.json")
+SNAPSHOT = CHECKOUT / "tests/unit/cli/snapshot-format-1.json"
 FINE = NodeSummary("", "success", True, 8, 8, {"nvidia.com/gpu": 8}, "", (), (), ())
 
 

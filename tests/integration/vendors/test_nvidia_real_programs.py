@@ -44,7 +44,7 @@ class FolderLauncher(LocalLauncher):
 
     async def serve(self, command):
         # Name the folders outright, as `ask` does, so that nothing is made under this /tmp.
-        folders = self._here(command.view.folders)
+        folders = self._under_root(command.view.folders)
         env = {name: folders.get(value, value) for name, value in command.view.env.items()}
         await super().serve(command._replace(view=View(env=env)))
 

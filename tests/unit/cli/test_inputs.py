@@ -123,7 +123,10 @@ def test_every_cel_rule_of_a_profile_is_checked():
     assert all(cel_rule["rule"] in CEL_PREDICATES for cel_rule in rules)
 
 
-@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.yaml")), ids=lambda p: p.name)
+CONFIG_EXAMPLES = set(CHECKOUT.glob("examples/*.yaml")) - {CHECKOUT / "examples/first-pod.yaml"}
+
+
+@pytest.mark.parametrize("path", sorted(CONFIG_EXAMPLES), ids=lambda p: p.name)
 def test_the_examples_load(path):
     files = read(path.read_bytes())
     configs = files.vendor_configs()

@@ -15,6 +15,8 @@ from gpusteward_lab.hardware.abi import mps as simulated
 from tests.mps import Client, end, hurry, modes, start_operand
 from tests.support import until
 
+pytestmark = pytest.mark.real_time  # The operand's reports expire by the host's clock.
+
 OUT_OF_MEMORY, UNAVAILABLE = 2, 46
 
 
