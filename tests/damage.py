@@ -34,12 +34,12 @@ def text(random, content):
         case 2:
             return "".join(lines[:place] + lines[place + 1 :])
         case 3 if numbers:
-            found, new = random.choice(numbers), random.choice(NUMBERS)
+            match, new = random.choice(numbers), random.choice(NUMBERS)
         case 4 if words:
-            found, new = random.choice(words), random.choice(WORDS)
+            match, new = random.choice(words), random.choice(WORDS)
         case _:
             return random.choice(WORDS)
-    return content[: found.start()] + new + content[found.end() :]
+    return content[: match.start()] + new + content[match.end() :]
 
 
 def document(random, original, changes):

@@ -20,8 +20,8 @@ OFF = eager(device_nodes=False, driver_restart=False, reset=False)
 
 def listed_as(node, id):
     """Return each health that a device has had in the lists of the kubelet's history."""
-    return {each.devices[id].healthy for each in node.kubelet.history if id in each.devices}
+    return {state.devices[id].healthy for state in node.kubelet.history if id in state.devices}
 
 
 def resets(node):
-    return [each.data for each in node.machine.journal if each.data.endswith(" -r")]
+    return [write.data for write in node.machine.journal if write.data.endswith(" -r")]

@@ -32,8 +32,10 @@ def succeed(*argv, input=None):
 def render(*values, chart=CHART, files=()):
     """Return the chart's objects, by kind and name."""
     helm = conda.environment(_CACHE, "kubernetes") / "bin/helm"
-    flags = [f"--set={each}" for each in ("image.repository=r.example", *values)]
-    flags += [f"--values={each}" for each in files]
+    flags = [f"--set={value}" for value in ("image.repository=r.example", *values)]
+    flags += [f"--values={file}" for file in files]
     flags += ["--namespace=gpusteward", f"--kube-version={pins.KUBERNETES}"]
-    found = filter(None, yaml.safe_load_all(succeed(helm, "template", "gpusteward", chart, *flags)))
-    return {(each["kind"], each["metadata"]["name"]): each for each in found}
+    objects = filter(
+        None, yaml.safe_load_all(succeed(helm, "template", "gpusteward", chart, *flags))
+    )
+    return {(item["kind"], item["metadata"]["name"]): item for item in objects}

@@ -1,3 +1,5 @@
+"""`python -m gpusteward`: the same as the command."""
+
 from gpusteward.cli.entry import main
 
 main()

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Instant(NamedTuple):
+    """One moment, on both of the machine's clocks."""
+
     wall: float  # seconds since the epoch, for whatever must outlast a reboot
     monotonic: float  # the same for every process of one boot
 

@@ -59,13 +59,13 @@ async def rig(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
     addresses = [f"0000:{end}" for end in ("01:00.0", "01:00.1", "02:00.0", "03:01.0", "03:02.0")]
     rig = Rig(LocalHost(Path("/host")), *addresses)
-    found = [rig.binding(address) for address in addresses]
+    before = [rig.binding(address) for address in addresses]
     yield rig
     host = LocalHost(Path("/host"))
     await sriov.set_vfs(host, rig.divisible, 0)
     for address in addresses:
         await vfio.restore(host, address)
-    assert [rig.binding(address) for address in addresses] == found
+    assert [rig.binding(address) for address in addresses] == before
 
 
 @pytest.fixture
@@ -93,6 +93,6 @@ def simulated():
     machine = Machine("n=mi210+rtx-4090+flex-170,group=nic,persistenced=off")
     host = SimulatedHost(machine)
     crowded, card, divisible = (gpu.address for gpu in machine.boot.gpus)
-    found = [read_function(host, address) for address in host.names(DEVICES)]
-    (stranger,) = (each.address for each in found if each.class_id == 0x0200)
+    functions = [read_function(host, address) for address in host.names(DEVICES)]
+    (stranger,) = (function.address for function in functions if function.class_id == 0x0200)
     return Rig(host, card, f"{card[:-1]}1", divisible, crowded, stranger)

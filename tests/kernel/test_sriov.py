@@ -9,8 +9,8 @@ async def test_any_count_is_reached_from_any_other(rig):
         rig.writes.clear()
         await sriov.set_vfs(rig.host, rig.divisible, count)
         assert [text for _, text in rig.writes] == written
-        found = [rig.function(vf) for vf in pci.virtual_functions(rig.host, rig.divisible)]
-        assert [(vf.parent, vf.reachable) for vf in found] == [(rig.divisible, True)] * count
+        vfs = [rig.function(vf) for vf in pci.virtual_functions(rig.host, rig.divisible)]
+        assert [(vf.parent, vf.reachable) for vf in vfs] == [(rig.divisible, True)] * count
         assert rig.function(rig.divisible).enabled_vfs == count
 
 
@@ -36,8 +36,8 @@ async def test_a_vf_goes_to_a_vm_by_itself(rig):
     first, second = pci.virtual_functions(rig.host, rig.divisible)
     native = [rig.binding(address) for address in (rig.divisible, first, second)]
     for address in (rig.divisible, first):
-        found = vfio.iommu_topology(rig.host, rig.function(address))
-        assert (found.companions, found.neighbours) == ((), ())
+        topology = vfio.iommu_topology(rig.host, rig.function(address))
+        assert (topology.companions, topology.neighbours) == ((), ())
     await vfio.bind(rig.host, first)
     assert await rig.probe(first) == vfio.GroupProbeResult()
     await vfio.restore(rig.host, first)

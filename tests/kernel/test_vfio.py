@@ -21,9 +21,9 @@ class KilledError(Exception):
 
 
 def test_a_card_goes_with_its_audio_function(rig):
-    found = vfio.iommu_topology(rig.host, rig.function(rig.card))
-    assert found.group is not None
-    assert (found.companions, found.neighbours) == ((rig.function(rig.audio),), ())
+    topology = vfio.iommu_topology(rig.host, rig.function(rig.card))
+    assert topology.group is not None
+    assert (topology.companions, topology.neighbours) == ((rig.function(rig.audio),), ())
 
 
 def test_a_stranger_in_the_group_is_a_neighbour_and_a_bridge_is_not(rig):

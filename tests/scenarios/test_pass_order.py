@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from gpusteward.agent.checkpoint import CheckpointStore
-from gpusteward.agent.writer import NodeWriter
+from gpusteward.agent.writer import HostWriter
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward_lab.light.devices import AdmissionError
@@ -45,7 +45,7 @@ async def test_a_withdrawn_gpu_is_refused_before_the_kubelet_hears_of_it(bench, 
     def withdraws(decision):
         return decision.state.checkpoint.disruption.withdrawn
 
-    write = SlowWrite(monkeypatch, NodeWriter, "write", withdraws)
+    write = SlowWrite(monkeypatch, HostWriter, "write", withdraws)
     node.amend(purpose=DesiredConfig(PASSTHROUGH))
     async with write:
         assert node.offered() == {GPU: 1}
@@ -57,7 +57,7 @@ async def test_a_gpu_is_advertised_only_once_its_files_are_written(bench, monkey
     def offers(decision):
         return any(gpu.usable for gpu in decision.status.gpus)
 
-    write = SlowWrite(monkeypatch, NodeWriter, "write", offers)
+    write = SlowWrite(monkeypatch, HostWriter, "write", offers)
     node = await bench("t4")
     async with write:
         assert not node.kubelet.healthy(GPU)

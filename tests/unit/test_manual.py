@@ -17,12 +17,12 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 def links(doc):
     targets = re.findall(r"\]\(([^)\s]+)\)", FENCED.sub("", doc.read_text()))
-    return [each.partition("#")[::2] for each in targets if "://" not in each]
+    return [target.partition("#")[::2] for target in targets if "://" not in target]
 
 
 def anchors(doc):
     headings = re.findall(r"^#+ (.*)", FENCED.sub("", doc.read_text()), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings}
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -55,7 +55,9 @@ def test_the_commands_and_flags_that_it_shows_exist(doc):
             assert words[0] in command.commands, call
             command = command.commands[words.pop(0)]
         if not command.context_settings.get("ignore_unknown_options"):
-            valid = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
-            own = words[: words.index("--")] if "--" in words else words
-            given = {each.partition("=")[0] for each in own if re.match("--?[a-z]", each)}
+            valid = {
+                flag for param in command.params for flag in (*param.opts, *param.secondary_opts)
+            }
+            before_dashes = words[: words.index("--")] if "--" in words else words
+            given = {word.partition("=")[0] for word in before_dashes if re.match("--?[a-z]", word)}
             assert given <= valid | {"--help"}, call

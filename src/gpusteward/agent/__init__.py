@@ -1,1 +1,1 @@
-"""The loop on each node: observe, plan, act, verify, offer."""
+"""The program on each GPU node. Start with `loop` and `reconcile`."""

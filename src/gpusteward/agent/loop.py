@@ -34,7 +34,7 @@ from gpusteward.agent.observed import Observed
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.reconcile import Decision, reconcile
 from gpusteward.agent.state import AgentState
-from gpusteward.agent.writer import NodeWriter
+from gpusteward.agent.writer import HostWriter
 from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.clock import Clock
@@ -94,7 +94,7 @@ class Agent:
         )
         self.dra = DraDriver(options.registry_dir, publisher, self, clock, self.wake)
         self.dra.restore(checkpoint)
-        self._writer = NodeWriter(
+        self._writer = HostWriter(
             host, MetadataFiles(options.state_dir / "metadata", options.cdi_dir)
         )
         self.observer = NodeObserver(

@@ -1,4 +1,4 @@
-"""One pass of the agent, as a pure function: from the spec and the node to all that is to be done.
+"""Decides one pass of the agent, from the spec and the observed node. No I/O.
 
 Nothing here records progress. Each pass plans afresh from what it observes, so recovery from a
 crash is the ordinary path, and a dry run is only a Decision that nobody carries out.
@@ -67,7 +67,7 @@ def reconcile(spec: NodeSpec, observed: Observed, state: AgentState) -> Decision
     state = steps.record_results(state, observed.step_results)
     last = state.checkpoint
 
-    # What each GPU serves as now, and the steps from there to the spec.
+    # What each GPU serves as now, and the steps from there to the spec (plan/planner.py).
     node, plan, applied = assign_with_rollback(spec, observed, last.applied)
     if spec.observe_only:
         node, applied = observe_only.as_found(observed.node, plan, last.applied), last.applied

@@ -1,4 +1,4 @@
-"""Puts what the hardware cannot tell again into the GPUNode's status, and reads it back. No I/O.
+"""Copies the checkpoint into the GPUNode's status, and restores a lost one from there. No I/O.
 
 That copy serves an agent whose state folder has been wiped. It has nothing that changes while the
 node is idle, so it causes no writes of its own.

@@ -1,4 +1,4 @@
-"""Runs `reconcile` on a host with no cluster, for `inspect`, `validate`, `plan` and `apply`.
+"""Runs `reconcile` on a host with no cluster, for `inspect`, `validate` and `apply`.
 
 No kubelet hands these GPUs out, so no step waits for a grant, and nothing is stored.
 """

@@ -1,4 +1,4 @@
-"""Writes what a Decision needs on the node before its devices are advertised."""
+"""Writes the host's files that a Decision needs before its devices are advertised."""
 
 from gpusteward.agent.devices import dev_char, files, isolation, ready_files
 from gpusteward.agent.devices.files import RegularFile, Symlink
@@ -8,7 +8,7 @@ from gpusteward.agent.reconcile import Decision
 from gpusteward.host.base import Host
 
 
-class NodeWriter:
+class HostWriter:
     """Keeps the CDI specs, links and ready files, and the drivers' isolation of tenants."""
 
     def __init__(self, host: Host, metadata: MetadataFiles) -> None:

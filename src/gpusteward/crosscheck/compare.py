@@ -75,11 +75,11 @@ def probe(verdict: Verdict | None, listed: ToolGpu, reading: Reading) -> Compari
         return not_checked("probe", "verdict", f"{verdict.reason}: {verdict.message}")
     # Some GPUs contain a memory error and work on, so with one either verdict can be right.
     errors = f"{reading.uncorrected} uncorrected errors" if reading.uncorrected else ""
-    theirs = listed.trouble or errors or "nothing wrong"
+    theirs = listed.problem or errors or "nothing wrong"
     if verdict.result == "Pass":
-        ours, agrees = f"pass ({verdict.depth})", not listed.trouble
+        ours, agrees = f"pass ({verdict.depth})", not listed.problem
     else:
-        ours, agrees = f"fault: {verdict.message}", bool(listed.trouble or errors)
+        ours, agrees = f"fault: {verdict.message}", bool(listed.problem or errors)
     return compared("probe", "verdict", ours, theirs, agrees=agrees)
 
 

@@ -1,1 +1,1 @@
-"""Each vendor finds, describes and probes its own GPUs, and knows nothing of Kubernetes."""
+"""One folder for each GPU vendor, and the interfaces that those folders implement."""

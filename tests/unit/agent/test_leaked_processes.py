@@ -127,8 +127,8 @@ async def test_a_shared_device_is_never_kept_out():
     node.start(0)
     [gpu] = node.state.gpus
     with_mps = replace(gpu, daemon=DaemonStatus(replicas=2))
-    for each, shared, count in ((gpu, [node.devices[0].id], 0), (with_mps, (), 0), (gpu, (), 1)):
-        node.state, node.shared = replace(node.state, gpus=(each,)), shared
+    for case, shared, count in ((gpu, [node.devices[0].id], 0), (with_mps, (), 0), (gpu, (), 1)):
+        node.state, node.shared = replace(node.state, gpus=(case,)), shared
         assert len(node.check()) == count
 
 
@@ -139,10 +139,10 @@ async def test_all_processes_are_read_only_at_first_and_when_a_device_is_freed()
         if held:
             node.start(0)
         node.host.scans = 0
-        found = node.check(**held)
+        leaked = node.check(**held)
         scans.append(node.host.scans)
     assert scans == [1, 0, 0, 0, 1, 0]
-    assert found
+    assert leaked
 
 
 async def test_a_finding_that_is_forgotten_returns_only_when_the_device_is_next_freed():

@@ -37,7 +37,7 @@ def pod(given, system=UBUNTU, **spec):
 
 
 def mounts(container):
-    return {each["mountPath"] for each in container["volumeMounts"]}
+    return {mount["mountPath"] for mount in container["volumeMounts"]}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_tag(given, registry, image, version):
 @pytest.mark.parametrize(("given", "builds"), [({}, 1), (PRECOMPILED, 2)])
 def test_only_a_precompiled_driver_has_a_build_for_each_kernel(given, builds):
     driver = settings(given)[1]
-    assert len({build_for(driver, UBUNTU._replace(kernel=each)).id for each in "12"}) == builds
+    assert len({build_for(driver, UBUNTU._replace(kernel=kernel)).id for kernel in "12"}) == builds
 
 
 @pytest.mark.parametrize(
@@ -196,4 +196,4 @@ def test_rdma_waits_for_the_network_and_brings_peermem_unless_it_is_dmabuf(
     assert by_name(main["env"]).keys() - by_name(plain["env"]).keys() == variables
     assert ("/run/mellanox/drivers/usr/src" in mounts(main)) == ("USE_HOST_MOFED" in variables)
     expected = [(main["image"], ["reload_nvidia_peermem"], main["env"])] if variables else []
-    assert [(each["image"], each["args"], each["env"]) for each in side] == expected
+    assert [(sidecar["image"], sidecar["args"], sidecar["env"]) for sidecar in side] == expected

@@ -25,7 +25,7 @@ def test_it_runs_the_agents_image_with_flags_that_it_understands():
     assert pod["imagePullSecrets"] == [{"name": "chart"}]
     options = supervise.parse([*main["command"][2:], *main["args"]])
     assert options.multi_user
-    assert str(options.root) in {each["mountPath"] for each in main["volumeMounts"]}
+    assert str(options.root) in {mount["mountPath"] for mount in main["volumeMounts"]}
 
 
 def test_only_its_own_setting_lets_an_update_end_its_clients():

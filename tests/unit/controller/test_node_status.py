@@ -20,7 +20,7 @@ from gpusteward.vendors.amd.config_format import PARTITION_STATE_LABEL
 from gpusteward.vendors.nvidia.configs.formats import MIG_STATE_LABEL
 
 PRESENT, READY, STATE, MODE = (
-    f"gpusteward.io/{each}" for each in ("present", "ready", "state", "applied-mode")
+    f"gpusteward.io/{name}" for name in ("present", "ready", "state", "applied-mode")
 )
 PRODUCT = "nvidia.com/gpu.product"
 

@@ -27,9 +27,9 @@ class Tree(LocalHost):
     """Files named after their numbers' minor stand in for device nodes, which need root."""
 
     def lstat(self, path):
-        found = super().lstat(path)
+        stat = super().lstat(path)
         minor = self.number(path)
-        return found if minor is None else found._replace(mode=0o20666, device=os.makedev(9, minor))
+        return stat if minor is None else stat._replace(mode=0o20666, device=os.makedev(9, minor))
 
 
 def machine(root, files):

@@ -162,7 +162,7 @@ async def test_different_amd_layouts_get_different_resource_names():
     machine = Machine("n=mi300x:2,partition=dpx")
     machine.override(f"{path_of(machine, 1)}/current_compute_partition", "QPX\n")
     decision = await examine(context(machine), probe=False)
-    offered = {(each.gpu.index, each.resource) for each in decision.plugin.devices.values()}
+    offered = {(device.gpu.index, device.resource) for device in decision.plugin.devices.values()}
     assert offered == {(0, "amd.com/dpx_nps1"), (1, "amd.com/qpx_nps1")}
     assert (
         decision.health.node.gpus[1].shortfall
@@ -255,6 +255,10 @@ async def test_a_vf_that_is_being_removed_is_not_taken_for_a_gpu(monkeypatch, mo
     observer = HardwareObserver(HostContext(host, "/run/nvidia/driver"), DRIVERS.values(), Clock())
     with contextlib.closing(observer):
         seen = [
-            each for one in (await observer.observe(60)).vendors for each in one.polled.functions
+            function
+            for vendor in (await observer.observe(60)).vendors
+            for function in vendor.polled.functions
         ]
-    assert [each.address for each in seen if not each.parent] == [machine.gpus[0].address]
+    assert [function.address for function in seen if not function.parent] == [
+        machine.gpus[0].address
+    ]

@@ -149,7 +149,7 @@ def _claimed_health(prepared: Iterable[Claim], claimable: ClaimableNode) -> list
 
 
 def _health(pool: str, name: str, claimable: ClaimableNode) -> DeviceHealth:
-    """Only a fault makes a device unhealthy. One that is being drained for a change still works."""
+    """Return a device's health. Only a fault makes it unhealthy, and not a drain for a change."""
     failures = [verdict for verdict in claimable.verdicts(name) if verdict and not verdict.passed]
     if fault := next((verdict for verdict in failures if verdict.result == "Fault"), None):
         return DeviceHealth(pool, name, False, fault.message)

@@ -119,7 +119,7 @@ def _kept_out(
 ) -> CheckResult | None:
     record = state.of(gpu)
     if gpu.address in state.drained:
-        # A drain is how a worn card is made ready to be pulled, and must not hide why.
+        # A failing GPU is drained before it is replaced, so the drain must not hide the fault.
         for cause in (gpu.problem, record.logged_error):
             if cause and cause.reason in NEEDING_REPLACEMENT:
                 return fault(cause.depth, cause.reason, f"{cause.message}; it is drained")

@@ -1,4 +1,4 @@
-"""Chooses the repairs: moves each GPU's record on by its verdict, and says what is due. No I/O.
+"""Updates each GPU's remediation record from its verdict, and chooses the due repairs. No I/O.
 
 `escalation` knows which repairs suit a failure, and `attempts` when the next one is due.
 """
@@ -41,7 +41,7 @@ _DRIVER_SWAP = frozenset({"StopDriver", "ClearDriver", "StartDriver"})
 def follow_gpus(state: RemediationState, node: NodeState) -> RemediationState:
     """Keep each record with its GPU. Of a GPU that has left, only a quarantine is kept.
 
-    None counts as gone while a GPU has yet to tell its UUID, as before its driver has started.
+    No GPU counts as gone while some GPU's UUID is unknown, as before its driver has started.
     """
     if node.boot_id != state.boot_id:
         state = reboots.after_boot(state, node.boot_id)

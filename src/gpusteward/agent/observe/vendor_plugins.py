@@ -1,4 +1,4 @@
-"""Notices when a vendor's own device plugin stops, so that an observing agent can stand back.
+"""Detects that a vendor's device plugin has stopped, so that `observeOnly` opens no GPU then.
 
 An operator stops its plugin before it changes a MIG layout or unloads a driver. Both fail while
 any process has the GPU open.

@@ -1,4 +1,4 @@
-"""Gives each GPU its serving config: whether it is in service now, and as what. No I/O.
+"""Runs the planner, and decides whether each GPU is in service now, and as what. No I/O.
 
 A GPU serves as it last did until a step changes it. So an edit to the spec takes nothing from a
 pod by itself: it only adds steps to the plan.

@@ -25,7 +25,10 @@ from gpusteward.vendors.drivers import DRIVERS
 def assign_with_rollback(
     spec: NodeSpec, observed: Observed, applied: AppliedState
 ) -> tuple[NodeState, Plan, AppliedState]:
-    """Do as `assign`, but first restore the layouts that an abandoned trial has changed."""
+    """Return the GPUs with their serving configs, the plan, and the new applied state.
+
+    `assign` makes these. After a rollback, it is first run for the layouts from before the trial.
+    """
     before, last_good, stale = applied.before_trial, spec.rollout.last_good, observed.node.stale
     if before and spec.purpose == before.desired and not spec.refusal:
         pinned = replace(spec.purpose, rules=(*before.layouts, *spec.purpose.rules))

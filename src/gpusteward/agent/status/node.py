@@ -68,7 +68,7 @@ def node_status(result: PassResult, checkpoint: Checkpoint, warnings: Sequence[s
         checkpoint=recovery.encode(checkpoint),
         conditions=(
             _gpu_ready(result, progress, flaws),
-            _degraded(flaws, result.tally),
+            _degraded(flaws, result.usable_summary),
             condition(SETTLED, progress.state == "success", progress.reason, progress.message),
             _driver_ready(node),
             *_dra_ready(result),
@@ -127,7 +127,7 @@ def _flaws(result: PassResult) -> list[Reason]:
 def _gpu_ready(result: PassResult, progress: Progress, flaws: Sequence[Reason]) -> Condition:
     serving = result.dra.serving or any(status.serving for status in result.plugin.statuses)
     if serving or (result.spec.observe_only and any(gpu.usable for gpu in result.managed)):
-        return condition(GPU_READY, True, "Proven", result.tally)
+        return condition(GPU_READY, True, "Proven", result.usable_summary)
     # If every GPU has failed, that is the reason, whatever is being done about it.
     all_failed = flaws and all(gpu.verdict and not gpu.usable for gpu in result.managed)
     if all_failed and progress.state != "failed" and progress.reason != KUBELET_UNREACHABLE:
@@ -135,10 +135,10 @@ def _gpu_ready(result: PassResult, progress: Progress, flaws: Sequence[Reason]) 
     return condition(GPU_READY, False, progress.reason, progress.message)
 
 
-def _degraded(flaws: Sequence[Reason], tally: str) -> Condition:
+def _degraded(flaws: Sequence[Reason], usable_summary: str) -> Condition:
     if not flaws:
         return condition(GPU_DEGRADED, False, "NoFlawFound", "no managed GPU has a flaw")
-    message = "; ".join([tally, *(flaw.message for flaw in flaws)])
+    message = "; ".join([usable_summary, *(flaw.message for flaw in flaws)])
     return condition(GPU_DEGRADED, True, flaws[0].reason, message)
 
 

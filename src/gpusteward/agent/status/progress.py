@@ -58,7 +58,7 @@ class PassResult:
         return [gpu for gpu in self.gpus if gpu.mode]
 
     @property
-    def tally(self) -> str:
+    def usable_summary(self) -> str:
         return f"{sum(gpu.usable for gpu in self.managed)} of {len(self.managed)} GPUs usable"
 
 
@@ -93,7 +93,7 @@ def awaiting_rollout(spec: NodeSpec) -> Progress | None:
 
 
 def _observing(result: PassResult) -> Progress:
-    """Under observeOnly, the work is done once the GPUs have verdicts."""
+    """Return the progress under observeOnly, which is success once the GPUs have verdicts."""
     plan = result.plan
     if result.node.labels is None or result.node.unsure:
         return _DISCOVERING
@@ -103,7 +103,7 @@ def _observing(result: PassResult) -> Progress:
         would = f"refuse the request: {refusal.message}"
     else:
         would = "; ".join(step.text for step in plan.steps) or "change nothing"
-    message = f"{result.tally}; without observeOnly it would {would}"
+    message = f"{result.usable_summary}; without observeOnly it would {would}"
     return Progress("success", OBSERVING, clip(message))
 
 
@@ -153,7 +153,7 @@ def _offering(result: PassResult, flaws: Sequence[Reason]) -> Progress:
     for flaw in flaws:
         if flaw.reason == SHORTFALL or not (offers_any or flaw.reason == reasons.DRAINED):
             return Progress("failed", *flaw)
-    return Progress("success", "Offered", result.tally)
+    return Progress("success", "Offered", result.usable_summary)
 
 
 def _proving(gpus: Sequence[GPUStatus]) -> Reason | None:

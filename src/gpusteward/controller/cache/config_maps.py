@@ -1,6 +1,5 @@
 """The record that the controller keeps of a ConfigMap in its namespace."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import msgspec
 
 from gpusteward.api.meta import Model
 from gpusteward.controller.cache.metadata import Json
+from gpusteward.text import decode_text
 
 
 class _Metadata(Model, frozen=True):
@@ -38,10 +38,7 @@ def config_map_record(raw: Json) -> ConfigMapRecord:
     """
     config_map = msgspec.json.decode(raw, type=_ConfigMap)
     metadata, binary = config_map.metadata, config_map.binary_data
-    decoded = {
-        key: content.decode(json.detect_encoding(content), "replace")
-        for key, content in binary.items()
-    }
+    decoded = {key: decode_text(content, "replace") for key, content in binary.items()}
     return ConfigMapRecord(metadata.uid, metadata.labels, config_map.data | decoded, binary)
 
 

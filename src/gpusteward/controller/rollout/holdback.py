@@ -22,7 +22,7 @@ NO_SETTINGS = settings_of(Revision())
 
 
 @dataclass(frozen=True, slots=True)
-class Decision:
+class GroupDecision:
     """The settings that a group gets now, and what holds back any others."""
 
     settings: Settings
@@ -54,11 +54,11 @@ def acceptance(changes: Changes) -> str:
     return digest(dict(changes))
 
 
-def decide(group: NodeGroup, evidence: Evidence) -> Decision:
+def decide(group: NodeGroup, evidence: Evidence) -> GroupDecision:
     """Return what a group gets, unless one of its nodes is made a canary."""
     if group.current is None:
-        return Decision(_for_new_node(group.wanted, evidence.blockers))
-    current, decision = group.current, Decision(group.wanted)
+        return GroupDecision(_for_new_node(group.wanted, evidence.blockers))
+    current, decision = group.current, GroupDecision(group.wanted)
     for blocker in evidence.blockers:
         if not evidence.is_proven(decision.settings, group):
             decision = _held_back(decision, group, blocker)
@@ -86,7 +86,9 @@ def changes_of(settings: Settings, group: NodeGroup) -> Changes:
     return settings.changes_from(NO_SETTINGS if first else group.current)
 
 
-def _held_back(decision: Decision, group: NodeGroup, blocker: Halt | CanaryTrial) -> Decision:
+def _held_back(
+    decision: GroupDecision, group: NodeGroup, blocker: Halt | CanaryTrial
+) -> GroupDecision:
     """Take the changes that a halt or a trial has put in doubt out of a decision."""
     assert group.current
     settings, current = decision.settings, group.current

@@ -26,8 +26,8 @@ from gpusteward.controller.rollout.canary import CanaryTrial, Harm
 from gpusteward.controller.rollout.halts import ResumedHalts, describe_halt
 from gpusteward.controller.rollout.holdback import (
     NO_SETTINGS,
-    Decision,
     Evidence,
+    GroupDecision,
     acceptance,
     changes_of,
     decide,
@@ -114,7 +114,7 @@ class RevisionRollout:
             if halt.id in resumed or not any(wanted.has(halt.changes) for wanted in self._wanted):
                 del self._halts[halt.id]
         for trial in list(self._trials.values()):
-            if self._judge(trial, stored, now):
+            if self._evaluate_trial(trial, stored, now):
                 del self._trials[trial.node]
         self._choose_canaries(now)
         self._pace_checks()
@@ -142,7 +142,7 @@ class RevisionRollout:
         obeyed = (
             own_halt is not None and own_halt.returned_to is None and current.has(own_halt.changes)
         )
-        decision = Decision(current) if obeyed and group.last_good else self._decide_for(name)
+        decision = GroupDecision(current) if obeyed and group.last_good else self._decide_for(name)
         settings, halt = decision.settings, self._halts.get(decision.halt)
         awaits = ""
         if self._gets_proven_checks(group) and not (trial or name in self._taking_checks):
@@ -182,13 +182,13 @@ class RevisionRollout:
         blockers: list[Halt | CanaryTrial] = [*self._halts.values(), *self._trials.values()]
         return Evidence(self.proven, blockers, self._policy.disruption.canary == "All")
 
-    def _decide(self, group: NodeGroup) -> Decision:
+    def _decide(self, group: NodeGroup) -> GroupDecision:
         return decide(group, self._evidence())
 
-    def _decide_for(self, name: str) -> Decision:
+    def _decide_for(self, name: str) -> GroupDecision:
         group = self._nodes[name].group
         if (trial := self._trials.get(name)) and group.current:
-            return Decision(group.current.with_values_of(trial.settings, trial.replaces))
+            return GroupDecision(group.current.with_values_of(trial.settings, trial.replaces))
         if name in self._recalled and group.last_good and not self._has_proven_settings(group):
             group = replace(group, current=group.last_good, requests_disruption=False)
         return self._decide(group)
@@ -258,8 +258,8 @@ class RevisionRollout:
             in_use = {group.current.key(group.hardware) for group in groups if group.current}
             self.proven.pop(next((old for old in self.proven if old not in in_use), ""), None)
 
-    def _judge(self, trial: CanaryTrial, stored: Collection[str], now: float) -> bool:
-        """Judge a trial, recording its proof or its halt. Return whether it can be dropped."""
+    def _evaluate_trial(self, trial: CanaryTrial, stored: Collection[str], now: float) -> bool:
+        """Record a trial's proof or its halt. Return whether the trial can be dropped."""
         node = self._nodes[trial.node]
         group, outcome = node.group, node.outcome
         if trial.halt:
@@ -393,7 +393,7 @@ class RevisionRollout:
             )
         return waiting
 
-    def _awaited(self, node: RolloutNode, decision: Decision, halt: Halt | None) -> str:
+    def _awaited(self, node: RolloutNode, decision: GroupDecision, halt: Halt | None) -> str:
         """Say what a node waits for before it gets all the settings that it is asked for."""
         if halt:
             return describe_halt(halt)

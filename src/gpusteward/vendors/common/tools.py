@@ -45,7 +45,7 @@ class ToolGpu:
     address: str
     properties: Mapping[str, str]  # spelt as `Tool.expected` spells them; empty for N/A
     memory_mib: float | None = None
-    trouble: str = ""  # what the tool says is wrong with it
+    problem: str = ""  # what the tool says is wrong with it
     skipped: Mapping[str, str] = field(default_factory=dict)  # why a check makes no sense here
     ids: tuple[str, ...] = ()  # the tool's own, for the GPU and then its other partitions
     nodes: tuple[str, ...] = ()  # the device node of each of those, if it names them

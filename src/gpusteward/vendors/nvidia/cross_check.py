@@ -1,4 +1,4 @@
-"""Ask nvidia-smi what it sees, for `validate --cross-check`.
+"""Runs and parses nvidia-smi, for `validate --cross-check`.
 
 nvidia-smi always runs without privileges, or it would load modules and make device nodes.
 """
@@ -150,7 +150,7 @@ def _tool_gpu(
             "MIG devices": _format_mig_devices(mig_devices) if in_mig_mode else "",
         },
         memory_mib=tools.number(known["memory.total"]),
-        trouble=next((cell.strip("[]") for cell in row.values() if cell in _ERROR_CELLS), ""),
+        problem=next((cell.strip("[]") for cell in row.values() if cell in _ERROR_CELLS), ""),
     )
 
 

@@ -1,4 +1,4 @@
-"""Describe and make the driver's device nodes and their /dev/char links. udev makes neither."""
+"""Describes and makes the driver's device nodes and their /dev/char links. udev makes neither."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Describe NVIDIA's GPUs from what the kernel, the user-space driver and NVML say."""
+"""Describes NVIDIA's GPUs from what the kernel, the user-space driver and NVML say."""
 
 import asyncio
 import contextlib

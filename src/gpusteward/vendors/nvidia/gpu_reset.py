@@ -1,4 +1,4 @@
-"""Reset GPUs with nvidia-smi, for a repair or a change of MIG mode.
+"""Resets GPUs with nvidia-smi, for a repair or a change of MIG mode.
 
 Only root may reset a GPU, and tasks have no privileges, so NVML cannot be used.
 """

@@ -1,4 +1,4 @@
-"""Read the lasting error states that NVML knows of, and decide which take a GPU out of service."""
+"""Reads the lasting error states from NVML, and decides which take a GPU out of service."""
 
 import contextlib
 from collections.abc import Iterator

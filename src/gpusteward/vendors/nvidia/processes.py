@@ -1,4 +1,4 @@
-"""Find and name the processes that keep a GPU or a MIG instance in use. Each function blocks."""
+"""Finds and names the processes that keep a GPU or a MIG instance in use. Each function blocks."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Read what the nvidia kernel module publishes about itself and its GPUs, without NVML.
+"""Reads what the nvidia kernel module publishes about itself and its GPUs, without NVML.
 
 A MIG *capability* is a file under /proc that stands for one permission, such as the use of one
 instance. It names a device node, which a process must open to have that permission.

@@ -1,4 +1,4 @@
-"""Name a GPU from its PCI ids, for when its driver cannot be asked."""
+"""Names a GPU from its PCI ids, for when its driver cannot be asked."""
 
 import re
 

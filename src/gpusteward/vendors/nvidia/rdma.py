@@ -1,4 +1,4 @@
-"""Check GPUDirect RDMA: the network driver, and nvidia_peermem or DMA-BUF to reach GPU memory."""
+"""Checks GPUDirect RDMA: the network driver, and nvidia_peermem or DMA-BUF to reach GPU memory."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Read and change a GPU's settings with nvidia-smi, whose exit status does not show a refusal.
+"""Reads and changes a GPU's settings with nvidia-smi, whose exit status hides a refusal.
 
 It takes "Not Supported" for a warning, and then ends with "All done." and status 0. After other
 failures its last line is a stock phrase. So the cause is taken from all that it prints.
@@ -11,7 +11,7 @@ from gpusteward.vendors.nvidia import userspace
 from gpusteward.vendors.types import HostContext
 
 _REFUSAL = re.compile(r"^Unable to |^Treating as warning|is not supported|could not be reset", re.M)
-_STOCK_LINES = (
+_BOILERPLATE = (
     "All done.",
     "Treating as warning",
     "Terminating early",
@@ -37,11 +37,11 @@ async def change(context: HostContext, address: str, *arguments: str) -> str:
     try:
         output = await run(context, address, *arguments)
     except ProgramFailedError as error:
-        cause = _without_stock_lines(error.output)
+        cause = _without_boilerplate(error.output)
         raise RefusedError(f"{failed}: {cause}" if cause else str(error)) from error
     if _REFUSAL.search(output):
-        raise RefusedError(f"{failed}: {_without_stock_lines(output)}")
-    return _without_stock_lines(output)
+        raise RefusedError(f"{failed}: {_without_boilerplate(output)}")
+    return _without_boilerplate(output)
 
 
 async def compute_mode(context: HostContext, address: str) -> str:
@@ -82,9 +82,9 @@ async def _set(
 
 async def _query(context: HostContext, address: str, field: str) -> str:
     output = await run(context, address, f"--query-gpu={field}", "--format=csv,noheader")
-    return _without_stock_lines(output).upper()
+    return _without_boilerplate(output).upper()
 
 
-def _without_stock_lines(output: str) -> str:
+def _without_boilerplate(output: str) -> str:
     lines = (line.strip() for line in output.splitlines())
-    return " ".join(line for line in lines if line and not line.startswith(_STOCK_LINES))
+    return " ".join(line for line in lines if line and not line.startswith(_BOILERPLATE))

@@ -1,4 +1,4 @@
-"""Run NVIDIA's sriov-manage, and finish a run that was killed.
+"""Runs NVIDIA's sriov-manage, and finishes a run that was killed.
 
 The script moves the GPU from nvidia to pci-pf-stub, sets its VFs there, and then binds it and the
 VFs to nvidia. It dies with the agent's container. A GPU that it leaves on the stub would look like

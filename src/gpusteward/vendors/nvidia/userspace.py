@@ -1,4 +1,4 @@
-"""Find the user-space driver, on the host or in a driver container, and run its programs."""
+"""Finds the user-space driver, on the host or in a driver container, and runs its programs."""
 
 import platform
 import posixpath

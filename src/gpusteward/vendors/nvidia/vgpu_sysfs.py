@@ -1,4 +1,4 @@
-"""Read the vGPUs that exist from sysfs, and describe them as devices for VMs.
+"""Reads the vGPUs that exist from sysfs, and describes them as devices for VMs.
 
 Up to Turing a vGPU is a mediated device (mdev) of the GPU, and on Ampere of one of its VFs. Later
 cards, and Ampere on later kernels, have no mdev: a VF is given a type, and is itself the vGPU.

@@ -1,4 +1,4 @@
-"""Turn the XID errors that the driver writes to the kernel's log into HealthEvents. No I/O.
+"""Turns the XID errors that the driver writes to the kernel's log into HealthEvents. No I/O.
 
 The classes follow the immediate action in NVIDIA's XID catalogue.
 """

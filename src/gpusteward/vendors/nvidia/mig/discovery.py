@@ -1,4 +1,4 @@
-"""Read a GPU's MIG state through NVML: as devices for a discovery, and afresh during a change."""
+"""Reads a GPU's MIG state through NVML: as devices for a discovery, and afresh during a change."""
 
 import asyncio
 from collections import Counter

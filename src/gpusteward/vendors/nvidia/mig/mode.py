@@ -1,4 +1,4 @@
-"""Turn MIG mode on or off.
+"""Turns MIG mode on or off.
 
 Hopper and later switch at once. On Ampere the new mode is pending until the GPU is reset, which the
 driver does by itself if nothing has the GPU open. In a VM even a reset that succeeds may not do it.

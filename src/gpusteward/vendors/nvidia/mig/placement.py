@@ -1,4 +1,4 @@
-"""Decide where on a GPU each MIG instance goes, and what to destroy and create for it. No I/O.
+"""Decides where on a GPU each MIG instance goes, and what to destroy and create for it. No I/O.
 
 Left to itself the driver takes the first free placement, and can then have none for a later
 instance. So `place` searches for a whole layout, and keeps the instances that are there already.

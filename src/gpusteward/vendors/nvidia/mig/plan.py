@@ -1,4 +1,4 @@
-"""Find the MIG layout that a profile or a config asks of each GPU, and the step to it. No I/O."""
+"""Finds the MIG layout that a profile or a config asks of each GPU, and the step to it. No I/O."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Parse and format MIG profile names, and list a board's if its driver will not. No I/O."""
+"""Parses and formats MIG profile names, and lists a board's if its driver will not. No I/O."""
 
 import math
 import re
