@@ -7,8 +7,8 @@ import pytest
 
 from gpusteward.host import sriov, vfio
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import View
 from gpusteward.host.pci import DEVICES, read_function
+from gpusteward.host.tasks import View
 from tests.support import CHECKOUT
 
 # No option chooses the real kernel, so that these tests can never rebind a developer's devices.

@@ -1,7 +1,7 @@
 """Tasks for the child process to import."""
 
 from gpusteward.host import vfio
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 
 
 def probe_while_open(native: Native, request: str) -> vfio.GroupProbeResult:

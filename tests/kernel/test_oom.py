@@ -12,7 +12,7 @@ import asyncio, sys
 from pathlib import Path
 from gpusteward.host import oom
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import TaskError, View
+from gpusteward.host.tasks import TaskError, View
 from tests.kernel import tasks
 
 async def main(cgroup, protected):

@@ -15,7 +15,7 @@ import asyncio, pathlib, sys
 from gpusteward.host import pci
 from gpusteward.host.local import LocalHost
 from gpusteward.vendors.types import HostContext
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 async def main():
     host = LocalHost(pathlib.Path("/run/host"))

@@ -12,7 +12,7 @@ from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.health import MaintenanceRequest
 from gpusteward.api.policy import Check, Healing
 from gpusteward.api.profile import PASSTHROUGH, Rule
-from gpusteward.host.native import TaskTimeoutError
+from gpusteward.host.tasks import TaskTimeoutError
 from gpusteward.retry import RetryPolicy
 from gpusteward_lab.hardware.file_tree import Folder
 from gpusteward_lab.hardware.host import SimulatedHost

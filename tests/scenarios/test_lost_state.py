@@ -6,7 +6,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from gpusteward.agent import recovery
+from gpusteward.agent import status_backup
 from gpusteward.agent.checkpoint import (
     AppliedConfig,
     AppliedState,
@@ -205,7 +205,7 @@ def test_the_copy_in_the_status_does_not_grow_with_devices_or_replicas():
         shares = {f"MIG-{number:036}": Share(replicas=256) for number in range(devices)}
         service = AppliedConfig("container", "7 x 1g.10gb", shares)
         served = {f"0000:{bus:02x}:00.0": service for bus in range(16)}
-        return len(recovery.encode(Checkpoint(applied=AppliedState(FOUR_WAYS, gpus=served))))
+        return len(status_backup.encode(Checkpoint(applied=AppliedState(FOUR_WAYS, gpus=served))))
 
     assert size(1) == size(7) < 1024
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from gpusteward.agent.checkpoint import CheckpointStore
-from gpusteward.agent.writer import HostWriter
+from gpusteward.agent.host_writer import HostWriter
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward_lab.light.devices import AdmissionError

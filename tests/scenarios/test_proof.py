@@ -5,7 +5,7 @@ import errno
 
 import pytest
 
-from gpusteward.host.native import TaskTimeoutError
+from gpusteward.host.tasks import TaskTimeoutError
 from gpusteward.vendors import types
 from gpusteward_lab.hardware.file_tree import CharDevice, File
 from gpusteward_lab.hardware.host import SimulatedHost

@@ -7,7 +7,7 @@ from gpusteward.api.node import Depth
 from gpusteward.host import pci
 from gpusteward.host.base import Host
 from gpusteward.host.devices import module_load
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward.vendors.check_result import CheckResult, proven, refused
 from gpusteward.vendors.common.drm import drm_nodes
 from gpusteward.vendors.driver import Driver, working

@@ -13,7 +13,7 @@ import re
 import pytest
 
 from gpusteward import api
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from tests.support import CHECKOUT
 
 PRODUCT = CHECKOUT / "src/gpusteward"

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from gpusteward.agent import recovery
+from gpusteward.agent import status_backup
 from gpusteward.agent.checkpoint import CheckpointStore, Request
 from gpusteward.agent.devices import isolation
 from gpusteward.agent.devices.allocator import Allocator
@@ -23,9 +23,10 @@ from gpusteward.agent.dra.driver import DraDriver
 from gpusteward.agent.dra.metadata import MetadataFiles
 from gpusteward.agent.dra.publisher import SlicePublisher
 from gpusteward.agent.executor import Executor
-from gpusteward.agent.health import transitions
+from gpusteward.agent.health import transition_log
+from gpusteward.agent.health.decision import Health
 from gpusteward.agent.health.probe_runner import ProbeRunner
-from gpusteward.agent.health.update import Health
+from gpusteward.agent.host_writer import HostWriter
 from gpusteward.agent.metrics.exporter import Exporter
 from gpusteward.agent.metrics.telemetry import Sampler
 from gpusteward.agent.observe.node import NodeObserver
@@ -34,7 +35,6 @@ from gpusteward.agent.observed import Observed
 from gpusteward.agent.options import AgentOptions
 from gpusteward.agent.reconcile import Decision, reconcile
 from gpusteward.agent.state import AgentState
-from gpusteward.agent.writer import HostWriter
 from gpusteward.api.meta import parse_duration
 from gpusteward.api.node import NodeSpec, NodeStatus
 from gpusteward.clock import Clock
@@ -42,7 +42,7 @@ from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import boot_id
 from gpusteward.kubelet.plugin_manager import DevicePluginManager
 from gpusteward.vendors import reasons
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.types import HostContext
 
 _NO_SPEC_INTERVAL = 2.0
@@ -226,7 +226,7 @@ class Agent:
         if health.rediscover:
             self.observer.hardware.invalidate(health.rediscover)
             self.wake()
-        transitions.log_changes(health.node, before, decision.state.checkpoint)
+        transition_log.log_changes(health.node, before, decision.state.checkpoint)
         self.exporter.follow(decision, observed.allocations, before.remediation)
 
     def yield_devices(self, ids: Sequence[str]) -> None:
@@ -240,7 +240,7 @@ class Agent:
 
     def _recover(self, status: NodeStatus, request: Request) -> None:
         """Take a lost checkpoint from the last status, before the first pass."""
-        if checkpoint := recovery.recover(status, request, boot_id(self._host)):
+        if checkpoint := status_backup.recover(status, request, boot_id(self._host)):
             self._state = AgentState(checkpoint)
             self.dra.restore(checkpoint)
 

@@ -15,13 +15,13 @@ from gpusteward.agent.devices.files import File
 from gpusteward.agent.dra import decision as dra_decision
 from gpusteward.agent.dra.decision import DraDecision
 from gpusteward.agent.health import probes, remediation
-from gpusteward.agent.health.update import Health, update_health
+from gpusteward.agent.health.decision import Health, update_health
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed, Probe, ProcessScan
 from gpusteward.agent.plan import observe_only, pause, postpone
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.repairs import with_repairs
-from gpusteward.agent.plan.rollback import assign_with_rollback
+from gpusteward.agent.plan.rollback import plan_with_rollback
 from gpusteward.agent.state import AgentState
 from gpusteward.agent.status.gpus import gpu_statuses
 from gpusteward.agent.status.node import node_status, pass_warnings
@@ -68,7 +68,7 @@ def reconcile(spec: NodeSpec, observed: Observed, state: AgentState) -> Decision
     last = state.checkpoint
 
     # What each GPU serves as now, and the steps from there to the spec (plan/planner.py).
-    node, plan, applied = assign_with_rollback(spec, observed, last.applied)
+    node, plan, applied = plan_with_rollback(spec, observed, last.applied)
     if spec.observe_only:
         node, applied = observe_only.as_found(observed.node, plan, last.applied), last.applied
 

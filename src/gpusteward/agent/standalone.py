@@ -25,7 +25,7 @@ from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.profile import CONTAINER, Rule, Selector
 from gpusteward.clock import Clock
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.types import HostContext
 
 # The hardware may change during a discovery, if only because NVML loads a module.

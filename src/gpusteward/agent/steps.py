@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from gpusteward.agent import disruption
 from gpusteward.agent.checkpoint import AppliedConfig, AppliedState, DisruptionState
+from gpusteward.agent.health.decision import Health
 from gpusteward.agent.health.remediation import long_dead_pods
-from gpusteward.agent.health.update import Health
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed, ProcessScan, StepResult
 from gpusteward.agent.plan.drivers import operands_for

@@ -10,7 +10,7 @@ from gpusteward.api.policy import HostPaths
 from gpusteward.cli import output
 from gpusteward.host.local import LocalHost
 from gpusteward.snapshot.format import Snapshot, SnapshotError, load
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.registry import MANIFESTS
 from gpusteward.vendors.types import HostContext
 

@@ -21,7 +21,7 @@ _EVICTED, _REFUSED, _DELETED = map(EVICTIONS.labels, ("evicted", "refused", "del
 
 
 class Evictor:
-    """Carries out the evictions that `disruption` and `stranded` decide on."""
+    """Carries out the evictions that `disruption` and `stranded_pods` decide on."""
 
     def __init__(self, api: Api, recorder: EventRecorder) -> None:
         self._api = api

@@ -17,7 +17,8 @@ from gpusteward.api.labels import PRESENT_LABEL
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import PolicySpec
 from gpusteward.clock import Clock, Instant
-from gpusteward.controller import events, node_status, preemption, stranded, vendor_configs
+from gpusteward.controller import events, node_status, preemption, vendor_configs
+from gpusteward.controller import stranded_pods as stranded
 from gpusteward.controller.budget import DisruptionCoordinator
 from gpusteward.controller.cache.nodes import GPUNodeRecord, NodeRecord
 from gpusteward.controller.disruption import GrantDecision, Hold

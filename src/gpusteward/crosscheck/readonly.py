@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, Stat
-from gpusteward.host.native import Request, Result, Task, View
+from gpusteward.host.tasks import Request, Result, Task, View
 from gpusteward.snapshot.record import READ_ONLY_COMMANDS
 from gpusteward.snapshot.tree_host import ReadOnlyHost
 

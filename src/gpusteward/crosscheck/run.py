@@ -21,7 +21,7 @@ from gpusteward.vendors import reasons
 from gpusteward.vendors.common.telemetry import Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
 from gpusteward.vendors.driver import Driver, working
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.types import DiscoveredGpu, HostContext
 
 

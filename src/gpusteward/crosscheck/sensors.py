@@ -8,7 +8,7 @@ from msgspec import structs
 
 from gpusteward.crosscheck import compare
 from gpusteward.crosscheck.report import Comparison
-from gpusteward.host.native import TaskError
+from gpusteward.host.tasks import TaskError
 from gpusteward.vendors.common.telemetry import Reading, with_rates
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu
 from gpusteward.vendors.driver import Driver

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpusteward.host.native import ProgramResult, Request, Result, Task, View
+from gpusteward.host.tasks import ProgramResult, Request, Result, Task, View
 from gpusteward.host.threads import detached
 
 MAX_LINKS = 40  # as the kernel allows

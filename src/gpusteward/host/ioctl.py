@@ -2,7 +2,7 @@
 
 import ctypes
 
-from gpusteward.host.native import DeviceFile
+from gpusteward.host.tasks import DeviceFile
 
 WRITE, READ = 1, 2
 DRM_COMMAND_BASE = 0x40

@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 
 from gpusteward.host import sandbox, selinux
 from gpusteward.host.base import HostError
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 
 
 class Command(NamedTuple):

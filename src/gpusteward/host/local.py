@@ -17,7 +17,9 @@ import msgspec
 from gpusteward.host import kmsg
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, ProgramFailedError, Stat
 from gpusteward.host.child import Job
-from gpusteward.host.native import (
+from gpusteward.host.program import run_program
+from gpusteward.host.sandbox import OPEN_FILES
+from gpusteward.host.tasks import (
     ProgramResult,
     Request,
     Result,
@@ -26,8 +28,6 @@ from gpusteward.host.native import (
     TaskTimeoutError,
     View,
 )
-from gpusteward.host.program import run_program
-from gpusteward.host.sandbox import OPEN_FILES
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A program of its own, because code between fork and exec is unsafe in a process with threads.

@@ -3,7 +3,7 @@
 import subprocess
 
 from gpusteward.host import sandbox
-from gpusteward.host.native import Native, ProgramResult
+from gpusteward.host.tasks import Native, ProgramResult
 
 
 def run_program(native: Native, request: list[str]) -> ProgramResult:

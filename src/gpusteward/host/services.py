@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import Host, HostError
 
 # A line for each service: its name, its state, and the units that ran until it was stopped.
@@ -138,4 +138,4 @@ def _read(host: Host) -> dict[str, _Entry]:
 
 def _write(host: Host, record: dict[str, _Entry]) -> None:
     lines = (" ".join((name, entry.state, *entry.units)) for name, entry in record.items())
-    records.write(host, _RECORD, "".join(f"{line}\n" for line in lines).encode())
+    state_files.write(host, _RECORD, "".join(f"{line}\n" for line in lines).encode())

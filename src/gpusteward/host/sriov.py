@@ -4,7 +4,7 @@ import errno
 
 import msgspec
 
-from gpusteward.host import locked_attributes, records
+from gpusteward.host import locked_attributes, state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.pci import DEVICES, virtual_functions
 
@@ -57,12 +57,14 @@ def remember_vfs(host: Host, address: str) -> None:
     """Record a function's VFs before an unbind, so that even another agent can restore them."""
     count = len(virtual_functions(host, address)) or vfs_before_unbind(host, address)
     if count and (binding := _binding(host, address)):
-        records.write(host, _record_path(address), msgspec.json.encode(_VfRecord(count, binding)))
+        state_files.write(
+            host, _record_path(address), msgspec.json.encode(_VfRecord(count, binding))
+        )
 
 
 def vfs_before_unbind(host: Host, address: str) -> int:
     """Return the recorded count, once the function has been unbound and bound again; else 0."""
-    before = records.read(host, _record_path(address), _VfRecord)
+    before = state_files.read(host, _record_path(address), _VfRecord)
     return before.vfs if before and _binding(host, address) not in (None, before.binding) else 0
 
 
@@ -82,7 +84,7 @@ async def restore_vfs(host: Host, address: str) -> None:
 def forget_vfs(host: Host, address: str) -> None:
     """Remove the record of `remember_vfs`."""
     if host.find(_record_path(address)):
-        records.write(host, _record_path(address), b"")
+        state_files.write(host, _record_path(address), b"")
 
 
 def _binding(host: Host, address: str) -> int | None:

@@ -17,7 +17,6 @@ import msgspec
 from gpusteward.host import locked_attributes, modules
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import Numbers, sysfs_numbers
-from gpusteward.host.native import Native
 from gpusteward.host.pci import (
     DEVICES,
     DRIVERS,
@@ -26,6 +25,7 @@ from gpusteward.host.pci import (
     read_function,
     virtual_functions,
 )
+from gpusteward.host.tasks import Native
 
 CONTAINER = "/dev/vfio/vfio"
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from gpusteward.host import pci, vfio
 from gpusteward.snapshot.record import RecordingHost
 from gpusteward.snapshot.rules import RULES
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 _MODULE_FILES = "version srcversion initstate refcnt holders/*"
 # The kernel answers these from memory.

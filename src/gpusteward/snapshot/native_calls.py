@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gpusteward.host.native import DeviceFile, Native
+from gpusteward.host.tasks import DeviceFile, Native
 from gpusteward.snapshot.format import Call, error_name, named_error, pack, unpack
 from gpusteward.snapshot.rules import LIBRARIES, RULES
 from gpusteward.vendors.snapshot_rules import FunctionCall, RecordedLibrary

@@ -11,7 +11,7 @@ from typing import Any, cast, get_type_hints
 import msgspec
 
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, Stat
-from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
+from gpusteward.host.tasks import Request, Result, Task, TaskError, TaskTimeoutError, View
 from gpusteward.host.threads import detached
 from gpusteward.snapshot import task_recorder
 from gpusteward.snapshot.format import Entry, Process, Program, error_name, named_error

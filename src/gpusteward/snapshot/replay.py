@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusteward.host.base import NO_ENV, Env, HostError
-from gpusteward.host.native import Request, Result, Task, TaskError, TaskTimeoutError, View
+from gpusteward.host.tasks import Request, Result, Task, TaskError, TaskTimeoutError, View
 from gpusteward.snapshot import native_calls
 from gpusteward.snapshot.format import Entry, Process, Snapshot, named_error, unpack
 from gpusteward.snapshot.tree_host import TreeHost

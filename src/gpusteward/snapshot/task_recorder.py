@@ -5,14 +5,14 @@ from typing import get_type_hints
 
 import msgspec
 
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward.snapshot.format import Call
 from gpusteward.snapshot.native_calls import Recorder
 from gpusteward.snapshot.rules import LIBRARIES
 
 # The other task's module can be any driver's.
 CHILD_IMPORTS = (
-    "gpusteward.vendors.drivers",
+    "gpusteward.vendors.driver_registry",
     *(library.binding for library in LIBRARIES.values() if library.binding),
 )
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from gpusteward.host.base import MAX_LINKS, Host, Stat
-from gpusteward.host.native import ProgramResult, TaskError, View
+from gpusteward.host.tasks import ProgramResult, TaskError, View
 from gpusteward.snapshot.format import Entry, named_error
 
 TYPES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK, "char": stat.S_IFCHR}

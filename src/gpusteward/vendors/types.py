@@ -9,8 +9,8 @@ from gpusteward.api.profile import CONTAINER, Mode
 from gpusteward.api.vendor_settings import IntelNodeSettings, RdmaSettings
 from gpusteward.host.base import Host
 from gpusteward.host.devices import Numbers
-from gpusteward.host.native import TaskError, TaskTimeoutError, View
 from gpusteward.host.pci import Function
+from gpusteward.host.tasks import TaskError, TaskTimeoutError, View
 from gpusteward.vendors.check_result import CheckResult, unchecked
 
 # For a task or a driver's program. Without persistence mode, starting NVIDIA's driver takes

@@ -13,7 +13,7 @@ import msgspec
 
 from gpusteward.host.base import NO_ENV, Env, Host, HostError, ProgramFailedError, Stat
 from gpusteward.host.kmsg import parse as parse_record
-from gpusteward.host.native import (
+from gpusteward.host.tasks import (
     Native,
     ProgramResult,
     Request,

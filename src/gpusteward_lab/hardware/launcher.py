@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpusteward.host.base import HostError
 from gpusteward.host.launch import Command
-from gpusteward.host.native import Native, View
+from gpusteward.host.tasks import Native, View
 from gpusteward_lab.hardware.abi import mps, mps_control
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpusteward.host.native import DeviceFile, Native, View
+from gpusteward.host.tasks import DeviceFile, Native, View
 from gpusteward_lab.hardware.abi import syscalls
 from gpusteward_lab.hardware.abi.caller import Caller
 from gpusteward_lab.hardware.abi.library import Library

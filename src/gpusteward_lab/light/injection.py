@@ -6,7 +6,7 @@ import os
 import posixpath
 from pathlib import Path
 
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.driver_layouts import MULTIARCH

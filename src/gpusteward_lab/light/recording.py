@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from gpusteward.host.native import Request, Result, Task, View
+from gpusteward.host.tasks import Request, Result, Task, View
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light.devices import Listing

@@ -17,7 +17,7 @@ import msgspec
 
 from gpusteward.agent import main as agent
 from gpusteward.agent import options as agent_options
-from gpusteward.host.native import TaskError, View
+from gpusteward.host.tasks import TaskError, View
 from gpusteward.kube.api import Api, ApiError
 from gpusteward_lab import linux, workloads
 from gpusteward_lab.hardware.host import SimulatedHost, run_process

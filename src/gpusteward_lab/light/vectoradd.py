@@ -5,7 +5,7 @@ import uuid
 from ctypes import addressof, byref, c_char_p, c_float, c_int, c_size_t, c_uint32, c_uint64
 from typing import Any
 
-from gpusteward.host.native import Native, View
+from gpusteward.host.tasks import Native, View
 from gpusteward_lab.hardware.shims import VECTORADD_PTX
 
 _COUNT, _BLOCK = 500, 128

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from gpusteward.crosscheck import sensors as sensor_check
 from gpusteward.host.base import ProgramFailedError
-from gpusteward.host.native import TaskTimeoutError
+from gpusteward.host.tasks import TaskTimeoutError
 from gpusteward.vendors.nvidia import discovery, telemetry
 from gpusteward_lab.hardware.file_tree import Folder
 from tests.unit.cli.test_snapshot import run

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gpusteward.agent.health.kernel_log import KernelLogReader
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from tests import damage

@@ -12,7 +12,7 @@ import pytest
 
 from gpusteward.host import sandbox
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import TaskError, View
+from gpusteward.host.tasks import TaskError, View
 from tests.support import until
 
 HOST = LocalHost(Path("/"))

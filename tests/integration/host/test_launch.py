@@ -7,7 +7,7 @@ import pytest
 
 from gpusteward.host.base import HostError
 from gpusteward.host.launch import Command, LocalLauncher
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from tests.support import until
 
 

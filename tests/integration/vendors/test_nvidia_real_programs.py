@@ -10,11 +10,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import HostError
 from gpusteward.host.launch import Command, LocalLauncher
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward.vendors.nvidia import mps, mps_daemon, smi, userspace
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.tools import simulator
@@ -75,7 +75,7 @@ class Operand:
         return memory, await self.ask("get_default_active_thread_percentage\n")
 
     def _report(self):
-        return records.read(
+        return state_files.read(
             self.host, self.folder + mps_daemon.REPORT_SUFFIX, mps_daemon.DaemonReport
         )
 

@@ -15,7 +15,7 @@ import gpusteward
 from gpusteward.host import ldcache
 from gpusteward.host.base import ProgramFailedError
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward.vendors.nvidia import container_edits, cuda, nvml, userspace
 from gpusteward.vendors.nvidia.userspace import GKE_ROOT
 from gpusteward.vendors.types import HostContext

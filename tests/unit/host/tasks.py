@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 
 
 def look_around(native: Native, request: str) -> dict[str, str]:

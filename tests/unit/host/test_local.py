@@ -9,7 +9,7 @@ import pytest
 
 from gpusteward.host import local
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import TaskError, TaskTimeoutError, View
+from gpusteward.host.tasks import TaskError, TaskTimeoutError, View
 from tests.support import CHECKOUT, until
 from tests.unit.host import tasks
 

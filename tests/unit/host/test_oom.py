@@ -8,7 +8,7 @@ import pytest
 from gpusteward.host import oom
 from gpusteward.host.base import HostError, ProgramFailedError
 from gpusteward.host.local import LocalHost
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from tests.support import CHECKOUT, until
 
 

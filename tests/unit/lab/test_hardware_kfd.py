@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from gpusteward.host.native import Native, View
+from gpusteward.host.tasks import Native, View
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 

@@ -8,7 +8,7 @@ from functools import partial
 import pynvml
 import pytest
 
-from gpusteward.host.native import Native, TaskError, TaskTimeoutError, View
+from gpusteward.host.tasks import Native, TaskError, TaskTimeoutError, View
 from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine

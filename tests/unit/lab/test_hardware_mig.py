@@ -9,7 +9,7 @@ import pynvml as nv
 import pytest
 
 from gpusteward.host.base import HostError
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward_lab.hardware.abi.registry import LIBRARIES
 from gpusteward_lab.hardware.faults import FaultError
 from gpusteward_lab.hardware.host import SimulatedHost

@@ -10,7 +10,7 @@ import pytest
 
 from gpusteward.host import vfio
 from gpusteward.host.base import HostError
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward_lab.hardware.file_tree import Link
 from gpusteward_lab.hardware.host import SimulatedHost, run_process
 from gpusteward_lab.hardware.machine import Machine

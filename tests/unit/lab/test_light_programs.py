@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gpusteward.api.paths import DRIVER_READY_FOLDER
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
 from gpusteward_lab.light import operands

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.host.native import Native, View
+from gpusteward.host.tasks import Native, View
 from gpusteward.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
 from gpusteward_lab.cluster.audit import LineReader
 from gpusteward_lab.errors import InvariantError

@@ -4,7 +4,7 @@ import pytest
 
 from gpusteward.host import pci
 from gpusteward.vendors.common import vm_devices
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine

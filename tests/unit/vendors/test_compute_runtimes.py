@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusteward.host.native import TaskError, TaskTimeoutError
+from gpusteward.host.tasks import TaskError, TaskTimeoutError
 from gpusteward.vendors.common import compute
 from gpusteward_lab.hardware.abi.compute_runtime import ComputeRuntime
 from gpusteward_lab.hardware.abi.hip import Hip

@@ -10,7 +10,7 @@ from gpusteward.agent.standalone import discover, examine
 from gpusteward.clock import Clock
 from gpusteward.host import ioctl, pci
 from gpusteward.vendors.amd import ioctls as amd_ioctls
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.intel import ioctls as intel_ioctls
 from gpusteward.vendors.names import is_hardware_label
 from gpusteward.vendors.nvidia.labels import family

@@ -9,7 +9,7 @@ import pytest
 from gpusteward.api.node import GPUStatus
 from gpusteward.api.paths import SHARING_FOLDER
 from gpusteward.host.base import HostError
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward.vendors.nvidia import mps, mps_daemon
 from gpusteward_lab.hardware.abi import mps as simulated
 from tests.mps import Client, end, hurry, modes, start_operand

@@ -3,7 +3,7 @@
 from gpusteward.agent.model import NodeState
 from gpusteward.api.node import NodeSpec
 from gpusteward.host.base import Host
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 def make_links(host: Host, node: NodeState, spec: NodeSpec) -> str:

@@ -7,7 +7,7 @@ from gpusteward.agent.model import NodeState
 from gpusteward.api.paths import DRIVER_LIBRARIES_FOLDER, DRIVER_READY_FOLDER
 from gpusteward.api.profile import PASSTHROUGH
 from gpusteward.host.base import Host
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 def write(host: Host, node: NodeState, *, wanted: bool) -> str:

@@ -16,7 +16,7 @@ from gpusteward.agent.dra.prepare import ClaimStore
 from gpusteward.agent.dra.publisher import SlicePublisher, support_after_refusal
 from gpusteward.agent.dra.slices import Pool
 from gpusteward.agent.observed import DraObserved
-from gpusteward.agent.plan.allocation import asks_for_dra, asks_on_demand
+from gpusteward.agent.plan.allocation_method import asks_for_dra, asks_on_demand
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.node import DraSupport
 from gpusteward.clock import Clock

@@ -10,7 +10,7 @@ from gpusteward.agent.health import checks
 from gpusteward.agent.observed import Probe, ProbeResult
 from gpusteward.clock import Clock
 from gpusteward.host.base import Host
-from gpusteward.host.native import TaskError, TaskTimeoutError
+from gpusteward.host.tasks import TaskError, TaskTimeoutError
 from gpusteward.vendors.check_result import CheckResult
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.types import task_failure

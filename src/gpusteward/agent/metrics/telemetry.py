@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpusteward.agent.checkpoint import Records
 from gpusteward.agent.model import Gpu, NodeState
 from gpusteward.clock import Clock
-from gpusteward.host.native import TaskError
+from gpusteward.host.tasks import TaskError
 from gpusteward.vendors import reasons
 from gpusteward.vendors.abilities import Telemetry
 from gpusteward.vendors.common import telemetry

@@ -21,7 +21,7 @@ from gpusteward.vendors.abilities import Installation
 from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 from gpusteward.vendors.common import vm_devices
 from gpusteward.vendors.driver import Driver, working
-from gpusteward.vendors.drivers import unsupported_gpu
+from gpusteward.vendors.driver_registry import unsupported_gpu
 from gpusteward.vendors.types import DeviceNode, DiscoveredGpu, Discovery, HostContext, PollResult
 
 log = logging.getLogger(__name__)

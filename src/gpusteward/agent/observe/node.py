@@ -33,7 +33,7 @@ from gpusteward.kubelet.podresources import PodResources
 from gpusteward.kubelet.runtime import CdiSupport
 from gpusteward.kubelet.types import KubeletView
 from gpusteward.vendors.check_result import CheckResult
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.types import HostContext
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from gpusteward.clock import Clock
 from gpusteward.kubelet import rpc
 from gpusteward.kubelet.types import KubeletView
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 # The kubelet keeps a driver's ResourceSlices for 30 seconds, in case it is only restarting.
 TAKEOVER_DELAY = 35.0

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpusteward.clock import Clock
 from gpusteward.kubelet.device_plugin import KUBELET_SOCKET, SOCKET_PREFIX
 from gpusteward.kubelet.types import KubeletView
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 # A plugin that stays away for longer may be down because of a GPU, which then needs its verdict.
 CHANGE_TIMEOUT = 900.0

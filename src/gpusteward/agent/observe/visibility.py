@@ -14,7 +14,7 @@ from gpusteward.host.devices import character_majors
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.common.drm import drm_nodes
-from gpusteward.vendors.drivers import DRIVERS, unsupported_gpu
+from gpusteward.vendors.driver_registry import DRIVERS, unsupported_gpu
 from gpusteward.vendors.types import Device, DeviceNode, DiscoveredGpu, Discovery, HostContext
 
 _DRM_PRIMARY = "card"  # the key of a node that only a display needs

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asyncinotify import Inotify, Mask
 
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from gpusteward.api.profile import PASSTHROUGH, Mode
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.steps import Step
 from gpusteward.host.vfio import is_vfio
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 def operands_for(inputs: PlanInput, modes: Mapping[str, Mode | None]) -> list[OperandUse]:

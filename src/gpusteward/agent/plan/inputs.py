@@ -13,7 +13,7 @@ from gpusteward.api.node_operands import Build, OperandUse
 from gpusteward.api.policy import ResourceName
 from gpusteward.api.profile import VGPU, Mode, Rule
 from gpusteward.api.steps import Step
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gpusteward.api.profile import CONTAINER
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.steps import Step
 from gpusteward.vendors.abilities import LayoutPlan
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 _NO_DAEMON = DaemonStatus()
 _NO_OPERAND = "NoMPSOperand"

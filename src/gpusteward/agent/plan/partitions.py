@@ -17,7 +17,7 @@ from gpusteward.api.profile import CONTAINER
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.selectors import first_rule
 from gpusteward.vendors.abilities import LayoutPlan
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 _LAYOUT_FIELDS = ("mig", "partition", "sriov")
 SHARING_LOST = "SharingLost"

@@ -12,7 +12,7 @@ from msgspec import structs
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.plan.planner import Plan, needing_idle_gpus
 from gpusteward.api.steps import Step
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 def left_to_vendor(node: NodeState, vendors: Mapping[str, str]) -> dict[str, str]:

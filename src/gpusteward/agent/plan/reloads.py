@@ -19,7 +19,7 @@ from gpusteward.api.refusal import RefusalError
 from gpusteward.api.steps import Step
 from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.common.reloads import Obstacle, reload_obstacles
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 @dataclass(frozen=True)

@@ -12,31 +12,31 @@ from msgspec.structs import replace
 from gpusteward.agent.checkpoint import AppliedState, BeforeTrial
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.observed import Observed
-from gpusteward.agent.plan.assign import assign
 from gpusteward.agent.plan.planner import Plan
+from gpusteward.agent.plan.serving import plan_node
 from gpusteward.api.desired_config import DesiredConfig
 from gpusteward.api.layouts import Mig, Partition
 from gpusteward.api.node import GPUStatus, NodeSpec
 from gpusteward.api.profile import CONTAINER, VGPU, Rule, Selector, Sriov
 from gpusteward.api.selectors import first_rule
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
-def assign_with_rollback(
+def plan_with_rollback(
     spec: NodeSpec, observed: Observed, applied: AppliedState
 ) -> tuple[NodeState, Plan, AppliedState]:
     """Return the GPUs with their serving configs, the plan, and the new applied state.
 
-    `assign` makes these. After a rollback, it is first run for the layouts from before the trial.
+    `plan_node` makes these. After a rollback, it is first run for the layouts from before the trial.
     """
     before, last_good, stale = applied.before_trial, spec.rollout.last_good, observed.node.stale
     if before and spec.purpose == before.desired and not spec.refusal:
         pinned = replace(spec.purpose, rules=(*before.layouts, *spec.purpose.rules))
-        node, plan, restoring = assign(replace(spec, purpose=pinned), observed, applied)
+        node, plan, restoring = plan_node(replace(spec, purpose=pinned), observed, applied)
         if stale or (plan.steps and not plan.refusal):
             return node, plan, restoring
         before = None
-    node, plan, applied = assign(spec, observed, applied)
+    node, plan, applied = plan_node(spec, observed, applied)
     if last_good is None:
         # A label that leaves no device is obeyed, and taking it off is to undo it all the same.
         emptied = stale or any(target.empty for target in plan.targets.values())

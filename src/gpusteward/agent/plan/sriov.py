@@ -8,7 +8,7 @@ from gpusteward.api.node import GPUStatus
 from gpusteward.api.profile import PASSTHROUGH, Rule, Sriov
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.selectors import first_rule
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 def physical_rule(gpus: Sequence[GPUStatus], desired: DesiredConfig, gpu: GPUStatus) -> Rule:

@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
-from gpusteward.agent.plan.allocation import possible_allocation, possible_rule, rule_allocation
+from gpusteward.agent.plan.allocation_method import (
+    possible_allocation,
+    possible_rule,
+    rule_allocation,
+)
 from gpusteward.agent.plan.inputs import PlanInput, Target, Targets, makes_vgpus
 from gpusteward.agent.plan.sharing import SharingConfig, sharing_for
 from gpusteward.agent.plan.sriov import physical_rule, wanted_vfs, why_unreported
@@ -20,7 +24,7 @@ from gpusteward.api.profile import CONTAINER, PASSTHROUGH, VGPU, Mode, Rule, Sri
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.selectors import first_rule, names_specific_gpus, rule_depends_on_identity
 from gpusteward.host.vfio import is_vfio
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 
 def resolve_targets(inputs: PlanInput, desired: DesiredConfig) -> dict[str, Target]:

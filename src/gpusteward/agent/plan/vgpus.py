@@ -9,7 +9,7 @@ from gpusteward.api.node import GPUStatus
 from gpusteward.api.refusal import RefusalError
 from gpusteward.api.selectors import first_rule
 from gpusteward.vendors.abilities import VgpuManager
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 Counts = dict[str, int]  # how many vGPUs of each type
 

@@ -6,8 +6,8 @@ from gpusteward.agent.checkpoint import Records, current_record
 from gpusteward.agent.devices.allocatable import PluginDecision, objection
 from gpusteward.agent.devices.allocations import Allocations
 from gpusteward.agent.devices.replicas import held_replicas, open_devices
+from gpusteward.agent.health.decision import Health
 from gpusteward.agent.health.remediation import repair_status
-from gpusteward.agent.health.update import Health
 from gpusteward.agent.model import Gpu
 from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpusteward.agent import recovery
+from gpusteward.agent import status_backup
 from gpusteward.agent.checkpoint import Checkpoint
-from gpusteward.agent.health.update import Health
+from gpusteward.agent.health.decision import Health
 from gpusteward.agent.model import NodeState
 from gpusteward.agent.state import Reason
 from gpusteward.agent.status.gpus import is_as_asked
@@ -65,7 +65,7 @@ def node_status(result: PassResult, checkpoint: Checkpoint, warnings: Sequence[s
         stopped_services=node.stopped_services,
         warnings=tuple(map(clip, (*warnings, *node.warnings)))[:MAX_WARNINGS],
         news=checkpoint.remediation.events,
-        checkpoint=recovery.encode(checkpoint),
+        checkpoint=status_backup.encode(checkpoint),
         conditions=(
             _gpu_ready(result, progress, flaws),
             _degraded(flaws, result.usable_summary),

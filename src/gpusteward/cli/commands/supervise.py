@@ -8,7 +8,7 @@ from gpusteward import service
 from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher, LocalLauncher
 from gpusteward.host.local import LocalHost
-from gpusteward.vendors.drivers import DRIVERS
+from gpusteward.vendors.driver_registry import DRIVERS
 
 _SHARING_DAEMONS = {
     vendor.name: vendor.sharing_daemon for vendor in DRIVERS.values() if vendor.sharing_daemon

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import field
 from msgspec.structs import replace
 
-from gpusteward.agent.plan.allocation import asks_for_dra
+from gpusteward.agent.plan.allocation_method import asks_for_dra
 from gpusteward.agent.plan.inputs import PlanInput
 from gpusteward.agent.plan.planner import Plan, plan_change
 from gpusteward.api.actions import Trait

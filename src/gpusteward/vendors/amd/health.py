@@ -9,7 +9,7 @@ import re
 
 import msgspec
 
-from gpusteward.host import pci, records
+from gpusteward.host import pci, state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, fault
@@ -166,8 +166,8 @@ def _new_uncorrectable_errors(host: Host, address: str) -> Counts:
 
 
 def _load(host: Host, path: str) -> Counts:
-    return records.read(host, path, Counts) or {}
+    return state_files.read(host, path, Counts) or {}
 
 
 def _store(host: Host, path: str, counts: Counts) -> None:
-    records.write(host, path, msgspec.json.encode(counts) if counts else b"")
+    state_files.write(host, path, msgspec.json.encode(counts) if counts else b"")

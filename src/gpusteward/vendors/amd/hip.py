@@ -6,7 +6,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
 from gpusteward.host.base import Host
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
 from gpusteward.vendors.common import compute
 from gpusteward.vendors.common.compute import BUFFER_SIZE, ComputeRequest, unusable

@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from gpusteward.host import pci, records
+from gpusteward.host import pci, state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 from gpusteward.vendors.amd import kfd
@@ -171,10 +171,12 @@ def _has_shader(host: Host, function: pci.Function, node: KfdNode) -> bool:
 
 def _read_record(host: Host, gpu: DiscoveredGpu) -> _IsolationRecord:
     load = module_load(host, MODULE)
-    record = records.read(host, _RECORD_PATH.format(gpu.function.address), _IsolationRecord)
+    record = state_files.read(host, _RECORD_PATH.format(gpu.function.address), _IsolationRecord)
     return record if record and record.load == load else _IsolationRecord(load)
 
 
 def _write_record(host: Host, gpu: DiscoveredGpu, record: _IsolationRecord) -> None:
     if record != _read_record(host, gpu):
-        records.write(host, _RECORD_PATH.format(gpu.function.address), msgspec.json.encode(record))
+        state_files.write(
+            host, _RECORD_PATH.format(gpu.function.address), msgspec.json.encode(record)
+        )

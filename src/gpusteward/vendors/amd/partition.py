@@ -14,7 +14,7 @@ from gpusteward.api.steps import Step
 from gpusteward.host import holders, modules, pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load, sysfs_numbers
-from gpusteward.host.native import TaskError, View
+from gpusteward.host.tasks import TaskError, View
 from gpusteward.vendors import reasons
 from gpusteward.vendors.amd import (
     discovery,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpusteward.api.layouts import ComputeMode, PartitionStatus
 from gpusteward.api.meta import Model
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 from gpusteward.host.pci import DEVICES, is_asleep
@@ -109,12 +109,12 @@ def query_valid_modes(host: Host, address: str) -> None:
     with contextlib.suppress(OSError, HostError):
         if valid := _select_each_compute_mode(host, folder):
             content = msgspec.json.encode(_ValidModesRecord(load, valid))
-            records.write(host, _VALID_MODES_PATH.format(address), content)
+            state_files.write(host, _VALID_MODES_PATH.format(address), content)
 
 
 def _stored_valid_modes(host: Host, address: str) -> ValidModes:
     """Return what the loaded driver has answered; nothing if it has not been asked."""
-    record = records.read(host, _VALID_MODES_PATH.format(address), _ValidModesRecord)
+    record = state_files.read(host, _VALID_MODES_PATH.format(address), _ValidModesRecord)
     return record.pairs if record and record.module_load == module_load(host, MODULE) else {}
 
 

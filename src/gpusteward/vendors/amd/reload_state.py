@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpusteward.api.layouts import PartitionStatus
 from gpusteward.api.meta import Model
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 
@@ -49,12 +49,12 @@ class ReloadRecord(Model, frozen=True):
 
 def read(host: Host) -> ReloadRecord:
     """Return the record; an empty one if there has been no reload in this boot."""
-    return records.read(host, _RECORD_PATH, ReloadRecord) or ReloadRecord()
+    return state_files.read(host, _RECORD_PATH, ReloadRecord) or ReloadRecord()
 
 
 def write(host: Host, record: ReloadRecord) -> None:
     """Store the record. Raises HostError."""
-    records.write(host, _RECORD_PATH, msgspec.json.encode(record))
+    state_files.write(host, _RECORD_PATH, msgspec.json.encode(record))
 
 
 def require_reload(host: Host) -> None:

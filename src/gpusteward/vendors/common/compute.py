@@ -16,7 +16,7 @@ import msgspec
 
 from gpusteward.api.node import Depth
 from gpusteward.host.base import Host, HostError
-from gpusteward.host.native import Task, TaskError, TaskTimeoutError, View
+from gpusteward.host.tasks import Task, TaskError, TaskTimeoutError, View
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven
 from gpusteward.vendors.types import TASK_TIMEOUT
 

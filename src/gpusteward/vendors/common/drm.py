@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpusteward.host.base import Host
 from gpusteward.host.devices import sysfs_numbers
-from gpusteward.host.native import Result, Task, TaskError, View
+from gpusteward.host.tasks import Result, Task, TaskError, View
 from gpusteward.vendors.types import DeviceNode, DiscoveredGpu
 
 # Enough to wake a sleeping GPU. Discovery waits this long for a GPU that hangs.

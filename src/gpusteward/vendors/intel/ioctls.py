@@ -9,7 +9,7 @@ from ctypes import c_int, c_int32, c_uint32, c_uint64, c_void_p
 import msgspec
 
 from gpusteward.host import ioctl
-from gpusteward.host.native import DeviceFile, Native
+from gpusteward.host.tasks import DeviceFile, Native
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, fault, proven, refused, unchecked
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpusteward.host import pci
-from gpusteward.host.native import ProgramResult, TaskError, View
+from gpusteward.host.tasks import ProgramResult, TaskError, View
 from gpusteward.vendors.common import tools
 from gpusteward.vendors.common.telemetry import MIB, Reading
 from gpusteward.vendors.common.tools import Tool, ToolError, ToolGpu

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from gpusteward.api.node import Depth
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, busy, fault, proven, unchecked
 from gpusteward.vendors.common import free_memory

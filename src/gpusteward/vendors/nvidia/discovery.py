@@ -13,7 +13,7 @@ from gpusteward.api.profile import VGPU
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import character_majors
-from gpusteward.host.native import TaskError, View
+from gpusteward.host.tasks import TaskError, View
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.common import vm_devices

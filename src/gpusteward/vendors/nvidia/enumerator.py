@@ -11,7 +11,7 @@ import msgspec
 
 from gpusteward.host import pci, platforms
 from gpusteward.host.base import HostError
-from gpusteward.host.native import Native, TaskError, View
+from gpusteward.host.tasks import Native, TaskError, View
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, unchecked
 from gpusteward.vendors.nvidia import container_edits, device_nodes, procfs, products, userspace

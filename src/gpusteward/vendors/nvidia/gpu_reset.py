@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import msgspec
 
-from gpusteward.host import pci, records
+from gpusteward.host import pci, state_files
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.vendors.nvidia import driver_lifecycle, smi, userspace
 from gpusteward.vendors.nvidia.nvml import SWITCH, NvmlGpu
@@ -85,9 +85,9 @@ async def persistence_suspended(
     The mode is recorded on the host first, for the next agent if this agent dies meanwhile.
     """
     for function in functions:
-        if records.read(context.host, _record_path(function), bool) is None:
+        if state_files.read(context.host, _record_path(function), bool) is None:
             legacy = await _has_legacy_persistence(context, function.address)
-            records.write(context.host, _record_path(function), msgspec.json.encode(legacy))
+            state_files.write(context.host, _record_path(function), msgspec.json.encode(legacy))
 
     async def restore() -> None:
         for function in functions:
@@ -103,11 +103,11 @@ async def persistence_suspended(
 
 async def restore_persistence(context: HostContext, function: pci.Function) -> None:
     """Undo `persistence_suspended` for a GPU, if that is still to be done. It is tried once."""
-    if (legacy := records.read(context.host, _record_path(function), bool)) is None:
+    if (legacy := state_files.read(context.host, _record_path(function), bool)) is None:
         return
     with contextlib.suppress(HostError):  # the next discovery reports nodes that are missing
         await driver_lifecycle.adopt(context, function, persistent=legacy)
-    records.write(context.host, _record_path(function), b"")
+    state_files.write(context.host, _record_path(function), b"")
 
 
 async def _has_legacy_persistence(context: HostContext, address: str) -> bool:

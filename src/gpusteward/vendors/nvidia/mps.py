@@ -11,10 +11,10 @@ import msgspec
 
 from gpusteward.api import operand
 from gpusteward.api.node import DaemonStatus, Depth, GPUStatus
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward.vendors.check_result import unchecked
 from gpusteward.vendors.nvidia import mps_daemon, smi
 from gpusteward.vendors.nvidia.mps_daemon import DaemonOrder, DaemonReport, gpu_folder
@@ -153,13 +153,13 @@ def _daemon_status(host: Host, address: str) -> tuple[DaemonStatus | None, str]:
 
 
 def _recent_report(host: Host, address: str) -> DaemonReport | None:
-    report = records.read(host, gpu_folder(address) + mps_daemon.REPORT_SUFFIX, DaemonReport)
+    report = state_files.read(host, gpu_folder(address) + mps_daemon.REPORT_SUFFIX, DaemonReport)
     return report if report and host.clock() - report.written_at < REPORT_TIMEOUT else None
 
 
 def _write_order(host: Host, address: str, order: DaemonOrder | None) -> None:
     content = msgspec.json.encode(order) if order else b""
-    records.write(host, gpu_folder(address) + mps_daemon.ORDER_SUFFIX, content)
+    state_files.write(host, gpu_folder(address) + mps_daemon.ORDER_SUFFIX, content)
 
 
 def _client_edits(address: str) -> ContainerEdits:

@@ -16,11 +16,11 @@ import secrets
 import msgspec
 
 from gpusteward.api.paths import SHARING_FOLDER
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.host.devices import module_load
 from gpusteward.host.launch import Command, Launcher
-from gpusteward.host.native import View
+from gpusteward.host.tasks import View
 from gpusteward.retry import RetryPolicy
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def gpu_folder(address: str) -> str:
 
 def read_order(host: Host, folder: str) -> DaemonOrder | None:
     """Return the order for a GPU's folder, unless it is from an earlier load of the module."""
-    order = records.read(host, folder + ORDER_SUFFIX, DaemonOrder)
+    order = state_files.read(host, folder + ORDER_SUFFIX, DaemonOrder)
     return order if order and order.module_load == module_load(host, "nvidia") else None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import CheckResult, fault, unchecked
 from gpusteward.vendors.nvidia.health import NvmlHealth, fabric_problem, read_health

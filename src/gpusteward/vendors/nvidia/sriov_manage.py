@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 
-from gpusteward.host import pci, records
+from gpusteward.host import pci, state_files
 from gpusteward.host.base import HostError
 from gpusteward.vendors.nvidia import driver_lifecycle, userspace
 from gpusteward.vendors.types import TASK_TIMEOUT, HostContext
@@ -23,14 +23,14 @@ STUB = "pci-pf-stub"
 async def run(context: HostContext, address: str, *, enable: bool) -> None:
     """Enable all of a GPU's VFs, or none. Raises HostError."""
     host, argv = context.host, [PROGRAM, "-e" if enable else "-d", address]
-    records.write(host, _record_path(address), b"true")
+    state_files.write(host, _record_path(address), b"true")
     try:
         root = userspace.find_driver(context).root
         await asyncio.shield(host.execute(argv, root=root, deadline=TASK_TIMEOUT))
     except HostError:
         await finish_interrupted_run(context, address)
         raise
-    records.write(host, _record_path(address), b"")
+    state_files.write(host, _record_path(address), b"")
 
 
 async def finish_interrupted_run(context: HostContext, address: str) -> None:
@@ -41,7 +41,7 @@ async def finish_interrupted_run(context: HostContext, address: str) -> None:
         await _rebind(context, pci.read_function(context.host, address))
     except HostError as error:
         log.warning("cannot give %s back to nvidia after sriov-manage: %s", address, error)
-    records.write(context.host, _record_path(address), b"")
+    state_files.write(context.host, _record_path(address), b"")
 
 
 async def _rebind(context: HostContext, gpu: pci.Function) -> None:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpusteward.host.native import Native, View
+from gpusteward.host.tasks import Native, View
 from gpusteward.vendors.common.telemetry import MIB, Measured, Reading, Series
 from gpusteward.vendors.nvidia import container_edits, device_nodes, userspace
 from gpusteward.vendors.nvidia.mig.profiles import PROFILE_TRAIT

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward_lab.hardware.programs.invocation import ProgramExit
 
 _BAD_ARGUMENT, _NO_DEVICES, _NO_DRIVER, _NO_LIBRARY = 2, 6, 9, 12

@@ -13,7 +13,7 @@ import msgspec
 
 from gpusteward.api.layouts import MigProfile, Slice
 from gpusteward.api.steps import Step
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import Host, HostError
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import unchecked
@@ -131,7 +131,7 @@ def save_layout(host: Host, gpu: DiscoveredGpu) -> None:
     """Save the layout of a GPU in MIG mode, unless an earlier reset still has one to restore."""
     address = gpu.function.address
     if gpu.mig and gpu.mig.enabled and _saved_layout(host, address) is None:
-        records.write(host, _record_path(address), msgspec.json.encode(_without_devices(gpu)))
+        state_files.write(host, _record_path(address), msgspec.json.encode(_without_devices(gpu)))
 
 
 async def restore_layout(context: HostContext, address: str) -> None:
@@ -170,12 +170,12 @@ def _without_devices(gpu: DiscoveredGpu) -> list[Slice]:
 
 
 def _saved_layout(host: Host, address: str) -> list[Slice] | None:
-    return records.read(host, _record_path(address), list[Slice])
+    return state_files.read(host, _record_path(address), list[Slice])
 
 
 def _forget_layout(host: Host, address: str) -> None:
     if host.find(_record_path(address)):
-        records.write(host, _record_path(address), b"")
+        state_files.write(host, _record_path(address), b"")
 
 
 def _record_path(address: str) -> str:

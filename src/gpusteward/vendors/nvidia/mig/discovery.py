@@ -10,7 +10,7 @@ from msgspec import structs
 from gpusteward.api.layouts import MigProfile, MigStatus
 from gpusteward.host import pci
 from gpusteward.host.base import Host, HostError
-from gpusteward.host.native import Request, Result, Task, TaskError, View
+from gpusteward.host.tasks import Request, Result, Task, TaskError, View
 from gpusteward.vendors import reasons
 from gpusteward.vendors.check_result import unchecked
 from gpusteward.vendors.nvidia import container_edits, device_nodes, nvml, procfs, userspace

@@ -8,7 +8,7 @@ Only root may set the mode, and tasks have no privileges, so nvidia-smi does it.
 import asyncio
 import contextlib
 
-from gpusteward.host import records
+from gpusteward.host import state_files
 from gpusteward.host.base import HostError, RebootNeededError
 from gpusteward.host.devices import boot_id
 from gpusteward.host.holders import some_are_hidden
@@ -123,4 +123,4 @@ def _write_reboot_reason(gpu: MigGpu, reason: str) -> None:
     """Record the reason for this boot, or remove the record if the reason is empty."""
     host, path = gpu.context.host, f"{_NEEDS_REBOOT}/{gpu.address}"
     if reason or host.find(path):
-        records.write(host, path, f"{boot_id(host)} {reason}".encode() if reason else b"")
+        state_files.write(host, path, f"{boot_id(host)} {reason}".encode() if reason else b"")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from gpusteward.api.layouts import MigProfile
-from gpusteward.host.native import Native
+from gpusteward.host.tasks import Native
 from gpusteward.vendors.nvidia.mig import profiles
 
 CHILD_IMPORTS = ("pynvml",)

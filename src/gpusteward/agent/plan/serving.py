@@ -28,7 +28,7 @@ from gpusteward.host.vfio import is_vfio
 from gpusteward.vendors.check_result import fault
 
 
-def assign(
+def plan_node(
     spec: NodeSpec, observed: Observed, applied: AppliedState
 ) -> tuple[NodeState, Plan, AppliedState]:
     """Return the node with its GPUs' configs, the plan from there to the spec, and the new state.
