@@ -49,6 +49,7 @@ class Trait(Flag):
     SLOW = auto()  # it may reload a driver, which stops and starts all its GPUs
     MAINTENANCE = auto()  # a repair or a drain calls for it, never the desired configuration
     REMOVES_DRIVER = auto()  # it takes a vendor's driver away from all its GPUs
+    REPLACES_DRIVER = auto()  # it is part of a driver's restart or upgrade
     CHANGES_VFS = auto()  # it changes how many virtual functions a GPU has
 
 
@@ -65,11 +66,13 @@ ACTIONS: Mapping[Action, Trait] = {
     "StopDaemon": Trait.ON_HOST | Trait.BLOCKS_REPAIR,
     "RemoveVGPUs": Trait.ON_HOST | Trait.BLOCKS_REPAIR,
     "RemoveVFs": Trait.ON_HOST | Trait.UNBINDS | Trait.CHANGES_VFS,
-    "StopDriver": Trait.REMOVES_DRIVER,
-    "ClearDriver": Trait.ON_HOST | Trait.BLOCKS_REPAIR | Trait.REMOVES_DRIVER,
+    "StopDriver": Trait.REMOVES_DRIVER | Trait.REPLACES_DRIVER,
+    "ClearDriver": (
+        Trait.ON_HOST | Trait.BLOCKS_REPAIR | Trait.REMOVES_DRIVER | Trait.REPLACES_DRIVER
+    ),
     "Restore": Trait.ON_HOST,
     "Bind": Trait.ON_HOST | Trait.UNBINDS,
-    "StartDriver": Trait(0),
+    "StartDriver": Trait.REPLACES_DRIVER,
     "ResetGPU": (
         Trait.ON_HOST
         | Trait.PER_GPU

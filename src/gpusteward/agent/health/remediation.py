@@ -28,14 +28,13 @@ from gpusteward.agent.observed import Observed
 from gpusteward.agent.plan.planner import Plan
 from gpusteward.agent.plan.repairs import DueRepairs
 from gpusteward.agent.state import RemediationTimers
+from gpusteward.api.actions import Trait
 from gpusteward.api.health import RepairStatus
 from gpusteward.api.meta import clip, parse_duration, timestamp_at
 from gpusteward.api.node import NodeSpec
 from gpusteward.api.policy import Healing
 from gpusteward.api.steps import Step
 from gpusteward.vendors.check_result import CheckResult
-
-_DRIVER_SWAP = frozenset({"StopDriver", "ClearDriver", "StartDriver"})
 
 
 def follow_gpus(state: RemediationState, node: NodeState) -> RemediationState:
@@ -245,7 +244,7 @@ def _diagnose(
     if vendor in node.stale:
         return None
     swapping = not (gpu.probe_targets or record.quarantine) and any(
-        step.vendor == vendor and step.action in _DRIVER_SWAP for step in plan.steps
+        step.vendor == vendor and step.has(Trait.REPLACES_DRIVER) for step in plan.steps
     )
     if swapping and failure and failure.result == "Fault" and "RestartDriver" in record.attempts:
         # If the driver does not come back, there will never be a verdict.
