@@ -20,12 +20,12 @@ from gpusteward.vendors.driver_registry import DRIVERS
 async def main():
     host = LocalHost(pathlib.Path("/run/host"))
     function = pci.read_function(host, sys.argv[1])
-    [vendor] = (each for each in VENDORS if each.pci_id == function.vendor_id)
-    survey = await vendor.discover(Site(host, "/"), [function])
-    [gpu] = survey.gpus
-    access = survey.common_edits + gpu.devices[0].edits
-    finding = await vendor.probe(host, gpu, gpu.devices[0], access, "compute")
-    print(finding.depth, finding.reason, finding.message)
+    [vendor] = (driver for driver in DRIVERS.values() if driver.pci_id == function.vendor_id)
+    discovery = await vendor.discover(HostContext(host, "/"), [function])
+    [gpu] = discovery.gpus
+    edits = discovery.common_edits + gpu.devices[0].edits
+    result = await vendor.probe(host, gpu, gpu.devices[0], edits, "compute")
+    print(result.depth, result.reason, result.message)
 
 asyncio.run(main())
 """
