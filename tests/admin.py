@@ -96,20 +96,20 @@ class Cluster:
 
     def condition(self, node, type):
         conditions = self.get("node", node)["status"]["conditions"]
-        return next((each for each in conditions if each["type"] == type), {})
+        return next((condition for condition in conditions if condition["type"] == type), {})
 
     def node_info(self, node):
         return self.get("node", node)["status"]["nodeInfo"]
 
     def taints(self, node):
-        return {each["key"] for each in self.get("node", node)["spec"].get("taints", [])}
+        return {taint["key"] for taint in self.get("node", node)["spec"].get("taints", [])}
 
     def report(self, node):
         return self.get("gpunode", node).get("status", {})
 
     def events(self, node, reason):
         selector = f"--field-selector=involvedObject.name={node},reason={reason}"
-        return [each["message"] for each in self.get("events", selector)["items"]]
+        return [event["message"] for event in self.get("events", selector)["items"]]
 
     def operator_pods(self, component, node=None):
         selectors = [f"--selector=app.kubernetes.io/component={component}"]
@@ -131,9 +131,9 @@ class Cluster:
         self.lab.add_node(parse_node(spec), **options)
 
     def join_settled(self, *specs):
-        for each in specs:
-            self.join(each)
-        self.lab.wait_settled([parse_node(each).name for each in specs])
+        for item in specs:
+            self.join(item)
+        self.lab.wait_settled([parse_node(spec).name for spec in specs])
 
     def stage(self, node):
         return self.get("gpunode", node)["spec"].get("grant", {}).get("stage")
@@ -232,18 +232,22 @@ class Cluster:
     def waiting(self, node):
         """Return what the node's GPUNode says that it waits for, or why it has failed."""
         conditions = self.report(node).get("conditions", [])
-        return next((each["message"] for each in conditions if each["type"] == "Settled"), "")
+        return next(
+            (condition["message"] for condition in conditions if condition["type"] == "Settled"), ""
+        )
 
-    def standing(self, node):
+    def settled_condition(self, node):
         """Say how far a node has come, also before it has a GPUNode."""
         found = self.get("gpunodes", f"--field-selector=metadata.name={node}")["items"]
         return str([readiness.condition(gpu_node, "Settled") for gpu_node in found])
 
     def reaches(self, node, mode):
-        def standing():
-            return self.labels(node).get("gpusteward.io/applied-mode") or self.standing(node)
+        def progress():
+            return self.labels(node).get("gpusteward.io/applied-mode") or self.settled_condition(
+                node
+            )
 
-        eventually(standing, mode, timeout=180)
+        eventually(progress, mode, timeout=180)
 
     def awaits(self, node, words):
         eventually(lambda: words if words in (said := self.waiting(node)) else said, words)
@@ -251,7 +255,7 @@ class Cluster:
     def operands_on(self, node):
         found = self.get("pods", "--namespace=gpusteward", f"--field-selector=spec.nodeName={node}")
         names = {
-            each["metadata"]["labels"]["app.kubernetes.io/component"] for each in found["items"]
+            item["metadata"]["labels"]["app.kubernetes.io/component"] for item in found["items"]
         }
         return names - {"agent", "controller"}
 
@@ -272,7 +276,7 @@ class Cluster:
 
     def running(self, app):
         found = self.get("pods", f"--selector=app={app}", "--field-selector=status.phase=Running")
-        return [each["metadata"]["name"] for each in found["items"]]
+        return [item["metadata"]["name"] for item in found["items"]]
 
     def protect(self, app):
         spec = {"selector": {"matchLabels": {"app": app}}, "minAvailable": 1}
@@ -280,15 +284,15 @@ class Cluster:
 
     def restart(self, component, node=None):
         """Replace the agent's or the controller's pod, and wait until the old one is gone."""
-        for each in self.operator_pods(component, node):
-            self.kubectl("delete", "pod", each["metadata"]["name"], "--namespace=gpusteward")
+        for item in self.operator_pods(component, node):
+            self.kubectl("delete", "pod", item["metadata"]["name"], "--namespace=gpusteward")
 
     def restart_at_every_step(self, node, mode):
         """Follow a change, and replace both processes whenever it has moved on. Count how often."""
 
         def moment():
             found = self.get("gpunode", node)
-            steps = [each["action"] for each in found["status"].get("steps", [])]
+            steps = [step["action"] for step in found["status"].get("steps", [])]
             return tuple(steps), found["spec"].get("grant", {}).get("stage")
 
         def done():

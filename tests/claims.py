@@ -27,12 +27,14 @@ class FakeApiServer:
         self._wanted = {}
 
     def allocate(self, name, *devices, admin=False, pool=None):
-        pools = {each["name"]: key for key, one in self.pools.items() for each in one.devices}
-        picks = tuple(AllocatedDevice("gpu", pool or pools[each], each, admin) for each in devices)
+        pools = {device["name"]: key for key, one in self.pools.items() for device in one.devices}
+        picks = tuple(
+            AllocatedDevice("gpu", pool or pools[device], device, admin) for device in devices
+        )
         self.claims[name] = Claim(f"default/{name}", picks, {f"uid-{name}": f"default/{name}"})
 
     def devices(self):
-        return {each["name"]: each for pool in self.pools.values() for each in pool.devices}
+        return {device["name"]: device for pool in self.pools.values() for device in pool.devices}
 
     async def support(self):
         self.questions += 1
@@ -79,11 +81,11 @@ class Claims:
         self.applied(node, node)
 
     def applied(self, node, profile):
-        def standing():
+        def progress():
             label = self.cluster.labels(node).get("gpusteward.io/applied-profile")
-            return label or self.cluster.standing(node)
+            return label or self.cluster.settled_condition(node)
 
-        eventually(standing, profile, timeout=180)
+        eventually(progress, profile, timeout=180)
 
     def slices(self, node):
         return self.cluster.get("resourceslices", f"--field-selector=spec.nodeName={node}")["items"]
@@ -93,8 +95,8 @@ class Claims:
         return {
             device["name"]: {key: next(iter(v.values())) for key, v in device["attributes"].items()}
             | {"memory": device["capacity"]["memory"]["value"]}
-            for each in self.slices(node)
-            for device in each["spec"].get("devices") or ()
+            for entry in self.slices(node)
+            for device in entry["spec"].get("devices") or ()
         }
 
     def template(self, name, selector="", **options):
@@ -126,7 +128,7 @@ class Claims:
         return self.cluster.lab.hardware(node).ground_truth().gpus[gpu].parts
 
 
-def tidy_claims(cluster):
+def remove_claims(cluster):
     """The fixture `claims`, for each package that has a `cluster`."""
     cluster.delete_all("events")  # those of an earlier node of the same name
     yield Claims(cluster)

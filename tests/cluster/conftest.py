@@ -60,7 +60,9 @@ def register(control_plane):
 
     def renew(nodes):
         spec = {"renewTime": datetime.now(UTC).isoformat(timespec="microseconds")}
-        leases = ({**LEASE.header, "metadata": {"name": each}, "spec": spec} for each in nodes)
+        leases = (
+            {**LEASE.header, "metadata": {"name": node_name}, "spec": spec} for node_name in nodes
+        )
         command = ("apply", "--server-side", "--namespace=kube-node-lease", "--filename=-")
         control_plane.kubectl(*command, input="".join(map(json.dumps, leases)))
 

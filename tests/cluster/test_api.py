@@ -30,7 +30,9 @@ def render(lab, *values):
         "template", "x", chart, "--set=image.repository=r.example", *(f"--set={v}" for v in values)
     )
     return {
-        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each
+        (document["kind"], document["metadata"]["name"]): document
+        for document in yaml.safe_load_all(text)
+        if document
     }
 
 
@@ -114,10 +116,10 @@ def test_layout_settings_go_from_the_chart_to_the_server(control_plane):
         *("amd.resourceNaming=single", "amd.partitionConfig.name=c", "intel.sriovReport=pf"),
         *("intel.byPath=none", "intel.monitoring=split", "intel.nodeAnnotation=true"),
     )
-    policy = render(control_plane, *(f"policy.{each}" for each in values))["GPUPolicy", "default"]
+    policy = render(control_plane, *(f"policy.{value}" for value in values))["GPUPolicy", "default"]
     spec = admit(control_plane, policy["spec"])["spec"]
-    for each in values:
-        path, value = each.split("=")
+    for item in values:
+        path, value = item.split("=")
         assert str(reduce(dict.get, path.split("."), spec)).lower() == value
 
 

@@ -11,7 +11,7 @@ from tests.admin import Cluster
 from tests.support import eventually
 
 GPU, T4 = "nvidia.com/gpu", "nvidia.com/TU104GL_TESLA_T4"
-MODE, PROFILE, STATE = (f"gpusteward.io/{each}" for each in ("mode", "profile", "state"))
+MODE, PROFILE, STATE = (f"gpusteward.io/{key}" for key in ("mode", "profile", "state"))
 TO_VMS = f"{MODE}=vm-passthrough"
 NODES = {"a": "t4:2", "b": "t4:2", "c": "t4:2"}
 
@@ -43,7 +43,7 @@ def cluster(lab):
 
 def stages(cluster):
     found = cluster.get("gpunodes")["items"]
-    return {each["metadata"]["name"]: each["spec"].get("grant", {}).get("stage") for each in found}
+    return {item["metadata"]["name"]: item["spec"].get("grant", {}).get("stage") for item in found}
 
 
 def writes(cluster, node):

@@ -21,7 +21,7 @@ MIXED = CHECKOUT / "examples/mixed-use.yaml"
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    nodes = [parse_node(each) for each in ("four=t4:4", "one=t4", "amd=mi210")]
+    nodes = [parse_node(spec) for spec in ("four=t4:4", "one=t4", "amd=mi210")]
     started = Lab.up(tmp_path_factory.mktemp("lab"), nodes, light=True, tied=True)
     yield started
     started.down()

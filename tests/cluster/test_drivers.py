@@ -71,11 +71,13 @@ class World:
 
     def _changed(self, kind, new):
         self._wake.set()
-        for each in (
+        for condition in (
             new.get("status", {}).get("conditions", ()) if kind is GPU_POLICY and new else ()
         ):
-            if each["type"] == "Settled":
-                self.readiness.append((each["observedGeneration"], each["status"] == "True"))
+            if condition["type"] == "Settled":
+                self.readiness.append(
+                    (condition["observedGeneration"], condition["status"] == "True")
+                )
         if kind is POD and new and (node := new["spec"].get("nodeName")):
             if len(pods := self.pods(node)) > 1:
                 self.broken_promises.append(f"{node} has two driver pods")
@@ -83,7 +85,7 @@ class World:
                 self.ran.setdefault(node, {})[pod["metadata"]["uid"]] = image(pod["spec"])
 
     def all(self, kind):
-        return {each["metadata"]["name"]: each for each in self._seen[kind].items.values()}
+        return {value["metadata"]["name"]: value for value in self._seen[kind].items.values()}
 
     def pods(self, node, component=DRIVER):
         return [
@@ -114,15 +116,17 @@ class World:
         self._wake.set()
 
     def daemon_sets(self):
-        return {name: each for name, each in self.all(DAEMON_SET).items() if DRIVER in name}
+        return {
+            name: daemon_set for name, daemon_set in self.all(DAEMON_SET).items() if DRIVER in name
+        }
 
     def events(self, node, reason):
         since = self.all(NODE)[node]["metadata"]["creationTimestamp"]
         return [
-            each["message"]
-            for each in self.all(EVENT).values()
-            if (each["involvedObject"]["name"], each["reason"]) == (node, reason)
-            and each["metadata"]["creationTimestamp"] >= since
+            event["message"]
+            for event in self.all(EVENT).values()
+            if (event["involvedObject"]["name"], event["reason"]) == (node, reason)
+            and event["metadata"]["creationTimestamp"] >= since
         ]
 
     async def lead(self):
@@ -171,9 +175,9 @@ class World:
             while await self._wake.wait():
                 self._wake.clear()
                 for act, kind in ((self._kubelet, POD), (self._agent, GPU_NODE)):
-                    for each in self.all(kind).values():
+                    for value in self.all(kind).values():
                         try:
-                            await act(each)
+                            await act(value)
                         except ApiError as error:
                             if not error.raced:
                                 raise
@@ -203,9 +207,13 @@ class World:
         spec, build = request.spec, next(iter(request.spec.builds), Build(DRIVER))
         deployed, wanted = DRIVER in spec.deployed, node not in self.host_drivers
         statuses = [
-            each for pod in self.pods(node) for each in pod["status"].get("containerStatuses", ())
+            status
+            for pod in self.pods(node)
+            for status in pod["status"].get("containerStatuses", ())
         ]
-        loaded = deployed and any(each["ready"] and BAD not in each["image"] for each in statuses)
+        loaded = deployed and any(
+            status["ready"] and BAD not in status["image"] for status in statuses
+        )
         replacing = deployed and bool(build.successor) and not spec.paused
         if replacing and self._changing.get(node, (None,))[0] != build.id:
             self._changing[node] = build.id, False
@@ -275,7 +283,7 @@ async def test_a_version_reaches_every_system_and_settled_is_false_until_the_las
     await world.label("u2", {PAUSED_LABEL: "true"})
 
     await world.set(NEW)
-    await until(lambda: all(len(world.images(each)) == 2 for each in ("u1", "r1", "r2")), 60)
+    await until(lambda: all(len(world.images(name)) == 2 for name in ("u1", "r1", "r2")), 60)
     await until(lambda: tagged(NEW) in world.build("u2").successor)
     assert (world.generation, True) not in world.readiness
     await world.label("u2", {PAUSED_LABEL: None})
@@ -298,7 +306,9 @@ async def test_a_version_reaches_every_system_and_settled_is_false_until_the_las
 async def test_a_bad_version_stops_at_the_canary_and_reverting_recovers_it(world):
     await started(world, "a", "b", "c")
     await world.set(BAD)
-    (canary,) = await until(lambda: [each for each in "abc" if tagged(BAD) in world.images(each)])
+    (canary,) = await until(
+        lambda: [node_name for node_name in "abc" if tagged(BAD) in world.images(node_name)]
+    )
     first, second = others = sorted(set("abc") - {canary})
 
     await world.lead()

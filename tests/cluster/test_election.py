@@ -12,21 +12,21 @@ from tests.support import until
 
 @pytest.fixture
 def stand(spawn):
-    """Enter a candidate. `stand.story` says who began and ended work, in order."""
+    """Enter a candidate. `stand.history` says who began and ended work, in order."""
     lease = secrets.token_hex(4)
 
     def enter(name, api, duration):
         async def work():
-            enter.story.append(f"{name} begins")
+            enter.history.append(f"{name} begins")
             try:
                 await asyncio.Future()
             finally:
-                enter.story.append(f"{name} ends")
+                enter.history.append(f"{name} ends")
 
         election = Election(api, "default", lease, name, duration)
         return election, spawn(election.run(work))
 
-    enter.story, enter.lease = [], lease
+    enter.history, enter.lease = [], lease
     return enter
 
 
@@ -37,8 +37,8 @@ async def test_a_leader_that_is_cut_off_stops_before_the_next_begins(api, wired,
     second, _ = stand("b", api, 3)
     await until(lambda: second.connected)
     wire.silent = True
-    await until(lambda: "b begins" in stand.story)
-    assert stand.story[-2:] == ["a ends", "b begins"]
+    await until(lambda: "b begins" in stand.history)
+    assert stand.history[-2:] == ["a ends", "b begins"]
     distant_api.may_write = first.leading
     with pytest.raises(ApiError, match="lease"):
         await distant_api.send("DELETE", "/api/v1/namespaces/default/configmaps/any")
@@ -49,10 +49,10 @@ async def test_a_leader_that_stops_hands_over_without_the_wait(api, stand):
     await until(first.leading)
     second, _ = stand("b", api, 3)
     await until(lambda: second.connected)
-    assert stand.story == ["a begins"]
+    assert stand.history == ["a begins"]
     running.cancel()
-    await until(lambda: "b begins" in stand.story)
-    assert stand.story == ["a begins", "a ends", "b begins"]
+    await until(lambda: "b begins" in stand.history)
+    assert stand.history == ["a begins", "a ends", "b begins"]
 
 
 async def test_a_leader_renews_without_reading_until_somebody_else_writes(api, wired, stand):
@@ -67,9 +67,9 @@ async def test_a_leader_renews_without_reading_until_somebody_else_writes(api, w
     path = LEASE.path(stand.lease, "default")
     await api.send("PATCH", path, {"metadata": {"labels": {"backed-up": "true"}}}, MERGE)
     await until(lambda: ("GET", 200) in calls and calls[-1] == ("PUT", 200))
-    assert stand.story == ["a begins"]
+    assert stand.history == ["a begins"]
 
     usurper = {"holderIdentity": "b", "leaseDurationSeconds": 3600}
     await api.send("PATCH", path, {"spec": usurper}, MERGE)
-    await until(lambda: "a ends" in stand.story)
+    await until(lambda: "a ends" in stand.history)
     assert json.loads(await api.get(path))["spec"]["holderIdentity"] == "b"

@@ -21,7 +21,7 @@ from tests.support import CHECKOUT, eventually, gpusteward
 GPU = "nvidia.com/gpu"
 NODES = {"amd": "mi300x:2", "mig": "a100", "t4": "t4"}
 MIG, AMD, SHARING = (
-    CHECKOUT / f"examples/{each}-configmap.yaml" for each in ("mig", "partition", "sharing")
+    CHECKOUT / f"examples/{key}-configmap.yaml" for key in ("mig", "partition", "sharing")
 )
 
 
@@ -55,27 +55,27 @@ def shows(cluster, node, key, value):
 
 
 def test_amds_label_is_answered_by_its_state_and_its_events(cluster):
-    def told(reason):
+    def event_for(reason):
         (message,) = eventually(lambda: cluster.events("amd", reason))
         return json.loads(message)
 
     cluster.label("amd t4", f"{PARTITION_CONFIG_LABEL}=dpx-nps1")
     shows(cluster, "amd", PARTITION_STATE_LABEL, "success")
     assert cluster.offered("amd") == {"amd.com/gpu": 4}
-    gpus = told("SuccessfullyPartitioned")["GPUStatus"]
-    assert [each["PartitionType"] for each in gpus] == ["DPX-NPS1"] * 2
+    gpus = event_for("SuccessfullyPartitioned")["GPUStatus"]
+    assert [gpu["PartitionType"] for gpu in gpus] == ["DPX-NPS1"] * 2
 
     save(cluster, AMD.read_text())
     cluster.label("amd t4", f"{PARTITION_CONFIG_LABEL}=two-splat")
     shows(cluster, "amd", PARTITION_STATE_LABEL, "failure")
-    assert "valid: two-split" in told("NonExistentProfile")["Reason"]
+    assert "valid: two-split" in event_for("NonExistentProfile")["Reason"]
     assert cluster.offered("amd") == {"amd.com/gpu": 4}
     shows(cluster, "t4", STATE_LABEL, "success")
     assert PARTITION_STATE_LABEL not in cluster.labels("t4")
 
     cluster.kubectl("delete", "events", "--all")
     cluster.label("amd", f"{PARTITION_CONFIG_LABEL}=two-split")
-    assert told("RequestedPartitionConfigAlreadyExists")["SelectedProfile"] == "two-split"
+    assert event_for("RequestedPartitionConfigAlreadyExists")["SelectedProfile"] == "two-split"
     assert cluster.labels("amd")[PARTITION_STATE_LABEL] == "success"
 
 
@@ -132,7 +132,7 @@ def test_an_edit_of_a_profile_reaches_one_node_at_a_time(cluster):
 
     def stages():
         specs = (cluster.get("gpunode", node)["spec"] for node in ("mig", "t4"))
-        return sorted(each.get("grant", {}).get("stage", "") for each in specs)
+        return sorted(spec.get("grant", {}).get("stage", "") for spec in specs)
 
     old, new = "nvidia.com/old", "nvidia.com/new"
     save_profile(old)

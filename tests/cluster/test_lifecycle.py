@@ -30,9 +30,13 @@ def marks(cluster, name):
     """Return all that a node has from anybody but Kubernetes."""
     node = cluster.get("node", name)
     keys = (*node["metadata"]["labels"], *node["metadata"].get("annotations", {}))
-    conditions = (each["type"] for each in node["status"]["conditions"] if "GPU" in each["type"])
+    conditions = (
+        condition["type"]
+        for condition in node["status"]["conditions"]
+        if "GPU" in condition["type"]
+    )
     found = {*keys, *cluster.taints(name), *conditions}
-    return {each for each in found if "kubernetes.io/" not in each}
+    return {item for item in found if "kubernetes.io/" not in item}
 
 
 def age_the_crd(cluster):
@@ -51,7 +55,7 @@ def has_the_field(cluster):
 
 def agent_args(cluster, node):
     pods = cluster.operator_pods("agent", node)
-    return [arg for each in pods for arg in each["spec"]["containers"][0]["args"]]
+    return [arg for pod in pods for arg in pod["spec"]["containers"][0]["args"]]
 
 
 def test_helm_moves_in_node_by_node_upgrades_and_leaves_no_mark(cluster):
@@ -100,7 +104,10 @@ def test_helm_moves_in_node_by_node_upgrades_and_leaves_no_mark(cluster):
 @pytest.mark.release
 def test_an_uninstall_leaves_a_driver_and_a_new_install_takes_it_back(cluster):
     driver = "enabled=true", "repository=lab.local", "image=nvidia-driver", "version=dev"
-    values = (IMAGE, *(f"--set=policy.operands.nvidia-driver.{each}" for each in driver))
+    values = (
+        IMAGE,
+        *(f"--set=policy.operands.nvidia-driver.{daemon_set}" for daemon_set in driver),
+    )
     cluster.join("a=t4,driver=container")
     cluster.lab.helm("install", *RELEASE, *values)
     eventually(lambda: cluster.offered("a"), {GPU: 1})
@@ -109,7 +116,7 @@ def test_an_uninstall_leaves_a_driver_and_a_new_install_takes_it_back(cluster):
 
     cluster.lab.helm("uninstall", "gpusteward", "--namespace=gpusteward")
     eventually(lambda: not cluster.operator_pods("agent"))
-    assert {each.partition(".nvidia")[0] for each in marks(cluster, "a")} == {
+    assert {mark.partition(".nvidia")[0] for mark in marks(cluster, "a")} == {
         "gpusteward.io/deploy",
         "gpusteward.io/keep",
         "gpusteward.io/build",

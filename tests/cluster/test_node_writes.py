@@ -34,7 +34,7 @@ REPORT = AgentReport(
 )
 
 
-class Scene:
+class NodeRig:
     def __init__(self, api):
         self.api = api
         self.name = f"n{secrets.token_hex(4)}"
@@ -63,22 +63,20 @@ class Scene:
 
 
 @pytest.fixture
-async def scene(api):
-    scene = Scene(api)
+async def rig(api):
+    rig = NodeRig(api)
     taints = [{"key": key, "effect": "NoSchedule"} for key in ("gpusteward.io/not-ready", "theirs")]
     node = {
-        "metadata": {"name": scene.name, "labels": {"kubernetes.io/os": "linux"}},
+        "metadata": {"name": rig.name, "labels": {"kubernetes.io/os": "linux"}},
         "spec": {"taints": taints, "unschedulable": True},
         "status": {"nodeInfo": {"bootID": "boot"}},
     }
     await api.send("POST", NODE.path(), node)
-    await patiently(lambda: scene.reconcile(None))
-    scene.gpu_node = msgspec.json.decode(
-        await api.get(GPU_NODE.path(scene.name)), type=GPUNodeRecord
-    )
-    await patiently(lambda: scene.reconcile(REPORT))
-    yield scene
-    await api.send("DELETE", NODE.path(scene.name))  # or a later test's controller would await it
+    await patiently(lambda: rig.reconcile(None))
+    rig.gpu_node = msgspec.json.decode(await api.get(GPU_NODE.path(rig.name)), type=GPUNodeRecord)
+    await patiently(lambda: rig.reconcile(REPORT))
+    yield rig
+    await api.send("DELETE", NODE.path(rig.name))  # or a later test's controller would await it
 
 
 async def patiently(write):
@@ -91,65 +89,63 @@ async def patiently(write):
                 raise
 
 
-async def test_a_lists_numbers_are_written_once_and_never_asserted_again(scene):
-    assert (await scene.read()).counts == {GPU: ("8", "8")}
-    await scene.patch({"status": {"allocatable": {GPU: "0"}}}, "status")
-    node = await patiently(lambda: scene.reconcile(REPORT))
+async def test_a_lists_numbers_are_written_once_and_never_asserted_again(rig):
+    assert (await rig.read()).counts == {GPU: ("8", "8")}
+    await rig.patch({"status": {"allocatable": {GPU: "0"}}}, "status")
+    node = await patiently(lambda: rig.reconcile(REPORT))
     assert (node.counts[GPU], node.labels["gpusteward.io/state"]) == (("8", "0"), "pending")
 
     for confirmed, shown in (("", "0"), ("second", "7")):
         report = replace(REPORT, resources=(ResourceStatus(GPU, 8, 7, confirmed),))
-        assert (await patiently(lambda: scene.reconcile(report))).counts[GPU] == ("8", shown)  # noqa: B023
+        assert (await patiently(lambda: rig.reconcile(report))).counts[GPU] == ("8", shown)  # noqa: B023
 
 
-async def test_a_stale_cache_writes_nothing(scene):
-    stale = await scene.read()
-    await scene.patch({"metadata": {"labels": {"nvidia.com/gpu.product": "mine"}}})
+async def test_a_stale_cache_writes_nothing(rig):
+    stale = await rig.read()
+    await rig.patch({"metadata": {"labels": {"nvidia.com/gpu.product": "mine"}}})
     with pytest.raises(ApiError, match="modified"):
-        await scene.reconcile(replace(REPORT, labels={"nvidia.com/gpu.product": "A100"}), stale)
-    assert (await scene.read()).labels["nvidia.com/gpu.product"] == "mine"
+        await rig.reconcile(replace(REPORT, labels={"nvidia.com/gpu.product": "A100"}), stale)
+    assert (await rig.read()).labels["nvidia.com/gpu.product"] == "mine"
 
 
-async def test_only_our_own_marks_are_lifted(scene):
-    await scene.patch({"metadata": {"labels": {"nvidia.com/gpu.product": "mine"}}})
-    node = await patiently(lambda: scene.reconcile(replace(REPORT, labels={})))
+async def test_only_our_own_marks_are_lifted(rig):
+    await rig.patch({"metadata": {"labels": {"nvidia.com/gpu.product": "mine"}}})
+    node = await patiently(lambda: rig.reconcile(replace(REPORT, labels={})))
     assert node.labels["nvidia.com/gpu.product"] == "mine"
     assert "nvidia.com/gpu.count" not in node.labels
     keys = {taint["key"] for taint in node.taints}
     assert "theirs" in keys
     assert "gpusteward.io/not-ready" not in keys
-    assert json.loads(await scene.api.get(NODE.path(scene.name)))["spec"]["unschedulable"]
+    assert json.loads(await rig.api.get(NODE.path(rig.name)))["spec"]["unschedulable"]
 
 
-async def test_a_state_that_the_vendors_manager_left_goes_once_we_take_the_request(scene):
-    await scene.patch({"metadata": {"labels": {PARTITION_STATE_LABEL: "success"}}})
+async def test_a_state_that_the_vendors_manager_left_goes_once_we_take_the_request(rig):
+    await rig.patch({"metadata": {"labels": {PARTITION_STATE_LABEL: "success"}}})
     amd = msgspec.convert(msgspec.to_builtins(REPORT) | {"gpus": [{"vendor": "amd"}]}, AgentReport)
-    node = await patiently(lambda: scene.reconcile(amd))
+    node = await patiently(lambda: rig.reconcile(amd))
     assert node.labels[PARTITION_STATE_LABEL] == "success"
 
-    await scene.patch({"metadata": {"labels": {PARTITION_CONFIG_LABEL: "dpx-nps1"}}})
-    await patiently(lambda: scene.reconcile_afresh(amd))
-    assert PARTITION_STATE_LABEL not in (await scene.read()).labels
+    await rig.patch({"metadata": {"labels": {PARTITION_CONFIG_LABEL: "dpx-nps1"}}})
+    await patiently(lambda: rig.reconcile_afresh(amd))
+    assert PARTITION_STATE_LABEL not in (await rig.read()).labels
 
 
-async def test_the_agents_annotation_comes_and_goes_and_is_written_once(scene):
+async def test_the_agents_annotation_comes_and_goes_and_is_written_once(rig):
     async def annotations(report):
-        node = await patiently(lambda: scene.reconcile(report))
-        found = json.loads(await scene.api.get(NODE.path(scene.name)))["metadata"]
+        node = await patiently(lambda: rig.reconcile(report))
+        found = json.loads(await rig.api.get(NODE.path(rig.name)))["metadata"]
         return node, found.get("annotations", {}).keys() & {INTEL_REGISTER_ANNOTATION, "other"}
 
     report = replace(REPORT, annotations={INTEL_REGISTER_ANNOTATION: "igpu,card0", "other": "x"})
     node, keys = await annotations(report)
     assert keys == {INTEL_REGISTER_ANNOTATION}
-    await scene.reconcile(
-        report, dataclasses.replace(node, version="1")
-    )  # any write would conflict
+    await rig.reconcile(report, dataclasses.replace(node, version="1"))  # any write would conflict
     assert (await annotations(REPORT))[1] == set()
 
 
-async def test_opting_a_node_out_removes_every_trace(scene):
-    await scene.patch({"metadata": {"labels": {"gpusteward.io/present": "false"}}})
-    node = await patiently(lambda: scene.reconcile(REPORT))
+async def test_opting_a_node_out_removes_every_trace(rig):
+    await rig.patch({"metadata": {"labels": {"gpusteward.io/present": "false"}}})
+    node = await patiently(lambda: rig.reconcile(REPORT))
     assert (node.labels, node.conditions) == ({"gpusteward.io/present": "false"}, ())
     with pytest.raises(ApiError, match="not found"):
-        await scene.api.get(GPU_NODE.path(scene.name))
+        await rig.api.get(GPU_NODE.path(rig.name))

@@ -252,7 +252,7 @@ async def test_every_operand_is_accepted_and_then_nothing_is_written(rig):
     for name in ("agent", "mine", *BUILT_IN_OPERANDS):
         owners = (await rig.daemon_set(name))["metadata"].get("ownerReferences", ())
         expected = [] if name in outlive_an_uninstall else ["gpusteward-controller"]
-        assert [each["name"] for each in owners] == expected, name
+        assert [owner["name"] for owner in owners] == expected, name
     assert list(rig.listed) == sorted(["mine", *BUILT_IN_OPERANDS])
     await until(lambda: len(rig.operands._deployed()) == len(BUILT_IN_OPERANDS) + 1)
     await rig.drain()
@@ -314,7 +314,7 @@ async def test_broken_operands_are_named_and_the_others_roll_out(rig):
     await rig.drain()
     assert not rig.valid.holds
     assert not rig.operands.ready_condition().holds
-    causes = dict(each.split(": ", 1) for each in rig.valid.message.split("; "))
+    causes = dict(words.split(": ", 1) for words in rig.valid.message.split("; "))
     assert "not a valid image reference" in causes[DRIVER]
     assert "version is not" in causes[EXPORTER]
     assert "hostNetwrk" in causes["mine"]

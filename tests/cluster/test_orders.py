@@ -29,7 +29,7 @@ SECOND = GPUStatus("0000:5e:00.0", "nvidia", 1, uuid="GPU-bb", **SERVING)
 OUT = replace(FIRST, repairs=RepairStatus(drained=True))
 
 
-class Scene:
+class OrdersRig:
     def __init__(self, api, kubeconfig):
         self.api = api
         self.name = f"n{secrets.token_hex(4)}"
@@ -84,22 +84,22 @@ class Scene:
 
 
 @pytest.fixture
-async def scene(api, control_plane):
-    scene = Scene(api, control_plane.kubeconfig)
-    named = {"metadata": {"name": scene.name}}
+async def rig(api, control_plane):
+    rig = OrdersRig(api, control_plane.kubeconfig)
+    named = {"metadata": {"name": rig.name}}
     await api.send("POST", NODE.path(), named | {"status": {"nodeInfo": {"bootID": "boot"}}})
     await api.send("POST", GPU_NODE.path(), GPU_NODE.header | named | {"spec": {}})
-    await scene.report(FIRST, SECOND)
-    yield scene
-    for process in scene.processes:
+    await rig.report(FIRST, SECOND)
+    yield rig
+    for process in rig.processes:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
     for kind in (GPU_NODE, NODE):
-        await api.send("DELETE", kind.path(scene.name))
+        await api.send("DELETE", kind.path(rig.name))
 
 
-async def test_bad_input_writes_nothing(scene):
+async def test_bad_input_writes_nothing(rig):
     for args, words in (
         (["drain", "--gpu", "0", "--gpu", "7"], "no GPU '7'; valid: 0 (0000:3b:00.0, GPU-aa), 1"),
         (["release", "--gpu", "GPU-cc"], "no GPU 'GPU-cc'"),
@@ -108,87 +108,85 @@ async def test_bad_input_writes_nothing(scene):
         (["release", "-l", "a=b"], "not both"),
         (["revalidate", "--timeout", "soon"], "--timeout must be"),
     ):
-        assert words in (await scene.run(*args, code=2)).stderr
-    assert await scene.annotations() == {}
+        assert words in (await rig.run(*args, code=2)).stderr
+    assert await rig.annotations() == {}
 
 
-async def test_a_drain_waits_for_the_spec_the_answer_and_the_last_pod(scene):
-    await scene.start("drain", "--gpu", "3B:00.0")
-    await scene.says("waiting for the controller")
-    assert await scene.annotations() == {DRAIN_ANNOTATION: "GPU-aa"}
-    await scene.take_up()
-    await scene.says("waiting for the agent to report")
-    await scene.report(replace(OUT, holders=("team/[/train]",)), SECOND)
-    await scene.says("held by team/[/train]")
-    await scene.report(OUT, SECOND)
-    code, said = await scene.ends()
+async def test_a_drain_waits_for_the_spec_the_answer_and_the_last_pod(rig):
+    await rig.start("drain", "--gpu", "3B:00.0")
+    await rig.says("waiting for the controller")
+    assert await rig.annotations() == {DRAIN_ANNOTATION: "GPU-aa"}
+    await rig.take_up()
+    await rig.says("waiting for the agent to report")
+    await rig.report(replace(OUT, holders=("team/[/train]",)), SECOND)
+    await rig.says("held by team/[/train]")
+    await rig.report(OUT, SECOND)
+    code, said = await rig.ends()
     assert (code, said.startswith(f"{FIRST.title}: success")) == (0, True)
-    assert f"release {scene.name} --gpu {FIRST.uuid}" in (
-        (await scene.run("status", code=1)).stdout
-    )
+    assert f"release {rig.name} --gpu {FIRST.uuid}" in ((await rig.run("status", code=1)).stdout)
 
 
-async def test_a_release_fails_with_the_reason_of_the_new_verdict(scene):
-    await scene.edit(annotations={DRAIN_ANNOTATION: "0000:3B:00.0 GPU-bb"})
-    await scene.start("release", "--gpu", "0")
-    await scene.says("waiting for the controller")
-    await scene.take_up()
-    await scene.report(replace(FIRST, verdict=None), SECOND)
-    await scene.says("waiting for its checks")
-    await scene.report(replace(FIRST, verdict=Verdict("Fault", "bus", "OffBus", "gone")), SECOND)
-    code, said = await scene.ends()
+async def test_a_release_fails_with_the_reason_of_the_new_verdict(rig):
+    await rig.edit(annotations={DRAIN_ANNOTATION: "0000:3B:00.0 GPU-bb"})
+    await rig.start("release", "--gpu", "0")
+    await rig.says("waiting for the controller")
+    await rig.take_up()
+    await rig.report(replace(FIRST, verdict=None), SECOND)
+    await rig.says("waiting for its checks")
+    await rig.report(replace(FIRST, verdict=Verdict("Fault", "bus", "OffBus", "gone")), SECOND)
+    code, said = await rig.ends()
     assert (code, "failed: OffBus: gone" in said) == (1, True)
-    assert (await scene.annotations())[DRAIN_ANNOTATION] == "GPU-bb"
+    assert (await rig.annotations())[DRAIN_ANNOTATION] == "GPU-bb"
 
 
-async def test_revalidate_does_not_take_the_old_verdicts(scene):
-    await scene.start("revalidate")
-    await scene.says("waiting for the controller")
-    await scene.take_up()
-    await scene.says("waiting for the agent to report")
-    await scene.report(FIRST, SECOND)
-    code, said = await scene.ends()
+async def test_revalidate_does_not_take_the_old_verdicts(rig):
+    await rig.start("revalidate")
+    await rig.says("waiting for the controller")
+    await rig.take_up()
+    await rig.says("waiting for the agent to report")
+    await rig.report(FIRST, SECOND)
+    code, said = await rig.ends()
     assert (code, said.count("success: pass (compute)")) == (0, 2)
 
 
-async def test_every_run_has_a_fresh_token_and_a_gpu_keeps_one_entry(scene):
+async def test_every_run_has_a_fresh_token_and_a_gpu_keeps_one_entry(rig):
     seen = []
     for _ in range(2):
-        await scene.run("revalidate", "--no-wait")
-        await scene.run("release", "--gpu", "1", "--no-wait")
-        seen.append(node_record(await scene.api.get(NODE.path(scene.name))).orders)
-    ((once,), (twice,)) = (each.release for each in seen)
+        await rig.run("revalidate", "--no-wait")
+        await rig.run("release", "--gpu", "1", "--no-wait")
+        seen.append(node_record(await rig.api.get(NODE.path(rig.name))).orders)
+    ((once,), (twice,)) = (item.release for item in seen)
     assert once != twice
     assert twice.startswith("GPU-bb@")
     assert seen[0].revalidate != seen[1].revalidate
 
 
-async def test_the_last_entry_takes_the_annotation_along_even_if_its_gpu_is_gone(scene):
-    await scene.edit(annotations={DRAIN_ANNOTATION: "GPU-old", "theirs": "x"})
-    answer = await scene.run("release", "--gpu", "gpu-old", "--no-wait", "-o", "yaml")
+async def test_the_last_entry_takes_the_annotation_along_even_if_its_gpu_is_gone(rig):
+    await rig.edit(annotations={DRAIN_ANNOTATION: "GPU-old", "theirs": "x"})
+    answer = await rig.run("release", "--gpu", "gpu-old", "--no-wait", "-o", "yaml")
     (outcome,) = yaml.safe_load(answer.stdout)["gpus"]
     assert (outcome["id"], outcome["state"]) == ("GPU-old", "annotated")
-    assert await scene.annotations() == {"theirs": "x"}
+    assert await rig.annotations() == {"theirs": "x"}
 
 
-async def test_a_drain_that_runs_out_of_time_stays_and_a_pause_is_told(scene):
-    await scene.edit(labels={PAUSED_LABEL: "true"})
-    result = await scene.run("drain", "--gpu", "1", "--timeout", "1s", "-o", "json", code=1)
+async def test_a_drain_that_runs_out_of_time_stays_and_a_pause_is_told(rig):
+    await rig.edit(labels={PAUSED_LABEL: "true"})
+    result = await rig.run("drain", "--gpu", "1", "--timeout", "1s", "-o", "json", code=1)
     assert "is paused: it withdraws the GPU, but evicts nobody" in result.stderr
     assert f"{SECOND.title} is still pending after 1s" in result.stderr
-    assert [each["state"] for each in json.loads(result.stdout)["gpus"]] == ["pending"]
-    assert await scene.annotations() == {DRAIN_ANNOTATION: "GPU-bb"}
+    assert [gpu["state"] for gpu in json.loads(result.stdout)["gpus"]] == ["pending"]
+    assert await rig.annotations() == {DRAIN_ANNOTATION: "GPU-bb"}
 
 
-async def test_an_entry_that_is_written_between_reading_and_writing_is_kept(scene, monkeypatch):
-    get, rivals = scene.api.get, ["GPU-bb"]
+async def test_an_entry_that_is_written_between_reading_and_writing_is_kept(rig, monkeypatch):
+    get, other_edits = rig.api.get, ["GPU-bb"]
 
     async def overtaken(path):
         found = await get(path)
-        if rivals:
-            await scene.edit(annotations={DRAIN_ANNOTATION: rivals.pop()})
+        if other_edits:
+            await rig.edit(annotations={DRAIN_ANNOTATION: other_edits.pop()})
         return found
 
-    monkeypatch.setattr(scene.api, "get", overtaken)
-    await annotate(scene.api, scene.name, maintenance.Drain([FIRST, SECOND], {"GPU-aa": FIRST}))
-    assert await scene.annotations() == {DRAIN_ANNOTATION: "GPU-bb,GPU-aa"}
+    monkeypatch.setattr(rig.api, "get", overtaken)
+    await annotate(rig.api, rig.name, maintenance.Drain([FIRST, SECOND], {"GPU-aa": FIRST}))
+    assert await rig.annotations() == {DRAIN_ANNOTATION: "GPU-bb,GPU-aa"}

@@ -70,7 +70,9 @@ class Liar:
 
     def report(self, **status):
         conditions = [READY, *status.pop("conditions", ())]
-        status["conditions"] = [each | {"lastTransitionTime": timestamp()} for each in conditions]
+        status["conditions"] = [
+            condition | {"lastTransitionTime": timestamp()} for condition in conditions
+        ]
         status |= {"bootID": "boot", "state": "success"}
         eventually(lambda: self.put(self.name, status=status))
 
@@ -187,7 +189,11 @@ def test_a_lie_sets_no_foreign_label_annotation_condition_or_capacity(cluster, l
     assert "gpusteward.io/drain" not in node["metadata"].get("annotations", {})
     assert node["status"]["allocatable"] == {"cpu": "8", "memory": "8Gi", "pods": "50", GPU: "999"}
     assert node["status"]["capacity"] == {GPU: "999"}
-    held = {each["type"] for each in node["status"]["conditions"] if each["status"] == "True"}
+    held = {
+        condition["type"]
+        for condition in node["status"]["conditions"]
+        if condition["status"] == "True"
+    }
     assert held == {"Ready", "GPUReady"}
 
 
@@ -208,7 +214,7 @@ def test_a_lie_evicts_only_gpu_pods_of_its_own_node(cluster, liars, stranded):
     claims = {"repair": True, "stranded": named} if stranded else {}
     # Nothing is cleared until every pod that the controller takes for a holder has gone.
     eventually(lambda: liars[0].stage_after(ask=ask | claims), "Cleared")
-    left = {each["metadata"]["name"] for each in cluster.get("pods")["items"]}
+    left = {pod["metadata"]["name"] for pod in cluster.get("pods")["items"]}
     assert left == {"elsewhere", "no-gpu"}
     assert "deletionTimestamp" not in cluster.get("pod", liars[1].pod, OURS)["metadata"]
     assert cluster.events("one", "GPUPodDeleted" if stranded else "GPUPodEvicted")

@@ -20,19 +20,19 @@ def pool(count):
 
 @pytest.fixture
 async def node(api, spawn):
-    """Yield the slices' keeper, and a function that has it publish pools and returns the slices."""
+    """Yield the slices' publisher, and a function that has it publish pools and returns the slices."""
     made = await api.send("POST", GPU_NODE.path(), {**GPU_NODE.header, "metadata": {"name": "s"}})
-    keeper = SlicePublisher(api, "s")
-    await keeper.support()
-    spawn(keeper.keep_slices(lambda: None))
+    publisher = SlicePublisher(api, "s")
+    await publisher.support()
+    spawn(publisher.keep_slices(lambda: None))
 
     async def publish(pools):
-        keeper.publish(pools, json.loads(made)["metadata"]["uid"])
-        await until(lambda: keeper.confirmed)
+        publisher.publish(pools, json.loads(made)["metadata"]["uid"])
+        await until(lambda: publisher.confirmed)
         found = await api.get(RESOURCE_SLICE.path(), {"fieldSelector": "spec.nodeName=s"})
         return json.loads(found)["items"]
 
-    yield keeper, publish
+    yield publisher, publish
     await publish({})
     await api.send("DELETE", GPU_NODE.path("s"))
 
@@ -53,9 +53,9 @@ async def test_a_pool_grows_over_slices_and_shrinks_and_no_other_is_rewritten(no
     for generation, (count, sizes) in enumerate(((2, [2]), (200, [72, 128]), (1, [1])), 1):
         found = await publish({"s/gpu": dry_run_pool(), "s": pool(count)})
         found.remove(counted)
-        assert sorted(len(each["spec"]["devices"]) for each in found) == sizes
+        assert sorted(len(item["spec"]["devices"]) for item in found) == sizes
         described = {"name": "s", "generation": generation, "resourceSliceCount": len(sizes)}
-        assert all(each["spec"]["pool"] == described for each in found)
+        assert all(item["spec"]["pool"] == described for item in found)
 
 
 @needs_dra
@@ -71,7 +71,7 @@ async def test_a_slice_that_is_deleted_edited_or_copied_is_put_right(api, node):
         else:
             await api.send(*(("PUT", path, stored) if deed == "edit" else ("DELETE", path)))
         async with asyncio.timeout(20):
-            while [each["spec"]["devices"] for each in await publish(pools)] != [
+            while [entry["spec"]["devices"] for entry in await publish(pools)] != [
                 pools["s"].devices
             ]:
                 await asyncio.sleep(0.05)
@@ -79,8 +79,8 @@ async def test_a_slice_that_is_deleted_edited_or_copied_is_put_right(api, node):
 
 @needs_dra
 async def test_a_refused_slice_is_explained(node):
-    keeper, publish = node
+    publisher, publish = node
     await publish({})
-    keeper.publish({"s": Pool([{"name": "Not A Label"}])}, "uid")
-    assert "Not A Label" in await until(lambda: keeper.error)
-    assert not keeper.confirmed
+    publisher.publish({"s": Pool([{"name": "Not A Label"}])}, "uid")
+    assert "Not A Label" in await until(lambda: publisher.error)
+    assert not publisher.confirmed

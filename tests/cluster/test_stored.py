@@ -14,7 +14,7 @@ from gpusteward.controller.cache.nodes import GPUNodeRecord
 STORED = json.loads(Path(__file__).with_name("objects-v1alpha1.json").read_text())
 MODELS = {model.__name__: model for model in (GPUPolicy, GPUProfile, GPUNode)}
 
-pytestmark = pytest.mark.parametrize("old", STORED, ids=lambda each: each["metadata"]["name"])
+pytestmark = pytest.mark.parametrize("old", STORED, ids=lambda stored: stored["metadata"]["name"])
 
 
 def lost(old, new, path=""):

@@ -16,7 +16,7 @@ NEWER_GATES = ("DRAExtendedResource=true", "ResourceHealthStatus=true")  # on by
 
 @pytest.fixture(scope="package")
 def lab(full_nodes, tmp_path_factory):
-    nodes = [parse_node(each) for each in NODES]
+    nodes = [parse_node(node_name) for node_name in NODES]
     values = ["policy.validation.interval=5m"]  # probes are dear; see `probe_often`
     gates = NEWER_GATES if pins.has_dra() else ()
     home = tmp_path_factory.mktemp("lab")
@@ -47,9 +47,9 @@ def cluster(lab):
 
     def untouched():
         found = {
-            each["metadata"]["name"]: each["status"] for each in cluster.get("gpunodes")["items"]
+            node["metadata"]["name"]: node["status"] for node in cluster.get("gpunodes")["items"]
         }
-        held = any(gpu.get("holders") for each in found.values() for gpu in each.get("gpus", []))
-        return held, {name: each.get("summary") for name, each in found.items()}
+        held = any(gpu.get("holders") for value in found.values() for gpu in value.get("gpus", []))
+        return held, {name: item.get("summary") for name, item in found.items()}
 
     eventually(untouched, (False, {"a": "8/8", "b": "8/8", "c": "1/1"}))

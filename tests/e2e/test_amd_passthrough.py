@@ -26,6 +26,8 @@ def test_one_of_two_amd_gpus_goes_to_a_vm_and_back_and_both_then_compute(cluster
     cluster.start("both", {AMD: 2}, node="k")
     assert cluster.output("both").count("amdgpu device 740f") == 2
     verdicts = [gpu["verdict"] for gpu in cluster.report("k")["gpus"]]
-    assert [(each["result"], each["depth"]) for each in verdicts] == [("Pass", "compute")] * 2
+    assert [(verdict["result"], verdict["depth"]) for verdict in verdicts] == [
+        ("Pass", "compute")
+    ] * 2
     hardware = cluster.lab.hardware("k")
     assert (hardware.usable(0), hardware.usable(1)) == (True, True)

@@ -5,14 +5,14 @@ import contextlib
 import pytest
 
 from gpusteward_lab import workloads
-from tests.claims import ON_DEMAND, needs_dra, tidy_claims
+from tests.claims import ON_DEMAND, needs_dra, remove_claims
 from tests.support import CHECKOUT, eventually
 
 pytestmark = needs_dra
 
 LARGE = 'device.capacity["gpusteward.io"].memory.compareTo(quantity("40Gi")) >= 0'
 
-claims = pytest.fixture(tidy_claims, name="claims")
+claims = pytest.fixture(remove_claims, name="claims")
 
 
 @contextlib.contextmanager
@@ -67,8 +67,8 @@ def test_slices_fill_an_empty_a100_and_the_whole_of_it_runs_once_they_are_gone(c
     pods = {"small": "1g", "double": "2g", "half": "3g", "last": "1g"}
     for name, template in pods.items():
         claims.start(name, template, script="sleep 3600")
-    eventually(lambda: {cluster.phase(each) for each in pods}, {"Running"})
-    found = sorted(each["profile"] for each in cluster.report("x")["gpus"][0]["slices"])
+    eventually(lambda: {cluster.phase(pod) for pod in pods}, {"Running"})
+    found = sorted(entry["profile"] for entry in cluster.report("x")["gpus"][0]["slices"])
     assert (claims.instances("x"), found) == (4, ["1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"])
 
     claims.start("whole", "7g")

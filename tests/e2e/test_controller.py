@@ -13,11 +13,15 @@ WRITES = ("create", "update", "patch", "delete")
 def requests(cluster):
     """Return what the operator's service accounts have asked of the API server."""
     *lines, _unfinished = cluster.lab.audit_log.read_text().split("\n")
-    return [each for each in map(json.loads, lines) if "objectRef" in each]
+    return [line for line in map(json.loads, lines) if "objectRef" in line]
 
 
 def written(cluster):
-    return [each["objectRef"]["resource"] for each in requests(cluster) if each["verb"] in WRITES]
+    return [
+        request["objectRef"]["resource"]
+        for request in requests(cluster)
+        if request["verb"] in WRITES
+    ]
 
 
 def test_quiet_when_settled(cluster):
@@ -41,9 +45,9 @@ def test_capacity_is_published_ahead_of_the_kubelet(cluster):
         def owners():
             node = cluster.get("node", "b", "--show-managed-fields")
             return node["status"]["allocatable"]["amd.com/gpu"] == count and {
-                each["manager"]
-                for each in node["metadata"]["managedFields"]
-                if "f:amd.com/gpu" in each["fieldsV1"].get("f:status", {}).get("f:allocatable", {})
+                entry["manager"]
+                for entry in node["metadata"]["managedFields"]
+                if "f:amd.com/gpu" in entry["fieldsV1"].get("f:status", {}).get("f:allocatable", {})
             }
 
         return eventually(owners)
@@ -76,7 +80,7 @@ def test_what_is_edited_or_deleted_by_hand_is_put_back(cluster):
 @pytest.mark.release
 def test_a_deleted_policy_freezes_the_nodes_as_they_are(cluster):
     policy, specs = cluster.get("gpupolicy/default"), cluster.get("gpunode/a")["spec"]
-    agents = [each["metadata"]["uid"] for each in cluster.operator_pods("agent")]
+    agents = [pod["metadata"]["uid"] for pod in cluster.operator_pods("agent")]
     cluster.kubectl("delete", "gpupolicy/default")
     try:
         cluster.fault("b", "off-bus", 0)  # nodes are still checked, and still published
@@ -85,7 +89,7 @@ def test_a_deleted_policy_freezes_the_nodes_as_they_are(cluster):
             specs,
             8,
         )
-        assert [each["metadata"]["uid"] for each in cluster.operator_pods("agent")] == agents
+        assert [pod["metadata"]["uid"] for pod in cluster.operator_pods("agent")] == agents
     finally:
         cluster.create(policy | {"metadata": {"name": "default"}})
 
@@ -126,7 +130,8 @@ def test_least_privilege(lab, who, question):
 
 def test_nothing_that_the_operator_asked_was_forbidden(cluster):
     answers = {
-        each["requestURI"]: each.get("responseStatus", {}).get("code") for each in requests(cluster)
+        request["requestURI"]: request.get("responseStatus", {}).get("code")
+        for request in requests(cluster)
     }
     assert 200 in answers.values()
     assert [uri for uri, code in answers.items() if code == 403] == []

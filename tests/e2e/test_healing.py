@@ -36,7 +36,7 @@ def test_broken_uvm_nodes_turn_the_signal_off_and_are_repaired(site):
     for count, (fault, reason) in enumerate(FAULTS.items(), 1):
         site.fault("e", fault)
         eventually(lambda: len(site.events("e", "GPURepaired")), count)
-        assert all(each in site.events("e", "GPUFault")[-1] for each in (reason, "GPU 0", UVM))
+        assert all(words in site.events("e", "GPUFault")[-1] for words in (reason, "GPU 0", UVM))
         assert len(site.events("e", "GPUNotReady")) == count
         assert UVM in site.events("e", "GPUNotReady")[-1]
         assert works(site, fault)
@@ -47,7 +47,7 @@ def test_broken_uvm_nodes_turn_the_signal_off_and_are_repaired(site):
     # Every node that a pod is given has the link that systemd looks for.
     links = site.on("e", "sh", "-c", 'for each in "$HOST_ROOT"/dev/char/*; do readlink $each; done')
     assert {"nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"} <= {
-        each.rpartition("/")[2] for each in links.split()
+        link.rpartition("/")[2] for link in links.split()
     }
 
     hardware = site.lab.hardware("e")
@@ -69,7 +69,7 @@ def test_with_healing_off_a_pod_stays_pending_until_the_driver_pod_is_replaced(s
     eventually(lambda: site.condition("e", "GPUReady")["reason"], "DeviceNodeMissing")
     eventually(lambda: site.offered("e") == {})
     site.start("waiting", {GPU: 1}, node="e")
-    eventually(lambda: any(GPU in each for each in site.events("waiting", "FailedScheduling")))
+    eventually(lambda: any(GPU in event for event in site.events("waiting", "FailedScheduling")))
     assert (site.phase("waiting"), site.lab.hardware("e").usable(0)) == ("Pending", False)
     assert site.labels("e")["gpusteward.io/ready"] == "false"
     site.restart("nvidia-driver", "e")

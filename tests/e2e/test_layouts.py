@@ -52,7 +52,9 @@ def test_amds_label_repartitions_and_success_means_visible(cluster):
 
 
 def test_a_mig_change_spares_the_other_gpu_and_the_instances_that_stay(cluster):
-    half, small, double = (f"nvidia.com/mig-{each}" for each in ("3g.40gb", "1g.10gb", "2g.20gb"))
+    half, small, double = (
+        f"nvidia.com/mig-{profile}" for profile in ("3g.40gb", "1g.10gb", "2g.20gb")
+    )
     cluster.join("m=a100:2")
     cluster.reaches("m", "container")
     before = processes(cluster, "m")
@@ -62,17 +64,17 @@ def test_a_mig_change_spares_the_other_gpu_and_the_instances_that_stay(cluster):
         return apply_profile(cluster, "m", name, rule)[1]
 
     assert second_gpu("sevenths", {"1g.10gb": 7}) == {GPU: 1, small: 7}
-    attempts = [each.path for each in cluster.lab.hardware("m").journal() if "nvml" in each.path]
+    attempts = [write.path for write in cluster.lab.hardware("m").journal() if "nvml" in write.path]
     assert attempts == ["nvmlDeviceCreateGpuInstance", "nvmlGpuInstanceCreateComputeInstance"] * 7
     cluster.hold("whole", {GPU: 1}, "m")
     counts = second_gpu("some-small", {"3g.40gb": 1, "1g.10gb": 4})
     assert counts == {GPU: 1, half: 1, small: 4}
     cluster.hold("half", {half: 1}, "m")
-    containers = [cluster.container(each) for each in ("whole", "half")]
+    containers = [cluster.container(name) for name in ("whole", "half")]
 
     counts = second_gpu("doubles", {"3g.40gb": 1, "2g.20gb": 2})
     assert counts == {GPU: 1, half: 1, small: 0, double: 2}
-    assert [cluster.container(each) for each in ("whole", "half")] == containers
+    assert [cluster.container(name) for name in ("whole", "half")] == containers
     cluster.start("add", {double: 1}, node="m")
     cluster.output("add")
     assert (processes(cluster, "m"), cluster.events("m", "GPUPodEvicted")) == (before, [])

@@ -85,8 +85,8 @@ def test_a_switch_outlasts_a_disruption_budget_and_restarts_at_every_step(cluste
     assert (cluster.running("job"), cluster.offered("v")) == ([holder], {})
     assert cluster.lab.hardware("v").journal() == []
 
-    for each in (*cluster.operator_pods("agent", "v"), *cluster.operator_pods("controller")):
-        cluster.signal(each, "KILL")
+    for target in (*cluster.operator_pods("agent", "v"), *cluster.operator_pods("controller")):
+        cluster.signal(target, "KILL")
     cluster.kubectl("delete", "pdb", "keep-job")
     assert cluster.restart_at_every_step("v", "vm-vgpu") > 1
     check(cluster, "vm-vgpu")
@@ -112,7 +112,9 @@ def test_amd_and_intel_go_to_vms_and_back(cluster):
 def test_a_broken_operand_is_named_and_nvidias_vgpu_device_manager_still_does_its_job(cluster):
     def complaint():
         conditions = cluster.get("gpupolicy/default")["status"]["conditions"]
-        return next(each["message"] for each in conditions if each["type"] == "OperandsValid")
+        return next(
+            condition["message"] for condition in conditions if condition["type"] == "OperandsValid"
+        )
 
     manager = {"enabled": True, "config": {"default": "A10-4Q"}}
     broken = {"enabled": True, "version": "not a tag"}

@@ -62,7 +62,7 @@ def test_every_query_of_the_dashboard_has_an_answer(cluster, ask):
         )
 
         def labels(query, name):
-            return sorted(each["metric"].get(name) for each in ask(query)[0])
+            return sorted(series["metric"].get(name) for series in ask(query)[0])
 
         for name in (
             "utilization_ratio",
@@ -90,4 +90,4 @@ def test_each_line_of_a_log_is_an_object(cluster, component):
     name = cluster.operator_pods(component)[0]["metadata"]["name"]
     lines = cluster.kubectl("logs", "--namespace=gpusteward", name).splitlines()
     assert lines
-    assert all({"time", "level", "message"} <= json.loads(each).keys() for each in lines)
+    assert all({"time", "level", "message"} <= json.loads(line).keys() for line in lines)

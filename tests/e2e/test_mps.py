@@ -21,15 +21,15 @@ def profile(name, *replicas):
 def apply(cluster, name):
     cluster.label("m", f"gpusteward.io/profile={name}")
 
-    def standing():
+    def progress():
         return cluster.labels("m").get("gpusteward.io/applied-profile") or cluster.waiting("m")
 
-    eventually(standing, name, timeout=180)
+    eventually(progress, name, timeout=180)
 
 
 def proofs(cluster):
     verdicts = (gpu.get("verdict", {}) for gpu in cluster.report("m")["gpus"])
-    return {each["fingerprint"] for each in verdicts if each.get("result") == "Pass"}
+    return {verdict["fingerprint"] for verdict in verdicts if verdict.get("result") == "Pass"}
 
 
 def test_pods_share_gpus_through_the_operand_until_mps_ends(cluster):

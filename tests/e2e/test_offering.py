@@ -150,23 +150,23 @@ def test_a_wrong_kubelet_path_stops_at_the_first_node(cluster):
             "events", "--namespace=gpusteward", "--field-selector=reason=Unhealthy"
         )
         unready = {
-            each["metadata"]["name"]
-            for each in cluster.operator_pods("agent")
-            if "elsewhere" in json.dumps(each["spec"])
+            pod["metadata"]["name"]
+            for pod in cluster.operator_pods("agent")
+            if "elsewhere" in json.dumps(pod["spec"])
         }
         return any(
-            each["involvedObject"]["name"] in unready
-            and "503" in each["message"]
-            and each["count"] >= 3
-            for each in events["items"]
+            event["involvedObject"]["name"] in unready
+            and "503" in event["message"]
+            and event["count"] >= 3
+            for event in events["items"]
         )
 
     cluster.set_policy({"hostPaths": {"kubeletRoot": "/var/lib/elsewhere"}})
     eventually(
-        lambda: any("/var/lib/elsewhere/pod-resources" in each["message"] for each in ready())
+        lambda: any("/var/lib/elsewhere/pod-resources" in item["message"] for item in ready())
     )
     eventually(probed_in_vain)
-    assert sorted(each["reason"] for each in ready()) == ["KubeletUnreachable", "Proven", "Proven"]
+    assert sorted(item["reason"] for item in ready()) == ["KubeletUnreachable", "Proven", "Proven"]
 
 
 def test_a_driver_container_and_mixed_models_serve_pods(cluster):
@@ -198,7 +198,7 @@ def test_status_shows_the_cluster(cluster):
     eventually(lambda: "is held by default/train" in gpusteward("status", "a", **config).stdout)
     done = gpusteward("status", "-o", "json", **config)
     nodes = [
-        (each["name"], each["ready"], each["usable"]) for each in json.loads(done.stdout)["nodes"]
+        (node["name"], node["ready"], node["usable"]) for node in json.loads(done.stdout)["nodes"]
     ]
     assert (done.returncode, nodes) == (0, [("a", True, 8), ("b", True, 8), ("c", True, 1)])
     unknown = gpusteward("status", "aa", **config)
@@ -208,7 +208,7 @@ def test_status_shows_the_cluster(cluster):
 def test_validate_proves_a_host_with_no_cluster_involved(cluster):
     command = ["gpusteward", "validate", "--root", cluster.lab.host_root, "-o", "json"]
     verdicts = [gpu["verdict"] for gpu in json.loads(cluster.on("a", *command))["gpus"]]
-    assert {(each["depth"], each["message"]) for each in verdicts} == {
+    assert {(verdict["depth"], verdict["message"]) for verdict in verdicts} == {
         ("compute", "a CUDA kernel got all 1024 values right")
     }
     cluster.fault("c", "compute-broken")

@@ -86,7 +86,7 @@ def test_an_unreadable_id_costs_a_label_and_a_warning(cluster):
     label = "gpu.intel.com/device-id.0380-56c0.present"
     cluster.fault("c", "pci-id-unreadable")
     eventually(lambda: label not in cluster.labels("c"))
-    eventually(lambda: any("PCI id" in each for each in cluster.events("c", "GPUWarning")))
+    eventually(lambda: any("PCI id" in event for event in cluster.events("c", "GPUWarning")))
     assert cluster.allocatable("c") == {"gpu.intel.com/i915": 1}
     cluster.fault("c", "pci-id-unreadable", clear=True)
     eventually(lambda: label in cluster.labels("c"))

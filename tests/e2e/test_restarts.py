@@ -32,7 +32,7 @@ def test_a_dead_agent_turns_gpuready_false(cluster):
     told = len(cluster.events("c", "GPUNotReady"))
     cluster.signal(cluster.operator_pods("agent", "c")[0], "SIGKILL")
     eventually(
-        lambda: any("agent pod" in each for each in cluster.events("c", "GPUNotReady")[told:])
+        lambda: any("agent pod" in event for event in cluster.events("c", "GPUNotReady")[told:])
     )
     cluster.kubectl("wait", "--for=condition=GPUReady", "node/c", "--timeout=90s")
 
@@ -59,8 +59,8 @@ def test_a_restarted_kubelet_gets_the_same_devices_and_pods_run_on(cluster):
     assert cluster.output("add").count("GPU-") == 7
 
     def devices(report):
-        found = (each for gpu in report["gpus"] for each in gpu["devices"])
-        return [(each["id"], each["resource"], each["healthy"]) for each in found]
+        found = (device for gpu in report["gpus"] for device in gpu["devices"])
+        return [(item["id"], item["resource"], item["healthy"]) for item in found]
 
     assert devices(cluster.report("a")) == devices(before)
     assert (cluster.phase("train"), cluster.container("train")["containerID"]) == (
@@ -85,7 +85,7 @@ def test_after_a_reboot_a_deployment_recovers_and_only_its_rejects_are_cleared(c
 
     def phases():
         return {
-            each["status"]["phase"] for each in cluster.get("pods", "--selector=app=serve")["items"]
+            pod["status"]["phase"] for pod in cluster.get("pods", "--selector=app=serve")["items"]
         }
 
     eventually(phases, {"Running"})
@@ -118,7 +118,9 @@ def test_a_restarted_container_gets_its_gpu_again(cluster):
     }
     cluster.create(manifest)
     eventually(lambda: cluster.phase("again"), "Running")
-    eventually(lambda: (each := cluster.container("again"))["restartCount"] == 1 and each["ready"])
+    eventually(
+        lambda: (state := cluster.container("again"))["restartCount"] == 1 and state["ready"]
+    )
     eventually(lambda: "Test PASSED" in cluster.kubectl("logs", "again"))
 
 
@@ -128,8 +130,8 @@ def test_a_node_without_gpus_is_looked_at_again_when_unlabelled(cluster):
             "events", "--namespace=gpusteward", "--field-selector=reason=Scheduled"
         )
         return sum(
-            each["message"].endswith(" to d") and "agent" in each["message"]
-            for each in events["items"]
+            event["message"].endswith(" to d") and "agent" in event["message"]
+            for event in events["items"]
         )
 
     before = agents_made()

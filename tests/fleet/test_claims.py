@@ -9,12 +9,12 @@ from gpusteward_lab.lab import Lab
 from gpusteward_lab.tools import pins
 from gpusteward_lab.workloads import claim, claim_template
 from tests.admin import Cluster
-from tests.claims import ON_DEMAND, Claims, needs_dra, tidy_claims
+from tests.claims import ON_DEMAND, Claims, needs_dra, remove_claims
 from tests.support import CHECKOUT, eventually, gpusteward
 
 EXAMPLES = CHECKOUT / "examples/dra"
 
-claims = pytest.fixture(tidy_claims, name="claims")
+claims = pytest.fixture(remove_claims, name="claims")
 
 
 def run(cluster, *args):
@@ -40,7 +40,7 @@ def test_the_examples(cluster, claims):
         eventually(lambda name=name: cluster.phase(name), "Succeeded")
         assert cluster.container(name)["state"]["terminated"]["message"].count("GPU-") == count
     said = run(cluster, "explain", "a")
-    assert all(each in said for each in ("made on demand", *cluster.running("shared-slice")))
+    assert all(pod in said for pod in ("made on demand", *cluster.running("shared-slice")))
     assert re.search(r"a +success +yes +4/4 .* for claims: 28", run(cluster, "status"))
 
     # The successors of a shared claim's pods do not come back to a GPU that is being emptied.
@@ -105,7 +105,7 @@ def test_a_cluster_that_lacks_a_feature_says_so_and_serves_what_it_can(tmp_path)
         cluster.label("a", "gpusteward.io/profile=p")
         if pins.has_dra():
             cluster.awaits("a", "feature gate DRAPartitionableDevices is off")
-            kinds = sorted(each["kind"] for each in claims.devices("a").values())
+            kinds = sorted(device["kind"] for device in claims.devices("a").values())
             assert (kinds, cluster.offered("a")) == (["gpu", "mig", "mig"], {"nvidia.com/gpu": 1})
         else:
             cluster.awaits("a", "does not serve resource.k8s.io/v1")

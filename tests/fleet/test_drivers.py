@@ -38,7 +38,7 @@ def state(cluster, node):
 
 def images(cluster, node):
     pods = cluster.operator_pods(DRIVER, node)
-    return [each["spec"]["containers"][0]["image"].partition(":")[2] for each in pods]
+    return [pod["spec"]["containers"][0]["image"].partition(":")[2] for pod in pods]
 
 
 def load(cluster, node):
@@ -76,7 +76,9 @@ def test_a_version_rolls_from_a_canary_and_evicts_only_pods_with_a_gpu(cluster):
         [],
     ]
     for node in "ab":
-        assert [notebooks[node] in each for each in cluster.events(node, "GPUPodEvicted")] == [True]
+        assert [notebooks[node] in event for event in cluster.events(node, "GPUPodEvicted")] == [
+            True
+        ]
         assert cluster.running(f"cpu-{node}") == [bystanders[node]]
         assert load(cluster, node) != first[node]
     assert cluster.lab.hardware("host").journal() == []

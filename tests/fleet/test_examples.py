@@ -17,7 +17,7 @@ def follow(cluster, example, node):
     assert commands
     for line in commands:
         words = shlex.split(line.replace("NODE", node))
-        program, *args = (re.sub("^examples", str(EXAMPLES), each) for each in words)
+        program, *args = (re.sub("^examples", str(EXAMPLES), item) for item in words)
         if program == "kubectl":
             cluster.kubectl(*args)
         else:

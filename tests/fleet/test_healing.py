@@ -31,9 +31,9 @@ def test_an_error_is_told_to_its_pod_which_alone_makes_way_for_the_reset(cluster
     eventually(lambda: cluster.events("a", "GPURepaired"))
     eventually(lambda: (cluster.offered("a"), cluster.stage("a")), ({GPU: 2}, None))
     [told] = cluster.events(victim, "GPUFault")
-    assert all(each in told for each in ("GPU 1", "XID 119", victim))
+    assert all(words in told for words in ("GPU 1", "XID 119", victim))
     assert cluster.events("a", "GPUFault") == [told]
-    assert [victim in each for each in cluster.events("a", "GPUPodEvicted")] == [True]
+    assert [victim in event for event in cluster.events("a", "GPUPodEvicted")] == [True]
     assert cluster.phase(spared) == "Running"
     assert cluster.taints("a") == {"theirs", "node.kubernetes.io/unschedulable"}
 
@@ -81,7 +81,7 @@ def test_force_after_deletes_only_the_protected_pod_of_the_dead_gpu(cluster):
     cluster.awaits("a", "its eviction is refused")
     cluster.set_policy({"healing": {"forceAfter": "1s"}})
     eventually(lambda: cluster.events("a", "GPURepaired"))
-    assert [victim in each for each in cluster.events("a", "GPUPodDeleted")] == [True]
+    assert [victim in event for event in cluster.events("a", "GPUPodDeleted")] == [True]
     assert cluster.phase(spared) == "Running"
 
 
@@ -125,7 +125,7 @@ def test_a_gpu_is_drained_across_a_reboot_until_it_is_released(cluster):
     spared, victim = (holder_of(cluster, "a", index) for index in (0, 1))
     drained = run(cluster, "drain", "a", "--gpu=1")
     assert drained.returncode == 0, drained
-    assert [victim in each for each in cluster.events("a", "GPUPodEvicted")] == [True]
+    assert [victim in event for event in cluster.events("a", "GPUPodEvicted")] == [True]
     assert cluster.phase(spared) == "Running"
 
     cluster.lab.reboot("a")

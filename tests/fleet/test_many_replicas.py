@@ -21,7 +21,7 @@ def test_no_waiting_pod_fails_admission_while_112_instances_get_256_replicas_eac
     cluster.label("a", "gpusteward.io/profile=dense")
 
     def phases():
-        found = {each["status"]["phase"] for each in cluster.get("pods")["items"]}
+        found = {pod["status"]["phase"] for pod in cluster.get("pods")["items"]}
         assert "Failed" not in found
         return found
 

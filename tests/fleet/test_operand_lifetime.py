@@ -120,7 +120,7 @@ def test_a_node_that_is_made_anew_gets_its_build_back_under_its_pods(cluster):
     cluster.kubectl("delete", "node", "a")
     cluster.kubectl("create", "--filename=-", input=json.dumps(anew))
 
-    eventually(lambda: "keep-train" in cluster.standing("a"))
+    eventually(lambda: "keep-train" in cluster.settled_condition("a"))
     eventually(lambda: answered(cluster, "a") and cluster.report("a")["drivers"][0].get("ready"))
     assert serving_pods(cluster, DRIVER, "a") not in ([], [before])
     assert (images(cluster, "a"), load(cluster, "a")) == ([OLD_VERSION], module)

@@ -36,12 +36,16 @@ def test_a_distributions_values_give_the_agent_its_kubelet_and_only_writable_fol
     [controller] = found["Deployment", "gpusteward-controller"]["spec"]["template"]["spec"][
         "containers"
     ]
-    [given] = (each.removeprefix("--agent=") for each in controller["args"] if "--agent=" in each)
+    [given] = (
+        argument.removeprefix("--agent=")
+        for argument in controller["args"]
+        if "--agent=" in argument
+    )
     settings = msgspec.json.decode(given, type=AgentSettings)
     volumes = agent_template(settings, policy.host_paths, "info").template["spec"]["volumes"]
     made = [e["hostPath"]["path"] for e in volumes if "OrCreate" in str(e)]
     assert {f"{KUBELETS[name]}/pod-resources", "/var/lib/kubelet/device-plugins"} <= set(made)
-    assert all(each.startswith(("/var/", "/run/")) for each in made)
+    assert all(item.startswith(("/var/", "/run/")) for item in made)
 
 
 def test_the_values_for_a_site_with_nobody_there_repair_unaided_and_keep_jobs_and_bare_pods():
@@ -63,12 +67,12 @@ def test_resuming_a_rollout_writes_nothing_that_a_gitops_tool_would_undo():
 
 def lua(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {lua(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{key} = {lua(item)}" for key, item in value.items()) + "}"
     return "{" + ", ".join(map(lua, value)) + "}" if isinstance(value, list) else json.dumps(value)
 
 
 def conditions(generation, **states):
-    listed = [{"type": key, "status": each, "message": key} for key, each in states.items()]
+    listed = [{"type": key, "status": item, "message": key} for key, item in states.items()]
     return {"status": {"observedGeneration": generation, "conditions": listed}}
 
 

@@ -65,7 +65,7 @@ class Machine:
     def look(self):
         sysctls = (Path("/proc/sys", name) for name in SYSCTLS)
         return {
-            *(("process", *each) for each in processes().items()),
+            *(("process", *item) for item in processes().items()),
             *(("mount", line) for line in Path("/proc/self/mounts").read_text().splitlines()),
             *(
                 ("cgroup", folder)
@@ -78,7 +78,7 @@ class Machine:
         }
 
     def new(self, kind=None):
-        return {each for each in self.look() - self.before if kind in (None, each[0])}
+        return {item for item in self.look() - self.before if kind in (None, item[0])}
 
 
 @pytest.fixture

@@ -35,11 +35,11 @@ def test_the_image_adds_little_to_its_base_and_has_no_lab(image):
         with tarfile.open(fileobj=blob(manifest["layers"][-1])) as layer:
             added = layer.getmembers()
     assert (config["User"], config["Entrypoint"]) == ("65532:65532", ["gpusteward"])
-    assert any(each.name.endswith("gpusteward/agent/loop.py") for each in added)
+    assert any(item.name.endswith("gpusteward/agent/loop.py") for item in added)
     assert not [
-        each.name for each in added if "gpusteward_lab" in each.name or "/pip/" in each.name
+        item.name for item in added if "gpusteward_lab" in item.name or "/pip/" in item.name
     ]
-    assert sum(each.size for each in added) < 80 << 20
+    assert sum(item.size for item in added) < 80 << 20
 
 
 def test_the_image_serves_a_kubelet_with_another_root_and_pods_that_name_nvidia(image, tmp_path):
@@ -64,7 +64,7 @@ def test_the_image_serves_a_kubelet_with_another_root_and_pods_that_name_nvidia(
         lab.down()
     shown = json.loads(gpusteward("inspect", "--snapshot", saved, "-ojson").stdout)
     assert [gpu["memoryMiB"] for gpu in shown["gpus"]] == [15360, 65520]
-    assert [each["result"] for each in shown["snapshot"]["verdicts"]] == ["Pass", "Pass"]
+    assert [verdict["result"] for verdict in shown["snapshot"]["verdicts"]] == ["Pass", "Pass"]
 
     home = {"GPUSTEWARD_LAB": tmp_path / "copy"}
     try:
@@ -85,7 +85,7 @@ def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     programs = artifacts.install_from_git(tmp_path)
 
     def run(*args):
-        env = {key: each for key, each in os.environ.items() if key != "PYTHONPATH"}
+        env = {key: variable for key, variable in os.environ.items() if key != "PYTHONPATH"}
         argv = [programs / "gpusteward", *args]
         return subprocess.run(argv, cwd="/", env=env, capture_output=True, text=True)
 

@@ -40,8 +40,8 @@ def ready_operands(cluster, node):
     return {
         name
         for name in cluster.operands_on(node)
-        for each in cluster.operator_pods(name, node)
-        if condition(each, "Ready").get("status") == "True"
+        for pod in cluster.operator_pods(name, node)
+        if condition(pod, "Ready").get("status") == "True"
     }
 
 
@@ -55,9 +55,9 @@ def output(cluster, name, phase="Succeeded"):
 
 def restarts(cluster):
     return {
-        each["metadata"]["name"]: status["lastState"]
-        for each in cluster.get("pods", "--namespace=gpusteward")["items"]
-        for status in each["status"].get("containerStatuses", [])
+        pod["metadata"]["name"]: status["lastState"]
+        for pod in cluster.get("pods", "--namespace=gpusteward")["items"]
+        for status in pod["status"].get("containerStatuses", [])
         if status["restartCount"]
     }
 
@@ -176,7 +176,7 @@ def test_a_node_reboots_when_its_agent_asks(cluster):
     eventually(lambda: cluster.node_info("a")["bootID"] != before)
     cluster.lab.wait_settled(["a"])
     assert hardware.usable(0)
-    assert [each.data for each in hardware.journal()].count("reboot") == 1  # the disk is kept
+    assert [write.data for write in hardware.journal()].count("reboot") == 1  # the disk is kept
 
 
 def test_the_api_server_stops_and_starts(cluster):

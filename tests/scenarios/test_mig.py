@@ -35,7 +35,7 @@ async def refusal(node, purpose):
     return node.condition("Settled").message
 
 
-async def settled_message(node, words):
+async def settled_condition(node, words):
     await node.until(lambda: words in node.condition("Settled").message)
     return node.condition("Settled").message
 
@@ -157,10 +157,10 @@ async def test_an_agent_that_dies_at_each_write_still_reaches_each_layout(bench,
 
 async def test_a_reset_without_effect_asks_for_a_reboot_and_resumes_after_it(bench):
     node = await bench("a100", faults=["mig-reset-ignored"], purpose=config("all-3g.40gb"))
-    await settled_message(node, "a reboot is needed")
+    await settled_condition(node, "a reboot is needed")
     await node.stop()
     node.start()
-    await settled_message(node, "a reboot is needed")
+    await settled_condition(node, "a reboot is needed")
     assert node.status.gpus[0].mig.pending
     assert len([write for write in node.machine.journal if write.data.endswith(" -r")]) == 1
 
@@ -254,7 +254,7 @@ async def test_a_process_that_pins_an_instance_is_named_until_it_ends(bench):
     (gpu,) = (await node.settled()).gpus
     pid = use(node, "nv-hostengine", gpu.devices[0].id)
     node.amend(purpose=config("all-3g.40gb"))
-    await settled_message(node, f"process {pid} (nv-hostengine)")
+    await settled_condition(node, f"process {pid} (nv-hostengine)")
     node.machine.end_process(pid)
     await node.until(lambda: node.status.state == "success")
     assert node.offered() == {GPU: 2}

@@ -181,7 +181,9 @@ async def test_the_wait_for_a_missing_kubelet_is_named(bench):
 
 
 @pytest.mark.parametrize("socket", ["nvidia-gpu.sock", "unheard-of.sock"])
-@pytest.mark.parametrize("other_is_first", [True, False], ids=["rival first", "rival later"])
+@pytest.mark.parametrize(
+    "other_is_first", [True, False], ids=["the other first", "the other later"]
+)
 async def test_stands_back_for_another_plugin_and_takes_over_after_it(
     bench, socket, other_is_first
 ):

@@ -22,9 +22,9 @@ def test_garbled_errors_are_incidents_or_nothing(seed):
         [line for _, line in host.kernel_log(-1)],
     )
     incidents, cursor = reader.read("boot", -1)
-    assert len({each.address for each in incidents}) == 4
+    assert len({incident.address for incident in incidents}) == 4
 
     for line in lines * 30:
         machine.log(damage.text(chance, line))
         incidents, cursor = reader.read("boot", cursor)
-        assert all(each.message.isprintable() for each in incidents)
+        assert all(incident.message.isprintable() for incident in incidents)

@@ -85,7 +85,7 @@ def check(folder, series, *expectations, value=1, **more):
             {
                 "eval_time": f"{minute}m",
                 "expr": query,
-                "exp_samples": [{"labels": each, "value": value} for each in found],
+                "exp_samples": [{"labels": item, "value": value} for item in found],
             }
             for minute, query, found in expectations
         ],

@@ -10,14 +10,14 @@ from tests.monitoring import CHART, DASHBOARD, RULES, render
 
 PARTS = {
     "serviceMonitor": {
-        (kind, f"gpusteward-{each}")
+        (kind, f"gpusteward-{component}")
         for kind in ("Service", "ServiceMonitor")
-        for each in ("agent", "controller", "dcgm-exporter", "amd-metrics-exporter")
+        for component in ("agent", "controller", "dcgm-exporter", "amd-metrics-exporter")
     },
     "alerts": {("PrometheusRule", "gpusteward")},
     "dashboard": {("ConfigMap", "gpusteward-dashboard")},
 }
-ALL = [f"monitoring.{each}.enabled=true" for each in PARTS]
+ALL = [f"monitoring.{component}.enabled=true" for component in PARTS]
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -27,7 +27,7 @@ def plan_with_rollback(
 ) -> tuple[NodeState, Plan, AppliedState]:
     """Return the GPUs with their serving configs, the plan, and the new applied state.
 
-    `plan_node` makes these. After a rollback, it is first run for the layouts from before the trial.
+    `plan_node` makes these. After a rollback, it first plans the layouts from before the trial.
     """
     before, last_good, stale = applied.before_trial, spec.rollout.last_good, observed.node.stale
     if before and spec.purpose == before.desired and not spec.refusal:
