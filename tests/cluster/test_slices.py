@@ -20,7 +20,7 @@ def pool(count):
 
 @pytest.fixture
 async def node(api, spawn):
-    """Yield the slices' publisher, and a function that has it publish pools and returns the slices."""
+    """Yield the publisher, and a function that has it publish pools and returns the slices."""
     made = await api.send("POST", GPU_NODE.path(), {**GPU_NODE.header, "metadata": {"name": "s"}})
     publisher = SlicePublisher(api, "s")
     await publisher.support()
