@@ -20,7 +20,7 @@ _ITERATION = 2e-4  # so that time passes beside a task that never waits
 
 
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
-    """While it exists, a thread's `time.sleep` and its waits for a condition take virtual time."""
+    """While it exists, a thread's clock, its sleeps and its waits for a condition are virtual."""
 
     def __init__(self):
         self._now = _START
@@ -28,11 +28,11 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         self._working = set()  # those of them that are neither blocked nor done
         self._blocked = set()
         self._changes = queue.SimpleQueue()
-        self._real = threading.Thread.start, threading.Condition.wait, time.sleep
+        self._real = threading.Thread.start, threading.Condition.wait, time.sleep, time.monotonic
         super().__init__(_Selector(self))
         threading.Thread.start = lambda thread: self._start(thread)
         threading.Condition.wait = lambda condition, timeout=None: self._wait(condition, timeout)
-        time.sleep = self._sleep
+        time.sleep, time.monotonic = self._sleep, self._monotonic
 
     def time(self):
         self._now += _TICK
@@ -58,7 +58,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         return future
 
     def close(self):
-        threading.Thread.start, threading.Condition.wait, time.sleep = self._real
+        threading.Thread.start, threading.Condition.wait, time.sleep, time.monotonic = self._real
         super().close()
         for waiter in list(self._blocked):
             waiter.release()
@@ -106,6 +106,9 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         if timed_out:
             condition._waiters.remove(waiter)
         return not timed_out
+
+    def _monotonic(self):
+        return self._now if threading.current_thread() in self._threads else self._real[3]()
 
     def _sleep(self, seconds):
         if threading.current_thread() in self._threads:
@@ -158,3 +161,11 @@ class LoopClock(Clock):
 
     def wall(self):
         return self._epoch + self.monotonic()
+
+
+def monotonic_clock():
+    """Return the running loop's clock, virtual or real. In a test with no loop, the real one."""
+    try:
+        return asyncio.get_running_loop().time
+    except RuntimeError:
+        return time.monotonic

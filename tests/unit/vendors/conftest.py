@@ -8,13 +8,14 @@ from gpusteward.vendors.driver_registry import DRIVERS
 from gpusteward.vendors.types import HostContext
 from gpusteward_lab.hardware.host import SimulatedHost
 from gpusteward_lab.hardware.machine import Machine
+from tests.virtual_time import monotonic_clock
 
 
 class Rig:
     """A simulated machine with one vendor's GPUs, and that vendor. No agent."""
 
     def __init__(self, hardware):
-        self.machine = Machine(f"n={hardware}")
+        self.machine = Machine(f"n={hardware}", clock=monotonic_clock())
         self.host = SimulatedHost(self.machine)
         self.context = HostContext(self.host, "/run/nvidia/driver")
         pci_id = self.function().vendor_id

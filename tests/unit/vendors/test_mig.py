@@ -316,10 +316,7 @@ async def set_vgpus(node, counts):
 
 
 @pytest.mark.parametrize(("model", "board"), [("a100", "A100DX"), ("h100", "H100XM")])
-async def test_mig_backed_vgpus_bring_their_instances_and_take_them_away(
-    rig, monkeypatch, model, board
-):
-    monkeypatch.setattr("gpusteward.vendors.nvidia.nvml.FABRIC_TIMEOUT", 0)  # it is real time
+async def test_mig_backed_vgpus_bring_their_instances_and_take_them_away(rig, model, board):
     node = rig(f"{model},driver=vgpu")
     half, seventh = f"{board}-3-40C", f"{board}-1-10C"
     first = await set_vgpus(node, {half: 1})

@@ -135,11 +135,9 @@ async def test_an_error_of_the_host_after_nvml_has_started_is_not_the_gpus(
     assert (await rig("t4").gpu()).problem.result == result
 
 
-@pytest.mark.real_time
-async def test_without_persistence_mode_discovery_waits_for_the_fabric(rig, monkeypatch):
+async def test_without_persistence_mode_discovery_waits_for_the_fabric(rig):
     node = rig("h100:8,persistenced=off")
     assert await problems(node) == [None] * 8
-    monkeypatch.setattr(nvml, "FABRIC_TIMEOUT", 1)
     node.machine.fault("fabric-down", 2)
     assert await problems(node) == [None, None, FABRIC, *[None] * 5]
 
