@@ -16,7 +16,7 @@ NEWER_GATES = ("DRAExtendedResource=true", "ResourceHealthStatus=true")  # on by
 
 @pytest.fixture(scope="package")
 def lab(full_nodes, tmp_path_factory):
-    nodes = [parse_node(node_name) for node_name in NODES]
+    nodes = [parse_node(spec) for spec in NODES]
     values = ["policy.validation.interval=5m"]  # probes are dear; see `probe_often`
     gates = NEWER_GATES if pins.has_dra() else ()
     home = tmp_path_factory.mktemp("lab")

@@ -1,5 +1,7 @@
 """Passthrough of one AMD GPU beside another, on a full node."""
 
+import pytest
+
 from gpusteward_lab.workloads import VM, pod
 from tests.e2e.test_layouts import AMD, apply_profile
 from tests.support import eventually
@@ -7,6 +9,7 @@ from tests.support import eventually
 FOR_VMS = "amd.com/gpu_pf"
 
 
+@pytest.mark.release
 def test_one_of_two_amd_gpus_goes_to_a_vm_and_back_and_both_then_compute(cluster):
     cluster.join("k=mi210:2,runtime=yes")
     cluster.reaches("k", "container")

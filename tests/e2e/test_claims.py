@@ -142,6 +142,7 @@ def test_a_gpu_under_a_shared_claim_is_emptied_with_one_eviction_for_each_pod(cl
     assert len(cluster.events("x", "GPUPodEvicted")) == 2
 
 
+@pytest.mark.release
 def test_a_vms_device_is_claimed_and_no_container_class_has_it(cluster, claims):
     claims.join("x=t4", {"mode": "vm-passthrough", "allocation": "dra"})
     claims.template("any")
@@ -163,6 +164,7 @@ def test_a_vms_device_is_claimed_and_no_container_class_has_it(cluster, claims):
     eventually(lambda: cluster.on("x", "ls", "/var/lib/gpusteward/metadata"), "")
 
 
+@pytest.mark.release
 def test_a_pod_that_has_a_claim_by_an_extended_resource_is_a_holder_and_is_evicted(cluster, claims):
     claims.join("x=t4", {"allocation": "dra"})
     with extended_resource(cluster) as resource:

@@ -93,6 +93,7 @@ def test_slices_go_with_a_node_that_is_no_longer_managed(cluster, claims):
     eventually(lambda: claims.slices("a"), [])
 
 
+@pytest.mark.release
 def test_a_cluster_that_lacks_a_feature_says_so_and_serves_what_it_can(tmp_path):
     gates = ["DRAPartitionableDevices=false"] * pins.has_dra()
     lab = Lab.up(tmp_path, [parse_node("a=a100:3")], light=True, feature_gates=gates, tied=True)

@@ -97,6 +97,7 @@ def test_a_recreated_pod_adopts_the_module_under_a_workload(cluster):
     assert cluster.offered("a") == {GPU: 1}
 
 
+@pytest.mark.release
 def test_a_precompiled_pod_that_cannot_adopt_the_module_gets_the_gpu_emptied(cluster):
     cluster.set_policy({"healing": IMPATIENT})
     want(cluster, "580", usePrecompiled=True)
@@ -128,6 +129,7 @@ def test_a_pod_that_crash_loops_is_recreated(cluster):
     eventually(lambda: cluster.offered("a"), {GPU: 1})
 
 
+@pytest.mark.release
 def test_an_upgrade_passes_over_passthrough_vms_and_waits_for_those_with_a_vgpu(cluster):
     for operand in (DRIVER, VGPU_MANAGER):
         want(cluster, OLD_VERSION, operand)

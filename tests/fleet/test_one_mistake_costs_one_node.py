@@ -111,6 +111,7 @@ def test_a_remedy_that_helps_reaches_every_node_as_often_as_it_is_needed(cluster
     eventually(lambda: [cluster.offered(node) for node in "ab"], [{GPU: 1}] * 2)
 
 
+@pytest.mark.release
 def test_on_one_node_a_missing_image_costs_nothing_and_a_bad_driver_is_undone(cluster):
     def want(version):
         cluster.set_policy({"operands": {DRIVER: {"version": version}}})

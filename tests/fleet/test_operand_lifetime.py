@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from gpusteward.api.operand import MPS_DAEMON
 from gpusteward_lab.operands import DRIVER, NEW_VERSION, OLD_VERSION
 from tests.fleet.test_drivers import images, load, want
@@ -69,6 +71,7 @@ def test_a_driver_that_a_label_turns_off_leaves_as_a_planned_change_of_one_node(
     assert (cluster.offered("a"), serving_pods(cluster, DRIVER, "b")) == ({GPU: 1}, drivers["b"])
 
 
+@pytest.mark.release
 def test_the_mps_daemon_outlasts_its_clients_whether_it_is_disabled_or_labelled_off(cluster):
     def enable(enabled):
         cluster.set_policy({"operands": {MPS_DAEMON: {"enabled": enabled}}})
