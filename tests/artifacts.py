@@ -113,6 +113,7 @@ def pip_install(programs, *wanted):
     """Resolve as a user's pip would, but to the pinned versions."""
     lines = (CHECKOUT / "requirements/dev.txt").read_text().splitlines()
     pinned = programs.with_name("constraints.txt")
-    pinned.write_text("".join(f"{line.split()[0]}\n" for line in lines if "==" in line.split()[0]))
+    pins = (line.removesuffix("\\") for line in lines if "==" in line.split()[0])  # with markers
+    pinned.write_text("\n".join(pins))
     pip = [sys.executable, "-m", "pip", f"--python={programs}/python"]
     run([*pip, "install", "--no-compile", f"--constraint={pinned}", *wanted])

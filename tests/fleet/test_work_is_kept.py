@@ -1,5 +1,7 @@
 """Which pods a change waits for, and which leave a GPU that has failed."""
 
+import time
+
 import pytest
 
 from gpusteward_lab.workloads import SHELL, pod, vm
@@ -90,11 +92,13 @@ def test_a_pod_that_meets_a_broken_gpu_between_tenants_is_moved_to_another(clust
     cluster.set_policy({"validation": {"interval": "1s"}, "healing": {"reset": False}})
     cluster.join_settled("a=t4")
     cluster.hold("first", {GPU: 1}, "a")
+    proven_by = time.monotonic()  # A held GPU is not probed again.
     cluster.fault("a", "compute-broken")
     cluster.kubectl("create", "deployment", "next", f"--image={SHELL}", "--replicas=0")
     cluster.kubectl("set", "resources", "deployment/next", f"--limits={GPU}=1")
     cluster.kubectl("scale", "deployment/next", "--replicas=1")
-    cluster.restart("controller")  # meanwhile the proof grows old
+    cluster.restart("controller")
+    eventually(lambda: time.monotonic() - proven_by > 1)  # The proof is older than the interval.
     cluster.kubectl("delete", "pod", "first", "--grace-period=1")
     eventually(lambda: cluster.report("a")["gpus"][0]["verdict"]["reason"], "WrongResult")
 
