@@ -222,3 +222,12 @@ def test_the_cross_check_agrees_in_real_namespaces(cluster):
     seen = [row["theirs"] for row in rows if row["area"] == "pod view"]
     assert seen == [gpu["uuid"] for gpu in answer["gpus"]]
     assert sum(row["check"] == "power" for row in rows) == 8
+
+
+@pytest.mark.release
+def test_burn_in_loads_two_gpus_from_real_child_processes(cluster):
+    cluster.join("l=t4:2")
+    cluster.reaches("l", "container")
+    command = ["gpusteward", "burn-in", "--root", cluster.lab.host_root, "-ojson"]
+    results = json.loads(cluster.on("l", *command))["results"]
+    assert [result["outcome"] for result in results] == ["Pass"] * 9

@@ -10,6 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 from gpusteward.cli import exits
 from gpusteward.cli.commands import (
     apply,
+    burn_in,
     completion,
     convert,
     explain,
@@ -41,6 +42,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "On a host, with no cluster": {
         "inspect": inspect.inspect,
         "validate": validate.validate,
+        "burn-in": burn_in.burn_in,
         "apply": apply.apply,
         "snapshot": snapshot.snapshot,
     },

@@ -153,6 +153,22 @@ def distance(a: Function, b: Function) -> int:
     return 20 if a.numa_node == b.numa_node else 40
 
 
+def link_limit(host: Host, function: Function) -> float | None:
+    """Return the GT/s times lanes that the narrowest port above a function allows, if known."""
+    limits = []
+    for path in (f"{DEVICES}/{address}" for address in function.route):
+        speed = re.match(r"[\d.]+", host.text(f"{path}/max_link_speed") or "")
+        if speed and (width := host.number(f"{path}/max_link_width")):
+            limits.append(float(speed[0]) * width)
+    return min(limits, default=None)
+
+
+def local_cpus(host: Host, function: Function) -> tuple[int, ...]:
+    """Return the CPUs of a function's NUMA node."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", host.text(f"{function.path}/local_cpulist") or "")
+    return tuple(cpu for low, high in ranges for cpu in range(int(low), int(high or low) + 1))
+
+
 def vendor_capability(config: bytes) -> bytes:
     """Return the first vendor-specific capability in a function's configuration space."""
     if len(config) < 256 or not config[0x06] & 0x10:

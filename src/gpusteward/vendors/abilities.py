@@ -16,6 +16,7 @@ from gpusteward.host.base import Host
 from gpusteward.host.launch import Launcher
 from gpusteward.host.pci import Function
 from gpusteward.vendors.check_result import CheckResult
+from gpusteward.vendors.common.load_tests import LoadResult, LoadTest
 from gpusteward.vendors.common.telemetry import Reading
 from gpusteward.vendors.types import (
     ContainerEdits,
@@ -251,6 +252,21 @@ class Telemetry(Protocol):
         self, context: HostContext, gpus: Sequence[DiscoveredGpu]
     ) -> dict[str, Reading]:
         """Return these GPUs' readings by address, opening no other GPU. May raise TaskError."""
+
+
+class LoadTester(Protocol):
+    """Runs the load tests of a burn-in."""
+
+    async def load_test(
+        self,
+        host: Host,
+        test: LoadTest,
+        seed: int,
+        gpu: DiscoveredGpu,
+        devices: Sequence[Device],
+        edits: ContainerEdits,
+    ) -> LoadResult:
+        """Test an idle device of `gpu`; PeerCopy has another GPU's too. May raise TaskError."""
 
 
 class Enumerator(Protocol):

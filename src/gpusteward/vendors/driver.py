@@ -13,6 +13,7 @@ from gpusteward.vendors.abilities import (
     Enumerator,
     HealthEvent,
     Labeler,
+    LoadTester,
     Partitioner,
     Repairer,
     SharingDaemon,
@@ -72,6 +73,7 @@ class Driver(ABC):
     isolator: TenantIsolator | None = None
     labeler: Labeler | None = None
     telemetry: Telemetry | None = None
+    load_tester: LoadTester | None = None
     enumerator: Enumerator | None = None
 
     @abstractmethod

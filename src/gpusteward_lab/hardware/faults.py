@@ -22,6 +22,8 @@ class Fault(StrEnum):
     BUSY = "busy"
     HANG = "hang"
     COMPUTE_STALLED = "compute-stalled"
+    SLOW = "slow"  # its copies take twice as long
+    BAD_MEMORY = "bad-memory"  # one cell that only a test of all memory reaches
     VERSION_MISMATCH = "version-mismatch"
     PCI_ID_UNREADABLE = "pci-id-unreadable"
     LIBRARY_MISSING = "library-missing"
@@ -74,7 +76,7 @@ _NVIDIA_WIDE = _STARTUP_RACES | {
     Fault.NETWORK_DRIVER_LATE,
 }
 _NVIDIA_ONLY = _NVIDIA_WIDE | {Fault.COMPUTE_STALLED, Fault.XID, Fault.REMAP_FAILED}
-_NVIDIA_ONLY |= {Fault.MODE_REFUSED, Fault.KERNEL_CLIENT}
+_NVIDIA_ONLY |= {Fault.MODE_REFUSED, Fault.KERNEL_CLIENT, Fault.SLOW, Fault.BAD_MEMORY}
 # The drivers whose GPUs can have a fault, and how an error message names those GPUs.
 _DRIVER_SPECIFIC = {
     Fault.ECC: (("nvidia", "amdgpu"), "an NVIDIA or AMD GPU"),

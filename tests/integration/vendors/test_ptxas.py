@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusteward.vendors.nvidia import cuda
+from gpusteward.vendors.nvidia import cuda, load_kernels
 from gpusteward_lab.hardware.shims import VECTORADD_PTX
 from gpusteward_lab.tools import conda
 from tests.artifacts import CACHE
@@ -15,6 +15,7 @@ from tests.support import CHECKOUT
 # The function's name, and its PTX, by the file that holds it.
 KERNELS = {
     Path(cuda.__file__): ("scale", cuda.PTX),
+    Path(load_kernels.__file__): ("count_wrong", load_kernels.PATTERNS),
     VECTORADD_PTX: ("vectoradd", VECTORADD_PTX.read_bytes()),
 }
 # Each release must still reach from its oldest architecture to all of Blackwell's.
@@ -47,6 +48,14 @@ def test_a_kernel_assembles_for_every_architecture(assembler, source, tmp_path):
         done = assemble(ptxas, architecture, ptx, tmp_path)
         assert (architecture, done.returncode, done.stderr) == (architecture, 0, "")
         assert f".text.{function}".encode() in (tmp_path / f"{architecture}.o").read_bytes()
+
+
+def test_the_computation_assembles_for_the_architecture_that_it_is_made_for(assembler, tmp_path):
+    ptxas, architectures = assembler
+    for architecture in architectures:
+        ptx = load_kernels.computation(divmod(int(architecture.removeprefix("sm_")), 10))
+        done = assemble(ptxas, architecture, ptx, tmp_path)
+        assert (architecture, done.returncode, done.stderr) == (architecture, 0, "")
 
 
 def test_a_kernel_with_a_wrong_operand_is_refused(assembler, tmp_path):

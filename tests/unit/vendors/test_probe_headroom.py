@@ -10,7 +10,7 @@ from gpusteward.vendors.common import free_memory
 from gpusteward.vendors.common.free_memory import MemoryUse
 from gpusteward.vendors.nvidia import cuda
 from gpusteward_lab.hardware.abi import syscalls
-from gpusteward_lab.hardware.abi.cuda import Cuda
+from gpusteward_lab.hardware.abi.cuda_copies import CudaWithCopies
 from gpusteward_lab.hardware.abi.library import StatusError
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -82,8 +82,8 @@ async def test_no_cuda_context_is_made_to_find_out(rig, monkeypatch):
         raise StatusError(999)
 
     node = rig("t4")
-    create = Cuda.exports["cuCtxCreate_v2"]
-    monkeypatch.setitem(Cuda.exports, "cuCtxCreate_v2", create._replace(method=refuse))
+    create = CudaWithCopies.exports["cuCtxCreate_v2"]
+    monkeypatch.setitem(CudaWithCopies.exports, "cuCtxCreate_v2", create._replace(method=refuse))
     assert (await probe(node))[0] == "Fault"
     await start_tenant(node, 12 * GIB)
     assert await probe(node) == DEFERRED

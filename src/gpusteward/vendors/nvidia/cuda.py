@@ -48,7 +48,7 @@ PTX = b"""
 }
 """
 
-_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE, _SYSTEM_NOT_READY = 2, 46, 802
+OUT_OF_MEMORY, DEVICE_UNAVAILABLE, _SYSTEM_NOT_READY = 2, 46, 802
 # From cuInit, these come from nvidia_uvm, the device cgroup or the libraries. A GPU that cannot
 # be reached has been reported by NVML before any probe.
 _HOST_INIT_ERRORS = (3, 100, 999)  # NOT_INITIALIZED, NO_DEVICE, UNKNOWN
@@ -58,7 +58,7 @@ _NVML_INSUFFICIENT_SIZE = 7
 _NVML_MEMORY_V2 = 2 << 24 | 40  # nvmlMemory_v2_t's version, and its size
 
 # The reason for each CUresult that is the host's fault, and not the GPU's.
-_HOST_ERRORS = {
+HOST_ERRORS = {
     34: "LibraryUnusable",  # STUB_LIBRARY
     209: "CompilerUnusable",  # NO_BINARY_FOR_GPU
     218: "CompilerUnusable",  # INVALID_PTX
@@ -90,15 +90,15 @@ class CudaRequest(msgspec.Struct):
     host_memory_low: bool = msgspec.field(default=False, name="host_is_short")
 
 
-class _CudaError(Exception):
+class CudaError(Exception):
     def __init__(self, function: str, code: int, name: str) -> None:
         super().__init__(f"{function} gave {name} ({code})")
         self.function = function
         self.code = code
 
 
-class _Cuda:
-    """Calls libcuda's functions by name, and raises _CudaError for a failure."""
+class Cuda:
+    """Calls libcuda's functions by name, and raises CudaError for a failure."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -108,13 +108,13 @@ class _Cuda:
             name = ctypes.c_char_p()
             self._library.cuGetErrorName(code, byref(name))
             error_name = (name.value or b"an unknown error").decode(errors="replace")
-            raise _CudaError(function, code, error_name)
+            raise CudaError(function, code, error_name)
 
 
 def probe(native: Native, request: CudaRequest) -> CheckResult:
     """Start CUDA on one device. At depth `compute`, also run the kernel if memory allows."""
     try:
-        cuda = _Cuda(native.load("libcuda.so.1"))
+        cuda = Cuda(native.load("libcuda.so.1"))
     except OSError as error:
         return unchecked("nodes", "LibraryUnusable", f"CUDA: {error}")
 
@@ -126,8 +126,8 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
         else:
             cuda("cuDeviceGetByPCIBusId", byref(device), request.address.encode())
         cuda("cuDeviceGetAttribute", byref(mode), _ATTRIBUTE_COMPUTE_MODE, device)
-    except _CudaError as error:
-        if error.code == _OUT_OF_MEMORY:
+    except CudaError as error:
+        if error.code == OUT_OF_MEMORY:
             return unchecked("nodes", reasons.NOT_READY, str(error))
         if error.function == "cuInit" and error.code in _HOST_INIT_ERRORS:
             message = f"{error}; check nvidia_uvm, and that the libraries match the driver"
@@ -145,12 +145,12 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
 
     try:
         wrong = _run_kernel(cuda, device)
-    except _CudaError as error:
+    except CudaError as error:
         # Outside an exclusive mode, "unavailable" is what a GPU says when it needs a reset.
-        taken = error.code == _DEVICE_UNAVAILABLE and mode.value == _EXCLUSIVE_PROCESS
+        taken = error.code == DEVICE_UNAVAILABLE and mode.value == _EXCLUSIVE_PROCESS
         if taken and request.through_mps:  # an MPS client would not be locked out
             return unchecked("driver", "MPSUnavailable", f"MPS does not have the GPU: {error}")
-        if taken or error.code == _OUT_OF_MEMORY:
+        if taken or error.code == OUT_OF_MEMORY:
             return busy(f"CUDA starts and finds the GPU, but it is too busy for a kernel: {error}")
         return _host_problem("driver", error) or fault("compute", "ComputeFailed", str(error))
     total = BLOCKS * THREADS
@@ -161,20 +161,20 @@ def probe(native: Native, request: CudaRequest) -> CheckResult:
     return proven("compute", f"a CUDA kernel got all {total} values right{caveat}")
 
 
-def _is_mps_client(cuda: _Cuda, device: c_int) -> bool:
+def _is_mps_client(cuda: Cuda, device: c_int) -> bool:
     """Whether CUDA uses the MPS daemon. True if the driver is too old to say.
 
     CUDA silently does without a daemon that it cannot reach.
     """
     enabled = c_int(1)
-    with contextlib.suppress(_CudaError):
+    with contextlib.suppress(CudaError):
         cuda("cuDeviceGetAttribute", byref(enabled), _ATTRIBUTE_MPS_ENABLED, device)
     return bool(enabled.value)
 
 
-def _host_problem(depth_reached: Depth, error: _CudaError) -> CheckResult | None:
+def _host_problem(depth_reached: Depth, error: CudaError) -> CheckResult | None:
     """Return the result for an error that is not the GPU's fault; None if it is the GPU's."""
-    if error.code not in _HOST_ERRORS:
+    if error.code not in HOST_ERRORS:
         return None
     message = str(error)
     if error.code == _SYSTEM_NOT_READY:  # before Hopper, NVML does not report the fabric
@@ -182,10 +182,10 @@ def _host_problem(depth_reached: Depth, error: _CudaError) -> CheckResult | None
             ": the NVSwitch fabric is not ready (see Fabric Manager), or a GPU for "
             "confidential computing has not been set ready (see `nvidia-smi conf-compute`)"
         )
-    return unchecked(depth_reached, _HOST_ERRORS[error.code], message)
+    return unchecked(depth_reached, HOST_ERRORS[error.code], message)
 
 
-def _run_kernel(cuda: _Cuda, device: c_int) -> int:
+def _run_kernel(cuda: Cuda, device: c_int) -> int:
     """Return how many values came back wrong. After an error, the process's end cleans up."""
     # New numbers each time, so that memory left from an earlier run cannot pass.
     inputs = [random.getrandbits(32) for _ in range(BLOCKS * THREADS)]

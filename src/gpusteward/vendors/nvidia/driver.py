@@ -13,6 +13,7 @@ from gpusteward.vendors.common.host_memory import host_memory
 from gpusteward.vendors.common.tools import Tool
 from gpusteward.vendors.driver import Driver, working
 from gpusteward.vendors.nvidia import (
+    burn_in,
     container_edits,
     cuda,
     device_nodes,
@@ -77,6 +78,7 @@ class Nvidia(Driver):
     labeler = labels
     compat_metrics = staticmethod(telemetry.compat_metrics)
     telemetry = telemetry
+    load_tester = burn_in
     enumerator = enumerator
 
     model_name = staticmethod(products.model_name)

@@ -28,7 +28,8 @@ from gpusteward_lab.hardware.state import CUDA_VERSION, Gpu, MpsServer
 _JIT_COMPILER = "libnvidia-ptxjitcompiler.so.1"
 _NEWEST_PTX = (8, 4)  # what this CUDA version knows
 _MAX_BLOCK = 1024
-_COMPUTE_MODE, _MPS_ENABLED = 20, 133
+_SM_COUNT, _COMPUTE_MODE, _MAJOR, _MINOR, _MPS_ENABLED = 16, 20, 75, 76, 133
+_SAMPLED_LAUNCH_SECONDS = 3.0
 
 
 class CuResult(IntEnum):
@@ -73,6 +74,8 @@ class _Context:
     memory: DeviceMemory
     modules: dict[int, ptx.Module] = field(default_factory=dict)
     kernels: dict[int, ptx.Kernel] = field(default_factory=dict)
+    busy_seconds: float = 0.0  # what its work would have taken on a real GPU
+    peers: set[str] = field(default_factory=set)  # the addresses of GPUs that it can access
     error: CuResult | None = None  # A kernel's failure is sticky: every later call gives it.
 
 
@@ -183,6 +186,8 @@ class Cuda(Library):
     def attribute(self, result: Word, which: int, device: int) -> None:
         mode = mps.compute_mode(self.machine, self._gpu(device))
         values = {_COMPUTE_MODE: int(mode), _MPS_ENABLED: int(self._server is not None)}
+        values[_MAJOR], values[_MINOR] = model_of(self._gpu(device)).capability
+        values[_SM_COUNT] = self._sm_count(self._gpu(device))
         if which not in values:
             raise StatusError(CuResult.INVALID_VALUE)
         self.caller.pack("i", result, values[which])
@@ -203,6 +208,13 @@ class Cuda(Library):
         if self._contexts.pop(handle, None) is None:
             raise StatusError(CuResult.INVALID_CONTEXT)
         self._destroyed.add(handle)
+
+    @export("cuCtxSetCurrent")
+    def set_current(self, handle: Word) -> None:
+        self._require_init()
+        if handle not in self._contexts:
+            raise StatusError(CuResult.INVALID_CONTEXT)
+        self._contexts[handle] = self._contexts.pop(handle)
 
     @export("cuCtxSynchronize")
     def synchronize(self) -> None:
@@ -257,6 +269,10 @@ class Cuda(Library):
     def copy_out(self, target: Word, source: Word, size: Word) -> None:
         self.caller.write(target, bytes(self._span(source, size)))
 
+    @export("cuMemsetD32_v2")
+    def set_words(self, target: Word, value: int, count: Word) -> None:
+        self._span(target, 4 * count)[:] = value.to_bytes(4, "little") * count
+
     @export("cuLaunchKernel")
     def launch(
         self,
@@ -286,9 +302,13 @@ class Cuda(Library):
         self.machine.count_launch(context.gpu)
         self.machine.block_while(Fault.COMPUTE_STALLED, context.gpu, self.caller.alive)
         context.memory.corrupts_stores = self.machine.has(Fault.COMPUTE_BROKEN, context.gpu)
+        context.memory.has_bad_cell = self.machine.has(Fault.BAD_MEMORY, context.gpu)
+        if ptx.is_sampled(grid_x * block_x * copies):
+            context.busy_seconds += _SAMPLED_LAUNCH_SECONDS
+        sms = self._sm_count(context.gpu)
         # Launches are asynchronous, so it is the next call that reports a kernel's failure.
         try:
-            ptx.run(kernel, arguments, context.memory, grid_x, block_x, copies)
+            ptx.run(kernel, arguments, context.memory, grid_x, block_x, copies, sms)
         except IllegalAddressError:
             context.error = CuResult.ILLEGAL_ADDRESS
         except TimeoutError:
@@ -325,6 +345,12 @@ class Cuda(Library):
 
     def _memory_of(self, gpu: Gpu) -> int:
         return (self._instance.instance.profile if self._instance else gpu.model).memory_mib * MIB
+
+    def _sm_count(self, gpu: Gpu) -> int:
+        if self._instance:
+            return self._instance.instance.profile.multiprocessors
+        mig = model_of(gpu).mig
+        return mig.profiles[-1].multiprocessors if mig else 40  # a T4's
 
     def _require_init(self) -> None:
         if not self._gpus:

@@ -2,6 +2,9 @@
 
 Each register becomes a local variable that holds a bit pattern, as an unsigned integer. Only
 numbers and generated names reach the Python source, never the kernel's own text.
+
+Of a launch that is too large for Python, only a sample runs: the first thread of some blocks, with
+each loop cut short. The same launch always has the same sample.
 """
 
 import ctypes
@@ -16,7 +19,10 @@ from typing import Any
 from gpusteward_lab.hardware.abi.device_memory import DeviceMemory
 
 _MAX_INSTRUCTIONS = 5_000_000  # in one launch: the watchdog that ends an endless kernel
-_WIDTHS = {f"{kind}{bits}": bits for kind in "usb" for bits in (32, 64)} | {"f32": 32, "pred": 1}
+_LARGEST_WHOLE_LAUNCH = 1 << 16  # threads
+_LARGEST_WHOLE_GRID, _SAMPLED_BLOCKS, _SAMPLED_BRANCHES = 4096, 16, 1
+_WIDTHS = {f"{kind}{bits}": bits for kind in "usbf" for bits in (32, 64)} | {"pred": 1}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _INTEGER_TYPES = ("u32", "s32", "u64", "s64")
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SPECIAL_REGISTERS = {
@@ -24,11 +30,12 @@ _SPECIAL_REGISTERS = {
     "%ntid.x": "threads",
     "%ctaid.x": "thread // threads % blocks",
     "%nctaid.x": "blocks",
+    "%smid": "thread // threads % sms",
 }
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _HEADER = re.compile(r"\s*\.version\s+(\d+)\.(\d+)\s+\.target\s+sm_(\d+)(\d)\s+\.address_size\s+64")
-_ENTRY = re.compile(r"\s*(?:\.visible\s+)?\.entry\s+(\w+)\s*\(([^)]*)\)\s*\{([^{}]*)\}\s*")
+_ENTRY = re.compile(r"\s*(?:\.visible\s+)?\.entry\s+(\w+)\s*\(([^)]*)\)\s*\{(.*?;)\s*\}\s*", re.S)
 _PARAMETER = re.compile(r"\s*\.param\s+\.([usbf](?:32|64))\s+(\w+)\s*")
 _REGISTERS = re.compile(r"\.reg\s+\.(\w+)\s+(.+)", re.S)
 _REGISTER = re.compile(r"\s*(%?[A-Za-z_]\w*)(?:<(\d{1,4})>)?\s*")
@@ -83,10 +90,22 @@ def run(
     blocks: int,
     threads: int,
     copies: int = 1,
+    sms: int = 1,
 ) -> None:
-    """Run every thread in turn. Raises IllegalAddressError or TimeoutError."""
+    """Run each thread in turn. Raises IllegalAddressError or TimeoutError."""
     by_name = dict(zip(kernel.parameters, arguments, strict=True))
-    kernel.code([*by_name.values()], memory.load, memory.store, blocks, threads, copies)
+    chosen, branches = range(blocks * threads * copies), _MAX_INSTRUCTIONS
+    if is_sampled(len(chosen)):
+        step = 1 if blocks <= _LARGEST_WHOLE_GRID else blocks // _SAMPLED_BLOCKS
+        chosen, branches = chosen[:: step * threads], _SAMPLED_BRANCHES
+    kernel.code(
+        [*by_name.values()], memory.load, memory.store, blocks, threads, sms, chosen, branches
+    )
+
+
+def is_sampled(threads: int) -> bool:
+    """Whether a launch of so many threads is too large to run whole."""
+    return threads > _LARGEST_WHOLE_LAUNCH
 
 
 @dataclass
@@ -145,8 +164,8 @@ def _compile_kernel(signature: str, body: str) -> Kernel:
             scope.declare(registers[1], registers[2])
         else:
             instructions.append(statement)
-    statements = [_translate_guarded(text, scope) for text in instructions]
-    namespace: dict[str, Any] = {"add_floats": _add_floats}
+    statements = [_translate_guarded(text, n, scope) for n, text in enumerate(instructions)]
+    namespace: dict[str, Any] = {"add_floats": _add_floats, "multiply_add": _multiply_add}
     exec("\n".join(_function_source(statements, scope)), namespace)
     return Kernel(scope.parameters, namespace["kernel"])
 
@@ -156,9 +175,10 @@ def _function_source(statements: Sequence[str], scope: _Scope) -> Iterator[str]:
 
     A branch sets `pc` and starts the inner loop again, which skips the blocks before `pc`.
     """
-    yield "def kernel(arguments, load, store, blocks, threads, copies):"
+    yield "def kernel(arguments, load, store, blocks, threads, sms, chosen, most_branches):"
     yield f"  budget = {_MAX_INSTRUCTIONS}"
-    yield "  for thread in range(blocks * threads * copies):"
+    yield "  for thread in chosen:"
+    yield "    branches = iter(range(most_branches, 0, -1))"
     yield f"    {' = '.join(['pc', *scope.variables.values()])} = 0"
     yield "    while True:"
     after_jumps = (
@@ -172,16 +192,19 @@ def _function_source(statements: Sequence[str], scope: _Scope) -> Iterator[str]:
     yield "      break"
 
 
-def _translate_guarded(text: str, scope: _Scope) -> str:
+def _translate_guarded(text: str, position: int, scope: _Scope) -> str:
     """Return the Python statement for an instruction, which may have a predicate."""
     if not (match := _INSTRUCTION.fullmatch(text)):
         raise PtxError(f"bad instruction {text!r}")
     negated, guard, opcode, rest = match.groups()
-    operands = [operand.strip() for operand in rest.split(",")] if rest else []
+    operands = [operand.strip("{} \n\t") for operand in rest.split(",")] if rest else []
     statement = _translate(opcode.split("."), operands, scope)
     if guard is None:
         return statement
-    return f"if {scope.operand(guard, 'pred')} == {0 if negated else 1}: {statement}"
+    condition = f"{scope.operand(guard, 'pred')} == {0 if negated else 1}"
+    if opcode.startswith("bra") and scope.labels[operands[0]] <= position:
+        condition += " and next(branches, 0)"
+    return f"if {condition}: {statement}"
 
 
 def _translate(opcode: list[str], operands: list[str], scope: _Scope) -> str:
@@ -200,6 +223,17 @@ def _translate(opcode: list[str], operands: list[str], scope: _Scope) -> str:
             return f"{scope.register(target, bits)} = load({scope.address(source)}, {bits // 8})"
         case ["st", "global", _], [target, source] if bits >= 32:
             return f"store({scope.address(target)}, {bits // 8}, {scope.operand(source, kind)})"
+        case ["red", "global", "add", _], [target, source] if kind in _INTEGER_TYPES:
+            place = f"{scope.address(target)}, {bits // 8}"
+            total = f"load({place}) + {scope.operand(source, kind)} & {(1 << bits) - 1}"
+            return f"store({place}, {total})"
+        case ["cvt", "u32" | "u64" as wanted, "u32" | "u64"], [target, source]:
+            value = f"{scope.operand(source, kind)} & {(1 << _WIDTHS[wanted]) - 1}"
+            return f"{scope.register(target, _WIDTHS[wanted])} = {value}"
+        case ["mma", "sync", "aligned", "m16n8k8", "row", "col", "f32", "f16", "f16", "f32"], _:
+            # A real one needs its whole warp. Here the results only depend on every input.
+            names = [scope.register(operand, 32) for operand in operands]
+            return f"{' = '.join(names[:4])} = hash(({', '.join(names[4:])})) & 0xFFFFFFFF"
         case _, [target, *sources] if bits >= 32:
             value, width = _arithmetic(opcode, [scope.operand(text, kind) for text in sources])
             return f"{scope.register(target, width)} = ({value}) & {(1 << width) - 1}"
@@ -230,8 +264,12 @@ def _arithmetic(opcode: list[str], inputs: list[str]) -> tuple[str, int]:
             return f"{number(a)} * {number(b)}", 64
         case ["mad", "lo", _], [a, b, c] if kind in _INTEGER_TYPES:
             return f"{a} * {b} + {c}", bits
-        case ["xor", "b32" | "b64"], [a, b]:
-            return f"{a} ^ {b}", bits
+        case ["fma", "rn", "f32" | "f64"], [a, b, c]:
+            return f"multiply_add({a}, {b}, {c}, {bits // 8})", bits
+        case [operator, "b32" | "b64"], [a, b] if operator in _BITWISE:
+            return f"{a} {_BITWISE[operator]} {b}", bits
+        case ["shr", "u32" | "u64"], [a, b]:
+            return f"{a} >> {b}", bits
         case ["setp", test, _], [a, b] if test in _COMPARISONS and kind in _INTEGER_TYPES:
             return f"{number(a)} {_COMPARISONS[test]} {number(b)}", 1
     raise PtxError(f"unknown instruction {'.'.join(opcode)} with {len(inputs)} inputs")
@@ -241,3 +279,10 @@ def _add_floats(a: int, b: int) -> int:
     total = sum(struct.unpack("<2f", struct.pack("<2I", a, b)))
     # c_float rounds an overflow to infinity, where struct would raise.
     return int.from_bytes(bytes(ctypes.c_float(total)), "little")
+
+
+def _multiply_add(a: int, b: int, c: int, size: int) -> int:
+    """Return a * b + c for floats of 4 or 8 bytes. Unlike a GPU, it rounds more than once."""
+    kind = ctypes.c_float if size == 4 else ctypes.c_double
+    x, y, z = (kind.from_buffer_copy(bits.to_bytes(size, "little")).value for bits in (a, b, c))
+    return int.from_bytes(bytes(kind(x * y + z)), "little")

@@ -1,6 +1,6 @@
 """The simulated libraries, by SONAME."""
 
-from gpusteward_lab.hardware.abi.cuda import Cuda
+from gpusteward_lab.hardware.abi.cuda_copies import CudaWithCopies
 from gpusteward_lab.hardware.abi.hip import CodeObjectManager, Hip
 from gpusteward_lab.hardware.abi.level_zero import IntelGpuDriver, LevelZero
 from gpusteward_lab.hardware.abi.library import Library
@@ -17,7 +17,7 @@ LIBRARIES: dict[str, type[Library]] = {
     kind.soname: kind
     for kind in (
         NvmlWithMig,
-        Cuda,
+        CudaWithCopies,
         PtxJitCompiler,
         Hip,
         CodeObjectManager,
