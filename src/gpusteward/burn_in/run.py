@@ -116,8 +116,11 @@ def _likeness(host: Host, job: Job) -> Hashable:
     """
     gpus = [subject.gpu for subject in job.subjects]
     kinds = tuple((gpu.model, device.resource_if_mixed) for gpu, device in job.subjects)
+    if job.test not in ("HostCopy", "PeerCopy"):
+        return kinds
+    if job.test == "PeerCopy" and (links := gpus[0].links.get(gpus[1].address)):
+        return kinds, links
     slots = tuple(pci.link_limit(host, gpu.function) for gpu in gpus)
-    if job.test == "PeerCopy":
-        links = gpus[0].links.get(gpus[1].address)
-        return kinds, links or (slots, pci.distance(gpus[0].function, gpus[1].function))
-    return (kinds, slots) if job.test == "HostCopy" else kinds
+    if job.test == "HostCopy":
+        return kinds, slots
+    return kinds, slots, pci.distance(gpus[0].function, gpus[1].function)

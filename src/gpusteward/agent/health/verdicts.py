@@ -71,17 +71,15 @@ def _migrated(checkpoint: Checkpoint, node: NodeState) -> dict[str, HealthRecord
     Such a pass counts as made at boot, so the device stays on offer and is probed again when it is
     free. Were it dropped, claims would lose their CDI specs, and a change would need no grant.
     """
-    records, targets = {}, {target.key: target for _, target in node.all_targets()}
-    for key, record in checkpoint.records.items():
-        target = targets.get(key)
-        if record.fingerprint.startswith(FINGERPRINT_VERSION):
-            records[key] = record
-        elif checkpoint.remediation.boot_id != node.boot_id:
-            continue
-        elif target and target.fingerprint and record.verdict.passed and not target.problem:
-            records[key] = replace(record, fingerprint=target.fingerprint, checked_at=0.0)
-        else:
-            records[key] = record  # it stands while a discovery is awaited, and no longer
+    records = dict(checkpoint.records)
+    foreign = {k for k, r in records.items() if not r.fingerprint.startswith(FINGERPRINT_VERSION)}
+    if not foreign or checkpoint.remediation.boot_id != node.boot_id:
+        return {key: record for key, record in records.items() if key not in foreign}
+    # A record that is not taken over here stands while a discovery is awaited, and no longer.
+    for _, target in node.all_targets():
+        key, is_sound = target.key, target.fingerprint and not target.problem
+        if key in foreign and is_sound and records[key].verdict.passed:
+            records[key] = replace(records[key], fingerprint=target.fingerprint, checked_at=0.0)
     return records
 
 
